@@ -1,0 +1,32 @@
+"""The exceptions that tensorkiln raises on purpose."""
+
+import json
+
+
+class Error(Exception):
+    """The base of every error that tensorkiln reports."""
+
+
+class ModelError(Error):
+    """A model or tensor expression is unreadable or contradicts itself."""
+
+
+class UnsupportedError(Error):
+    """A valid model or option needs something that tensorkiln cannot do."""
+
+
+class InputError(Error):
+    """The arguments of a call do not fit the model."""
+
+
+class ScheduleError(Error):
+    """A schedule cannot be applied."""
+
+
+class ArtifactError(Error):
+    """Compiled code cannot be loaded on this machine."""
+
+
+def quoted(name: object) -> str:
+    """A name from a model, in quotes and with control characters escaped."""
+    return json.dumps(str(name), ensure_ascii=False)

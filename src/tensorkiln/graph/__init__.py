@@ -1,0 +1,1 @@
+"""The Graph level: operator calls, and the passes that see operator names."""

@@ -1,0 +1,83 @@
+"""The Graph level: calls of operators, with the user's node names."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from tensorkiln.ir.dtypes import Array
+from tensorkiln.ir.guard import Guard
+from tensorkiln.ir.node import Node, post_order
+from tensorkiln.ir.printer import show_shape
+from tensorkiln.ops.registry import Operator
+from tensorkiln.te import Tensor
+from tensorkiln.te.expr import Size
+
+
+class Value(Node):
+    """A tensor in the graph: an input, a constant, or output number `position` of `call`.
+
+    `tensor` stands for it when an operator is expanded to learn its shape.
+    """
+
+    tensor: Tensor
+    array: Array | None = None
+    call: Call | None = None
+    position: int = 0
+
+    @property
+    def shape(self) -> tuple[Size, ...]:
+        return self.tensor.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.tensor.ndim
+
+    @property
+    def dtype(self) -> str:
+        return self.tensor.dtype
+
+
+class Call(Node):
+    op: Operator
+    inputs: tuple[Value | None, ...]
+    attributes: dict[str, Any]
+    origins: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Graph:
+    """Only what the outputs need is part of a graph, so it never holds dead code.
+
+    `labels` gives an input's or output's shape as its file names it, where it does.
+    """
+
+    inputs: dict[str, Value]
+    outputs: dict[str, Value]
+    guards: tuple[Guard, ...]
+    labels: dict[str, tuple[int | str, ...]] = dataclasses.field(default_factory=dict)
+    metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+
+    def calls(self) -> list[Call]:
+        """Each call after those that it reads."""
+        last = [value.call for value in self.outputs.values() if value.call]
+        return post_order(last, lambda call: [v.call for v in call.inputs if v and v.call])
+
+    def __str__(self) -> str:
+        calls = {call: number for number, call in enumerate(self.calls())}
+
+        def show(value: Value | None) -> str:
+            if value is None:
+                return "None"
+            name = f"%{calls[value.call]}.{value.position}" if value.call else value.tensor.name
+            return f"{name}: {value.dtype}{show_shape(value.tensor.node.shape)}"
+
+        lines = []
+        for call, number in calls.items():
+            attributes = [f"{name}={value!r}" for name, value in call.attributes.items()]
+            arguments = ", ".join([*map(show, call.inputs), *attributes])
+            lines.append(
+                f"%{number} = {call.op.__name__}({arguments})  # {', '.join(call.origins)}"
+            )
+        lines += [f"output {name} = {show(value)}" for name, value in self.outputs.items()]
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The nodes of every level below the Graph, and the algebra over them."""

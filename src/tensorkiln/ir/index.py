@@ -1,0 +1,267 @@
+"""Arithmetic on sizes and positions. Every function returns a simplified node.
+
+A divisor that cannot be negative is taken to be positive: code that divides by an empty size is
+in a loop that does not run.
+"""
+
+import math
+from collections.abc import Iterable, Sequence
+
+from tensorkiln.ir import bounds
+from tensorkiln.ir.dtypes import BOOL, INDEX
+from tensorkiln.ir.expr import Axis, Const, Expr, Op, Poly, is_op
+from tensorkiln.ir.poly import (
+    Terms,
+    accumulate,
+    atom_order,
+    divide,
+    from_terms,
+    multiply,
+    terms_of,
+    without,
+)
+
+Index = Expr | int
+
+ZERO, ONE = Const(0, INDEX), Const(1, INDEX)
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+
+
+def of(value: Index) -> Expr:
+    return value if isinstance(value, Expr) else Const(int(value), INDEX)
+
+
+def constant(expr: Expr) -> int | None:
+    return int(expr.value) if isinstance(expr, Const) else None
+
+
+def add(*values: Index) -> Expr:
+    total: Terms = {}
+    for value in values:
+        accumulate(total, terms_of(of(value)))
+    return polynomial(total)
+
+
+def sub(a: Index, b: Index) -> Expr:
+    return polynomial(accumulate(terms_of(of(a)), terms_of(of(b)), -1))
+
+
+def mul(*values: Index) -> Expr:
+    total: Terms = {(): 1}
+    for value in values:
+        total = multiply(total, terms_of(of(value)))
+    return from_terms(total)
+
+
+def polynomial(terms: Terms) -> Expr:
+    """The node for some terms, with the digits of a number put together again."""
+    while len(terms) > 1 and (joined := _join_digits(terms)) is not None:
+        terms = joined
+    return from_terms(terms)
+
+
+def _join_digits(terms: Terms) -> Terms | None:
+    """Apply `a % b + b * (a // b) = a` or `a % b + b * (a // b % c) = a % (b * c)` once."""
+    digits = [f for monomial in terms for f in monomial if is_op(f, "mod", "floordiv")]
+    if len(digits) < 2:
+        return None
+    for monomial, coefficient in terms.items():
+        for low in monomial:
+            if not is_op(low, "mod"):
+                continue
+            a, b = low.children
+            weight = {without(monomial, [low]) or (): coefficient}
+            rest = floordiv(a, b)
+            choices = [(rest, a)]
+            for other in digits:
+                if other is not low and is_op(other, "mod") and min(b.low, other.low) >= 0:
+                    c = other.children[1]
+                    if c.low >= 0 and mod(rest, c) is other:
+                        choices.append((other, mod(a, mul(b, c))))
+            for high, whole in choices:
+                upper = multiply(multiply(weight, terms_of(b)), terms_of(high))
+                needed = [m for m in upper if any(is_op(f, "mod", "floordiv") for f in m)]
+                if needed and all(terms.get(m) == upper[m] for m in needed):
+                    joined = accumulate(dict(terms), upper, -1)
+                    accumulate(joined, {monomial: coefficient}, -1)
+                    return accumulate(joined, multiply(weight, terms_of(whole)))
+    return None
+
+
+def _split_multiples(a: Expr, b: Expr) -> tuple[Expr, Expr]:
+    """`q` and `r` with `a = q * b + r`, where `r` is as simple as can be seen."""
+    divisor = terms_of(b)
+    quotient, remainder = divide(terms_of(a), divisor)
+    if isinstance(b, Const):
+        carry, remainder[()] = divmod(remainder.get((), 0), b.value)
+        accumulate(quotient, {(): carry})
+    elif len(divisor) > 1 and len(remainder) > len(terms_of(a)):
+        return ZERO, a
+    return from_terms(quotient), from_terms(remainder)
+
+
+def _known_quotient(r: Expr, b: Expr) -> int | None:
+    if r is ZERO:
+        return 0
+    if isinstance(b, Const):
+        return int(r.low // b.value) if r.low // b.value == r.high // b.value else None
+    if b.low < 0:
+        return None
+    if r.low == r.high == -1:
+        return -1
+    if bounds.is_nonnegative(r) and bounds.is_nonnegative(add(b, -1, mul(r, -1))):
+        return 0
+    if r.low < 0 and bounds.is_nonnegative(sub(-1, r)) and bounds.is_nonnegative(add(b, r)):
+        return -1
+    return None
+
+
+def _common_scale(r: Expr, b: Expr) -> tuple[Expr, Expr, Expr] | None:
+    """`g`, `x` and `y` with `r = g * x + y` and `0 <= y < g`, where `g` divides `b`."""
+    divisor = terms_of(b)
+    if len(divisor) != 1 or b.low < 0 or not isinstance(r, Poly):
+        return None
+    [(sizes, scale)] = divisor.items()
+    candidates = dict.fromkeys(
+        (tuple(f for f in dict.fromkeys(sizes) if f in monomial), math.gcd(coefficient, scale))
+        for monomial, coefficient in r.terms
+    )
+    for shared, factor in sorted(candidates, key=lambda g: (-len(g[0]), -g[1])):
+        g = from_terms({shared: factor})
+        if g is not ONE and g is not b:
+            x, y = _split_multiples(r, g)
+            if (carry := _known_quotient(y, g)) is not None:
+                return g, add(x, carry), sub(y, mul(g, carry))
+    return None
+
+
+def floordiv(dividend: Index, divisor: Index) -> Expr:
+    a, b = of(dividend), of(divisor)
+    if b is ONE:
+        return a
+    if b is ZERO:
+        return ZERO
+    if b.high < 0:
+        return floordiv(mul(a, -1), mul(b, -1))
+    q, r = _split_multiples(a, b)
+    if (known := _known_quotient(r, b)) is not None:
+        return add(q, known)
+    if scaled := _common_scale(r, b):
+        return add(q, floordiv(scaled[1], floordiv(b, scaled[0])))
+    if b.low >= 0:
+        if is_op(r, "mod") and r.children[1].low >= 0 and divides(b, r.children[1]):
+            whole, period = r.children
+            return add(q, mod(floordiv(whole, b), floordiv(period, b)))
+        terms = terms_of(r)
+        shift = terms.pop((), 0)
+        inner = from_terms(terms)
+        if is_op(inner, "floordiv") and inner.children[1].low >= 0:
+            x, c = inner.children
+            return add(q, floordiv(add(x, mul(c, shift)), mul(b, c)))
+    return add(q, Op("floordiv", (r, b), INDEX))
+
+
+def mod(dividend: Index, divisor: Index) -> Expr:
+    a, b = of(dividend), of(divisor)
+    if b is ONE or b is ZERO:
+        return ZERO
+    if b.high < 0:
+        return mul(mod(mul(a, -1), mul(b, -1)), -1)
+    _, r = _split_multiples(a, b)
+    if (known := _known_quotient(r, b)) is not None:
+        return sub(r, mul(b, known))
+    if scaled := _common_scale(r, b):
+        g, x, y = scaled
+        return add(mul(g, mod(x, floordiv(b, g))), y)
+    if is_op(r, "mod") and divides(b, r.children[1]):
+        return mod(r.children[0], b)
+    return Op("mod", (r, b), INDEX)
+
+
+def divides(divisor: Expr, dividend: Expr) -> bool:
+    """Whether the dividend can be seen to be a multiple."""
+    return divisor is not ZERO and not divide(terms_of(dividend), terms_of(divisor))[1]
+
+
+def ceildiv(a: Index, b: Index) -> Expr:
+    return add(floordiv(sub(a, 1), b), 1)
+
+
+def _extreme(name: str, a: Expr, b: Expr) -> Expr:
+    gap = sub(a, b) if name == "max" else sub(b, a)
+    if bounds.is_nonnegative(gap):
+        return a
+    if bounds.is_nonnegative(mul(gap, -1)):
+        return b
+    return Op(name, tuple(sorted((a, b), key=atom_order, reverse=True)), INDEX)
+
+
+def minimum(a: Index, b: Index) -> Expr:
+    return _extreme("min", of(a), of(b))
+
+
+def maximum(a: Index, b: Index) -> Expr:
+    return _extreme("max", of(a), of(b))
+
+
+def nonnegative(value: Expr) -> Expr:
+    """The condition `value >= 0`: the one form of every ordering of indices."""
+    if bounds.is_nonnegative(value):
+        return TRUE
+    if bounds.is_nonnegative(sub(-1, value)):
+        return FALSE
+    if isinstance(value, Poly):
+        # Dividing by the common factor also makes a test uniform where whole vectors pass or fail.
+        uniform = [c for monomial, c in value.terms if all(f.lanes == 1 for f in monomial)]
+        scale = math.gcd(*uniform)
+        if scale > 1 and (smaller := floordiv(value, scale)).lanes == 1:
+            value = smaller
+    return Op("nonnegative", (value,), BOOL)
+
+
+def less(a: Index, b: Index) -> Expr:
+    return nonnegative(add(b, -1, mul(a, -1)))
+
+
+def less_equal(a: Index, b: Index) -> Expr:
+    return nonnegative(sub(b, a))
+
+
+def equal(a: Index, b: Index) -> Expr:
+    gap = sub(a, b)
+    if gap is ZERO:
+        return TRUE
+    if bounds.is_nonnegative(sub(gap, 1)) or bounds.is_nonnegative(sub(-1, gap)):
+        return FALSE
+    if bounds.is_nonnegative(gap) and bounds.is_nonnegative(mul(gap, -1)):
+        return TRUE
+    return Op("eq", tuple(sorted((of(a), of(b)), key=atom_order, reverse=True)), BOOL)
+
+
+def flatten(indices: Iterable[Expr], shape: Sequence[Expr]) -> Expr:
+    """The row-major offset of an element."""
+    offset: Terms = {}
+    for position, size in zip(indices, shape):
+        offset = accumulate(multiply(offset, terms_of(size)), terms_of(position))
+    return polynomial(offset)
+
+
+def unflatten(offset: Expr, shape: Sequence[Expr]) -> list[Expr]:
+    """The indices of the element at a row-major offset."""
+    indices = []
+    for size in reversed(shape[1:]):
+        indices.append(mod(offset, size))
+        offset = floordiv(offset, size)
+    return [offset, *reversed(indices)] if shape else []
+
+
+def stride(expr: Expr, axis: Axis) -> Expr | None:
+    """How far the value moves for one step of the axis, or None if that varies with the axis."""
+    step: Terms = {}
+    for monomial, coefficient in terms_of(expr).items():
+        users = [factor for factor in monomial if axis in factor.axes]
+        if users == [axis]:
+            step[without(monomial, users) or ()] = coefficient
+        elif users:
+            return None
+    return from_terms(step)

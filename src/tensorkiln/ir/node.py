@@ -1,0 +1,58 @@
+"""The base of all nodes: immutable, with fields declared once as annotations."""
+
+import dataclasses
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, TypeVar, dataclass_transform
+
+T = TypeVar("T", bound=Hashable)
+
+# Orders nodes by age. Only the order is ever used, so output does not depend on the history.
+next_serial = itertools.count().__next__
+
+_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Node:
+    """Compared by identity. For an interned node, that is equality of its fields."""
+
+    def __init_subclass__(cls) -> None:
+        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+
+
+class Interning(type):
+    """Makes a class give the existing node when one with the same fields is alive."""
+
+    def __call__(cls, *fields: Any) -> Any:
+        key = cls.intern_key(*fields)  # type: ignore[attr-defined]
+        if key is None:
+            return super().__call__(*fields)
+        node = _interned.get(key)
+        if node is None:
+            with _interning:
+                node = _interned.setdefault(key, super().__call__(*fields))
+        return node
+
+
+def post_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:
+    """Every reachable item once, children first, without recursion."""
+    seen: set[T] = set()
+    order: list[T] = []
+    for root in roots:
+        if root in seen:
+            continue
+        seen.add(root)
+        stack = [(root, iter(children(root)))]
+        while stack:
+            for child in stack[-1][1]:
+                if child not in seen:
+                    seen.add(child)
+                    stack.append((child, iter(children(child))))
+                    break
+            else:
+                order.append(stack.pop()[0])
+    return order

@@ -1,0 +1,169 @@
+"""Traversal and rewriting of expressions: iterative, and once for each shared node."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Poly, Reduce, Var, is_op
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.poly import Terms, accumulate, multiply, terms_of
+from tensorkiln.ir.tensor import Compute, Tensor
+
+
+def nodes(*exprs: Expr) -> list[Expr]:
+    """Every distinct node, children first."""
+    return post_order(exprs, lambda node: node.children)
+
+
+def variables(*exprs: Expr) -> list[Var]:
+    return [node for node in nodes(*exprs) if isinstance(node, Var)]
+
+
+def with_children(node: Expr, children: Sequence[Expr]) -> Expr:
+    """The same operation on other operands, simplified."""
+    if isinstance(node, Op):
+        return scalar.op(node.name, *children, dtype=node.dtype)
+    if isinstance(node, Load):
+        return scalar.load(node.source, children)
+    if isinstance(node, Poly):
+        total: Terms = {(): node.offset}
+        factors = iter(children)
+        for monomial, coefficient in node.terms:
+            product = terms_of(next(factors))
+            for _ in monomial[1:]:
+                product = multiply(product, terms_of(next(factors)))
+            accumulate(total, product, coefficient)
+        return index.polynomial(total)
+    if isinstance(node, Check):
+        return scalar.check(children[0], children[1], node.message, children[2:])
+    assert isinstance(node, Reduce)
+    count = len(node.values)
+    values = tuple(children[:count])
+    over = tuple(
+        axis if axis.extent is extent else Axis(axis.name, extent, axis.kind)
+        for axis, extent in zip(node.over, children[count:])
+    )
+    if renamed := {old: new for old, new in zip(node.over, over) if old is not new}:
+        values = tuple(substitute_all(values, renamed))
+    return Reduce(node.combiner, values, over, node.pick)
+
+
+def rewrite_all(
+    exprs: Iterable[Expr],
+    rule: Callable[[Expr], Expr | None] | None = None,
+    done: dict[Expr, Expr] | None = None,
+    enter: Callable[[Expr], bool] | None = None,
+) -> list[Expr]:
+    """Rebuild expressions from the leaves up, giving `rule` each rebuilt node to replace.
+
+    `done` maps nodes to their results, and is filled in. Nodes that `enter` refuses stay.
+    """
+    exprs = list(exprs)
+    done = {} if done is None else done
+    stack = list(exprs)
+    while stack:
+        node = stack[-1]
+        if node in done:
+            stack.pop()
+        elif enter is not None and not enter(node):
+            done[stack.pop()] = node
+        elif waiting := [child for child in node.children if child not in done]:
+            stack.extend(reversed(waiting))
+        else:
+            children = tuple([done[child] for child in node.children])
+            result = node if children == node.children else with_children(node, children)
+            replacement = rule(result) if rule else None
+            done[stack.pop()] = result if replacement is None else replacement
+    return [done[expr] for expr in exprs]
+
+
+def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
+    return rewrite_all([expr], rule)[0]
+
+
+def rewrite_loads(expr: Expr, rule: Callable[[Load], Expr | None]) -> Expr:
+    """Replace reads; the indices that `rule` sees are already rewritten."""
+    return rewrite_all(
+        [expr], lambda node: rule(node) if isinstance(node, Load) else None, None, lambda n: n.reads
+    )[0]
+
+
+def substitute_all(exprs: Iterable[Expr], mapping: Mapping[Any, Expr]) -> list[Expr]:
+    """Replace nodes, all at once."""
+    if all(isinstance(key, Axis) for key in mapping):
+        keys = mapping.keys()
+        return rewrite_all(exprs, None, dict(mapping), lambda node: not node.axes.isdisjoint(keys))
+    return rewrite_all(exprs, None, dict(mapping))
+
+
+def substitute(expr: Expr, mapping: Mapping[Any, Expr]) -> Expr:
+    return substitute_all([expr], mapping)[0]
+
+
+def element(tensor: Compute, indices: Sequence[Expr]) -> Expr:
+    """The body of a tensor at some indices."""
+    body = tensor.body
+    if captured := [a for position in indices for a in position.axes if a in bound_axes(body)]:
+        fresh = {a: Axis(a.name, a.extent, a.kind) for a in sorted(captured, key=_age)}
+        body = rewrite(body, lambda node: rename_reduced(node, fresh))
+    return substitute(body, dict(zip(tensor.axes, indices)))
+
+
+def _age(axis: Axis) -> int:
+    return axis.serial
+
+
+def bound_axes(expr: Expr) -> set[Axis]:
+    """The axes that the reductions in an expression run over."""
+    return {axis for node in reductions(expr) for axis in node.over}
+
+
+def rename_reduced(node: Expr, fresh: Mapping[Axis, Axis]) -> Expr | None:
+    """A reduction over other axes of the same extents; None for any other node."""
+    if not isinstance(node, Reduce):
+        return None
+    renamed = {axis: fresh[axis] for axis in node.over if axis in fresh}
+    over = tuple(renamed.get(axis, axis) for axis in node.over)
+    return Reduce(node.combiner, tuple(substitute_all(node.values, renamed)), over, node.pick)
+
+
+def reductions(expr: Expr) -> list[Reduce]:
+    found = post_order([expr], lambda node: [child for child in node.children if child.reads])
+    return [node for node in found if isinstance(node, Reduce)]
+
+
+def certain_children(node: Expr) -> tuple[Expr, ...]:
+    """The operands that are evaluated whenever the node is, and need no guard to hold."""
+    if is_op(node, "where") or isinstance(node, Check):
+        return node.children[:1]
+    return () if isinstance(node, Reduce) else node.children
+
+
+def main_reduction(body: Expr) -> Reduce | None:
+    """The reduction whose loops a stage owns: its only unguarded one, over a box."""
+    if not body.reads:
+        return None
+    found = [node for node in post_order([body], certain_children) if isinstance(node, Reduce)]
+    if len(found) != 1 or any(axis.extent.axes or axis.extent.reads for axis in found[0].over):
+        return None
+    return found[0]
+
+
+def redirect(expr: Expr, tensors: Mapping[Any, Tensor]) -> Expr:
+    """Read other tensors, at the same indices."""
+    return rewrite_loads(
+        expr,
+        lambda load: (
+            scalar.load(tensors[load.source], load.indices) if load.source in tensors else None
+        ),
+    )
+
+
+def with_body(tensor: Compute, body: Expr, origins: tuple[str, ...] | None = None) -> Compute:
+    origins = tensor.origins if origins is None else origins
+    return Compute(tensor.name, tensor.dtype, tensor.shape, tensor.axes, body, origins)
+
+
+def positions(axes: Iterable[Axis]) -> list[Expr]:
+    """Axes as indices: one with a single position is zero."""
+    return [index.ZERO if axis.extent is index.ONE else axis for axis in axes]

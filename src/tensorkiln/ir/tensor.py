@@ -1,0 +1,73 @@
+"""Tensors: the nodes of the Stages level."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from tensorkiln.ir.dtypes import Array
+from tensorkiln.ir.expr import Axis, Expr, Load
+from tensorkiln.ir.node import Node, post_order
+
+MAX_RANK = 32
+
+
+class Storage(Node):
+    """Anything that a `Load` can read."""
+
+    name: str
+    dtype: str
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, {self.dtype})"
+
+
+class Tensor(Storage):
+    shape: tuple[Expr, ...]
+
+    if TYPE_CHECKING:
+
+        @property
+        def inputs(self) -> tuple[Tensor, ...]:
+            """The tensors that this one reads."""
+    else:
+        inputs = ()
+
+
+class Placeholder(Tensor):
+    """A tensor given at run time."""
+
+
+class Constant(Tensor):
+    """A tensor known at compile time. The array may be a strided view."""
+
+    array: Array
+
+
+class Compute(Tensor):
+    """A tensor whose element at `axes` is `body`. `origins` are the user's names for the work."""
+
+    axes: tuple[Axis, ...]
+    body: Expr
+    origins: tuple[str, ...]
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return tensors_read(self.body)
+
+
+def loads(*exprs: Expr) -> list[Load]:
+    """The distinct reads in some expressions, innermost first."""
+    nodes = post_order(exprs, lambda node: [child for child in node.children if child.reads])
+    return [node for node in nodes if isinstance(node, Load)]
+
+
+def tensors_read(expr: Expr) -> tuple[Tensor, ...]:
+    sources = (load.source for load in loads(expr))
+    return tuple(dict.fromkeys(source for source in sources if isinstance(source, Tensor)))
+
+
+def producers_first(outputs: Iterable[Tensor]) -> list[Tensor]:
+    """All the tensors that the outputs need, each after those that it reads."""
+    return post_order(outputs, lambda tensor: tensor.inputs)

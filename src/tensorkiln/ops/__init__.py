@@ -1,0 +1,1 @@
+"""Operators, each defined only by its tensor expression."""

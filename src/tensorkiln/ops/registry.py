@@ -1,0 +1,75 @@
+"""Operators: functions from tensors to tensors, which are their only definition."""
+
+import contextvars
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from tensorkiln.errors import ModelError, quoted
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir.guard import Guard, literal
+from tensorkiln.te import Tensor
+from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node
+from tensorkiln.te.tensor import current_origins
+
+Operator = Callable[..., Tensor | Sequence[Tensor]]
+F = TypeVar("F", bound=Operator)
+
+OPERATORS: dict[str, Operator] = {}
+
+_guards: contextvars.ContextVar[list[Guard]] = contextvars.ContextVar("guards")
+
+
+def operator(function: F) -> F:
+    """Register an operator. Tensors (or None) come by position, attributes by keyword."""
+    if OPERATORS.setdefault(function.__name__, function) is not function:
+        raise ValueError(f"two operators are called {function.__name__}")
+    return function
+
+
+@dataclasses.dataclass(frozen=True)
+class Expansion:
+    outputs: tuple[Tensor, ...]
+    guards: tuple[Guard, ...]
+
+
+def expand(
+    op: Operator,
+    inputs: Sequence[Tensor | None],
+    attributes: dict[str, Any],
+    origins: tuple[str, ...],
+) -> Expansion:
+    """An operator's tensor expressions, and what they need of the sizes."""
+    guards: list[Guard] = []
+    collecting, naming = _guards.set(guards), current_origins.set(origins)
+    try:
+        result = op(*inputs, **attributes)
+    finally:
+        _guards.reset(collecting)
+        current_origins.reset(naming)
+    return Expansion((result,) if isinstance(result, Tensor) else tuple(result), tuple(guards))
+
+
+def _about_this_node(message: str) -> str:
+    origins = current_origins.get()
+    return f"node {literal(quoted(origins[0]))}: {message}" if origins else message
+
+
+def require(condition: Operand, message: str, *details: Size, retry: Operand = False) -> None:
+    """Insist on a condition on sizes: now if it can be decided, else when the model runs.
+
+    `message` holds `{0}`, `{1}`, ... for the details. Give `retry` where a failure may mean only
+    that the symbolic form was a guess; the model is then compiled for the sizes at hand.
+    """
+    test = to_node(condition)
+    values = tuple(to_index(detail, "a size") for detail in details)
+    if test is index.FALSE:
+        raise ModelError(message.format(*values))
+    if test is not index.TRUE:
+        _guards.get().append(Guard(test, _about_this_node(message), values, to_node(retry)))
+
+
+def checked(condition: Operand, value: Expr, message: str, *details: Operand) -> Expr:
+    """`value`, evaluated after a test that depends on data. A failure stops the run."""
+    values = [to_index(detail, "a detail") for detail in details]
+    return Expr(scalar.check(to_node(condition), value.node, _about_this_node(message), values))

@@ -1,0 +1,83 @@
+"""Reasoning about sizes, which are ints or symbolic expressions."""
+
+import functools
+from collections.abc import Iterable, Sequence
+
+from tensorkiln.errors import ModelError
+from tensorkiln.ir import index
+from tensorkiln.ir.rewrite import nodes
+from tensorkiln.ops.registry import require
+from tensorkiln.te import Tensor
+from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node, to_size
+
+Shape = tuple[Size, ...]
+
+
+def proved(condition: Operand) -> bool:
+    """Whether a condition is known to hold. False means unknown."""
+    return to_node(condition) is index.TRUE
+
+
+def same(a: Size, b: Size) -> bool:
+    return proved(a == b)
+
+
+def simplest(size: Size) -> Size:
+    """An int, if the size is one."""
+    return to_size(to_index(size, "a size"))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return to_size(index.mul(*(to_index(size, "a size") for size in sizes)))
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return to_size(index.minimum(to_index(a, "a size"), to_index(b, "a size")))
+
+
+def larger(a: Size, b: Size) -> Size:
+    return to_size(index.maximum(to_index(a, "a size"), to_index(b, "a size")))
+
+
+def _plainer(a: Size, b: Size) -> Size:
+    return min(a, b, key=lambda size: len(nodes(size.node)) if isinstance(size, Expr) else 0)
+
+
+def agree(a: Size, b: Size, what: str) -> Size:
+    """One size that both must be."""
+    require(a == b, f"{what} must be equal, but are {{0}} and {{1}}", a, b)
+    return _plainer(a, b)
+
+
+def _broadcast_size(a: Size, b: Size) -> Size:
+    if same(a, 1) or same(b, 1):
+        return b if same(a, 1) else a
+    if isinstance(a, int) and isinstance(b, Expr):
+        a, b = b, a
+    may_be_one = (a == 1) | (b == 1)
+    # A symbolic size is guessed not to be a 1 that stretches, unless it cannot be anything else.
+    if proved(a != b) and not proved(~Expr(to_node(may_be_one))):
+        stretched, other = (a, b) if proved(b != 1) else (b, a)
+        require(stretched == 1, "cannot broadcast sizes {0} and {1}", a, b, retry=may_be_one)
+        return other
+    require(a == b, "cannot broadcast sizes {0} and {1}", a, b, retry=may_be_one)
+    return _plainer(a, b)
+
+
+def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+    return tuple(functools.reduce(_broadcast_size, sizes) for sizes in zip(*padded))
+
+
+def broadcast_read(x: Tensor, at: Sequence[Size], shape: Sequence[Size]) -> Expr:
+    """The element of `x` that stands at a position in a shape that it was broadcast to."""
+    skipped = len(at) - x.ndim
+    own = zip(x.shape, at[skipped:], shape[skipped:])
+    return x(*(0 if same(size, 1) or proved(size != full) else i for size, i, full in own))
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for a tensor with {rank} axes")
+    return axis % rank
