@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.ir import index, scalar
-from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Poly, Reduce, Var, is_op
+from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Poly, Reduce, Var, by_age, is_op
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import Terms, accumulate, multiply, terms_of
-from tensorkiln.ir.tensor import Compute, Tensor
+from tensorkiln.ir.tensor import Compute, Tensor, producers_first
 
 
 def nodes(*exprs: Expr) -> list[Expr]:
@@ -100,17 +100,12 @@ def substitute(expr: Expr, mapping: Mapping[Any, Expr]) -> Expr:
     return substitute_all([expr], mapping)[0]
 
 
-def element(tensor: Compute, indices: Sequence[Expr]) -> Expr:
-    """The body of a tensor at some indices."""
-    body = tensor.body
-    if captured := [a for position in indices for a in position.axes if a in bound_axes(body)]:
-        fresh = {a: Axis(a.name, a.extent, a.kind) for a in sorted(captured, key=_age)}
+def element(axes: Sequence[Axis], body: Expr, indices: Sequence[Expr]) -> Expr:
+    """A tensor's body at some indices. Its reductions get axes of their own."""
+    if bound := bound_axes(body):
+        fresh = {axis: Axis(axis.name, axis.extent, axis.kind) for axis in by_age(bound)}
         body = rewrite(body, lambda node: rename_reduced(node, fresh))
-    return substitute(body, dict(zip(tensor.axes, indices)))
-
-
-def _age(axis: Axis) -> int:
-    return axis.serial
+    return substitute(body, dict(zip(axes, indices)))
 
 
 def bound_axes(expr: Expr) -> set[Axis]:
@@ -167,3 +162,17 @@ def with_body(tensor: Compute, body: Expr, origins: tuple[str, ...] | None = Non
 def positions(axes: Iterable[Axis]) -> list[Expr]:
     """Axes as indices: one with a single position is zero."""
     return [index.ZERO if axis.extent is index.ONE else axis for axis in axes]
+
+
+def map_tensors(
+    outputs: Iterable[Tensor], change: Callable[[Tensor], Tensor]
+) -> dict[Tensor, Tensor]:
+    """What each tensor becomes. `change` sees it already reading what its inputs became."""
+    new: dict[Tensor, Tensor] = {}
+    for tensor in producers_first(outputs):
+        changed = {source: new[source] for source in tensor.inputs if new[source] is not source}
+        if changed and isinstance(tensor, Compute):
+            new[tensor] = change(with_body(tensor, redirect(tensor.body, changed)))
+        else:
+            new[tensor] = change(tensor)
+    return new

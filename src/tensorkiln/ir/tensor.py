@@ -39,6 +39,10 @@ class Placeholder(Tensor):
     """A tensor given at run time."""
 
 
+class Weight(Placeholder):
+    """Stands for a constant in a kernel that serves several, so its values stay out of the code."""
+
+
 class Constant(Tensor):
     """A tensor known at compile time. The array may be a strided view."""
 
@@ -55,6 +59,11 @@ class Compute(Tensor):
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
         return tensors_read(self.body)
+
+
+def is_known(source: Storage) -> bool:
+    """Whether the values are there at compile time."""
+    return isinstance(source, Constant | Weight)
 
 
 def loads(*exprs: Expr) -> list[Load]:

@@ -38,8 +38,18 @@ def _reduce(combiner: ir.Combiner, values: list[ir.Expr], axes: list[ReduceAxis]
 
 
 def _plain(name: str, value: ir.Expr, axis: Axes) -> Expr:
-    value = _stored(value)
-    return _reduce(combiners.plain(name, value.dtype), [value], _listed(axis, name))
+    value, axes = _stored(value), _listed(axis, name)
+    combiner = combiners.plain(name, value.dtype)
+    if not _is_box(axes):
+        for inner in sorted(axes, key=lambda item: -item.axis.serial):
+            value = _reduce(combiner, [value], [inner]).node
+        return Expr(value)
+    return _reduce(combiner, [value], axes)
+
+
+def _is_box(axes: list[ReduceAxis]) -> bool:
+    own = {item.axis for item in axes}
+    return all(item.axis.extent.axes.isdisjoint(own) for item in axes)
 
 
 def _locate(name: str, operand: Operand, axis: Axes) -> Expr:
@@ -47,6 +57,8 @@ def _locate(name: str, operand: Operand, axis: Axes) -> Expr:
     value = _stored(as_number(to_node(operand)))
     if any(item.axis.extent is index.ZERO for item in axes):
         raise ModelError(f"te.{name} needs at least one element, but an axis is empty")
+    if not _is_box(axes):
+        raise ModelError(f"the axes of te.{name} may not have extents that depend on each other")
     place = index.flatten([item.node for item in axes], [item.axis.extent for item in axes])
     found = _reduce(combiners.locating(name, value.dtype), [value, _stored(place)], axes)
     filled = scalar.all_of(index.less(0, item.axis.extent) for item in axes)

@@ -1,0 +1,191 @@
+"""The Loops level: statements over flat buffers, with explicit vectors."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+
+from tensorkiln.ir.dtypes import INDEX
+from tensorkiln.ir.expr import Axis, Expr, Load, Var
+from tensorkiln.ir.index import FALSE, TRUE
+from tensorkiln.ir.node import Node
+from tensorkiln.ir.printer import show
+from tensorkiln.ir.tensor import Storage
+
+SERIAL, PARALLEL, UNROLLED, VECTOR = "serial", "parallel", "unrolled", "vector"
+
+THREADS = Var("%threads", INDEX, True)
+THREAD = Var("%thread", INDEX, True)
+
+
+class Buffer(Storage):
+    """`size` elements in a row. One that is not `written` stays the same while a kernel runs."""
+
+    size: Expr
+    written: bool
+
+
+class Statement(Node):
+    def __repr__(self) -> str:
+        return "\n".join(_lines(self))
+
+
+class Block(Statement):
+    statements: tuple[Statement, ...]
+
+
+class For(Statement):
+    """`axis` runs up to `extent`, which is at most its own. A vector loop is a single step."""
+
+    axis: Axis
+    extent: Expr
+    kind: str
+    body: Statement
+
+
+class If(Statement):
+    """With a vector condition, `then` runs for the lanes where it holds."""
+
+    condition: Expr
+    then: Statement
+    otherwise: Statement
+
+
+class Store(Statement):
+    """Evaluates all the values, then writes each to its target."""
+
+    targets: tuple[Expr, ...]
+    values: tuple[Expr, ...]
+
+
+class Prefetch(Statement):
+    """A hint to bring an element into the cache. It may lie outside its buffer."""
+
+    element: Expr
+
+
+class Allocate(Statement):
+    """A buffer for the body: on the stack, or `offset` bytes into the kernel's scratch memory."""
+
+    buffer: Buffer
+    body: Statement
+    offset: Expr | None = None
+
+
+class Function(Node):
+    """A kernel. It needs `scratch` bytes to work in."""
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    variables: tuple[Var, ...]
+    scratch: Expr
+    body: Statement
+
+    def __repr__(self) -> str:
+        parameters = [f"{b.name}: {b.dtype}[{show(b.size)}]" for b in self.buffers]
+        parameters += [variable.name for variable in self.variables]
+        return "\n".join([f"def {self.name}({', '.join(parameters)}):", *_indented(self.body)])
+
+
+NOTHING = Block(())
+
+
+def block(statements: Iterable[Statement]) -> Statement:
+    flat: list[Statement] = []
+    for statement in statements:
+        flat.extend(statement.statements if isinstance(statement, Block) else [statement])
+    return NOTHING if not flat else flat[0] if len(flat) == 1 else Block(tuple(flat))
+
+
+def when(condition: Expr, then: Statement, otherwise: Statement = NOTHING) -> Statement:
+    if condition is TRUE or condition is FALSE:
+        return then if condition is TRUE else otherwise
+    return If(condition, then, otherwise)
+
+
+def at(buffer: Buffer, offset: Expr) -> Load:
+    return Load(buffer, (offset,))
+
+
+def inner_statements(statement: Statement) -> tuple[Statement, ...]:
+    match statement:
+        case Block(statements):
+            return statements
+        case For(body=body) | Allocate(body=body):
+            return (body,)
+        case If(_, then, otherwise):
+            return (then, otherwise)
+    return ()
+
+
+def own_expressions(statement: Statement) -> tuple[Expr, ...]:
+    match statement:
+        case For(extent=expr) | If(condition=expr) | Prefetch(element=expr):
+            return (expr,)
+        case Store(targets, values):
+            return (*targets, *values)
+        case Allocate(offset=Expr() as offset):
+            return (offset,)
+    return ()
+
+
+def walk(statement: Statement) -> Iterator[Statement]:
+    yield statement
+    for inner in inner_statements(statement):
+        yield from walk(inner)
+
+
+def expressions(statement: Statement) -> list[Expr]:
+    return [expr for inner in walk(statement) for expr in own_expressions(inner)]
+
+
+def map_inner(statement: Statement, change: Callable[[Statement], Statement]) -> Statement:
+    """The statement with each one directly inside it changed."""
+    match statement:
+        case Block(statements):
+            return block(map(change, statements))
+        case For(body=body) | Allocate(body=body):
+            return dataclasses.replace(statement, body=change(body))
+        case If(condition, then, otherwise):
+            return If(condition, change(then), change(otherwise))
+    return statement
+
+
+def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
+    """The statement with every expression in it changed, and decided branches removed."""
+
+    def visit(inner: Statement) -> Statement:
+        match inner:
+            case For(axis, extent, kind, body):
+                return For(axis, change(extent), kind, visit(body))
+            case If(condition, then, otherwise):
+                return when(change(condition), visit(then), visit(otherwise))
+            case Store(targets, values):
+                return Store(tuple(map(change, targets)), tuple(map(change, values)))
+            case Prefetch(element):
+                return Prefetch(change(element))
+        return map_inner(inner, visit)
+
+    return visit(statement)
+
+
+def _indented(statement: Statement) -> list[str]:
+    return [f"  {line}" for line in _lines(statement) or ["pass"]]
+
+
+def _lines(statement: Statement) -> list[str]:
+    match statement:
+        case For(axis, extent, kind, body):
+            loop = "range" if kind == SERIAL else kind
+            return [f"for {axis.name} in {loop}({show(extent)}):", *_indented(body)]
+        case If(condition, then, otherwise):
+            rest = [] if otherwise is NOTHING else ["else:", *_indented(otherwise)]
+            return [f"if {show(condition)}:", *_indented(then), *rest]
+        case Store(targets, values):
+            return [f"{', '.join(map(show, targets))} = {', '.join(map(show, values))}"]
+        case Prefetch(element):
+            return [f"prefetch({show(element)})"]
+        case Allocate(buffer, body, offset):
+            place = "stack" if offset is None else "scratch"
+            return [f"{buffer.name} = {place}({buffer.dtype}[{show(buffer.size)}])", *_lines(body)]
+    return [line for inner in inner_statements(statement) for line in _lines(inner)]
