@@ -104,9 +104,9 @@ def _prove(expr: Expr, depth: int) -> bool:
 
 
 def estimate(size: Expr) -> int:
-    """A plausible value for a size, for cost models only."""
+    """A plausible value for a size, at least 1, for cost models only."""
     if isinstance(size, Const):
-        return int(size.value)
+        return max(int(size.value), 1)
     total = 0
     for monomial, coefficient in terms_of(size).items():
         for atom in monomial:

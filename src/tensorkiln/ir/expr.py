@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.node import Interning, Node, next_serial
+from tensorkiln.ir.primitives import DIVISIONS
 
 if TYPE_CHECKING:
     from tensorkiln.ir.tensor import Storage
@@ -173,6 +174,15 @@ class Op(Expr):
     def __post_init__(self) -> None:
         bounds = _index_bounds(self.name, self.args) if self.type == INDEX else None
         self._derive(self.type, self.args, self.name, bounds)
+        if self.may_divide_by_zero:
+            self.__dict__["reads"] = True
+
+    @property
+    def may_divide_by_zero(self) -> bool:
+        """Only for data: the division of an index is total."""
+        if self.name not in DIVISIONS or self.type == INDEX or dtypes.is_float(self.type):
+            return False
+        return self.args[1].low <= 0 <= self.args[1].high
 
 
 def _index_bounds(name: str, args: tuple[Expr, ...]) -> tuple[int, int] | None:

@@ -109,8 +109,7 @@ class _Region:
         if is_op(node, "where"):
             return self._where(*node.args)
         args = [self.known[arg] for arg in node.args]
-        divides_data = node.name in primitives.DIVISIONS and node.dtype != dtypes.INDEX
-        if divides_data and dtypes.is_integer(node.dtype) and (self.live & (args[1] == 0)).any():
+        if node.may_divide_by_zero and (self.live & (args[1] == 0)).any():
             raise ModelError("an integer is divided by zero")
         return primitives.apply(node.name, args, node.dtype)
 

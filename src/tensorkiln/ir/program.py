@@ -64,12 +64,13 @@ class MakeOutput(Instruction):
 
 
 class Invoke(Instruction):
-    """Calls a kernel. `step` counts the calls, for profiles and errors."""
+    """Calls a kernel. `step` counts the calls, and `flops` the arithmetic of this one."""
 
     function: Function
     buffers: tuple[Address, ...]
     scratch: Address
     step: int
+    flops: Expr
 
     def __repr__(self) -> str:
         return f"{self.function.name}({', '.join(map(repr, self.buffers))})"

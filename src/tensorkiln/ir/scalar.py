@@ -124,7 +124,7 @@ def _choose(name: str, condition: Expr, yes: Expr, no: Expr) -> Expr:
         a, b = _as_index(yes), _as_index(no)
         if a is not None and b is not None:
             return cast(_choose(name, condition, a, b), "int64")
-    guards = name == "where" and (yes.reads or no.reads or dtypes.is_integer(yes.dtype))
+    guards = name == "where" and (yes.reads or no.reads)
     return Op("where" if guards else "select", (condition, yes, no), yes.dtype)
 
 

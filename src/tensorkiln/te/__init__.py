@@ -1,5 +1,7 @@
 """Tensor expressions: say what each element is, and the compiler finds the loops."""
 
+from typing import TYPE_CHECKING, Any
+
 from tensorkiln.te.expr import Expr, power
 from tensorkiln.te.functions import (
     absolute,
@@ -43,11 +45,15 @@ from tensorkiln.te.functions import (
 from tensorkiln.te.reductions import argmax, argmin, max, min, prod, sum
 from tensorkiln.te.tensor import Tensor, compute, constant, placeholder, reduce_axis, var
 
+if TYPE_CHECKING:
+    from tensorkiln.schedule.schedule import Schedule
+
 abs = absolute
 round = rint
 
 __all__ = [
     "Expr",
+    "Schedule",
     "Tensor",
     "abs",
     "absolute",
@@ -101,3 +107,12 @@ __all__ = [
     "var",
     "where",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    # Schedules are built on this package, so they cannot be imported along with it.
+    if name != "Schedule":
+        raise AttributeError(f"module 'tensorkiln.te' has no attribute {name!r}")
+    from tensorkiln.schedule.schedule import Schedule
+
+    return Schedule

@@ -1,0 +1,79 @@
+"""LLVM IR to object code, through llvmlite."""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tensorkiln.codegen.entry import emit_entry
+from tensorkiln.codegen.kernels import emit_kernel
+from tensorkiln.codegen.pool import pool_source
+from tensorkiln.codegen.text import Module
+from tensorkiln.ir.program import Program
+from tensorkiln.runtime.artifact import Site
+from tensorkiln.target import Target
+
+_KERNELS_PER_MODULE = 8
+
+# A target machine may not be used by two threads at once.
+_compiling = threading.Lock()
+
+
+@functools.cache
+def _machine(triple: str, cpu: str) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(triple).create_target_machine(
+        cpu=cpu, opt=2, reloc="pic", codemodel="small"
+    )
+
+
+def optimized(source: str, target: Target) -> tuple[Any, Any]:
+    """The machine for a target, and a module that is ready for it."""
+    machine = _machine(target.triple, target.cpu)
+    module = llvm.parse_assembly(source, llvm.create_context())
+    module.data_layout = str(machine.target_data)
+    module.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=2)
+    # The schedule has made these choices already.
+    options.loop_vectorization = options.slp_vectorization = False
+    options.loop_unrolling = options.loop_interleaving = False
+    builder = llvm.create_pass_builder(machine, options)
+    passes = builder.getModulePassManager()
+    passes.run(module, builder)
+    # llvmlite's own `close` leaks the pipeline.
+    llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
+    passes.detach()
+    return machine, module
+
+
+def object_code(source: str, target: Target) -> bytes:
+    with _compiling:
+        machine, module = optimized(source, target)
+        with module:
+            return bytes(machine.emit_object(module))
+
+
+@functools.cache
+def pool_code(target: Target) -> bytes:
+    return object_code(pool_source(target), target)
+
+
+def generate(
+    program: Program, target: Target, advance: Callable[[int], None]
+) -> tuple[tuple[bytes, ...], tuple[Site, ...]]:
+    """A program's objects and its failure sites. `advance` hears how many kernels are done."""
+    sites: dict[Site, int] = {}
+    objects = []
+    for start in range(0, len(program.functions), _KERNELS_PER_MODULE):
+        module = Module(target, sites)
+        functions = program.functions[start : start + _KERNELS_PER_MODULE]
+        for function in functions:
+            emit_kernel(module, function)
+        objects.append(object_code(str(module), target))
+        advance(start + len(functions))
+    module = Module(target, sites)
+    emit_entry(module, program)
+    return (*objects, object_code(str(module), target)), tuple(sites)

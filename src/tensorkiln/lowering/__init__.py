@@ -1,0 +1,1 @@
+"""From a schedule to Loops, and from kernels to the Program."""

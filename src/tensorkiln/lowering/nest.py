@@ -1,0 +1,314 @@
+"""The loop nest of one stage."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensorkiln.errors import ScheduleError
+from tensorkiln.ir import dtypes, index, scalar
+from tensorkiln.ir.combiners import combine
+from tensorkiln.ir.expr import LANE, REDUCED, Axis, Check, Expr, Load, Op, Reduce, is_op
+from tensorkiln.ir.loops import (
+    PARALLEL,
+    SERIAL,
+    UNROLLED,
+    VECTOR,
+    Allocate,
+    Buffer,
+    For,
+    Prefetch,
+    Statement,
+    Store,
+    at,
+    block,
+    when,
+)
+from tensorkiln.ir.rewrite import nodes, rewrite_all, rewrite_loads, substitute
+from tensorkiln.ir.tensor import Storage, loads, tensors_read
+from tensorkiln.lowering.domain import Domain, Limit, Loop, Span
+from tensorkiln.lowering.partition import partition
+from tensorkiln.schedule.axes import ancestors
+
+# An epilogue of more operations than this, over a whole tile, is a loop and is not unrolled.
+_UNROLLED_EPILOGUE = 400
+_LINE_BYTES = 64
+_MAX_PREFETCHES = 2
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a region of a tensor lies, in row-major order."""
+
+    buffer: Buffer
+    region: Sequence[Span]
+
+    def element(self, indices: Sequence[Expr]) -> Load:
+        local = [index.sub(i, span.start) for i, span in zip(indices, self.region)]
+        return at(self.buffer, index.flatten(local, [span.extent for span in self.region]))
+
+
+# Wraps the body of a loop in the stages that are computed there.
+Guests = Mapping[Axis, Callable[[Statement], Statement]]
+
+
+class Nest:
+    """`hosted` gives, for each tensor that is computed inside one of these loops, that loop."""
+
+    def __init__(
+        self,
+        domain: Domain,
+        placements: Mapping[Storage, Placement],
+        guests: Guests,
+        hosted: Mapping[Storage, Axis],
+    ) -> None:
+        self.domain, self.stage = domain, domain.stage
+        self.placements, self.guests, self.hosted = placements, guests, hosted
+
+    def build(self) -> Statement:
+        loops, limits = self.domain.loops, self.domain.limits
+        first = next((n for n, loop in enumerate(loops) if loop.is_reduced), None)
+        if first is None or self.stage.reduction is None:
+            return self._loops(loops, limits, self._store(self.stage.body), hosts=True)
+        inner = {loop.variable for loop in loops[first:]}
+        outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
+        body = self._reduce(self.stage.reduction, loops[first:])
+        return self._loops(loops[:first], outer_limits, body, hosts=True)
+
+    def _lowered(self, expr: Expr, values: Mapping[Axis, Expr]) -> Expr:
+        """An expression over the loop variables and flat buffers."""
+
+        def flatten(node: Expr) -> Expr | None:
+            if isinstance(node, Load) and node.source in self.placements:
+                return self.placements[node.source].element(node.indices)
+            return None
+
+        done: dict[Any, Expr] = dict(values)
+        return rewrite_all([expr], flatten, done)[0]
+
+    def _store(self, value: Expr, result: Expr | None = None) -> Statement:
+        tensor = self.stage.tensor
+        spatial = {axis: v for axis, v in self.domain.values.items() if axis.kind != REDUCED}
+        target = self.placements[tensor].element([spatial[axis] for axis in tensor.axes])
+        value = self._lowered(value, spatial)
+        if result is not None:
+            value = substitute(value, {self.stage.result: result})
+        return Store((target,), (value,))
+
+    def _loops(
+        self, loops: Sequence[Loop], limits: Sequence[Limit], body: Statement, hosts: bool = False
+    ) -> Statement:
+        """Loops around a body, each limit tested as far out as it can be."""
+        conditions = [limit.condition for limit in limits]
+        for loop in reversed(loops):
+            if hosts and loop.axis in self.guests:
+                body = self.guests[loop.axis](body)
+            extent, own = _bounded(loop, [c for c in conditions if loop.variable in c.axes])
+            conditions = [c for c in conditions if loop.variable not in c.axes]
+            body = when(scalar.all_of(own), body)
+            if hosts and loop.axis in self.stage.partitioned:
+                body = partition(body)
+            if loop.value is not index.ZERO:
+                body = For(loop.variable, extent, loop.kind, body)
+        return when(scalar.all_of(conditions), body)
+
+    def _reduce(self, reduction: Reduce, loops: Sequence[Loop]) -> Statement:
+        """Loops from the first reduced one inward, with accumulators for the spatial ones.
+
+        The unrolled and vector loops at the end make a tile that stays in registers. If a plain
+        spatial loop stands outside it, tiles rest in a larger buffer between visits.
+        """
+        self._require_epilogue_inputs(loops)
+        wide = [loop for loop in loops if not loop.is_reduced or loop.kind == VECTOR]
+        rolled = [loop for loop in wide if loop.kind in (SERIAL, PARALLEL)]
+        cut = loops.index(rolled[-1]) + 1 if rolled else 0
+        tile_loops = [loop for loop in wide if loop in loops[cut:]]
+        identities = reduction.combiner.identities
+        tile = _Accumulators("acc", identities, tile_loops)
+        step, limits = self._step(reduction, tile, loops, cut)
+        inner = {loop.variable for loop in loops[cut:]}
+        step = self._prefetching(step, loops)
+        update = self._loops(
+            loops[cut:], [c for c in limits if not c.condition.axes.isdisjoint(inner)], step, True
+        )
+        copies = math.prod(loop.variable.extent.high for loop in tile_loops if loop.kind != VECTOR)
+        is_light = copies * len(nodes(self.stage.body)) <= _UNROLLED_EPILOGUE or copies == 1
+        start = self._loops(tile_loops, (), Store(tile.elements(), identities))
+        if not rolled and is_light:
+            return tile.around(block([start, update, self._finish(reduction, tile, wide)]))
+        resting = _Accumulators("partial", identities, wide)
+        save = self._loops(tile_loops, (), Store(resting.elements(), tile.elements()))
+        plain = [_rolled(loop) for loop in wide]
+        if not rolled:
+            work = tile.around(block([start, update, save]))
+            return resting.around(block([work, self._finish(reduction, resting, plain)]))
+        clear = self._loops(plain, (), Store(resting.elements(), identities))
+        resume = self._loops(tile_loops, (), Store(tile.elements(), resting.elements()))
+        outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
+        visit = tile.around(block([resume, update, save]))
+        work = self._loops(loops[:cut], outer_limits, visit, hosts=True)
+        return resting.around(block([clear, work, self._finish(reduction, resting, plain)]))
+
+    def _require_epilogue_inputs(self, loops: Sequence[Loop]) -> None:
+        for tensor in tensors_read(self.stage.body):
+            if any(loop.axis is self.hosted.get(tensor) for loop in loops):
+                raise ScheduleError(
+                    f"{self.stage.name} reads {tensor.name} after its reduction, so that cannot be"
+                    f" computed in loop {self.hosted[tensor].name}; choose a loop further out"
+                )
+
+    def _step(
+        self, reduction: Reduce, tile: _Accumulators, loops: Sequence[Loop], cut: int
+    ) -> tuple[Statement, list[Limit]]:
+        """The update of the accumulators, and the limits that its loops must still test.
+
+        Where a tile overhangs the tensor, its spare accumulators get harmless values: that keeps
+        tests out of the innermost loop.
+        """
+        domain = self.domain
+        inner = {loop.variable for loop in loops}
+        in_tile = {loop.variable for loop in loops[cut:]}
+        read = loads(*reduction.values)
+        local = {a for load in read if not self._is_whole(load.source) for a in load.axes}
+        clamped = {
+            limit.axis
+            for limit in domain.limits
+            if limit.axis.kind != REDUCED
+            and limit.condition.lanes == 1
+            and not limit.condition.axes.isdisjoint(in_tile)
+            and local.isdisjoint(ancestors(domain.relations, [limit.axis]))
+        }
+        values, limits = domain.resolve(clamped)
+        limits = [limit for limit in limits if not limit.condition.axes.isdisjoint(inner)]
+        masks = [limit for limit in limits if limit.condition.lanes > 1]
+        operands = list(reduction.values)
+        if not any(_may_fail(node) for node in nodes(*operands)):
+            for limit in [limit for limit in masks if limit.axis.kind != REDUCED]:
+                operands = [self._masking_reads(operand, limit) for operand in operands]
+                masks.remove(limit)
+        old = tile.elements()
+        new = combine(reduction.combiner, old, [self._lowered(v, values) for v in operands])
+        mask = scalar.all_of(limit.condition for limit in masks)
+        step = Store(old, tuple(scalar.where(mask, a, b) for a, b in zip(new, old)))
+        return step, [limit for limit in limits if limit.condition.lanes == 1]
+
+    def _is_whole(self, source: Storage) -> bool:
+        return all(span.start is index.ZERO for span in self.placements[source].region)
+
+    def _masking_reads(self, expr: Expr, limit: Limit) -> Expr:
+        affected = ancestors(self.domain.relations, [limit.axis])
+
+        def mask(load: Load) -> Expr | None:
+            if load.axes.isdisjoint(affected):
+                return None
+            return scalar.where(limit.condition, load, scalar.const(0, load.dtype))
+
+        return rewrite_loads(expr, mask)
+
+    def _prefetching(self, step: Statement, loops: Sequence[Loop]) -> Statement:
+        """The update, with the hints due once for each tile in front of its first element."""
+        hints = [hint for pair in self.stage.prefetched for hint in self._hints(*pair)]
+        if not hints:
+            return step
+        first = [index.equal(loop.value, 0) for loop in loops if loop.kind == UNROLLED]
+        return block([when(scalar.all_of(first), block(hints)), step])
+
+    def _hints(self, tensor: Storage, axis: Axis) -> list[Statement]:
+        """Fetches of the next slab along an axis, spread over the plain loops inside it."""
+        domain = self.domain
+        load = next((x for x in loads(self.stage.definition) if x.source is tensor), None)
+        if load is None or axis not in domain.values:
+            return []
+        offset = self.placements[tensor].element(load.indices).indices[0]
+        slab = index.stride(offset, axis)
+        holder = [x for x in domain.loops if axis in ancestors(domain.relations, [x.axis])][-1]
+        inside = domain.loops[domain.loops.index(holder) + 1 :]
+        if slab is None or slab.axes or slab.low <= 0:
+            return []
+        start = substitute(
+            self._lowered(offset, domain.values), {x.variable: index.ZERO for x in inside}
+        )
+        plain = [loop for loop in inside if loop.kind == SERIAL]
+        conditions = [limit.condition for limit in domain.limits]
+        counted = {loop.variable for loop in inside}
+        extents = [
+            _bounded(x, [c for c in conditions if c.axes & counted == {x.variable}])[0]
+            for x in plain
+        ]
+        line = _LINE_BYTES // dtypes.itemsize(tensor.dtype)
+        pace = index.ceildiv(slab, index.maximum(index.mul(*extents), 1))
+        count = min(-(-pace.high // line), _MAX_PREFETCHES) if pace.low == pace.high else 1
+        progress = index.mul(
+            index.flatten([loop.value for loop in plain], extents),
+            index.minimum(pace, count * line),
+        )
+        buffer = self.placements[tensor].buffer
+        return [
+            Prefetch(at(buffer, index.add(start, slab, progress, n * line))) for n in range(count)
+        ]
+
+    def _finish(self, reduction: Reduce, totals: _Accumulators, loops: Sequence[Loop]) -> Statement:
+        """The epilogue, after folding the lanes of a reduced vector loop into one."""
+        folds: list[Statement] = []
+        first_lane: Expr | None = None
+        if loops and loops[-1].is_reduced:
+            width, loops, first_lane = loops[-1].variable.lanes, loops[:-1], index.ZERO
+            while width := width // 2:
+                lane = Axis("lane", index.of(width), LANE)
+                value = lane if width > 1 else index.ZERO
+                low, high = totals.elements(value), totals.elements(index.add(value, width))
+                fold = Store(low, tuple(combine(reduction.combiner, low, high)))
+                folds.append(For(lane, lane.extent, VECTOR, fold) if width > 1 else fold)
+        store = self._store(self.stage.body, totals.elements(first_lane)[reduction.pick])
+        own = {loop.variable for loop in loops}
+        limits = [
+            limit
+            for limit in self.domain.limits
+            if limit.axis.kind != REDUCED and not limit.condition.axes.isdisjoint(own)
+        ]
+        return self._loops(loops, limits, block([*folds, store]))
+
+
+class _Accumulators:
+    """A buffer for each accumulator of a reduction, with an element for each step of some loops."""
+
+    def __init__(self, name: str, identities: Sequence[Expr], loops: Sequence[Loop]) -> None:
+        self.loops = loops
+        self.shape = [loop.variable.extent for loop in loops]
+        size = index.mul(*self.shape)
+        suffixes = [""] if len(identities) == 1 else map(str, range(len(identities)))
+        self.buffers = [Buffer(name + n, x.dtype, size, True) for n, x in zip(suffixes, identities)]
+
+    def elements(self, lane: Expr | None = None) -> tuple[Expr, ...]:
+        indices = [loop.value for loop in self.loops]
+        offset = index.flatten(indices if lane is None else [*indices[:-1], lane], self.shape)
+        return tuple(at(buffer, offset) for buffer in self.buffers)
+
+    def around(self, body: Statement) -> Statement:
+        for buffer in self.buffers:
+            body = Allocate(buffer, body)
+        return body
+
+
+def _rolled(loop: Loop) -> Loop:
+    return dataclasses.replace(loop, kind=SERIAL) if loop.kind == UNROLLED else loop
+
+
+def _bounded(loop: Loop, conditions: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
+    """The loop's extent, shortened by the conditions that only cut off its end, and the others."""
+    extent, others = loop.variable.extent, []
+    for condition in conditions:
+        slack = condition.children[0] if is_op(condition, "nonnegative") else index.ZERO
+        step = index.stride(slack, loop.variable)
+        if loop.kind in (SERIAL, PARALLEL) and step is not None and step.high < 0:
+            room = substitute(slack, {loop.variable: index.ZERO})
+            extent = index.minimum(extent, index.add(index.floordiv(room, index.mul(step, -1)), 1))
+        else:
+            others.append(condition)
+    return extent, others
+
+
+def _may_fail(node: Expr) -> bool:
+    return node.may_divide_by_zero if isinstance(node, Op) else isinstance(node, Check | Reduce)

@@ -1,0 +1,97 @@
+"""Passes over the Loops level."""
+
+from tensorkiln.ir import dtypes, index
+from tensorkiln.ir.expr import Axis, Const, Expr
+from tensorkiln.ir.loops import (
+    PARALLEL,
+    SERIAL,
+    THREAD,
+    THREADS,
+    UNROLLED,
+    VECTOR,
+    Allocate,
+    Buffer,
+    For,
+    Function,
+    Statement,
+    Store,
+    block,
+    inner_statements,
+    map_expressions,
+    map_inner,
+    own_expressions,
+)
+from tensorkiln.ir.rewrite import rewrite_all
+from tensorkiln.ir.tensor import Storage, loads
+
+ALIGNMENT = 64
+_STACK_BYTES = 32 * 1024
+
+
+def aligned_bytes(count: Expr, dtype: str) -> Expr:
+    return index.mul(index.ceildiv(index.mul(count, dtypes.itemsize(dtype)), ALIGNMENT), ALIGNMENT)
+
+
+def unroll(statement: Statement) -> Statement:
+    """Write out the unrolled loops."""
+    statement = map_inner(statement, unroll)
+    if not isinstance(statement, For) or statement.kind != UNROLLED:
+        return statement
+    steps = range(statement.extent.high)
+    return block(_at_step(statement.body, statement.axis, step) for step in steps)
+
+
+def _at_step(body: Statement, axis: Axis, step: int) -> Statement:
+    done: dict[Expr, Expr] = {axis: index.of(step)}
+    return map_expressions(
+        body, lambda expr: rewrite_all([expr], None, done, lambda node: axis in node.axes)[0]
+    )
+
+
+def place_buffers(body: Statement) -> tuple[Statement, Expr]:
+    """Move large and symbolic buffers off the stack, and give the scratch bytes that takes.
+
+    Inside a parallel loop, each thread has its own copy, and no loop is parallel again.
+    """
+    total: Expr = index.ZERO
+
+    def visit(statement: Statement, threaded: bool) -> Statement:
+        nonlocal total
+        if isinstance(statement, For) and statement.kind == PARALLEL:
+            kind = SERIAL if threaded else PARALLEL
+            return For(statement.axis, statement.extent, kind, visit(statement.body, True))
+        if isinstance(statement, Allocate):
+            size = aligned_bytes(statement.buffer.size, statement.buffer.dtype)
+            if not isinstance(size, Const) or size.value > _STACK_BYTES:
+                offset = index.add(total, index.mul(size, THREAD if threaded else 0))
+                total = index.add(total, index.mul(size, THREADS if threaded else 1))
+                statement = Allocate(statement.buffer, statement.body, offset)
+        return map_inner(statement, lambda inner: visit(inner, threaded))
+
+    return visit(body, False), total
+
+
+def verify(function: Function) -> None:
+    """Fail if a kernel uses an axis or a buffer that is not in scope, or mixes types."""
+
+    def visit(statement: Statement, scope: frozenset[Axis | Storage]) -> None:
+        exprs = own_expressions(statement)
+        used = {*(a for expr in exprs for a in expr.axes), *(x.source for x in loads(*exprs))}
+        if not used <= scope:
+            raise AssertionError(f"{used - scope} not in scope in {function.name}: {statement}")
+        if isinstance(statement, Store):
+            for target, value in zip(statement.targets, statement.values):
+                source = loads(target)[-1].source
+                writable = isinstance(source, Buffer) and source.written
+                if target.dtype != value.dtype or value.lanes > target.lanes or not writable:
+                    raise AssertionError(f"bad store in {function.name}: {statement}")
+        elif isinstance(statement, For):
+            if (statement.kind == VECTOR) != (statement.axis.lanes > 1):
+                raise AssertionError(f"bad vector loop in {function.name}: {statement}")
+            scope |= {statement.axis}
+        elif isinstance(statement, Allocate):
+            scope |= {statement.buffer}
+        for inner in inner_statements(statement):
+            visit(inner, scope)
+
+    visit(function.body, frozenset(function.buffers))

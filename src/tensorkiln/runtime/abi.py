@@ -1,0 +1,48 @@
+"""What generated code and its caller agree on: `status run(context, inputs, outputs)`.
+
+Inputs and outputs are arrays of `{void *data; int64_t *shape}`. An output whose data is null is
+obtained through the context's `allocate`.
+"""
+
+import ctypes
+
+ENTRY = "tensorkiln_run"
+POOL_LAUNCH, POOL_WORKER = "tensorkiln_launch", "tensorkiln_worker"
+
+# Values that an error reports. The last says whether compiling for these sizes may help.
+DETAILS = 8
+# The `position` with which `allocate` is asked for the arena, not an output.
+ARENA = -1
+
+MAX_THREADS = 256
+CACHE_LINE = 64
+POOL_HEADER_LINES = 8
+POOL_BYTES = (POOL_HEADER_LINES + MAX_THREADS) * CACHE_LINE
+
+# Takes a position and a size in bytes, and stores the address where generated code looks for it.
+Allocator = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+
+
+class Context(ctypes.Structure):
+    """The state of one caller. `status` is 0, or 1 more than the number of a failure site."""
+
+    _fields_ = (
+        ("status", ctypes.c_int64),
+        ("step", ctypes.c_int64),
+        ("details", ctypes.c_int64 * DETAILS),
+        ("threads", ctypes.c_int64),
+        ("launch", ctypes.c_void_p),
+        ("pool", ctypes.c_void_p),
+        ("weights", ctypes.c_void_p),
+        ("arena", ctypes.c_void_p),
+        ("arena_bytes", ctypes.c_int64),
+        ("allocate", Allocator),
+        # If not null, receives a pair before the first step and after each: the clock in
+        # nanoseconds, and the step's arithmetic operations.
+        ("profile", ctypes.c_void_p),
+    )
+
+
+def context_offset(field: str) -> int:
+    offset: int = getattr(Context, field).offset
+    return offset

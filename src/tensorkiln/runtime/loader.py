@@ -1,0 +1,34 @@
+"""Links object code into this process."""
+
+import functools
+from collections.abc import Sequence
+
+import llvmlite.binding as llvm
+
+from tensorkiln.errors import ArtifactError
+
+
+@functools.cache
+def _initialize() -> None:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+
+
+class Library:
+    """Loaded code. It has a JIT of its own, so that dropping it frees all of its memory."""
+
+    def __init__(self, objects: Sequence[bytes], symbols: Sequence[str]) -> None:
+        _initialize()
+        builder = llvm.JITLibraryBuilder().add_current_process()
+        for code in objects:
+            builder.add_object_img(code)
+        for symbol in symbols:
+            builder.export_symbol(symbol)
+        try:
+            self._jit = llvm.create_lljit_compiler(use_jit_link=True)
+            self._linked = builder.link(self._jit, "tensorkiln")
+        except RuntimeError as error:
+            raise ArtifactError(f"cannot load the compiled code: {error}") from None
+
+    def address(self, symbol: str) -> int:
+        return int(self._linked[symbol])

@@ -1,0 +1,1 @@
+"""Schedules: the primitives that shape loops, and the rules that choose them."""

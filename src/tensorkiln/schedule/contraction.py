@@ -1,0 +1,181 @@
+"""The automatic schedule of a contraction: a register tile, packed operands and cache blocks.
+
+for batch, row block, panel of columns:     one parallel loop
+  for slab of the reduction:                only if a panel is too large for the cache
+    for tile of rows:
+      for the rest of the reduction:
+        rows x vectors x lanes              unrolled, in registers
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.ir import dtypes, index
+from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr
+from tensorkiln.ir.tensor import loads
+from tensorkiln.schedule import shaping
+from tensorkiln.schedule.axes import ancestors
+from tensorkiln.schedule.patterns import (
+    Operand,
+    axes_used_as_values,
+    match_contraction,
+    points,
+    runs,
+    step_size,
+)
+from tensorkiln.schedule.schedule import unguarded_loads
+from tensorkiln.schedule.stage import Stage
+from tensorkiln.schedule.tiles import PACKED_ROWS, Tile, choose_tile
+from tensorkiln.target import Target
+from tensorkiln.te import Tensor
+
+_STREAMED_ROWS = 256
+_CACHED_ROWS = 64
+_FEWEST_TASKS = 8
+_SHORT_LOOP = 3
+
+
+def schedule_contraction(stage: Stage, target: Target) -> None:
+    contraction = match_contraction(stage.tensor.axes, stage.reduction, shaping.splitter(stage))
+    assert contraction is not None and stage.reduction is not None
+    dtype = shaping.widest_type(*stage.reduction.values)
+    tile = choose_tile(contraction, dtype, target)
+    wide, broadcast = tile.wide, tile.broadcast
+    tiled = {*tile.columns, *broadcast.axes}
+    batch = [axis for axis in stage.loops if axis.kind != REDUCED and axis not in tiled]
+    depth = _reduced_loops(stage, tile)
+
+    columns, lane = stage.split(shaping.fuse_all(stage, tile.columns), tile.lanes)
+    panel, vector = stage.split(columns, tile.vectors)
+    panel_bytes = points(depth) * tile.width * dtypes.itemsize(wide.load.dtype)
+    is_streamed = panel_bytes * points([panel]) > target.l2_bytes // 2
+    outer, tiles, rows = [*batch, panel], [], []
+    row_loops: list[Axis] = []
+    if broadcast.axes:
+        row_tile, row = stage.split(shaping.fuse_all(stage, broadcast.axes), tile.height)
+        size = _tiles_per_block(tile, points([row_tile]), points(outer), is_streamed)
+        row_block, row_tile = stage.split(row_tile, size)
+        outer, tiles, rows = [*batch, row_block, panel], [row_tile], [row]
+        row_loops = [row_block, row_tile]
+    slabs: list[Axis] = []
+    if points(tiles) > 1 and panel_bytes > target.l2_bytes // 3:
+        step_bytes = panel_bytes // points(depth)
+        slabs, depth = _slabs(stage, depth, target.l2_bytes // 5 // step_bytes)
+    depth, repeated = _unrolled_depth(stage, depth, tile, target)
+    shaping.arrange(stage, *outer, *slabs, *tiles, *depth, *rows, vector, lane)
+
+    is_reused = points(tiles) > 2 or step_size(wide.offset, tile.columns[-1]) != 1
+    packed = None
+    if wide.is_known or is_reused:
+        packed = _pack(stage, wide, [*batch, panel, *slabs, *depth, vector, lane])
+    if (
+        packed
+        and wide.is_known
+        and points(tiles) > 1
+        and (is_streamed or points(row_loops[:1]) == 1)
+    ):
+        stage.prefetch(packed, (slabs or [panel])[-1])
+    if broadcast.is_known and broadcast.axes:
+        _pack(stage, broadcast, [*batch, *row_loops, *slabs, *depth, *rows])
+
+    task = shaping.fuse_all(stage, outer)
+    if packed and not wide.is_known:
+        stage.schedule[packed].compute_at(stage, (slabs or [task])[-1])
+        _schedule_packing(stage.schedule[packed], step_size(wide.offset, tile.columns[-1]) == 1)
+    if tile.cycles > shaping.PARALLEL_CYCLES:
+        stage.parallel(task)
+    for axis in (*repeated, *rows, vector):
+        stage.unroll(axis)
+    stage.vectorize(lane)
+    is_ragged = not index.divides(
+        index.of(tile.width), index.mul(*(a.extent for a in tile.columns))
+    )
+    if is_ragged and (packed is None or not target.cheap_masks):
+        stage.partition(task)
+    if axes_used_as_values(*stage.reduction.values) and tiles:
+        stage.partition(tiles[0])
+
+
+def _reduced_loops(stage: Stage, tile: Tile) -> list[Axis]:
+    """The reduced loops, in the order in which the operands that are not packed lie in memory."""
+    offsets = [x.offset for x in (tile.broadcast, tile.wide) if not x.is_known]
+    reduced = [axis for axis in stage.loops if axis.kind == REDUCED]
+    reduced.sort(key=lambda axis: -step_size(offsets[0], axis) if offsets else 0)
+    if stage.reduction and axes_used_as_values(*stage.reduction.values):
+        return reduced
+    return [
+        shaping.fuse_all(stage, run)
+        for run in runs(reduced, [tile.broadcast.offset, tile.wide.offset])
+    ]
+
+
+def _tiles_per_block(tile: Tile, tiles: int, other_tasks: int, is_streamed: bool) -> int:
+    """How many tiles of rows one task takes.
+
+    A panel that must be packed, or fetched from memory, is worth many rows. If all the panels stay
+    in the cache, short blocks keep the rows there too.
+    """
+    rows = _STREAMED_ROWS if is_streamed else _CACHED_ROWS
+    if not tile.wide.is_known:
+        rows = PACKED_ROWS
+    while rows > _CACHED_ROWS and other_tasks * -(-tiles * tile.height // rows) < _FEWEST_TASKS:
+        rows //= 2
+    most = max(rows // tile.height, 1)
+    is_static = all(isinstance(axis.extent, Const) for axis in tile.broadcast.axes)
+    return shaping.even_factor(tiles, most) if is_static else most
+
+
+def _slabs(stage: Stage, depth: list[Axis], steps: int) -> tuple[list[Axis], list[Axis]]:
+    """Part the reduced loops into outer ones, and inner ones that make about so many steps."""
+    for place in reversed(range(len(depth))):
+        count = points([depth[place]])
+        if count > steps:
+            if steps < 2:
+                return depth[: place + 1], depth[place + 1 :]
+            outer, inner = stage.split(depth[place], shaping.even_factor(count, steps))
+            return [*depth[:place], outer], [inner, *depth[place + 1 :]]
+        steps //= count
+    return [], depth
+
+
+def _unrolled_depth(
+    stage: Stage, depth: list[Axis], tile: Tile, target: Target
+) -> tuple[list[Axis], list[Axis]]:
+    """The reduced loops, and those of them to unroll so that the loop's own cost is small."""
+    if not depth:
+        return depth, []
+    last = depth[-1]
+    if isinstance(last.extent, Const) and last.extent.value <= _SHORT_LOOP:
+        return depth, [last]
+    if target.registers <= 16 and tile.height > 1 and shaping.divides(2, last):
+        outer, inner = stage.split(last, 2)
+        return [*depth[:-1], outer, inner], [inner]
+    return depth, []
+
+
+def _pack(stage: Stage, operand: Operand, order: Sequence[Axis]) -> Tensor | None:
+    """A copy of an operand that the loops read from front to back."""
+    load = operand.load
+    if load not in unguarded_loads(stage):
+        return None
+    used = [axis for axis in order if not load.axes.isdisjoint(ancestors(stage.relations, [axis]))]
+    extents: list[Expr] = [axis.extent for axis in used]
+    if operand.is_known and not all(isinstance(extent, Const) for extent in extents):
+        return None
+    reads = [other for other in loads(stage.definition) if other.source is load.source]
+    return stage.schedule.cache_read(load.source, stage, axes=used, read=reads.index(load))
+
+
+def _schedule_packing(copy: Stage, is_contiguous: bool) -> None:
+    *outer, vector, lane = copy.axes
+    if is_contiguous:
+        copy.unroll(vector)
+        copy.partition(copy.axes[0])
+    else:
+        # Each vector's lanes are rows of the source, which are walked to their ends in turn.
+        long, short = copy.split(outer[-1], shaping.TRANSPOSED_READS)
+        shaping.arrange(copy, vector, long, short, lane)
+        copy.unroll(short)
+        copy.partition(long)
+    copy.vectorize(lane)

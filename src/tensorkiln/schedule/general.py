@@ -1,0 +1,225 @@
+"""The automatic schedule of all but contractions: element-wise work, windows and reductions."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tensorkiln.ir import bounds, index
+from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Op
+from tensorkiln.ir.rewrite import nodes, reductions
+from tensorkiln.ir.tensor import is_known, loads
+from tensorkiln.schedule import patterns, shaping
+from tensorkiln.schedule.axes import ancestors
+from tensorkiln.schedule.patterns import points, step_size
+from tensorkiln.schedule.schedule import unguarded_loads
+from tensorkiln.schedule.stage import Stage
+from tensorkiln.target import Target
+
+_ENOUGH_TASKS = 64
+# The cycles of work below which a step of a parallel loop is not worth its index arithmetic.
+_TASK_CYCLES = 1000
+# Sums in flight at once, to hide the latency of an addition.
+_ACCUMULATORS = 4
+_MOST_TAPS = 72
+_WIDEST = 64
+_SLOW = {"exp": 15, "log": 20, "tanh": 15, "erf": 15, "div": 8, "sqrt": 8}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Access:
+    """A read, or the store if there is no `load`."""
+
+    load: Load | None
+    offset: Expr
+    is_inner: bool
+
+    @property
+    def can_be_packed(self) -> bool:
+        return self.load is not None and is_known(self.load.source) and not self.offset.reads
+
+
+def _operations(*exprs: Expr) -> int:
+    inner = sum(points(r.over) for expr in exprs for r in reductions(expr))
+    return inner + sum(_SLOW.get(n.name, 1) for n in nodes(*exprs) if isinstance(n, Op) and n.reads)
+
+
+class Analysis:
+    """A stage's axes and accesses. Splitting is imagined unless `apply`; `rows` are left whole."""
+
+    def __init__(
+        self, stage: Stage, target: Target, rows: Sequence[Axis] = (), apply: bool = False
+    ) -> None:
+        self.stage, self.target = stage, target
+        values = stage.reduction.values if stage.reduction else ()
+        reads = [(x, True) for x in loads(*values)] + [(x, False) for x in loads(stage.body)]
+        store = index.flatten(stage.tensor.axes, stage.tensor.shape)
+        free = [axis for axis in stage.roots if axis.extent is not index.ONE and axis not in rows]
+        split = [shaping.splitter(stage)] if apply else []
+        origins, offsets = patterns.refine(
+            free, [*(patterns.offset(x) for x, _ in reads), store], *split
+        )
+        self.accesses = [
+            _Access(load, position, is_inner)
+            for (load, is_inner), position in zip([*reads, (None, False)], offsets)
+        ]
+        self.origins = origins
+        self.reduced = [axis for axis in origins if axis.kind == REDUCED]
+        self.inner_operations, self.outer_operations = (
+            _operations(*values) + 1,
+            _operations(stage.body),
+        )
+        self.full_width = target.lanes(shaping.widest_type(*values, stage.body))
+        ragged = {x for r in reductions(stage.definition) for a in r.over for x in a.extent.axes}
+        self.vectorizable = [axis for axis, root in origins.items() if root not in ragged]
+        counted = patterns.axes_used_as_values(*values, stage.body) | ragged
+        apart = [axis for axis, root in origins.items() if root in counted]
+        # A quotient of itself keeps an axis from joining a run.
+        walked = [*offsets, *(index.floordiv(index.mul(axis, axis), 2) for axis in apart)]
+        inner_offsets = [access.offset for access in self.accesses if access.is_inner]
+        self.reduced.sort(
+            key=lambda axis: -max((step_size(x, axis) for x in inner_offsets[:1]), default=0)
+        )
+        spatial = [axis for axis in origins if axis.kind != REDUCED]
+        self.runs = patterns.runs(spatial, walked) + patterns.runs(self.reduced, walked)
+
+    def lanes(self, run: Sequence[Axis]) -> int:
+        longest = max(math.prod(axis.extent.high for axis in run), 1)
+        return min(self.full_width, 1 << (longest - 1).bit_length())
+
+    def _traffic(self, axis: Axis | None, lanes: int, is_inner: bool) -> float:
+        total = 0.0
+        for access in self.accesses:
+            if access.is_inner == is_inner:
+                step = 0 if axis is None else step_size(access.offset, axis)
+                if step <= 1 or access.can_be_packed:
+                    total += 1
+                elif access.load is not None and step <= 4:
+                    total += step + 1
+                else:
+                    total += lanes * (1 if access.load is not None and step < math.inf else 2)
+        return total + (self.inner_operations if is_inner else self.outer_operations)
+
+    def cycles(self, run: Sequence[Axis] | None) -> float:
+        """The cost of one output element, with vectors along a run of axes or along none."""
+        axis, lanes = (run[-1], self.lanes(run)) if run else (None, 1)
+        busy = points(run) / math.ceil(points(run) / lanes) if run else 1
+        inner = points(self.reduced) * self._traffic(axis, lanes, True) if self.reduced else 0
+        if axis is not None and axis.kind == REDUCED:
+            return inner / busy + self._traffic(None, 1, False) + 3 * math.log2(lanes)
+        return (inner + self._traffic(axis, lanes, False)) / busy
+
+    def best_run(self) -> list[Axis] | None:
+        choices = [run for run in reversed(self.runs) if run[-1] in self.vectorizable]
+        return min([*choices, None], key=self.cycles)
+
+    def total_cycles(self) -> float:
+        return points(self.stage.tensor.axes) * self.cycles(self.best_run())
+
+
+def shape_inner_loops(stage: Stage, target: Target, rows: Sequence[Axis] = ()) -> list[Axis]:
+    """Vectorise and unroll along all but the rows. Gives the plain spatial loops left outside."""
+    analysis = Analysis(stage, target, rows, apply=True)
+    best = analysis.best_run()
+    shaping.arrange(stage, *(axis for run in analysis.runs for axis in run))
+    loops = {shaping.fuse_all(stage, run): run for run in analysis.runs}
+    spatial = [loop for loop in loops if loop.kind != REDUCED]
+    reduced = [loop for loop in loops if loop.kind == REDUCED]
+    if best is None:
+        return spatial
+    [along] = [loop for loop, run in loops.items() if run is best]
+    lanes = analysis.lanes(best)
+    if along.kind == REDUCED:
+        wider = [lanes * n for n in (_ACCUMULATORS, 2) if lanes * n * 4 <= points(best)]
+        lanes = min(wider[0], _WIDEST) if wider else lanes
+        steps, lane = stage.split(along, lanes)
+        shaping.arrange(stage, *(loop for loop in reduced if loop is not along), steps, lane)
+        _finish_vectors(stage, analysis, best[-1], steps, lane, shaping.divides(lanes, along))
+        return spatial
+    steps, lane = stage.split(along, lanes)
+    is_exact = shaping.divides(lanes, along)
+    spatial = [loop for loop in spatial if loop is not along]
+    unrolled: list[Axis] = []
+    if stage.reduction and spatial and patterns.is_window(stage.reduction):
+        # Neighbouring windows share their weights and most of their reads.
+        last = spatial[-1]
+        factor = next((n for n in (4, 7, 5, 6, 3) if shaping.divides(n, last)), _ACCUMULATORS)
+        spatial[-1], neighbour = stage.split(last, min(factor, max(last.extent.high, 1)))
+        unrolled = [*_short_loops(reduced, _MOST_TAPS // factor), neighbour]
+    elif stage.reduction and points([steps]) >= _ACCUMULATORS:
+        steps, neighbour = stage.split(steps, _ACCUMULATORS)
+        unrolled, is_exact = [neighbour], shaping.divides(lanes * _ACCUMULATORS, along)
+    elif not stage.reduction and (across := _transposed_loop(analysis, best[-1], spatial, loops)):
+        place = spatial.index(across)
+        spatial[place], neighbour = stage.split(across, shaping.TRANSPOSED_READS)
+        spatial[place], line = stage.split(spatial[place], lanes // shaping.TRANSPOSED_READS or 1)
+        unrolled, reduced = [neighbour], [line]
+        is_exact = is_exact and shaping.divides(shaping.TRANSPOSED_READS, across)
+    inner = [loop for loop in reduced if loop not in unrolled]
+    shaping.arrange(stage, *spatial, steps, *inner, *unrolled, lane)
+    for loop in unrolled:
+        stage.unroll(loop)
+    _finish_vectors(stage, analysis, best[-1], steps, lane, is_exact)
+    return [*spatial, steps]
+
+
+def _short_loops(loops: Sequence[Axis], budget: int) -> list[Axis]:
+    """The innermost loops that make no more than so many steps together."""
+    chosen: list[Axis] = []
+    for loop in reversed(loops):
+        if not isinstance(loop.extent, Const) or points([loop, *chosen]) > budget:
+            break
+        chosen.insert(0, loop)
+    return chosen
+
+
+def _transposed_loop(
+    analysis: Analysis, axis: Axis, spatial: Sequence[Axis], runs: dict[Axis, list[Axis]]
+) -> Axis | None:
+    """A loop along which a read is contiguous, where the vector's lanes take it with a stride."""
+    for access in analysis.accesses:
+        if access.load and not access.can_be_packed and step_size(access.offset, axis) >= 4:
+            for loop in spatial:
+                if step_size(access.offset, runs[loop][-1]) == 1:
+                    return loop
+    return None
+
+
+def _finish_vectors(
+    stage: Stage, analysis: Analysis, axis: Axis, steps: Axis, lane: Axis, is_exact: bool
+) -> None:
+    is_strided = False
+    for access in analysis.accesses:
+        if step_size(access.offset, axis) > 1:
+            is_strided = not _pack_constant(stage, access) or is_strided
+    stage.vectorize(lane)
+    has_border = bool(patterns.axes_used_as_values(stage.definition))
+    if has_border or (not is_exact and (is_strided or not analysis.target.cheap_masks)):
+        stage.partition(steps)
+
+
+def _pack_constant(stage: Stage, access: _Access) -> bool:
+    load = access.load
+    if load is None or not access.can_be_packed or load not in unguarded_loads(stage):
+        return False
+    used = [a for a in stage.loops if not load.axes.isdisjoint(ancestors(stage.relations, [a]))]
+    size = bounds.estimate(index.mul(*getattr(load.source, "shape", ())))
+    if not all(isinstance(axis.extent, Const) for axis in used) or points(used) > 2 * size + 1024:
+        return False
+    reads = [other for other in loads(stage.definition) if other.source is load.source]
+    stage.schedule.cache_read(load.source, stage, axes=used, read=reads.index(load))
+    return True
+
+
+def schedule_general(stage: Stage, target: Target) -> None:
+    cycles = Analysis(stage, target).total_cycles()
+    outer = shape_inner_loops(stage, target)
+    if cycles < shaping.PARALLEL_CYCLES or not outer:
+        return
+    chosen = [outer.pop(0)]
+    while outer and points(chosen) < _ENOUGH_TASKS and outer[0] not in stage.partitioned:
+        if cycles / points([*chosen, outer[0]]) < _TASK_CYCLES and points(chosen) > 1:
+            break
+        chosen.append(outer.pop(0))
+    stage.parallel(shaping.fuse_all(stage, chosen))

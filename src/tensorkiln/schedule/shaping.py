@@ -1,0 +1,52 @@
+"""Small steps that the automatic schedules share."""
+
+import functools
+from collections.abc import Sequence
+
+from tensorkiln.ir import dtypes, index
+from tensorkiln.ir.expr import Axis, Expr, Var
+from tensorkiln.ir.rewrite import nodes
+from tensorkiln.schedule.patterns import Splitter
+from tensorkiln.schedule.stage import Stage
+from tensorkiln.te import expr as wrapped
+
+# Work of fewer cycles than this is done before a second thread could have joined in.
+PARALLEL_CYCLES = 4000
+# Neighbouring strided reads in groups of this many are loaded as rows and transposed.
+TRANSPOSED_READS = 4
+
+
+def splitter(stage: Stage) -> Splitter:
+    return lambda axis, factor: stage.split(axis, wrapped.to_size(factor))
+
+
+def arrange(stage: Stage, *axes: Axis) -> None:
+    """Put these loops innermost, in this order."""
+    order = [*(axis for axis in stage.loops if axis not in axes), *axes]
+    if order != stage.loops:
+        stage.reorder(*order)
+
+
+def fuse_all(stage: Stage, axes: Sequence[Axis]) -> Axis:
+    """One loop for several, in the place of the first."""
+    others = [axis for axis in stage.loops if axis not in axes[1:]]
+    place = others.index(axes[0]) + 1
+    arrange(stage, *others[:place], *axes[1:], *others[place:])
+    return functools.reduce(stage.fuse, axes)
+
+
+def widest_type(*exprs: Expr) -> str:
+    """The type that decides how many lanes fit in a register."""
+    types = [n.dtype for n in nodes(*exprs) if n.reads or isinstance(n, Var)]
+    data = [dtype for dtype in types if dtype != dtypes.INDEX]
+    floats = [dtype for dtype in data if dtypes.is_float(dtype)]
+    return max(floats or data or ["float32"], key=dtypes.itemsize)
+
+
+def divides(factor: int, axis: Axis) -> bool:
+    return index.divides(index.of(factor), axis.extent)
+
+
+def even_factor(count: int, most: int) -> int:
+    """A factor of at most `most` that cuts `count` into parts of nearly one size."""
+    return -(-count // -(-count // max(most, 1)))

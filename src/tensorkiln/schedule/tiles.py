@@ -1,0 +1,100 @@
+"""The cost model that chooses a contraction's register tile. Costs are in cycles."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+
+from tensorkiln.ir import bounds, dtypes, index
+from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr
+from tensorkiln.schedule.patterns import Contraction, Operand, points, runs, step_size
+from tensorkiln.target import Target
+
+# Two multiply-adds and two loads start in a cycle, and a multiply-add takes four.
+_PORTS, _LATENCY = 2, 4
+# Rows that do not lie at constant distances each hold a pointer in a general register.
+_MOST_POINTERS = 8
+_MOST_ROWS, _MOST_VECTORS = 14, 8
+_NARROWEST_BYTES = 16
+# A packed panel serves about this many rows before it is packed again.
+PACKED_ROWS = 512
+
+
+@dataclasses.dataclass(frozen=True)
+class Tile:
+    """`height` rows of the `broadcast` operand against `vectors` vectors of the `wide` one.
+
+    `columns` are the axes that the vectors run along.
+    """
+
+    wide: Operand
+    broadcast: Operand
+    columns: list[Axis]
+    lanes: int
+    vectors: int
+    height: int
+    cycles: float
+
+    @property
+    def width(self) -> int:
+        return self.lanes * self.vectors
+
+
+def _steps(extent: Expr, size: int) -> float:
+    """How many steps of a size cover an extent. A symbolic one may end anywhere in the last."""
+    whole = math.ceil(bounds.estimate(extent) / size)
+    return whole if isinstance(extent, Const) else whole + 0.25
+
+
+def _extent(axes: list[Axis]) -> Expr:
+    return index.mul(*(axis.extent for axis in axes))
+
+
+def _heights(broadcast: Operand) -> list[int]:
+    if not broadcast.axes:
+        return [1]
+    last = runs(broadcast.axes, [broadcast.offset])[-1]
+    stride, length = index.stride(broadcast.offset, last[-1]), index.constant(_extent(last))
+
+    def is_regular(height: int) -> bool:
+        return isinstance(stride, Const) and length is not None and length % height == 0
+
+    tallest = max(min(_MOST_ROWS, _extent(broadcast.axes).high), 1)
+    heights = range(1, tallest + 1)
+    return [h for h in heights if h <= _MOST_POINTERS or broadcast.is_known or is_regular(h)]
+
+
+def choose_tile(contraction: Contraction, dtype: str, target: Target) -> Tile:
+    depth = points(axis for axis in contraction.origins if axis.kind == REDUCED)
+    outputs = points(axis for axis in contraction.origins if axis.kind != REDUCED)
+    full = target.lanes(dtype)
+    widths = [
+        w for w in (full, full // 2, full // 4) if w * dtypes.itemsize(dtype) >= _NARROWEST_BYTES
+    ]
+    tiles = []
+    for wide, broadcast in contraction.orientations():
+        laid_out = [contraction.output_offset, *([] if wide.is_known else [wide.offset])]
+        columns = runs(wide.axes, laid_out)[-1]
+        row_count, column_count = _extent(broadcast.axes), _extent(columns)
+        repeats = outputs / points([*broadcast.axes, *columns])
+        is_stored_whole = step_size(contraction.output_offset, columns[-1]) == 1
+        packing = 0.0
+        if not wide.is_known:
+            step = step_size(wide.offset, columns[-1])
+            per_element = 0.1 if step == 1 else 0.5 if step < math.inf else 3
+            packing = per_element * depth * points(columns) * _steps(row_count, PACKED_ROWS)
+        shapes = itertools.product(widths, range(1, _MOST_VECTORS + 1), _heights(broadcast))
+        for lanes, vectors, height in shapes:
+            sums = vectors * height
+            spare = 1 + (vectors if height > 1 else 0) + (not target.fused_multiply_add)
+            if sums + spare > target.registers:
+                continue
+            # The wide operand streams from the second-level cache, which is never quite free.
+            step_cycles = max(sums / _PORTS, (vectors + height) / _PORTS, _LATENCY)
+            step_cycles += 0.15 * vectors + 0.05 * height + 0.2
+            finish = 20 + sums * (1.5 if is_stored_whole else 1.5 * lanes)
+            count = _steps(row_count, height) * _steps(column_count, lanes * vectors)
+            cycles = repeats * (count * (depth * step_cycles + finish) + packing)
+            tiles.append(Tile(wide, broadcast, columns, lanes, vectors, height, cycles))
+    return min(tiles, key=lambda tile: tile.cycles)

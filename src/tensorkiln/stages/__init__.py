@@ -1,0 +1,1 @@
+"""The Stages level: tensor expressions are simplified, fused, laid out and cut into kernels."""

@@ -1,0 +1,173 @@
+"""Decides which tensors are stored, and what is computed inside each of them.
+
+A view is always inlined. Arithmetic is inlined where that repeats no work, so a contraction ends
+up inside its one-to-one consumer, which is then its epilogue. Arithmetic on a contraction's
+operand never enters its inner loop.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tensorkiln.ir import index
+from tensorkiln.ir.expr import Axis, Check, Expr, Load, Reduce, by_age, is_op
+from tensorkiln.ir.rewrite import (
+    element,
+    main_reduction,
+    nodes,
+    reductions,
+    rewrite_all,
+    rewrite_loads,
+)
+from tensorkiln.ir.tensor import Compute, Storage, Tensor, producers_first
+from tensorkiln.schedule.patterns import match_contraction, points
+from tensorkiln.stages.normalize import is_padding, is_view
+
+# The most expression nodes that fusion gathers in one stage.
+_LARGEST_STAGE = 400
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """A stored tensor, with all that was inlined in it."""
+
+    body: Expr
+    origins: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Context:
+    """What stands between the top of a stage's body and a read."""
+
+    reduced: tuple[Axis, ...] = ()
+    is_guarded: bool = False
+    in_contraction: bool = False
+
+
+class _Owner:
+    """A stored tensor while producers are drawn into it, consumers first."""
+
+    def __init__(self, tensor: Compute, body: Expr) -> None:
+        self.tensor, self.body = tensor, body
+        self.definitions: dict[Expr, Expr] = {}
+        self.inlined: list[Compute] = []
+        self.size = len(nodes(body))
+        self.reduces = bool(reductions(body))
+
+    def finished_body(self) -> Expr:
+        done: dict[Expr, Expr] = {}
+        for load, definition in reversed(self.definitions.items()):
+            done[load] = rewrite_all([definition], None, done, lambda node: node.reads)[0]
+        return rewrite_all([self.body], None, done, lambda node: node.reads)[0]
+
+
+_Read = tuple[_Owner, Load, _Context]
+
+
+def fuse(outputs: Sequence[Tensor]) -> dict[Compute, Fused]:
+    """The tensors to store, each after those that it reads."""
+    computed = [tensor for tensor in producers_first(outputs) if isinstance(tensor, Compute)]
+    bodies = _without_views(computed)
+    kept = set(outputs)
+    reads: dict[Storage, dict[_Read, None]] = defaultdict(dict)
+    owners: list[_Owner] = []
+    for tensor in reversed(computed):
+        body, uses = bodies[tensor], list(reads[tensor])
+        if tensor not in kept and not uses:
+            continue
+        if tensor not in kept and (definition := _inlined(tensor, body, uses)) is not None:
+            owner, load, _ = uses[0]
+            owner.definitions[load] = definition
+            owner.inlined.append(tensor)
+            owner.size += len(nodes(definition))
+            owner.reduces = owner.reduces or bool(reductions(definition))
+            for _, _, context in uses:
+                _note_reads(definition, owner, context, reads)
+        else:
+            owners.append(_Owner(tensor, body))
+            _note_reads(body, owners[-1], _Context(), reads)
+    fused = {}
+    for owner in reversed(owners):
+        parts = [*reversed(owner.inlined), owner.tensor]
+        origins = dict.fromkeys(name for part in parts for name in part.origins)
+        fused[owner.tensor] = Fused(owner.finished_body(), tuple(origins))
+    return fused
+
+
+def _without_views(computed: Sequence[Compute]) -> dict[Compute, Expr]:
+    bodies: dict[Compute, Expr] = {}
+    views: set[Storage] = set()
+
+    def see_through(load: Load) -> Expr | None:
+        source = load.source
+        if source in views and isinstance(source, Compute):
+            return element(source.axes, bodies[source], load.indices)
+        return None
+
+    for tensor in computed:
+        body = tensor.body
+        bodies[tensor] = (
+            body if views.isdisjoint(tensor.inputs) else rewrite_loads(body, see_through)
+        )
+        # Indices that do not simplify would grow without end along a chain of reshapes.
+        if is_view(bodies[tensor]) and len(nodes(bodies[tensor])) <= _LARGEST_STAGE // 8:
+            views.add(tensor)
+    return bodies
+
+
+def _note_reads(
+    expr: Expr, owner: _Owner, context: _Context, reads: dict[Storage, dict[_Read, None]]
+) -> None:
+    pending, seen = [(expr, context)], set()
+    while pending:
+        node, context = item = pending.pop()
+        if not node.reads or item in seen:
+            continue
+        seen.add(item)
+        inner = [context] * len(node.children)
+        if isinstance(node, Load):
+            reads[node.source][owner, node, context] = None
+        elif isinstance(node, Reduce):
+            is_contraction = match_contraction(owner.tensor.axes, node) is not None
+            within = _Context(context.reduced + node.over, context.is_guarded, is_contraction)
+            inner[: len(node.values)] = [within] * len(node.values)
+        elif is_op(node, "where") or isinstance(node, Check):
+            inner[1:] = [dataclasses.replace(context, is_guarded=True)] * (len(inner) - 1)
+        pending.extend(zip(node.children, inner))
+
+
+def _inlined(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | None:
+    """The expression to put in place of a tensor's read, unless it is better stored."""
+    owner, load, context = uses[0]
+    if any(other is not owner or read is not load for other, read, _ in uses):
+        return None
+    if any(position.reads for position in load.indices) or any(c.in_contraction for *_, c in uses):
+        return None
+    if owner.size + len(nodes(body)) > _LARGEST_STAGE:
+        return None
+    if not is_padding(body) and not all(_is_read_once(tensor, owner, load, c) for *_, c in uses):
+        return None
+    if not reductions(body):
+        return element(tensor.axes, body, load.indices)
+    if owner.reduces or len(uses) > 1 or context != _Context():
+        return None
+    definition = element(tensor.axes, body, load.indices)
+    before, after = _tile_sizes(tensor.axes, body), _tile_sizes(owner.tensor.axes, definition)
+    return definition if before == after else None
+
+
+def _is_read_once(tensor: Compute, owner: _Owner, load: Load, context: _Context) -> bool:
+    loops = [a for a in (*owner.tensor.axes, *context.reduced) if a.extent is not index.ONE]
+    if not load.axes.issuperset(loops):
+        return False
+    if context.is_guarded and not context.reduced:
+        return True
+    return points(by_age(load.axes)) <= points(tensor.axes)
+
+
+def _tile_sizes(axes: Sequence[Axis], body: Expr) -> list[int] | None:
+    """How often each operand of a contraction is reused. Fusion must not spoil that."""
+    contraction = match_contraction(axes, main_reduction(body))
+    return sorted(points(x.axes) for x in contraction.operands) if contraction else None

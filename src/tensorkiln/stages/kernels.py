@@ -1,0 +1,125 @@
+"""Cuts the stages into kernels, finding the equal ones before any is scheduled."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Hashable, Mapping, Sequence
+
+from tensorkiln.ir import index
+from tensorkiln.ir.expr import SPATIAL, Axis, Check, Expr, Load, Op, Poly, Reduce
+from tensorkiln.ir.rewrite import nodes, rewrite_all
+from tensorkiln.ir.tensor import (
+    Compute,
+    Placeholder,
+    Storage,
+    Tensor,
+    Weight,
+    is_known,
+    tensors_read,
+)
+from tensorkiln.stages.fusion import Fused
+from tensorkiln.stages.grouping import Rows
+from tensorkiln.stages.layout import Layouts
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Kernel:
+    """Stages over parameters of their own, all row-major. The last of `group` is the output."""
+
+    parameters: tuple[Tensor, ...]
+    group: Rows
+
+    @property
+    def output(self) -> Compute:
+        return list(self.group)[-1]
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class KernelUse:
+    """A kernel, applied to the model's tensors: one for each parameter, and then the output."""
+
+    kernel: Kernel
+    arguments: tuple[Tensor, ...]
+    origins: tuple[str, ...]
+
+
+def cut_kernels(
+    fused: Mapping[Compute, Fused], groups: Sequence[Rows], layouts: Layouts
+) -> list[KernelUse]:
+    kernels: dict[Hashable, Kernel] = {}
+    uses = []
+    for group in groups:
+        output = list(group)[-1]
+        if index.mul(*output.shape) is index.ZERO:
+            continue
+        bodies = {tensor: fused[tensor].body for tensor in group}
+        read = dict.fromkeys(tensor for body in bodies.values() for tensor in tensors_read(body))
+        inputs = [tensor for tensor in read if tensor not in group]
+        key = _fingerprint(inputs, bodies, layouts), tuple(group.values())
+        if key not in kernels:
+            kernels[key] = _kernel(inputs, bodies, group, layouts)
+        origins = dict.fromkeys(name for tensor in group for name in fused[tensor].origins)
+        uses.append(KernelUse(kernels[key], (*inputs, output), tuple(origins)))
+    return uses
+
+
+def _fingerprint(
+    inputs: Sequence[Tensor], bodies: Mapping[Compute, Expr], layouts: Layouts
+) -> Hashable:
+    """Equal for kernels that differ only in names and in the tensors that they are given."""
+    numbers: dict[Expr | Storage, int] = {}
+
+    def number(item: Expr | Storage) -> int:
+        return numbers.setdefault(item, len(numbers))
+
+    rows: list[Hashable] = [
+        (number(tensor), tensor.dtype, tensor.shape, layouts[tensor], is_known(tensor))
+        for tensor in (*inputs, *bodies)
+    ]
+    for tensor, body in bodies.items():
+        rows.append(tuple(map(number, tensor.axes)))
+        for node in nodes(body):
+            label: Hashable = node
+            match node:
+                case Axis(_, extent, kind):
+                    label = (kind, None if extent.axes or extent.reads else extent)
+                case Poly(terms, offset):
+                    label = (offset, *((len(factors), scale) for factors, scale in terms))
+                case Op(name, _, dtype):
+                    label = (name, dtype)
+                case Load(source):
+                    label = number(source)
+                case Check(message=message):
+                    label = message
+                case Reduce(combiner, _, over, pick):
+                    label = (combiner, tuple(map(number, over)), pick)
+            rows.append((number(node), type(node).__name__, label, *map(number, node.children)))
+        rows.append(number(body))
+    return tuple(rows)
+
+
+def _kernel(
+    inputs: Sequence[Tensor], bodies: Mapping[Compute, Expr], group: Rows, layouts: Layouts
+) -> Kernel:
+    own: dict[Storage, Tensor] = {}
+    for source in inputs:
+        shape = tuple(source.shape[n] for n in layouts[source])
+        own[source] = (Weight if is_known(source) else Placeholder)(
+            source.name, source.dtype, shape
+        )
+
+    def relocate(node: Expr) -> Expr | None:
+        if not isinstance(node, Load):
+            return None
+        return Load(own[node.source], tuple(node.indices[n] for n in layouts[node.source]))
+
+    rows: Rows = {}
+    for tensor, body in bodies.items():
+        order = layouts[tensor]
+        old = [tensor.axes[n] for n in order]
+        axes = tuple(Axis(axis.name, axis.extent, SPATIAL) for axis in old)
+        [body] = rewrite_all([body], relocate, dict(zip(old, axes)))
+        shape = tuple(axis.extent for axis in axes)
+        stage = own[tensor] = Compute(tensor.name, tensor.dtype, shape, axes, body, (tensor.name,))
+        rows[stage] = tuple(order.index(n) for n in group[tensor])
+    return Kernel(tuple(own[source] for source in inputs), rows)

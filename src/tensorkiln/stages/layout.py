@@ -1,0 +1,60 @@
+"""Chooses the order in memory of each intermediate tensor's axes.
+
+A contraction puts the axes of its vectors last, and every other stage follows its largest input.
+So an image turns channels-last in its first convolution and stays so. Inputs and outputs are
+row-major.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.ir import bounds, index
+from tensorkiln.ir.expr import Expr, Load
+from tensorkiln.ir.rewrite import main_reduction
+from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_known, loads
+from tensorkiln.schedule.patterns import match_contraction
+from tensorkiln.stages.fusion import Fused
+
+# A tensor's dimensions, outermost in memory first.
+Order = tuple[int, ...]
+
+
+class Layouts(dict[Storage, Order]):
+    def __missing__(self, tensor: Storage) -> Order:
+        assert isinstance(tensor, Tensor)
+        return tuple(range(len(tensor.shape)))
+
+
+def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> Layouts:
+    layouts, kept = Layouts(), set(outputs)
+    for tensor, stage in fused.items():
+        if tensor not in kept:
+            layouts[tensor] = _order(tensor, stage.body, layouts)
+    return layouts
+
+
+def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
+    dimensions = range(len(tensor.axes))
+    if contraction := match_contraction(tensor.axes, main_reduction(body)):
+        packed = [wide for wide, _ in contraction.orientations() if wide.is_known]
+        last = {contraction.origins[axis] for wide in packed[:1] for axis in wide.axes}
+        return tuple(sorted(dimensions, key=lambda n: tensor.axes[n] in last))
+
+    def weight(load: Load) -> tuple[int, int, bool]:
+        assert isinstance(load.source, Tensor)
+        size = bounds.estimate(index.mul(*load.source.shape))
+        return len(load.axes.intersection(tensor.axes)), size, load.source in layouts
+
+    reads = [load for load in loads(body) if not is_known(load.source)]
+    if not reads:
+        return tuple(dimensions)
+    leader = max(reads, key=weight)
+    if not all(axis in leader.axes for axis in tensor.axes if axis.extent is not index.ONE):
+        return tuple(dimensions)
+    if any(position.reads for position in leader.indices):
+        return tuple(dimensions)
+    depth = {
+        axis: place
+        for place, n in enumerate(layouts[leader.source])
+        for axis in leader.indices[n].axes
+    }
+    return tuple(sorted(dimensions, key=lambda n: depth.get(tensor.axes[n], -1)))
