@@ -189,7 +189,7 @@ def _symbolic_elements(tensor: Compute, known: dict[Any, list[ir.Expr]]) -> list
     points = _points(tensor.shape)
     if points is None:
         return None
-    found = [rewrite(element(tensor, point), resolve) for point in points]
+    found = [rewrite(element(tensor.axes, tensor.body, point), resolve) for point in points]
     return None if any(value.reads for value in found) else found
 
 

@@ -1,10 +1,11 @@
 """Reasoning about sizes, which are ints or symbolic expressions."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import index
+from tensorkiln.ir import expr as ir
+from tensorkiln.ir import index, scalar
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ops.registry import require
 from tensorkiln.te import Tensor
@@ -81,3 +82,68 @@ def normalize_axis(axis: int, rank: int) -> int:
     if not -rank <= axis < rank:
         raise ModelError(f"axis {axis} is out of range for a tensor with {rank} axes")
     return axis % rank
+
+
+def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    found = tuple(normalize_axis(axis, rank) for axis in axes)
+    if len(set(found)) < len(found):
+        raise ModelError(f"the axes {list(axes)} name an axis twice")
+    return found
+
+
+def ceildiv(a: Size, b: Size) -> Size:
+    return simplest((a + b - 1) // b)
+
+
+def replaced(items: Sequence[Size], axis: int, item: Size) -> Shape:
+    """A shape or a position with one entry changed."""
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def flatten(at: Sequence[Size], shape: Sequence[Size]) -> Expr:
+    """The row-major offset of a position."""
+    return Expr(index.flatten(_nodes(at), _nodes(shape)))
+
+
+def unflatten(offset: Size, shape: Sequence[Size]) -> list[Expr]:
+    return list(map(Expr, index.unflatten(to_index(offset, "an offset"), _nodes(shape))))
+
+
+def _nodes(sizes: Sequence[Size]) -> list[ir.Expr]:
+    return [to_index(size, "a size") for size in sizes]
+
+
+def all_of(conditions: Iterable[Operand]) -> Expr:
+    return Expr(scalar.all_of(map(to_node, conditions)))
+
+
+def require_sizes(shape: Sequence[Size]) -> None:
+    for size in shape:
+        require(size >= 0, "a size must not be negative, but is {0}", size)
+
+
+def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> None:
+    if x.ndim < least or (most is not None and x.ndim > most):
+        wanted = f"{least} to {most}" if most else f"at least {least}"
+        raise ModelError(
+            f"{what} must have {least if least == most else wanted} axes, but has {x.ndim}"
+        )
+
+
+def require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
+    require_rank(x, what, len(shape), len(shape))
+    for axis, (size, wanted) in enumerate(zip(x.shape, shape)):
+        message = f"axis {axis} of {what} must have size {{0}}, but has {{1}}"
+        require(size == wanted, message, wanted, size)
+
+
+def stretched(x: Tensor, shape: Sequence[Size], what: str) -> Callable[..., Expr]:
+    """Reads `x` as if it had a shape that it broadcasts to."""
+    require_rank(x, what, 0, len(shape))
+    message = f"cannot broadcast {what} from size {{0}} to {{1}}"
+    for size, full in zip(x.shape, shape[len(shape) - x.ndim :]):
+        if not same(size, 1):
+            require(
+                size == (1 if proved(size != full) else full), message, size, full, retry=size == 1
+            )
+    return lambda *at: broadcast_read(x, at, shape)

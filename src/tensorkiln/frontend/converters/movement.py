@@ -1,0 +1,166 @@
+"""Operators that move elements without changing them."""
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.registry import Node, choose, converts
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops import assemble, gather, views
+from tensorkiln.ops.reshape import reshape, squeeze, unsqueeze
+from tensorkiln.ops.sizes import Shape, ceildiv, normalize_axes, normalize_axis, product
+from tensorkiln.te.expr import Size
+
+_CHANNELS_FIRST = {"DCR": False, "CRD": True}
+
+
+@converts("Reshape")
+def _reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    return node.call(reshape, x, shape=node.sizes(shape, "shape"), copy_zeros=not allowzero)
+
+
+@converts("Flatten")
+def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
+    cut = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
+    return node.call(reshape, x, shape=(product(x.shape[:cut]), product(x.shape[cut:])))
+
+
+@converts("Squeeze")
+def _squeeze(node: Node, x: Value, *, axes: tuple[int, ...] = ()) -> Value:
+    return node.call(squeeze, x, axes=axes or None)
+
+
+@converts("Squeeze", since=13)
+def _squeeze_13(node: Node, x: Value, axes: Value | None = None) -> Value:
+    return node.call(squeeze, x, axes=node.numbers(axes, "axes") if axes else None)
+
+
+@converts("Unsqueeze")
+def _unsqueeze(node: Node, x: Value, *, axes: tuple[int, ...]) -> Value:
+    return node.call(unsqueeze, x, axes=axes)
+
+
+@converts("Unsqueeze", since=13)
+def _unsqueeze_13(node: Node, x: Value, axes: Value) -> Value:
+    return node.call(unsqueeze, x, axes=node.numbers(axes, "axes"))
+
+
+@converts("Transpose")
+def _transpose(node: Node, x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
+    return node.call(views.transpose, x, order=tuple(range(x.ndim))[::-1] if perm is None else perm)
+
+
+@converts("Expand")
+def _expand(node: Node, x: Value, shape: Value) -> Value:
+    return node.call(views.expand, x, shape=node.sizes(shape, "shape"))
+
+
+@converts("Tile")
+def _tile(node: Node, x: Value, repeats: Value) -> Value:
+    return node.call(views.tile, x, repeats=node.sizes(repeats, "repeats"))
+
+
+@converts("Slice")
+def _slice(
+    node: Node,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    firsts = node.sizes(starts, "starts")
+    return node.call(
+        views.strided_slice,
+        x,
+        starts=firsts,
+        ends=node.sizes(ends, "ends"),
+        axes=node.numbers(axes, "axes") if axes else tuple(range(len(firsts))),
+        steps=node.numbers(steps, "steps") if steps else (1,) * len(firsts),
+    )
+
+
+@converts("Split")
+def _split(node: Node, x: Value, *, axis: int = 0, split: Shape = ()) -> tuple[Value, ...]:
+    count = len(node.used)
+    sizes = split or (x.shape[normalize_axis(axis, x.ndim)] // count,) * count
+    if len(sizes) != count:
+        raise ModelError(f"there are {len(sizes)} parts, but {count} outputs")
+    return node.builder.call_many(views.split, x, axis=axis, sizes=sizes)
+
+
+@converts("Split", since=13)
+def _split_13(
+    node: Node,
+    x: Value,
+    split: Value | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> tuple[Value, ...]:
+    if num_outputs is None:
+        return _split(node, x, axis=axis, split=node.sizes(split, "split") if split else ())
+    if split or num_outputs != len(node.used):
+        raise ModelError("num_outputs must be the number of outputs, and excludes input split")
+    whole = x.shape[normalize_axis(axis, x.ndim)]
+    each = ceildiv(whole, num_outputs)
+    sizes = (*[each] * (num_outputs - 1), whole - each * (num_outputs - 1))
+    return _split(node, x, axis=axis, split=sizes)
+
+
+@converts("Concat")
+def _concat(node: Node, *parts: Value, axis: int) -> Value:
+    return node.call(assemble.concat, *parts, axis=axis)
+
+
+@converts("Pad")
+def _pad(
+    node: Node,
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    choose("mode", mode, dict.fromkeys(["constant", "edge", "reflect", "wrap"]))
+    widths = node.sizes(pads, "pads")
+    padded = normalize_axes(node.numbers(axes, "axes") if axes else range(x.ndim), x.ndim)
+    if len(widths) != 2 * len(padded):
+        raise ModelError(f"input pads must have {2 * len(padded)} entries, but has {len(widths)}")
+    starts: dict[int, Size] = dict(zip(padded, widths))
+    ends: dict[int, Size] = dict(zip(padded, widths[len(padded) :]))
+    before, after = (tuple(side.get(a, 0) for a in range(x.ndim)) for side in (starts, ends))
+    if mode != "constant":
+        return node.call(assemble.extend, x, before=before, after=after, mode=mode)
+    value = fill and node.scalar(fill, "constant_value")
+    return node.call(assemble.pad, x, value, before=before, after=after)
+
+
+@converts("Trilu")
+def _trilu(node: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    return node.call(assemble.triangle, x, k and node.scalar(k, "k"), upper=bool(upper))
+
+
+@converts("DepthToSpace")
+def _depth_to_space(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    first = choose("mode", mode, _CHANNELS_FIRST)
+    return node.call(views.depth_to_space, x, block=blocksize, channels_first=first)
+
+
+@converts("SpaceToDepth")
+def _space_to_depth(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    first = choose("mode", mode, _CHANNELS_FIRST)
+    return node.call(views.space_to_depth, x, block=blocksize, channels_first=first)
+
+
+@converts("Gather")
+def _gather(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return node.call(gather.gather, x, indices, axis=axis)
+
+
+@converts("GatherElements")
+def _gather_elements(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return node.call(gather.gather_elements, x, indices, axis=axis)
+
+
+@converts("GatherND")
+def _gather_nd(node: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    return node.call(gather.gather_nd, x, indices, batch_axes=batch_dims)

@@ -1,0 +1,140 @@
+"""Softmax and the normalisations."""
+
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.frontend.converters.movement import flatten
+from tensorkiln.frontend.registry import Node, choose, converts
+from tensorkiln.frontend.tensors import element_type
+from tensorkiln.graph.graph import Value
+from tensorkiln.ir import dtypes
+from tensorkiln.ops import normalization as ops
+from tensorkiln.ops.elementwise import cast
+from tensorkiln.ops.registry import Operator
+from tensorkiln.ops.reshape import reshape
+from tensorkiln.ops.sizes import normalize_axis
+
+
+def _register_softmax(op_type: str, op: Operator) -> None:
+    @converts(op_type)
+    def over_trailing_axes(node: Node, x: Value, *, axis: int = 1) -> Value:
+        return node.call(op, x, axes=tuple(range(normalize_axis(axis, x.ndim), x.ndim)))
+
+    @converts(op_type, since=13)
+    def over_one_axis(node: Node, x: Value, *, axis: int = -1) -> Value:
+        return node.call(op, x, axes=(axis,))
+
+
+_register_softmax("Softmax", ops.softmax)
+_register_softmax("LogSoftmax", ops.log_softmax)
+
+
+@converts("Hardmax")
+def _hardmax(node: Node, x: Value, *, axis: int = 1) -> Value:
+    rows = flatten(node, x, axis=normalize_axis(axis, x.ndim))
+    return node.call(reshape, node.call(ops.hardmax, rows, axis=1), shape=x.shape)
+
+
+@converts("Hardmax", since=13)
+def _hardmax_13(node: Node, x: Value, *, axis: int = -1) -> Value:
+    return node.call(ops.hardmax, x, axis=axis)
+
+
+def at_least(node: Node, x: Value, precision: int, attribute: str) -> Value:
+    """`x` in the float type that an attribute names, unless it has a wider one."""
+    dtype = element_type(precision, f"attribute {attribute}")
+    choose(attribute, dtype, dict.fromkeys(dtypes.FLOATS))
+    return node.call(cast, x, dtype=max(x.dtype, dtype, key=dtypes.bits))
+
+
+@converts("LayerNormalization")
+def _layer_norm(
+    node: Node,
+    x: Value,
+    scale: Value,
+    bias: Value | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> list[Value]:
+    wide = at_least(node, x, stash_type, "stash_type")
+    results = node.builder.call_many(ops.layer_norm, wide, scale, bias, axis=axis, epsilon=epsilon)
+    stash = element_type(stash_type, "attribute stash_type")
+    return [node.call(cast, y, dtype=dtype) for y, dtype in zip(results, (x.dtype, stash, stash))]
+
+
+@converts("RMSNormalization")
+def _rms_norm(
+    node: Node,
+    x: Value,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    wide = at_least(node, x, stash_type, "stash_type")
+    return node.call(ops.rms_norm, wide, scale, axis=axis, epsilon=epsilon)
+
+
+@converts("BatchNormalization")
+def _batch_norm(
+    node: Node,
+    x: Value,
+    *parameters: Value,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    training_mode: int = 0,
+) -> Value:
+    """`momentum` only concerns training, which old opsets ask for by having more outputs."""
+    if training_mode or (node.opset < 14 and len(node.used) > 1):
+        raise UnsupportedError("training mode is not supported; export the model for inference")
+    channels = node.call(reshape, x, shape=(*x.shape, 1)) if x.ndim == 1 else x
+    result = node.call(ops.batch_norm, channels, *parameters, epsilon=epsilon)
+    return node.call(reshape, result, shape=x.shape)
+
+
+@converts("InstanceNormalization")
+def _instance_norm(
+    node: Node, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+) -> Value:
+    return node.call(ops.instance_norm, x, scale, bias, epsilon=epsilon)
+
+
+@converts("GroupNormalization")
+def _group_norm(
+    node: Node,
+    x: Value,
+    scale: Value,
+    bias: Value,
+    *,
+    num_groups: int,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> Value:
+    result = node.call(
+        ops.group_norm,
+        *(at_least(node, x, stash_type, "stash_type"), scale, bias),
+        groups=num_groups,
+        epsilon=epsilon,
+        per_group=node.opset < 21,
+    )
+    return node.call(cast, result, dtype=x.dtype)
+
+
+@converts("MeanVarianceNormalization")
+def _mean_variance_norm(
+    node: Node, x: Value, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
+) -> Value:
+    return node.call(ops.mean_variance_norm, x, axes=axes or tuple(range(x.ndim)), epsilon=epsilon)
+
+
+@converts("LpNormalization")
+def _lp_normalization(node: Node, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+    return node.call(ops.lp_normalize, x, p=choose("p", p, {1: 1, 2: 2}), axis=axis)
+
+
+@converts("LRN")
+def _lrn(
+    node: Node, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+) -> Value:
+    return node.call(ops.local_response_norm, x, size=size, alpha=alpha, beta=beta, bias=bias)

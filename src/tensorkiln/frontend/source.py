@@ -1,0 +1,115 @@
+"""Where a model comes from, in a form that can be read again later."""
+
+import os
+import stat
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError, EncodeError
+
+from tensorkiln.errors import InputError, ModelError, quoted
+from tensorkiln.frontend.formats import other_format
+from tensorkiln.frontend.wire import MalformedError, ParsedModel, TruncatedError
+
+# An ONNX file starts with its IR version, which is field 1.
+_FIRST_BYTE = b"\x08"
+
+
+class Source:
+    """A path, bytes or an `onnx.ModelProto`. Each read gives the same model, or an error."""
+
+    def __init__(self, source: object) -> None:
+        self._content: Path | bytes
+        self._stamps: dict[Path, tuple[int, int, int]] = {}
+        if isinstance(source, str | os.PathLike):
+            self.name = os.fsdecode(source)
+            self._content = Path(self.name).absolute()
+            self._read_file(self._content, quoted(self.name), 0, 0)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            self.name, self._content = "<bytes>", bytes(source)
+        elif isinstance(source, onnx.ModelProto):
+            self.name = "<ModelProto>"
+            try:
+                self._content = source.SerializeToString()
+            except (ValueError, EncodeError) as error:
+                raise ModelError(
+                    f"cannot serialise the ModelProto ({error}); if it is over 2 GB, save it with"
+                    " external data and pass the path"
+                ) from None
+        else:
+            raise InputError(
+                f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
+            )
+
+    def parse(self) -> ParsedModel:
+        name, data = quoted(self.name), self._content
+        if isinstance(data, Path):
+            data = self._read_file(data, name, 0, None)
+        problem = "not an ONNX model, or is damaged; export or download it again"
+        try:
+            model = ParsedModel(data)
+            if model.proto.HasField("graph"):
+                return model
+            if data.startswith(_FIRST_BYTE):
+                problem = (
+                    "truncated or no ONNX model, as it has no graph; export or download it again"
+                )
+        except TruncatedError:
+            if data.startswith(_FIRST_BYTE):
+                problem = f"truncated after {len(data)} bytes; download or copy it again"
+        except (MalformedError, DecodeError):
+            pass
+        raise ModelError(f"{name} is {other_format(data) or problem}")
+
+    def external_data(self, location: str, offset: int, length: int) -> bytes:
+        """A stretch of a file in the model's folder."""
+        what = f"external data file {quoted(location)}"
+        if not isinstance(self._content, Path):
+            raise ModelError(
+                f"{what} cannot be found from a model in memory; pass the model's path"
+            )
+        path = self._content.parent / location
+        # In a download cache the model and its data are both links into one other folder.
+        folders = (
+            os.path.realpath(self._content.parent),
+            Path(os.path.realpath(self._content)).parent,
+        )
+        if (
+            "\0" in location
+            or os.path.isabs(location)
+            or os.path.normpath(location).split(os.sep)[0] == os.pardir
+            or not any(map(Path(os.path.realpath(path)).is_relative_to, folders))
+        ):
+            raise ModelError(f"{what} is outside the model's folder; put it beside the model")
+        return self._read_file(path, what, offset, length)
+
+    def _read_file(self, path: Path, what: str, offset: int, length: int | None) -> bytes:
+        try:
+            status = path.stat()
+            if stat.S_ISDIR(status.st_mode):
+                raise ModelError(f"{what} is a directory; name the .onnx file in it")
+            if not stat.S_ISREG(status.st_mode):
+                raise ModelError(f"{what} is not a regular file; read it and pass the bytes")
+            with path.open("rb") as file:
+                self._check_unchanged(path, what, os.fstat(file.fileno()))
+                if offset + (length or 0) > status.st_size:
+                    problem = other_format(file.read(256)) or "truncated; download or copy it again"
+                    raise ModelError(f"{what} is {problem}")
+                file.seek(offset)
+                data = file.read(status.st_size if length is None else length)
+                self._check_unchanged(path, what, os.fstat(file.fileno()))
+                return data
+        except FileNotFoundError:
+            if path in self._stamps:
+                raise ModelError(f"{what} is gone since it was first read; put it back") from None
+            raise ModelError(f"{what} does not exist; check the path {quoted(path)}") from None
+        except (OSError, ValueError) as error:
+            reason = getattr(error, "strerror", error)
+            raise ModelError(
+                f"cannot read {what}: {reason}; check its path and permissions"
+            ) from None
+
+    def _check_unchanged(self, path: Path, what: str, status: os.stat_result) -> None:
+        stamp = (status.st_size, status.st_mtime_ns, status.st_ino)
+        if self._stamps.setdefault(path, stamp) != stamp:
+            raise ModelError(f"{what} has changed since it was first read; compile the model again")

@@ -1,0 +1,102 @@
+"""ONNX's element types and tensors, as numpy's."""
+
+import math
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.source import Source
+from tensorkiln.ir.dtypes import Array
+from tensorkiln.ir.expr import MAX_SIZE
+from tensorkiln.ir.tensor import MAX_RANK
+
+# For each of ONNX's types: ours, and the field that holds its values when they are not raw.
+_TYPES: dict[int, tuple[str, str]] = {
+    TensorProto.FLOAT: ("float32", "float_data"),
+    TensorProto.DOUBLE: ("float64", "double_data"),
+    TensorProto.BOOL: ("bool", "int32_data"),
+    TensorProto.INT8: ("int8", "int32_data"),
+    TensorProto.INT16: ("int16", "int32_data"),
+    TensorProto.INT32: ("int32", "int32_data"),
+    TensorProto.INT64: ("int64", "int64_data"),
+    TensorProto.UINT8: ("uint8", "int32_data"),
+    TensorProto.UINT16: ("uint16", "int32_data"),
+    TensorProto.UINT32: ("uint32", "uint64_data"),
+    TensorProto.UINT64: ("uint64", "uint64_data"),
+}
+
+
+def element_type(code: int, what: str) -> str:
+    if code in _TYPES:
+        return _TYPES[code][0]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{what} has no valid element type ({code}); export the model again")
+    raise UnsupportedError(
+        f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is not supported;"
+        " export the model with float32, float64, integer and bool tensors"
+    )
+
+
+def _shape(dims: list[int], what: str) -> tuple[int, ...]:
+    if min(dims, default=0) < 0 or len(dims) > MAX_RANK or math.prod(filter(None, dims)) > MAX_SIZE:
+        raise ModelError(f"{what} has the impossible shape {dims}; export the model again")
+    return tuple(dims)
+
+
+class ModelFile:
+    """A parsed model, whose tensors are decoded only when they are asked for."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._parsed = source.parse()
+        self.proto = self._parsed.proto
+
+    def array(self, tensor: TensorProto | onnx.SparseTensorProto, what: str) -> Array:
+        """The tensor's value, where possible as a view of the file's bytes."""
+        shape = _shape(list(tensor.dims), what)
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._dense(tensor, shape, what)
+        dtype = np.dtype(element_type(tensor.data_type, what))
+        count = math.prod(shape)
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data: bytes | memoryview = self._external(tensor, count * dtype.itemsize, what)
+        elif tensor.HasField("raw_data"):
+            data = self._parsed.raw_data(tensor)
+        else:
+            data = np.array(getattr(tensor, _TYPES[tensor.data_type][1])).astype(dtype).tobytes()
+        _check_length(len(data), count * dtype.itemsize, what)
+        if dtype == np.bool_:
+            return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    def _external(self, tensor: TensorProto, needed: int, what: str) -> bytes:
+        entries = {entry.key: str(entry.value) for entry in tensor.external_data}
+        numbers = entries.get("offset", "0"), entries.get("length", str(needed))
+        if not entries.get("location") or not all(n.isdecimal() and len(n) < 20 for n in numbers):
+            raise ModelError(
+                f"{what} has no valid place for its external data ({quoted(entries)});"
+                " export the model again"
+            )
+        _check_length(int(numbers[1]), needed, what)
+        return self._source.external_data(entries["location"], int(numbers[0]), needed)
+
+    def _dense(self, tensor: onnx.SparseTensorProto, shape: tuple[int, ...], what: str) -> Array:
+        values, places = self.array(tensor.values, what), self.array(tensor.indices, what)
+        dense = np.zeros(shape, values.dtype)
+        try:
+            if places.ndim == 2:
+                places = np.asarray(np.ravel_multi_index(tuple(places.T), shape))
+            dense.reshape(-1)[places] = values
+        except (IndexError, TypeError, ValueError):
+            raise ModelError(f"{what} has invalid sparse indices; export the model again") from None
+        return dense
+
+
+def _check_length(found: int, needed: int, what: str) -> None:
+    if found != needed:
+        raise ModelError(
+            f"{what} holds {found} bytes of data, but its shape needs {needed}; the file is"
+            " damaged, so export or download it again"
+        )

@@ -1,0 +1,157 @@
+"""Convolutions over any number of axes, on (batch, channel, ...) tensors."""
+
+import math
+from collections.abc import Sequence
+
+from tensorkiln import te
+from tensorkiln.errors import ModelError
+from tensorkiln.ops.registry import operator, require
+from tensorkiln.ops.sizes import (
+    all_of,
+    ceildiv,
+    flatten,
+    larger,
+    require_rank,
+    require_shape,
+    simplest,
+    unflatten,
+)
+from tensorkiln.ops.windows import (
+    Padding,
+    Window,
+    for_each_axis,
+    padded,
+    positions,
+    share_padding,
+    slide,
+)
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size
+
+
+def _share(channels: Size, groups: int, what: str) -> Size:
+    if groups < 1:
+        raise ModelError(f"the number of groups must be positive, but is {groups}")
+    require(channels % groups == 0, f"cannot split {{0}} {what} into {groups} groups", channels)
+    return simplest(channels // groups)
+
+
+def _correlate(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    filters, depth = weights.shape[:2]
+    per_group = larger(_share(filters, groups, "filters"), 1)
+    source = padded(x, windows, 0)
+
+    def product(n: Expr, co: Expr, *at: Expr) -> Expr:
+        taps = [te.reduce_axis(w.kernel, f"k{number}") for number, w in enumerate(windows)]
+        ci = te.reduce_axis(depth, "ci")
+        channel = ci if groups == 1 else co // per_group * depth + ci
+        pixel = source(n, channel, *positions(windows, at, taps))
+        return te.sum(pixel * weights(co, ci, *taps), axis=[*taps, ci])
+
+    return te.compute((x.shape[0], filters, *(w.count for w in windows)), product, "conv")
+
+
+def _add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return x
+    require_shape(bias, x.shape[1:2], "the bias")
+    return te.compute(x.shape, lambda n, c, *at: x(n, c, *at) + bias[c], "biased")
+
+
+def _require_channels(x: Tensor, wanted: Size) -> None:
+    message = "the input has {0} channels, but the weights are for {1}"
+    require(x.shape[1] == wanted, message, x.shape[1], wanted)
+
+
+@operator
+def conv(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    *,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    padding: Padding,
+    groups: int,
+) -> Tensor:
+    """The weights' axes are (filter, channel in its group, ...)."""
+    require_rank(weights, "the weights", 3)
+    windows = slide(x, weights.shape[2:], strides, dilations, padding)
+    result = _correlate(x, weights, windows, groups)
+    _require_channels(x, weights.shape[1] * groups)
+    return _add_bias(result, bias)
+
+
+def _phase_weights(
+    weights: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int
+) -> Tensor:
+    """The filters of a plain convolution, one for each filter and position within a stride."""
+    depth, per_group = _share(weights.shape[0], groups, "channels"), weights.shape[1]
+    kernel = weights.shape[2:]
+    taps = [simplest((k - 1) * d // s + 1) for k, d, s in zip(kernel, dilations, strides)]
+    filters = (groups, larger(per_group, 1), *strides)
+
+    def pick(channel: Expr, ci: Expr, *at: Expr) -> Expr:
+        group, co, *phases = unflatten(channel, filters)
+        offsets = [(n - 1 - t) * s + p for n, t, s, p in zip(taps, at, strides, phases)]
+        used = all_of((o % d == 0) & (o // d < k) for o, d, k in zip(offsets, dilations, kernel))
+        weight = weights(group * depth + ci, co, *(o // d for o, d in zip(offsets, dilations)))
+        return te.where(used, weight, 0)
+
+    return te.compute((groups * per_group * math.prod(strides), depth, *taps), pick, "phases")
+
+
+@operator
+def conv_transpose(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    *,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    padding: Padding,
+    groups: int,
+    output_padding: tuple[int, ...],
+    output_shape: tuple[int, ...],
+) -> Tensor:
+    """The weights' axes are (channel, filter in its group, ...). Padding crops the output.
+
+    Each position within a stride is a channel of a plain convolution, and a view interleaves them.
+    """
+    require_rank(weights, "the weights", 3)
+    require_rank(x, "the input, like the weights,", weights.ndim, weights.ndim)
+    _require_channels(x, weights.shape[0])
+    rank = x.ndim - 2
+    strides = for_each_axis(strides, rank, 1, "strides")
+    dilations = for_each_axis(dilations, rank, 1, "dilations")
+    extras = for_each_axis(output_padding, rank, 0, "output_padding")
+    wanted = for_each_axis(output_shape, rank, 0, "output_shape")
+    widths = for_each_axis(() if isinstance(padding, str) else padding, 2 * rank, 0, "pads")
+    phased = _phase_weights(weights, strides, dilations, groups)
+    windows, sizes, shifts = [], [], []
+    for axis, (size, stride, taps) in enumerate(zip(x.shape[2:], strides, phased.shape[2:])):
+        kernel = weights.shape[axis + 2]
+        require(kernel > 0, "the kernel's size must be positive, but is {0}", kernel)
+        whole = (size - 1) * stride + (kernel - 1) * dilations[axis] + 1 + extras[axis]
+        if isinstance(padding, str):
+            length = wanted[axis] if output_shape else size * stride
+            cropped = share_padding(larger(whole - length, 0), padding)[0]
+        else:
+            length, cropped = whole - widths[axis] - widths[rank + axis], widths[axis]
+        require(length >= 0, f"axis {axis + 2} of size {{0}} is smaller than its padding", size)
+        shift = simplest(cropped % stride)
+        count = ceildiv(shift + length, stride)
+        before = taps - 1 - cropped // stride
+        windows.append(Window(size, taps, 1, 1, before, count + taps - 1 - size - before, count))
+        sizes.append(length)
+        shifts.append(shift)
+    product = _correlate(x, phased, windows, groups)
+
+    def interleave(n: Expr, c: Expr, *at: Expr) -> Expr:
+        moved = [i + shift for i, shift in zip(at, shifts)]
+        phase = flatten([i % stride for i, stride in zip(moved, strides)], strides)
+        places = (i // stride for i, stride in zip(moved, strides))
+        return product(n, c * math.prod(strides) + phase, *places)
+
+    shape = (x.shape[0], weights.shape[1] * groups, *sizes)
+    return _add_bias(te.compute(shape, interleave, "interleaved"), bias)

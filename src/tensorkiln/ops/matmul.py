@@ -1,0 +1,64 @@
+"""Matrix products."""
+
+from tensorkiln import te
+from tensorkiln.ir import dtypes
+from tensorkiln.ops.registry import operator
+from tensorkiln.ops.sizes import agree, broadcast_read, broadcast_shapes, require_rank, stretched
+from tensorkiln.te import Expr, Tensor
+
+
+@operator
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    """As in numpy: a vector has no axis in the result, and the leading axes broadcast."""
+    require_rank(a, "the left operand", 1)
+    require_rank(b, "the right operand", 1)
+    rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
+    depth = agree(a.shape[-1], b.shape[-min(b.ndim, 2)], "the inner sizes of the product")
+    batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
+
+    def product(*at: Expr) -> Expr:
+        k = te.reduce_axis(depth)
+        middle = len(batch) + len(rows)
+        left = broadcast_read(a, (*at[:middle], k), (*batch, *rows, depth))
+        right = broadcast_read(b, (*at[: len(batch)], k, *at[middle:]), (*batch, depth, *columns))
+        return te.sum(left * right, axis=k)
+
+    return te.compute((*batch, *rows, *columns), product, "matmul")
+
+
+def _times(value: Expr, factor: float) -> Expr:
+    if factor == 1:
+        return value
+    return value * factor if dtypes.is_float(value.dtype) else value.astype("float64") * factor
+
+
+@operator
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None,
+    *,
+    alpha: float,
+    beta: float,
+    transpose_a: bool,
+    transpose_b: bool,
+) -> Tensor:
+    """`alpha * a @ b + beta * c`."""
+    require_rank(a, "the left operand", 2, 2)
+    require_rank(b, "the right operand", 2, 2)
+    left, right = (-1 if transpose_a else 1), (-1 if transpose_b else 1)
+    (rows, a_depth), (b_depth, columns) = a.shape[::left], b.shape[::right]
+    k = te.reduce_axis(agree(a_depth, b_depth, "the inner sizes of the product"))
+    shape = (rows, columns)
+    product = te.compute(
+        shape, lambda i, j: te.sum(a[(i, k)[::left]] * b[(k, j)[::right]], axis=k), "gemm"
+    )
+    bias = None if c is None or beta == 0 else stretched(c, shape, "the bias")
+    if bias is None and alpha == 1:
+        return product
+
+    def finish(i: Expr, j: Expr) -> Expr:
+        scaled = _times(product[i, j], alpha)
+        return (scaled if bias is None else scaled + _times(bias(i, j), beta)).astype(a.dtype)
+
+    return te.compute(shape, finish, "biased")

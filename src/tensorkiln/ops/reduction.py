@@ -1,0 +1,112 @@
+"""Reductions over whole axes."""
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln import te
+from tensorkiln.ir import dtypes
+from tensorkiln.ops.elementwise import quotient, raised
+from tensorkiln.ops.registry import operator, require
+from tensorkiln.ops.sizes import larger, normalize_axes, normalize_axis, product, replaced
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size, to_node
+from tensorkiln.te.functions import select
+
+
+class Rows:
+    """A shape's elements in rows that lie along some axes, and tensors with a value for each row."""
+
+    def __init__(self, shape: Sequence[Size], axes: Sequence[int], keepdims: bool = True) -> None:
+        self.shape = tuple(shape)
+        self.axes = sorted(normalize_axes(axes, len(shape)))
+        self.length = product(shape[axis] for axis in self.axes)
+        self._kept = [axis for axis in range(len(shape)) if keepdims or axis not in self.axes]
+
+    def reduce(self, how: Callable[..., Expr], element: Callable[..., Expr], name: str) -> Tensor:
+        """`how` is a reduction like `te.sum`, and `element` takes a position in the whole shape."""
+
+        def row(*at: Expr) -> Expr:
+            over = {axis: te.reduce_axis(self.shape[axis]) for axis in self.axes}
+            place = dict(zip(self._kept, at)) | over
+            return how(element(*(place[a] for a in range(len(self.shape)))), list(over.values()))
+
+        return te.compute([1 if a in self.axes else self.shape[a] for a in self._kept], row, name)
+
+    def read(self, statistic: Tensor, at: Sequence[Size]) -> Expr:
+        """The value for the row that holds a position."""
+        return statistic(*(0 if axis in self.axes else at[axis] for axis in self._kept))
+
+    def average(self, total: Expr) -> Expr:
+        length = self.length if dtypes.is_float(total.dtype) else larger(self.length, 1)
+        return quotient(total, Expr(to_node(length)).astype(total.dtype))
+
+
+def mapped(x: Tensor, function: Callable[[Expr], Expr], name: str) -> Tensor:
+    return te.compute(x.shape, lambda *at: function(x(*at)), name)
+
+
+def _real(x: Expr) -> Expr:
+    return x if dtypes.is_float(x.dtype) else x.astype("float64")
+
+
+def _log_sum_exp(x: Tensor, rows: Rows) -> Tensor:
+    largest = rows.reduce(te.max, lambda *at: _real(x(*at)), "max")
+    shift = mapped(largest, lambda value: select(te.isfinite(value), value, 0), "shift")
+    sums = rows.reduce(te.sum, lambda *at: te.exp(_real(x(*at)) - rows.read(shift, at)), "sum")
+    return te.compute(
+        sums.shape, lambda *at: (te.log(sums(*at)) + shift(*at)).astype(x.dtype), "log_sum_exp"
+    )
+
+
+@operator
+def reduce(x: Tensor, *, kind: str, axes: tuple[int, ...], keepdims: bool) -> Tensor:
+    rows = Rows(x.shape, axes, keepdims)
+    if kind == "log_sum_exp":
+        return _log_sum_exp(x, rows)
+    if how := {"sum": te.sum, "prod": te.prod, "max": te.max, "min": te.min}.get(kind):
+        return rows.reduce(how, x, kind)
+    # The rest are sums, with a function before or after.
+    steps: dict[str, tuple[Callable[[Expr], Expr] | None, Callable[[Expr], Expr] | None]] = {
+        "mean": (None, rows.average),
+        "l1": (te.absolute, None),
+        "sum_square": (te.square, None),
+        "l2": (te.square, lambda total: te.sqrt(_real(total)).astype(x.dtype)),
+        "log_sum": (None, lambda total: te.log(_real(total)).astype(x.dtype)),
+    }
+    before, after = steps[kind]
+    sums = rows.reduce(te.sum, lambda *at: before(x(*at)) if before else x(*at), "sum")
+    return mapped(sums, after, kind) if after else sums
+
+
+@operator
+def lp_norm(x: Tensor, *, p: int, axes: tuple[int, ...]) -> Tensor:
+    sums = Rows(x.shape, axes).reduce(te.sum, lambda *at: raised(abs(x(*at)), p), "sum")
+    return mapped(sums, lambda total: raised(total, 1 / p), "norm")
+
+
+@operator
+def locate(x: Tensor, *, largest: bool, axis: int, keepdims: bool, last: bool) -> Tensor:
+    """Where the first, or else the last, of the largest or smallest elements is."""
+    axis = normalize_axis(axis, x.ndim)
+    size = x.shape[axis]
+    require(
+        size > 0, f"axis {axis} is empty, so it has no {'largest' if largest else 'least'} value"
+    )
+    rows, how = Rows(x.shape, [axis], keepdims), te.argmax if largest else te.argmin
+    if not last:
+        return rows.reduce(how, x, how.__name__)
+    found = rows.reduce(how, lambda *at: x(*replaced(at, axis, size - 1 - at[axis])), how.__name__)
+    return mapped(found, lambda place: size - 1 - place, "from_end")
+
+
+@operator
+def cumulative(x: Tensor, *, kind: str, axis: int, exclusive: bool, reverse: bool) -> Tensor:
+    """The running sum or product."""
+    axis = normalize_axis(axis, x.ndim)
+    how = {"sum": te.sum, "prod": te.prod}[kind]
+
+    def so_far(*at: Expr) -> Expr:
+        i = at[axis]
+        k = te.reduce_axis((i + exclusive, x.shape[axis]) if reverse else i + 1 - exclusive)
+        return how(x(*replaced(at, axis, k)), k)
+
+    return te.compute(x.shape, so_far, f"cumulative_{kind}")
