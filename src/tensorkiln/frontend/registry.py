@@ -14,10 +14,11 @@ from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.registry import Operator
 from tensorkiln.ops.reshape import reshape
-from tensorkiln.ops.sizes import Shape, simplest
+from tensorkiln.ops.sizes import Shape
 from tensorkiln.te import Expr
 
 OLDEST_OPSET, NEWEST_OPSET = 11, 29
+_LONGEST_LIST = 2**16
 
 Converter = Callable[..., Value | Sequence[Value | None]]
 F = TypeVar("F", bound=Converter)
@@ -81,6 +82,10 @@ class Node:
         """The elements of an input that the output's shape depends on."""
         if value.ndim > 1:
             raise ModelError(f"input {what} must be a list, but has {value.ndim} axes")
+        if value.array is not None and value.array.size > _LONGEST_LIST:
+            raise ModelError(
+                f"input {what} must be a short list, but has {value.array.size} entries"
+            )
         elements = self.builder.elements(value)
         if elements is None:
             raise UnsupportedError(
@@ -91,7 +96,7 @@ class Node:
 
     def sizes(self, value: Value, what: str) -> Shape:
         """The elements of an integer input, as ints or expressions of the model's sizes."""
-        return tuple(map(simplest, self.known(value, what)))
+        return tuple(map(self.builder.as_size, self.known(value, what)))
 
     def numbers(self, value: Value, what: str) -> tuple[Any, ...]:
         """The elements of an input that must not even depend on sizes."""

@@ -119,11 +119,12 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         )
         for formal in schema.inputs
     )
+    attributes: dict[str, Any] = schema.attributes
     return Schema(
         opset,
         inputs,
         range(schema.min_input, schema.max_input + 1),
         range(schema.min_output, schema.max_output + 1),
-        {name: int(attribute.type) for name, attribute in schema.attributes.items()},
-        tuple(sorted(name for name, attribute in schema.attributes.items() if attribute.required)),
+        {name: int(attribute.type) for name, attribute in attributes.items()},
+        tuple(sorted(name for name, attribute in attributes.items() if attribute.required)),
     )

@@ -15,6 +15,10 @@ from tensorkiln.frontend.wire import MalformedError, ParsedModel, TruncatedError
 _FIRST_BYTE = b"\x08"
 
 
+def _real(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
 class Source:
     """A path, bytes or an `onnx.ModelProto`. Each read gives the same model, or an error."""
 
@@ -70,15 +74,12 @@ class Source:
             )
         path = self._content.parent / location
         # In a download cache the model and its data are both links into one other folder.
-        folders = (
-            os.path.realpath(self._content.parent),
-            Path(os.path.realpath(self._content)).parent,
-        )
+        folders = (_real(self._content.parent), _real(self._content).parent)
         if (
             "\0" in location
             or os.path.isabs(location)
             or os.path.normpath(location).split(os.sep)[0] == os.pardir
-            or not any(map(Path(os.path.realpath(path)).is_relative_to, folders))
+            or not any(map(_real(path).is_relative_to, folders))
         ):
             raise ModelError(f"{what} is outside the model's folder; put it beside the model")
         return self._read_file(path, what, offset, length)

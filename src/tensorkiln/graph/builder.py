@@ -9,16 +9,19 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import te
+from tensorkiln.errors import ModelError
 from tensorkiln.graph.graph import Call, Value
-from tensorkiln.ir import dtypes, index, interpret
+from tensorkiln.ir import bounds, dtypes, index, interpret, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.guard import Guard
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import element, rewrite, substitute_all
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
-from tensorkiln.ops.registry import Operator, expand, operator
-from tensorkiln.te.expr import Expr, Size
+from tensorkiln.ops.registry import Operator, expand, operator, require
+from tensorkiln.te.expr import Expr, Size, to_index, to_size
 from tensorkiln.te.functions import select
 from tensorkiln.te.tensor import view_as_constant
 
@@ -26,6 +29,8 @@ from tensorkiln.te.tensor import view_as_constant
 SYMBOLIC_ELEMENTS = 64
 # Folding may visit this many points more than its inputs hold; larger work is left to run time.
 FOLDING_POINTS = 2**22
+
+_SIZE_ARITHMETIC = ("cast", "add", "sub", "mul", "neg", "min", "max", "truncdiv", "mod")
 
 
 @operator
@@ -99,6 +104,16 @@ class Builder:
             return list(value.call.attributes["elements"])
         return None
 
+    def as_size(self, element: Expr) -> Size:
+        """An integer element as a size. Arithmetic in fewer bits is guessed not to have wrapped."""
+        exact, plain = Expr(to_index(element, "a size")), Expr(_unwrapped(element.node))
+        self._keep(expand(_assume_equal, (), {"a": exact, "b": plain}, self.origins).guards)
+        return to_size(plain.node)
+
+    def _keep(self, guards: Sequence[Guard]) -> None:
+        for guard in guards:
+            self._guards.setdefault(guard.condition, guard)
+
     def call(self, op: Operator, *inputs: Value | None, **attributes: Any) -> Value:
         [result] = self.call_many(op, *inputs, **attributes)
         return result
@@ -114,11 +129,11 @@ class Builder:
     def _new_call(self, call: Call) -> tuple[Value, ...]:
         tensors = [value.tensor if value else None for value in call.inputs]
         expansion = expand(call.op, tensors, call.attributes, call.origins)
-        for guard in expansion.guards:
-            self._guards.setdefault(guard.condition, guard)
+        self._keep(expansion.guards)
         given = {value.tensor.node: value for value in call.inputs if value}
         results = []
         for position, output in enumerate(expansion.outputs):
+            _check_addressable(output.node)
             value = given.get(output.node) or self._fold(output.node, given)
             if value is None:
                 value = Value(te.placeholder(output.shape, output.dtype), None, call, position)
@@ -146,6 +161,34 @@ class Builder:
                     return None
                 known[tensor] = found
         return self.symbolic([Expr(node) for node in known[output]], shape, output.dtype)
+
+
+def _assume_equal(*, a: Expr, b: Expr) -> tuple[()]:
+    require(a == b, "a size of {0} was taken to fit its integer type", b, retry=True)
+    return ()
+
+
+def _unwrapped(value: ir.Expr) -> ir.Expr:
+    """An integer as index arithmetic, as far as its operations have a meaning there."""
+
+    def operands(node: ir.Expr) -> tuple[ir.Expr, ...]:
+        plain = node.dtype != dtypes.INDEX and ir.is_op(node, *_SIZE_ARITHMETIC)
+        return node.children if plain and dtypes.is_integer(node.children[0].dtype) else ()
+
+    done: dict[ir.Expr, ir.Expr] = {}
+    for node in post_order([value], operands):
+        if isinstance(node, ir.Op) and operands(node):
+            args = [done[child] for child in node.children]
+            done[node] = scalar.op(node.name, *args, dtype=dtypes.INDEX)
+        else:
+            done[node] = scalar.cast(node, dtypes.INDEX)
+    return done[value]
+
+
+def _check_addressable(tensor: Tensor) -> None:
+    least = math.prod(max(size.low, 1) for size in tensor.shape)
+    if max(least, *map(bounds.estimate, tensor.shape), 1) > ir.MAX_SIZE:
+        raise ModelError(f"a result of shape {show_shape(tensor.shape)} is too large to exist")
 
 
 def _evaluate(tensors: list[Tensor]) -> Array | None:

@@ -49,6 +49,8 @@ def _folded(norm: Call) -> Call | None:
     if product is None or product.op not in (conv, conv_transpose, gemm):
         return None
     x, *parameters = product.inputs
+    if x is None or (product.op is gemm and x.ndim != 2):
+        return None
     arrays = [value.array for value in (*norm.inputs[1:], *parameters) if value]
     known = [array for array in arrays if array is not None]
     if len(known) < len(arrays):

@@ -90,6 +90,11 @@ def softsign(x: Expr) -> Expr:
 
 
 @pointwise
+def soft_cap(x: Expr, *, limit: float) -> Expr:
+    return te.tanh(x * (1 / limit)) * limit
+
+
+@pointwise
 def shrink(x: Expr, *, bias: float, threshold: float) -> Expr:
     return select(x < -threshold, x + bias, select(x > threshold, x - bias, 0)).astype(x.dtype)
 

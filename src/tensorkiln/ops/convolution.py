@@ -22,6 +22,7 @@ from tensorkiln.ops.windows import (
     for_each_axis,
     padded,
     positions,
+    require_kernel,
     share_padding,
     slide,
 )
@@ -131,7 +132,7 @@ def conv_transpose(
     windows, sizes, shifts = [], [], []
     for axis, (size, stride, taps) in enumerate(zip(x.shape[2:], strides, phased.shape[2:])):
         kernel = weights.shape[axis + 2]
-        require(kernel > 0, "the kernel's size must be positive, but is {0}", kernel)
+        require_kernel(kernel)
         whole = (size - 1) * stride + (kernel - 1) * dilations[axis] + 1 + extras[axis]
         if isinstance(padding, str):
             length = wanted[axis] if output_shape else size * stride

@@ -1,6 +1,5 @@
 """Arithmetic, logic and conversions, element by element."""
 
-import functools
 import operator as python
 from collections.abc import Callable
 from typing import Any
@@ -35,19 +34,23 @@ def number(value: float, like: Expr | Tensor) -> Expr:
     return Expr(scalar.const(value, like.dtype))
 
 
-add, subtract, multiply = map(pointwise, (python.add, python.sub, python.mul))
-negative, absolute, sign = map(pointwise, (python.neg, te.absolute, te.sign))
-maximum, minimum = map(pointwise, (te.maximum, te.minimum))
-mod, fmod = map(pointwise, (python.mod, te.fmod))
-equal, less, less_equal = map(pointwise, (python.eq, python.lt, python.le))
-greater, greater_equal = map(pointwise, (python.gt, python.ge))
-and_, or_, xor, invert = map(pointwise, (python.and_, python.or_, python.xor, python.invert))
-floor, ceil, rint = map(pointwise, (te.floor, te.ceil, te.rint))
-exp, expm1, log, log1p, sqrt = map(pointwise, (te.exp, te.expm1, te.log, te.log1p, te.sqrt))
-sin, cos, tan = map(pointwise, (te.sin, te.cos, te.tan))
-sinh, cosh, tanh = map(pointwise, (te.sinh, te.cosh, te.tanh))
-arcsin, arccos, arctan = map(pointwise, (te.arcsin, te.arccos, te.arctan))
-arcsinh, arccosh, arctanh = map(pointwise, (te.arcsinh, te.arccosh, te.arctanh))
+def _each(*functions: Callable[..., Expr]) -> list[Callable[..., Tensor]]:
+    return [pointwise(function) for function in functions]
+
+
+add, subtract, multiply = _each(python.add, python.sub, python.mul)
+negative, absolute, sign = _each(python.neg, te.absolute, te.sign)
+maximum, minimum = _each(te.maximum, te.minimum)
+mod, fmod = _each(python.mod, te.fmod)
+equal, less, less_equal = _each(python.eq, python.lt, python.le)
+greater, greater_equal = _each(python.gt, python.ge)
+and_, or_, xor, invert = _each(python.and_, python.or_, python.xor, python.invert)
+floor, ceil, rint = _each(te.floor, te.ceil, te.rint)
+exp, expm1, log, log1p, sqrt = _each(te.exp, te.expm1, te.log, te.log1p, te.sqrt)
+sin, cos, tan = _each(te.sin, te.cos, te.tan)
+sinh, cosh, tanh = _each(te.sinh, te.cosh, te.tanh)
+arcsin, arccos, arctan = _each(te.arcsin, te.arccos, te.arctan)
+arcsinh, arccosh, arctanh = _each(te.arcsinh, te.arccosh, te.arctanh)
 isnan = pointwise(te.isnan)
 where = pointwise(select, "where")
 
@@ -114,7 +117,3 @@ def cast(x: Tensor, *, dtype: str) -> Tensor:
     if x.dtype == dtype:
         return x
     return te.compute(x.shape, lambda *at: x(*at).astype(dtype), "cast")
-
-
-def total(terms: list[Expr]) -> Expr:
-    return functools.reduce(python.add, terms)

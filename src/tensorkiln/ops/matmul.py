@@ -43,22 +43,25 @@ def gemm(
     transpose_a: bool,
     transpose_b: bool,
 ) -> Tensor:
-    """`alpha * a @ b + beta * c`."""
-    require_rank(a, "the left operand", 2, 2)
+    """`alpha * a @ b + beta * c`, where `b` is a matrix."""
+    require_rank(a, "the left operand", 1)
     require_rank(b, "the right operand", 2, 2)
-    left, right = (-1 if transpose_a else 1), (-1 if transpose_b else 1)
-    (rows, a_depth), (b_depth, columns) = a.shape[::left], b.shape[::right]
-    k = te.reduce_axis(agree(a_depth, b_depth, "the inner sizes of the product"))
-    shape = (rows, columns)
+    summed = max(a.ndim - (2 if transpose_a else 1), 0)
+    order = -1 if transpose_b else 1
+    depth, columns = b.shape[::order]
+    k = te.reduce_axis(agree(a.shape[summed], depth, "the inner sizes of the product"))
+    shape = (*a.shape[:summed], *a.shape[summed + 1 :], columns)
     product = te.compute(
-        shape, lambda i, j: te.sum(a[(i, k)[::left]] * b[(k, j)[::right]], axis=k), "gemm"
+        shape,
+        lambda *at: te.sum(a(*at[:summed], k, *at[summed:-1]) * b[(k, at[-1])[::order]], axis=k),
+        "gemm",
     )
     bias = None if c is None or beta == 0 else stretched(c, shape, "the bias")
     if bias is None and alpha == 1:
         return product
 
-    def finish(i: Expr, j: Expr) -> Expr:
-        scaled = _times(product[i, j], alpha)
-        return (scaled if bias is None else scaled + _times(bias(i, j), beta)).astype(a.dtype)
+    def finish(*at: Expr) -> Expr:
+        scaled = _times(product(*at), alpha)
+        return (scaled if bias is None else scaled + _times(bias(*at), beta)).astype(a.dtype)
 
     return te.compute(shape, finish, "biased")

@@ -15,11 +15,18 @@ from tensorkiln.te.functions import select
 
 
 @operator
-def softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+def softmax(x: Tensor, *, axes: tuple[int, ...], allow_hidden_rows: bool = False) -> Tensor:
+    """A row that is all minus infinity gives zeros if `allow_hidden_rows`, else NaN."""
     rows = Rows(x.shape, axes)
     largest = rows.reduce(te.max, x, "max")
+    if allow_hidden_rows:
+        largest = mapped(largest, lambda top: select(top == float("-inf"), 0, top), "shift")
     powers = te.compute(x.shape, lambda *at: te.exp(x(*at) - rows.read(largest, at)), "exp")
-    scale = mapped(rows.reduce(te.sum, powers, "sum"), lambda total: 1 / total, "scale")
+    scale = mapped(
+        rows.reduce(te.sum, powers, "sum"),
+        lambda total: 1 / select((total == 0) & allow_hidden_rows, 1, total),
+        "scale",
+    )
     return te.compute(x.shape, lambda *at: powers(*at) * rows.read(scale, at), "softmax")
 
 

@@ -13,7 +13,7 @@ from tensorkiln.te.functions import select
 
 
 class Rows:
-    """A shape's elements in rows that lie along some axes, and tensors with a value for each row."""
+    """A shape's elements in rows along some axes, and tensors with a value for each row."""
 
     def __init__(self, shape: Sequence[Size], axes: Sequence[int], keepdims: bool = True) -> None:
         self.shape = tuple(shape)
@@ -96,17 +96,3 @@ def locate(x: Tensor, *, largest: bool, axis: int, keepdims: bool, last: bool) -
         return rows.reduce(how, x, how.__name__)
     found = rows.reduce(how, lambda *at: x(*replaced(at, axis, size - 1 - at[axis])), how.__name__)
     return mapped(found, lambda place: size - 1 - place, "from_end")
-
-
-@operator
-def cumulative(x: Tensor, *, kind: str, axis: int, exclusive: bool, reverse: bool) -> Tensor:
-    """The running sum or product."""
-    axis = normalize_axis(axis, x.ndim)
-    how = {"sum": te.sum, "prod": te.prod}[kind]
-
-    def so_far(*at: Expr) -> Expr:
-        i = at[axis]
-        k = te.reduce_axis((i + exclusive, x.shape[axis]) if reverse else i + 1 - exclusive)
-        return how(x(*replaced(at, axis, k)), k)
-
-    return te.compute(x.shape, so_far, f"cumulative_{kind}")

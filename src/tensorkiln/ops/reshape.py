@@ -25,7 +25,7 @@ Group = tuple[list[int], list[int]]
 
 def _leading_groups(old: Shape, new: Shape, sources: list[int], targets: list[int]) -> list[Group]:
     """Take from both lists the shortest runs of axes that can be seen to have equal products."""
-    groups = []
+    groups: list[Group] = []
     while True:
         runs = (
             (i, j)

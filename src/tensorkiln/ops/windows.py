@@ -15,6 +15,9 @@ from tensorkiln.te.expr import Size
 # that keeps the size: "upper" or "lower".
 Padding = tuple[int, ...] | str
 
+# Keeps products of these attributes and sizes within 64 bits.
+_LARGEST = 2**24
+
 
 @dataclasses.dataclass(frozen=True)
 class Window:
@@ -38,9 +41,14 @@ def for_each_axis(values: Sequence[int], count: int, least: int, what: str) -> t
     """An attribute with an entry for each axis. Left out, each is the least allowed."""
     if values and len(values) != count:
         raise ModelError(f"{what} must have {count} entries, but has {len(values)}")
-    if any(value < least for value in values):
-        raise ModelError(f"{what} must be at least {least}, but are {list(values)}")
+    if not all(least <= value <= _LARGEST for value in values):
+        raise ModelError(f"{what} must be from {least} to {_LARGEST}, but are {list(values)}")
     return tuple(values) or (least,) * count
+
+
+def require_kernel(size: Size) -> None:
+    message = f"the kernel's size must be from 1 to {_LARGEST}, but is {{0}}"
+    require((size > 0) & (size <= _LARGEST), message, size)
 
 
 def share_padding(total: Size, odd_end: str) -> tuple[Size, Size]:
@@ -68,7 +76,7 @@ def slide(
     for axis, (size, taps, stride, dilation) in enumerate(
         zip(x.shape[2:], kernel, strides, dilations)
     ):
-        require(taps > 0, "the kernel's size must be positive, but is {0}", taps)
+        require_kernel(taps)
         span = (taps - 1) * dilation + 1
         overhang: Size = 0
         if isinstance(padding, str):

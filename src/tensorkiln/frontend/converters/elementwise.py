@@ -189,3 +189,13 @@ def _swish(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
 def _gelu(node: Node, x: Value, *, approximate: str = "none") -> Value:
     forms = {"none": activations.gelu, "tanh": activations.gelu_tanh}
     return node.call(choose("approximate", approximate, forms), x)
+
+
+@converts("SwiGLU")
+def _swiglu(node: Node, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+    return node.call(ops.multiply, _swish(node, gate, alpha=alpha), x)
+
+
+@converts("GeGLU")
+def _geglu(node: Node, gate: Value, x: Value, *, approximate: str = "none") -> Value:
+    return node.call(ops.multiply, _gelu(node, gate, approximate=approximate), x)

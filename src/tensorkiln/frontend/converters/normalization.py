@@ -1,5 +1,7 @@
 """Softmax and the normalisations."""
 
+from onnx import TensorProto
+
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.converters.movement import flatten
 from tensorkiln.frontend.registry import Node, choose, converts
@@ -38,11 +40,17 @@ def _hardmax_13(node: Node, x: Value, *, axis: int = -1) -> Value:
     return node.call(ops.hardmax, x, axis=axis)
 
 
-def at_least(node: Node, x: Value, precision: int, attribute: str) -> Value:
-    """`x` in the float type that an attribute names, unless it has a wider one."""
-    dtype = element_type(precision, f"attribute {attribute}")
-    choose(attribute, dtype, dict.fromkeys(dtypes.FLOATS))
-    return node.call(cast, x, dtype=max(x.dtype, dtype, key=dtypes.bits))
+def at_least(dtype: str, precision: int, attribute: str) -> str:
+    """The float type that an attribute names, unless `dtype` is wider."""
+    if precision in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+        return dtype
+    named = element_type(precision, f"attribute {attribute}")
+    choose(attribute, named, dict.fromkeys(dtypes.FLOATS))
+    return max(dtype, named, key=dtypes.bits)
+
+
+def _stashed(node: Node, x: Value, stash_type: int) -> Value:
+    return node.call(cast, x, dtype=at_least(x.dtype, stash_type, "stash_type"))
 
 
 @converts("LayerNormalization")
@@ -56,7 +64,7 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    wide = at_least(node, x, stash_type, "stash_type")
+    wide = _stashed(node, x, stash_type)
     results = node.builder.call_many(ops.layer_norm, wide, scale, bias, axis=axis, epsilon=epsilon)
     stash = element_type(stash_type, "attribute stash_type")
     return [node.call(cast, y, dtype=dtype) for y, dtype in zip(results, (x.dtype, stash, stash))]
@@ -72,7 +80,7 @@ def _rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    wide = at_least(node, x, stash_type, "stash_type")
+    wide = _stashed(node, x, stash_type)
     return node.call(ops.rms_norm, wide, scale, axis=axis, epsilon=epsilon)
 
 
@@ -113,7 +121,7 @@ def _group_norm(
 ) -> Value:
     result = node.call(
         ops.group_norm,
-        *(at_least(node, x, stash_type, "stash_type"), scale, bias),
+        *(_stashed(node, x, stash_type), scale, bias),
         groups=num_groups,
         epsilon=epsilon,
         per_group=node.opset < 21,

@@ -1,13 +1,20 @@
 """Matrix products."""
 
+from tensorkiln.errors import ModelError
 from tensorkiln.frontend.registry import Node, converts
 from tensorkiln.graph.graph import Value
+from tensorkiln.ops.einsum import einsum
 from tensorkiln.ops.matmul import gemm, matmul
 
 
 @converts("MatMul")
 def _matmul(node: Node, a: Value, b: Value) -> Value:
     return node.call(matmul, a, b)
+
+
+@converts("Einsum")
+def _einsum(node: Node, *inputs: Value, equation: str) -> Value:
+    return node.call(einsum, *inputs, equation=equation)
 
 
 @converts("Gemm")
@@ -22,6 +29,8 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
+    if a.ndim != 2 and node.opset < 29:
+        raise ModelError(f"the left operand must have 2 axes, but has {a.ndim}")
     return node.call(
         gemm, a, b, c, alpha=alpha, beta=beta, transpose_a=bool(transA), transpose_b=bool(transB)
     )

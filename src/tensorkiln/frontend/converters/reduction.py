@@ -2,7 +2,7 @@
 
 from tensorkiln.frontend.registry import Node, converts
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import reduction
+from tensorkiln.ops import reduction, scan
 
 
 def _register_reduce(op_type: str, kind: str, axes_as_input: int = 18) -> None:
@@ -37,15 +37,15 @@ def _register_locate(op_type: str, largest: bool) -> None:
         return node.call(reduction.locate, x, largest=largest, axis=axis, keepdims=keep, last=last)
 
 
-def _register_cumulative(op_type: str, kind: str) -> None:
+def _register_cumulative(op_type: str, product: bool) -> None:
     @converts(op_type)
     def cumulative(
         node: Node, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
     ) -> Value:
         return node.call(
-            reduction.cumulative,
+            scan.cumulative,
             x,
-            kind=kind,
+            product=product,
             axis=node.number(axis, "axis"),
             exclusive=bool(exclusive),
             reverse=bool(reverse),
@@ -64,5 +64,5 @@ _register_reduce("ReduceLogSum", "log_sum")
 _register_reduce("ReduceLogSumExp", "log_sum_exp")
 _register_locate("ArgMax", largest=True)
 _register_locate("ArgMin", largest=False)
-_register_cumulative("CumSum", "sum")
-_register_cumulative("CumProd", "prod")
+_register_cumulative("CumSum", product=False)
+_register_cumulative("CumProd", product=True)
