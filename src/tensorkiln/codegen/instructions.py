@@ -1,5 +1,6 @@
 """The instructions for each primitive, on operands that are already in registers."""
 
+import math
 from collections.abc import Sequence
 
 from tensorkiln.codegen.text import Writer, element_type, literal, suffix, value_type
@@ -71,7 +72,8 @@ def _float_extreme(out: Writer, node: Op, kind: str, args: Sequence[str]) -> str
     if any(is_number):
         return result
     is_nan = out.emit(f"fcmp uno {kind} {a}, {a}")
-    return out.emit(f"select {mask} {is_nan}, {kind} {a}, {kind} {result}")
+    nan = literal(math.nan, node.dtype, node.lanes)
+    return out.emit(f"select {mask} {is_nan}, {kind} {nan}, {kind} {result}")
 
 
 def _library_call(out: Writer, node: Op, args: Sequence[str]) -> str:
@@ -151,8 +153,11 @@ def _index_division(out: Writer, node: Op, kind: str, args: Sequence[str]) -> st
         operand = literal(count, INDEX, node.lanes)
         return out.emit(f"{'ashr' if is_quotient else 'and'} {kind} {a}, {operand}")
     if divisor.low >= 0 and bounds.is_nonnegative(dividend):
-        b = _intrinsic(out, "umax", node, [b, literal(1, INDEX, node.lanes)])
-        return out.emit(f"{'udiv' if is_quotient else 'urem'} {kind} {a}, {b}")
+        # LLVM models an unsigned division by a variable, and then recomputes in the innermost
+        # loop every address that depends on one. A signed division is opaque to it.
+        sign = "u" if isinstance(divisor, Const) else "s"
+        b = _intrinsic(out, "smax", node, [b, literal(1, INDEX, node.lanes)])
+        return out.emit(f"{sign}{'div' if is_quotient else 'rem'} {kind} {a}, {b}")
     quotient, rest = _truncating(out, node, kind, args)
     mask = value_type(BOOL, node.lanes)
     differ = out.emit(f"icmp slt {kind} {out.emit(f'xor {kind} {rest}, {b}')}, zeroinitializer")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.codegen.memory import lane_of
 from tensorkiln.codegen.text import Module, Writer, element_type, memory_type
@@ -22,6 +22,7 @@ from tensorkiln.ir.loops import (
     For,
     Function,
     If,
+    Isolate,
     Prefetch,
     Statement,
     Store,
@@ -54,7 +55,7 @@ class _Body:
     ) -> None:
         self.out, self.name, self.divisions = Writer(module), name, divisions
         self.values = Values(self.out)
-        self.buffers, self.scalars, self.tasks = list(buffers), list(scalars), 0
+        self.buffers, self.scalars, self.outlined = list(buffers), list(scalars), 0
         self.values.pointers.update((buffer, f"%b{n}") for n, buffer in enumerate(buffers))
         self.values.known.update((value, f"%s{n}") for n, value in enumerate(scalars))
         self.values.known[THREADS] = self.out.context_field("threads", "i64")
@@ -92,6 +93,9 @@ class _Body:
                 self.out.call("llvm.prefetch.p0", "void", pointer, *hints)
             case Allocate():
                 self._allocate(statement)
+            case Isolate(body):
+                name, arguments = self._outline(lambda inner: inner.statement(body))
+                self.out.do(f"call void @{name}({', '.join(map(' '.join, arguments))})")
 
     def _read_ahead(self, statements: Sequence[Statement]) -> None:
         """Let the strided reads of a run of vector stores be done together."""
@@ -168,19 +172,29 @@ class _Body:
         self.statement(statement.body)
         self.buffers.pop()
 
-    def _launch(self, loop: For) -> None:
-        out, module = self.out, self.out.module
-        self.tasks += 1
-        name = f"{self.name}.{self.tasks}"
-        body = _Body(module, name, self.buffers, self.scalars, self.divisions)
-        body.values.known[THREAD] = "%thread"
-        body.loop(loop, "%start", "%stop")
-        share = ["i64 %start", "i64 %stop", "i64 %thread"]
-        body.out.finish(f"internal void @{name}({', '.join([*body.parameters, *share])}) {_TRAITS}")
-
+    def _outline(
+        self, fill: Callable[[_Body], None], extra: Sequence[str] = ()
+    ) -> tuple[str, list[tuple[str, str]]]:
+        """A function that is given all that is in scope, and the (type, value) pairs for it."""
+        self.outlined += 1
+        name = f"{self.name}.{self.outlined}"
+        body = _Body(self.out.module, name, self.buffers, self.scalars, self.divisions)
+        fill(body)
+        body.out.finish(f"internal void @{name}({', '.join([*body.parameters, *extra])}) {_TRAITS}")
         captured = [("ptr", "%context"), ("ptr", "%scratch")]
         captured += [("ptr", self.values.pointers[buffer]) for buffer in self.buffers]
         captured += [(element_type(value.dtype), self.values(value)) for value in self.scalars]
+        return name, captured
+
+    def _launch(self, loop: For) -> None:
+        def run_share(body: _Body) -> None:
+            body.values.known[THREAD] = "%thread"
+            body.scalars.append(THREAD)
+            body.loop(loop, "%start", "%stop")
+
+        out, module = self.out, self.out.module
+        share = ["i64 %start", "i64 %stop", "i64 %thread"]
+        name, captured = self._outline(run_share, share)
         closure, task = out.stack(f"[{len(captured)} x i64]"), Writer(module)
         arguments = []
         for slot, (kind, value) in enumerate(captured):

@@ -72,6 +72,12 @@ class Allocate(Statement):
     offset: Expr | None = None
 
 
+class Isolate(Statement):
+    """The body has all the registers to itself: nothing from around it may be kept in one."""
+
+    body: Statement
+
+
 class Function(Node):
     """A kernel. It needs `scratch` bytes to work in."""
 
@@ -111,7 +117,7 @@ def inner_statements(statement: Statement) -> tuple[Statement, ...]:
     match statement:
         case Block(statements):
             return statements
-        case For(body=body) | Allocate(body=body):
+        case For(body=body) | Allocate(body=body) | Isolate(body):
             return (body,)
         case If(_, then, otherwise):
             return (then, otherwise)
@@ -144,7 +150,7 @@ def map_inner(statement: Statement, change: Callable[[Statement], Statement]) ->
     match statement:
         case Block(statements):
             return block(map(change, statements))
-        case For(body=body) | Allocate(body=body):
+        case For(body=body) | Allocate(body=body) | Isolate(body):
             return dataclasses.replace(statement, body=change(body))
         case If(condition, then, otherwise):
             return If(condition, change(then), change(otherwise))

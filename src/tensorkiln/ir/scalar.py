@@ -67,6 +67,8 @@ def op(name: str, *args: Expr, dtype: str | None = None) -> Expr:
         return result
     if name in ("mul", "div") and isinstance(args[1], Const) and args[1].value == 1:
         return args[0]
+    if name == "mul" and isinstance(args[0], Const) and args[0].value == 1:
+        return args[1]
     return _fold(name, args, dtype)
 
 

@@ -19,6 +19,7 @@ from tensorkiln.ir.loops import (
     Allocate,
     Buffer,
     For,
+    Isolate,
     Prefetch,
     Statement,
     Store,
@@ -142,12 +143,13 @@ class Nest:
         save = self._loops(tile_loops, (), Store(resting.elements(), tile.elements()))
         plain = [_rolled(loop) for loop in wide]
         if not rolled:
-            work = tile.around(block([start, update, save]))
-            return resting.around(block([work, self._finish(reduction, resting, plain)]))
+            whole = Isolate(tile.around(block([start, update, save])))
+            return resting.around(block([whole, self._finish(reduction, resting, plain)]))
         clear = self._loops(plain, (), Store(resting.elements(), identities))
         resume = self._loops(tile_loops, (), Store(tile.elements(), resting.elements()))
         outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
         visit = tile.around(block([resume, update, save]))
+        visit = visit if is_light else Isolate(visit)
         work = self._loops(loops[:cut], outer_limits, visit, hosts=True)
         return resting.around(block([clear, work, self._finish(reduction, resting, plain)]))
 

@@ -31,7 +31,7 @@ from tensorkiln.target import Target
 from tensorkiln.te import Tensor
 
 _STREAMED_ROWS = 256
-_CACHED_ROWS = 64
+_FEWEST_ROWS = 64
 _FEWEST_TASKS = 8
 _SHORT_LOOP = 3
 
@@ -49,15 +49,16 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
     columns, lane = stage.split(shaping.fuse_all(stage, tile.columns), tile.lanes)
     panel, vector = stage.split(columns, tile.vectors)
     panel_bytes = points(depth) * tile.width * dtypes.itemsize(wide.load.dtype)
-    is_streamed = panel_bytes * points([panel]) > target.l2_bytes // 2
+    is_streamed = _is_streamed(tile, panel_bytes * points([panel]), target)
     outer, tiles, rows = [*batch, panel], [], []
     row_loops: list[Axis] = []
     if broadcast.axes:
         row_tile, row = stage.split(shaping.fuse_all(stage, broadcast.axes), tile.height)
-        size = _tiles_per_block(tile, points([row_tile]), points(outer), is_streamed)
-        row_block, row_tile = stage.split(row_tile, size)
-        outer, tiles, rows = [*batch, row_block, panel], [row_tile], [row]
-        row_loops = [row_block, row_tile]
+        outer, rows, row_loops = [*batch, row_tile, panel], [row], [row_tile]
+        if is_streamed:
+            size = _tiles_per_block(tile, points([row_tile]), points([*batch, panel]))
+            row_loops = [*stage.split(row_tile, size)]
+            outer, tiles = [*batch, row_loops[0], panel], row_loops[1:]
     slabs: list[Axis] = []
     if points(tiles) > 1 and panel_bytes > target.l2_bytes // 3:
         step_bytes = panel_bytes // points(depth)
@@ -69,17 +70,13 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
     packed = None
     if wide.is_known or is_reused:
         packed = _pack(stage, wide, [*batch, panel, *slabs, *depth, vector, lane])
-    if (
-        packed
-        and wide.is_known
-        and points(tiles) > 1
-        and (is_streamed or points(row_loops[:1]) == 1)
-    ):
+    if packed and wide.is_known and points(tiles) > 1:
         stage.prefetch(packed, (slabs or [panel])[-1])
     if broadcast.is_known and broadcast.axes:
         _pack(stage, broadcast, [*batch, *row_loops, *slabs, *depth, *rows])
 
-    task = shaping.fuse_all(stage, outer)
+    has_tasks_enough = not is_streamed and points(outer[:-1]) >= shaping.ENOUGH_TASKS
+    task = shaping.fuse_all(stage, outer[:-1] if has_tasks_enough else outer)
     if packed and not wide.is_known:
         stage.schedule[packed].compute_at(stage, (slabs or [task])[-1])
         _schedule_packing(stage.schedule[packed], step_size(wide.offset, tile.columns[-1]) == 1)
@@ -92,9 +89,15 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
         index.of(tile.width), index.mul(*(a.extent for a in tile.columns))
     )
     if is_ragged and (packed is None or not target.cheap_masks):
-        stage.partition(task)
-    if axes_used_as_values(*stage.reduction.values) and tiles:
-        stage.partition(tiles[0])
+        stage.partition(panel if has_tasks_enough else task)
+    if axes_used_as_values(*stage.reduction.values) and rows:
+        stage.partition((tiles or [task])[0])
+
+
+def _is_streamed(tile: Tile, wide_bytes: int, target: Target) -> bool:
+    """Whether each panel goes through many rows, not each tile of rows through all panels."""
+    rows = points(tile.broadcast.axes)
+    return not tile.wide.is_known or wide_bytes > target.l2_bytes // 2 or rows <= _FEWEST_ROWS
 
 
 def _reduced_loops(stage: Stage, tile: Tile) -> list[Axis]:
@@ -110,16 +113,10 @@ def _reduced_loops(stage: Stage, tile: Tile) -> list[Axis]:
     ]
 
 
-def _tiles_per_block(tile: Tile, tiles: int, other_tasks: int, is_streamed: bool) -> int:
-    """How many tiles of rows one task takes.
-
-    A panel that must be packed, or fetched from memory, is worth many rows. If all the panels stay
-    in the cache, short blocks keep the rows there too.
-    """
-    rows = _STREAMED_ROWS if is_streamed else _CACHED_ROWS
-    if not tile.wide.is_known:
-        rows = PACKED_ROWS
-    while rows > _CACHED_ROWS and other_tasks * -(-tiles * tile.height // rows) < _FEWEST_TASKS:
+def _tiles_per_block(tile: Tile, tiles: int, other_tasks: int) -> int:
+    """How many tiles of rows a panel serves once it is packed, or fetched from memory."""
+    rows = _STREAMED_ROWS if tile.wide.is_known else PACKED_ROWS
+    while rows > _FEWEST_ROWS and other_tasks * -(-tiles * tile.height // rows) < _FEWEST_TASKS:
         rows //= 2
     most = max(rows // tile.height, 1)
     is_static = all(isinstance(axis.extent, Const) for axis in tile.broadcast.axes)

@@ -17,7 +17,6 @@ from tensorkiln.schedule.schedule import unguarded_loads
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
 
-_ENOUGH_TASKS = 64
 # The cycles of work below which a step of a parallel loop is not worth its index arithmetic.
 _TASK_CYCLES = 1000
 # Sums in flight at once, to hide the latency of an addition.
@@ -218,7 +217,7 @@ def schedule_general(stage: Stage, target: Target) -> None:
     if cycles < shaping.PARALLEL_CYCLES or not outer:
         return
     chosen = [outer.pop(0)]
-    while outer and points(chosen) < _ENOUGH_TASKS and outer[0] not in stage.partitioned:
+    while outer and points(chosen) < shaping.ENOUGH_TASKS and outer[0] not in stage.partitioned:
         if cycles / points([*chosen, outer[0]]) < _TASK_CYCLES and points(chosen) > 1:
             break
         chosen.append(outer.pop(0))

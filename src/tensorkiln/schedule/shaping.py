@@ -12,6 +12,7 @@ from tensorkiln.te import expr as wrapped
 
 # Work of fewer cycles than this is done before a second thread could have joined in.
 PARALLEL_CYCLES = 4000
+ENOUGH_TASKS = 64
 # Neighbouring strided reads in groups of this many are loaded as rows and transposed.
 TRANSPOSED_READS = 4
 

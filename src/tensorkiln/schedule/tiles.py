@@ -13,9 +13,9 @@ from tensorkiln.target import Target
 
 # Two multiply-adds and two loads start in a cycle, and a multiply-add takes four.
 _PORTS, _LATENCY = 2, 4
-# Rows that do not lie at constant distances each hold a pointer in a general register.
-_MOST_POINTERS = 8
-_MOST_ROWS, _MOST_VECTORS = 14, 8
+# Each row of an unpacked operand is a stream, with a pointer and a way of the first-level cache.
+_MOST_ROWS, _MOST_PACKED_ROWS = 8, 14
+_MOST_VECTORS = 8
 _NARROWEST_BYTES = 16
 # A packed panel serves about this many rows before it is packed again.
 PACKED_ROWS = 512
@@ -51,18 +51,9 @@ def _extent(axes: list[Axis]) -> Expr:
     return index.mul(*(axis.extent for axis in axes))
 
 
-def _heights(broadcast: Operand) -> list[int]:
-    if not broadcast.axes:
-        return [1]
-    last = runs(broadcast.axes, [broadcast.offset])[-1]
-    stride, length = index.stride(broadcast.offset, last[-1]), index.constant(_extent(last))
-
-    def is_regular(height: int) -> bool:
-        return isinstance(stride, Const) and length is not None and length % height == 0
-
-    tallest = max(min(_MOST_ROWS, _extent(broadcast.axes).high), 1)
-    heights = range(1, tallest + 1)
-    return [h for h in heights if h <= _MOST_POINTERS or broadcast.is_known or is_regular(h)]
+def _heights(broadcast: Operand) -> range:
+    most = _MOST_PACKED_ROWS if broadcast.is_known else _MOST_ROWS
+    return range(1, max(min(most, _extent(broadcast.axes).high), 1) + 1)
 
 
 def choose_tile(contraction: Contraction, dtype: str, target: Target) -> Tile:
