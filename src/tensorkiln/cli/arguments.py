@@ -1,0 +1,73 @@
+"""What `--input` and `--shape` say. An input's name may hold any character, `=` and `:` too."""
+
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from tensorkiln.cli.array_files import read_arrays
+from tensorkiln.errors import InputError, quoted
+from tensorkiln.runtime.artifact import Array
+
+_T = TypeVar("_T")
+_SHAPE = re.compile(r"(?:(.*)[=:])? *([0-9]{1,18}(?: *[,x] *[0-9]{1,18})*)? *", re.DOTALL)
+
+
+def given_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
+    arrays: dict[str, Array] = {}
+    for argument in arguments:
+        name, path = _split_input(argument, names)
+        content = read_arrays(path)
+        if not isinstance(content, dict):
+            content = {name or _only_input(names, argument, "NAME=FILE.npy"): content}
+        elif name is not None:
+            raise InputError(f"{quoted(path)} is a .npz file with its own names; give it alone")
+        elif not content:
+            raise InputError(f"{quoted(path)} holds no arrays")
+        for key, array in content.items():
+            _add(arrays, key, array, names, argument)
+    return arrays
+
+
+def given_shapes(arguments: Iterable[str], names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+    shapes: dict[str, tuple[int, ...]] = {}
+    for argument in arguments:
+        match = _SHAPE.fullmatch(argument)
+        if not match or not argument.strip():
+            raise InputError(f"--shape takes NAME=1,128 or NAME=1x128, not {quoted(argument)}")
+        name = match[1] or _only_input(names, argument, "--shape NAME=1,128")
+        sizes = tuple(map(int, re.findall("[0-9]+", match[2] or "")))
+        _add(shapes, name, sizes, names, f"--shape {argument}")
+    return shapes
+
+
+def _split_input(argument: str, names: Sequence[str]) -> tuple[str | None, str]:
+    """The name, if there is one, and the path. A reading whose file exists comes first."""
+    readings: list[tuple[str | None, str]] = [
+        (name, argument[len(name) + 1 :])
+        for name in sorted(names, key=len, reverse=True)
+        if argument.startswith(f"{name}=")
+    ]
+    readings.append((None, argument))
+    if "=" in argument:
+        unknown, _, path = argument.rpartition("=")
+        readings.append((unknown, path))
+    return next((reading for reading in readings if os.path.exists(reading[1])), readings[0])
+
+
+def _listed(names: Sequence[str]) -> str:
+    return f"the inputs are {', '.join(map(quoted, names))}" if names else "there are no inputs"
+
+
+def _only_input(names: Sequence[str], argument: str, form: str) -> str:
+    if len(names) != 1:
+        raise InputError(f"say which input {quoted(argument)} is for, as {form}; {_listed(names)}")
+    return names[0]
+
+
+def _add(found: dict[str, _T], name: str, value: _T, names: Sequence[str], argument: str) -> None:
+    if name not in names:
+        raise InputError(f"{quoted(argument)}: there is no input {quoted(name)}; {_listed(names)}")
+    if name in found:
+        raise InputError(f"{quoted(argument)}: input {quoted(name)} is given twice")
+    found[name] = value

@@ -1,0 +1,89 @@
+"""Reads and writes .npy and .npz files. Nothing is ever unpickled."""
+
+import os
+import uuid
+import zipfile
+from collections.abc import Collection, Mapping
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from tensorkiln.errors import InputError, quoted
+from tensorkiln.runtime.artifact import Array
+
+_NPY, _ZIP = b"\x93NUMPY", b"PK"
+
+
+def read_arrays(path: str) -> Array | dict[str, Array]:
+    """The array of a .npy file, or those of a .npz file by name."""
+    try:
+        with open(path, "rb") as file:
+            if not file.peek().startswith(_ZIP):
+                return _read_array(file)
+            with zipfile.ZipFile(file) as archive:
+                arrays = {}
+                for member in archive.namelist():
+                    with archive.open(member) as stream:
+                        arrays[member.removesuffix(".npy")] = _read_array(stream)
+                return arrays
+    except Exception as error:
+        # Damage comes out of numpy, zipfile and the decompressors as a dozen unrelated types.
+        reason = getattr(error, "strerror", None) or str(error) or "it is truncated"
+        if "allow_pickle" in reason:
+            reason = "it holds pickled Python objects; save arrays of numbers instead"
+        raise InputError(f"cannot read {quoted(path)}: {reason}") from None
+
+
+def _read_array(file: IO[bytes]) -> Array:
+    if file.read(len(_NPY)) != _NPY:
+        raise ValueError("it is no .npy or .npz file; write one with numpy.save or numpy.savez")
+    file.seek(0)
+    array: Array = np.lib.format.read_array(file, allow_pickle=False)
+    return array
+
+
+def check_destination(path: str, names: Collection[str]) -> None:
+    """Raise now what `write_arrays` would raise after the work is done."""
+    real = Path(os.path.realpath(path))
+    if not path.endswith((".npy", ".npz")):
+        problem = "its name must end in .npy or .npz"
+    elif path.endswith(".npy") and len(names) != 1:
+        problem = f"a .npy file holds one array, but the model has {len(names)} outputs; use .npz"
+    elif path.endswith(".npz") and any("\0" in name for name in names):
+        problem = "a name in a .npz file cannot hold a null character; rename the output"
+    elif real.exists() and not real.is_file():
+        problem = "it is a directory" if real.is_dir() else "it is not a regular file"
+    elif not real.parent.is_dir():
+        problem = "its folder does not exist"
+    elif not os.access(real.parent, os.W_OK | os.X_OK):
+        problem = "its folder is not writable"
+    else:
+        return
+    raise InputError(f"cannot write {quoted(path)}: {problem}")
+
+
+def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:
+    """The file appears whole or not at all."""
+    real = Path(os.path.realpath(path))
+    temporary = real.with_name(f".tensorkiln-{uuid.uuid4().hex}.tmp")
+    try:
+        with temporary.open("xb") as file:
+            if path.endswith(".npy"):
+                [array] = arrays.values()
+                np.save(file, array, allow_pickle=False)
+            else:
+                _write_archive(file, arrays)
+        temporary.replace(real)
+    except OSError as error:
+        raise InputError(f"cannot write {quoted(path)}: {error.strerror or error}") from None
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def _write_archive(file: IO[bytes], arrays: Mapping[str, Array]) -> None:
+    # numpy.savez takes names as keywords, so it cannot store an array that is called "file".
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array, allow_pickle=False)
