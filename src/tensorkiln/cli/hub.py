@@ -58,7 +58,7 @@ def _download(repository: str, file: str) -> str:
     except errors.LocalEntryNotFoundError as error:
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
         problem = (
-            f"the Hub answered with status {status}; check the name {name} and your access to it"
+            f"the Hub answered with status {status}; check the address and your access to it"
             if status
             else "the Hub cannot be reached and the file is not in the cache;"
             " check the network and HF_HUB_OFFLINE"
