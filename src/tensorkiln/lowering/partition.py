@@ -25,7 +25,7 @@ def partition(body: Statement) -> Statement:
         else:
             continue
         test = index.nonnegative(bounds.lower_bound(slack, inner))
-        if not isinstance(test, Const) and not test.reads:
+        if not isinstance(test, Const) and not test.reads and test.lanes == 1:
             settled[node], tests[test] = outcome, None
     if not settled:
         return body

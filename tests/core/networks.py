@@ -1,0 +1,108 @@
+"""Small networks with the structure of real ones."""
+
+import numpy as np
+import onnx
+
+
+def parse(text, **constants):
+    """A model from ONNX's text form. Each node is named after its first output."""
+    model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["" : 20]> main {text}')
+    for node in model.graph.node:
+        node.name = node.output[0]
+    for name, value in constants.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    return model
+
+
+def weights(**shapes):
+    numbers = np.random.default_rng(0)
+    return {name: numbers.standard_normal(shape, "f") / 4 for name, shape in shapes.items()}
+
+
+def convolutional():
+    text = """(float[batch,3,height,width] image) => (float[batch,10] logits) {
+        stem = Conv<pads=[1,1,1,1], strides=[2,2]>(image, w_stem)
+        normal = BatchNormalization(stem, gain, shift, shift, variance)
+        lit = Relu(normal)
+        pooled = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(lit)
+        wide = Conv(pooled, w_wide, b_wide)
+        clipped = Clip(wide, zero, six)
+        spread = Conv<group=40, pads=[2,2,2,2], dilations=[2,2]>(clipped, w_spread, b_wide)
+        swish = HardSwish(spread)
+        narrow = Conv(swish, w_narrow, shift)
+        summed = Add(narrow, pooled)
+        grouped = Conv<group=2, pads=[1,1,1,1]>(summed, w_grouped)
+        mean = GlobalAveragePool(grouped)
+        flat = Flatten(mean)
+        logits = Gemm<transB=1>(flat, w_out, b_out)
+    }"""
+    learned = weights(
+        w_stem=(20, 3, 3, 3),
+        gain=20,
+        shift=20,
+        w_wide=(40, 20, 1, 1),
+        b_wide=40,
+        w_spread=(40, 1, 3, 3),
+        w_narrow=(20, 40, 1, 1),
+        w_grouped=(32, 10, 3, 3),
+        w_out=(10, 32),
+        b_out=10,
+    )
+    fixed = {
+        "variance": np.linspace(0.5, 2, 20, dtype="f"),
+        "zero": np.float32(0),
+        "six": np.float32(6),
+    }
+    return parse(text, **learned, **fixed)
+
+
+def transformer():
+    heads = "\n".join(
+        f"""{x}_all = MatMul(x, w_{x})
+        {x}_split = Reshape({x}_all, by_head)
+        {x} = Transpose<perm=[0,2,{order}]>({x}_split)"""
+        for x, order in (("q", "1,3"), ("k", "3,1"), ("v", "1,3"))
+    )
+    text = f"""(int64[batch,length] ids, int64[batch,length] mask)
+        => (float[batch,length,48] hidden) {{
+        words = Gather(vocabulary, ids)
+        length = Shape<start=1>(ids)
+        places = Slice(positions, start, length)
+        embedded = Add(words, places)
+        x = LayerNormalization(embedded, gain, shift)
+        {heads}
+        scores = MatMul(q, k)
+        kept = Cast<to=9>(mask)
+        stretched = Unsqueeze(kept, middle)
+        masked = Where(stretched, scores, lowest)
+        attention = Softmax(masked)
+        mixed = MatMul(attention, v)
+        by_token = Transpose<perm=[0,2,1,3]>(mixed)
+        joined = Reshape(by_token, whole)
+        projected = MatMul(joined, w_out)
+        residual = Add(projected, x)
+        up = MatMul(residual, w_up)
+        activation = Gelu(up)
+        down = MatMul(activation, w_down)
+        summed = Add(down, residual)
+        hidden = LayerNormalization(summed, gain, shift)
+    }}"""
+    square = dict.fromkeys(["w_q", "w_k", "w_v", "w_out"], (48, 48))
+    learned = weights(
+        vocabulary=(100, 48),
+        positions=(64, 48),
+        gain=48,
+        shift=48,
+        w_up=(48, 100),
+        w_down=(100, 48),
+        **square,
+    )
+    fixed = {"start": [0], "by_head": [0, 0, 3, 16], "whole": [0, 0, 48], "middle": [1, 2]}
+    return parse(text, **learned, **fixed, lowest=np.float32(-1e9))
+
+
+def tokens(batch, length):
+    """Random tokens. Each row after the first is padded."""
+    ids = np.random.default_rng(length).integers(0, 100, (batch, length))
+    used = np.maximum(length - 2 * np.arange(batch), 1)
+    return {"ids": ids, "mask": (np.arange(length) < used[:, None]).astype(np.int64)}
