@@ -122,7 +122,7 @@ def two_stages():
         (lambda s, d, t: s[t].unroll(s[t].axes[0]), "cannot unroll"),
         (lambda s, d, t: s[d].compute_at(t, k), '"other" reads it outside'),
         (lambda s, d, t: s[A], "not computed"),
-        (lambda s, d, t: s.cache_read(d, t, axes=s[t].axes[:1]), "must hold every loop"),
+        (lambda s, d, t: s.cache_read(d, t, axes=s[t].axes[:1]), "lacks loop k"),
     ],
 )
 def test_schedules_that_cannot_be_applied(spoil, message):

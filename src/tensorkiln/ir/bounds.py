@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+import math
+import operator
+from collections.abc import Callable, Collection
 
 from tensorkiln.ir import index
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Axis, Const, Expr, Op, is_op
+from tensorkiln.ir.expr import Axis, Const, Expr, Op, Poly, Var, is_op
 from tensorkiln.ir.poly import accumulate, from_terms, multiply, terms_of, without
 
 _PROOF_DEPTH = 4
+_SAMPLED: dict[str, Callable[[int, int], int]] = {
+    "min": min,
+    "max": max,
+    "floordiv": operator.floordiv,
+    "mod": operator.mod,
+}
 
 # What a size is taken to be where a cost must be put on it.
 TYPICAL_SIZE = 128
@@ -66,9 +74,44 @@ def is_nonnegative(expr: Expr) -> bool:
         return expr.low >= 0
     known: bool | None = expr.__dict__.get("nonnegative")
     if known is None:
+        # Most claims are false, and a counterexample is far cheaper than a failed proof.
+        if min(_samples(expr), default=0) < 0:
+            return False
         expr.__dict__["nonnegative"] = False  # a proof may not lean on itself
         known = expr.__dict__["nonnegative"] = _prove(expr, _PROOF_DEPTH)
     return known
+
+
+def _samples(expr: Expr) -> tuple[int, ...]:
+    """The values with arbitrary sizes and every axis at its start, then at its end.
+
+    There are none if that is no valid point, or the expression is not one of plain indices.
+    """
+    found: tuple[int, ...] | None = expr.__dict__.get("samples")
+    if found is None:
+        found = expr.__dict__["samples"] = _sample(expr)
+    return found
+
+
+def _sample(expr: Expr) -> tuple[int, ...]:
+    if isinstance(expr, Const | Var):
+        return (min(max(300 + expr.digest % 199, expr.low), expr.high),) * 2
+    if isinstance(expr, Axis):
+        extent = _samples(expr.extent)
+        return (0, extent[1] - 1) if extent and min(extent) > 0 else ()
+    is_plain = isinstance(expr, Poly) or (isinstance(expr, Op) and expr.name in _SAMPLED)
+    if not is_plain or not all(map(_samples, expr.children)):
+        return ()
+    if isinstance(expr, Poly):
+        return tuple(
+            expr.offset + sum(c * math.prod(_samples(f)[n] for f in m) for m, c in expr.terms)
+            for n in range(2)
+        )
+    assert isinstance(expr, Op)
+    a, b = map(_samples, expr.args)
+    return (
+        () if 0 in b and expr.name in ("floordiv", "mod") else tuple(map(_SAMPLED[expr.name], a, b))
+    )
 
 
 def _prove(expr: Expr, depth: int) -> bool:

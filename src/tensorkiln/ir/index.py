@@ -5,7 +5,7 @@ in a loop that does not run.
 """
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from tensorkiln.ir import bounds
 from tensorkiln.ir.dtypes import BOOL, INDEX
@@ -60,6 +60,14 @@ def polynomial(terms: Terms) -> Expr:
     return from_terms(terms)
 
 
+def _recalled(divide: Callable[[Expr, Expr], Expr], a: Expr, b: Expr, holder: Expr) -> Expr:
+    """A division that is asked for again and again, remembered as long as `holder` lives."""
+    known: dict[tuple[object, ...], Expr] = holder.__dict__.setdefault("divisions", {})
+    if (divide, a, b) not in known:
+        known[divide, a, b] = divide(a, b)
+    return known[divide, a, b]
+
+
 def _join_digits(terms: Terms) -> Terms | None:
     """Apply `a % b + b * (a // b) = a` or `a % b + b * (a // b % c) = a % (b * c)` once."""
     digits = [f for monomial in terms for f in monomial if is_op(f, "mod", "floordiv")]
@@ -71,12 +79,16 @@ def _join_digits(terms: Terms) -> Terms | None:
                 continue
             a, b = low.children
             weight = {without(monomial, [low]) or (): coefficient}
-            rest = floordiv(a, b)
+            rest = _recalled(floordiv, a, b, low)
             choices = [(rest, a)]
             for other in digits:
                 if other is not low and is_op(other, "mod") and min(b.low, other.low) >= 0:
                     c = other.children[1]
-                    if c.low >= 0 and mod(rest, c) is other:
+                    if (
+                        c.low >= 0
+                        and other.axes <= low.axes
+                        and _recalled(mod, rest, c, low) is other
+                    ):
                         choices.append((other, mod(a, mul(b, c))))
             for high, whole in choices:
                 upper = multiply(multiply(weight, terms_of(b)), terms_of(high))

@@ -35,6 +35,10 @@ def _schedule_rows(schedule: Schedule, group: Group, target: Target) -> None:
     """All the stages finish one row, or one vector of rows, while it is in the cache."""
     rows = {schedule[t]: [t.axes[dimension] for dimension in dims] for t, dims in group.items()}
     *members, root = rows
+    if not rows[root]:
+        for stage in rows:
+            schedule_general(stage, target)
+        return
     analyses = [Analysis(stage, target) for stage in rows]
     cycles = sum(analysis.total_cycles() for analysis in analyses)
     leader = next((analysis for analysis in analyses if analysis.reduced), analyses[-1])

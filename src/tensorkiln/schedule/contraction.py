@@ -9,26 +9,19 @@ for batch, row block, panel of columns:     one parallel loop
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr
-from tensorkiln.ir.tensor import loads
+from tensorkiln.ir.expr import REDUCED, Axis, Const
 from tensorkiln.schedule import shaping
-from tensorkiln.schedule.axes import ancestors
 from tensorkiln.schedule.patterns import (
-    Operand,
     axes_used_as_values,
     match_contraction,
     points,
     runs,
     step_size,
 )
-from tensorkiln.schedule.schedule import unguarded_loads
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.tiles import PACKED_ROWS, Tile, choose_tile
 from tensorkiln.target import Target
-from tensorkiln.te import Tensor
 
 _STREAMED_ROWS = 256
 _FEWEST_ROWS = 64
@@ -69,11 +62,11 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
     is_reused = points(tiles) > 2 or step_size(wide.offset, tile.columns[-1]) != 1
     packed = None
     if wide.is_known or is_reused:
-        packed = _pack(stage, wide, [*batch, panel, *slabs, *depth, vector, lane])
+        packed = shaping.pack(stage, wide.load, [*batch, panel, *slabs, *depth, vector, lane])
     if packed and wide.is_known and points(tiles) > 1:
         stage.prefetch(packed, (slabs or [panel])[-1])
     if broadcast.is_known and broadcast.axes:
-        _pack(stage, broadcast, [*batch, *row_loops, *slabs, *depth, *rows])
+        shaping.pack(stage, broadcast.load, [*batch, *row_loops, *slabs, *depth, *rows])
 
     has_tasks_enough = not is_streamed and points(outer[:-1]) >= shaping.ENOUGH_TASKS
     task = shaping.fuse_all(stage, outer[:-1] if has_tasks_enough else outer)
@@ -149,19 +142,6 @@ def _unrolled_depth(
         outer, inner = stage.split(last, 2)
         return [*depth[:-1], outer, inner], [inner]
     return depth, []
-
-
-def _pack(stage: Stage, operand: Operand, order: Sequence[Axis]) -> Tensor | None:
-    """A copy of an operand that the loops read from front to back."""
-    load = operand.load
-    if load not in unguarded_loads(stage):
-        return None
-    used = [axis for axis in order if not load.axes.isdisjoint(ancestors(stage.relations, [axis]))]
-    extents: list[Expr] = [axis.extent for axis in used]
-    if operand.is_known and not all(isinstance(extent, Const) for extent in extents):
-        return None
-    reads = [other for other in loads(stage.definition) if other.source is load.source]
-    return stage.schedule.cache_read(load.source, stage, axes=used, read=reads.index(load))
 
 
 def _schedule_packing(copy: Stage, is_contiguous: bool) -> None:

@@ -6,14 +6,12 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from tensorkiln.ir import bounds, index
+from tensorkiln.ir import index
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Op
 from tensorkiln.ir.rewrite import nodes, reductions
 from tensorkiln.ir.tensor import is_known, loads
 from tensorkiln.schedule import patterns, shaping
-from tensorkiln.schedule.axes import ancestors
 from tensorkiln.schedule.patterns import points, step_size
-from tensorkiln.schedule.schedule import unguarded_loads
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
 
@@ -191,24 +189,16 @@ def _finish_vectors(
     is_strided = False
     for access in analysis.accesses:
         if step_size(access.offset, axis) > 1:
-            is_strided = not _pack_constant(stage, access) or is_strided
+            packed = (
+                access.load
+                and access.can_be_packed
+                and shaping.pack(stage, access.load, stage.axes)
+            )
+            is_strided = is_strided or not packed
     stage.vectorize(lane)
     has_border = bool(patterns.axes_used_as_values(stage.definition))
     if has_border or (not is_exact and (is_strided or not analysis.target.cheap_masks)):
         stage.partition(steps)
-
-
-def _pack_constant(stage: Stage, access: _Access) -> bool:
-    load = access.load
-    if load is None or not access.can_be_packed or load not in unguarded_loads(stage):
-        return False
-    used = [a for a in stage.loops if not load.axes.isdisjoint(ancestors(stage.relations, [a]))]
-    size = bounds.estimate(index.mul(*getattr(load.source, "shape", ())))
-    if not all(isinstance(axis.extent, Const) for axis in used) or points(used) > 2 * size + 1024:
-        return False
-    reads = [other for other in loads(stage.definition) if other.source is load.source]
-    stage.schedule.cache_read(load.source, stage, axes=used, read=reads.index(load))
-    return True
 
 
 def schedule_general(stage: Stage, target: Target) -> None:

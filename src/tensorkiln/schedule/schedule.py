@@ -8,10 +8,10 @@ from typing import Any
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir import tensor as nodes
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load
+from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, by_age
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import certain_children, positions, redirect, substitute
-from tensorkiln.schedule.axes import derive_extents, derive_values
+from tensorkiln.schedule.axes import Split, derive_extents, derive_values
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.trace import Trace, primitive
 from tensorkiln.te import expr as wrapped
@@ -164,6 +164,17 @@ def unguarded_loads(stage: Stage) -> list[Load]:
     return [node for node in post_order(exprs, certain_children) if isinstance(node, Load)]
 
 
+def _unused_parts(stage: Stage, read: Expr, extents: Mapping[Axis, Expr]) -> dict[Axis, Expr]:
+    """Zero for each part of a split axis that a read ignores, as `h // 4` ignores `h % 4`."""
+    unused: dict[Axis, Expr] = {}
+    for split in stage.relations:
+        if isinstance(split, Split) and split.whole in read.axes:
+            whole = index.add(index.mul(split.outer, extents[split.inner]), split.inner)
+            read = substitute(read, {split.whole: whole})
+            unused |= {a: index.ZERO for a in (split.outer, split.inner) if a not in read.axes}
+    return unused
+
+
 def _packed(stage: Stage, load: Load, loops: list[Axis]) -> nodes.Compute:
     subject = f"cannot pack {quoted(load.source.name)} for {stage.name}"
     if load not in unguarded_loads(stage):
@@ -176,13 +187,17 @@ def _packed(stage: Stage, load: Load, loops: list[Axis]) -> nodes.Compute:
     inside: list[Expr] = []
 
     def test(axis: Axis, value: Expr, extent: Expr) -> Expr:
-        inside.append(index.less(value, extent))
+        if not value.axes.isdisjoint(own):
+            inside.append(index.less(value, extent))
         return value
 
     extents = derive_extents(stage.relations, {axis: axis.extent for axis in stage.roots})
-    values = derive_values(stage.relations, extents, dict(zip(loops, positions(own))), test)
-    if missing := sorted(axis.name for axis in load.axes if axis not in values):
-        raise ScheduleError(f"{subject}: `axes` must hold every loop made from {missing[0]}")
-    zero = scalar.const(0, load.dtype)
-    body = scalar.where(scalar.all_of(inside), substitute(load, values), zero)
-    return _copy_of(load.source, own, body)
+    others = [loop for loop in stage.loops if loop not in loops]
+    given = dict(zip((*loops, *others), positions((*own, *others))))
+    element = substitute(load, derive_values(stage.relations, extents, given, test))
+    if missing := by_age(element.axes.difference(own)):
+        raise ScheduleError(
+            f"{subject}: `axes` lacks loop {missing[0].name}, on which the read depends"
+        )
+    is_inside = substitute(scalar.all_of(inside), dict.fromkeys(others, index.ZERO))
+    return _copy_of(load.source, own, scalar.where(is_inside, element, scalar.const(0, load.dtype)))

@@ -4,10 +4,14 @@ import functools
 from collections.abc import Sequence
 
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.expr import Axis, Expr, Var
+from tensorkiln.ir import tensor as tensors
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, Var
 from tensorkiln.ir.rewrite import nodes
-from tensorkiln.schedule.patterns import Splitter
+from tensorkiln.schedule.axes import ancestors
+from tensorkiln.schedule.patterns import Splitter, points
+from tensorkiln.schedule.schedule import unguarded_loads
 from tensorkiln.schedule.stage import Stage
+from tensorkiln.te import Tensor
 from tensorkiln.te import expr as wrapped
 
 # Work of fewer cycles than this is done before a second thread could have joined in.
@@ -15,6 +19,8 @@ PARALLEL_CYCLES = 4000
 ENOUGH_TASKS = 64
 # Neighbouring strided reads in groups of this many are loaded as rows and transposed.
 TRANSPOSED_READS = 4
+# Padding and repeats may make a packed constant this many times larger.
+_MOST_GROWTH = 4
 
 
 def splitter(stage: Stage) -> Splitter:
@@ -34,6 +40,20 @@ def fuse_all(stage: Stage, axes: Sequence[Axis]) -> Axis:
     place = others.index(axes[0]) + 1
     arrange(stage, *others[:place], *axes[1:], *others[place:])
     return functools.reduce(stage.fuse, axes)
+
+
+def pack(stage: Stage, load: Load, order: Sequence[Axis]) -> Tensor | None:
+    """A copy of what a read takes, which loops in this order go through from front to back."""
+    assert isinstance(load.source, tensors.Tensor)
+    used = [axis for axis in order if not load.axes.isdisjoint(ancestors(stage.relations, [axis]))]
+    if load not in unguarded_loads(stage):
+        return None
+    if tensors.is_known(load.source):
+        is_static = all(isinstance(axis.extent, Const) for axis in used)
+        if not is_static or points(used) > _MOST_GROWTH * index.mul(*load.source.shape).high + 4096:
+            return None
+    reads = [other for other in tensors.loads(stage.definition) if other.source is load.source]
+    return stage.schedule.cache_read(load.source, stage, axes=used, read=reads.index(load))
 
 
 def widest_type(*exprs: Expr) -> str:

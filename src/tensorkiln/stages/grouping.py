@@ -68,7 +68,7 @@ def _join(group: Rows, tensor: Compute, uses: Sequence[tuple[Compute, Load]]) ->
             ):
                 found[row] = dimension
     is_first = len(group) == 1
-    if not found or (not is_first and len(found) < len(root_rows)):
+    if not is_first and len(found) < len(root_rows):
         return False
     others = [n for n, size in enumerate(tensor.shape) if size is not index.ONE]
     if is_first and len(others) > len(found):
