@@ -11,7 +11,7 @@ from tensorkiln.ir import tensor as nodes
 from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, by_age
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import certain_children, positions, redirect, substitute
-from tensorkiln.schedule.axes import Split, derive_extents, derive_values
+from tensorkiln.schedule.axes import derive_extents, derive_values
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.trace import Trace, primitive
 from tensorkiln.te import expr as wrapped
@@ -162,17 +162,6 @@ def unguarded_loads(stage: Stage) -> list[Load]:
     """The reads that happen at every step of a stage's loops."""
     exprs = (*(stage.reduction.values if stage.reduction else ()), stage.body)
     return [node for node in post_order(exprs, certain_children) if isinstance(node, Load)]
-
-
-def _unused_parts(stage: Stage, read: Expr, extents: Mapping[Axis, Expr]) -> dict[Axis, Expr]:
-    """Zero for each part of a split axis that a read ignores, as `h // 4` ignores `h % 4`."""
-    unused: dict[Axis, Expr] = {}
-    for split in stage.relations:
-        if isinstance(split, Split) and split.whole in read.axes:
-            whole = index.add(index.mul(split.outer, extents[split.inner]), split.inner)
-            read = substitute(read, {split.whole: whole})
-            unused |= {a: index.ZERO for a in (split.outer, split.inner) if a not in read.axes}
-    return unused
 
 
 def _packed(stage: Stage, load: Load, loops: list[Axis]) -> nodes.Compute:
