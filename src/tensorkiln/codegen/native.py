@@ -1,5 +1,6 @@
 """LLVM IR to object code, through llvmlite."""
 
+import concurrent.futures
 import functools
 import threading
 from collections.abc import Callable
@@ -15,7 +16,7 @@ from tensorkiln.ir.program import Program
 from tensorkiln.runtime.artifact import Site
 from tensorkiln.target import Target
 
-_KERNELS_PER_MODULE = 8
+_KERNELS_PER_MODULE = 4
 
 # A target machine may not be used by two threads at once.
 _compiling = threading.Lock()
@@ -67,13 +68,17 @@ def generate(
     """A program's objects and its failure sites. `advance` hears how many kernels are done."""
     sites: dict[Site, int] = {}
     objects = []
-    for start in range(0, len(program.functions), _KERNELS_PER_MODULE):
+    # LLVM works without the GIL, so it takes one module while the next is written.
+    with concurrent.futures.ThreadPoolExecutor(1) as compiler:
+        for start in range(0, len(program.functions), _KERNELS_PER_MODULE):
+            module = Module(target, sites)
+            for function in program.functions[start : start + _KERNELS_PER_MODULE]:
+                emit_kernel(module, function)
+            objects.append(compiler.submit(object_code, str(module), target))
+            if len(objects) > 2:
+                objects[-3].result()
+            advance(start)
         module = Module(target, sites)
-        functions = program.functions[start : start + _KERNELS_PER_MODULE]
-        for function in functions:
-            emit_kernel(module, function)
-        objects.append(object_code(str(module), target))
-        advance(start + len(functions))
-    module = Module(target, sites)
-    emit_entry(module, program)
-    return (*objects, object_code(str(module), target)), tuple(sites)
+        emit_entry(module, program)
+        objects.append(compiler.submit(object_code, str(module), target))
+    return tuple(future.result() for future in objects), tuple(sites)
