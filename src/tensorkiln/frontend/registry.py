@@ -83,9 +83,7 @@ class Node:
         if value.ndim > 1:
             raise ModelError(f"input {what} must be a list, but has {value.ndim} axes")
         if value.array is not None and value.array.size > _LONGEST_LIST:
-            raise ModelError(
-                f"input {what} must be a short list, but has {value.array.size} entries"
-            )
+            raise ModelError(f"input {what} is too long: it has {value.array.size} entries")
         elements = self.builder.elements(value)
         if elements is None:
             raise UnsupportedError(

@@ -75,6 +75,8 @@ def attention_scores(queries: Tensor, keys: Tensor, *, scale: float | None) -> T
 
 
 def _read_mask(mask: Tensor, scores: Tensor, pad: bool) -> Callable[..., Expr]:
+    if mask.dtype != BOOL:
+        mask = cast(mask, dtype=scores.dtype)
     if pad and mask.ndim:
         have, keys = mask.shape[-1], scores.shape[3]
         require(have <= keys, "the mask is for {0} keys, but there are only {1}", have, keys)
@@ -120,7 +122,7 @@ def mask_scores(
             if entry.dtype == BOOL:
                 visible.append(entry)
             else:
-                score = score + entry.astype(score.dtype)
+                score = score + entry
         return select(all_of(visible), score, _HIDDEN)
 
     return te.compute(scores.shape, masked, "masked")

@@ -68,7 +68,9 @@ def _from_start(bound: Size, size: Size) -> Size:
     """A bound of a slice as a distance from the start. It may lie outside the axis."""
     if isinstance(bound, int):
         if abs(bound) >= _FAR and not proved(size > abs(bound) - 1):
-            require(size < abs(bound), "the axis was taken to end before the slice", retry=True)
+            require(
+                size <= abs(bound) - 1, "the axis was taken to end before the slice", retry=True
+            )
             return size if bound > 0 else -1
         return simplest(bound + size) if bound < 0 else bound
     from_end = proved(bound <= 0)
