@@ -10,6 +10,8 @@ from tensorkiln import te
 from tensorkiln.codegen import native
 from tensorkiln.codegen.kernels import emit_kernel
 from tensorkiln.codegen.text import Module
+from tensorkiln.ir.loops import expressions
+from tensorkiln.ir.tensor import loads
 from tensorkiln.runtime import host
 from tensorkiln.target import TARGETS
 
@@ -69,6 +71,16 @@ def test_contractions_match_numpy(case, target):
 def test_other_types(dtype):
     inputs, output, arrays, expected = einsum(*CASES[0], dtype=dtype)
     np.testing.assert_array_equal(kiln.build(inputs, output)(*arrays), expected, strict=True)
+
+
+@pytest.mark.parametrize("per_group", [3, 8, 20])
+def test_an_operand_shared_by_a_group_is_broadcast_and_never_gathered(per_group):
+    x, w = noise(30, 4, 9), noise(4 * per_group, 9)
+    X, W, k = te.placeholder(x.shape, name="X"), te.constant(w), te.reduce_axis(9)
+    Y = te.compute((30, len(w)), lambda i, j: te.sum(X[i, j // per_group, k] * W[j, k], axis=k))
+    reads = [load for load in loads(*expressions(kiln.lower([X], Y).functions[0].body)) if load.source.name == "X"]
+    assert reads and all(load.lanes == 1 for load in reads)
+    np.testing.assert_array_equal(kiln.build([X], Y)(x), (x.repeat(per_group, 1) * w).sum(2))
 
 
 def test_one_kernel_serves_every_size():

@@ -10,7 +10,7 @@ for batch, row block, panel of columns:     one parallel loop
 from __future__ import annotations
 
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.expr import REDUCED, Axis, Const
+from tensorkiln.ir.expr import Axis, Const, Reduce
 from tensorkiln.schedule import shaping
 from tensorkiln.schedule.patterns import (
     axes_used_as_values,
@@ -30,13 +30,16 @@ _SHORT_LOOP = 3
 
 
 def schedule_contraction(stage: Stage, target: Target) -> None:
-    contraction = match_contraction(stage.tensor.axes, stage.reduction, shaping.splitter(stage))
-    assert contraction is not None and stage.reduction is not None
+    shaping.refine_loops(stage)
+    assert stage.reduction is not None
+    reduction = Reduce(stage.reduction.combiner, stage.reduction.values, (*stage.reduced_loops,), 0)
+    contraction = match_contraction(stage.spatial_loops, reduction)
+    assert contraction is not None
     dtype = shaping.widest_type(*stage.reduction.values)
     tile = choose_tile(contraction, dtype, target)
     wide, broadcast = tile.wide, tile.broadcast
     tiled = {*tile.columns, *broadcast.axes}
-    batch = [axis for axis in stage.loops if axis.kind != REDUCED and axis not in tiled]
+    batch = [axis for axis in stage.spatial_loops if axis not in tiled]
     depth = _reduced_loops(stage, tile)
 
     columns, lane = stage.split(shaping.fuse_all(stage, tile.columns), tile.lanes)
@@ -96,7 +99,7 @@ def _is_streamed(tile: Tile, wide_bytes: int, target: Target) -> bool:
 def _reduced_loops(stage: Stage, tile: Tile) -> list[Axis]:
     """The reduced loops, in the order in which the operands that are not packed lie in memory."""
     offsets = [x.offset for x in (tile.broadcast, tile.wide) if not x.is_known]
-    reduced = [axis for axis in stage.loops if axis.kind == REDUCED]
+    reduced = stage.reduced_loops
     reduced.sort(key=lambda axis: -step_size(offsets[0], axis) if offsets else 0)
     if stage.reduction and axes_used_as_values(*stage.reduction.values):
         return reduced

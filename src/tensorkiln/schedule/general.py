@@ -43,20 +43,15 @@ def _operations(*exprs: Expr) -> int:
 
 
 class Analysis:
-    """A stage's axes and accesses. Splitting is imagined unless `apply`; `rows` are left whole."""
+    """The axes and accesses of a stage whose loops are at most refined; `rows` are left out."""
 
-    def __init__(
-        self, stage: Stage, target: Target, rows: Sequence[Axis] = (), apply: bool = False
-    ) -> None:
+    def __init__(self, stage: Stage, target: Target, rows: Sequence[Axis] = ()) -> None:
         self.stage, self.target = stage, target
         values = stage.reduction.values if stage.reduction else ()
         reads = [(x, True) for x in loads(*values)] + [(x, False) for x in loads(stage.body)]
-        store = index.flatten(stage.tensor.axes, stage.tensor.shape)
-        free = [axis for axis in stage.roots if axis.extent is not index.ONE and axis not in rows]
-        split = [shaping.splitter(stage)] if apply else []
-        origins, offsets = patterns.refine(
-            free, [*(patterns.offset(x) for x, _ in reads), store], *split
-        )
+        store = index.flatten(stage.spatial_loops, [axis.extent for axis in stage.spatial_loops])
+        free = [axis for axis in stage.loops if axis.extent is not index.ONE and axis not in rows]
+        origins, offsets = patterns.refine(free, [*(patterns.offset(x) for x, _ in reads), store])
         self.accesses = [
             _Access(load, position, is_inner)
             for (load, is_inner), position in zip([*reads, (None, False)], offsets)
@@ -117,7 +112,8 @@ class Analysis:
 
 def shape_inner_loops(stage: Stage, target: Target, rows: Sequence[Axis] = ()) -> list[Axis]:
     """Vectorise and unroll along all but the rows. Gives the plain spatial loops left outside."""
-    analysis = Analysis(stage, target, rows, apply=True)
+    shaping.refine_loops(stage, rows)
+    analysis = Analysis(stage, target, rows)
     best = analysis.best_run()
     shaping.arrange(stage, *(axis for run in analysis.runs for axis in run))
     loops = {shaping.fuse_all(stage, run): run for run in analysis.runs}

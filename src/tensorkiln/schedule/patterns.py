@@ -136,9 +136,7 @@ class Contraction:
         return [(x, y) for x, y in ((b, a), (a, b)) if x.axes and (y.axes or x.is_known)]
 
 
-def match_contraction(
-    axes: Sequence[Axis], reduction: Reduce | None, split: Splitter = _imagined_split
-) -> Contraction | None:
+def match_contraction(axes: Sequence[Axis], reduction: Reduce | None) -> Contraction | None:
     if reduction is None or len(reduction.values) > 1 or reductions(reduction.values[0]):
         return None
     every = loads(*reduction.values)
@@ -148,7 +146,7 @@ def match_contraction(
         return None
     output = index.flatten(axes, [axis.extent for axis in axes])
     live = [axis for axis in (*axes, *reduction.over) if axis.extent is not index.ONE]
-    origins, (a, b, output) = refine(live, [*map(offset, reads), output], split)
+    origins, (a, b, output) = refine(live, [*map(offset, reads), output])
     kept = [axis for axis in origins if axis.kind != REDUCED and axis.extent is not index.ONE]
     first = Operand(reads[0], a, [axis for axis in kept if axis in a.axes - b.axes])
     second = Operand(reads[1], b, [axis for axis in kept if axis in b.axes - a.axes])

@@ -8,7 +8,7 @@ from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.expr import Axis, Const, Expr, Load, Var
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.schedule.axes import ancestors
-from tensorkiln.schedule.patterns import Splitter, points
+from tensorkiln.schedule.patterns import offset, points, refine
 from tensorkiln.schedule.schedule import unguarded_loads
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.te import Tensor
@@ -23,8 +23,11 @@ TRANSPOSED_READS = 4
 _MOST_GROWTH = 4
 
 
-def splitter(stage: Stage) -> Splitter:
-    return lambda axis, factor: stage.split(axis, wrapped.to_size(factor))
+def refine_loops(stage: Stage, whole: Sequence[Axis] = ()) -> None:
+    """Split the loops that reads take apart, except the `whole` ones. Do this first."""
+    reads = tensors.loads(stage.definition)
+    free = [loop for loop in stage.loops if loop not in whole and loop.extent is not index.ONE]
+    refine(free, [*map(offset, reads)], lambda axis, size: stage.split(axis, wrapped.to_size(size)))
 
 
 def arrange(stage: Stage, *axes: Axis) -> None:

@@ -7,9 +7,16 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import REDUCED, Axis, Expr, Reduce, Var
+from tensorkiln.ir.expr import REDUCED, Axis, Expr, Reduce, Var, is_op
 from tensorkiln.ir.loops import PARALLEL, UNROLLED, VECTOR
-from tensorkiln.ir.rewrite import element, main_reduction, rewrite_loads, substitute
+from tensorkiln.ir.rewrite import (
+    element,
+    main_reduction,
+    nodes,
+    positions,
+    rewrite_loads,
+    substitute,
+)
 from tensorkiln.ir.tensor import Compute, Tensor, tensors_read
 from tensorkiln.schedule import axes as relations
 from tensorkiln.schedule.trace import primitive
@@ -58,6 +65,14 @@ class Stage:
     def roots(self) -> tuple[Axis, ...]:
         """The loops before any primitive: spatial, then reduced."""
         return self.tensor.axes + (self.reduction.over if self.reduction else ())
+
+    @property
+    def spatial_loops(self) -> list[Axis]:
+        return [loop for loop in self.loops if loop.kind != REDUCED]
+
+    @property
+    def reduced_loops(self) -> list[Axis]:
+        return [loop for loop in self.loops if loop.kind == REDUCED]
 
     @property
     def definition(self) -> Expr:
@@ -114,9 +129,24 @@ class Stage:
         self.relations.append(relation)
         place = self.loops.index(loop)
         self.loops[place : place + 1] = relation.outer, relation.inner
+        if is_exact:
+            self._take_apart(relation)
         if tail == "peel":
             self.partition(relation.outer)
         return relation.outer, relation.inner
+
+    def _take_apart(self, split: relations.Split) -> None:
+        """Where indices divide the axis, put its parts in: their ranges let the divisions go."""
+        exprs = (self.body, *(self.reduction.values if self.reduction else ()))
+        if any(
+            is_op(node, "floordiv", "mod") and node.children[0] is split.whole
+            for node in nodes(*exprs)
+        ):
+            outer, inner = positions([split.outer, split.inner])
+            parts, body = index.add(index.mul(outer, split.inner.extent), inner), self.body
+            self.change_expressions(lambda expr: substitute(expr, {split.whole: parts}))
+            if split.whole.kind == REDUCED:
+                self.body = body  # there, the axis can only be that of another reduction
 
     @primitive
     def fuse(self, outer: Any, inner: Any) -> Axis:
@@ -203,7 +233,7 @@ class Stage:
         """Compute each element where it is read, and store none."""
         self._require_intermediate("inlined")
         if not self.definition.axes <= set(self.tensor.axes):
-            raise ScheduleError(f"cannot inline {self.name} after cache_read along its loops")
+            raise ScheduleError(f"cannot inline {self.name} now: its reads refer to its loops")
         definition, tensor = self.definition, self.tensor
         for stage in self.schedule.stages:
             if not stage.inlined and tensor in stage.inputs:

@@ -83,7 +83,7 @@ def choose_tile(contraction: Contraction, dtype: str, target: Target) -> Tile:
                 continue
             # The wide operand streams from the second-level cache, which is never quite free.
             step_cycles = max(sums / _PORTS, (vectors + height) / _PORTS, _LATENCY)
-            step_cycles += 0.15 * vectors + 0.05 * height + 0.2
+            step_cycles += 0.15 * vectors + 0.05 * height + 0.2 * lanes / full
             finish = 20 + sums * (1.5 if is_stored_whole else 1.5 * lanes)
             count = _steps(row_count, height) * _steps(column_count, lanes * vectors)
             cycles = repeats * (count * (depth * step_cycles + finish) + packing)
