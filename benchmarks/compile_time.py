@@ -6,6 +6,7 @@ the time for each node over that of the first graph: 1 means linear growth.
 
 import argparse
 import math
+import os
 import time
 
 import numpy as np
@@ -109,6 +110,7 @@ def main() -> None:
     )
     parser.add_argument("--seed", type=int, default=0, help="of the graphs (default: 0)")
     options = parser.parse_args()
+    os.environ["TENSORKILN_CACHE"] = "off"
     if min(options.nodes) < 1 or options.seed < 0:
         parser.error("a graph needs a node, and the seed cannot be negative")
 

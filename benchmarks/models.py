@@ -9,6 +9,7 @@ Inputs come from MODEL.npz beside MODEL.onnx, and are random if there is none.
 import argparse
 import math
 import multiprocessing
+import os
 import statistics
 import sys
 import time
@@ -95,6 +96,7 @@ def main() -> None:
     parser.add_argument("--dynamic", action="store_true", help="leave symbolic sizes symbolic")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each engine (default: 7)")
     options = parser.parse_args()
+    os.environ["TENSORKILN_CACHE"] = "off"
     if min(options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
     try:

@@ -106,7 +106,7 @@ def fails(cli):
 
 @pytest.fixture
 def never_compiles(monkeypatch):
-    monkeypatch.setattr("tensorkiln.cli.job.compile_model", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr("tensorkiln.compiling.Recipe.artifact", lambda *_: pytest.fail("compiled"))
 
 
 def test_version(succeeds):
@@ -361,7 +361,7 @@ def test_an_interrupt_is_quiet(cli, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tensorkiln.cli.job.compile_model", interrupt)
+    monkeypatch.setattr("tensorkiln.compiling.Recipe.artifact", interrupt)
     assert vars(cli("run", "dense.onnx")) == {"status": 130, "out": "", "err": ""}
 
 

@@ -15,6 +15,7 @@ ROOT = Path(tensorkiln.__file__).parent
 # Lowest first: each may import only from those before it.
 ORDER = [
     "errors",
+    "progress",
     "runtime",
     "ir",
     "target",
@@ -26,7 +27,10 @@ ORDER = [
     "stages",
     "lowering",
     "codegen",
+    "export",
     "pipeline",
+    "graph_pipeline",
+    "cache",
     "building",
     "compiling",
     "__init__",

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from tensorkiln import te
     from tensorkiln.building import auto_schedule, build, lower
     from tensorkiln.compiling import compile
-    from tensorkiln.runtime.model import Model
+    from tensorkiln.runtime.model import Model, load
 
 __version__ = "0.1.0"
 
@@ -31,6 +31,7 @@ __all__ = [
     "auto_schedule",
     "build",
     "compile",
+    "load",
     "lower",
     "te",
 ]
@@ -41,6 +42,7 @@ _HOMES = {
     "auto_schedule": "building",
     "build": "building",
     "compile": "compiling",
+    "load": "runtime.model",
     "lower": "building",
 }
 

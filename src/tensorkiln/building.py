@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Axis, Expr, Var, is_op
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.rewrite import map_tensors, positions, substitute, substitute_all
-from tensorkiln.lowering.assemble import Call, Interface, assemble
+from tensorkiln.lowering.assemble import Call, Interface
 from tensorkiln.lowering.signature import Input
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.schedule.automatic import schedule_group
@@ -22,7 +23,7 @@ from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages.fusion import fuse
 from tensorkiln.stages.grouping import group_rows
 from tensorkiln.stages.safety import make_safe
-from tensorkiln.target import Target, resolve
+from tensorkiln.target import Target, resolve, resolve_levels
 from tensorkiln.te.tensor import Tensor
 
 
@@ -97,8 +98,8 @@ def _depth_limit() -> Iterator[None]:
 
 
 def _lower(
-    inputs: Any, outputs: Any, schedule: Schedule | None, target: Target
-) -> tuple[Interface, list[Call]]:
+    inputs: Any, outputs: Any, schedule: Schedule | None, targets: Sequence[Target]
+) -> tuple[Interface, dict[Target, list[Call]]]:
     results = _output_nodes(outputs)
     given = [getattr(item, "node", item) for item in _listed(inputs)]
     for place, item in enumerate(given):
@@ -116,20 +117,21 @@ def _lower(
             bound.append(Input(name, prepared.tensors[item]))
     interface = Interface(bound, [prepared.tensors[t] for t in results], prepared.guards, False)
     if schedule is None:
-        return pipeline.lower_automatically(interface, target)
+        interface, uses = pipeline.find_kernels(interface)
+        return interface, {target: pipeline.lower_automatically(uses, target) for target in targets}
     if not isinstance(schedule, Schedule) or set(schedule.outputs) != set(results):
         raise ScheduleError("the schedule must be a te.Schedule of the outputs that are built")
     if len(set(results)) < len(results) or not all(isinstance(t, nodes.Compute) for t in results):
         raise ScheduleError("with a schedule, each output must be a te.compute, listed once")
     own = schedule.transfer(prepared.tensors, prepared.resize)
-    return interface, pipeline.lower_as_scheduled(own, target)
+    return interface, {target: pipeline.lower_as_scheduled(own, target) for target in targets}
 
 
 def build(
     inputs: Any,
     outputs: Any,
     schedule: Schedule | None = None,
-    target: str | None = None,
+    target: str | Sequence[str] | None = None,
     threads: int | None = None,
 ) -> Model:
     """Compile tensor expressions. Without a schedule, the compiler chooses one.
@@ -137,12 +139,13 @@ def build(
     The result is called with an array for each placeholder and a number for each `te.var` among
     the inputs. It gives an array, or a tuple if the outputs are a list.
     """
-    machine, count = resolve(target), thread_count(threads)
+    targets, count = resolve_levels(target), thread_count(threads)
     with _depth_limit():
-        interface, calls = _lower(inputs, outputs, schedule, machine)
+        interface, calls = _lower(inputs, outputs, schedule, targets)
         names = _distinct([tensor.name for tensor in _output_nodes(outputs)])
-        artifact = pipeline.make_artifact(interface, calls, names, machine)
-    return Model(artifact, count, always_tuple=isinstance(outputs, list | tuple))
+        artifact = pipeline.make_artifact(interface, calls, names)
+    returns_tuple = isinstance(outputs, list | tuple)
+    return Model(dataclasses.replace(artifact, returns_tuple=returns_tuple), count)
 
 
 def lower(
@@ -150,7 +153,8 @@ def lower(
 ) -> Program:
     """The loops that `build` would compile. Print the result to read them."""
     with _depth_limit():
-        return assemble(*_lower(inputs, outputs, schedule, resolve(target)))[0]
+        machine = resolve(target)
+        return pipeline.make_programs(*_lower(inputs, outputs, schedule, [machine]))[0][machine]
 
 
 def auto_schedule(outputs: Any, target: str | None = None) -> Schedule:

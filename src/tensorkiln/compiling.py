@@ -1,27 +1,26 @@
-"""Whole models: `kiln.compile`."""
+"""Whole models: `kiln.compile`. The compiler itself is imported only if the cache has nothing."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
 import dataclasses
+import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tensorkiln import pipeline
+from tensorkiln.cache import cached
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
-from tensorkiln.frontend.importer import import_onnx
-from tensorkiln.frontend.source import Source
-from tensorkiln.graph.expand import expand_graph
-from tensorkiln.graph.graph import Graph
-from tensorkiln.graph.passes import optimize
-from tensorkiln.lowering.assemble import Interface
-from tensorkiln.lowering.signature import Input
+from tensorkiln.frontend.source import Source, require_onnx
+from tensorkiln.progress import Progress, quietly
 from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo
 from tensorkiln.runtime.executable import Executable, WrongGuess
 from tensorkiln.runtime.model import Model, thread_count
-from tensorkiln.target import Target, resolve
+from tensorkiln.target import Target, resolve_levels
+
+if TYPE_CHECKING:
+    from tensorkiln.graph.graph import Graph
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
@@ -33,7 +32,7 @@ def compile(
     source: Any,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
-    target: str | None = None,
+    target: str | Sequence[str] | None = None,
     precision: str = "float32",
     threads: int | None = None,
 ) -> Model:
@@ -44,78 +43,64 @@ def compile(
     """
     if precision != "float32":
         raise UnsupportedError(f'precision {quoted(precision)} is not supported; use "float32"')
-    return compile_model(source, shapes, constants, target, threads, pipeline.quietly)
+    targets, count = resolve_levels(target), thread_count(threads)
+    return Recipe(Source(source), constants, targets).model(shapes, count, quietly)
 
 
-def compile_model(
-    source: Any,
-    shapes: Shapes | None,
-    constants: Mapping[str, Any] | None,
-    target: str | None,
-    threads: int | None,
-    progress: pipeline.Progress,
-) -> Model:
-    machine, count = resolve(target), thread_count(threads)
-    kept = Source(source)
-    progress("reading", 0, 1)
-    graph = import_onnx(kept, shapes, constants)
-    sizes = [pipeline.describe(name, value.tensor.node) for name, value in graph.inputs.items()]
-    variants = None
-    if any(isinstance(size, str) for tensor in sizes for size in tensor.shape):
-        variants = _Variants(kept, copy.deepcopy(constants), sizes, machine, count)
-    return Model(_compile_graph(graph, machine, progress), count, variants=variants)
-
-
-def _compile_graph(graph: Graph, target: Target, progress: pipeline.Progress) -> Artifact:
-    graph = optimize(graph)
-    outputs = [tensor.node for tensor in expand_graph(graph).values()]
-    inputs = [Input(name, value.tensor.node) for name, value in graph.inputs.items()]
-    interface = Interface(inputs, outputs, graph.guards, labels_are_guesses=True)
-    interface, calls = pipeline.lower_automatically(interface, target, progress)
-    artifact = pipeline.make_artifact(interface, calls, list(graph.outputs), target, progress)
-
-    def labelled(tensor: TensorInfo) -> TensorInfo:
-        """A size that varies goes by the file's name for it, if there is one."""
-        labels = graph.labels.get(tensor.name, ())
-        if len(labels) != len(tensor.shape):
-            return tensor
-        shape = tuple(
-            label if isinstance(size, str) and isinstance(label, str) and label else size
-            for size, label in zip(tensor.shape, labels)
-        )
-        return dataclasses.replace(tensor, shape=shape)
-
-    return dataclasses.replace(
-        artifact,
-        inputs=tuple(map(labelled, artifact.inputs)),
-        outputs=tuple(map(labelled, artifact.outputs)),
-        metadata=dict(graph.metadata),
-    )
-
-
-@dataclasses.dataclass
-class _Variants:
-    """Compiles a model again for sizes that break a guess, such as that equal names are equal."""
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that decides a compilation, but for the shapes."""
 
     source: Source
     constants: Mapping[str, Any] | None
-    inputs: Sequence[TensorInfo]
-    target: Target
-    threads: int
-    compiled: dict[Any, Executable] = dataclasses.field(default_factory=dict)
-    lock: threading.Lock = dataclasses.field(default_factory=threading.Lock)
+    targets: Sequence[Target]
+
+    def artifact(self, shapes: Shapes | None, progress: Progress) -> Artifact:
+        def compile_anew() -> Artifact:
+            progress("reading", 0, 1)
+            require_onnx()
+            from tensorkiln.graph_pipeline import compile_graph
+
+            return compile_graph(self.graph(shapes), self.targets, progress)
+
+        return cached(self.source, [shapes, self.constants, repr(self.targets)], compile_anew)
+
+    def graph(self, shapes: Shapes | None) -> Graph:
+        from tensorkiln.frontend.importer import import_onnx
+
+        return import_onnx(self.source, shapes, self.constants)
+
+    def model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
+        artifact = self.artifact(shapes, progress)
+        if not any(isinstance(size, str) for tensor in artifact.inputs for size in tensor.shape):
+            return Model(artifact, threads)
+        kept = dataclasses.replace(self, constants=copy.deepcopy(self.constants))
+        return Model(artifact, threads, _Variants(kept, artifact.inputs, threads))
+
+
+class _Variants:
+    """Compiles a model again for sizes that break a guess, such as that equal names are equal."""
+
+    def __init__(self, recipe: Recipe, inputs: Sequence[TensorInfo], threads: int) -> None:
+        self._recipe, self._inputs, self._threads = recipe, inputs, threads
+        self._compiled: dict[Any, Executable] = {}
+        # A forked child may have inherited a lock that is held, so each process has its own.
+        self._locks: dict[int, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Variants, (self._recipe, self._inputs, self._threads)
 
     def __call__(
-        self, arrays: Sequence[Array], guess: WrongGuess, call: Callable[[Executable], Any]
+        self, arrays: Sequence[Array], broken: str, call: Callable[[Executable], Any]
     ) -> Any:
         exact = tuple(array.shape for array in arrays)
         try:
-            if exact not in self.compiled:
+            if exact not in self._compiled:
                 with contextlib.suppress(WrongGuess):
                     return call(self._executable(self._relabelled(arrays), exact))
             return call(self._executable(exact, exact))
         except (ModelError, InputError) as error:
-            raise InputError(f"{guess}: {error}") from None
+            raise InputError(f"{broken}: {error}") from None
 
     def _relabelled(self, arrays: Sequence[Array]) -> tuple[tuple[int | str, ...], ...]:
         """Shapes that serve more calls than these: 0 and 1 are pinned, and unequal sizes part."""
@@ -127,24 +112,18 @@ class _Variants:
                 else size
                 for label, size in zip(tensor.shape, array.shape)
             )
-            for tensor, array in zip(self.inputs, arrays)
+            for tensor, array in zip(self._inputs, arrays)
         )
 
-    def _executable(
-        self, shapes: Sequence[Sequence[int | str]], exact: Sequence[Sequence[int]]
-    ) -> Executable:
-        with self.lock:
-            if shapes not in self.compiled:
+    def _executable(self, shapes: Sequence[Any], exact: Sequence[Any]) -> Executable:
+        names = [tensor.name for tensor in self._inputs]
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if shapes not in self._compiled:
                 # Sizes that the model itself rules out are found here, before any compiling.
-                graph = self._import(exact)
-                graph = graph if shapes == exact else self._import(shapes)
-                artifact = _compile_graph(graph, self.target, pipeline.quietly)
-                self.compiled[shapes] = Executable(artifact, self.threads)
-            executable = self.compiled[shapes] = self.compiled.pop(shapes)
-            if len(self.compiled) > _KEPT_VARIANTS:
-                del self.compiled[next(iter(self.compiled))]
+                self._recipe.graph(dict(zip(names, exact)))
+                artifact = self._recipe.artifact(dict(zip(names, shapes)), quietly)
+                self._compiled[shapes] = Executable(artifact, self._threads)
+            executable = self._compiled[shapes] = self._compiled.pop(shapes)
+            if len(self._compiled) > _KEPT_VARIANTS:
+                del self._compiled[next(iter(self._compiled))]
             return executable
-
-    def _import(self, shapes: Sequence[Sequence[int | str]]) -> Graph:
-        named = {tensor.name: shape for tensor, shape in zip(self.inputs, shapes)}
-        return import_onnx(self.source, named, self.constants)

@@ -30,3 +30,8 @@ class ArtifactError(Error):
 def quoted(name: object) -> str:
     """A name from a model, in quotes and with control characters escaped."""
     return json.dumps(str(name), ensure_ascii=False)
+
+
+def literal(text: str) -> str:
+    """Text that stays as it is in a message that holds `{0}`, `{1}`, ... for details."""
+    return text.replace("{", "{{").replace("}", "}}")

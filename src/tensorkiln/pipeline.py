@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Iterable, Sequence
+import functools
+import itertools
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensorkiln.codegen import native
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.expr import Const, Expr, Op
+from tensorkiln.ir.program import Program
 from tensorkiln.ir.rewrite import nodes, reductions
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
-from tensorkiln.lowering.assemble import Call, Interface, assemble
+from tensorkiln.lowering.assemble import Call, Interface, assemble, constants_of
 from tensorkiln.lowering.kernel import Lowered, lower_schedule
-from tensorkiln.lowering.weights import Packed
-from tensorkiln.runtime.artifact import Artifact, Step, TensorInfo
+from tensorkiln.lowering.weights import Packed, lay_out_weights
+from tensorkiln.progress import Progress, quietly
+from tensorkiln.runtime import host
+from tensorkiln.runtime.artifact import Array, Artifact, Level, Step, TensorInfo
 from tensorkiln.schedule.automatic import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages import normalize
 from tensorkiln.stages.fusion import fuse
 from tensorkiln.stages.grouping import group_rows
-from tensorkiln.stages.kernels import cut_kernels
+from tensorkiln.stages.kernels import KernelUse, cut_kernels
 from tensorkiln.stages.layout import choose_layouts
 from tensorkiln.target import Target
-
-# Hears what is being done, and how many of how many items are finished.
-Progress = Callable[[str, int, int], None]
 
 _STAGE_PASSES = (
     normalize.hoist_reductions,
@@ -34,19 +36,19 @@ _STAGE_PASSES = (
 )
 
 
-def quietly(phase: str, done: int, total: int) -> None:
-    """The progress that nobody watches."""
-
-
-def lower_automatically(
-    interface: Interface, target: Target, progress: Progress = quietly
-) -> tuple[Interface, list[Call]]:
-    """Fuse, lay out, schedule and lower. The outputs come back rewritten."""
+def find_kernels(interface: Interface) -> tuple[Interface, list[KernelUse]]:
+    """Fuse and lay out, for any target. The outputs come back rewritten."""
     outputs = interface.outputs
     for rewrite in _STAGE_PASSES:
         outputs = rewrite(outputs)
     fused = fuse(outputs)
     uses = cut_kernels(fused, group_rows(fused, outputs), choose_layouts(fused, outputs))
+    return dataclasses.replace(interface, outputs=outputs), uses
+
+
+def lower_automatically(
+    uses: Sequence[KernelUse], target: Target, progress: Progress = quietly
+) -> list[Call]:
     kernels = list(dict.fromkeys(use.kernel for use in uses))
     lowered = {}
     for number, kernel in enumerate(kernels):
@@ -58,7 +60,7 @@ def lower_automatically(
     for use in uses:
         given = dict(zip((*use.kernel.parameters, use.kernel.output), use.arguments))
         calls.append(_call(*lowered[use.kernel], given, use.origins))
-    return dataclasses.replace(interface, outputs=outputs), calls
+    return calls
 
 
 def lower_as_scheduled(schedule: Schedule, target: Target) -> list[Call]:
@@ -103,40 +105,44 @@ def _flops(tensors: Iterable[Compute]) -> Expr:
     return index.add(*terms)
 
 
-def describe(name: str, tensor: Tensor) -> TensorInfo:
+def _describe(name: str, tensor: Tensor) -> TensorInfo:
     shape = tuple(
         int(size.value) if isinstance(size, Const) else repr(size) for size in tensor.shape
     )
     return TensorInfo(name, tensor.dtype, shape)
 
 
+def make_programs(
+    interface: Interface, calls: Mapping[Target, Sequence[Call]]
+) -> tuple[dict[Target, Program], Array]:
+    """A program for each target, and the weights that they share."""
+    weights, offsets = lay_out_weights(constants_of(itertools.chain(*calls.values())))
+    return {target: assemble(interface, own, offsets) for target, own in calls.items()}, weights
+
+
 def make_artifact(
     interface: Interface,
-    calls: Sequence[Call],
+    calls: Mapping[Target, Sequence[Call]],
     output_names: Sequence[str],
-    target: Target,
     progress: Progress = quietly,
 ) -> Artifact:
-    program, weights = assemble(interface, calls)
-    code, sites = native.generate(
-        program, target, lambda done: progress("generating code", done, len(program.functions))
-    )
     progress("packing weights", 0, 1)
-    outputs = tuple(map(describe, output_names, interface.outputs))
+    programs, weights = make_programs(interface, calls)
+    levels = []
+    for target, program in programs.items():
+        advance = functools.partial(progress, "generating code")
+        code, sites = native.generate(program, target, advance)
+        steps = tuple(Step(call.function.name, call.origins) for call in calls[target])
+        levels.append(Level(target.name, code, sites, steps))
+    architecture = next(iter(calls)).architecture
     return Artifact(
-        target=target.name,
-        code=code,
-        pool_code=native.pool_code(target),
-        weights=weights.fill(),
-        inputs=tuple(describe(item.name, item.tensor) for item in interface.inputs),
-        outputs=outputs,
-        static_outputs=tuple(
-            tuple(size.low for size in tensor.shape)
-            if all(isinstance(size, Const) for size in tensor.shape)
-            else None
-            for tensor in interface.outputs
-        ),
-        sites=sites,
-        steps=tuple(Step(call.function.name, call.origins) for call in calls),
+        system=host.SYSTEM,
+        architecture=architecture,
+        levels=tuple(levels),
+        pool_code=native.pool_code(architecture),
+        weights=weights,
+        inputs=tuple(_describe(item.name, item.tensor) for item in interface.inputs),
+        outputs=tuple(map(_describe, output_names, interface.outputs)),
         metadata={},
+        returns_tuple=len(output_names) != 1,
     )

@@ -1,10 +1,13 @@
 """Descriptions of the machines that code is generated for."""
 
 import dataclasses
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
+import numpy as np
+
 from tensorkiln.errors import UnsupportedError, quoted
-from tensorkiln.ir import dtypes
 from tensorkiln.runtime import host
 
 _KIB = 1024
@@ -20,9 +23,15 @@ class Target:
     fused_multiply_add: bool
     cheap_masks: bool
     l2_bytes: int
+    # Where several levels go in one file, the one whose order of weights they all use.
+    packs_like: "Target | None" = None
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
 
     def lanes(self, dtype: str) -> int:
-        return self.vector_bytes // dtypes.itemsize(dtype)
+        return self.vector_bytes // np.dtype(dtype).itemsize
 
 
 _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -36,6 +45,12 @@ TARGETS = {
         Target("x86-64-v4", _X86, "x86-64-v4", 64, 32, True, True, 1024 * _KIB),
         Target("aarch64", _ARM, "generic", 16, 32, True, False, 512 * _KIB),
     )
+}
+
+# For code that must run on every CPU of an architecture: the thread pool, and the choice of level.
+BASELINES = {
+    "x86_64": dataclasses.replace(TARGETS["x86-64-v2"], name="x86-64", cpu="x86-64"),
+    "aarch64": TARGETS["aarch64"],
 }
 
 
@@ -58,6 +73,26 @@ def resolve(target: str | None) -> Target:
             )
         best = TARGETS[levels[-1]]
         return dataclasses.replace(best, l2_bytes=_host_l2_bytes() or best.l2_bytes)
+    if re.search("apple|darwin|mac|windows|win32|win64", str(target).lower()):
+        raise UnsupportedError(
+            f"target {quoted(target)} is not supported: code is generated for {host.SYSTEM} only,"
+            f" not for macOS or Windows; use one of {', '.join(TARGETS)}"
+        )
     if not isinstance(target, str) or target not in TARGETS:
         raise UnsupportedError(f"unknown target {quoted(target)}; use one of {', '.join(TARGETS)}")
     return TARGETS[target]
+
+
+def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
+    """The targets of a name or a list of names, the best one last."""
+    if not isinstance(target, list | tuple):
+        return (resolve(target),)  # type: ignore[arg-type]
+    names = {resolve(name).name for name in target}
+    levels = [level for level in TARGETS.values() if level.name in names]
+    if len({level.architecture for level in levels}) != 1:
+        raise UnsupportedError(
+            f"a list of targets must hold levels of one architecture, not {list(target)};"
+            " compile a file for each architecture"
+        )
+    lead = levels[-1] if len(levels) > 1 else None
+    return tuple(dataclasses.replace(level, packs_like=lead) for level in levels)

@@ -78,7 +78,11 @@ def test_an_operand_shared_by_a_group_is_broadcast_and_never_gathered(per_group)
     x, w = noise(30, 4, 9), noise(4 * per_group, 9)
     X, W, k = te.placeholder(x.shape, name="X"), te.constant(w), te.reduce_axis(9)
     Y = te.compute((30, len(w)), lambda i, j: te.sum(X[i, j // per_group, k] * W[j, k], axis=k))
-    reads = [load for load in loads(*expressions(kiln.lower([X], Y).functions[0].body)) if load.source.name == "X"]
+    reads = [
+        load
+        for load in loads(*expressions(kiln.lower([X], Y).functions[0].body))
+        if load.source.name == "X"
+    ]
     assert reads and all(load.lanes == 1 for load in reads)
     np.testing.assert_array_equal(kiln.build([X], Y)(x), (x.repeat(per_group, 1) * w).sum(2))
 
@@ -122,7 +126,7 @@ def convolution():
 
 def object_code(inputs, output, schedule, target):
     program = kiln.lower(inputs, output, schedule, target)
-    return native.generate(program, TARGETS[target], lambda done: None)[0]
+    return native.generate(program, TARGETS[target], lambda done, total: None)[0]
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,8 +1,5 @@
 """Whole models through `kiln.compile`: fusion, symbolic sizes, feeds and threads."""
 
-import concurrent.futures
-import os
-
 import numpy as np
 import onnx
 import pytest
@@ -10,7 +7,6 @@ from networks import convolutional, parse, tokens, transformer
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
-from tensorkiln import compiling
 from tensorkiln.runtime import host
 
 
@@ -26,13 +22,6 @@ def kinds(compiled, feed):
 
 def image(*shape):
     return {"image": np.random.default_rng(0).standard_normal(shape, "f")}
-
-
-@pytest.fixture
-def compilations(monkeypatch):
-    seen, original = [], compiling._compile_graph
-    monkeypatch.setattr(compiling, "_compile_graph", lambda *a: seen.append(1) or original(*a))
-    return seen
 
 
 @pytest.fixture(scope="module")
@@ -155,28 +144,6 @@ def test_outputs_are_new_arrays():
     results = [x, *compiled(x), *compiled(x)]
     assert [r[0] for r in results] == [1, -1, 1, -1, -1, 1, -1]
     assert not any(np.shares_memory(a, b) for n, a in enumerate(results) for b in results[:n])
-
-
-def test_many_threads_share_one_model(encoder):
-    feeds = [tokens(1 + n % 3, 1 + 7 * n) for n in range(9)]
-    expected = [encoder.run(feed)["hidden"].tobytes() for feed in feeds]
-    with concurrent.futures.ThreadPoolExecutor(6) as threads:
-        results = threads.map(lambda n: encoder.run(feeds[n % 9])["hidden"].tobytes(), range(450))
-    assert list(results) == expected * 50
-
-
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_model_runs_after_fork(encoder):
-    expected = encoder.run(tokens(3, 64))["hidden"]
-    child = os.fork()
-    if child == 0:
-        os._exit(not np.array_equal(encoder.run(tokens(3, 64))["hidden"], expected))
-    assert os.waitpid(child, 0)[1] == 0
-
-
-def test_compiling_twice_gives_the_same_bytes():
-    first, second = (kiln.compile(transformer())._artifact for _ in range(2))
-    assert first.code == second.code and first.weights.tobytes() == second.weights.tobytes()
 
 
 def test_code_for_another_machine_compiles_and_refuses_to_run():

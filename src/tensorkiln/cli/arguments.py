@@ -11,6 +11,8 @@ from tensorkiln.runtime.artifact import Array
 
 _T = TypeVar("_T")
 _SHAPE = re.compile(r"(?:(.*)[=:])? *([0-9]{1,18}(?: *[,x] *[0-9]{1,18})*)? *", re.DOTALL)
+_SIZE = r" *(?:[0-9]{1,18}|[A-Za-z_]\w*) *"
+_LABELLED = re.compile(rf"(?:(.*)[=:])?({_SIZE}(?:,{_SIZE})*)", re.DOTALL | re.ASCII)
 
 
 def given_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Array]:
@@ -38,6 +40,23 @@ def given_shapes(arguments: Iterable[str], names: Sequence[str]) -> dict[str, tu
         name = match[1] or _only_input(names, argument, "--shape NAME=1,128")
         sizes = tuple(map(int, re.findall("[0-9]+", match[2] or "")))
         _add(shapes, name, sizes, names, f"--shape {argument}")
+    return shapes
+
+
+def pinned_shapes(
+    arguments: Iterable[str], names: Sequence[str]
+) -> dict[str, tuple[int | str, ...]]:
+    """As `given_shapes`, but a size may also be a label, and then stays symbolic."""
+    shapes: dict[str, tuple[int | str, ...]] = {}
+    for argument in arguments:
+        match = None if _SHAPE.fullmatch(argument) else _LABELLED.fullmatch(argument)
+        if match:
+            name = match[1] or _only_input(names, argument, "--shape NAME=1,length")
+            sizes = [size.strip() for size in match[2].split(",")]
+            shape = tuple(int(size) if size.isdecimal() else size for size in sizes)
+        else:
+            [(name, shape)] = given_shapes([argument], names).items()
+        _add(shapes, name, shape, names, f"--shape {argument}")
     return shapes
 
 

@@ -1,15 +1,13 @@
 """Reads and writes .npy and .npz files. Nothing is ever unpickled."""
 
-import os
-import uuid
 import zipfile
 from collections.abc import Collection, Mapping
-from pathlib import Path
 from typing import IO
 
 import numpy as np
 
 from tensorkiln.errors import InputError, quoted
+from tensorkiln.runtime import files
 from tensorkiln.runtime.artifact import Array
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
@@ -45,40 +43,30 @@ def _read_array(file: IO[bytes]) -> Array:
 
 def check_destination(path: str, names: Collection[str]) -> None:
     """Raise now what `write_arrays` would raise after the work is done."""
-    real = Path(os.path.realpath(path))
+    problem: str | None
     if not path.endswith((".npy", ".npz")):
         problem = "its name must end in .npy or .npz"
     elif path.endswith(".npy") and len(names) != 1:
         problem = f"a .npy file holds one array, but the model has {len(names)} outputs; use .npz"
     elif path.endswith(".npz") and any("\0" in name for name in names):
         problem = "a name in a .npz file cannot hold a null character; rename the output"
-    elif real.exists() and not real.is_file():
-        problem = "it is a directory" if real.is_dir() else "it is not a regular file"
-    elif not real.parent.is_dir():
-        problem = "its folder does not exist"
-    elif not os.access(real.parent, os.W_OK | os.X_OK):
-        problem = "its folder is not writable"
     else:
-        return
-    raise InputError(f"cannot write {quoted(path)}: {problem}")
+        problem = files.why_unwritable(path)
+    if problem:
+        raise InputError(f"cannot write {quoted(path)}: {problem}")
 
 
 def write_arrays(path: str, arrays: Mapping[str, Array]) -> None:
     """The file appears whole or not at all."""
-    real = Path(os.path.realpath(path))
-    temporary = real.with_name(f".tensorkiln-{uuid.uuid4().hex}.tmp")
     try:
-        with temporary.open("xb") as file:
+        with files.replacing(path) as file:
             if path.endswith(".npy"):
                 [array] = arrays.values()
                 np.save(file, array, allow_pickle=False)
             else:
                 _write_archive(file, arrays)
-        temporary.replace(real)
     except OSError as error:
-        raise InputError(f"cannot write {quoted(path)}: {error.strerror or error}") from None
-    finally:
-        temporary.unlink(missing_ok=True)
+        raise InputError(f"cannot write {quoted(path)}: {files.reason(error)}") from None
 
 
 def _write_archive(file: IO[bytes], arrays: Mapping[str, Array]) -> None:

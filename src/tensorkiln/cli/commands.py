@@ -15,7 +15,7 @@ app = typer.Typer(
 )
 
 ModelAddress = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")
+    str, typer.Argument(metavar="MODEL", help="An ONNX or .kiln file, or hf://OWNER/REPO/FILE.")
 ]
 MoreInputs = Annotated[
     list[str] | None, typer.Argument(metavar="INPUT", help="The same as --input.")
@@ -46,6 +46,24 @@ TargetName = Annotated[
     str | None,
     typer.Option(metavar="NAME", help="Such as x86-64-v3. Default: the best for this machine."),
 ]
+Verify = Annotated[bool, typer.Option("--verify", help="Check a .kiln file's weights for damage.")]
+PinnedShapes = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--shape",
+        metavar="NAME=1,length",
+        help="Pin an input's sizes; one given as a label stays symbolic. Repeatable.",
+    ),
+]
+TargetNames = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--target",
+        metavar="NAME",
+        help="Such as aarch64. Repeat it, or use commas, for several levels of one architecture."
+        " Default: the best for this machine.",
+    ),
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -73,6 +91,7 @@ def run(
     seed: Seed = 0,
     threads: Threads = None,
     target: TargetName = None,
+    verify: Verify = False,
     output: Annotated[
         str | None,
         typer.Option(
@@ -83,12 +102,12 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Compile a model, run it once, and summarise its outputs."""
+    """Compile or load a model, run it once, and summarise its outputs."""
     from tensorkiln.cli.job import prepare
     from tensorkiln.cli.run import run_job
 
     files = [*(more_inputs or ()), *(inputs or ())]
-    run_job(prepare(model, files, shapes or (), seed, target, threads), output)
+    run_job(prepare(model, files, shapes or (), seed, target, threads, verify), output)
 
 
 @app.command()
@@ -100,6 +119,7 @@ def bench(
     seed: Seed = 0,
     threads: Threads = None,
     target: TargetName = None,
+    verify: Verify = False,
     runs: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Timed runs. Default: about a second's worth."),
@@ -111,7 +131,47 @@ def bench(
     from tensorkiln.cli.job import prepare
 
     files = [*(more_inputs or ()), *(inputs or ())]
-    bench_job(prepare(model, files, shapes or (), seed, target, threads), runs, as_json)
+    bench_job(prepare(model, files, shapes or (), seed, target, threads, verify), runs, as_json)
+
+
+@app.command()
+def compile(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")
+    ],
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE.kiln", help="The file to write.")
+    ],
+    shapes: PinnedShapes = None,
+    targets: TargetNames = None,
+) -> None:
+    """Compile a model to one file, for kiln.load."""
+    from tensorkiln.cli.ship import compile_to_file
+
+    compile_to_file(model, output, shapes or (), targets or ())
+
+
+@app.command()
+def export(
+    model: ModelAddress,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
+    ],
+    name: Annotated[
+        str | None,
+        typer.Option(
+            "--name",
+            metavar="NAME",
+            help="Starts every file's and function's name. Default: the model's.",
+        ),
+    ] = None,
+    shapes: PinnedShapes = None,
+    targets: TargetNames = None,
+) -> None:
+    """Write a model as a C library: libNAME.so, NAME.h and NAME.weights."""
+    from tensorkiln.cli.ship import export_to_folder
+
+    export_to_folder(model, output, name, shapes or (), targets or ())
 
 
 @app.command()

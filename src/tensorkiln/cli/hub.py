@@ -4,11 +4,9 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any
 
-import onnx
-from google.protobuf.message import Message
-
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.frontend.source import Source
+from tensorkiln.runtime import container
 
 SCHEME = "hf://"
 
@@ -23,6 +21,8 @@ def fetch(address: str) -> str:
         )
     repository, file = "/".join(parts[:2]), "/".join(parts[2:])
     path = _download(repository, file)
+    if container.is_container(path):
+        return path
     locations = map(posixpath.normpath, _external_locations(Source(path).parse().proto))
     for location in dict.fromkeys(locations):
         # The importer refuses a place outside the model's folder, and says so.
@@ -32,6 +32,9 @@ def fetch(address: str) -> str:
 
 
 def _external_locations(message: Any) -> Iterator[str]:
+    import onnx
+    from google.protobuf.message import Message
+
     if isinstance(message, onnx.TensorProto):
         if message.data_location == onnx.TensorProto.EXTERNAL:
             yield from (str(e.value) for e in message.external_data if e.key == "location")

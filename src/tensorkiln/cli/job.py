@@ -3,27 +3,28 @@
 import dataclasses
 import time
 from collections.abc import Mapping, Sequence
-
-import onnx
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.cli import arguments, hub
 from tensorkiln.cli.made_up import Shape, choose_shapes, make_up
 from tensorkiln.cli.terminal import counted, progress_bar, say, show_table
-from tensorkiln.compiling import compile_model
+from tensorkiln.compiling import Recipe
 from tensorkiln.errors import ArtifactError, InputError, quoted
-from tensorkiln.frontend import signature
 from tensorkiln.frontend.source import Source
-from tensorkiln.runtime import feeds, host
+from tensorkiln.runtime import container, feeds, host
 from tensorkiln.runtime.artifact import Array, TensorInfo
-from tensorkiln.runtime.model import Model, thread_count
+from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.target import resolve
+
+if TYPE_CHECKING:
+    from tensorkiln.cli.onnx_inputs import Declared
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """`origins` says where each input's values come from."""
+    """`source` is a loaded model or one to compile. `origins` says where each input comes from."""
 
-    source: str | onnx.ModelProto
+    source: Any
     feed: dict[str, Array]
     origins: dict[str, str]
     chosen_sizes: dict[str, int]
@@ -32,11 +33,14 @@ class Job:
     threads: int | None
 
     def compile(self) -> tuple[Model, float]:
-        """The model for exactly these shapes, and the seconds that it took."""
+        """The model, ready for these shapes, and the seconds that it took to compile."""
+        if isinstance(self.source, Model):
+            return self.source, 0.0
         shapes = {name: array.shape for name, array in self.feed.items()}
         start = time.perf_counter()
+        recipe = Recipe(Source(self.source), None, (resolve(self.target),))
         with progress_bar() as progress:
-            model = compile_model(self.source, shapes, None, self.target, self.threads, progress)
+            model = recipe.model(shapes, thread_count(self.threads), progress)
         return model, time.perf_counter() - start
 
     def show_inputs(self) -> None:
@@ -54,7 +58,8 @@ def show_arrays(title: str, arrays: Mapping[str, Array], notes: Mapping[str, str
 
 
 def show_compiled(model: Model, seconds: float) -> None:
-    say(f"Compiled in {seconds:.2f} s for {model.target}, {counted(model.threads, 'thread')}.")
+    origin = f"Compiled in {seconds:.2f} s" if seconds else "Loaded"
+    say(f"{origin} for {model.target}, {counted(model.threads, 'thread')}.")
 
 
 def check_machine(target: str | None, threads: int | None) -> None:
@@ -65,6 +70,33 @@ def check_machine(target: str | None, threads: int | None) -> None:
         )
 
 
+def locate(address: str) -> str:
+    return hub.fetch(address) if address.startswith(hub.SCHEME) else address
+
+
+def refuse_options(path: str, options: Mapping[str, object]) -> None:
+    for option, value in options.items():
+        if value:
+            raise InputError(f"{quoted(path)} is compiled already, so {option} cannot apply to it")
+
+
+class _Saved:
+    """What `onnx_inputs.Declared` says of an ONNX file, for a saved model."""
+
+    def __init__(self, model: Model) -> None:
+        self._inputs = {tensor.name: tensor for tensor in model.inputs}
+        self.input_names = list(self._inputs)
+        self.output_names = tuple(tensor.name for tensor in model.outputs)
+
+    def describe(self, name: str, known: Shape | None, origin: str) -> TensorInfo:
+        tensor = self._inputs[name]
+        if known is not None and len(known) != len(tensor.shape):
+            raise InputError(
+                f"{origin} gives {list(known)}, which does not fit {feeds.describe(tensor)}"
+            )
+        return tensor
+
+
 def prepare(
     address: str,
     input_arguments: Sequence[str],
@@ -72,14 +104,23 @@ def prepare(
     seed: int,
     target: str | None,
     threads: int | None,
+    verify: bool = False,
 ) -> Job:
     check_machine(target, threads)
-    path = hub.fetch(address) if address.startswith(hub.SCHEME) else address
-    graph = Source(path).parse().proto.graph
-    weights = {t.name for t in (*graph.initializer, *(s.values for s in graph.sparse_initializer))}
-    declared = {str(info.name): info for info in graph.input if info.name not in weights}
-    given = arguments.given_arrays(input_arguments, list(declared))
-    known = arguments.given_shapes(shape_arguments, list(declared))
+    path = locate(address)
+    source: str | Model = path
+    if container.is_container(path):
+        refuse_options(path, {"--target": target})
+        source = load(path, threads, verify=verify)
+        declared: _Saved | Declared = _Saved(source)
+    elif verify:
+        raise InputError(f"--verify checks a .kiln file's weights, but {quoted(path)} is none")
+    else:
+        from tensorkiln.cli import onnx_inputs
+
+        declared = onnx_inputs.Declared(path)
+    given = arguments.given_arrays(input_arguments, declared.input_names)
+    known = arguments.given_shapes(shape_arguments, declared.input_names)
     for name, array in given.items():
         if known.setdefault(name, array.shape) != array.shape:
             raise InputError(
@@ -87,8 +128,8 @@ def prepare(
                 f" {list(known[name])}"
             )
     inputs = [
-        _describe(info, known.get(name), "its file" if name in given else "--shape")
-        for name, info in declared.items()
+        declared.describe(name, known.get(name), "its file" if name in given else "--shape")
+        for name in declared.input_names
     ]
     shapes, chosen = choose_shapes(inputs, known)
     feed, origins = {}, {}
@@ -100,16 +141,4 @@ def prepare(
             sized = dataclasses.replace(tensor, shape=shapes[name])
             feed[name], values = make_up(sized, (seed, position))
             origins[name] = f"{values}, seed {seed}" if "random" in values else values
-    outputs = tuple(dict.fromkeys(str(info.name) for info in graph.output))
-    return Job(path, feed, origins, chosen, outputs, target, threads)
-
-
-def _describe(info: onnx.ValueInfoProto, known: Shape | None, origin: str) -> TensorInfo:
-    """An input as the model declares it, once the user's shape is seen to fit."""
-    dtype, declared = signature.declared_type(info), signature.declared_shape(info)
-    if declared is None and known is None:
-        raise InputError(
-            f"input {quoted(info.name)} has no shape in the model; give --input or --shape for it"
-        )
-    fitted = signature.input_shape(info, known, origin)
-    return TensorInfo(str(info.name), dtype, tuple(fitted if declared is None else declared))
+    return Job(source, feed, origins, chosen, declared.output_names, target, threads)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 
+from tensorkiln.codegen.float_mode import float_mode
 from tensorkiln.codegen.text import Module, Writer, element_type
 from tensorkiln.codegen.values import FAIL, Values
 from tensorkiln.ir import index, scalar
@@ -15,12 +16,12 @@ from tensorkiln.ir.loops import THREADS
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import loads
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import Site
+from tensorkiln.runtime.artifact import NO_MEMORY, Site
 
 # LLVM's time grows faster than a function's length, so a long program is cut into parts.
 _PART = 32
 _PARAMETERS = "ptr %context, ptr %inputs, ptr %outputs, ptr %frame"
-_NO_MEMORY = Site("cannot allocate {0} bytes for these sizes; use smaller inputs")
+_NO_MEMORY = Site("cannot allocate {0} bytes for these sizes; use smaller inputs", kind=NO_MEMORY)
 _MONOTONIC_CLOCK = 1
 
 
@@ -36,7 +37,7 @@ _DETAIL_STORES = "\n".join(
 
 # Of several threads that fail, the first is reported.
 _SUPPORT = f"""
-define void @{FAIL}(ptr %context, i64 %site, {_DETAIL_PARAMETERS}) cold noinline nounwind {{
+define void @FAIL(ptr %context, i64 %site, {_DETAIL_PARAMETERS}) cold noinline nounwind {{
   %status = {_field("status")}
   %swap = cmpxchg ptr %status, i64 0, i64 %site monotonic monotonic
   %first = extractvalue {{i64, i1}} %swap, 1
@@ -86,10 +87,12 @@ def emit_entry(module: Module, program: ir.Program) -> None:
     slots = {bind.variable: slot for slot, bind in enumerate(binds)}
     bound_from = {bind.variable: bind.value for bind in binds}
     lines = [
-        f"define i64 @{abi.ENTRY}(ptr %context, ptr %inputs, ptr %outputs) nounwind {{",
+        f"define i64 @{abi.entry_symbol(module.target.name)}"
+        "(ptr %context, ptr %inputs, ptr %outputs) nounwind {",
         f"%frame = alloca [{len(slots)} x i64]",
         f"%status = {_field('status')}",
         "store i64 0, ptr %status",
+        "%mode = call i64 @enter_float_mode()",
     ]
     for start in range(0, len(program.instructions), _PART):
         part = _Part(module, slots, bound_from)
@@ -103,9 +106,11 @@ def emit_entry(module: Module, program: ir.Program) -> None:
             f"br i1 %ok{start}, label %after{start}, label %done",
             f"after{start}:",
         ]
-    lines += ["br label %done", "done:", "%result = load i64, ptr %status", "ret i64 %result", "}"]
+    lines += ["br label %done", "done:", "call void @set_float_mode(i64 %mode)"]
+    lines += ["%result = load i64, ptr %status", "ret i64 %result", "}"]
     module.definitions.append("\n".join(lines))
-    module.declare(FAIL, _SUPPORT)
+    fail = module.symbol(FAIL)
+    module.declare(fail, _SUPPORT.replace("@FAIL", f"@{fail}") + float_mode(module.target))
 
 
 class _Part:
@@ -170,7 +175,8 @@ class _Part:
         """Ask the caller for memory if it is lacking, and stop if it still is."""
         out = self.out
         enough = out.branch(is_lacking())
-        out.do(f"call void {out.context_field('allocate')}(i64 {position}, i64 {size})")
+        allocate = out.context_field("allocate")
+        out.do(f"call void {allocate}(ptr %context, i64 {position}, i64 {size})")
         obtained = out.branch(is_lacking())
         self.values.fail(_NO_MEMORY, [size])
         out.start(obtained)
@@ -209,7 +215,11 @@ class _Part:
         pointers = ["%context", *map(self._pointer, (call.scratch, *call.buffers))]
         sizes = [(element_type(v.dtype), self._value(v)) for v in call.function.variables]
         out.call(
-            call.function.name, "void", *(("ptr", p) for p in pointers), *sizes, traits="nounwind"
+            out.module.symbol(call.function.name),
+            "void",
+            *(("ptr", p) for p in pointers),
+            *sizes,
+            traits="nounwind",
         )
         counts = f"i64 {call.step}, i64 {self._value(call.flops)}"
         passed = out.branch(out.emit(f"call i1 @failed_after(ptr %context, {counts})"))

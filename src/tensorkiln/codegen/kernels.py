@@ -39,9 +39,10 @@ _TRAITS = 'noinline nounwind "no-builtins"'
 
 def emit_kernel(module: Module, function: Function) -> None:
     """Define `void name(context, scratch, buffers..., variables...)`."""
-    body = _Body(module, function.name, function.buffers, function.variables, {})
+    name = module.symbol(function.name)
+    body = _Body(module, name, function.buffers, function.variables, {})
     body.statement(function.body)
-    body.out.finish(f"void @{function.name}({', '.join(body.parameters)}) {_TRAITS}")
+    body.out.finish(f"void @{name}({', '.join(body.parameters)}) {_TRAITS}")
 
 
 class _Body:

@@ -2,24 +2,29 @@
 
 import concurrent.futures
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
 
+import tensorkiln.runtime.loader  # noqa: F401 (its lock is taken after ours before a fork)
 from tensorkiln.codegen.entry import emit_entry
 from tensorkiln.codegen.kernels import emit_kernel
 from tensorkiln.codegen.pool import pool_source
 from tensorkiln.codegen.text import Module
 from tensorkiln.ir.program import Program
 from tensorkiln.runtime.artifact import Site
-from tensorkiln.target import Target
+from tensorkiln.target import BASELINES, Target
 
 _KERNELS_PER_MODULE = 4
 
 # A target machine may not be used by two threads at once.
 _compiling = threading.Lock()
+os.register_at_fork(
+    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
+)
 
 
 @functools.cache
@@ -58,12 +63,12 @@ def object_code(source: str, target: Target) -> bytes:
 
 
 @functools.cache
-def pool_code(target: Target) -> bytes:
-    return object_code(pool_source(target), target)
+def pool_code(architecture: str) -> bytes:
+    return object_code(pool_source(BASELINES[architecture]), BASELINES[architecture])
 
 
 def generate(
-    program: Program, target: Target, advance: Callable[[int], None]
+    program: Program, target: Target, advance: Callable[[int, int], None]
 ) -> tuple[tuple[bytes, ...], tuple[Site, ...]]:
     """A program's objects and its failure sites. `advance` hears how many kernels are done."""
     sites: dict[Site, int] = {}
@@ -77,7 +82,7 @@ def generate(
             objects.append(compiler.submit(object_code, str(module), target))
             if len(objects) > 2:
                 objects[-3].result()
-            advance(start)
+            advance(start, len(program.functions))
         module = Module(target, sites)
         emit_entry(module, program)
         objects.append(compiler.submit(object_code, str(module), target))

@@ -5,8 +5,12 @@ A launch cuts a loop into tasks and gives each thread a range of them, in a cach
 same data in one kernel after another, and then steals from the backs of the others. The job is
 read only after a task is claimed, and the caller waits for finished tasks, never for workers, so a
 late, sleeping or missing worker delays nobody.
+
+A pool of all zeros is valid, and starts its workers when it first needs them. So the child of a
+fork only has to clear it.
 """
 
+from tensorkiln.codegen.float_mode import float_mode
 from tensorkiln.runtime import abi
 from tensorkiln.target import Target
 
@@ -16,7 +20,7 @@ _SPINS = 8192
 _SPINS_PER_YIELD = 64
 
 # Each has a cache line. All zeros is a valid mutex and condition.
-_FIELDS = ("busy", "epoch", "sleepers", "pending", "job", "mutex", "condition")
+_FIELDS = ("busy", "epoch", "sleepers", "pending", "job", "mutex", "condition", "workers")
 
 
 def pool_source(target: Target) -> str:
@@ -30,7 +34,7 @@ def pool_source(target: Target) -> str:
   %job.tasks = getelementptr i64, ptr %job, i64 3
   %ranges = getelementptr i8, ptr %pool, i64 {abi.POOL_HEADER_LINES * abi.CACHE_LINE}"""
     line = f"[{abi.CACHE_LINE} x i8]"
-    if target.triple.startswith("x86"):
+    if target.architecture == "x86_64":
         pause_declaration, pause = "@llvm.x86.sse2.pause()", "@llvm.x86.sse2.pause()"
     else:
         pause_declaration, pause = "@llvm.aarch64.isb(i32)", "@llvm.aarch64.isb(i32 15)"
@@ -42,7 +46,9 @@ declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
+declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i64 @llvm.smin.i64(i64, i64)
+{float_mode(target)}
 
 define internal void @relax(i64 %spins) nounwind {{
   call void {pause}
@@ -122,13 +128,26 @@ define void @{abi.POOL_LAUNCH}(ptr %pool, ptr %function, ptr %closure,
                                i64 %count, i64 %allowed) nounwind {{
 entry:
   {fields}
+  %handle = alloca i64
   %team = call i64 @llvm.smin.i64(i64 %count, i64 %allowed)
   %alone = icmp sle i64 %team, 1
   br i1 %alone, label %serial, label %enter
 enter:
   %swap = cmpxchg ptr %busy, i64 0, i64 1 acquire monotonic
   %entered = extractvalue {{i64, i1}} %swap, 1
-  br i1 %entered, label %describe, label %serial
+  br i1 %entered, label %muster, label %serial
+muster:
+  %started = load i64, ptr %workers
+  %number = add i64 %started, 1
+  %short = icmp slt i64 %number, %team
+  br i1 %short, label %hire, label %describe
+hire:
+  store i64 %number, ptr %workers
+  %desk = getelementptr {line}, ptr %ranges, i64 %number
+  %number.at = getelementptr i64, ptr %desk, i64 1
+  store i64 %number, ptr %number.at
+  call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %desk)
+  br label %muster
 serial:
   call void %function(ptr %closure, i64 0, i64 %count, i64 0)
   ret void
@@ -182,8 +201,9 @@ leave:
   ret void
 }}
 
-define ptr @{abi.POOL_WORKER}(ptr %own) nounwind {{
+define internal ptr @worker(ptr %own) nounwind {{
 entry:
+  call i64 @enter_float_mode()
   %me.at = getelementptr i64, ptr %own, i64 1
   %me = load i64, ptr %me.at
   %back = sub i64 {-abi.POOL_HEADER_LINES}, %me

@@ -63,6 +63,10 @@ class Module:
     def declare(self, name: str, text: str) -> None:
         self._declarations[name] = text
 
+    def symbol(self, name: str) -> str:
+        """A name that the code for another target in the same library does not have."""
+        return f"{name}.{self.target.name}"
+
     def site(self, site: Site) -> int:
         """The status that a failure at this site gives."""
         return self.sites.setdefault(site, len(self.sites) + 1)

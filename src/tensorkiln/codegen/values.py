@@ -19,10 +19,10 @@ from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import certain_children
 from tensorkiln.ir.tensor import Storage
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import Site
+from tensorkiln.runtime.artifact import ANONYMOUS, Site
 
-FAIL = "tensorkiln_fail"
-_DIVISION_BY_ZERO = Site("an integer is divided by zero", anonymous=True)
+FAIL = "kiln.fail"
+_DIVISION_BY_ZERO = Site("an integer is divided by zero", kind=ANONYMOUS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -294,7 +294,8 @@ class Values:
     def fail(self, site: Site, details: Sequence[str]) -> None:
         padded = [("i64", detail) for detail in [*details, *["0"] * abi.DETAILS][: abi.DETAILS]]
         status = ("i64", str(self.out.module.site(site)))
-        self.out.call(FAIL, "void", ("ptr", "%context"), status, *padded, traits="cold nounwind")
+        fail = self.out.module.symbol(FAIL)
+        self.out.call(fail, "void", ("ptr", "%context"), status, *padded, traits="cold nounwind")
         self.out.do("ret void")
 
 

@@ -10,6 +10,7 @@ _BY_START = {
         bytes([0x80, protocol]): f"a Python pickle, such as a PyTorch checkpoint; {_EXPORT}"
         for protocol in range(2, 6)
     },
+    b"\x89KILN": "a compiled model already; open it with kiln.load",
     b"GGUF": f"a GGUF file; {_EXPORT}",
     b"\x89HDF": "an HDF5 file, such as a Keras model; convert it to ONNX first",
     b"\x93NUMPY": "a numpy array, not a model; pass the .onnx file",

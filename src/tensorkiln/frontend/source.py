@@ -1,18 +1,36 @@
-"""Where a model comes from, in a form that can be read again later."""
+"""Where a model comes from, in a form that can be read again later.
 
+Only parsing imports onnx, so a model that is found in the cache never does.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import io
 import os
 import stat
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import onnx
-from google.protobuf.message import DecodeError, EncodeError
-
-from tensorkiln.errors import InputError, ModelError, quoted
+from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.formats import other_format
-from tensorkiln.frontend.wire import MalformedError, ParsedModel, TruncatedError
+
+if TYPE_CHECKING:
+    from tensorkiln.frontend.wire import ParsedModel
 
 # An ONNX file starts with its IR version, which is field 1.
 _FIRST_BYTE = b"\x08"
+
+
+def require_onnx() -> None:
+    if importlib.util.find_spec("onnx") is None:
+        raise UnsupportedError(
+            "compiling needs the onnx package, and this install can only load saved models;"
+            " install tensorkiln with its dependencies"
+        )
 
 
 def _real(path: Path) -> Path:
@@ -23,18 +41,21 @@ class Source:
     """A path, bytes or an `onnx.ModelProto`. Each read gives the same model, or an error."""
 
     def __init__(self, source: object) -> None:
-        self._content: Path | bytes
+        self.content: Path | bytes
         self._stamps: dict[Path, tuple[int, int, int]] = {}
+        self.external_files: dict[str, None] = {}
         if isinstance(source, str | os.PathLike):
             self.name = os.fsdecode(source)
-            self._content = Path(self.name).absolute()
-            self._read_file(self._content, quoted(self.name), 0, 0)
+            self.content = Path(self.name).absolute()
+            self._read_file(self.content, quoted(self.name), 0, 0)
         elif isinstance(source, bytes | bytearray | memoryview):
-            self.name, self._content = "<bytes>", bytes(source)
-        elif isinstance(source, onnx.ModelProto):
+            self.name, self.content = "<bytes>", bytes(source)
+        elif (onnx := sys.modules.get("onnx")) and isinstance(source, onnx.ModelProto):
+            from google.protobuf.message import EncodeError
+
             self.name = "<ModelProto>"
             try:
-                self._content = source.SerializeToString()
+                self.content = source.SerializeToString()
             except (ValueError, EncodeError) as error:
                 raise ModelError(
                     f"cannot serialise the ModelProto ({error}); if it is over 2 GB, save it with"
@@ -46,7 +67,11 @@ class Source:
             )
 
     def parse(self) -> ParsedModel:
-        name, data = quoted(self.name), self._content
+        from google.protobuf.message import DecodeError
+
+        from tensorkiln.frontend.wire import MalformedError, ParsedModel, TruncatedError
+
+        name, data = quoted(self.name), self.content
         if isinstance(data, Path):
             data = self._read_file(data, name, 0, None)
         problem = "not an ONNX model, or is damaged; export or download it again"
@@ -67,14 +92,19 @@ class Source:
 
     def external_data(self, location: str, offset: int, length: int) -> bytes:
         """A stretch of a file in the model's folder."""
+        path = self.external_path(location)
+        self.external_files[location] = None
+        return self._read_file(path, f"external data file {quoted(location)}", offset, length)
+
+    def external_path(self, location: str) -> Path:
         what = f"external data file {quoted(location)}"
-        if not isinstance(self._content, Path):
+        if not isinstance(self.content, Path):
             raise ModelError(
                 f"{what} cannot be found from a model in memory; pass the model's path"
             )
-        path = self._content.parent / location
+        path = self.content.parent / location
         # In a download cache the model and its data are both links into one other folder.
-        folders = (_real(self._content.parent), _real(self._content).parent)
+        folders = (_real(self.content.parent), _real(self.content).parent)
         if (
             "\0" in location
             or os.path.isabs(location)
@@ -82,9 +112,20 @@ class Source:
             or not any(map(_real(path).is_relative_to, folders))
         ):
             raise ModelError(f"{what} is outside the model's folder; put it beside the model")
-        return self._read_file(path, what, offset, length)
+        return path
 
     def _read_file(self, path: Path, what: str, offset: int, length: int | None) -> bytes:
+        with self.open(path, what) as file:
+            size = os.fstat(file.fileno()).st_size
+            if offset + (length or 0) > size:
+                problem = other_format(file.read(256)) or "truncated; download or copy it again"
+                raise ModelError(f"{what} is {problem}")
+            file.seek(offset)
+            return file.read(size if length is None else length)
+
+    @contextlib.contextmanager
+    def open(self, path: Path, what: str) -> Iterator[io.BufferedReader]:
+        """One of the model's files, which must be as it was when it was first opened."""
         try:
             status = path.stat()
             if stat.S_ISDIR(status.st_mode):
@@ -93,13 +134,8 @@ class Source:
                 raise ModelError(f"{what} is not a regular file; read it and pass the bytes")
             with path.open("rb") as file:
                 self._check_unchanged(path, what, os.fstat(file.fileno()))
-                if offset + (length or 0) > status.st_size:
-                    problem = other_format(file.read(256)) or "truncated; download or copy it again"
-                    raise ModelError(f"{what} is {problem}")
-                file.seek(offset)
-                data = file.read(status.st_size if length is None else length)
+                yield file
                 self._check_unchanged(path, what, os.fstat(file.fileno()))
-                return data
         except FileNotFoundError:
             if path in self._stamps:
                 raise ModelError(f"{what} is gone since it was first read; put it back") from None

@@ -15,8 +15,3 @@ class Guard(Node):
     message: str
     details: tuple[Expr, ...]
     retry: Expr
-
-
-def literal(text: str) -> str:
-    """Text that stays as it is in a message with details."""
-    return text.replace("{", "{{").replace("}", "}}")

@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import os
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
@@ -14,6 +15,9 @@ next_serial = itertools.count().__next__
 
 _interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
 _interning = threading.RLock()
+os.register_at_fork(
+    before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
+)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)

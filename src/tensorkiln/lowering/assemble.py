@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.ir import dtypes, index
@@ -16,7 +16,7 @@ from tensorkiln.ir.tensor import Compute, Constant, Tensor
 from tensorkiln.lowering import signature
 from tensorkiln.lowering.arena import Arena, Slot
 from tensorkiln.lowering.passes import aligned_bytes
-from tensorkiln.lowering.weights import Packed, Weights
+from tensorkiln.lowering.weights import Item, Packed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,17 +39,24 @@ class Interface:
     labels_are_guesses: bool
 
 
-def assemble(interface: Interface, calls: Sequence[Call]) -> tuple[ir.Program, Weights]:
+def constants_of(calls: Iterable[Call]) -> list[Item]:
+    return [x for call in calls for x in call.arguments if isinstance(x, Constant | Packed)]
+
+
+def assemble(
+    interface: Interface, calls: Sequence[Call], weights: Mapping[Item, int]
+) -> ir.Program:
+    """`weights` gives the offset of each constant."""
     addresses: dict[Tensor | Packed, ir.Address] = {}
     for space, tensors in (
         (ir.INPUT, [x.tensor for x in interface.inputs]),
         (ir.OUTPUT, interface.outputs),
     ):
         addresses |= {tensor: ir.Address(space, index.of(n)) for n, tensor in enumerate(tensors)}
-    weights, temporaries = Weights(), []
+    temporaries = []
     for argument in dict.fromkeys(argument for call in calls for argument in call.arguments):
         if isinstance(argument, Constant | Packed):
-            addresses[argument] = ir.Address(ir.WEIGHTS, index.of(weights.place(argument)))
+            addresses[argument] = ir.Address(ir.WEIGHTS, index.of(weights[argument]))
         elif argument not in addresses:
             if not isinstance(argument, Compute):
                 raise ModelError(f"{quoted(argument.name)} is read but is not among the inputs")
@@ -75,7 +82,7 @@ def assemble(interface: Interface, calls: Sequence[Call]) -> tuple[ir.Program, W
         workspace = ir.Address(ir.ARENA, scratch[step])
         instructions.append(ir.Invoke(call.function, buffers, workspace, step, call.flops))
     functions = tuple(dict.fromkeys(call.function for call in calls))
-    return ir.Program(functions, tuple(instructions)), weights
+    return ir.Program(functions, tuple(instructions))
 
 
 def _require_bound(

@@ -6,11 +6,11 @@ import dataclasses
 import functools
 from collections.abc import Iterable, Sequence
 
-from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.errors import ModelError, UnsupportedError, literal, quoted
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import MAX_SIZE, Const, Expr, Var
-from tensorkiln.ir.guard import Guard, literal
+from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import at
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.program import Argument, Bind, Instruction, Require

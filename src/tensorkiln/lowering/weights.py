@@ -2,7 +2,8 @@
 
 import dataclasses
 import math
-from collections.abc import Hashable
+from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -21,34 +22,40 @@ class Packed:
     definition: Compute
 
 
-class Weights:
-    """Places come first and values last, so that each value is written once, where it stays."""
+Item = Constant | Packed
 
-    def __init__(self) -> None:
-        self._offsets: dict[Hashable, int] = {}
-        self._items: list[tuple[int, Constant | Packed]] = []
-        self._size = 0
 
-    def place(self, item: Constant | Packed) -> int:
-        if item not in self._offsets:
-            tensor = item.definition if isinstance(item, Packed) else item
-            size = math.prod(extent.low for extent in tensor.shape) * dtypes.itemsize(tensor.dtype)
-            self._offsets[item] = self._size
-            self._items.append((self._size, item))
-            self._size += size + -size % ALIGNMENT
-        return self._offsets[item]
+def _layout(item: Item) -> tuple[list[int], str, int]:
+    tensor = item.definition if isinstance(item, Packed) else item
+    shape = [extent.low for extent in tensor.shape]
+    size = math.prod(shape) * dtypes.itemsize(tensor.dtype)
+    return shape, tensor.dtype, size + -size % ALIGNMENT
 
-    def fill(self) -> Array:
-        block = aligned_buffer(self._size)
-        ends = [offset for offset, _ in self._items[1:]] + [self._size]
-        for (offset, item), end in zip(self._items, ends):
-            tensor = item.definition if isinstance(item, Packed) else item
-            shape = [extent.low for extent in tensor.shape]
-            place: Array = np.ndarray(shape, tensor.dtype, block, offset)
-            block[offset + place.nbytes : end] = 0
-            if isinstance(item, Packed):
-                arrays = dict.fromkeys(item.definition.inputs, item.constant.array)
-                interpret.evaluate(item.definition, arrays, place)
-            else:
-                place[...] = item.array
-        return block
+
+def lay_out_weights(items: Iterable[Item]) -> tuple[Array, dict[Item, int]]:
+    """The block, and each item's offset in it.
+
+    Each value is written once, where it stays. Copies of one constant that come out the same, as
+    they do for several levels of a target, share a place; the room left over is never touched.
+    """
+    layouts = {item: _layout(item) for item in items}
+    block = aligned_buffer(sum(size for _, _, size in layouts.values()))
+    offsets: dict[Item, int] = {}
+    copies: dict[tuple[Constant, int], list[int]] = defaultdict(list)
+    end = 0
+    for item, (shape, dtype, size) in layouts.items():
+        place: Array = np.ndarray(shape, dtype, block, end)
+        block[end + place.nbytes : end + size] = 0
+        if isinstance(item, Packed):
+            arrays = dict.fromkeys(item.definition.inputs, item.constant.array)
+            interpret.evaluate(item.definition, arrays, place)
+        else:
+            place[...] = item.array
+        earlier = copies[item.constant if isinstance(item, Packed) else item, size]
+        new = block[end : end + size].view("int64")
+        same = (at for at in earlier if np.array_equal(block[at : at + size].view("int64"), new))
+        offsets[item] = next(same, end)
+        if offsets[item] == end:
+            earlier.append(end)
+            end += size
+    return block[:end], offsets

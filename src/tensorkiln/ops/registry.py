@@ -5,9 +5,9 @@ import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from tensorkiln.errors import ModelError, quoted
+from tensorkiln.errors import ModelError, literal, quoted
 from tensorkiln.ir import index, scalar
-from tensorkiln.ir.guard import Guard, literal
+from tensorkiln.ir.guard import Guard
 from tensorkiln.te import Tensor
 from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node
 from tensorkiln.te.tensor import current_origins

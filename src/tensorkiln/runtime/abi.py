@@ -2,12 +2,19 @@
 
 Inputs and outputs are arrays of `{void *data; int64_t *shape}`. An output whose data is null is
 obtained through the context's `allocate`.
+
+Saved models depend on all of this: a change needs a new version of the file format.
 """
 
 import ctypes
 
-ENTRY = "tensorkiln_run"
-POOL_LAUNCH, POOL_WORKER = "tensorkiln_launch", "tensorkiln_worker"
+# A dot keeps these apart from every name in C.
+POOL_LAUNCH = "kiln.launch"
+
+
+def entry_symbol(target: str) -> str:
+    return f"kiln.run.{target}"
+
 
 # Values that an error reports. The last says whether compiling for these sizes may help.
 DETAILS = 8
@@ -19,8 +26,9 @@ CACHE_LINE = 64
 POOL_HEADER_LINES = 8
 POOL_BYTES = (POOL_HEADER_LINES + MAX_THREADS) * CACHE_LINE
 
-# Takes a position and a size in bytes, and stores the address where generated code looks for it.
-Allocator = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)
+# Takes the context, a position and a size in bytes. It stores the address in the context or in
+# the output's descriptor.
+Allocator = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
 
 
 class Context(ctypes.Structure):

@@ -1,14 +1,20 @@
 """All that the compiler hands to the runtime: code, weights and a signature."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from tensorkiln.runtime import abi
+from tensorkiln.errors import literal, quoted
+from tensorkiln.runtime import abi, host
 
 Array = npt.NDArray[Any]
+
+# The kinds of site. An anonymous one is in a kernel that serves many nodes; its step names them.
+BAD_INPUT, ANONYMOUS, NO_MEMORY = "input", "anonymous", "memory"
+_NAMED_NODES = 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,13 +30,20 @@ class TensorInfo:
 class Site:
     """A place where a run can fail. `message` holds `{0}`, `{1}`, ... for the details.
 
-    `sizes` lists the input axes, as (input, axis), that the failed condition is about. A site
-    that is `anonymous` is in a kernel that serves many nodes, and the failed step names them.
+    `sizes` lists the input axes, as (input, axis), that the failed condition is about.
     """
 
     message: str
     sizes: tuple[tuple[int, int], ...] = ()
-    anonymous: bool = False
+    kind: str = BAD_INPUT
+
+    def template(self, inputs: Sequence[TensorInfo]) -> str:
+        """The whole message. The values of `sizes` are numbered on from the last detail."""
+        notes = [
+            f"axis {axis} of {literal(quoted(inputs[position].name))} is {{{number}}}"
+            for number, (position, axis) in enumerate(self.sizes, abi.DETAILS)
+        ]
+        return f"{self.message} ({', '.join(notes)})" if notes else self.message
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,21 +53,38 @@ class Step:
     kernel: str
     nodes: tuple[str, ...]
 
+    def where(self) -> str:
+        """What goes before the message of an anonymous site."""
+        return f"in {', '.join(map(quoted, self.nodes[-_NAMED_NODES:]))}: " if self.nodes else ""
+
 
 @dataclasses.dataclass(frozen=True)
-class Artifact:
-    """`static_outputs` has each output's shape if no input can change it."""
+class Level:
+    """The code for one target, as object files."""
 
     target: str
     code: tuple[bytes, ...]
+    sites: tuple[Site, ...]
+    steps: tuple[Step, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Artifact:
+    """The best of the `levels` is the last."""
+
+    system: str
+    architecture: str
+    levels: tuple[Level, ...]
     pool_code: bytes
     weights: Array
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
-    static_outputs: tuple[tuple[int, ...] | None, ...]
-    sites: tuple[Site, ...]
-    steps: tuple[Step, ...]
     metadata: dict[str, str]
+    returns_tuple: bool
+
+    def level_for_host(self) -> Level | None:
+        usable = host.levels() if self.system == host.SYSTEM else ()
+        return next((level for level in reversed(self.levels) if level.target in usable), None)
 
 
 def aligned_buffer(size: int) -> Array:

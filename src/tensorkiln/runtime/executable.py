@@ -6,18 +6,30 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.errors import ArtifactError, InputError, quoted
+from tensorkiln.errors import ArtifactError, InputError
 from tensorkiln.runtime import abi, host
-from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, aligned_buffer
+from tensorkiln.runtime.artifact import ANONYMOUS, Array, Artifact, TensorInfo, aligned_buffer
 from tensorkiln.runtime.loader import Library
 from tensorkiln.runtime.pool import shared_pool
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
-_NAMED_NODES = 8
 
 
 class WrongGuess(InputError):
     """The sizes break an assumption of the code, though the model itself may allow them."""
+
+
+def wrong_machine(artifact: Artifact) -> str:
+    targets = ", ".join(level.target for level in artifact.levels)
+    return (
+        f"the code is for {artifact.system} on {targets}, which this machine ({host.describe()})"
+        " cannot run; compile the model with a target that it can"
+    )
+
+
+def _fixed_shape(tensor: TensorInfo) -> list[int] | None:
+    sizes = [size for size in tensor.shape if isinstance(size, int)]
+    return sizes if len(sizes) == len(tensor.shape) else None
 
 
 class _Descriptors:
@@ -41,7 +53,9 @@ class _Caller:
         self.context = abi.Context(weights=artifact.weights.ctypes.data)
         self.address = ctypes.addressof(self.context)
         this = weakref.proxy(self)  # no cycle, so the arena goes when the model does
-        self.context.allocate = abi.Allocator(lambda position, size: this.allocate(position, size))
+        self.context.allocate = abi.Allocator(
+            lambda _, position, size: this.allocate(position, size)
+        )
 
     def allocate(self, position: int, size: int) -> None:
         try:
@@ -65,14 +79,14 @@ class Executable:
     """Safe to call from many threads at once."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        if artifact.target not in host.levels():
-            raise ArtifactError(
-                f"the model is compiled for {artifact.target}, which this machine"
-                f" ({host.describe()}) cannot run; compile it without `target`"
-            )
-        self.artifact, self.threads = artifact, threads
-        self._library = Library(artifact.code, [abi.ENTRY])
-        self._entry = _Entry(self._library.address(abi.ENTRY))
+        level = artifact.level_for_host()
+        if level is None:
+            raise ArtifactError(wrong_machine(artifact))
+        self.artifact, self.level, self.threads = artifact, level, threads
+        entry = abi.entry_symbol(level.target)
+        self._library = Library(level.code, [entry])
+        self._entry = _Entry(self._library.address(entry))
+        self._fixed_shapes = [_fixed_shape(tensor) for tensor in artifact.outputs]
         self._pool = shared_pool(artifact.pool_code)
         self._idle: list[_Caller] = []
 
@@ -85,7 +99,6 @@ class Executable:
 
     def __call__(self, inputs: Sequence[Array], profile: Array | None = None) -> list[Array]:
         """Run on contiguous arrays of the right types and ranks."""
-        self._pool.reserve(self.threads)
         try:
             caller = self._idle.pop()
         except IndexError:
@@ -94,7 +107,7 @@ class Executable:
             for position, array in enumerate(inputs):
                 caller.inputs.table[2 * position] = array.ctypes.data
                 caller.inputs.shapes[position][:] = list(array.shape)
-            for position, shape in enumerate(self.artifact.static_outputs):
+            for position, shape in enumerate(self._fixed_shapes):
                 caller.outputs.table[2 * position] = None
                 if shape is not None:
                     try:
@@ -111,14 +124,9 @@ class Executable:
             self._idle.append(caller)
 
     def _failure(self, context: abi.Context, inputs: Sequence[Array]) -> InputError:
-        site = self.artifact.sites[context.status - 1]
-        message = site.message.format(*context.details)
-        if site.anonymous and (nodes := self.artifact.steps[context.step].nodes):
-            message = f"in {', '.join(map(quoted, nodes[-_NAMED_NODES:]))}: {message}"
-        sizes = [
-            f"axis {axis} of {quoted(self.artifact.inputs[n].name)} is {inputs[n].shape[axis]}"
-            for n, axis in site.sizes
-        ]
-        if sizes:
-            message += f" ({', '.join(sizes)})"
+        site = self.level.sites[context.status - 1]
+        sizes = [inputs[position].shape[axis] for position, axis in site.sizes]
+        message = site.template(self.artifact.inputs).format(*context.details, *sizes)
+        if site.kind == ANONYMOUS:
+            message = self.level.steps[context.step].where() + message
         return WrongGuess(message) if context.details[abi.DETAILS - 1] else InputError(message)

@@ -1,6 +1,6 @@
 """What this machine can run. All that is specific to Linux at run time is here."""
 
-import ctypes
+import contextlib
 import functools
 import math
 import os
@@ -14,14 +14,17 @@ _X86_LEVELS = {
 }
 
 
+SYSTEM = "Linux"
+
+
 def describe() -> str:
-    return f"{platform.system()} on {platform.machine()}"
+    return f"{platform.system()} on {levels()[-1] if levels() else platform.machine()}"
 
 
 @functools.cache
 def levels() -> tuple[str, ...]:
     """The targets whose code runs here, the best one last."""
-    if platform.system() != "Linux":
+    if platform.system() != SYSTEM:
         return ()
     if platform.machine() != "x86_64":
         return ("aarch64",) if platform.machine() == "aarch64" else ()
@@ -36,12 +39,10 @@ def levels() -> tuple[str, ...]:
     return tuple(found)
 
 
-def _quota() -> float:
-    """The CPUs' worth of time that the container allows."""
-    root = Path("/sys/fs/cgroup")
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+def _read_quota(folder: Path) -> float:
+    for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
         try:
-            quota, period = map(int, " ".join((root / f).read_text() for f in files).split())
+            quota, period = map(int, " ".join((folder / f).read_text() for f in files).split())
         except (OSError, ValueError):
             continue
         if quota > 0 and period > 0:
@@ -49,13 +50,21 @@ def _quota() -> float:
     return math.inf
 
 
+def cpu_quota(root: Path = Path("/")) -> float:
+    """The CPUs' worth of time that the process's control group and those above it allow."""
+    groups = [("", "/"), ("cpu", "/")]
+    with contextlib.suppress(OSError, ValueError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            if not controllers or "cpu" in controllers.split(","):
+                groups.append(("cpu" if controllers else "", group))
+    return min(
+        _read_quota(root / "sys/fs/cgroup" / mount / folder)
+        for mount, group in groups
+        for folder in (Path(group.lstrip("/")), *Path(group.lstrip("/")).parents)
+    )
+
+
 def usable_cpus() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 1
-    return math.ceil(min(allowed, _quota()))
-
-
-def start_thread(function: int, argument: int) -> bool:
-    """Run native code on a new thread that lives as long as the process."""
-    create = ctypes.CDLL(None).pthread_create
-    create.argtypes = [ctypes.c_void_p] * 4
-    return bool(create(ctypes.byref(ctypes.c_uint64()), None, function, argument) == 0)
+    return max(math.floor(min(allowed, cpu_quota())), 1)

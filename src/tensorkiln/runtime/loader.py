@@ -1,6 +1,7 @@
 """Links object code into this process."""
 
 import functools
+import os
 from collections.abc import Sequence
 
 import llvmlite.binding as llvm
@@ -12,6 +13,13 @@ from tensorkiln.errors import ArtifactError
 def _initialize() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+
+
+# A child that is forked while another thread is inside LLVM would wait for its lock for ever.
+_lock = llvm.ffi.lib._lock._lock
+os.register_at_fork(
+    before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+)
 
 
 class Library:

@@ -4,18 +4,19 @@ from __future__ import annotations
 
 import dataclasses
 import numbers
+import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import InputError, quoted
-from tensorkiln.runtime import abi, feeds, host
-from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo
-from tensorkiln.runtime.executable import Executable, WrongGuess
+from tensorkiln.errors import ArtifactError, InputError, quoted
+from tensorkiln.runtime import abi, container, feeds, host
+from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, aligned_buffer
+from tensorkiln.runtime.executable import Executable, WrongGuess, wrong_machine
 
-# Makes a call whose sizes break a guess of the code, on code that is compiled for them.
-Variants = Callable[[Sequence[Array], WrongGuess, Callable[[Executable], Any]], Any]
+# Given inputs that break a guess, and what broke, makes the call on code compiled for them.
+Variants = Callable[[Sequence[Array], str, Callable[[Executable], Any]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,7 +39,7 @@ def thread_count(threads: int | None) -> int:
 
 
 def profile_run(executable: Executable, arrays: Sequence[Array]) -> list[KernelTime]:
-    steps = executable.artifact.steps
+    steps = executable.level.steps
     records = np.zeros((len(steps) + 1, 2), np.int64)
     executable(arrays, records)
     spans = np.diff(records[:, 0]).tolist()
@@ -49,22 +50,13 @@ def profile_run(executable: Executable, arrays: Sequence[Array]) -> list[KernelT
 
 
 class Model:
-    """Made by `kiln.compile` and `kiln.build`. Many threads may call one at once."""
+    """Made by `kiln.compile`, `kiln.build` and `kiln.load`. Many threads may call one at once."""
 
-    def __init__(
-        self,
-        artifact: Artifact,
-        threads: int,
-        *,
-        always_tuple: bool = False,
-        variants: Variants | None = None,
-    ) -> None:
+    def __init__(self, artifact: Artifact, threads: int, variants: Variants | None = None) -> None:
         self._artifact, self._threads, self._variants = artifact, threads, variants
-        self._single = len(artifact.outputs) == 1 and not always_tuple
         self._output_names = [tensor.name for tensor in artifact.outputs]
-        # Code for another machine can be compiled here; running it says why it cannot be.
-        runs_here = artifact.target in host.levels()
-        self._executable = Executable(artifact, threads) if runs_here else None
+        # Code for another machine can be compiled and saved here; running it says why it cannot.
+        self._executable = Executable(artifact, threads) if artifact.level_for_host() else None
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -84,7 +76,16 @@ class Model:
 
     @property
     def target(self) -> str:
-        return self._artifact.target
+        """The level that runs here, or else the best one."""
+        return (self._artifact.level_for_host() or self._artifact.levels[-1]).target
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a file for `kiln.load`. It replaces an old one only once it is complete."""
+        container.save(self._artifact, path)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        content = b"".join(container.encode(self._artifact))
+        return _unpickle, (content, self._threads, self._variants)
 
     def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
         """New arrays for all the outputs, by name and in order."""
@@ -96,7 +97,7 @@ class Model:
         if len(values) != len(self.inputs):
             raise InputError(f"got {len(values)} arguments, but {feeds.expected(self.inputs)}")
         results = self._execute(values, Executable.__call__)
-        return results[0] if self._single else tuple(results)
+        return tuple(results) if self._artifact.returns_tuple else results[0]
 
     def profile(self, feed: Mapping[str, Any]) -> list[KernelTime]:
         """Run once, and give the time of each kernel call."""
@@ -111,11 +112,33 @@ class Model:
         try:
             return call(executable, arrays)
         except WrongGuess as guess:
-            failure = guess
+            failure = str(guess)
         if self._variants is None:
-            raise InputError(str(failure))
+            raise InputError(
+                f"{failure}; if the model allows these sizes, compile it for them with `shapes`"
+            )
         return self._variants(arrays, failure, lambda other: call(other, arrays))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(feeds.describe, t)) for t in (self.inputs, self.outputs))
         return f"<Model ({inputs}) -> ({outputs}) for {quoted(self.target)}>"
+
+
+def load(
+    path: str | os.PathLike[str], threads: int | None = None, *, verify: bool = False
+) -> Model:
+    """Open a saved model. The file is a program: load only what you would run.
+
+    The header and the code are always checked for damage, and with `verify` the weights too.
+    """
+    count, artifact = thread_count(threads), container.load(path, verify)
+    if artifact.level_for_host() is None:
+        raise ArtifactError(f"cannot load {quoted(os.fsdecode(path))}: {wrong_machine(artifact)}")
+    return Model(artifact, count)
+
+
+def _unpickle(content: bytes, threads: int, variants: Variants | None) -> Model:
+    artifact = container.decode(content, "the pickled model", verify=False)
+    weights = aligned_buffer(artifact.weights.size)
+    weights[:] = artifact.weights
+    return Model(dataclasses.replace(artifact, weights=weights), threads, variants)

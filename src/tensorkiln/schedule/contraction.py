@@ -36,7 +36,7 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
     contraction = match_contraction(stage.spatial_loops, reduction)
     assert contraction is not None
     dtype = shaping.widest_type(*stage.reduction.values)
-    tile = choose_tile(contraction, dtype, target)
+    tile, tiles_across = choose_tile(contraction, dtype, target)
     wide, broadcast = tile.wide, tile.broadcast
     tiled = {*tile.columns, *broadcast.axes}
     batch = [axis for axis in stage.spatial_loops if axis not in tiled]
@@ -44,7 +44,10 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
 
     columns, lane = stage.split(shaping.fuse_all(stage, tile.columns), tile.lanes)
     panel, vector = stage.split(columns, tile.vectors)
-    panel_bytes = points(depth) * tile.width * dtypes.itemsize(wide.load.dtype)
+    strips: list[Axis] = []
+    if tiles_across > 1:
+        panel, *strips = stage.split(panel, tiles_across)
+    panel_bytes = points([*depth, *strips]) * tile.width * dtypes.itemsize(wide.load.dtype)
     is_streamed = _is_streamed(tile, panel_bytes * points([panel]), target)
     outer, tiles, rows = [*batch, panel], [], []
     row_loops: list[Axis] = []
@@ -58,17 +61,19 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
     slabs: list[Axis] = []
     if points(tiles) > 1 and panel_bytes > target.l2_bytes // 3:
         step_bytes = panel_bytes // points(depth)
-        slabs, depth = _slabs(stage, depth, target.l2_bytes // 5 // step_bytes)
+        slabs, depth = _slabs(stage, depth, target.l2_bytes // 5 // step_bytes, target)
     depth, repeated = _unrolled_depth(stage, depth, tile, target)
-    shaping.arrange(stage, *outer, *slabs, *tiles, *depth, *rows, vector, lane)
+    shaping.arrange(stage, *outer, *slabs, *tiles, *strips, *depth, *rows, vector, lane)
 
     is_reused = points(tiles) > 2 or step_size(wide.offset, tile.columns[-1]) != 1
     packed = None
     if wide.is_known or is_reused:
-        packed = shaping.pack(stage, wide.load, [*batch, panel, *slabs, *depth, vector, lane])
+        packed = shaping.pack(
+            stage, wide.load, [*batch, panel, *slabs, *depth, *strips, vector, lane]
+        )
     if packed and wide.is_known and points(tiles) > 1:
         stage.prefetch(packed, (slabs or [panel])[-1])
-    if broadcast.is_known and broadcast.axes:
+    if broadcast.is_known and broadcast.axes and not target.packs_like:
         shaping.pack(stage, broadcast.load, [*batch, *row_loops, *slabs, *depth, *rows])
 
     has_tasks_enough = not is_streamed and points(outer[:-1]) >= shaping.ENOUGH_TASKS
@@ -82,7 +87,7 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
         stage.unroll(axis)
     stage.vectorize(lane)
     is_ragged = not index.divides(
-        index.of(tile.width), index.mul(*(a.extent for a in tile.columns))
+        index.of(tile.width * tiles_across), index.mul(*(a.extent for a in tile.columns))
     )
     if is_ragged and (packed is None or not target.cheap_masks):
         stage.partition(panel if has_tasks_enough else task)
@@ -119,14 +124,21 @@ def _tiles_per_block(tile: Tile, tiles: int, other_tasks: int) -> int:
     return shaping.even_factor(tiles, most) if is_static else most
 
 
-def _slabs(stage: Stage, depth: list[Axis], steps: int) -> tuple[list[Axis], list[Axis]]:
+def _slabs(
+    stage: Stage, depth: list[Axis], steps: int, target: Target
+) -> tuple[list[Axis], list[Axis]]:
     """Part the reduced loops into outer ones, and inner ones that make about so many steps."""
     for place in reversed(range(len(depth))):
         count = points([depth[place]])
         if count > steps:
-            if steps < 2:
+            factor = shaping.even_factor(count, steps)
+            if target.packs_like:  # padding would make each level's weights its own
+                factor = max(n for n in range(1, max(steps, 1) + 1) if count % n == 0)
+                if factor < steps // 4:
+                    break
+            if factor < 2:
                 return depth[: place + 1], depth[place + 1 :]
-            outer, inner = stage.split(depth[place], shaping.even_factor(count, steps))
+            outer, inner = stage.split(depth[place], factor)
             return [*depth[:place], outer], [inner, *depth[place + 1 :]]
         steps //= count
     return [], depth

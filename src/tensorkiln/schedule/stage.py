@@ -17,8 +17,9 @@ from tensorkiln.ir.rewrite import (
     rewrite_loads,
     substitute,
 )
-from tensorkiln.ir.tensor import Compute, Tensor, tensors_read
+from tensorkiln.ir.tensor import Compute, Tensor, loads, tensors_read
 from tensorkiln.schedule import axes as relations
+from tensorkiln.schedule.patterns import offset
 from tensorkiln.schedule.trace import primitive
 from tensorkiln.te.expr import to_index
 from tensorkiln.te.tensor import ReduceAxis
@@ -136,12 +137,10 @@ class Stage:
         return relation.outer, relation.inner
 
     def _take_apart(self, split: relations.Split) -> None:
-        """Where indices divide the axis, put its parts in: their ranges let the divisions go."""
-        exprs = (self.body, *(self.reduction.values if self.reduction else ()))
-        if any(
-            is_op(node, "floordiv", "mod") and node.children[0] is split.whole
-            for node in nodes(*exprs)
-        ):
+        """Where offsets divide the axis by the factor, put its parts in, and the divisions go."""
+        found = nodes(*map(offset, loads(self.definition)))
+        operands = (split.whole, split.inner.extent)
+        if any(is_op(node, "floordiv", "mod") and node.children == operands for node in found):
             outer, inner = positions([split.outer, split.inner])
             parts, body = index.add(index.mul(outer, split.inner.extent), inner), self.body
             self.change_expressions(lambda expr: substitute(expr, {split.whole: parts}))

@@ -51,12 +51,26 @@ def _extent(axes: list[Axis]) -> Expr:
     return index.mul(*(axis.extent for axis in axes))
 
 
-def _heights(broadcast: Operand) -> range:
-    most = _MOST_PACKED_ROWS if broadcast.is_known else _MOST_ROWS
+def _heights(broadcast: Operand, target: Target) -> range:
+    most = _MOST_PACKED_ROWS if broadcast.is_known and not target.packs_like else _MOST_ROWS
     return range(1, max(min(most, _extent(broadcast.axes).high), 1) + 1)
 
 
-def choose_tile(contraction: Contraction, dtype: str, target: Target) -> Tile:
+def choose_tile(contraction: Contraction, dtype: str, target: Target) -> tuple[Tile, int]:
+    """The fastest tile, and how many of them span a panel of the packed weights."""
+    tiles = _candidates(contraction, dtype, target)
+    if target.packs_like and any(operand.is_known for operand in contraction.operands):
+        sharing = dataclasses.replace(target.packs_like, packs_like=target.packs_like)
+        lead = _candidates(contraction, dtype, sharing)[0]
+        tiles = [tile for tile in tiles if tile.wide is lead.wide]
+        if lead.wide.is_known:
+            tile = next(tile for tile in tiles if lead.width % tile.width == 0)
+            return tile, lead.width // tile.width
+    return tiles[0], 1
+
+
+def _candidates(contraction: Contraction, dtype: str, target: Target) -> list[Tile]:
+    """Every tile that fits in the registers, the fastest first."""
     depth = points(axis for axis in contraction.origins if axis.kind == REDUCED)
     outputs = points(axis for axis in contraction.origins if axis.kind != REDUCED)
     full = target.lanes(dtype)
@@ -75,7 +89,7 @@ def choose_tile(contraction: Contraction, dtype: str, target: Target) -> Tile:
             step = step_size(wide.offset, columns[-1])
             per_element = 0.1 if step == 1 else 0.5 if step < math.inf else 3
             packing = per_element * depth * points(columns) * _steps(row_count, PACKED_ROWS)
-        shapes = itertools.product(widths, range(1, _MOST_VECTORS + 1), _heights(broadcast))
+        shapes = itertools.product(widths, range(1, _MOST_VECTORS + 1), _heights(broadcast, target))
         for lanes, vectors, height in shapes:
             sums = vectors * height
             spare = 1 + (vectors if height > 1 else 0) + (not target.fused_multiply_add)
@@ -88,4 +102,4 @@ def choose_tile(contraction: Contraction, dtype: str, target: Target) -> Tile:
             count = _steps(row_count, height) * _steps(column_count, lanes * vectors)
             cycles = repeats * (count * (depth * step_cycles + finish) + packing)
             tiles.append(Tile(wide, broadcast, columns, lanes, vectors, height, cycles))
-    return min(tiles, key=lambda tile: tile.cycles)
+    return sorted(tiles, key=lambda tile: tile.cycles)

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.errors import ModelError, quoted
+from tensorkiln.errors import ModelError, literal, quoted
 from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Check, Expr, Load, by_age, is_op
-from tensorkiln.ir.guard import Guard, literal
+from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.rewrite import map_tensors, with_body, with_children
 from tensorkiln.ir.tensor import Compute, Tensor

@@ -1,0 +1,75 @@
+"""`tensorkiln compile` and `tensorkiln export`."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorkiln.cli import arguments
+from tensorkiln.cli.job import locate, refuse_options
+from tensorkiln.cli.terminal import progress_bar, say, show_table
+from tensorkiln.errors import ArtifactError, InputError, quoted
+from tensorkiln.runtime import container, files
+from tensorkiln.runtime.artifact import Artifact
+from tensorkiln.target import Target, resolve_levels
+
+
+def _levels(targets: Sequence[str]) -> tuple[Target, ...]:
+    return resolve_levels([name for given in targets for name in given.split(",")] or None)
+
+
+def _compiled(path: str, shapes: Sequence[str], levels: Sequence[Target]) -> Artifact:
+    from tensorkiln.cli.onnx_inputs import Declared
+    from tensorkiln.compiling import Recipe
+    from tensorkiln.frontend.source import Source
+
+    pinned = arguments.pinned_shapes(shapes, Declared(path).input_names) if shapes else None
+    with progress_bar() as progress:
+        return Recipe(Source(path), None, levels).artifact(pinned, progress)
+
+
+def _report(artifact: Artifact, paths: Sequence[Path]) -> None:
+    rows = [
+        (kind, tensor.name, tensor.dtype, f"[{', '.join(map(str, tensor.shape))}]")
+        for kind, tensors in (("input", artifact.inputs), ("output", artifact.outputs))
+        for tensor in tensors
+    ]
+    show_table(("", "name", "type", "shape"), rows, "<<<<")
+    say()
+    say(f"Compiled for {artifact.system} on {', '.join(x.target for x in artifact.levels)}.")
+    for path in paths:
+        say(f"Wrote {path} ({path.stat().st_size:,} bytes).")
+
+
+def compile_to_file(
+    address: str, output: str, shapes: Sequence[str], targets: Sequence[str]
+) -> None:
+    levels, path = _levels(targets), locate(address)
+    if problem := files.why_unwritable(output):
+        raise ArtifactError(f"cannot write {quoted(output)}: {problem}")
+    if os.path.realpath(output) == os.path.realpath(path):
+        raise InputError(f"{quoted(output)} is the model itself; give -o another name")
+    artifact = _compiled(path, shapes, levels)
+    container.save(artifact, output)
+    _report(artifact, [Path(output)])
+
+
+def export_to_folder(
+    address: str, output: str, name: str | None, shapes: Sequence[str], targets: Sequence[str]
+) -> None:
+    from tensorkiln.export.library import check_name, export_library
+    from tensorkiln.export.linker import find_linkers
+
+    levels, path = _levels(targets), locate(address)
+    name = re.sub("[^A-Za-z0-9]", "_", Path(path).stem) if name is None else name
+    check_name(name)
+    if os.path.exists(output) and not os.path.isdir(output):
+        raise ArtifactError(f"cannot write to {quoted(output)}: it is not a folder")
+    if container.is_container(path):
+        refuse_options(path, {"--shape": shapes, "--target": targets})
+        artifact = container.load(path, verify=True)
+        linkers = find_linkers(artifact.architecture)
+    else:
+        linkers = find_linkers(levels[0].architecture)
+        artifact = _compiled(path, shapes, levels)
+    _report(artifact, export_library(artifact, Path(output), name, linkers))

@@ -1,0 +1,58 @@
+"""Writes `libNAME.so`, `NAME.h` and `NAME.weights`."""
+
+import contextlib
+import hashlib
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorkiln.codegen.native import object_code
+from tensorkiln.errors import ArtifactError, InputError, quoted
+from tensorkiln.export.api import api_source
+from tensorkiln.export.header import FUNCTIONS, c_header
+from tensorkiln.export.linker import Linker, link
+from tensorkiln.runtime import files
+from tensorkiln.runtime.artifact import Artifact
+from tensorkiln.target import BASELINES
+
+# The library would hide one of the system's, or its functions would.
+_RESERVED = ("c", "m", "dl", "rt", "pthread", "gcc", "gcc_s", "sem", "timer", "tensorkiln")
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or name in _RESERVED:
+        raise InputError(
+            f"{quoted(name)} cannot name a C library: give --name up to 64 letters, digits and"
+            f" underscores, a letter first, and none of {', '.join(_RESERVED)}"
+        )
+
+
+def export_library(
+    artifact: Artifact, folder: Path, name: str, linkers: Sequence[Linker]
+) -> list[Path]:
+    """The files written. None of them is replaced until all are complete."""
+    check_name(name)
+    weights = artifact.weights.data
+    seal = hashlib.sha256(weights).digest()
+    api = object_code(api_source(artifact, name, seal), BASELINES[artifact.architecture])
+    objects = [api, artifact.pool_code, *(code for x in artifact.levels for code in x.code)]
+    paths = [folder / f"lib{name}.so", folder / f"{name}.h", folder / f"{name}.weights"]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=files.TEMPORARY_PREFIX, dir=folder) as scratch:
+            linked = Path(scratch, paths[0].name)
+            link(linkers, objects, [f"{name}_{function}" for function in FUNCTIONS], linked)
+            contents: list[list[bytes | memoryview]] = [
+                [linked.read_bytes()],
+                [c_header(artifact, name).encode()],
+                [weights, seal],
+            ]
+        with contextlib.ExitStack() as stack:
+            for path, pieces, mode in zip(paths, contents, (0o777, 0o666, 0o666)):
+                file = stack.enter_context(files.replacing(path, mode))
+                file.writelines(pieces)
+                file.flush()
+    except OSError as error:
+        raise ArtifactError(f"cannot write to {quoted(folder)}: {files.reason(error)}") from None
+    return paths

@@ -1,0 +1,159 @@
+"""The `.kiln` file: an artifact as bytes. docs/format.md describes it."""
+
+import dataclasses
+import hashlib
+import json
+import mmap
+import os
+import stat
+import struct
+import zlib
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import ArtifactError, quoted
+from tensorkiln.runtime import files
+from tensorkiln.runtime.artifact import Artifact, Level, Site, Step, TensorInfo
+
+MAGIC = b"\x89KILN\r\n\x1a"
+VERSION = 1
+
+# The magic, the version, the weights' CRC-32, the header's length, and the weights' offset and
+# length. Then comes the SHA-256 of these and of all that lies between it and the weights.
+_FIELDS = struct.Struct("<8sIIQQQ")
+_HEADER_START = _FIELDS.size + hashlib.sha256().digest_size
+_PAGE = 4096
+
+
+def encode(artifact: Artifact) -> list[bytes | memoryview]:
+    """The content of a file, in pieces. The last is the weights, not copied."""
+    code = bytearray()
+
+    def placed(piece: bytes) -> tuple[int, int]:
+        code.extend(piece)
+        return len(code) - len(piece), len(piece)
+
+    description = {
+        "system": artifact.system,
+        "architecture": artifact.architecture,
+        "inputs": [dataclasses.asdict(tensor) for tensor in artifact.inputs],
+        "outputs": [dataclasses.asdict(tensor) for tensor in artifact.outputs],
+        "returns_tuple": artifact.returns_tuple,
+        "metadata": artifact.metadata,
+        "pool_code": placed(artifact.pool_code),
+        "levels": [
+            dataclasses.asdict(level) | {"code": list(map(placed, level.code))}
+            for level in artifact.levels
+        ],
+    }
+    header = json.dumps(description, separators=(",", ":")).encode()
+    body = header + code
+    body += bytes(-(_HEADER_START + len(body)) % _PAGE)
+    weights = artifact.weights.data
+    fields = _FIELDS.pack(
+        MAGIC, VERSION, zlib.crc32(weights), len(header), _HEADER_START + len(body), len(weights)
+    )
+    return [fields, hashlib.sha256(fields + body).digest(), body, weights]
+
+
+def decode(content: bytes | mmap.mmap, name: str, verify: bool) -> Artifact:
+    """The artifact in a file's content. Its weights are a view of that."""
+    again = "copy or compile it again"
+    start = content[:_HEADER_START]
+    if not MAGIC.startswith(start[: len(MAGIC)]):
+        hint = "pass an ONNX model to kiln.compile" if start.startswith(b"\x08") else again
+        raise ArtifactError(f"{name} is no .kiln file, or its start is damaged; {hint}")
+    if len(start) < _HEADER_START:
+        raise ArtifactError(f"{name} is truncated after {len(content)} bytes; {again}")
+    _, version, checksum, header_length, weights_start, weights_length = _FIELDS.unpack_from(start)
+    if version > VERSION:
+        raise ArtifactError(
+            f"{name} has format version {version}, but this tensorkiln reads up to {VERSION};"
+            " upgrade tensorkiln, or compile the model again"
+        )
+    if len(content) != (length := weights_start + weights_length):
+        raise ArtifactError(
+            f"{name} is truncated or damaged: it has {len(content)} bytes, not {length}; {again}"
+        )
+    body = content[_HEADER_START:weights_start]
+    if hashlib.sha256(start[: _FIELDS.size] + body).digest() != start[_FIELDS.size :]:
+        raise ArtifactError(f"{name} is damaged: its header or code fails the checksum; {again}")
+    weights = np.frombuffer(content, np.uint8)[weights_start:]
+    if verify and zlib.crc32(weights.data) != checksum:
+        raise ArtifactError(f"{name} is damaged: its weights fail the checksum; {again}")
+    try:
+        return _artifact(json.loads(body[:header_length]), body[header_length:], weights)
+    except (ValueError, KeyError, TypeError) as error:
+        raise ArtifactError(f"{name} has an invalid header ({error!r}); {again}") from None
+
+
+def _artifact(header: dict[str, Any], code: bytes, weights: Any) -> Artifact:
+    def piece(place: list[int]) -> bytes:
+        return code[place[0] : place[0] + place[1]]
+
+    def tensors(key: str) -> tuple[TensorInfo, ...]:
+        return tuple(TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in header[key])
+
+    levels = tuple(
+        Level(
+            level["target"],
+            tuple(map(piece, level["code"])),
+            tuple(
+                Site(s["message"], tuple(map(tuple, s["sizes"])), s["kind"]) for s in level["sites"]
+            ),
+            tuple(Step(s["kernel"], tuple(s["nodes"])) for s in level["steps"]),
+        )
+        for level in header["levels"]
+    )
+    return Artifact(
+        system=header["system"],
+        architecture=header["architecture"],
+        levels=levels,
+        pool_code=piece(header["pool_code"]),
+        weights=weights,
+        inputs=tensors("inputs"),
+        outputs=tensors("outputs"),
+        metadata=header["metadata"],
+        returns_tuple=header["returns_tuple"],
+    )
+
+
+def _name(path: object) -> str:
+    if not isinstance(path, str | os.PathLike):
+        raise ArtifactError(f"a .kiln file is given by its path, not by a {type(path).__name__}")
+    return quoted(os.fsdecode(path))
+
+
+def save(artifact: Artifact, path: str | os.PathLike[str]) -> None:
+    name = _name(path)
+    try:
+        with files.replacing(path) as file:
+            file.writelines(encode(artifact))
+    except (OSError, ValueError) as error:
+        raise ArtifactError(f"cannot write {name}: {files.reason(error)}") from None
+
+
+def load(path: str | os.PathLike[str], verify: bool) -> Artifact:
+    """The weights are mapped, so every process that loads the file shares them."""
+    name = _name(path)
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise ArtifactError(f"{name} is not a regular file; give the path of a .kiln file")
+        with open(path, "rb") as file:
+            content = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if status.st_size else b""
+    except (OSError, ValueError) as error:
+        raise ArtifactError(f"cannot read {name}: {files.reason(error)}") from None
+    return decode(content, name, verify)
+
+
+def is_container(path: str) -> bool:
+    """Whether a file is meant to be a saved model, by its name or its first bytes."""
+    if path.endswith(".kiln") or not os.path.isfile(path):
+        return path.endswith(".kiln")
+    try:
+        with open(path, "rb") as file:
+            return file.read(len(MAGIC)) == MAGIC
+    except OSError:
+        return False
