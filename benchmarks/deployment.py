@@ -23,10 +23,11 @@ import tensorkiln as kiln
 from tensorkiln.export.header import TYPE_CODES
 
 STARTS = {
-    "ONNX Runtime": "import onnxruntime as o; s = o.SessionOptions(); s.intra_op_num_threads = {threads};"
-    " o.InferenceSession({source!r}, s).run(None, feed)",
+    "ONNX Runtime": "import onnxruntime as o; s = o.SessionOptions();"
+    " s.intra_op_num_threads = {threads}; o.InferenceSession({source!r}, s).run(None, feed)",
     "kiln.load": "import tensorkiln as k; k.load({saved!r}, {threads}).run(feed)",
-    "cached kiln.compile": "import tensorkiln as k; k.compile({source!r}, threads={threads}).run(feed)",
+    "cached kiln.compile": "import tensorkiln as k;"
+    " k.compile({source!r}, threads={threads}).run(feed)",
 }
 
 # Runs once for each character that it reads, and prints the time that took.
@@ -125,9 +126,7 @@ def speed(fresh: kiln.Model, folder: Path, feed: peers.Feed, rounds: int) -> Non
         }
         times = peers.race(calls, rounds, turn_seconds=0.25)
     for name, seconds in times.items():
-        print(
-            f"  latency, {name:8}{seconds * 1e3:9.2f} ms, {seconds / times['fresh']:.3f} of the fresh model's"
-        )
+        print(f"  latency, {name:8}{seconds * 1e3:9.2f} ms, ratio {seconds / times['fresh']:.3f}")
     print(f"  libmodel.so has {(folder / 'libmodel.so').stat().st_size / MB:.2f} MB")
 
 
@@ -157,14 +156,16 @@ def memory(folder: Path, feed: peers.Feed, calls: int, loads: int) -> None:
             right += sum(threads.map(is_right, range(calls // 10)))
             sizes.append(resident() / MB)
     print(
-        f"  {right} of {calls // 10 * 10} concurrent calls right; resident {sizes[0]:.1f} MB after a tenth, {sizes[-1]:.1f} MB after all"
+        f"  {right} of {calls // 10 * 10} concurrent calls right;"
+        f" resident {sizes[0]:.1f} MB after a tenth, {sizes[-1]:.1f} MB after all"
     )
     sizes = []
     for _ in range(loads):
         kiln.load(folder / "m.kiln").run(feeds[0])
         sizes.append(resident() / MB)
     print(
-        f"  {loads} loads: resident {sizes[loads // 10]:.1f} MB after a tenth, {sizes[-1]:.1f} MB after all"
+        f"  {loads} loads: resident {sizes[loads // 10]:.1f} MB after a tenth,"
+        f" {sizes[-1]:.1f} MB after all"
     )
 
 

@@ -17,7 +17,7 @@ from tensorkiln.target import BASELINES
 
 _PATH_BYTES = 4096
 # Linux's numbers, the same on both architectures.
-_READ_CLOSE_ON_EXEC, _SEEK_END, _PROT_READ, _MAP_SHARED = 0o2000000, 2, 1, 1
+_READ_CLOSE_ON_EXEC, _SEEK_END, _PROT_READ, _MAP_SHARED, _MADV_HUGEPAGE = 0o2000000, 2, 1, 1, 14
 
 _LIBC = """
 declare ptr @calloc(i64, i64)
@@ -30,6 +30,7 @@ declare i32 @open(ptr, i32, ...)
 declare i64 @lseek(i32, i64, i32)
 declare i32 @close(i32)
 declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
+declare i32 @madvise(ptr, i64, i32)
 declare i32 @munmap(ptr, i64)
 declare i32 @dladdr(ptr, ptr)
 declare ptr @realpath(ptr, ptr)
@@ -145,6 +146,7 @@ map:
   %unmapped = icmp eq ptr %mapped, inttoptr (i64 -1 to ptr)
   br i1 %unmapped, label %unreadable, label %measure
 measure:
+  call i32 @madvise(ptr %mapped, i64 {size}, i32 {_MADV_HUGEPAGE})
   %is.whole = icmp eq i64 %length, {size}
   br i1 %is.whole, label %compare, label %mismatch
 compare:

@@ -1,5 +1,6 @@
 """The `.kiln` file: an artifact as bytes. docs/format.md describes it."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
@@ -145,6 +146,9 @@ def load(path: str | os.PathLike[str], verify: bool) -> Artifact:
             content = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) if status.st_size else b""
     except (OSError, ValueError) as error:
         raise ArtifactError(f"cannot read {name}: {files.reason(error)}") from None
+    if isinstance(content, mmap.mmap):
+        with contextlib.suppress(OSError, AttributeError):
+            content.madvise(mmap.MADV_HUGEPAGE)
     return decode(content, name, verify)
 
 
