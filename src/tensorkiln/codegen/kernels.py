@@ -77,8 +77,8 @@ class _Body:
                 self.statement(body)
             case For(kind=kind) if kind == PARALLEL:
                 self._launch(statement)
-            case For(extent=extent):
-                self.loop(statement, "0", self.values(extent))
+            case For(extent=extent, start=start):
+                self.loop(statement, self.values(start), self.values(extent))
             case If():
                 self._conditional(statement)
             case Store(targets, values):
@@ -191,7 +191,10 @@ class _Body:
         def run_share(body: _Body) -> None:
             body.values.known[THREAD] = "%thread"
             body.scalars.append(THREAD)
-            body.loop(loop, "%start", "%stop")
+            first = body.values(loop.start)
+            body.loop(
+                loop, *(body.out.emit(f"add i64 {first}, %{end}") for end in ("start", "stop"))
+            )
 
         out, module = self.out, self.out.module
         share = ["i64 %start", "i64 %stop", "i64 %thread"]
@@ -206,5 +209,5 @@ class _Body:
         task.finish(f"internal void @{name}.task(ptr %closure, {', '.join(share)}) nounwind")
 
         launch, pool = out.context_field("launch"), out.context_field("pool")
-        sizes = f"i64 {self.values(loop.extent)}, i64 {self.values(THREADS)}"
+        sizes = f"i64 {self.values(index.sub(loop.extent, loop.start))}, i64 {self.values(THREADS)}"
         out.do(f"call void {launch}(ptr {pool}, ptr @{name}.task, ptr {closure}, {sizes})")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Axis, Expr, Load, Var
-from tensorkiln.ir.index import FALSE, TRUE
+from tensorkiln.ir.index import FALSE, TRUE, ZERO
 from tensorkiln.ir.node import Node
 from tensorkiln.ir.printer import show
 from tensorkiln.ir.tensor import Storage
@@ -35,12 +35,13 @@ class Block(Statement):
 
 
 class For(Statement):
-    """`axis` runs up to `extent`, which is at most its own. A vector loop is a single step."""
+    """`axis` runs from `start` up to `extent`, at most its own. A vector loop is one step."""
 
     axis: Axis
     extent: Expr
     kind: str
     body: Statement
+    start: Expr = ZERO
 
 
 class If(Statement):
@@ -126,7 +127,9 @@ def inner_statements(statement: Statement) -> tuple[Statement, ...]:
 
 def own_expressions(statement: Statement) -> tuple[Expr, ...]:
     match statement:
-        case For(extent=expr) | If(condition=expr) | Prefetch(element=expr):
+        case For(extent=extent, start=start):
+            return (start, extent)
+        case If(condition=expr) | Prefetch(element=expr):
             return (expr,)
         case Store(targets, values):
             return (*targets, *values)
@@ -162,8 +165,8 @@ def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Sta
 
     def visit(inner: Statement) -> Statement:
         match inner:
-            case For(axis, extent, kind, body):
-                return For(axis, change(extent), kind, visit(body))
+            case For(axis, extent, kind, body, start):
+                return For(axis, change(extent), kind, visit(body), change(start))
             case If(condition, then, otherwise):
                 return when(change(condition), visit(then), visit(otherwise))
             case Store(targets, values):
@@ -181,9 +184,10 @@ def _indented(statement: Statement) -> list[str]:
 
 def _lines(statement: Statement) -> list[str]:
     match statement:
-        case For(axis, extent, kind, body):
+        case For(axis, extent, kind, body, start):
             loop = "range" if kind == SERIAL else kind
-            return [f"for {axis.name} in {loop}({show(extent)}):", *_indented(body)]
+            ends = show(extent) if start is ZERO else f"{show(start)}, {show(extent)}"
+            return [f"for {axis.name} in {loop}({ends}):", *_indented(body)]
         case If(condition, then, otherwise):
             rest = [] if otherwise is NOTHING else ["else:", *_indented(otherwise)]
             return [f"if {show(condition)}:", *_indented(then), *rest]

@@ -7,7 +7,7 @@ from tensorkiln.ir import index, scalar
 from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Poly, Reduce, Var, by_age, is_op
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import Terms, accumulate, multiply, terms_of
-from tensorkiln.ir.tensor import Compute, Tensor, producers_first
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, producers_first
 
 
 def nodes(*exprs: Expr) -> list[Expr]:
@@ -135,13 +135,16 @@ def certain_children(node: Expr) -> tuple[Expr, ...]:
 
 
 def main_reduction(body: Expr) -> Reduce | None:
-    """The reduction whose loops a stage owns: its only unguarded one, over a box."""
+    """The reduction whose loops a stage owns: its only unguarded one, over a box.
+
+    A recurrence owns none: each of its elements is finished before another is begun.
+    """
     if not body.reads:
         return None
     found = [node for node in post_order([body], certain_children) if isinstance(node, Reduce)]
     if len(found) != 1 or any(axis.extent.axes or axis.extent.reads for axis in found[0].over):
         return None
-    return found[0]
+    return None if is_recurrent(body) else found[0]
 
 
 def redirect(expr: Expr, tensors: Mapping[Any, Tensor]) -> Expr:

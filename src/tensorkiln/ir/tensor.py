@@ -43,6 +43,10 @@ class Weight(Placeholder):
     """Stands for a constant in a kernel that serves several, so its values stay out of the code."""
 
 
+class Own(Tensor):
+    """Stands for a recurrence in its own body, so that no node refers to itself."""
+
+
 class Constant(Tensor):
     """A tensor known at compile time. The array may be a strided view."""
 
@@ -72,8 +76,16 @@ def loads(*exprs: Expr) -> list[Load]:
     return [node for node in nodes if isinstance(node, Load)]
 
 
+def own_reads(expr: Expr) -> list[Load]:
+    return [load for load in loads(expr) if isinstance(load.source, Own)]
+
+
+def is_recurrent(body: Expr) -> bool:
+    return bool(own_reads(body))
+
+
 def tensors_read(expr: Expr) -> tuple[Tensor, ...]:
-    sources = (load.source for load in loads(expr))
+    sources = (load.source for load in loads(expr) if not isinstance(load.source, Own))
     return tuple(dict.fromkeys(source for source in sources if isinstance(source, Tensor)))
 
 

@@ -82,9 +82,9 @@ class Domain:
             return [*(item for item in order if item[0] is not vector), (vector, VECTOR)]
         split = relations.split(vector, index.of(width))
         self.relations.append(split)
-        self.extents |= {split.outer: index.ceildiv(extent, width), split.inner: index.of(width)}
-        rest = [(split.outer, SERIAL) if axis is vector else (axis, kind) for axis, kind in order]
-        return [*rest, (split.inner, VECTOR)]
+        self.extents.update(zip(split.made, split.extents(self.extents)))
+        rest = [(split.made[0], SERIAL) if axis is vector else (axis, kind) for axis, kind in order]
+        return [*rest, (split.made[1], VECTOR)]
 
     def _loop(self, axis: Axis, kind: str) -> Loop:
         extent = self.extents[axis]
@@ -119,10 +119,10 @@ class Domain:
         """
         limits: list[Limit] = []
 
-        def overhang(axis: Axis, value: Expr, extent: Expr) -> Expr:
+        def overhang(axis: Axis, value: Expr, conditions: list[Expr]) -> Expr:
             if axis in clamped:
-                return index.minimum(value, index.sub(extent, 1))
-            limits.append(Limit(axis, index.less(value, extent)))
+                return index.minimum(index.maximum(value, 0), index.sub(self.extents[axis], 1))
+            limits.extend(Limit(axis, condition) for condition in conditions)
             return value
 
         loops = {loop.axis: loop.value for loop in self.loops}

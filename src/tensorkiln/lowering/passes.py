@@ -1,5 +1,7 @@
 """Passes over the Loops level."""
 
+import dataclasses
+
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.expr import Axis, Const, Expr
 from tensorkiln.ir.loops import (
@@ -51,7 +53,8 @@ def _at_step(body: Statement, axis: Axis, step: int) -> Statement:
 def place_buffers(body: Statement) -> tuple[Statement, Expr]:
     """Move large and symbolic buffers off the stack, and give the scratch bytes that takes.
 
-    Inside a parallel loop, each thread has its own copy, and no loop is parallel again.
+    So does one with any `offset`. Inside a parallel loop, each
+    thread has its own copy, and no loop is parallel again.
     """
     total: Expr = index.ZERO
 
@@ -59,10 +62,14 @@ def place_buffers(body: Statement) -> tuple[Statement, Expr]:
         nonlocal total
         if isinstance(statement, For) and statement.kind == PARALLEL:
             kind = SERIAL if threaded else PARALLEL
-            return For(statement.axis, statement.extent, kind, visit(statement.body, True))
+            return dataclasses.replace(statement, kind=kind, body=visit(statement.body, True))
         if isinstance(statement, Allocate):
             size = aligned_bytes(statement.buffer.size, statement.buffer.dtype)
-            if not isinstance(size, Const) or size.value > _STACK_BYTES:
+            if (
+                statement.offset is not None
+                or not isinstance(size, Const)
+                or size.value > _STACK_BYTES
+            ):
                 offset = index.add(total, index.mul(size, THREAD if threaded else 0))
                 total = index.add(total, index.mul(size, THREADS if threaded else 1))
                 statement = Allocate(statement.buffer, statement.body, offset)

@@ -27,8 +27,8 @@ def offset(load: Load) -> Expr:
 
 
 def _imagined_split(axis: Axis, factor: Expr) -> tuple[Axis, Axis]:
-    split = relations.split(axis, factor)
-    return split.outer, split.inner
+    outer, inner = relations.split(axis, factor).made
+    return outer, inner
 
 
 def refine(

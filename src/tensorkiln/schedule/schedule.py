@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.errors import ScheduleError, quoted
-from tensorkiln.ir import index, scalar
 from tensorkiln.ir import tensor as nodes
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, by_age
+from tensorkiln.ir.expr import Axis, Expr
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.rewrite import certain_children, positions, redirect, substitute
-from tensorkiln.schedule.axes import derive_extents, derive_values
+from tensorkiln.schedule import staging
+from tensorkiln.schedule.listing import Listing
 from tensorkiln.schedule.stage import Stage
-from tensorkiln.schedule.trace import Trace, primitive
+from tensorkiln.schedule.trace import PRIMITIVES, IndexMap, LoopOf, Step, Trace, primitive
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis, Tensor
+
+SCOPES = ("local", "global")
 
 
 def tensor_nodes(tensors: Any) -> list[nodes.Tensor]:
@@ -35,56 +37,126 @@ class Schedule:
         self.outputs = tensor_nodes(outputs)
         self.trace = Trace()
         self._defined = nodes.producers_first(self.outputs)
-        self._stages = {t: Stage(self, t) for t in self._defined if isinstance(t, nodes.Compute)}
+        self._stages: dict[nodes.Storage, Stage] = {
+            tensor: Stage(self, tensor)
+            for tensor in self._defined
+            if isinstance(tensor, nodes.Compute)
+        }
+        self._constants: dict[nodes.Storage, Stage] = {}
+
+    @classmethod
+    def from_trace(cls, outputs: Any, steps: Iterable[Step]) -> Schedule:
+        replay = Replay(cls(outputs), {}, lambda size: size)
+        for step in steps:
+            replay.take(step)
+        return replay.schedule
 
     def __getitem__(self, tensor: Any) -> Stage:
+        """A constant has a stage too, so that it can be given a layout."""
         if isinstance(tensor, Stage) and tensor.schedule is self:
             return tensor
-        [node] = tensor_nodes(tensor)
-        if not isinstance(node, nodes.Compute) or node not in self._stages:
-            raise ScheduleError(f"{quoted(node.name)} is not computed by this schedule")
+        [node] = tensor_nodes([tensor])
+        if nodes.is_known(node) and node in self._defined:
+            if node not in self._constants:
+                self._constants[node] = Stage(self, staging.plain_copy(node), stands_for=node)
+            return self._constants[node]
+        if node not in self._stages:
+            raise ScheduleError(
+                f"{quoted(node.name)} is not computed by this schedule; to place or lay out an"
+                " input, make a copy with cache_read"
+            )
         return self._stages[node]
 
     @property
-    def stages(self) -> Iterable[Stage]:
-        return self._stages.values()
+    def tensors(self) -> list[Tensor]:
+        """All that the outputs are defined by, each after those that it reads."""
+        return list(map(Tensor, self._defined))
+
+    @property
+    def stages(self) -> list[Stage]:
+        return list(self._stages.values())
 
     def stage_of(self, source: nodes.Storage) -> Stage | None:
-        return self._stages.get(source) if isinstance(source, nodes.Compute) else None
+        return self._stages.get(source) or self._constants.get(source)
 
     def live_stages(self) -> list[Stage]:
         """The stages that are stored, each after those that it reads."""
 
         def stages_of(tensors: Iterable[nodes.Tensor]) -> list[Stage]:
-            return [stage for tensor in tensors if (stage := self.stage_of(tensor))]
+            return [self._stages[tensor] for tensor in tensors if tensor in self._stages]
 
         return post_order(stages_of(self.outputs), lambda stage: stages_of(stage.inputs))
 
+    def _add(self, tensor: nodes.Compute, scope: str = "local") -> Tensor:
+        stage = self._stages[tensor] = Stage(self, tensor)
+        stage.scope = scope
+        return Tensor(tensor)
+
     @primitive
     def cache_read(
-        self, tensor: Any, consumer: Any, *, axes: Sequence[Any] | None = None, read: int = 0
+        self,
+        tensor: Any,
+        consumer: Any,
+        scope: str = "local",
+        *,
+        axes: Sequence[Any] | None = None,
+        read: int = 0,
     ) -> Tensor:
-        """Make a consumer read a copy of a tensor, and give the copy.
+        """Make a consumer, or a list of them, read a copy of a tensor, and give the copy.
 
         With `axes`, the copy is packed: it has one axis for each of those loops of the consumer,
         and holds what they read, with zeros where a split overhangs. `read` picks among several
         reads of the tensor. A copy of a constant is made at compile time.
         """
-        [source], stage = tensor_nodes(tensor), self[consumer]
-        reads = [load for load in nodes.loads(stage.definition) if load.source is source]
-        if not 0 <= read < len(reads):
-            raise ScheduleError(f"{stage.name} has no read {read} of {quoted(source.name)}")
+        _check_scope(scope)
+        [source] = tensor_nodes([tensor])
+        stages = [self[c] for c in (consumer if isinstance(consumer, list | tuple) else [consumer])]
         if axes is None:
-            own = tuple(Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(source.shape))
-            copy = _copy_of(source, own, scalar.load(source, positions(own)))
-            stage.change_expressions(lambda expr: redirect(expr, {source: copy}))
-        else:
-            loops = [stage.loop(axis) for axis in axes]
-            copy = _packed(stage, reads[read], loops)
-            packed_read = {reads[read]: Load(copy, tuple(loops))}
-            stage.change_expressions(lambda expr: substitute(expr, packed_read))
-        self._stages[copy] = Stage(self, copy)
-        return Tensor(copy)
+            return self._add(staging.read_through_copy(source, stages), scope)
+        if len(stages) != 1:
+            raise ScheduleError("a copy along loops serves one consumer")
+        return self._add(staging.read_packed(source, stages[0], axes, read), scope)
+
+    @primitive
+    def cache_write(self, tensor: Any, scope: str = "local") -> Tensor:
+        """Compute a tensor's elements in a new tensor, and leave it only the copying."""
+        _check_scope(scope)
+        return self._add(staging.write_through_copy(self[tensor]), scope)
+
+    @primitive
+    def rfactor(self, tensor: Any, axis: Any) -> Tensor:
+        """Give a tensor of partial results, whose first axis is one of the reduced loops."""
+        stage = self[tensor]
+        return [self._add(part) for part in staging.factor_reduction(stage, stage.loop(axis))][-1]
+
+    def begin_step(
+        self, subject: Any, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]
+    ) -> Callable[[Any], None]:
+        """Describe a call while its loops are still in place. The result records it."""
+        named = [_plain(item) for item in (*arguments, *keywords.values())]
+        owners = [self.stage_of(x) for x in reversed(named) if isinstance(x, nodes.Tensor)]
+        owners += [subject] if isinstance(subject, Stage) else []
+        if name in ("prefetch", "compute_with"):
+            owners.reverse()
+
+        def described(item: Any) -> Any:
+            item = _plain(item)
+            if isinstance(item, list | tuple):
+                return tuple(map(described, item))
+            for stage in filter(None, owners if isinstance(item, Axis) else ()):
+                for is_root, group in enumerate((stage.loops, stage.roots)):
+                    if item in group:
+                        return LoopOf(stage.key, group.index(item), bool(is_root))
+            return item
+
+        positional = tuple(map(described, arguments))
+        by_name = tuple((key, described(value)) for key, value in keywords.items())
+        key = subject.key if isinstance(subject, Stage) else None
+        return lambda result: self.trace.append(
+            Step(
+                key, name, positional, by_name, result.node if isinstance(result, Tensor) else None
+            )
+        )
 
     def replay(self, outputs: Any) -> Schedule:
         """A new schedule, by the same calls on other outputs that are defined the same way."""
@@ -97,96 +169,70 @@ class Schedule:
         self, tensors: Mapping[nodes.Tensor, nodes.Tensor], resize: Callable[[Expr], Expr]
     ) -> Schedule:
         """Replay, given what each tensor and each symbolic size has become."""
-        new = Schedule([tensors[output] for output in self.outputs])
-        twins: dict[Any, Any] = {self: new, **tensors}
-
-        def twin(item: Any) -> Any:
-            if isinstance(item, tuple | list):
-                return [twin(part) for part in item]
-            if isinstance(item, Stage):
-                return new[twins[item.tensor]]
-            if isinstance(item, ReduceAxis):
-                return twin(item.axis)
-            if isinstance(item, Axis) and item not in twins:
-                stage = next(s for s in subjects if item in s.roots)
-                return dict(zip(stage.roots, twin(stage).roots)).get(item, item)
-            if isinstance(item, wrapped.Expr):
-                return wrapped.Expr(resize(item.node))
-            return twins.get(item.node if isinstance(item, Tensor) else item, item)
-
+        replay = Replay(Schedule([tensors[output] for output in self.outputs]), tensors, resize)
         for step in self.trace:
-            # Stages may share a reduce axis, so one is looked for in those that the call names.
-            named = [self.stage_of(a.node) if isinstance(a, Tensor) else a for a in step.arguments]
-            named = [self.stage_of(a) if isinstance(a, nodes.Tensor) else a for a in named]
-            subjects = [s for s in (*reversed(named), step.subject) if isinstance(s, Stage)]
-            subjects += self.stages
-            keywords = {name: twin(value) for name, value in step.keywords.items()}
-            result = getattr(twin(step.subject), step.primitive)(*twin(step.arguments), **keywords)
-            if isinstance(result, Tensor):
-                twins[step.result.node] = result.node
-            elif isinstance(result, Axis):
-                twins[step.result] = result
-            elif result is not None:
-                twins.update(zip(step.result, result))
-        return new
+            replay.take(step)
+        return replay.schedule
 
     def __str__(self) -> str:
-        """The trace, a call on each line."""
-
-        def show(item: Any) -> str:
-            if isinstance(item, tuple | list):
-                return f"[{', '.join(map(show, item))}]"
-            if isinstance(item, Stage):
-                return item.tensor.name
-            return item.name if isinstance(item, Tensor | nodes.Tensor) else repr(item)
-
-        lines = []
+        """The trace, as Python that repeats it on a new schedule called `s`."""
+        listing, replay = Listing(self._defined), Replay(Schedule(self.outputs), {}, lambda x: x)
         for step in self.trace:
-            subject = "s" if step.subject is self else f"s[{show(step.subject)}]"
-            keywords = [f"{name}={show(value)}" for name, value in step.keywords.items()]
-            call = (
-                f"{subject}.{step.primitive}({', '.join([*map(show, step.arguments), *keywords])})"
-            )
-            lines.append(
-                call if step.result is None else f"{show(step.result).strip('[]')} = {call}"
-            )
-        return "\n".join(lines)
+            listing.add(step, replay)
+        return "\n".join(listing.lines)
 
 
-def _copy_of(source: nodes.Storage, axes: tuple[Axis, ...], body: Expr) -> nodes.Compute:
-    shape = tuple(axis.extent for axis in axes)
-    return nodes.Compute(f"{source.name}_copy", source.dtype, shape, axes, body, ())
+def _check_scope(scope: str) -> None:
+    if scope not in SCOPES:
+        raise ScheduleError(f"the CPU has no scope {scope!r}; use one of {', '.join(SCOPES)}")
 
 
-def unguarded_loads(stage: Stage) -> list[Load]:
-    """The reads that happen at every step of a stage's loops."""
-    exprs = (*(stage.reduction.values if stage.reduction else ()), stage.body)
-    return [node for node in post_order(exprs, certain_children) if isinstance(node, Load)]
+def _plain(item: Any) -> Any:
+    """The node or the number behind what a user passes."""
+    if isinstance(item, ReduceAxis):
+        return item.axis
+    if isinstance(item, Stage):
+        return item.key
+    if isinstance(item, numbers.Integral):
+        return int(item)
+    return item.node if isinstance(item, Tensor | wrapped.Expr) else item
 
 
-def _packed(stage: Stage, load: Load, loops: list[Axis]) -> nodes.Compute:
-    subject = f"cannot pack {quoted(load.source.name)} for {stage.name}"
-    if load not in unguarded_loads(stage):
-        raise ScheduleError(
-            f"{subject}: the read is guarded. Make its te.where a tensor of its own."
-        )
-    if len(set(loops)) < len(loops):
-        raise ScheduleError(f"{subject}: `axes` names a loop twice")
-    own = tuple(Axis(loop.name, loop.extent, SPATIAL) for loop in loops)
-    inside: list[Expr] = []
+class Replay:
+    """Takes the steps of one schedule's trace on another."""
 
-    def test(axis: Axis, value: Expr, extent: Expr) -> Expr:
-        if not value.axes.isdisjoint(own):
-            inside.append(index.less(value, extent))
-        return value
+    def __init__(
+        self,
+        schedule: Schedule,
+        tensors: Mapping[nodes.Tensor, nodes.Tensor],
+        resize: Callable[[Expr], Expr],
+    ) -> None:
+        self.schedule, self._tensors, self._resize = schedule, dict(tensors), resize
 
-    extents = derive_extents(stage.relations, {axis: axis.extent for axis in stage.roots})
-    others = [loop for loop in stage.loops if loop not in loops]
-    given = dict(zip((*loops, *others), positions((*own, *others))))
-    element = substitute(load, derive_values(stage.relations, extents, given, test))
-    if missing := by_age(element.axes.difference(own)):
-        raise ScheduleError(
-            f"{subject}: `axes` lacks loop {missing[0].name}, on which the read depends"
-        )
-    is_inside = substitute(scalar.all_of(inside), dict.fromkeys(others, index.ZERO))
-    return _copy_of(load.source, own, scalar.where(is_inside, element, scalar.const(0, load.dtype)))
+    def stage(self, tensor: nodes.Tensor) -> Stage:
+        return self.schedule[self._tensors.get(tensor, tensor)]
+
+    def twin(self, argument: Any) -> Any:
+        if isinstance(argument, tuple):
+            return [self.twin(part) for part in argument]
+        if isinstance(argument, LoopOf):
+            stage = self.stage(argument.tensor)
+            group = stage.roots if argument.is_root else stage.loops
+            if not 0 <= argument.position < len(group):
+                raise ScheduleError(f"{stage.name} has no loop number {argument.position}")
+            return group[argument.position]
+        if isinstance(argument, IndexMap):
+            return IndexMap(argument.axes, tuple(map(self._resize, argument.indices)))
+        if isinstance(argument, Expr):
+            return wrapped.Expr(self._resize(argument))
+        return self._tensors.get(argument, argument)
+
+    def take(self, step: Step) -> Any:
+        subject = self.schedule if step.subject is None else self.stage(step.subject)
+        if step.primitive not in PRIMITIVES or not hasattr(subject, step.primitive):
+            raise ScheduleError(f"there is no primitive {quoted(step.primitive)}")
+        keywords = {name: self.twin(value) for name, value in step.keywords}
+        result = getattr(subject, step.primitive)(*map(self.twin, step.arguments), **keywords)
+        if step.made is not None and isinstance(result, Tensor):
+            self._tensors[step.made] = result.node
+        return result

@@ -9,8 +9,8 @@ from tensorkiln.ir.expr import Axis, Const, Expr, Load, Var
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.schedule.axes import ancestors
 from tensorkiln.schedule.patterns import offset, points, refine
-from tensorkiln.schedule.schedule import unguarded_loads
 from tensorkiln.schedule.stage import Stage
+from tensorkiln.schedule.staging import unguarded_loads
 from tensorkiln.te import Tensor
 from tensorkiln.te import expr as wrapped
 

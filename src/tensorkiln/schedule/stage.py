@@ -1,13 +1,18 @@
-"""The loops that compute one tensor, and the primitives that reshape them."""
+"""The loops that compute one tensor, and the primitives that reshape them.
+
+A primitive refuses only what makes no sense. Whether the order that results is legal is settled
+when the schedule is lowered, so the steps on the way to it need not be.
+"""
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import REDUCED, Axis, Expr, Reduce, Var, is_op
+from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Reduce, Var, is_op
 from tensorkiln.ir.loops import PARALLEL, UNROLLED, VECTOR
 from tensorkiln.ir.rewrite import (
     element,
@@ -17,11 +22,11 @@ from tensorkiln.ir.rewrite import (
     rewrite_loads,
     substitute,
 )
-from tensorkiln.ir.tensor import Compute, Tensor, loads, tensors_read
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, tensors_read
 from tensorkiln.schedule import axes as relations
 from tensorkiln.schedule.patterns import offset
-from tensorkiln.schedule.trace import primitive
-from tensorkiln.te.expr import to_index
+from tensorkiln.schedule.trace import IndexMap, primitive
+from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis
 
 if TYPE_CHECKING:
@@ -33,15 +38,20 @@ TAILS = ("guard", "peel")
 class Stage:
     """`body` gives an element. If the stage owns a `reduction`, `result` stands for it there."""
 
-    def __init__(self, schedule: Schedule, tensor: Compute) -> None:
-        self.schedule, self.trace, self.tensor = schedule, schedule.trace, tensor
+    def __init__(
+        self, schedule: Schedule, tensor: Compute, stands_for: Tensor | None = None
+    ) -> None:
+        self.schedule, self.tensor, self.key = schedule, tensor, stands_for or tensor
         self.loops = list(tensor.axes)
         self.relations: list[relations.Relation] = []
         self.kinds: dict[Axis, str] = {}
         self.partitioned: list[Axis] = []
         self.prefetched: list[tuple[Tensor, Axis]] = []
         self.attachment: tuple[Stage, Axis] | None = None
-        self.inlined = False
+        self.companion: tuple[Stage, Axis] | None = None
+        self.index_map: IndexMap | None = None
+        self.folding: tuple[Axis, int] | None = None
+        self.scope, self.inlined = "local", False
         self.reduction: Reduce | None = None
         self.result = Var("%result", tensor.dtype, False)
         self.body = tensor.body
@@ -55,7 +65,7 @@ class Stage:
 
     @property
     def name(self) -> str:
-        return quoted(self.tensor.name)
+        return quoted(self.key.name)
 
     @property
     def axes(self) -> list[Axis]:
@@ -63,9 +73,9 @@ class Stage:
         return list(self.loops)
 
     @property
-    def roots(self) -> tuple[Axis, ...]:
+    def roots(self) -> list[Axis]:
         """The loops before any primitive: spatial, then reduced."""
-        return self.tensor.axes + (self.reduction.over if self.reduction else ())
+        return [*self.tensor.axes, *(self.reduction.over if self.reduction else ())]
 
     @property
     def spatial_loops(self) -> list[Axis]:
@@ -76,9 +86,35 @@ class Stage:
         return [loop for loop in self.loops if loop.kind == REDUCED]
 
     @property
+    def has_mixed_loops(self) -> bool:
+        """Whether a loop both reduces and moves on to other elements."""
+        return any(r.made[0].kind != axis.kind for r in self.relations for axis in r.replaced)
+
+    @property
     def definition(self) -> Expr:
-        """An element, with the reduction in its place."""
+        """An element, with the reduction in its place. It may refer to derived axes."""
         return substitute(self.body, {self.result: self.reduction}) if self.reduction else self.body
+
+    @property
+    def plain_definition(self) -> Expr:
+        """An element, in terms of the tensor's own axes."""
+        derived = {
+            axis: value for axis, value in self.coordinates().items() if axis not in self.roots
+        }
+        body = substitute(self.body, derived)
+        if (old := self.reduction) is None:
+            return body
+        values = tuple(substitute(value, derived) for value in old.values)
+        return substitute(body, {self.result: Reduce(old.combiner, values, old.over, old.pick)})
+
+    def coordinates(self) -> dict[Axis, Expr]:
+        """Every axis in terms of the roots."""
+        extents = relations.derive_extents(
+            self.relations, {axis: axis.extent for axis in self.roots}
+        )
+        return relations.derive_coordinates(
+            self.relations, extents, dict(zip(self.roots, positions(self.roots)))
+        )
 
     @property
     def inputs(self) -> tuple[Tensor, ...]:
@@ -93,6 +129,18 @@ class Stage:
             )
         self._adopt_reduction()
 
+    def redefine(self, body: Expr, reduction: Reduce | None, cause: str) -> None:
+        """Keep the spatial loops, and give up the reduced ones for those of another reduction."""
+        if self.has_mixed_loops or self.inlined or self.key is not self.tensor:
+            raise ScheduleError(
+                f"{cause} needs a stage whose loops are spatial or reduced, unlike {self.name}"
+            )
+        for loop in self.reduced_loops:
+            self._hand_over(loop, None)
+        self.loops = [*self.spatial_loops, *(reduction.over if reduction else ())]
+        self.relations = [r for r in self.relations if r.made[0].kind != REDUCED]
+        self.body, self.reduction = body, reduction
+
     def loop(self, axis: Any) -> Axis:
         """The current loop that a user means."""
         axis = axis.axis if isinstance(axis, ReduceAxis) else axis
@@ -103,15 +151,27 @@ class Stage:
             raise ScheduleError(f"{axis} is not a loop of {self.name}; its loops now are {names}")
         return axis
 
-    def _unmarked(self, axis: Any) -> Axis:
-        loop = self.loop(axis)
-        attached = any(stage.attachment == (self, loop) for stage in self.schedule.stages)
-        if loop in self.kinds or loop in self.partitioned or attached:
-            raise ScheduleError(
-                f"loop {loop.name} of {self.name} is already marked or holds another stage;"
-                " split and fuse first"
-            )
-        return loop
+    def _hand_over(self, old: Axis, new: Axis | None) -> None:
+        """Pass what was asked of a loop on to the one that takes its place, or drop it."""
+        kind = self.kinds.pop(old, None)
+        if kind and new:
+            self.kinds.setdefault(new, kind)
+        self.partitioned = [x for axis in self.partitioned if (x := new if axis is old else axis)]
+        for stage in self.schedule.stages:
+            if stage.attachment == (self, old):
+                stage.attachment = (self, new) if new else None
+        if self.companion and self.companion[1] is old:
+            self.companion = (self.companion[0], new) if new else None
+
+    def _relate(self, relation: relations.Relation) -> tuple[Axis, ...]:
+        self.relations.append(relation)
+        place = self.loops.index(relation.replaced[0])
+        self.loops[place : place + len(relation.replaced)] = relation.made
+        for old in relation.replaced:
+            if self.kinds.get(old) == PARALLEL:
+                self.kinds[relation.made[0]] = self.kinds.pop(old)
+            self._hand_over(old, relation.made[-1])
+        return relation.made
 
     @primitive
     def split(self, axis: Any, factor: Any, tail: str = "guard") -> tuple[Axis, Axis]:
@@ -120,47 +180,63 @@ class Stage:
         Where the factor does not divide, `tail="guard"` tests or masks every step, and
         `tail="peel"` gives the full steps a copy of the body without tests.
         """
-        loop, size = self._unmarked(axis), to_index(factor, "a factor")
-        is_exact = size.high > 0 and index.divides(size, loop.extent)
-        if size.axes or size.reads or not (size.low > 0 or is_exact):
-            raise ScheduleError(f"cannot split loop {loop.name} of {self.name} by {size}")
+        loop, size = self.loop(axis), self._factor(factor)
+        is_exact = index.divides(size, loop.extent)
         if tail not in TAILS:
             raise ScheduleError(f"unknown tail {tail!r}; use one of {', '.join(TAILS)}")
-        relation = relations.split(loop, size)
-        self.relations.append(relation)
-        place = self.loops.index(loop)
-        self.loops[place : place + 1] = relation.outer, relation.inner
+        outer, inner = self._relate(
+            relations.split(loop, size if is_exact else index.maximum(size, 1))
+        )
         if is_exact:
-            self._take_apart(relation)
+            self._take_apart(loop, outer, inner)
         if tail == "peel":
-            self.partition(relation.outer)
-        return relation.outer, relation.inner
+            self.partition(outer)
+        return outer, inner
 
-    def _take_apart(self, split: relations.Split) -> None:
+    def _factor(self, factor: Any) -> Expr:
+        if isinstance(factor, numbers.Integral | wrapped.Expr):
+            size = wrapped.to_index(factor, "a factor")
+            if not size.axes and not size.reads and size.high > 0 and size.low <= 2**31:
+                return size
+        raise ScheduleError(
+            f"cannot split a loop of {self.name} by {factor!r}; give a positive size"
+        )
+
+    def _take_apart(self, whole: Axis, outer: Axis, inner: Axis) -> None:
         """Where offsets divide the axis by the factor, put its parts in, and the divisions go."""
         found = nodes(*map(offset, loads(self.definition)))
-        operands = (split.whole, split.inner.extent)
-        if any(is_op(node, "floordiv", "mod") and node.children == operands for node in found):
-            outer, inner = positions([split.outer, split.inner])
-            parts, body = index.add(index.mul(outer, split.inner.extent), inner), self.body
-            self.change_expressions(lambda expr: substitute(expr, {split.whole: parts}))
-            if split.whole.kind == REDUCED:
+        if any(is_op(x, "floordiv", "mod") and x.children == (whole, inner.extent) for x in found):
+            parts, body = (
+                index.flatten(positions([outer, inner]), [outer.extent, inner.extent]),
+                self.body,
+            )
+            self.change_expressions(lambda expr: substitute(expr, {whole: parts}))
+            if whole.kind == REDUCED:
                 self.body = body  # there, the axis can only be that of another reduction
 
     @primitive
     def fuse(self, outer: Any, inner: Any) -> Axis:
         """Make one loop of two neighbours."""
-        a, b = self._unmarked(outer), self._unmarked(inner)
-        place = self.loops.index(a)
-        if self.loops[place + 1 : place + 2] != [b] or a.kind != b.kind:
+        a, b = self.loop(outer), self.loop(inner)
+        if self.loops.index(b) != self.loops.index(a) + 1:
             raise ScheduleError(
-                f"cannot fuse loops {a.name} and {b.name} of {self.name}: the second must be"
-                " directly inside the first, and both or neither reduced"
+                f"cannot fuse loops {a.name} and {b.name} of {self.name}: reorder them first, so"
+                " that the second is directly inside the first"
             )
-        relation = relations.fuse(a, b)
-        self.relations.append(relation)
-        self.loops[place : place + 2] = [relation.whole]
-        return relation.whole
+        return self._relate(relations.fuse(a, b))[0]
+
+    @primitive
+    def skew(self, along: Any, moved: Any, factor: int) -> tuple[Axis, Axis]:
+        """Replace the second loop by `moved + factor * along`, and give both."""
+        a, b = self.loop(along), self.loop(moved)
+        if a is b or not isinstance(factor, numbers.Integral) or abs(int(factor)) > 2**20:
+            raise ScheduleError(f"skewing {self.name} takes two loops and a small whole number")
+        return a, self._relate(relations.skew(a, b, int(factor)))[0]
+
+    @primitive
+    def reverse(self, axis: Any) -> Axis:
+        """Run a loop from its end to its start."""
+        return self._relate(relations.reverse(self.loop(axis)))[0]
 
     @primitive
     def reorder(self, *axes: Any) -> None:
@@ -174,7 +250,9 @@ class Stage:
     @primitive
     def tile(self, a: Any, b: Any, a_factor: Any, b_factor: Any) -> tuple[Axis, Axis, Axis, Axis]:
         """Split two loops, and put both outer loops outside both inner ones."""
-        self._unmarked(b)
+        if self.loop(a) is self.loop(b):
+            raise ScheduleError(f"tiling {self.name} takes two loops")
+        self._factor(b_factor)
         (a_outer, a_inner), (b_outer, b_inner) = self.split(a, a_factor), self.split(b, b_factor)
         self.reorder(a_outer, b_outer, a_inner, b_inner)
         return a_outer, b_outer, a_inner, b_inner
@@ -182,23 +260,12 @@ class Stage:
     @primitive
     def parallel(self, axis: Any) -> None:
         """Share a loop's steps among the threads."""
-        loop = self.loop(axis)
-        if loop.kind == REDUCED:
-            raise ScheduleError(
-                f"cannot run loop {loop.name} of {self.name} in parallel: each step adds to what"
-                " the one before it left. Choose a loop that is not reduced."
-            )
-        self.kinds[loop] = PARALLEL
+        self.kinds[self.loop(axis)] = PARALLEL
 
     @primitive
     def vectorize(self, axis: Any) -> None:
         """Run a loop's steps in the lanes of vectors, inside all the other loops."""
-        loop = self.loop(axis)
-        if any(kind == VECTOR and other is not loop for other, kind in self.kinds.items()):
-            raise ScheduleError(
-                f"{self.name} has a vector loop already; fuse the two, or unroll one"
-            )
-        self.kinds[loop] = VECTOR
+        self.kinds[self.loop(axis)] = VECTOR
 
     @primitive
     def unroll(self, axis: Any) -> None:
@@ -207,7 +274,7 @@ class Stage:
 
     @primitive
     def partition(self, axis: Any) -> None:
-        """Give the steps in which every test of an index passes a body without those tests."""
+        """Give the steps that lie in the interior a body without the tests of indices."""
         self.partitioned.append(self.loop(axis))
 
     @primitive
@@ -228,26 +295,88 @@ class Stage:
         self.attachment = (host, host.loop(axis))
 
     @primitive
+    def compute_with(self, other: Any, axis: Any) -> None:
+        """Share the loops down to `axis`, which is either stage's, with another stage."""
+        partner, axis = self.schedule[other], getattr(axis, "axis", axis)
+        owner = partner if axis in partner.loops and axis not in self.loops else self
+        depth = owner.loops.index(owner.loop(axis))
+        if partner is self or depth >= min(len(self.loops), len(partner.loops)):
+            raise ScheduleError(
+                f"{self.name} and {partner.name} do not have {depth + 1} loops to share"
+            )
+        self.companion = (partner, self.loops[depth])
+
+    @primitive
     def inline(self) -> None:
         """Compute each element where it is read, and store none."""
         self._require_intermediate("inlined")
-        if not self.definition.axes <= set(self.tensor.axes):
-            raise ScheduleError(f"cannot inline {self.name} now: its reads refer to its loops")
-        definition, tensor = self.definition, self.tensor
+        if is_recurrent(self.body):
+            raise ScheduleError(f"cannot inline {self.name}: it reads itself, so it must be stored")
+        definition, tensor = self.plain_definition, self.tensor
+
+        def expand(load: Load) -> Expr | None:
+            return element(tensor.axes, definition, load.indices) if load.source is tensor else None
+
         for stage in self.schedule.stages:
             if not stage.inlined and tensor in stage.inputs:
-                stage.change_expressions(
-                    lambda expr: rewrite_loads(
-                        expr,
-                        lambda load: (
-                            element(tensor.axes, definition, load.indices)
-                            if load.source is tensor
-                            else None
-                        ),
-                    )
-                )
+                stage.change_expressions(lambda expr: rewrite_loads(expr, expand))
+        for loop in self.loops:
+            self._hand_over(loop, None)
         self.inlined = True
+
+    def layout(self, function: Callable[..., Any]) -> None:
+        """Store each element at the indices that a function gives for it."""
+        self._require_intermediate("laid out otherwise")
+        axes = self.tensor.axes
+        try:
+            result = function(*map(wrapped.Expr, positions(axes)))
+        except TypeError as error:
+            raise ScheduleError(
+                f"the layout of {self.name} must take {len(axes)} indices: {error}"
+            ) from None
+        listed = result if isinstance(result, tuple | list) else [result]
+        indices = tuple(
+            wrapped.to_index(i, f"an index in the layout of {self.name}") for i in listed
+        )
+        if any(i.reads or not i.axes <= set(axes) for i in indices):
+            raise ScheduleError(f"the layout of {self.name} may use only its indices and sizes")
+        self._layout(IndexMap(axes, indices))
+
+    @primitive
+    def _layout(self, index_map: IndexMap) -> None:
+        self.index_map, self.folding = index_map, None
+
+    @primitive
+    def fold_storage(self, axis: Any, factor: int) -> None:
+        """Keep only `factor` steps of an axis, which may be a skewed or reversed one."""
+        self._require_intermediate("folded")
+        loop = axis if isinstance(axis, Axis) and axis in self.tensor.axes else self.loop(axis)
+        is_whole = all(
+            isinstance(r, relations.Skew | relations.Reverse) for r in self.lineage(loop)
+        )
+        if (
+            loop.kind == REDUCED
+            or not is_whole
+            or not isinstance(factor, numbers.Integral)
+            or int(factor) < 1
+        ):
+            raise ScheduleError(
+                f"fold_storage takes a positive number and an axis of {self.name} that is neither"
+                " reduced nor the result of a split or a fusion"
+            )
+        self.index_map, self.folding = None, (loop, int(factor))
+
+    def lineage(self, axis: Axis) -> list[relations.Relation]:
+        """The relations that an axis came by, the last first."""
+        wanted, found = {axis}, []
+        for relation in reversed(self.relations):
+            if not wanted.isdisjoint(relation.made):
+                wanted.update(relation.replaced, relation.kept)
+                found.append(relation)
+        return found
 
     def _require_intermediate(self, what: str) -> None:
         if self.tensor in self.schedule.outputs:
-            raise ScheduleError(f"{self.name} is an output, so it cannot be {what}")
+            raise ScheduleError(
+                f"{self.name} is an output, so it cannot be {what}; use cache_write first"
+            )

@@ -1,26 +1,57 @@
-"""The record of the primitives that made a schedule."""
+"""The record of the primitives that made a schedule, in terms that outlive it."""
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from tensorkiln.ir.expr import Axis, Expr
+from tensorkiln.ir.node import Node
+from tensorkiln.ir.rewrite import substitute_all
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.te import expr as wrapped
 
 P = ParamSpec("P")
 R = TypeVar("R")
 S = TypeVar("S")
 
+# The only names that a trace may call.
+PRIMITIVES: set[str] = set()
 
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """One call: `subject` is the stage or schedule that it was made on."""
 
-    subject: Any
+class LoopOf(Node):
+    """A stage's loop by its position at the time, or with `is_root` an axis of its tensor."""
+
+    tensor: Tensor
+    position: int
+    is_root: bool
+
+
+class IndexMap(Node):
+    """Where each element of a tensor goes. It can be called like the function that it came from."""
+
+    axes: tuple[Axis, ...]
+    indices: tuple[Expr, ...]
+
+    def apply(self, at: list[Expr]) -> list[Expr]:
+        return substitute_all(self.indices, dict(zip(self.axes, at)))
+
+    def __call__(self, *at: Any) -> tuple[wrapped.Expr, ...]:
+        return tuple(map(wrapped.Expr, self.apply([wrapped.to_node(i) for i in at])))
+
+
+Argument = LoopOf | IndexMap | Tensor | Expr | int | str | None | tuple[LoopOf, ...]
+
+
+class Step(Node):
+    """One call, on the stage of `subject` or else on the schedule. It may have `made` a tensor."""
+
+    subject: Tensor | None
     primitive: str
-    arguments: tuple[Any, ...]
-    keywords: dict[str, Any]
-    result: Any
+    arguments: tuple[Argument, ...]
+    keywords: tuple[tuple[str, Argument], ...]
+    made: Tensor | None
 
 
 class Trace(list[Step]):
@@ -30,19 +61,22 @@ class Trace(list[Step]):
 
 
 def primitive(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
-    """Record each successful call of a method in its object's `trace`."""
+    """Record each successful call of a method of a stage or a schedule."""
+    name = method.__name__.lstrip("_")
+    PRIMITIVES.add(name)
 
     @functools.wraps(method)
     def recorded(subject: S, /, *arguments: P.args, **keywords: P.kwargs) -> R:
-        trace: Trace = subject.trace  # type: ignore[attr-defined]
-        nested, trace.busy = trace.busy, True
+        schedule: Any = getattr(subject, "schedule", subject)
+        if schedule.trace.busy:
+            return method(subject, *arguments, **keywords)
+        finish = schedule.begin_step(subject, name, arguments, keywords)
+        schedule.trace.busy = True
         try:
             result = method(subject, *arguments, **keywords)
         finally:
-            trace.busy = nested
-        if not nested:
-            copied = {k: tuple(v) if isinstance(v, list) else v for k, v in keywords.items()}
-            trace.append(Step(subject, method.__name__, arguments, copied, result))
+            schedule.trace.busy = False
+        finish(result)
         return result
 
     return recorded

@@ -43,7 +43,15 @@ from tensorkiln.te.functions import (
     where,
 )
 from tensorkiln.te.reductions import argmax, argmin, max, min, prod, sum
-from tensorkiln.te.tensor import Tensor, compute, constant, placeholder, reduce_axis, var
+from tensorkiln.te.tensor import (
+    Tensor,
+    compute,
+    constant,
+    placeholder,
+    recurrence,
+    reduce_axis,
+    var,
+)
 
 if TYPE_CHECKING:
     from tensorkiln.schedule.schedule import Schedule
@@ -92,6 +100,7 @@ __all__ = [
     "placeholder",
     "power",
     "prod",
+    "recurrence",
     "reduce_axis",
     "rint",
     "round",

@@ -133,10 +133,45 @@ def compute(
 ) -> Tensor:
     """The tensor whose element at each position is `function(*position)`."""
     sizes = _shape(shape, name)
-    names = _axis_names(function, len(sizes), name)
+    return _define(sizes, _axis_names(function, len(sizes), name), function, name, None)
+
+
+def recurrence(
+    shape: Size | Sequence[Size],
+    function: Callable[..., Operand],
+    dtype: Any = "float32",
+    name: str = "recurrence",
+) -> Tensor:
+    """A tensor that reads its own other elements: `function(self, *position)`.
+
+    The compiler finds an order in which each element comes after those that it reads.
+    """
+    sizes = _shape(shape, name)
+    own = nodes.Own(name, dtypes.parse(dtype), sizes)
+    names = _axis_names(function, len(sizes) + 1, name)[1:]
+    return _define(sizes, names, lambda *at: function(Tensor(own), *at), name, own)
+
+
+def _define(
+    sizes: tuple[ir.Expr, ...],
+    names: Sequence[str],
+    function: Callable[..., Operand],
+    name: str,
+    own: nodes.Own | None,
+) -> Tensor:
     axes = tuple(ir.Axis(label, size, ir.SPATIAL) for label, size in zip(names, sizes))
-    body = to_node(function(*map(Expr, positions(axes))))
-    body = scalar.cast(body, dtypes.stored(body.dtype))
+    body = to_node(function(*map(Expr, positions(axes))), own.dtype if own else None)
+    if own and dtypes.is_float(body.dtype) and not dtypes.is_float(own.dtype):
+        raise ModelError(
+            f"{quoted(name)} is {own.dtype}, but its function gives {body.dtype}; use astype"
+        )
+    body = scalar.cast(body, own.dtype if own else dtypes.stored(body.dtype))
+    for load in nodes.own_reads(body):
+        if load.source is not own:
+            raise ModelError(
+                f"{quoted(name)} reads {quoted(load.source.name)} while that is being defined;"
+                " a recurrence may read itself only in its own function"
+            )
     if stray := ir.by_age(body.axes.difference(axes)):
         raise ModelError(
             f"{quoted(name)} uses axis {quoted(stray[0].name)}, which is not its own"

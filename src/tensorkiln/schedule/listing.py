@@ -1,0 +1,73 @@
+"""A trace as Python that can be pasted, edited and run on a schedule called `s`."""
+
+from __future__ import annotations
+
+import keyword
+import re
+from collections.abc import Hashable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.ir.expr import Axis, Expr, Var
+from tensorkiln.ir.printer import show
+from tensorkiln.ir.rewrite import substitute, variables
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.schedule.trace import IndexMap, LoopOf, Step
+
+if TYPE_CHECKING:
+    from tensorkiln.schedule.schedule import Replay
+
+
+class Listing:
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._names: dict[Hashable, str] = {}
+        self._taken = {"s", "te"}
+        self.lines = [f"{self._targets(tensors)} = s.tensors"]
+
+    def _name(self, item: Axis | Tensor) -> str:
+        if item not in self._names:
+            stem = re.sub(r"\W", "_", item.name, flags=re.ASCII)[-32:].lstrip("0123456789_") or "x"
+            names = (stem if n == 1 else f"{stem}_{n}" for n in range(1, len(self._taken) + 3))
+            name = next(n for n in names if n not in self._taken and not keyword.iskeyword(n))
+            self._names[item] = name
+            self._taken.add(name)
+        return self._names[item]
+
+    def _targets(self, items: Sequence[Axis | Tensor]) -> str:
+        return ", ".join(map(self._name, items)) + "," * (len(items) == 1)
+
+    def _expression(self, expr: Expr) -> str:
+        spelt = {v: Var(f"%{n}%", v.dtype, v.is_size) for n, v in enumerate(variables(expr))}
+        text = re.sub(r"\b(min|max)\(", r"te.\1imum(", show(substitute(expr, spelt)))
+        for variable, mark in spelt.items():
+            text = text.replace(mark.name, f"te.var({variable.name!r})")
+        return text
+
+    def _argument(self, argument: Any, replay: Replay) -> str:
+        if isinstance(argument, tuple):
+            return f"[{', '.join(self._argument(part, replay) for part in argument)}]"
+        if isinstance(argument, LoopOf):
+            axis, stage = replay.twin(argument), replay.stage(argument.tensor)
+            if axis not in self._names:
+                group, attribute = (
+                    (stage.roots, "roots") if argument.is_root else (stage.loops, "axes")
+                )
+                owner = self._name(argument.tensor)
+                self.lines.append(f"{self._targets(group)} = s[{owner}].{attribute}")
+            return self._names[axis]
+        if isinstance(argument, IndexMap):
+            own = [Axis(f"i{n}", axis.extent, axis.kind) for n, axis in enumerate(argument.axes)]
+            indices = "".join(f"{self._expression(i)}, " for i in argument.apply([*own]))
+            return f"lambda {', '.join(axis.name for axis in own)}: ({indices.rstrip()})"
+        if isinstance(argument, Tensor):
+            return self._name(argument)
+        return self._expression(argument) if isinstance(argument, Expr) else repr(argument)
+
+    def add(self, step: Step, replay: Replay) -> None:
+        """List a step, and take it."""
+        parts = [self._argument(argument, replay) for argument in step.arguments]
+        parts += [f"{name}={self._argument(value, replay)}" for name, value in step.keywords]
+        subject = "s" if step.subject is None else f"s[{self._name(step.subject)}]"
+        call = f"{subject}.{step.primitive}({', '.join(parts)})"
+        result = replay.take(step)
+        results = [step.made] if step.made else [result] if isinstance(result, Axis) else result
+        self.lines.append(f"{', '.join(map(self._name, results))} = {call}" if results else call)
