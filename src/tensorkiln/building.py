@@ -14,14 +14,14 @@ from tensorkiln.ir import tensor as nodes
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Axis, Expr, Var, is_op
 from tensorkiln.ir.program import Program
-from tensorkiln.ir.rewrite import map_tensors, positions, substitute, substitute_all
+from tensorkiln.ir.rewrite import map_tensors, positions, redirect, substitute, substitute_all
 from tensorkiln.lowering.assemble import Call, Interface
 from tensorkiln.lowering.signature import Input
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.schedule.automatic import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages.fusion import fuse
-from tensorkiln.stages.grouping import group_rows
+from tensorkiln.stages.grouping import group_stages
 from tensorkiln.stages.safety import make_safe
 from tensorkiln.target import Target, resolve, resolve_levels
 from tensorkiln.te.tensor import Tensor
@@ -84,6 +84,11 @@ class _Prepared:
             return tensor
         axes = tuple(Axis(axis.name, size, axis.kind) for axis, size in zip(tensor.axes, shape))
         body = substitute(tensor.body, self._sizes | dict(zip(tensor.axes, positions(axes))))
+        own = {
+            load.source: nodes.Own(tensor.name, tensor.dtype, shape)
+            for load in nodes.own_reads(body)[:1]
+        }
+        body = redirect(body, own) if own else body
         return nodes.Compute(tensor.name, tensor.dtype, shape, axes, body, tensor.origins)
 
 
@@ -167,7 +172,7 @@ def auto_schedule(outputs: Any, target: str | None = None) -> Schedule:
         for stage in list(schedule.stages):
             if stage.tensor not in fused:
                 stage.inline()
-        for group in group_rows(fused, kept):
+        for group in group_stages(fused, kept):
             schedule_group(schedule, group, machine)
         originals = {new: old for old, new in prepared.tensors.items()}
         return schedule.transfer(originals, prepared.restore)

@@ -23,7 +23,7 @@ from tensorkiln.schedule.automatic import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages import normalize
 from tensorkiln.stages.fusion import fuse
-from tensorkiln.stages.grouping import group_rows
+from tensorkiln.stages.grouping import group_stages
 from tensorkiln.stages.kernels import KernelUse, cut_kernels
 from tensorkiln.stages.layout import choose_layouts
 from tensorkiln.target import Target
@@ -42,7 +42,7 @@ def find_kernels(interface: Interface) -> tuple[Interface, list[KernelUse]]:
     for rewrite in _STAGE_PASSES:
         outputs = rewrite(outputs)
     fused = fuse(outputs)
-    uses = cut_kernels(fused, group_rows(fused, outputs), choose_layouts(fused, outputs))
+    uses = cut_kernels(fused, group_stages(fused, outputs), choose_layouts(fused, outputs))
     return dataclasses.replace(interface, outputs=outputs), uses
 
 
@@ -53,12 +53,15 @@ def lower_automatically(
     lowered = {}
     for number, kernel in enumerate(kernels):
         progress("scheduling", number, len(kernels))
-        schedule = Schedule(kernel.output)
+        schedule = Schedule(kernel.group.outputs)
         kind = schedule_group(schedule, kernel.group, target)
-        lowered[kernel] = lower_schedule(schedule, f"{kind}{number}", target), _flops(kernel.group)
+        lowered[kernel] = (
+            lower_schedule(schedule, f"{kind}{number}", target),
+            _flops(kernel.group.members),
+        )
     calls = []
     for use in uses:
-        given = dict(zip((*use.kernel.parameters, use.kernel.output), use.arguments))
+        given = dict(zip((*use.kernel.parameters, *use.kernel.group.outputs), use.arguments))
         calls.append(_call(*lowered[use.kernel], given, use.origins))
     return calls
 
@@ -75,11 +78,11 @@ def _call(
 ) -> Call:
     arguments: list[Tensor | Packed] = []
     for tensor in lowered.tensors:
-        if definition := lowered.packed.get(tensor):
-            [source] = definition.inputs
+        if packing := lowered.packed.get(tensor):
+            [source] = packing.definition.inputs
             constant = given.get(source, source)
             assert isinstance(constant, Constant)
-            arguments.append(Packed(constant, definition))
+            arguments.append(Packed(constant, packing))
         else:
             arguments.append(given.get(tensor, tensor))
     return Call(lowered.function, tuple(arguments), flops, origins)

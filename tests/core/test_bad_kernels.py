@@ -29,6 +29,12 @@ k = te.reduce_axis(8)
         (lambda: kiln.build([A, A], A), "twice"),
         (lambda: kiln.build([FIXED], te.compute((8,), lambda i: FIXED[i + 1])), "index 8"),
         (lambda: kiln.build([FIXED], te.compute((8,), lambda i: FIXED[i - 1])), "index -1"),
+        (lambda: kiln.build([A], te.compute((n,), lambda i: A[i + 1])), "index 1 .* where n is 1"),
+        (lambda: kiln.build([FIXED], te.compute((8,), lambda i: FIXED[i * 3 % 10])), "index [89]"),
+        (
+            lambda: kiln.build([A], te.compute((n,), lambda i: te.where(i > 0, A[i - 2], 0))),
+            "index -1",
+        ),
     ],
 )
 def test_malformed_expressions(make, message):
@@ -116,10 +122,18 @@ def two_stages():
         (lambda s, d, t: s[t].parallel(k), "in parallel"),
         (lambda s, d, t: s[t].split(s[t].axes[0], 0), "cannot split"),
         (lambda s, d, t: s[t].split(s[d].axes[0], 2), "is not a loop"),
-        (lambda s, d, t: s[t].fuse(*s[t].axes), "cannot fuse"),
+        (lambda s, d, t: s[t].fuse(*reversed(s[t].axes)), "cannot fuse"),
         (lambda s, d, t: s[t].reorder(k, k), "twice"),
         (lambda s, d, t: s[t].inline(), "is an output"),
-        (lambda s, d, t: s[t].unroll(s[t].axes[0]), "cannot unroll"),
+        (
+            lambda s, d, t: s[d].layout(lambda i: i // 2),
+            r"doubled\[\d\] and doubled\[\d\] get the same",
+        ),
+        (lambda s, d, t: s[d].fold_storage(s[d].axes[0], 4), "cannot fold axis i"),
+        (lambda s, d, t: s[t].layout(lambda i: i), "is an output"),
+        (lambda s, d, t: s.rfactor(t, s[t].axes[0]), "only reduced"),
+        (lambda s, d, t: s.cache_write(t, scope="shared"), "no scope"),
+        (lambda s, d, t: s[d].compute_with(t, s[d].axes[0]), r"cannot share loop .* reads doubled"),
         (lambda s, d, t: s[d].compute_at(t, k), '"other" reads it outside'),
         (lambda s, d, t: s[A], "not computed"),
         (lambda s, d, t: s.cache_read(d, t, axes=s[t].axes[:1]), "lacks loop k"),

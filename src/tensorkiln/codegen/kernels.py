@@ -82,10 +82,11 @@ class _Body:
             case If():
                 self._conditional(statement)
             case Store(targets, values):
-                registers = [self.values(v, target.lanes) for v, target in zip(values, targets)]
+                lanes = max(expr.lanes for expr in (*targets, *values))
+                registers = [self.values(value, lanes) for value in values]
                 for target, register in zip(targets, registers):
                     assert isinstance(target, Load)
-                    self.values.memory.store(target, register)
+                    self.values.memory.store(target, register, lanes)
                 self.values.forget_written()
             case Prefetch(Load(indices=(offset,)) as element):
                 pointer = ("ptr", self.values.memory.address(element, offset))

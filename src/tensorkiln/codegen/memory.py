@@ -55,9 +55,9 @@ class Memory:
         pointer = self.out.offset(self.values.pointers[load.source], self.values(base), element)
         return self.out.offset(pointer, constant, element)
 
-    def _addresses(self, load: Load) -> str:
-        pointer, offsets = self.values.pointers[load.source], self.values(load.indices[0])
-        wide = vector_type("i64", load.lanes)
+    def _addresses(self, load: Load, lanes: int) -> str:
+        pointer, offsets = self.values.pointers[load.source], self.values(load.indices[0], lanes)
+        wide = vector_type("i64", lanes)
         return self.out.emit(
             f"getelementptr {memory_type(load.dtype)}, ptr {pointer}, {wide} {offsets}"
         )
@@ -91,7 +91,7 @@ class Memory:
             name, where = f"load.{suffix(element, lanes)}.p0", ("ptr", self.address(load, even[0]))
         else:
             name = f"gather.{suffix(element, lanes)}.v{lanes}p0"
-            where = (vector_type("ptr", lanes), self._addresses(load))
+            where = (vector_type("ptr", lanes), self._addresses(load, lanes))
         return self.out.call(
             f"llvm.masked.{name}", kind, where, ("i32", "1"), flags, (kind, "zeroinitializer")
         )
@@ -174,12 +174,14 @@ class Memory:
         halves = [(mix(a, b, p), mix(c, d, p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
         return [mix(x, y, p) for x, y in halves for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
 
-    def store(self, target: Load, value: str) -> None:
-        mask, lanes, element = self.values.mask, target.lanes, memory_type(target.dtype)
+    def store(self, target: Load, value: str, lanes: int) -> None:
+        """A vector may go to one place, if the mask leaves only one of its lanes."""
+        mask, element = self.values.mask if lanes > 1 else None, memory_type(target.dtype)
         kind, alignment = vector_type(element, lanes), dtypes.itemsize(target.dtype)
         if target.dtype == BOOL:
             value = self.out.emit(f"zext {value_type(BOOL, lanes)} {value} to {kind}")
-        even = along_lanes(target.indices[0]) if lanes > 1 else (target.indices[0], index.ONE)
+        even: tuple[Expr, Expr] | None = (target.indices[0], index.of(lanes == 1))
+        even = along_lanes(target.indices[0]) if target.lanes > 1 else even
         is_contiguous = even is not None and even[1] is index.ONE
         if even is not None and mask is None:
             if is_contiguous:
@@ -199,5 +201,5 @@ class Memory:
             )
         else:
             name = f"scatter.{suffix(element, lanes)}.v{lanes}p0"
-            where = (vector_type("ptr", lanes), self._addresses(target))
+            where = (vector_type("ptr", lanes), self._addresses(target, lanes))
         self.out.call(f"llvm.masked.{name}", "void", (kind, value), where, ("i32", "1"), flags)

@@ -163,3 +163,15 @@ def _estimate_atom(atom: Expr) -> int:
         a, b = map(estimate, atom.args)
         return {"min": min(a, b), "max": max(a, b), "floordiv": a // max(b, 1)}[atom.name]
     return min(TYPICAL_SIZE, atom.high)
+
+
+def middle(expr: Expr) -> int:
+    """An index's value with typical sizes and every axis halfway, to tell interior from border."""
+    if isinstance(expr, Axis):
+        return (estimate(expr.extent) - 1) // 2
+    if isinstance(expr, Poly):
+        return expr.offset + sum(c * math.prod(map(middle, m)) for m, c in expr.terms)
+    if isinstance(expr, Op) and expr.name in _SAMPLED:
+        a, b = map(middle, expr.args)
+        return _SAMPLED[expr.name](a, b or int(expr.name in ("floordiv", "mod")))
+    return expr.low if isinstance(expr, Const) else min(TYPICAL_SIZE, expr.high)

@@ -245,8 +245,10 @@ def equal(a: Index, b: Index) -> Expr:
         return TRUE
     if bounds.is_nonnegative(sub(gap, 1)) or bounds.is_nonnegative(sub(-1, gap)):
         return FALSE
-    if bounds.is_nonnegative(gap) and bounds.is_nonnegative(mul(gap, -1)):
-        return TRUE
+    # To be equal to an end of its range, a value has only to reach it.
+    for side in (gap, mul(gap, -1)):
+        if bounds.is_nonnegative(side):
+            return nonnegative(mul(side, -1))
     return Op("eq", tuple(sorted((of(a), of(b)), key=atom_order, reverse=True)), BOOL)
 
 

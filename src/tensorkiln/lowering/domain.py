@@ -5,17 +5,17 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection, Sequence
 
-from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.expr import LANE, REDUCED, Axis, Const, Expr
-from tensorkiln.ir.loops import SERIAL, UNROLLED, VECTOR
+from tensorkiln.ir.loops import PARALLEL, SERIAL, UNROLLED, VECTOR
 from tensorkiln.ir.rewrite import reductions
 from tensorkiln.schedule import axes as relations
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
 
 MAX_LANES = 64
-MAX_UNROLLED = 4096
+# A loop that is longer than this, or symbolic, is unrolled only by `_PARTIAL_UNROLL`.
+MAX_UNROLLED, _PARTIAL_UNROLL = 512, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +28,19 @@ class Span:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
-    """`axis` is the schedule's name for the loop, and `variable` the one in the code."""
+    """`axis` derives from the tensor's, and `variable` is the one in the code.
+
+    What the schedule asked of its loop `given` happens in this one.
+    """
 
     axis: Axis
     variable: Axis
     kind: str
+    given: Axis | None
+
+    @property
+    def name(self) -> str:
+        return self.variable.name
 
     @property
     def value(self) -> Expr:
@@ -62,55 +70,60 @@ class Domain:
         roots = {axis: axis.extent for axis in stage.roots}
         roots |= {axis: span.extent for axis, span in zip(stage.tensor.axes, region)}
         self.extents = relations.derive_extents(self.relations, roots)
-        order = [(axis, stage.kinds.get(axis, SERIAL)) for axis in stage.loops]
-        vector = next((axis for axis, kind in order if kind == VECTOR), None)
-        if vector is not None:
-            order = self._with_lanes_last(order, vector, target)
-        self.loops = [self._loop(axis, kind) for axis, kind in order]
-        self._require_sound_loops()
+        self.loops = self._plan_loops(target)
         self.values, self.limits = self.resolve(())
 
-    def _with_lanes_last(
-        self, order: list[tuple[Axis, str]], vector: Axis, target: Target
-    ) -> list[tuple[Axis, str]]:
-        """A vector's width is a power of two: any other extent is split, with a masked tail."""
-        extent = self.extents[vector]
-        width = target.lanes(self.stage.tensor.dtype)
-        if extent.high <= MAX_LANES:
-            width = 1 << max(extent.high - 1, 0).bit_length()
-        if extent is index.of(width):
-            return [*(item for item in order if item[0] is not vector), (vector, VECTOR)]
-        split = relations.split(vector, index.of(width))
+    def _plan_loops(self, target: Target) -> list[Loop]:
+        """Meet each request as far as it can be met.
+
+        The order of the steps stays, but for the lanes of the one vector loop, which go innermost.
+        A vector's width is a power of two, with a mask where the extent ends before it.
+        """
+        stage, loops, lanes, copies = self.stage, [], [], 1
+        vector = next(filter(self._can_vectorize, reversed(stage.loops)), None)
+        for axis in reversed(stage.loops):
+            kind, extent = stage.kinds.get(axis, SERIAL), self.extents[axis]
+            if axis is vector:
+                width = target.lanes(stage.tensor.dtype)
+                if extent.high <= MAX_LANES:
+                    width = 1 << max(extent.high - 1, 0).bit_length()
+                outer, inner = self._split(axis, width)
+                loops.append(self._loop(outer, SERIAL, axis, axis))
+                lanes.append(self._loop(inner, VECTOR, None, axis))
+            elif kind in (UNROLLED, VECTOR) and copies * _PARTIAL_UNROLL <= MAX_UNROLLED:
+                if isinstance(extent, Const) and copies * extent.value <= MAX_UNROLLED:
+                    loops.append(self._loop(axis, UNROLLED, axis, axis))
+                else:
+                    outer, inner = self._split(axis, _PARTIAL_UNROLL)
+                    loops.append(self._loop(inner, UNROLLED, axis, axis))
+                    loops.append(self._loop(outer, SERIAL, None, axis))
+                copies *= max(extent.high if loops[-1].given else _PARTIAL_UNROLL, 1)
+            else:
+                is_parallel = kind == PARALLEL and axis.kind != REDUCED
+                loops.append(self._loop(axis, PARALLEL if is_parallel else SERIAL, axis, axis))
+        return [*reversed(loops), *lanes]
+
+    def _can_vectorize(self, axis: Axis) -> bool:
+        """Lanes cannot differ in the length of a reduction, nor in the element that they add to."""
+        stage = self.stage
+        if stage.kinds.get(axis) != VECTOR or (axis.kind == REDUCED and stage.has_mixed_loops):
+            return False
+        varying = relations.ancestors(self.relations, [axis])
+        inner = [a for reduction in reductions(stage.definition) for a in reduction.over]
+        return all(a.extent.axes.isdisjoint(varying) for a in inner)
+
+    def _split(self, axis: Axis, factor: int) -> tuple[Axis, ...]:
+        split = relations.split(axis, index.of(factor))
         self.relations.append(split)
         self.extents.update(zip(split.made, split.extents(self.extents)))
-        rest = [(split.made[0], SERIAL) if axis is vector else (axis, kind) for axis, kind in order]
-        return [*rest, (split.made[1], VECTOR)]
+        return split.made
 
-    def _loop(self, axis: Axis, kind: str) -> Loop:
+    def _loop(self, axis: Axis, kind: str, given: Axis | None, named: Axis) -> Loop:
         extent = self.extents[axis]
-        if extent is index.ONE:
-            kind = UNROLLED
-        return Loop(axis, Axis(axis.name, extent, LANE if kind == VECTOR else axis.kind), kind)
-
-    def _require_sound_loops(self) -> None:
-        copies = 1
-        for loop in self.loops:
-            if loop.kind == UNROLLED:
-                copies *= max(loop.variable.extent.high, 1)
-                if not isinstance(loop.variable.extent, Const) or copies > MAX_UNROLLED:
-                    raise ScheduleError(
-                        f"cannot unroll loop {loop.axis.name} of {self.stage.name}: its extent is"
-                        f" {loop.variable.extent}, and a stage may have at most {MAX_UNROLLED}"
-                        " copies of its body. Split it, and unroll the inner loop."
-                    )
-            if loop.kind == VECTOR:
-                varying = relations.ancestors(self.relations, [loop.axis])
-                inner = [a for r in reductions(self.stage.definition) for a in r.over]
-                if any(not axis.extent.axes.isdisjoint(varying) for axis in inner):
-                    raise ScheduleError(
-                        f"cannot vectorize loop {loop.axis.name} of {self.stage.name}: the length"
-                        " of a reduction depends on it"
-                    )
+        kind = UNROLLED if extent is index.ONE else kind
+        return Loop(
+            axis, Axis(named.name, extent, LANE if kind == VECTOR else axis.kind), kind, given
+        )
 
     def resolve(self, clamped: Collection[Axis]) -> tuple[dict[Axis, Expr], list[Limit]]:
         """Every axis in terms of the loop variables, and the limits that do not always hold.
@@ -136,12 +149,8 @@ class Domain:
 
     def enclosing(self, axis: Axis) -> frozenset[Axis]:
         """The variables that are fixed inside one of the loops."""
-        for count, loop in enumerate(self.loops, 1):
-            if loop.axis is axis and self.stage.kinds.get(axis) != VECTOR:
-                return self.outside | {outer.variable for outer in self.loops[:count]}
-        raise ScheduleError(
-            f"no stage can be computed in vector loop {axis.name} of {self.stage.name}"
-        )
+        count = [loop.given for loop in self.loops].index(axis) + 1
+        return self.outside | {outer.variable for outer in self.loops[:count]}
 
 
 def needed_span(size: Expr, reads: Sequence[Expr], fixed: frozenset[Axis]) -> Span:

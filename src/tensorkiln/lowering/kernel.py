@@ -14,7 +14,6 @@ from tensorkiln.ir.loops import (
     THREAD,
     THREADS,
     Allocate,
-    Buffer,
     Function,
     Statement,
     block,
@@ -22,11 +21,14 @@ from tensorkiln.ir.loops import (
     walk,
 )
 from tensorkiln.ir.rewrite import substitute_all, variables, with_body
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_known, loads
-from tensorkiln.lowering import passes
-from tensorkiln.lowering.domain import Domain, Span, needed_span
-from tensorkiln.lowering.nest import Nest, Placement
+from tensorkiln.ir.tensor import Storage, Tensor, is_known, is_recurrent, loads
+from tensorkiln.lowering import legality, passes, sharing
+from tensorkiln.lowering.domain import Domain, needed_span
+from tensorkiln.lowering.nest import Nest
+from tensorkiln.lowering.placement import Placement, place, whole
+from tensorkiln.lowering.weights import Packing
 from tensorkiln.schedule.axes import ancestors
+from tensorkiln.schedule.patterns import reach, unclamped
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
@@ -36,12 +38,12 @@ from tensorkiln.target import Target
 class Lowered:
     """`tensors` says what each buffer of the function holds.
 
-    Those in `packed` are copies of constants, to be made at compile time as defined there.
+    Those in `packed` are copies of constants, to be made at compile time.
     """
 
     function: Function
     tensors: tuple[Tensor, ...]
-    packed: dict[Tensor, Compute]
+    packed: dict[Tensor, Packing]
 
 
 def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
@@ -68,6 +70,7 @@ def _is_packing(stage: Stage) -> bool:
             other.attachment and other.attachment[0] is stage for other in stage.schedule.stages
         )
         and not stage.tensor.origins
+        and not (stage.folding or stage.companion or is_recurrent(stage.body))
         and interpret.work(with_body(stage.tensor, stage.body)) is not None
     )
 
@@ -76,12 +79,9 @@ class _Lowering:
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self.schedule, self.target = schedule, target
         live = schedule.live_stages()
-        self.packed: dict[Tensor, Compute] = {
-            stage.tensor: with_body(stage.tensor, stage.body)
-            for stage in live
-            if _is_packing(stage)
-        }
-        self.stages = [stage for stage in live if stage.tensor not in self.packed]
+        copies = {stage.tensor: stage for stage in live if _is_packing(stage)}
+        self.teams = sharing.form_teams([stage for stage in live if stage.tensor not in copies])
+        self.stages = [stage for team in self.teams for stage in team]
         self.readers: dict[Tensor, list[Stage]] = defaultdict(list)
         for stage in self.stages:
             for tensor in stage.inputs:
@@ -90,21 +90,32 @@ class _Lowering:
         outputs = list(dict.fromkeys(schedule.outputs))
         self.parameters = [tensor for tensor in self.readers if tensor not in computed] + outputs
         self.placements: dict[Storage, Placement] = {}
+        self.packed: dict[Tensor, Packing] = {}
         for tensor in self.parameters:
-            self._place(tensor, _whole(tensor), written=tensor in computed)
+            own = schedule.stage_of(tensor)
+            self.placements[tensor] = place(tensor, own, whole(tensor), tensor in computed)
+            if own and tensor not in computed:
+                self._pack(tensor, own)
         self.domains: dict[Stage, Domain] = {}
         for stage in reversed(self.stages):
             self._resolve(stage)
 
-    def _place(self, tensor: Tensor, region: Sequence[Span], written: bool) -> None:
-        size = index.mul(*(span.extent for span in region))
-        self.placements[tensor] = Placement(
-            Buffer(tensor.name, tensor.dtype, size, written), region
-        )
+    def _pack(self, tensor: Tensor, stage: Stage) -> None:
+        placement = self.placements[tensor]
+        if stage.index_map:
+            legality.check_layout(stage, stage.index_map)
+        is_static = not variables(*(placement.offsets.indices if placement.offsets else ()))
+        if stage.folding or not is_static:
+            raise ScheduleError(
+                f"{stage.name} is a constant, so all of it is laid out at compile time: it cannot"
+                " be folded, and its layout cannot use a te.var"
+            )
+        definition = with_body(stage.tensor, stage.body)
+        self.packed[tensor] = Packing(definition, placement.buffer.size.low, placement.offsets)
 
     def _resolve(self, stage: Stage) -> None:
         """Find the region that a stage computes. Its readers are resolved already."""
-        region, outside = _whole(stage.tensor), frozenset[Axis]()
+        region, outside = whole(stage.tensor), frozenset[Axis]()
         if stage.attachment:
             host, axis = stage.attachment
             readers = self.readers[stage.tensor]
@@ -112,7 +123,8 @@ class _Lowering:
                 if host not in self.domains or not self._is_inside(reader, host, axis):
                     raise ScheduleError(
                         f"cannot compute {stage.name} in loop {axis.name} of {host.name}:"
-                        f" {reader.name} reads it outside that loop"
+                        f" {reader.name} reads it outside that loop, where it would be gone."
+                        f" Compute {reader.name} in that loop too, or choose a loop further out."
                     )
             outside = self.domains[host].enclosing(axis)
             reads = [
@@ -124,11 +136,11 @@ class _Lowering:
             packed_along = stage.definition.axes.difference(stage.roots)
             pinned = ancestors(stage.relations, packed_along)
             for number, own in enumerate(stage.tensor.axes):
-                if own not in pinned:
+                if own not in pinned and not is_recurrent(stage.body):
                     region[number] = needed_span(own.extent, [at[number] for at in reads], outside)
         self.domains[stage] = Domain(stage, region, outside, self.target)
         if stage.tensor not in self.placements:
-            self._place(stage.tensor, region, written=True)
+            self.placements[stage.tensor] = place(stage.tensor, stage, region, written=True)
 
     def _reads(self, reader: Stage, tensor: Tensor) -> list[Sequence[Expr]]:
         """Where a stage reads a tensor. Another reduction may reuse the axes of its own."""
@@ -142,7 +154,7 @@ class _Lowering:
         for load in loads(reader.body):
             if load.source is tensor:
                 found.append(substitute_all(load.indices, hidden))
-        return found
+        return [ends for indices in found for ends in _between(indices, reader)]
 
     def _is_inside(self, reader: Stage, host: Stage, axis: Axis) -> bool:
         if reader is host:
@@ -154,26 +166,47 @@ class _Lowering:
         )
 
     def body(self) -> Statement:
-        return self._computing([stage for stage in self.stages if not stage.attachment], block([]))
+        return self._computing([team for team in self.teams if not team[0].attachment], block([]))
 
-    def _computing(self, stages: Sequence[Stage], rest: Statement) -> Statement:
+    def _computing(self, teams: Sequence[sharing.Team], rest: Statement) -> Statement:
         """Some stages, and then `rest`, with the buffers of those stages in scope."""
-        body = block([*map(self._nest, stages), rest])
-        for stage in reversed(stages):
+        body = block([*map(self._team, teams), rest])
+        for stage in reversed([stage for team in teams for stage in team]):
             if stage.tensor not in self.schedule.outputs:
-                body = Allocate(self.placements[stage.tensor].buffer, body)
+                offset = index.ZERO if stage.scope == "global" else None
+                body = Allocate(self.placements[stage.tensor].buffer, body, offset)
         return body
 
-    def _nest(self, stage: Stage) -> Statement:
-        at_loop: dict[Axis, list[Stage]] = defaultdict(list)
+    def _team(self, team: sharing.Team) -> Statement:
+        depth = sharing.shared_depth(team, self.domains)
+        parallel = sharing.parallel_depths(team, self.domains, depth)
+        for stage in team:
+            legality.check_stage(self.domains[stage], self.readers[stage.tensor], parallel)
+            for reader in self.readers[stage.tensor]:
+                if reader in team and depth:
+                    legality.check_sharing(
+                        self.domains[stage], self.domains[reader], depth, parallel
+                    )
+        bodies = {self.domains[stage]: self._nest(stage).build(depth) for stage in team}
+        return sharing.share_loops(bodies, depth, parallel)
+
+    def _nest(self, stage: Stage) -> Nest:
+        at_loop: dict[Axis, list[sharing.Team]] = defaultdict(list)
         hosted: dict[Storage, Axis] = {}
-        for guest in self.stages:
-            if guest.attachment and guest.attachment[0] is stage:
-                at_loop[guest.attachment[1]].append(guest)
-                hosted[guest.tensor] = guest.attachment[1]
+        for team in self.teams:
+            if (attachment := team[0].attachment) and attachment[0] is stage:
+                at_loop[attachment[1]].append(team)
+                hosted |= dict.fromkeys((guest.tensor for guest in team), attachment[1])
         guests = {axis: functools.partial(self._computing, some) for axis, some in at_loop.items()}
-        return Nest(self.domains[stage], self.placements, guests, hosted).build()
+        return Nest(self.domains[stage], self.placements, guests, hosted)
 
 
-def _whole(tensor: Tensor) -> list[Span]:
-    return [Span(index.ZERO, size) for size in tensor.shape]
+def _between(indices: Sequence[Expr], reader: Stage) -> list[Sequence[Expr]]:
+    """Two reads that enclose one. A clamped index lies near its axis, which bounds cannot see."""
+    ends: list[list[Expr]] = [list(indices), list(indices)]
+    for number, position in enumerate(indices):
+        if unclamped(position) is not position:
+            for axis in position.axes.intersection(reader.tensor.axes):
+                for end, gap in zip(ends, reach(position, axis) or ()):
+                    end[number] = index.add(axis, gap)
+    return [*ends]

@@ -8,9 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.errors import ScheduleError
-from tensorkiln.ir import dtypes, index, scalar
+from tensorkiln.ir import bounds, dtypes, index, scalar
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.expr import LANE, REDUCED, Axis, Check, Expr, Load, Op, Reduce, is_op
+from tensorkiln.ir.expr import LANE, REDUCED, SPATIAL, Axis, Check, Expr, Load, Op, Reduce, is_op
 from tensorkiln.ir.loops import (
     PARALLEL,
     SERIAL,
@@ -27,28 +27,17 @@ from tensorkiln.ir.loops import (
     block,
     when,
 )
-from tensorkiln.ir.rewrite import nodes, rewrite_all, rewrite_loads, substitute
-from tensorkiln.ir.tensor import Storage, loads, tensors_read
-from tensorkiln.lowering.domain import Domain, Limit, Loop, Span
+from tensorkiln.ir.rewrite import nodes, rewrite_all, rewrite_loads, substitute, substitute_all
+from tensorkiln.ir.tensor import Own, Storage, loads, tensors_read
+from tensorkiln.lowering.domain import Domain, Limit, Loop
 from tensorkiln.lowering.partition import partition
-from tensorkiln.schedule.axes import ancestors
+from tensorkiln.lowering.placement import Placement
+from tensorkiln.schedule.axes import Skew, ancestors, derive_coordinates
 
 # An epilogue of more operations than this, over a whole tile, is a loop and is not unrolled.
 _UNROLLED_EPILOGUE = 400
 _LINE_BYTES = 64
 _MAX_PREFETCHES = 2
-
-
-@dataclasses.dataclass(frozen=True)
-class Placement:
-    """Where a region of a tensor lies, in row-major order."""
-
-    buffer: Buffer
-    region: Sequence[Span]
-
-    def element(self, indices: Sequence[Expr]) -> Load:
-        local = [index.sub(i, span.start) for i, span in zip(indices, self.region)]
-        return at(self.buffer, index.flatten(local, [span.extent for span in self.region]))
 
 
 # Wraps the body of a loop in the stages that are computed there.
@@ -68,52 +57,103 @@ class Nest:
         self.domain, self.stage = domain, domain.stage
         self.placements, self.guests, self.hosted = placements, guests, hosted
 
-    def build(self) -> Statement:
-        loops, limits = self.domain.loops, self.domain.limits
+    def build(self, shared: int = 0) -> Statement:
+        """The nest, less the outermost `shared` loops, which the caller puts around it."""
+        loops, limits, reduction = self.domain.loops, self.domain.limits, self.stage.reduction
         first = next((n for n, loop in enumerate(loops) if loop.is_reduced), None)
-        if first is None or self.stage.reduction is None:
-            return self._loops(loops, limits, self._store(self.stage.body), hosts=True)
+        if first is None or reduction is None:
+            return self._loops(loops, limits, self._store(self.domain.values), True, shared)
+        if self.stage.has_mixed_loops:
+            return self._reduce_in_place(reduction)
         inner = {loop.variable for loop in loops[first:]}
         outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
-        body = self._reduce(self.stage.reduction, loops[first:])
-        return self._loops(loops[:first], outer_limits, body, hosts=True)
+        body = self._reduce(reduction, loops[first:])
+        return self._loops(loops[:first], outer_limits, body, True, shared)
 
     def _lowered(self, expr: Expr, values: Mapping[Axis, Expr]) -> Expr:
         """An expression over the loop variables and flat buffers."""
 
         def flatten(node: Expr) -> Expr | None:
-            if isinstance(node, Load) and node.source in self.placements:
-                return self.placements[node.source].element(node.indices)
+            if isinstance(node, Load):
+                source = self.stage.tensor if isinstance(node.source, Own) else node.source
+                if source in self.placements:
+                    return self.placements[source].element(node.indices)
             return None
 
         done: dict[Any, Expr] = dict(values)
         return rewrite_all([expr], flatten, done)[0]
 
-    def _store(self, value: Expr, result: Expr | None = None) -> Statement:
+    def _store(self, values: Mapping[Axis, Expr], result: Expr | None = None) -> Statement:
         tensor = self.stage.tensor
-        spatial = {axis: v for axis, v in self.domain.values.items() if axis.kind != REDUCED}
+        spatial = {axis: value for axis, value in values.items() if axis.kind != REDUCED}
         target = self.placements[tensor].element([spatial[axis] for axis in tensor.axes])
-        value = self._lowered(value, spatial)
+        value = self._lowered(self.stage.body, spatial)
         if result is not None:
             value = substitute(value, {self.stage.result: result})
         return Store((target,), (value,))
 
     def _loops(
-        self, loops: Sequence[Loop], limits: Sequence[Limit], body: Statement, hosts: bool = False
+        self,
+        loops: Sequence[Loop],
+        limits: Sequence[Limit],
+        body: Statement,
+        hosts: bool = False,
+        shared: int = 0,
     ) -> Statement:
         """Loops around a body, each limit tested as far out as it can be."""
         conditions = [limit.condition for limit in limits]
-        for loop in reversed(loops):
-            if hosts and loop.axis in self.guests:
-                body = self.guests[loop.axis](body)
-            extent, own = _bounded(loop, [c for c in conditions if loop.variable in c.axes])
+        is_skewed = any(isinstance(relation, Skew) for relation in self.domain.relations)
+        for depth, loop in reversed(list(enumerate(loops))):
+            if hosts and loop.given and loop.given in self.guests:
+                body = self.guests[loop.given](body)
+            own = [c for c in conditions if loop.variable in c.axes]
             conditions = [c for c in conditions if loop.variable not in c.axes]
+            if is_skewed:  # much of its box is empty, which the outer loops should skip
+                implied = (_projected(condition, loop.variable) for condition in own)
+                conditions += [
+                    c for c in dict.fromkeys(implied) if c is not index.TRUE and c not in conditions
+                ]
+            start, extent, own = (
+                _bounded(loop, own) if depth >= shared else (index.ZERO, index.ZERO, own)
+            )
             body = when(scalar.all_of(own), body)
-            if hosts and loop.axis in self.stage.partitioned:
-                body = partition(body)
-            if loop.value is not index.ZERO:
-                body = For(loop.variable, extent, loop.kind, body)
+            if hosts and loop.given in self.stage.partitioned:
+                body = partition(body, self._unlikely())
+            if loop.value is not index.ZERO and depth >= shared:
+                body = For(loop.variable, extent, loop.kind, body, start)
         return when(scalar.all_of(conditions), body)
+
+    def _unlikely(self) -> set[Expr]:
+        """The stage's own tests that fail in the middle of its tensor."""
+        tests = [x for x in nodes(self.stage.definition) if is_op(x, "nonnegative") and not x.reads]
+        failing = [test for test in tests if bounds.middle(test.children[0]) < 0]
+        return {self._lowered(test, self.domain.values) for test in failing}
+
+    def _reduce_in_place(self, reduction: Reduce) -> Statement:
+        """For loops that mix elements and terms: an accumulator in memory for every element."""
+        domain, axes = self.domain, self.stage.tensor.axes
+        self._require_epilogue_inputs(domain.loops)
+        plain = [Loop(a, Axis(a.name, domain.extents[a], SPATIAL), SERIAL, None) for a in axes]
+        totals = _Accumulators("partial", reduction.combiner.identities, plain)
+        local = {
+            x.variable: index.sub(domain.values[x.axis], s.start)
+            for x, s in zip(plain, domain.region)
+        }
+        old = substitute_all(totals.elements(), local)
+        terms = [self._lowered(value, domain.values) for value in reduction.values]
+        step = Store(tuple(old), tuple(combine(reduction.combiner, old, terms)))
+        roots = dict.fromkeys(reduction.over, index.of(0)) | {x.axis: x.value for x in plain}
+        values = derive_coordinates(domain.relations, domain.extents, roots)
+        limits = []
+        for axis, span in zip(axes, domain.region):
+            value = values[axis] = index.add(span.start, values[axis])
+            limits += [
+                Limit(axis, c) for c in (index.nonnegative(value), index.less(value, axis.extent))
+            ]
+        store = self._store(values, totals.elements()[reduction.pick])
+        clear = self._loops(plain, (), Store(totals.elements(), reduction.combiner.identities))
+        update = self._loops(domain.loops, domain.limits, step, hosts=True)
+        return totals.around(block([clear, update, self._loops(plain, limits, store)]))
 
     def _reduce(self, reduction: Reduce, loops: Sequence[Loop]) -> Statement:
         """Loops from the first reduced one inward, with accumulators for the spatial ones.
@@ -155,7 +195,7 @@ class Nest:
 
     def _require_epilogue_inputs(self, loops: Sequence[Loop]) -> None:
         for tensor in tensors_read(self.stage.body):
-            if any(loop.axis is self.hosted.get(tensor) for loop in loops):
+            if any(loop.given is self.hosted[tensor] for loop in loops if tensor in self.hosted):
                 raise ScheduleError(
                     f"{self.stage.name} reads {tensor.name} after its reduction, so that cannot be"
                     f" computed in loop {self.hosted[tensor].name}; choose a loop further out"
@@ -236,7 +276,7 @@ class Nest:
         conditions = [limit.condition for limit in domain.limits]
         counted = {loop.variable for loop in inside}
         extents = [
-            _bounded(x, [c for c in conditions if c.axes & counted == {x.variable}])[0]
+            _bounded(x, [c for c in conditions if c.axes & counted == {x.variable}])[1]
             for x in plain
         ]
         line = _LINE_BYTES // dtypes.itemsize(tensor.dtype)
@@ -263,7 +303,7 @@ class Nest:
                 low, high = totals.elements(value), totals.elements(index.add(value, width))
                 fold = Store(low, tuple(combine(reduction.combiner, low, high)))
                 folds.append(For(lane, lane.extent, VECTOR, fold) if width > 1 else fold)
-        store = self._store(self.stage.body, totals.elements(first_lane)[reduction.pick])
+        store = self._store(self.domain.values, totals.elements(first_lane)[reduction.pick])
         own = {loop.variable for loop in loops}
         limits = [
             limit
@@ -298,18 +338,28 @@ def _rolled(loop: Loop) -> Loop:
     return dataclasses.replace(loop, kind=SERIAL) if loop.kind == UNROLLED else loop
 
 
-def _bounded(loop: Loop, conditions: Sequence[Expr]) -> tuple[Expr, list[Expr]]:
-    """The loop's extent, shortened by the conditions that only cut off its end, and the others."""
-    extent, others = loop.variable.extent, []
+def _bounded(loop: Loop, conditions: Sequence[Expr]) -> tuple[Expr, Expr, list[Expr]]:
+    """The loop's ends, drawn in by the conditions that only cut off an end, and the others."""
+    start, extent, others = index.of(0), loop.variable.extent, []
     for condition in conditions:
         slack = condition.children[0] if is_op(condition, "nonnegative") else index.ZERO
         step = index.stride(slack, loop.variable)
-        if loop.kind in (SERIAL, PARALLEL) and step is not None and step.high < 0:
-            room = substitute(slack, {loop.variable: index.ZERO})
+        if loop.kind not in (SERIAL, PARALLEL) or step is None or step.low <= 0 <= step.high:
+            others.append(condition)
+            continue
+        room = substitute(slack, {loop.variable: index.ZERO})
+        if step.high < 0:
             extent = index.minimum(extent, index.add(index.floordiv(room, index.mul(step, -1)), 1))
         else:
-            others.append(condition)
-    return extent, others
+            start = index.maximum(start, index.ceildiv(index.mul(room, -1), step))
+    return start, extent, others
+
+
+def _projected(condition: Expr, variable: Axis) -> Expr:
+    """What must hold for a condition to hold at any step of a loop."""
+    if not is_op(condition, "nonnegative"):
+        return index.TRUE
+    return index.nonnegative(bounds.upper_bound(condition.children[0], [variable]))
 
 
 def _may_fail(node: Expr) -> bool:

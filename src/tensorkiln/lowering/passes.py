@@ -90,7 +90,7 @@ def verify(function: Function) -> None:
             for target, value in zip(statement.targets, statement.values):
                 source = loads(target)[-1].source
                 writable = isinstance(source, Buffer) and source.written
-                if target.dtype != value.dtype or value.lanes > target.lanes or not writable:
+                if target.dtype != value.dtype or not writable:
                     raise AssertionError(f"bad store in {function.name}: {statement}")
         elif isinstance(statement, For):
             if (statement.kind == VECTOR) != (statement.axis.lanes > 1):

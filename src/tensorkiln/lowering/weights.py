@@ -1,35 +1,57 @@
 """Lays out all constants in one block, packed as their kernels read them."""
 
 import dataclasses
-import math
 from collections import defaultdict
 from collections.abc import Iterable
 
 import numpy as np
 
-from tensorkiln.ir import dtypes, interpret
+from tensorkiln.ir import dtypes, interpret, scalar
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.tensor import Compute, Constant
 from tensorkiln.lowering.passes import ALIGNMENT
 from tensorkiln.runtime.artifact import aligned_buffer
+from tensorkiln.schedule.trace import IndexMap
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """A copy of the one input of `definition`, in `count` elements, in order or at `offsets`."""
+
+    definition: Compute
+    count: int
+    offsets: IndexMap | None
+
+    def write(self, source: Array, place: Array) -> None:
+        definition = self.definition
+        arrays = dict.fromkeys(definition.inputs, source)
+        if self.offsets is None:
+            interpret.evaluate(definition, arrays, place.reshape([n.low for n in definition.shape]))
+            return
+        offset = scalar.cast(self.offsets.indices[0], "int64")
+        where = Compute("offsets", "int64", definition.shape, self.offsets.axes, offset, ())
+        place[:] = 0
+        place[interpret.evaluate(where)] = interpret.evaluate(definition, arrays)
 
 
 @dataclasses.dataclass(frozen=True)
 class Packed:
-    """A constant as `definition` rearranges it; the definition's one input stands for it."""
-
     constant: Constant
-    definition: Compute
+    packing: Packing
 
 
 Item = Constant | Packed
 
 
-def _layout(item: Item) -> tuple[list[int], str, int]:
-    tensor = item.definition if isinstance(item, Packed) else item
-    shape = [extent.low for extent in tensor.shape]
-    size = math.prod(shape) * dtypes.itemsize(tensor.dtype)
-    return shape, tensor.dtype, size + -size % ALIGNMENT
+def _layout(item: Item) -> tuple[int, str, int]:
+    """The number of elements, their type, and the bytes that they take with padding."""
+    count, dtype = (
+        (item.packing.count, item.packing.definition.dtype)
+        if isinstance(item, Packed)
+        else (item.array.size, item.dtype)
+    )
+    size = count * dtypes.itemsize(dtype)
+    return count, dtype, size + -size % ALIGNMENT
 
 
 def lay_out_weights(items: Iterable[Item]) -> tuple[Array, dict[Item, int]]:
@@ -43,14 +65,13 @@ def lay_out_weights(items: Iterable[Item]) -> tuple[Array, dict[Item, int]]:
     offsets: dict[Item, int] = {}
     copies: dict[tuple[Constant, int], list[int]] = defaultdict(list)
     end = 0
-    for item, (shape, dtype, size) in layouts.items():
-        place: Array = np.ndarray(shape, dtype, block, end)
+    for item, (count, dtype, size) in layouts.items():
+        place: Array = np.ndarray(count, dtype, block, end)
         block[end + place.nbytes : end + size] = 0
         if isinstance(item, Packed):
-            arrays = dict.fromkeys(item.definition.inputs, item.constant.array)
-            interpret.evaluate(item.definition, arrays, place)
+            item.packing.write(item.constant.array, place)
         else:
-            place[...] = item.array
+            place.reshape(item.array.shape)[...] = item.array
         earlier = copies[item.constant if isinstance(item, Packed) else item, size]
         new = block[end : end + size].view("int64")
         same = (at for at in earlier if np.array_equal(block[at : at + size].view("int64"), new))

@@ -1,65 +1,42 @@
 """Chooses the schedule of one kernel, through the public primitives alone."""
 
-from collections.abc import Mapping
-
 from tensorkiln.ir.expr import Load
-from tensorkiln.ir.tensor import Compute
-from tensorkiln.schedule import shaping
+from tensorkiln.ir.tensor import is_recurrent
+from tensorkiln.schedule import together
 from tensorkiln.schedule.contraction import schedule_contraction
-from tensorkiln.schedule.general import Analysis, schedule_general, shape_inner_loops
+from tensorkiln.schedule.general import schedule_general
+from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, TILES, Group
 from tensorkiln.schedule.patterns import is_window, match_contraction
+from tensorkiln.schedule.recurrence import schedule_recurrence
 from tensorkiln.schedule.schedule import Schedule
+from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
 
-# The tensors of a kernel, its output last, each with the dimensions that are the rows they share.
-Group = Mapping[Compute, tuple[int, ...]]
+_TOGETHER = {ROWS: together.by_rows, TILES: together.by_tiles, ABREAST: together.side_by_side}
 
 
 def schedule_group(schedule: Schedule, group: Group, target: Target) -> str:
     """Schedule a kernel's stages, and give a word for its kind."""
-    root = schedule[list(group)[-1]]
-    if len(group) > 1:
-        _schedule_rows(schedule, group, target)
-        return "rows"
-    if match_contraction(root.tensor.axes, root.reduction):
-        schedule_contraction(root, target)
+    stages = {schedule[t]: [t.axes[n] for n in dims] for t, dims in group.members.items()}
+    if group.kind in _TOGETHER:
+        _TOGETHER[group.kind](stages, target)
+        return group.kind
+    *others, last = stages
+    if group.kind == FOLDED:
+        schedule_recurrence(others[0], [last], target)
+    kind = _schedule_stage(last, target)
+    return "recurrence" if others else kind
+
+
+def _schedule_stage(stage: Stage, target: Target) -> str:
+    if is_recurrent(stage.body):
+        schedule_recurrence(stage, [], target)
+        return "recurrence"
+    if match_contraction(stage.tensor.axes, stage.reduction):
+        schedule_contraction(stage, target)
         return "contraction"
-    kind = "copy" if isinstance(root.body, Load) else "elementwise"
-    if root.reduction:
-        kind = "window" if is_window(root.reduction) else "reduction"
-    schedule_general(root, target)
+    kind = "copy" if isinstance(stage.body, Load) else "elementwise"
+    if stage.reduction:
+        kind = "window" if is_window(stage.reduction) else "reduction"
+    schedule_general(stage, target)
     return kind
-
-
-def _schedule_rows(schedule: Schedule, group: Group, target: Target) -> None:
-    """All the stages finish one row, or one vector of rows, while it is in the cache."""
-    rows = {schedule[t]: [t.axes[dimension] for dimension in dims] for t, dims in group.items()}
-    *members, root = rows
-    if not rows[root]:
-        for stage in rows:
-            schedule_general(stage, target)
-        return
-    analyses = [Analysis(stage, target) for stage in rows]
-    cycles = sum(analysis.total_cycles() for analysis in analyses)
-    leader = next((analysis for analysis in analyses if analysis.reduced), analyses[-1])
-    run = leader.best_run()
-    along = leader.origins[run[-1]] if run else None
-    outer = sorted(rows[root], key=root.loops.index)
-    if along in rows[leader.stage] and all(
-        analysis.vectorizable == list(analysis.origins) for analysis in analyses
-    ):
-        which = rows[leader.stage].index(along)
-        steps, lane = root.split(rows[root][which], leader.lanes([along]))
-        outer[outer.index(rows[root][which])] = steps
-        root.vectorize(lane)
-        for stage in members:
-            stage.vectorize(rows[stage][which])
-    else:
-        for stage in rows:
-            shape_inner_loops(stage, target, rows[stage])
-    shaping.arrange(root, *outer, *(loop for loop in root.loops if loop not in outer))
-    task = shaping.fuse_all(root, outer)
-    if cycles > shaping.PARALLEL_CYCLES:
-        root.parallel(task)
-    for stage in members:
-        stage.compute_at(root, task)

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Op
+from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Op, is_op
 from tensorkiln.ir.rewrite import nodes, reductions
 from tensorkiln.ir.tensor import is_known, loads
 from tensorkiln.schedule import patterns, shaping
@@ -21,6 +21,8 @@ _TASK_CYCLES = 1000
 _ACCUMULATORS = 4
 _MOST_TAPS = 72
 _WIDEST = 64
+# A reduction with this few outputs is shared among threads, in chunks of about so many terms.
+_FEW_OUTPUTS, _CHUNK, _FEW_CHUNKS = 256, 2**15, 8
 _SLOW = {"exp": 15, "log": 20, "tanh": 15, "erf": 15, "div": 8, "sqrt": 8}
 
 
@@ -45,19 +47,25 @@ def _operations(*exprs: Expr) -> int:
 class Analysis:
     """The axes and accesses of a stage whose loops are at most refined; `rows` are left out."""
 
-    def __init__(self, stage: Stage, target: Target, rows: Sequence[Axis] = ()) -> None:
+    def __init__(
+        self, stage: Stage, target: Target, rows: Sequence[Axis] = (), is_tiled: bool = False
+    ) -> None:
         self.stage, self.target = stage, target
         values = stage.reduction.values if stage.reduction else ()
         reads = [(x, True) for x in loads(*values)] + [(x, False) for x in loads(stage.body)]
         store = index.flatten(stage.spatial_loops, [axis.extent for axis in stage.spatial_loops])
         free = [axis for axis in stage.loops if axis.extent is not index.ONE and axis not in rows]
-        origins, offsets = patterns.refine(free, [*(patterns.offset(x) for x, _ in reads), store])
+        offsets = [*(patterns.offset(x) for x, _ in reads), store]
+        origins, offsets = (
+            ({x: x for x in free}, offsets) if is_tiled else patterns.refine(free, offsets)
+        )
         self.accesses = [
             _Access(load, position, is_inner)
             for (load, is_inner), position in zip([*reads, (None, False)], offsets)
         ]
         self.origins = origins
         self.reduced = [axis for axis in origins if axis.kind == REDUCED]
+        self.is_tiled = is_tiled
         self.inner_operations, self.outer_operations = (
             _operations(*values) + 1,
             _operations(stage.body),
@@ -66,7 +74,11 @@ class Analysis:
         ragged = {x for r in reductions(stage.definition) for a in r.over for x in a.extent.axes}
         self.vectorizable = [axis for axis, root in origins.items() if root not in ragged]
         counted = patterns.axes_used_as_values(*values, stage.body) | ragged
-        apart = [axis for axis, root in origins.items() if root in counted]
+        apart = [
+            axis
+            for axis, root in origins.items()
+            if root in counted or (is_tiled and axis.kind != REDUCED)
+        ]
         # A quotient of itself keeps an axis from joining a run.
         walked = [*offsets, *(index.floordiv(index.mul(axis, axis), 2) for axis in apart)]
         inner_offsets = [access.offset for access in self.accesses if access.is_inner]
@@ -84,7 +96,7 @@ class Analysis:
         total = 0.0
         for access in self.accesses:
             if access.is_inner == is_inner:
-                step = 0 if axis is None else step_size(access.offset, axis)
+                step = 0 if axis is None else step_size(patterns.unclamped(access.offset), axis)
                 if step <= 1 or access.can_be_packed:
                     total += 1
                 elif access.load is not None and step <= 4:
@@ -110,10 +122,16 @@ class Analysis:
         return points(self.stage.tensor.axes) * self.cycles(self.best_run())
 
 
-def shape_inner_loops(stage: Stage, target: Target, rows: Sequence[Axis] = ()) -> list[Axis]:
-    """Vectorise and unroll along all but the rows. Gives the plain spatial loops left outside."""
-    shaping.refine_loops(stage, rows)
-    analysis = Analysis(stage, target, rows)
+def shape_inner_loops(
+    stage: Stage, target: Target, rows: Sequence[Axis] = (), is_tiled: bool = False
+) -> list[Axis]:
+    """Vectorise and unroll along all but the rows. Gives the plain spatial loops left outside.
+
+    If the stage will be computed a tile at a time, its spatial axes are kept apart.
+    """
+    if not is_tiled:
+        shaping.refine_loops(stage, rows)
+    analysis = Analysis(stage, target, rows, is_tiled)
     best = analysis.best_run()
     shaping.arrange(stage, *(axis for run in analysis.runs for axis in run))
     loops = {shaping.fuse_all(stage, run): run for run in analysis.runs}
@@ -192,12 +210,50 @@ def _finish_vectors(
             )
             is_strided = is_strided or not packed
     stage.vectorize(lane)
-    has_border = bool(patterns.axes_used_as_values(stage.definition))
+    is_clamped = any(
+        is_op(x, "min", "max") and x.axes for a in analysis.accesses for x in nodes(a.offset)
+    )
+    has_border = (
+        is_clamped or analysis.is_tiled or bool(patterns.axes_used_as_values(stage.definition))
+    )
     if has_border or (not is_exact and (is_strided or not analysis.target.cheap_masks)):
         stage.partition(steps)
 
 
+def spread_reduction(stage: Stage) -> list[Stage]:
+    """Cut a long reduction with few outputs into chunks, and give the stages that reduce those.
+
+    The cut depends on the shapes alone, so the result does not depend on the threads.
+    """
+    if stage.reduction is None or index.mul(*stage.tensor.shape).high > _FEW_OUTPUTS:
+        return []
+    work = index.mul(*(axis.extent for axis in stage.roots))
+    if work.high < 4 * _CHUNK or patterns.is_window(stage.reduction):
+        return []
+    reads = [patterns.offset(load) for load in loads(*stage.reduction.values)]
+    loops = sorted(
+        stage.reduced_loops, key=lambda a: -max((step_size(x, a) for x in reads), default=0)
+    )
+    while len(loops) > 1 and loops[0].extent.high < _FEW_CHUNKS:
+        loops.pop(0)
+    steps = max(_CHUNK * points(loops[:1]) // points(stage.roots), 1)
+    chunks = stage.split(loops[0], 1 << (steps.bit_length() - 1))[0] if steps > 1 else loops[0]
+    made = stage.schedule.rfactor(stage, chunks)
+    parts = [stage.schedule[part] for part in (made if isinstance(made, tuple) else [made])]
+    stage.vectorize(stage.spatial_loops[-1] if points(stage.spatial_loops) > 1 else stage.loops[-1])
+    return parts
+
+
 def schedule_general(stage: Stage, target: Target) -> None:
+    if parts := spread_reduction(stage):
+        for part in parts:
+            chunks = part.loops[0]
+            shape_inner_loops(part, target, [chunks])
+            shaping.arrange(part, chunks, *(loop for loop in part.loops if loop is not chunks))
+            part.parallel(chunks)
+            if part is not parts[0]:
+                part.compute_with(parts[0], chunks)
+        return
     cycles = Analysis(stage, target).total_cycles()
     outer = shape_inner_loops(stage, target)
     if cycles < shaping.PARALLEL_CYCLES or not outer:

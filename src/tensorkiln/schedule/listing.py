@@ -69,5 +69,11 @@ class Listing:
         subject = "s" if step.subject is None else f"s[{self._name(step.subject)}]"
         call = f"{subject}.{step.primitive}({', '.join(parts)})"
         result = replay.take(step)
-        results = [step.made] if step.made else [result] if isinstance(result, Axis) else result
+        results = (
+            [*step.also_made, step.made]
+            if step.made
+            else [result]
+            if isinstance(result, Axis)
+            else result
+        )
         self.lines.append(f"{', '.join(map(self._name, results))} = {call}" if results else call)

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterable, Sequence
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.expr import REDUCED, Axis, Check, Expr, Load, Reduce, is_op
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.rewrite import nodes, reductions, substitute_all
+from tensorkiln.ir.rewrite import nodes, reductions, rewrite, substitute_all
 from tensorkiln.ir.tensor import Tensor, is_known, loads
 from tensorkiln.schedule import axes as relations
+
+_LONGEST_REACH = 16
 
 Splitter = Callable[[Axis, Expr], tuple[Axis, Axis]]
 
@@ -104,6 +106,34 @@ def is_window(reduction: Reduce) -> bool:
         for load in loads(*reduction.values)
         for position in load.indices
     )
+
+
+def unclamped(position: Expr) -> Expr:
+    """An index as it is in the interior, where no clamp takes effect."""
+
+    def rule(node: Expr) -> Expr | None:
+        moving = [child for child in node.children if child.axes]
+        return moving[0] if is_op(node, "min", "max") and len(moving) == 1 else None
+
+    return rewrite(position, rule)
+
+
+def reach(position: Expr, axis: Axis) -> tuple[int, int] | None:
+    """The least and the most by which an index differs from an axis, if it stays near it.
+
+    An index may be clamped to its tensor, as at the border of an image.
+    """
+    if position.reads or (axis not in position.axes and position is not index.ZERO):
+        return None
+    if position is index.ZERO:
+        return (0, 0) if axis.extent is index.ONE else None
+
+    plain, gap = index.sub(unclamped(position), axis), index.sub(position, axis)
+    low, high = (plain.low, plain.high) if plain is gap else (min(plain.low, 0), max(plain.high, 0))
+    if max(-low, high) > _LONGEST_REACH:
+        return None
+    is_proved = all(map(bounds.is_nonnegative, (index.sub(gap, low), index.sub(high, gap))))
+    return (low, high) if is_proved else None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -124,10 +124,14 @@ class Schedule:
         return self._add(staging.write_through_copy(self[tensor]), scope)
 
     @primitive
-    def rfactor(self, tensor: Any, axis: Any) -> Tensor:
-        """Give a tensor of partial results, whose first axis is one of the reduced loops."""
+    def rfactor(self, tensor: Any, axis: Any) -> Any:
+        """Give a tensor of partial results, whose first axis is one of the reduced loops.
+
+        For argmax and argmin there are two: the values, and their positions.
+        """
         stage = self[tensor]
-        return [self._add(part) for part in staging.factor_reduction(stage, stage.loop(axis))][-1]
+        parts = tuple(map(self._add, staging.factor_reduction(stage, stage.loop(axis))))
+        return parts[0] if len(parts) == 1 else parts
 
     def begin_step(
         self, subject: Any, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]
@@ -152,11 +156,12 @@ class Schedule:
         positional = tuple(map(described, arguments))
         by_name = tuple((key, described(value)) for key, value in keywords.items())
         key = subject.key if isinstance(subject, Stage) else None
-        return lambda result: self.trace.append(
-            Step(
-                key, name, positional, by_name, result.node if isinstance(result, Tensor) else None
-            )
-        )
+
+        def record(result: Any) -> None:
+            *others, made = _tensors_in(result) or [None]
+            self.trace.append(Step(key, name, positional, by_name, made, (*filter(None, others),)))
+
+        return record
 
     def replay(self, outputs: Any) -> Schedule:
         """A new schedule, by the same calls on other outputs that are defined the same way."""
@@ -185,6 +190,11 @@ class Schedule:
 def _check_scope(scope: str) -> None:
     if scope not in SCOPES:
         raise ScheduleError(f"the CPU has no scope {scope!r}; use one of {', '.join(SCOPES)}")
+
+
+def _tensors_in(result: Any) -> Sequence[nodes.Tensor | None]:
+    listed = result if isinstance(result, tuple) else [result]
+    return [item.node for item in listed if isinstance(item, Tensor)]
 
 
 def _plain(item: Any) -> Any:
@@ -233,6 +243,7 @@ class Replay:
             raise ScheduleError(f"there is no primitive {quoted(step.primitive)}")
         keywords = {name: self.twin(value) for name, value in step.keywords}
         result = getattr(subject, step.primitive)(*map(self.twin, step.arguments), **keywords)
-        if step.made is not None and isinstance(result, Tensor):
-            self._tensors[step.made] = result.node
+        for old, new in zip((*step.also_made, step.made), _tensors_in(result)):
+            if old and new:
+                self._tensors[old] = new
         return result

@@ -45,13 +45,17 @@ Argument = LoopOf | IndexMap | Tensor | Expr | int | str | None | tuple[LoopOf, 
 
 
 class Step(Node):
-    """One call, on the stage of `subject` or else on the schedule. It may have `made` a tensor."""
+    """One call, on the stage of `subject` or else on the schedule. It may have `made` a tensor.
+
+    Where it gave several, the last is `made` and the others are `also_made`.
+    """
 
     subject: Tensor | None
     primitive: str
     arguments: tuple[Argument, ...]
     keywords: tuple[tuple[str, Argument], ...]
     made: Tensor | None
+    also_made: tuple[Tensor, ...] = ()
 
 
 class Trace(list[Step]):

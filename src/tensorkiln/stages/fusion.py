@@ -8,11 +8,11 @@ operand never enters its inner loop.
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import Axis, Check, Expr, Load, Reduce, by_age, is_op
+from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Reduce, by_age, is_op
 from tensorkiln.ir.rewrite import (
     element,
     main_reduction,
@@ -21,12 +21,21 @@ from tensorkiln.ir.rewrite import (
     rewrite_all,
     rewrite_loads,
 )
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, producers_first
+from tensorkiln.ir.tensor import (
+    Compute,
+    Storage,
+    Tensor,
+    is_recurrent,
+    loads,
+    producers_first,
+    tensors_read,
+)
 from tensorkiln.schedule.patterns import match_contraction, points
 from tensorkiln.stages.normalize import is_padding, is_view
 
 # The most expression nodes that fusion gathers in one stage.
 _LARGEST_STAGE = 400
+_CHEAP = ("add", "sub", "mul", "neg", "abs", "min", "max")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,18 +82,20 @@ def fuse(outputs: Sequence[Tensor]) -> dict[Compute, Fused]:
     kept = set(outputs)
     reads: dict[Storage, dict[_Read, None]] = defaultdict(dict)
     owners: list[_Owner] = []
+    readers = Counter(source for body in bodies.values() for source in tensors_read(body))
     for tensor in reversed(computed):
         body, uses = bodies[tensor], list(reads[tensor])
         if tensor not in kept and not uses:
             continue
-        if tensor not in kept and (definition := _inlined(tensor, body, uses)) is not None:
-            owner, load, _ = uses[0]
-            owner.definitions[load] = definition
-            owner.inlined.append(tensor)
-            owner.size += len(nodes(definition))
-            owner.reduces = owner.reduces or bool(reductions(definition))
-            for _, _, context in uses:
-                _note_reads(definition, owner, context, reads)
+        is_cheap = _is_cheap(body, readers)
+        if tensor not in kept and (definitions := _inlined(tensor, body, uses, is_cheap)):
+            for (owner, load), definition in definitions.items():
+                owner.definitions[load] = definition
+                owner.inlined.append(tensor)
+                owner.size += len(nodes(definition))
+                owner.reduces = owner.reduces or bool(reductions(definition))
+            for owner, load, context in uses:
+                _note_reads(definitions[owner, load], owner, context, reads)
         else:
             owners.append(_Owner(tensor, body))
             _note_reads(body, owners[-1], _Context(), reads)
@@ -138,20 +149,42 @@ def _note_reads(
         pending.extend(zip(node.children, inner))
 
 
-def _inlined(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | None:
-    """The expression to put in place of a tensor's read, unless it is better stored."""
+def _is_cheap(body: Expr, readers: Mapping[Tensor, int]) -> bool:
+    """Whether computing it again costs less than storing it: a step or two from stored values."""
+    found = nodes(body)
+    steps = [node for node in found if isinstance(node, Op) and node.reads]
+    if len(steps) > 2 or any(step.name not in _CHEAP for step in steps) or reductions(body):
+        return False
+    sources = tensors_read(body)
+    is_stored = all(not isinstance(source, Compute) or readers[source] > 1 for source in sources)
+    is_plain = not any(isinstance(node, Check) for node in found)
+    return is_stored and is_plain and len(loads(body)) == 1
+
+
+def _inlined(
+    tensor: Compute, body: Expr, uses: Sequence[_Read], is_cheap: bool
+) -> dict[tuple[_Owner, Load], Expr]:
+    """The expression to put in place of each read of a tensor, or none if it is better stored."""
+    places = dict.fromkeys((owner, load) for owner, load, _ in uses)
+    if is_recurrent(body) or any(context.in_contraction for *_, context in uses):
+        return {}
+    if any(position.reads for _, load in places for position in load.indices):
+        return {}
+    if is_cheap and all(owner.size + 8 * len(places) <= _LARGEST_STAGE for owner, _ in places):
+        return {place: element(tensor.axes, body, place[1].indices) for place in places}
+    definition = _inlined_once(tensor, body, uses) if len(places) == 1 else None
+    return {} if definition is None else dict.fromkeys(places, definition)
+
+
+def _inlined_once(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | None:
     owner, load, context = uses[0]
-    if any(other is not owner or read is not load for other, read, _ in uses):
-        return None
-    if any(position.reads for position in load.indices) or any(c.in_contraction for *_, c in uses):
-        return None
     if owner.size + len(nodes(body)) > _LARGEST_STAGE:
         return None
     if not is_padding(body) and not all(_is_read_once(tensor, owner, load, c) for *_, c in uses):
         return None
     if not reductions(body):
         return element(tensor.axes, body, load.indices)
-    if owner.reduces or len(uses) > 1 or context != _Context():
+    if owner.reduces or is_recurrent(owner.body) or len(uses) > 1 or context != _Context():
         return None
     definition = element(tensor.axes, body, load.indices)
     before, after = _tile_sizes(tensor.axes, body), _tile_sizes(owner.tensor.axes, definition)

@@ -1,78 +1,184 @@
-"""Puts reductions over the same rows in one kernel, as in a softmax or a layer norm."""
+"""Decides which stored tensors share a kernel."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import Load
+from tensorkiln.ir.expr import REDUCED, Axis, Load
+from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, loads
-from tensorkiln.schedule.patterns import is_window, match_contraction
+from tensorkiln.ir.tensor import (
+    Compute,
+    Storage,
+    Tensor,
+    is_known,
+    is_recurrent,
+    loads,
+    tensors_read,
+)
+from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group
+from tensorkiln.schedule.patterns import is_window, match_contraction, reach
 from tensorkiln.stages.fusion import Fused
 
-_LARGEST_GROUP = 12
+_LARGEST_GROUP = 16
+# Below this many elements, a tensor stays in the cache from one kernel to the next anyway.
+_CACHED_ELEMENTS = 2**17
 
-# Each tensor with the dimensions that are the shared rows; see `automatic.Group`.
-Rows = dict[Compute, tuple[int, ...]]
+_Uses = Sequence[tuple[Compute, Load]]
+_PLAIN, _REDUCTION, _WINDOW, _CONTRACTION, _RECURRENCE = range(5)
 
 
-def group_rows(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> list[Rows]:
+def _nature(tensor: Compute, stage: Fused) -> int:
+    if (reduction := main_reduction(stage.body)) is None:
+        return _RECURRENCE if is_recurrent(stage.body) else _PLAIN
+    if match_contraction(tensor.axes, reduction):
+        return _CONTRACTION
+    return _WINDOW if is_window(reduction) else _REDUCTION
+
+
+def _is_large(tensor: Tensor) -> bool:
+    return index.mul(*tensor.shape).high > _CACHED_ELEMENTS
+
+
+def _long_dimensions(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(n for n, size in enumerate(tensor.shape) if size is not index.ONE)
+
+
+def group_stages(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> list[Group]:
     """The kernels, in an order in which they can run.
 
     A tensor joins the kernel that holds all of its readers, so no cycle can arise.
     """
     readers: dict[Storage, list[tuple[Compute, Load]]] = defaultdict(list)
-    group_of: dict[Compute, Rows] = {}
-    groups: list[Rows] = []
-    closed: set[Compute] = set()
+    natures = {tensor: _nature(tensor, stage) for tensor, stage in fused.items()}
+    group_of: dict[Compute, Group] = {}
+    groups: list[Group] = []
     kept = set(outputs)
     for tensor, stage in reversed(list(fused.items())):
         uses = readers[tensor]
         if tensor not in kept and not uses:
             continue
-        reduction = main_reduction(stage.body)
-        if match_contraction(tensor.axes, reduction) or (reduction and is_window(reduction)):
-            closed.add(tensor)
-        group = group_of[uses[0][0]] if uses else {}
-        may_join = (
-            tensor not in kept
-            and tensor not in closed
-            and len(group) < _LARGEST_GROUP
-            and all(group_of[reader] is group and reader not in closed for reader, _ in uses)
-            and (reduction is not None or len(group) > 1)
-        )
-        if not (may_join and _join(group, tensor, uses)):
-            group = {
-                tensor: tuple(n for n, size in enumerate(tensor.shape) if size is not index.ONE)
-            }
+        group = group_of[uses[0][0]] if uses and tensor not in kept else None
+        if group and (
+            len(group.members) >= _LARGEST_GROUP or any(group_of[x] is not group for x, _ in uses)
+        ):
+            group = None
+        if not (group and _join(group, tensor, uses, natures, fused)):
+            group = Group(SINGLE, {tensor: ()})
             groups.append(group)
         group_of[tensor] = group
         for load in loads(stage.body):
             readers[load.source].append((tensor, load))
-    return [dict(reversed(group.items())) for group in reversed(groups)]
+    for group in groups:
+        group.members = dict(reversed(group.members.items()))
+    return _side_by_side(groups[::-1], natures, fused)
 
 
-def _join(group: Rows, tensor: Compute, uses: Sequence[tuple[Compute, Load]]) -> bool:
-    """Add a tensor if each row of its readers needs just that row of it.
+def _join(
+    group: Group,
+    tensor: Compute,
+    uses: _Uses,
+    natures: Mapping[Compute, int],
+    fused: Mapping[Compute, Fused],
+) -> bool:
+    own, theirs = natures[tensor], {natures[reader] for reader, _ in uses}
+    if own == _RECURRENCE:
+        takes_an_end = all(any(not i.axes for i in load.indices) for _, load in uses)
+        kind = (
+            FOLDED if group.kind == SINGLE and _RECURRENCE not in theirs and takes_an_end else None
+        )
+        dimensions: tuple[int, ...] | None = ()
+    elif group.kind == ROWS or (group.kind == SINGLE and own == _REDUCTION):
+        kind = ROWS if {own, *theirs} <= {_PLAIN, _REDUCTION} else None
+        dimensions = _rows(group, tensor, uses) if kind else None
+    else:
+        is_stencil = {own, *theirs} <= {_PLAIN, _WINDOW} and group.kind in (SINGLE, TILES)
+        stages = (tensor, *(reader for reader, _ in uses))
+        kind = TILES if is_stencil and not any(_has_weights(fused[x]) for x in stages) else None
+        dimensions = _overlaps(group, tensor, uses) if kind else None
+    if kind is None or dimensions is None:
+        return False
+    group.kind, group.members[tensor] = kind, dimensions
+    return True
+
+
+def _rows(group: Group, tensor: Compute, uses: _Uses) -> tuple[int, ...] | None:
+    """A tensor's rows, if each row of its readers needs just that row of it.
 
     The first to join decides which of the output's axes are rows.
     """
-    root, root_rows = next(iter(group.items()))
-    found: dict[int, int] = {}
-    for row in range(len(root_rows)):
-        for dimension in range(len(tensor.shape)):
-            if all(
-                load.indices[dimension] is reader.axes[group[reader][row]] for reader, load in uses
-            ):
-                found[row] = dimension
-    is_first = len(group) == 1
-    if not is_first and len(found) < len(root_rows):
-        return False
-    others = [n for n, size in enumerate(tensor.shape) if size is not index.ONE]
-    if is_first and len(others) > len(found):
-        return False
-    group[root] = tuple(root_rows[row] for row in found)
-    group[tensor] = tuple(found.values())
-    return True
+    root, is_first = next(iter(group.members)), group.kind == SINGLE
+    rows = {root: _long_dimensions(root)} if is_first else group.members
+    found = {
+        row: dimension
+        for row in range(len(rows[root]))
+        for dimension in range(len(tensor.shape))
+        if all(load.indices[dimension] is reader.axes[rows[reader][row]] for reader, load in uses)
+    }
+    if len(found) < len(_long_dimensions(tensor) if is_first else rows[root]):
+        return None
+    group.members[root] = tuple(rows[root][row] for row in found)
+    return tuple(found.values())
+
+
+def _has_weights(stage: Fused) -> bool:
+    """Whether constants vary with the position. They are packed whole, which tiles would undo."""
+    known = (load for load in loads(stage.body) if is_known(load.source))
+    return any(axis.kind != REDUCED for load in known for axis in load.axes)
+
+
+def _overlaps(group: Group, tensor: Compute, uses: _Uses) -> tuple[int, ...] | None:
+    """The dimensions along which readers take neighbours, if they take only near ones."""
+    root = next(iter(group.members))
+    if not _is_large(root) or len(tensor.shape) != len(root.shape):
+        return None
+    overlapping = set(group.members[root])
+    for reader, load in uses:
+        for dimension, (axis, position) in enumerate(zip(reader.axes, load.indices)):
+            offsets = reach(position, axis)
+            if offsets is None:
+                return None
+            overlapping.update([dimension] if offsets != (0, 0) else [])
+    group.members[root] = tuple(sorted(overlapping))
+    return ()
+
+
+def _side_by_side(
+    groups: list[Group], natures: Mapping[Compute, int], fused: Mapping[Compute, Fused]
+) -> list[Group]:
+    """Join single stages that sweep the same large tensor. Those of one depth are independent."""
+    depth: dict[Tensor, int] = defaultdict(int)
+    home: dict[Tensor, Group] = {}
+    sweeps: dict[Hashable, Group] = {}
+
+    def inputs(group: Group) -> list[Tensor]:
+        return [
+            t for x in group.members for t in tensors_read(fused[x].body) if t not in group.members
+        ]
+
+    for group in groups:
+        [output], host = group.outputs, group
+        depth[output] = 1 + max((depth[tensor] for tensor in inputs(group)), default=0)
+        if group.kind == SINGLE and natures[output] in (_PLAIN, _REDUCTION):
+            if (sweep := _sweep(fused[output])) is not None:
+                host = sweeps.setdefault((depth[output], *sweep), group)
+            if len(host.members) >= _LARGEST_GROUP:
+                host = group
+            if host is not group:
+                host.kind, host.members[output] = ABREAST, ()
+        home[output] = host
+    return post_order(home.values(), lambda group: [home[t] for t in inputs(group) if t in home])
+
+
+def _sweep(stage: Fused) -> tuple[Hashable, ...] | None:
+    """The large tensor that a stage reads whole, and whether it keeps or reduces its first axis."""
+    for load in loads(stage.body):
+        source = load.source
+        if isinstance(source, Tensor) and _is_large(source) and not is_known(source):
+            long = [(load.indices[n], source.shape[n]) for n in _long_dimensions(source)]
+            kinds = [i.kind for i, size in long if isinstance(i, Axis) and i.extent is size]
+            if len(kinds) == len(long):
+                return source, kinds[0]
+    return None

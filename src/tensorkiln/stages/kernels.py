@@ -10,6 +10,7 @@ from tensorkiln.ir.expr import SPATIAL, Axis, Check, Expr, Load, Op, Poly, Reduc
 from tensorkiln.ir.rewrite import nodes, rewrite_all
 from tensorkiln.ir.tensor import (
     Compute,
+    Own,
     Placeholder,
     Storage,
     Tensor,
@@ -17,26 +18,22 @@ from tensorkiln.ir.tensor import (
     is_known,
     tensors_read,
 )
+from tensorkiln.schedule.groups import Group
 from tensorkiln.stages.fusion import Fused
-from tensorkiln.stages.grouping import Rows
 from tensorkiln.stages.layout import Layouts
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Kernel:
-    """Stages over parameters of their own, all row-major. The last of `group` is the output."""
+    """Stages over parameters of their own, all row-major."""
 
     parameters: tuple[Tensor, ...]
-    group: Rows
-
-    @property
-    def output(self) -> Compute:
-        return list(self.group)[-1]
+    group: Group
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelUse:
-    """A kernel, applied to the model's tensors: one for each parameter, and then the output."""
+    """A kernel, applied to the model's tensors: one for each parameter, and then the outputs."""
 
     kernel: Kernel
     arguments: tuple[Tensor, ...]
@@ -44,22 +41,21 @@ class KernelUse:
 
 
 def cut_kernels(
-    fused: Mapping[Compute, Fused], groups: Sequence[Rows], layouts: Layouts
+    fused: Mapping[Compute, Fused], groups: Sequence[Group], layouts: Layouts
 ) -> list[KernelUse]:
     kernels: dict[Hashable, Kernel] = {}
     uses = []
     for group in groups:
-        output = list(group)[-1]
-        if index.mul(*output.shape) is index.ZERO:
+        if all(index.mul(*output.shape) is index.ZERO for output in group.outputs):
             continue
-        bodies = {tensor: fused[tensor].body for tensor in group}
+        bodies = {tensor: fused[tensor].body for tensor in group.members}
         read = dict.fromkeys(tensor for body in bodies.values() for tensor in tensors_read(body))
-        inputs = [tensor for tensor in read if tensor not in group]
-        key = _fingerprint(inputs, bodies, layouts), tuple(group.values())
+        inputs = [tensor for tensor in read if tensor not in bodies]
+        key = _fingerprint(inputs, bodies, layouts), group.kind, tuple(group.members.values())
         if key not in kernels:
             kernels[key] = _kernel(inputs, bodies, group, layouts)
-        origins = dict.fromkeys(name for tensor in group for name in fused[tensor].origins)
-        uses.append(KernelUse(kernels[key], (*inputs, output), tuple(origins)))
+        origins = dict.fromkeys(name for tensor in bodies for name in fused[tensor].origins)
+        uses.append(KernelUse(kernels[key], (*inputs, *group.outputs), tuple(origins)))
     return uses
 
 
@@ -99,7 +95,7 @@ def _fingerprint(
 
 
 def _kernel(
-    inputs: Sequence[Tensor], bodies: Mapping[Compute, Expr], group: Rows, layouts: Layouts
+    inputs: Sequence[Tensor], bodies: Mapping[Compute, Expr], group: Group, layouts: Layouts
 ) -> Kernel:
     own: dict[Storage, Tensor] = {}
     for source in inputs:
@@ -109,11 +105,11 @@ def _kernel(
         )
 
     def relocate(node: Expr) -> Expr | None:
-        if not isinstance(node, Load):
+        if not isinstance(node, Load) or isinstance(node.source, Own):
             return None
         return Load(own[node.source], tuple(node.indices[n] for n in layouts[node.source]))
 
-    rows: Rows = {}
+    members = {}
     for tensor, body in bodies.items():
         order = layouts[tensor]
         old = [tensor.axes[n] for n in order]
@@ -121,5 +117,5 @@ def _kernel(
         [body] = rewrite_all([body], relocate, dict(zip(old, axes)))
         shape = tuple(axis.extent for axis in axes)
         stage = own[tensor] = Compute(tensor.name, tensor.dtype, shape, axes, body, (tensor.name,))
-        rows[stage] = tuple(order.index(n) for n in group[tensor])
-    return Kernel(tuple(own[source] for source in inputs), rows)
+        members[stage] = tuple(order.index(n) for n in group.members[tensor])
+    return Kernel(tuple(own[source] for source in inputs), Group(group.kind, members))

@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.expr import Expr, Load
 from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_known, loads
+from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_known, is_recurrent, loads
 from tensorkiln.schedule.patterns import match_contraction
 from tensorkiln.stages.fusion import Fused
 
@@ -27,7 +27,7 @@ class Layouts(dict[Storage, Order]):
 def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> Layouts:
     layouts, kept = Layouts(), set(outputs)
     for tensor, stage in fused.items():
-        if tensor not in kept:
+        if tensor not in kept and not is_recurrent(stage.body):
             layouts[tensor] = _order(tensor, stage.body, layouts)
     return layouts
 

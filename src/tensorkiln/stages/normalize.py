@@ -16,7 +16,7 @@ from tensorkiln.ir.rewrite import (
     substitute,
     with_body,
 )
-from tensorkiln.ir.tensor import Compute, Constant, Tensor, loads
+from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent, loads
 from tensorkiln.schedule.patterns import match_contraction
 
 # Work on constants beyond their own size and this many points is left to run time.
@@ -31,7 +31,7 @@ def _each_compute(outputs: Sequence[Tensor], change: Callable[[Compute], Tensor]
 def is_view(body: Expr) -> bool:
     """Whether an element is just found, not worked out: one read, or its own position."""
     if isinstance(body, Load):
-        return not any(position.reads for position in body.indices)
+        return not is_recurrent(body) and not any(position.reads for position in body.indices)
     return not body.reads and len(nodes(body)) <= 8
 
 
@@ -40,7 +40,7 @@ def fold_constants(outputs: Sequence[Tensor]) -> list[Tensor]:
 
     def fold(tensor: Compute) -> Tensor:
         known = [source for source in tensor.inputs if isinstance(source, Constant)]
-        if not known or len(known) < len(tensor.inputs):
+        if not known or len(known) < len(tensor.inputs) or is_recurrent(tensor.body):
             return tensor
         points, held = interpret.work(tensor), sum(source.array.size for source in known)
         if points is None or points > held + _FOLDING_POINTS:
@@ -79,7 +79,7 @@ def hoist_reductions(outputs: Sequence[Tensor]) -> list[Tensor]:
             movable = [
                 node
                 for node in order
-                if isinstance(node, Reduce) and node is not main
+                if isinstance(node, Reduce) and node is not main and not is_recurrent(node)
                 if not any(
                     axis.extent.axes or axis.extent.reads for axis in (*node.axes, *node.over)
                 )

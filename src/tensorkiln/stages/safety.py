@@ -10,9 +10,11 @@ from collections.abc import Sequence
 from tensorkiln.errors import ModelError, literal, quoted
 from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Check, Expr, Load, by_age, is_op
+from tensorkiln.ir.expr import Axis, Expr, Load, by_age, is_op
 from tensorkiln.ir.guard import Guard
+from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import terms_of
+from tensorkiln.ir.polyhedra import Formula, Path, Space, guarded_children
 from tensorkiln.ir.rewrite import map_tensors, with_body, with_children
 from tensorkiln.ir.tensor import Compute, Tensor
 
@@ -25,106 +27,111 @@ def make_safe(outputs: Sequence[Tensor]) -> tuple[dict[Tensor, Tensor], list[Gua
         for axis, size in enumerate(tensor.shape):
             message = f"axis {axis} of {literal(quoted(tensor.name))} would have size {{0}}"
             guards.append(Guard(index.nonnegative(size), message, (size,), index.FALSE))
-            _Securing(tensor, guards).visit(size, None)
+            _Securing(tensor, guards).visit(size)
         if not isinstance(tensor, Compute):
             return tensor
-        body = _Securing(tensor, guards).visit(tensor.body, None)
+        body = _Securing(tensor, guards).visit(tensor.body)
         return tensor if body is tensor.body else with_body(tensor, body)
 
     return map_tensors(outputs, secure), guards
 
 
-def _facts(condition: Expr, holds: bool) -> list[Expr]:
-    """Indices that are not negative wherever a condition holds, or wherever it does not."""
-    found, pending = [], [(condition, holds)]
-    while pending:
-        part, holds = pending.pop()
-        if is_op(part, "not"):
-            pending.append((part.children[0], not holds))
-        elif is_op(part, "and" if holds else "or"):
-            pending += [(child, holds) for child in part.children]
-        elif is_op(part, "nonnegative"):
-            found.append(part.children[0] if holds else index.sub(-1, part.children[0]))
-        elif is_op(part, "eq") and part.children[0].dtype == INDEX:
-            gaps = [index.sub(*part.children), index.sub(*reversed(part.children))]
-            found += gaps if holds else [index.sub(g, 1) for g in gaps if bounds.is_nonnegative(g)]
-    return found
-
-
 class _Securing:
     def __init__(self, tensor: Tensor, guards: list[Guard]) -> None:
-        self.tensor, self.guards = tensor, guards
-        self.done: dict[tuple[Expr, ...] | None, dict[Expr, Expr]] = {}
+        self.reader, self.guards = literal(quoted(tensor.name)), guards
+        self.axes = tensor.axes if isinstance(tensor, Compute) else ()
 
-    def visit(self, expr: Expr, facts: tuple[Expr, ...] | None) -> Expr:
-        """`facts` is None where nothing guards the expression."""
-        done = self.done.setdefault(facts, {})
-        pending = [expr]
-        while pending:
-            node = pending[-1]
-            is_branch = is_op(node, "where") or isinstance(node, Check)
-            certain = node.children[:1] if is_branch else node.children
-            if node in done:
-                pending.pop()
-            elif waiting := [child for child in certain if child not in done]:
-                pending += waiting
-            else:
-                children = [done[child] for child in certain]
-                for holds, arm in zip((True, False), node.children[1:3] if is_branch else ()):
-                    children.append(self.visit(arm, (*(facts or ()), *_facts(certain[0], holds))))
-                children += node.children[len(children) :]
-                same = all(new is old for new, old in zip(children, node.children))
-                done[node] = self._secured(
-                    node if same else with_children(node, children), node, facts
-                )
-        return done[expr]
+    def visit(self, expr: Expr) -> Expr:
+        def operands(item: tuple[Expr, Path]) -> list[tuple[Expr, Path]]:
+            return [(child, item[1] + own) for child, own in guarded_children(item[0])]
 
-    def _secured(self, node: Expr, original: Expr, facts: tuple[Expr, ...] | None) -> Expr:
-        reader = literal(quoted(self.tensor.name))
-        if is_op(original, "floordiv", "mod") and original.dtype == INDEX:
-            divisor = original.children[1]
-            nonzero = scalar.op("ne", divisor, index.ZERO)
-            message = f"{reader} divides an integer by zero"
-            if facts is None and not divisor.axes and not divisor.reads:
-                self._guard(nonzero, original, message, ())
-                return node
-            return (
-                node
-                if _is_proved(index.sub(divisor, 1), facts)
-                else scalar.check(nonzero, node, message)
+        done: dict[tuple[Expr, Path], Expr] = {}
+        top: tuple[Expr, Path] = (expr, ())
+        for item in post_order([top], operands):
+            node, path = item
+            children = tuple(done[operand] for operand in operands(item))
+            new = node if children == node.children else with_children(node, children)
+            if isinstance(node, Load) and isinstance(new, Load):
+                new = self._read(node, new, path)
+            elif is_op(node, "floordiv", "mod") and node.dtype == INDEX:
+                new = self._division(node, new, path)
+            done[item] = new
+        return done[top]
+
+    def _division(self, original: Expr, node: Expr, path: Path) -> Expr:
+        divisor, message = original.children[1], f"{self.reader} divides an integer by zero"
+        nonzero = scalar.op("ne", divisor, index.ZERO)
+        if (
+            nonzero is not index.TRUE
+            and _is_unguarded(path, original)
+            and not divisor.axes
+            and not divisor.reads
+        ):
+            self._guard(nonzero, original, message, ())
+        elif not self._is_proved(nonzero, path, message, ()):
+            return scalar.check(nonzero, node, message)
+        return node
+
+    def _read(self, original: Load, read: Load, path: Path) -> Expr:
+        assert isinstance(read.source, Tensor)
+        indices, checks = list(read.indices), []
+        for axis, (position, size) in enumerate(zip(original.indices, read.source.shape)):
+            source = literal(quoted(read.source.name))
+            message = (
+                f"{self.reader} reads {source} at index {{0}} on axis {axis}, which has size {{1}}"
             )
-        if not isinstance(node, Load) or not isinstance(original, Load):
-            return node
-        assert isinstance(node.source, Tensor)
-        read, source = node, literal(quoted(node.source.name))
-        result: Expr = node
-        for axis, size in enumerate(node.source.shape):
-            position = original.indices[axis]
-            message = f"{reader} reads {source} at index {{0}} on axis {axis}, which has size {{1}}"
-            for slack, end in (
-                (position, bounds.lower_bound),
-                (index.sub(index.sub(size, 1), position), bounds.upper_bound),
+            if (inside := _inside(position, size)) is index.TRUE:
+                continue
+            if (
+                _is_unguarded(path, original)
+                and _reaches_its_bounds(position)
+                and _is_box(original)
             ):
-                if _is_proved(slack, facts):
-                    continue
-                if facts is None and _reaches_its_bounds(position) and _is_box(original):
-                    worst = bounds.lower_bound(slack, slack.axes)
-                    self._guard(
-                        index.nonnegative(worst),
-                        original,
-                        message,
-                        (end(position, position.axes), size),
+                ends = [
+                    end(position, position.axes) for end in (bounds.lower_bound, bounds.upper_bound)
+                ]
+                tests = index.nonnegative(ends[0]), index.less(ends[1], size)
+                if index.FALSE in tests:
+                    self._is_proved(inside, path, message, (position, size))
+                for test, end in zip(tests, ends):
+                    self._guard(test, original, message, (end, size))
+            elif not self._is_proved(inside, path, message, (position, size)):
+                actual = indices[axis]
+                if isinstance(read.source, Compute):  # the check must travel with it if inlined
+                    indices[axis] = scalar.check(
+                        _inside(actual, size), actual, message, (actual, size)
                     )
                 else:
-                    inside = scalar.all_of(
-                        [
-                            index.nonnegative(read.indices[axis]),
-                            index.less(read.indices[axis], size),
-                        ]
-                    )
-                    result = scalar.check(inside, result, message, (read.indices[axis], size))
-                    break
+                    checks.append((_inside(actual, size), message, (actual, size)))
+        result: Expr = Load(read.source, tuple(indices))
+        for condition, message, details in checks:
+            result = scalar.check(condition, result, message, details)
         return result
+
+    def _is_proved(
+        self, condition: Expr, path: Path, message: str, details: Sequence[Expr]
+    ) -> bool:
+        """Whether a condition always holds. One that no sizes satisfy is an error."""
+        if condition is index.TRUE or (condition.reads and not path):
+            return condition is index.TRUE
+        space, slots = Space(), [Axis("detail", index.ZERO, "") for _ in details]
+        point = Formula(space, "x", [*self.axes, *slots]).within(self.axes).assuming(path)
+        point.facts += [
+            f"{point.names[slot]} = {point.index(x)}" for slot, x in zip(slots, details)
+        ]
+        holds = point.condition(condition)
+        reached = space.parse(point.point, point)
+        point.facts.append(f"not ({holds})")
+        if (failing := space.parse(point.point, point)).is_empty():
+            return True
+        if space.is_exact and reached.params().is_subset(failing.params()):
+            values, sizes = space.example(failing)
+            place, found = values[: len(self.axes)], values[len(self.axes) :]
+            raise ModelError(
+                f"{message.format(*found)}, for its element {place}{sizes}; guard it with"
+                " te.where, or fix the shapes"
+            )
+        return False
 
     def _guard(self, condition: Expr, about: Expr, message: str, details: tuple[Expr, ...]) -> None:
         """Require a condition on sizes, unless the loops around an expression are empty."""
@@ -138,20 +145,14 @@ class _Securing:
         self.guards.append(Guard(condition, message, details, index.FALSE))
 
 
-def _is_proved(slack: Expr, facts: tuple[Expr, ...] | None) -> bool:
-    if bounds.is_nonnegative(slack):
-        return True
-    # A condition is stored divided by its common factor, so multiples of it are tried too.
-    for fact in facts or ():
-        scales = {1}
-        for axis in by_age(slack.axes & fact.axes):
-            steps = [index.stride(expr, axis) for expr in (slack, fact)]
-            a, b = (step and index.constant(step) for step in steps)
-            if a and b and a % b == 0 and a // b > 0:
-                scales.add(a // b)
-        if any(bounds.is_nonnegative(index.sub(slack, index.mul(fact, n))) for n in scales):
-            return True
-    return False
+def _inside(position: Expr, size: Expr) -> Expr:
+    return scalar.all_of([index.nonnegative(position), index.less(position, size)])
+
+
+def _is_unguarded(path: Path, about: Expr) -> bool:
+    """Whether all that stands before an expression is that its own axes are not empty."""
+    filled = {index.less(0, axis.extent) for axis in about.axes}
+    return all(holds and test in filled for test, holds in path)
 
 
 def _is_box(load: Load) -> bool:
@@ -161,16 +162,6 @@ def _is_box(load: Load) -> bool:
 def _reaches_its_bounds(position: Expr) -> bool:
     """Whether interval arithmetic is exact for an index."""
     steps = [index.stride(position, axis) for axis in position.axes]
-    return (
-        not position.reads
-        and all(
-            step is not None and not step.axes and (step.low >= 0 or step.high <= 0)
-            for step in steps
-        )
-        and not any(
-            factor.low < 0
-            for monomial in terms_of(position)
-            for factor in monomial
-            if len(monomial) > 1
-        )
-    )
+    is_monotonic = all(s is not None and not s.axes and (s.low >= 0 or s.high <= 0) for s in steps)
+    products = [monomial for monomial in terms_of(position) if len(monomial) > 1]
+    return is_monotonic and not position.reads and all(f.low >= 0 for m in products for f in m)

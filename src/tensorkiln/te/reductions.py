@@ -62,7 +62,9 @@ def _locate(name: str, operand: Operand, axis: Axes) -> Expr:
     place = index.flatten([item.node for item in axes], [item.axis.extent for item in axes])
     found = _reduce(combiners.locating(name, value.dtype), [value, _stored(place)], axes)
     filled = scalar.all_of(index.less(0, item.axis.extent) for item in axes)
-    return Expr(scalar.check(filled, found.node, f"{name} needs at least one element"))
+    # Beside the reduction, not around it, so that its loops can still be scheduled.
+    checked = scalar.check(filled, scalar.const(0, "int64"), f"{name} needs at least one element")
+    return found + Expr(checked) if checked.reads else found
 
 
 def sum(value: Operand, axis: Axes) -> Expr:

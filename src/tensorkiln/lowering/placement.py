@@ -1,0 +1,55 @@
+"""Where each element of a tensor lies in its buffer."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+from tensorkiln.ir import bounds, index
+from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load
+from tensorkiln.ir.loops import Buffer, at
+from tensorkiln.ir.rewrite import positions
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.lowering.domain import Span
+from tensorkiln.schedule.dependences import folding_of
+from tensorkiln.schedule.stage import Stage
+from tensorkiln.schedule.trace import IndexMap
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """`offsets` maps a position within the region to its place in the buffer."""
+
+    buffer: Buffer
+    region: Sequence[Span]
+    offsets: IndexMap | None
+
+    def element(self, indices: Sequence[Expr]) -> Load:
+        local = [index.sub(i, span.start) for i, span in zip(indices, self.region)]
+        if self.offsets:
+            return at(self.buffer, *self.offsets.apply(local))
+        return at(self.buffer, index.flatten(local, [span.extent for span in self.region]))
+
+
+def whole(tensor: Tensor) -> list[Span]:
+    return [Span(index.ZERO, size) for size in tensor.shape]
+
+
+def _storage_order(stage: Stage) -> IndexMap | None:
+    if (folding := folding_of(stage)) is None:
+        return stage.index_map
+    axes, step = stage.tensor.axes, index.mod(folding.position, folding.factor)
+    if len(folding.position.axes) > 1:
+        return IndexMap(axes, (step, *(axis for axis in axes if axis is not folding.replaced)))
+    return IndexMap(axes, tuple(step if axis is folding.replaced else axis for axis in axes))
+
+
+def place(tensor: Tensor, stage: Stage | None, region: Sequence[Span], written: bool) -> Placement:
+    shape, offsets = [span.extent for span in region], None
+    if stage is not None and (order := _storage_order(stage)) is not None:
+        local = tuple(Axis(f"i{n}", extent, SPATIAL) for n, extent in enumerate(shape))
+        indices = order.apply(positions(local))
+        indices = [index.sub(i, bounds.lower_bound(i, local)) for i in indices]
+        shape = [index.maximum(index.add(bounds.upper_bound(i, local), 1), 0) for i in indices]
+        offsets = IndexMap(local, (index.flatten(indices, shape),))
+    return Placement(Buffer(tensor.name, tensor.dtype, index.mul(*shape), written), region, offsets)
