@@ -24,6 +24,7 @@ ORDER = [
     "graph",
     "frontend",
     "schedule",
+    "serial",
     "stages",
     "lowering",
     "codegen",
@@ -37,8 +38,8 @@ ORDER = [
     "cli",
     "__main__",
 ]
-# `te.Schedule` is public, and is imported only when somebody asks for it.
-LATE_EXPORTS = {("te/__init__.py", "schedule")}
+# `te.Schedule` and the names of `kiln.ir` are imported only when somebody asks for them.
+LATE_EXPORTS = {("te/__init__.py", "schedule"), ("ir/__init__.py", "serial")}
 
 
 def part_of(path):

@@ -13,7 +13,7 @@ from tensorkiln.errors import (
 )
 
 if TYPE_CHECKING:
-    from tensorkiln import te
+    from tensorkiln import ir, te
     from tensorkiln.building import auto_schedule, build, lower
     from tensorkiln.compiling import compile
     from tensorkiln.runtime.model import Model, load
@@ -31,6 +31,7 @@ __all__ = [
     "auto_schedule",
     "build",
     "compile",
+    "ir",
     "load",
     "lower",
     "te",
@@ -48,8 +49,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "te":
-        return importlib.import_module("tensorkiln.te")
+    if name in ("ir", "te"):
+        return importlib.import_module(f"tensorkiln.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")
     return getattr(importlib.import_module(f"tensorkiln.{_HOMES[name]}"), name)

@@ -16,7 +16,7 @@ from tensorkiln.ir import expr as ir
 from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.guard import Guard
-from tensorkiln.ir.node import post_order
+from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import element, rewrite, substitute_all
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
@@ -52,6 +52,8 @@ def _frozen(attribute: Any) -> Hashable:
         return attribute.node
     if isinstance(attribute, tuple | list):
         return tuple(map(_frozen, attribute))
+    if isinstance(attribute, Node):
+        return (type(attribute).__name__, _frozen(list(vars(attribute).values())))
     if isinstance(attribute, np.ndarray | np.generic):
         return (attribute.dtype.name, attribute.shape, attribute.tobytes())
     if isinstance(attribute, float):

@@ -45,8 +45,7 @@ class Call(Node):
     origins: tuple[str, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Graph:
+class Graph(Node):
     """Only what the outputs need is part of a graph, so it never holds dead code.
 
     `labels` gives an input's or output's shape as its file names it, where it does.

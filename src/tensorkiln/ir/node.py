@@ -3,10 +3,11 @@
 import dataclasses
 import itertools
 import os
+import sys
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 T = TypeVar("T", bound=Hashable)
 
@@ -20,11 +21,26 @@ os.register_at_fork(
 )
 
 
+def defining_place() -> tuple[str, int]:
+    """The file and line of the definition that is being run, past this package's own helpers."""
+    frame = sys._getframe(1)
+    while (
+        frame.f_back
+        and frame.f_code.co_name != "<module>"
+        and frame.f_globals.get("__name__", "").startswith("tensorkiln.")
+    ):
+        frame = frame.f_back
+    return frame.f_code.co_filename, frame.f_lineno
+
+
 @dataclass_transform(frozen_default=True, eq_default=False)
 class Node:
     """Compared by identity. For an interned node, that is equality of its fields."""
 
+    defined_at: ClassVar[tuple[str, int]]
+
     def __init_subclass__(cls) -> None:
+        cls.defined_at = defining_place()
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
 
 

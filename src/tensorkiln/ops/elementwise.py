@@ -26,6 +26,7 @@ def pointwise(function: Callable[..., Expr], name: str = "") -> Callable[..., Te
         )
 
     apply.__name__ = apply.__qualname__ = name
+    apply.__doc__ = f"`{name}` of each element, with broadcasting. {function.__doc__ or ''}"
     return operator(apply)
 
 

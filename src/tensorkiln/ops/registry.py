@@ -2,11 +2,12 @@
 
 import contextvars
 import dataclasses
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tensorkiln.errors import ModelError, literal, quoted
-from tensorkiln.ir import index, scalar
+from tensorkiln.ir import index, registry, scalar
 from tensorkiln.ir.guard import Guard
 from tensorkiln.te import Tensor
 from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node
@@ -15,15 +16,14 @@ from tensorkiln.te.tensor import current_origins
 Operator = Callable[..., Tensor | Sequence[Tensor]]
 F = TypeVar("F", bound=Operator)
 
-OPERATORS: dict[str, Operator] = {}
-
 _guards: contextvars.ContextVar[list[Guard]] = contextvars.ContextVar("guards")
 
 
 def operator(function: F) -> F:
     """Register an operator. Tensors (or None) come by position, attributes by keyword."""
-    if OPERATORS.setdefault(function.__name__, function) is not function:
-        raise ValueError(f"two operators are called {function.__name__}")
+    name = function.__name__
+    usage = f"{name}({', '.join(inspect.signature(function).parameters)})"
+    registry.register(registry.OPERATOR, name, function, registry.summary(function) or usage)
     return function
 
 

@@ -11,6 +11,7 @@ from fractions import Fraction
 
 from tensorkiln import te
 from tensorkiln.ir import dtypes
+from tensorkiln.ir.node import Node
 from tensorkiln.ops.elementwise import cast, number
 from tensorkiln.ops.reduction import mapped
 from tensorkiln.ops.registry import operator, require
@@ -73,8 +74,7 @@ ROUNDINGS: dict[str, Callable[[Size, Size], Size]] = {
 }
 
 
-@dataclasses.dataclass(frozen=True)
-class Sampling:
+class Sampling(Node):
     """`mode` is nearest, linear or cubic. `outside` is the value beyond a cropped region."""
 
     mode: str
