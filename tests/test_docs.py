@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 from tensorkiln import te
+from tensorkiln.schedule.trace import PRIMITIVES
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -21,14 +22,20 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-def test_the_kernel_examples_run(capsys):
-    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/kernels.md").read_text(), re.DOTALL)
+@pytest.mark.parametrize("page", ["kernels", "schedules", "tutorial"])
+def test_the_examples_run(page):
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
+    assert "assert " in blocks[-1]
     exec("\n".join(blocks), {})
-    assert ".vectorize(" in capsys.readouterr().out
+
+
+def test_every_primitive_is_documented():
+    text = (ROOT / "docs/schedules.md").read_text()
+    assert te.Schedule and PRIMITIVES and all(f"`{name}(" in text for name in PRIMITIVES)
 
 
 def test_every_name_of_the_language_is_documented():
     text = (ROOT / "docs/kernels.md").read_text()
     names = [name.removeprefix("arc") if name != "arctan2" else name for name in te.__all__]
     missing = [name for name in names if not re.search(rf"[`.]{name}\b", text)]
-    assert missing == ["Expr", "Tensor"]
+    assert missing == ["Expr", "Schedule", "Tensor"]

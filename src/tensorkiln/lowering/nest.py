@@ -30,7 +30,7 @@ from tensorkiln.ir.loops import (
 from tensorkiln.ir.rewrite import nodes, rewrite_all, rewrite_loads, substitute, substitute_all
 from tensorkiln.ir.tensor import Own, Storage, loads, tensors_read
 from tensorkiln.lowering.domain import Domain, Limit, Loop
-from tensorkiln.lowering.partition import partition
+from tensorkiln.lowering.partition import bounded, partition, split_range
 from tensorkiln.lowering.placement import Placement
 from tensorkiln.schedule.axes import Skew, ancestors, derive_coordinates
 
@@ -113,14 +113,14 @@ class Nest:
                 conditions += [
                     c for c in dict.fromkeys(implied) if c is not index.TRUE and c not in conditions
                 ]
-            start, extent, own = (
-                _bounded(loop, own) if depth >= shared else (index.ZERO, index.ZERO, own)
-            )
+            start, extent = index.of(0), loop.variable.extent
+            if depth >= shared and loop.kind in (SERIAL, PARALLEL):
+                start, extent, own = bounded(loop.variable, own)
             body = when(scalar.all_of(own), body)
             if hosts and loop.given in self.stage.partitioned:
                 body = partition(body, self._unlikely())
             if loop.value is not index.ZERO and depth >= shared:
-                body = For(loop.variable, extent, loop.kind, body, start)
+                body = split_range(For(loop.variable, extent, loop.kind, body, start))
         return when(scalar.all_of(conditions), body)
 
     def _unlikely(self) -> set[Expr]:
@@ -276,7 +276,7 @@ class Nest:
         conditions = [limit.condition for limit in domain.limits]
         counted = {loop.variable for loop in inside}
         extents = [
-            _bounded(x, [c for c in conditions if c.axes & counted == {x.variable}])[1]
+            bounded(x.variable, [c for c in conditions if c.axes & counted == {x.variable}])[1]
             for x in plain
         ]
         line = _LINE_BYTES // dtypes.itemsize(tensor.dtype)
@@ -336,23 +336,6 @@ class _Accumulators:
 
 def _rolled(loop: Loop) -> Loop:
     return dataclasses.replace(loop, kind=SERIAL) if loop.kind == UNROLLED else loop
-
-
-def _bounded(loop: Loop, conditions: Sequence[Expr]) -> tuple[Expr, Expr, list[Expr]]:
-    """The loop's ends, drawn in by the conditions that only cut off an end, and the others."""
-    start, extent, others = index.of(0), loop.variable.extent, []
-    for condition in conditions:
-        slack = condition.children[0] if is_op(condition, "nonnegative") else index.ZERO
-        step = index.stride(slack, loop.variable)
-        if loop.kind not in (SERIAL, PARALLEL) or step is None or step.low <= 0 <= step.high:
-            others.append(condition)
-            continue
-        room = substitute(slack, {loop.variable: index.ZERO})
-        if step.high < 0:
-            extent = index.minimum(extent, index.add(index.floordiv(room, index.mul(step, -1)), 1))
-        else:
-            start = index.maximum(start, index.ceildiv(index.mul(room, -1), step))
-    return start, extent, others
 
 
 def _projected(condition: Expr, variable: Axis) -> Expr:

@@ -1,12 +1,25 @@
 """Parts the interior of a loop, where no index needs a test, from its border."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Axis, Const, Expr, Reduce, is_op
-from tensorkiln.ir.loops import For, Statement, expressions, map_expressions, walk, when
-from tensorkiln.ir.rewrite import nodes, rewrite_all
+from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Reduce, is_op
+from tensorkiln.ir.loops import (
+    NOTHING,
+    SERIAL,
+    For,
+    If,
+    Statement,
+    block,
+    expressions,
+    map_expressions,
+    walk,
+    when,
+)
+from tensorkiln.ir.rewrite import nodes, rewrite_all, substitute
+
+_SHORTEST_SPLIT = 8
 
 
 def partition(body: Statement, unlikely: Collection[Expr]) -> Statement:
@@ -45,3 +58,44 @@ def partition(body: Statement, unlikely: Collection[Expr]) -> Statement:
         return body
     interior = map_expressions(body, lambda expr: rewrite_all([expr], None, settled)[0])
     return when(scalar.all_of(tests), interior, body)
+
+
+def bounded(variable: Axis, conditions: Sequence[Expr]) -> tuple[Expr, Expr, list[Expr]]:
+    """A loop's ends, drawn in by the conditions that only cut off an end, and the others."""
+    start, extent, others = index.of(0), variable.extent, []
+    for condition in conditions:
+        slack = condition.children[0] if is_op(condition, "nonnegative") else index.ZERO
+        step = index.stride(slack, variable)
+        if step is None or step.low <= 0 <= step.high:
+            others.append(condition)
+            continue
+        room = substitute(slack, {variable: index.ZERO})
+        if step.high < 0:
+            extent = index.minimum(extent, index.add(index.floordiv(room, index.mul(step, -1)), 1))
+        else:
+            start = index.maximum(start, index.ceildiv(index.mul(room, -1), step))
+    return start, extent, others
+
+
+def split_range(loop: For) -> Statement:
+    """Give the interior of a long partitioned loop a loop of its own, with no test in it.
+
+    The border before it and the border after it are two turns of one loop, so they share code.
+    """
+    choice = loop.body
+    if loop.kind != SERIAL or not isinstance(choice, If) or choice.otherwise is NOTHING:
+        return loop
+    low, high, others = bounded(loop.axis, scalar.conjuncts(choice.condition))
+    if any(loop.axis in test.axes for test in others) or loop.axis.extent.high < _SHORTEST_SPLIT:
+        return loop
+    end = index.maximum(loop.extent, loop.start)
+    low = index.minimum(index.maximum(low, loop.start), end)
+    high = scalar.op(
+        "select", scalar.all_of(others), index.maximum(index.minimum(high, end), low), low
+    )
+    turn = Axis("side", index.of(2), SPATIAL)
+    is_before = index.less(turn, 1)
+    ends = [scalar.op("select", is_before, a, b) for a, b in ((loop.start, high), (low, end))]
+    border = For(loop.axis, ends[1], SERIAL, choice.otherwise, ends[0])
+    interior = when(is_before, For(loop.axis, high, SERIAL, choice.then, low))
+    return For(turn, turn.extent, SERIAL, block([border, interior]))

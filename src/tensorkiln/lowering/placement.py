@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-from tensorkiln.ir import bounds, index
+from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load
 from tensorkiln.ir.loops import Buffer, at
 from tensorkiln.ir.rewrite import positions
@@ -14,6 +14,9 @@ from tensorkiln.lowering.domain import Span
 from tensorkiln.schedule.dependences import folding_of
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.trace import IndexMap
+
+# Keeps an element and its next step apart in the cache, and in the low bits of their addresses.
+_STAGGER_BYTES = 33 * 64
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,5 +54,8 @@ def place(tensor: Tensor, stage: Stage | None, region: Sequence[Span], written: 
         indices = order.apply(positions(local))
         indices = [index.sub(i, bounds.lower_bound(i, local)) for i in indices]
         shape = [index.maximum(index.add(bounds.upper_bound(i, local), 1), 0) for i in indices]
+        if stage.folding and len(shape) > 1 and shape[0].high == stage.folding[1]:
+            step = index.add(index.mul(*shape[1:]), _STAGGER_BYTES // dtypes.itemsize(tensor.dtype))
+            indices, shape = [indices[0], index.flatten(indices[1:], shape[1:])], [shape[0], step]
         offsets = IndexMap(local, (index.flatten(indices, shape),))
     return Placement(Buffer(tensor.name, tensor.dtype, index.mul(*shape), written), region, offsets)

@@ -29,6 +29,7 @@ _FEWEST_PROBLEMS = 8
 # Elements in one step of a serial loop below which it is not worth a barrier.
 _PARALLEL_POINTS = 2**14
 _BLOCK_OF_LANES = 256
+_INTERLEAVED_ROWS = 4
 # A symbolic size of a recurrence is planned for as this: wavefronts cost a small one little.
 _LARGE_SIZE = 1024
 
@@ -165,7 +166,15 @@ class _Planner:
         inside = [inners[tiled.index(loop)] if loop in tiled else loop for loop in loops]
         shaping.arrange(self.stage, wavefront, *across, *inside)
         self.stage.parallel(shaping.fuse_all(self.stage, across))
-        self._finish(inside[rows.index(self._innermost(rows))], is_vector)
+        if is_vector:
+            self._finish(inside[rows.index(self._innermost(rows))], True)
+        else:
+            # Each element waits for the last, so several rows run together, a step apart.
+            _, row = self.stage.split(inners[-2], _INTERLEAVED_ROWS)
+            _, column = self.stage.skew(row, inners[-1], 1)
+            shaping.arrange(self.stage, column, row)
+            self.stage.unroll(row)
+            self.stage.partition(column)
         return True
 
     def _innermost(self, rows: Sequence[Row]) -> Row:

@@ -82,7 +82,8 @@ def fuse(outputs: Sequence[Tensor]) -> dict[Compute, Fused]:
     kept = set(outputs)
     reads: dict[Storage, dict[_Read, None]] = defaultdict(dict)
     owners: list[_Owner] = []
-    readers = Counter(source for body in bodies.values() for source in tensors_read(body))
+    working = [body for tensor, body in bodies.items() if tensor in kept or not is_view(body)]
+    readers = Counter(source for body in working for source in tensors_read(body))
     for tensor in reversed(computed):
         body, uses = bodies[tensor], list(reads[tensor])
         if tensor not in kept and not uses:
