@@ -3,12 +3,15 @@
 import contextvars
 import dataclasses
 import inspect
+import string
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tensorkiln.errors import ModelError, literal, quoted
+from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index, registry, scalar
 from tensorkiln.ir.guard import Guard
+from tensorkiln.runtime import abi
 from tensorkiln.te import Tensor
 from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node
 from tensorkiln.te.tensor import current_origins
@@ -55,6 +58,17 @@ def _about_this_node(message: str) -> str:
     return f"node {literal(quoted(origins[0]))}: {message}" if origins else message
 
 
+def _with_fewer_details(
+    message: str, details: tuple[ir.Expr, ...]
+) -> tuple[str, tuple[ir.Expr, ...]]:
+    """A failed run reports only a few numbers, so constants and the excess are spelt out."""
+    varying = dict.fromkeys(detail for detail in details if not isinstance(detail, ir.Const))
+    kept = tuple(varying)[: abi.DETAILS - 1]
+    spelt = [f"{{{kept.index(x)}}}" if x in kept else literal(repr(x)) for x in details]
+    parts = string.Formatter().parse(message)
+    return "".join(literal(text) + (spelt[int(n)] if n else "") for text, n, _, _ in parts), kept
+
+
 def require(condition: Operand, message: str, *details: Size, retry: Operand = False) -> None:
     """Insist on a condition on sizes: now if it can be decided, else when the model runs.
 
@@ -66,6 +80,8 @@ def require(condition: Operand, message: str, *details: Size, retry: Operand = F
     if test is index.FALSE:
         raise ModelError(message.format(*values))
     if test is not index.TRUE:
+        if len(values) >= abi.DETAILS:
+            message, values = _with_fewer_details(message, values)
         _guards.get().append(Guard(test, _about_this_node(message), values, to_node(retry)))
 
 
