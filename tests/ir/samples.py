@@ -13,7 +13,7 @@ sys.path += [str(Path(__file__).parent.parent / folder) for folder in ("core", "
 from onnx_models import imported, model
 from programs import Program
 
-__all__ = ["Program", "imported"]
+__all__ = ["Program", "imported", "model"]
 
 WEIGHTS = np.arange(24, dtype="float32").reshape(4, 6) - 7
 

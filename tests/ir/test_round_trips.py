@@ -2,6 +2,7 @@
 
 import gc
 import json
+import re
 import struct
 import weakref
 from pathlib import Path
@@ -200,3 +201,18 @@ def test_a_deep_chain_of_tensors():
     del tensors
     gc.collect()
     assert first() is None
+
+
+def test_a_guard_on_many_sizes_loads_and_reports_them():
+    text = "(float[n, 2, 1, 1, m] x) => (y) { y = Reshape(x, shape) }"
+    graph = again(samples.imported(samples.model(text, shape=[1, 2, 3, 2, 2])))
+    with pytest.raises(kiln.InputError, match=r"reshape \(3, 2, 1, 1, 5\) to \(1, 2, 3, 2, 2\)"):
+        run(graph, {"x": np.zeros((3, 2, 1, 1, 5), "float32")})
+
+
+def test_the_manual_runs():
+    page = (Path(__file__).parents[2] / "docs/ir.md").read_text()
+    names = {"__name__": __name__}
+    exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
+    [sample] = re.findall(r"```json\n(.*?)```", page, re.DOTALL)
+    assert sample == save_json(te.var("x", "float32") * float("inf"))

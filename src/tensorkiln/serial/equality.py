@@ -13,7 +13,7 @@ from tensorkiln.ir.node import post_order
 from tensorkiln.ir.tensor import Compute, Placeholder, Tensor
 from tensorkiln.schedule.trace import IndexMap, Step
 from tensorkiln.serial.expressions import is_ordered_by_age
-from tensorkiln.serial.table import SCALARS, Entry, Table
+from tensorkiln.serial.table import SCALARS, Entry, Table, collector_paused
 
 # What the binders around a node call the variables that it uses.
 Scope = frozenset[tuple[Expr, tuple[int, int]]]
@@ -31,6 +31,7 @@ def structural_equal(a: Any, b: Any) -> bool:
     return fingerprint(a) == fingerprint(b)
 
 
+@collector_paused()
 def fingerprint(node: Any) -> bytes:
     """A digest that structurally equal nodes share, and that others do not."""
     return _Fingerprinter(Table([node])).result()
@@ -48,7 +49,7 @@ def _bound_by(entry: Entry) -> tuple[Expr, ...]:
 
 
 def _digest(*parts: bytes) -> bytes:
-    return hashlib.blake2b(b"".join(parts), digest_size=20).digest()
+    return b"@" + hashlib.blake2b(b"".join(parts), digest_size=20).digest()
 
 
 class _Fingerprinter:
@@ -66,7 +67,9 @@ class _Fingerprinter:
 
     def _parts(self, entry: Entry) -> list[Entry]:
         """A binder answers for the extents of its axes, as their uses are only labels."""
-        axes = [axis for axis in self._binders.get(entry, ()) if isinstance(axis, Axis)]
+        if entry not in self._binders:
+            return entry.children
+        axes = [axis for axis in self._binders[entry] if isinstance(axis, Axis)]
         return [*entry.children, *(self._table[axis.extent] for axis in axes)]
 
     def _find_scopes(self) -> None:
@@ -87,10 +90,13 @@ class _Fingerprinter:
 
     def _enter(self, occurrence: Occurrence) -> dict[int, Occurrence]:
         entry, scope = occurrence
-        labels = dict(scope) | self._labels.get(entry, {})
+        labels = self._labels.get(entry, {})
+        if scope:
+            labels = dict(scope) | labels
         children = self._children[occurrence] = {}
         for child in () if _label(occurrence) else self._parts(entry):
-            used = frozenset([(x, labels[x]) for x in self._free[child] if x in labels])
+            free = self._free[child]
+            used = frozenset([(x, labels[x]) for x in free if x in labels]) if free else None
             children[id(child.value)] = (child, used or _NOTHING)
         return children
 
@@ -136,9 +142,9 @@ class _Fingerprinter:
             if type(value) is tuple:
                 return _digest(b"(", *map(of, value))
             if type(value) is float:
-                return _digest(b".", struct.pack("d", value))
+                return b"." + struct.pack("d", value)
             if type(value) in SCALARS:
-                return _digest(b"=", ascii(value).encode())
+                return b"=%a\n" % (value,)
             return digests[children[id(value)]]
 
         for occurrence in self._order:

@@ -53,7 +53,7 @@ def check_type(field: str, dtype: str, *exprs: Expr) -> None:
 
 def check_message(message: str, details: tuple[Expr, ...]) -> None:
     check_type("details", INDEX, *details)
-    insist(len(details) <= abi.DETAILS, f"a message has at most {abi.DETAILS} details")
+    insist(len(details) < abi.DETAILS, f"a message has at most {abi.DETAILS - 1} details")
     places = [(str(number), "", None) for number in range(len(details))]
     for _, *place in string.Formatter().parse(message):
         insist(

@@ -11,7 +11,7 @@ from typing import Any
 
 from tensorkiln.errors import ArtifactError, Error, ModelError, quoted
 from tensorkiln.serial.schema import TYPES
-from tensorkiln.serial.table import FORMAT, MAX_NESTING, VERSION
+from tensorkiln.serial.table import FORMAT, MAX_NESTING, VERSION, collector_paused
 from tensorkiln.serial.verifier import Verifier
 
 
@@ -54,6 +54,7 @@ def _parse(text: str | bytes) -> Any:
         raise ModelError(f"not valid JSON: {error}") from None
 
 
+@collector_paused()
 def load_json(text: str | bytes) -> Any:
     """The node that `save_json` was given. Text that is at fault raises ArtifactError."""
     reader = _Reader()
@@ -77,7 +78,9 @@ class _Reader:
             if isinstance(error, RecursionError):
                 problem = "it is nested too deeply"
             else:
-                problem = str(error) if isinstance(error, Error) else repr(error)
+                problem = (
+                    str(error) if isinstance(error, Error) else f"{type(error).__name__}: {error}"
+                )
             field = f", field {quoted(self._field)}" if self._field else ""
             cause = None if isinstance(error, Error | RecursionError) else error
             raise ArtifactError(f"cannot load {self._place}{field}: {problem}") from cause

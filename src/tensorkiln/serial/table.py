@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable
+import gc
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from tensorkiln.errors import UnsupportedError
@@ -15,6 +17,18 @@ FORMAT, VERSION = "tensorkiln.ir", 1
 # Only tuples nest inside an entry.
 MAX_NESTING = 32
 SCALARS = frozenset([type(None), bool, int, float, str])
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """A large table is all live objects, and searching it for garbage would double the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 @dataclasses.dataclass(eq=False, slots=True)

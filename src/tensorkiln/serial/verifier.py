@@ -63,8 +63,8 @@ class Verifier:
                 self._check_graph(node)
             case Schedule():
                 for saved, taken in zip(fields["steps"], node.trace):
-                    if saved.made is not None and taken.made is not None:
-                        self._renewed[id(saved.made)] = taken.made
+                    pairs = [(saved.made, taken.made), *zip(saved.also_made, taken.also_made)]
+                    self._renewed.update((id(old), new) for old, new in pairs if old and new)
             case ir.Combiner() if node_type.make is ir.Combiner:
                 _check_combiner(node)
             case _:

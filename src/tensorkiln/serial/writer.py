@@ -12,37 +12,39 @@ from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import atom_order
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.serial.expressions import is_ordered_by_age
-from tensorkiln.serial.table import FORMAT, SCALARS, VERSION, Entry, Table
+from tensorkiln.serial.table import FORMAT, SCALARS, VERSION, Entry, Table, collector_paused
 
 _to_text = json.JSONEncoder(allow_nan=False, check_circular=False).encode
 
 
+@collector_paused()
 def save_json(node: Any) -> str:
     """A node, or a list of them, as text that `load_json` reads."""
     table = Table(node)
     numbers: dict[Entry, int] = {}
     values: dict[str, int] = {}
     lines: list[str] = []
-
-    def encoded(value: Any) -> Any:
-        if type(value) is tuple:
-            return [encoded(item) for item in value]
-        if type(value) is float and not math.isfinite(value):
-            return {"float": struct.pack(">d", value).hex()}
-        return value if type(value) in SCALARS else {"ref": numbers[table[value]]}
-
     for entry in _in_order(table):
         try:
             entry.type.check(entry.fields)
         except ModelError as error:
             raise ModelError(f"cannot save a {entry.type.key}: {error}") from None
-        fields = {name: encoded(value) for name, value in entry.fields.items()}
+        fields = {name: _encoded(value, table, numbers) for name, value in entry.fields.items()}
         line = _to_text({"type": entry.type.key, "fields": fields})
         numbers[entry] = values.setdefault(line, len(lines)) if entry.type.is_value else len(lines)
         if numbers[entry] == len(lines):
             lines.append(line)
-    head = f'"format": "{FORMAT}", "version": {VERSION}, "root": {_to_text(encoded(node))}'
+    root = _to_text(_encoded(node, table, numbers))
+    head = f'"format": "{FORMAT}", "version": {VERSION}, "root": {root}'
     return "".join(["{", head, ', "nodes": [\n', ",\n".join(lines), "\n]}\n"])
+
+
+def _encoded(value: Any, table: Table, numbers: dict[Entry, int]) -> Any:
+    if type(value) is tuple:
+        return [_encoded(item, table, numbers) for item in value]
+    if type(value) is float and not math.isfinite(value):
+        return {"float": struct.pack(">d", value).hex()}
+    return value if type(value) in SCALARS else {"ref": numbers[table[value]]}
 
 
 def _in_order(table: Table) -> list[Entry]:
