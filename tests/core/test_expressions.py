@@ -235,3 +235,18 @@ def test_deep_and_shared_expressions_compile():
     for _ in range(1500):
         expected = (expected ^ (expected >> 3)) + 1
     np.testing.assert_array_equal(kiln.build([X], te.compute((37,), chain))(x), expected)
+
+
+@pytest.mark.parametrize("tested", ["value", "position"])
+def test_a_long_chain_of_choices_compiles(tested):
+    X, Y = te.placeholder((te.var("n"),), "int32"), te.placeholder((te.var("m"),), "int32")
+
+    def chain(value, i, where):
+        for step in range(60):
+            condition = value % 2 == 0 if tested == "value" else i % 7 < step % 5
+            value = where(condition, value // 2, 3 * value + 1)
+        return value
+
+    x = np.arange(37, dtype="int32")
+    kernel = kiln.build([X, Y], te.compute(X.shape, lambda i: chain(Y[i], i, te.where)))
+    np.testing.assert_array_equal(kernel(x, x), chain(x, x, np.where))

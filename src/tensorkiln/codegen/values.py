@@ -72,6 +72,7 @@ class Values:
         self.pointers: dict[Storage, str] = {}
         self.mask: Mask | None = None
         self.memory = Memory(self)
+        self._shared: dict[Expr, list[Expr]] = {}
         self._perishable: set[Expr] = set()
         self._is_risky, self._may_change = _Contains(_is_risky), _Contains(_is_written)
 
@@ -139,11 +140,19 @@ class Values:
             )
         if is_op(node, "nonnegative") and node.lanes > 1:
             return ()
-        return (
-            node.children
-            if is_op(node, "where") and not self._needs_guard(node)
-            else certain_children(node)
-        )
+        if is_op(node, "where") and not self._needs_guard(node):
+            return node.children
+        return self._certain(node)
+
+    def _certain(self, node: Expr) -> Sequence[Expr]:
+        """The operands that are evaluated in any case, and what both arms of a choice need."""
+        if not is_op(node, "where"):
+            return certain_children(node)
+        if node not in self._shared:
+            yes, no = (post_order([arm], self._certain) for arm in node.children[1:])
+            both = set(yes).intersection(no)
+            self._shared[node] = [node.children[0], *(x for x in yes if x in both and x.reads)]
+        return self._shared[node]
 
     def _compute(self, node: Expr) -> str:
         match node:

@@ -6,17 +6,23 @@ its bounds. The set then holds more points than it should, so emptiness is still
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce, Var, is_op
 from tensorkiln.ir.poly import from_terms
+from tensorkiln.ir.rewrite import nodes
+from tensorkiln.ir.tensor import Storage, loads
 
 # Conditions, each with the value that it has where something is evaluated.
 Path = tuple[tuple[Expr, bool], ...]
 
+_MOST_PATHS = 32
+_SOMETIMES = Load(Storage("sometimes", BOOL), ())
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=", "ne": "!="}
 
 
@@ -26,20 +32,39 @@ def isl() -> Any:
     return islpy
 
 
-def guarded_loads(body: Expr) -> Iterator[tuple[Load, Path]]:
+def reaching_paths(body: Expr) -> dict[Expr, list[Path]]:
+    """For each node, the ways in which it comes to be evaluated."""
+    paths: dict[Expr, list[Path]] = defaultdict(list, {body: [()]})
+    for node in reversed(nodes(body)):
+        paths[node] = _fewest(paths[node])
+        for child, own in _guarded_children(node):
+            paths[child] += [path + own for path in paths[node]]
+    return paths
+
+
+def _fewest(paths: list[Path]) -> list[Path]:
+    """Paths that say the same, or if there are too many, one that says less."""
+    kept = dict.fromkeys(paths)
+    if len(kept) < 2:
+        return list(kept)
+    for path in sorted(kept, key=len, reverse=True):
+        while path and (*path[:-1], (path[-1][0], not path[-1][1])) in kept:
+            path = path[:-1]
+            kept[path] = None
+    shortest = [path for path in kept if not any(path[:n] in kept for n in range(len(path)))]
+    if len(shortest) <= _MOST_PATHS:
+        return shortest
+    shared = itertools.takewhile(lambda steps: len(set(steps)) == 1, zip(*shortest))
+    return [(*(steps[0] for steps in shared), (_SOMETIMES, True))]
+
+
+def guarded_loads(body: Expr) -> list[tuple[Load, Path]]:
     """Each read, once for each way in which it is reached."""
-    pending: list[tuple[Expr, Path]] = [(body, ())]
-    seen = set()
-    while pending:
-        node, path = item = pending.pop()
-        if node.reads and item not in seen:
-            seen.add(item)
-            if isinstance(node, Load):
-                yield node, path
-            pending += [(child, path + own) for child, own in guarded_children(node)]
+    paths = reaching_paths(body)
+    return [(load, path) for load in loads(body) for path in paths[load]]
 
 
-def guarded_children(node: Expr) -> list[tuple[Expr, Path]]:
+def _guarded_children(node: Expr) -> list[tuple[Expr, Path]]:
     """A node's operands, each with what the node makes sure of before it evaluates it."""
     paths: list[Path] = [()] * len(node.children)
     if is_op(node, "where") or isinstance(node, Check):

@@ -12,10 +12,9 @@ from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Axis, Expr, Load, by_age, is_op
 from tensorkiln.ir.guard import Guard
-from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import terms_of
-from tensorkiln.ir.polyhedra import Formula, Path, Space, guarded_children
-from tensorkiln.ir.rewrite import map_tensors, with_body, with_children
+from tensorkiln.ir.polyhedra import Formula, Path, Space, reaching_paths
+from tensorkiln.ir.rewrite import map_tensors, nodes, with_body, with_children
 from tensorkiln.ir.tensor import Compute, Tensor
 
 
@@ -42,48 +41,38 @@ class _Securing:
         self.axes = tensor.axes if isinstance(tensor, Compute) else ()
 
     def visit(self, expr: Expr) -> Expr:
-        def operands(item: tuple[Expr, Path]) -> list[tuple[Expr, Path]]:
-            return [(child, item[1] + own) for child, own in guarded_children(item[0])]
-
-        done: dict[tuple[Expr, Path], Expr] = {}
-        top: tuple[Expr, Path] = (expr, ())
-        for item in post_order([top], operands):
-            node, path = item
-            children = tuple(done[operand] for operand in operands(item))
+        paths = reaching_paths(expr)
+        done: dict[Expr, Expr] = {}
+        for node in nodes(expr):
+            children = tuple(done[child] for child in node.children)
             new = node if children == node.children else with_children(node, children)
             if isinstance(node, Load) and isinstance(new, Load):
-                new = self._read(node, new, path)
+                new = self._read(node, new, paths[node])
             elif is_op(node, "floordiv", "mod") and node.dtype == INDEX:
-                new = self._division(node, new, path)
-            done[item] = new
-        return done[top]
+                new = self._division(node, new, paths[node])
+            done[node] = new
+        return done[expr]
 
-    def _division(self, original: Expr, node: Expr, path: Path) -> Expr:
+    def _division(self, original: Expr, node: Expr, paths: Sequence[Path]) -> Expr:
         divisor, message = original.children[1], f"{self.reader} divides an integer by zero"
         nonzero = scalar.op("ne", divisor, index.ZERO)
-        if (
-            nonzero is not index.TRUE
-            and _is_unguarded(path, original)
-            and not divisor.axes
-            and not divisor.reads
-        ):
+        if _is_unguarded(paths, original) and not divisor.axes and not divisor.reads:
             self._guard(nonzero, original, message, ())
-        elif not self._is_proved(nonzero, path, message, ()):
-            return scalar.check(nonzero, node, message)
+        elif not all(self._is_proved(nonzero, path, message, ()) for path in paths):
+            checked = node.children[1] if is_op(node, "floordiv", "mod") else divisor
+            return scalar.check(scalar.op("ne", checked, index.ZERO), node, message)
         return node
 
-    def _read(self, original: Load, read: Load, path: Path) -> Expr:
+    def _read(self, original: Load, read: Load, paths: Sequence[Path]) -> Expr:
         assert isinstance(read.source, Tensor)
         indices, checks = list(read.indices), []
+        reads = f"{self.reader} reads {literal(quoted(read.source.name))}"
         for axis, (position, size) in enumerate(zip(original.indices, read.source.shape)):
-            source = literal(quoted(read.source.name))
-            message = (
-                f"{self.reader} reads {source} at index {{0}} on axis {axis}, which has size {{1}}"
-            )
+            message = f"{reads} at index {{0}} on axis {axis}, which has size {{1}}"
             if (inside := _inside(position, size)) is index.TRUE:
                 continue
             if (
-                _is_unguarded(path, original)
+                _is_unguarded(paths, original)
                 and _reaches_its_bounds(position)
                 and _is_box(original)
             ):
@@ -91,11 +80,15 @@ class _Securing:
                     end(position, position.axes) for end in (bounds.lower_bound, bounds.upper_bound)
                 ]
                 tests = index.nonnegative(ends[0]), index.less(ends[1], size)
-                if index.FALSE in tests:
-                    self._is_proved(inside, path, message, (position, size))
+                if index.FALSE in tests and self._is_proved(
+                    inside, paths[0], message, (position, size)
+                ):
+                    continue
                 for test, end in zip(tests, ends):
                     self._guard(test, original, message, (end, size))
-            elif not self._is_proved(inside, path, message, (position, size)):
+            elif not all(
+                self._is_proved(inside, path, message, (position, size)) for path in paths
+            ):
                 actual = indices[axis]
                 if isinstance(read.source, Compute):  # the check must travel with it if inlined
                     indices[axis] = scalar.check(
@@ -149,10 +142,10 @@ def _inside(position: Expr, size: Expr) -> Expr:
     return scalar.all_of([index.nonnegative(position), index.less(position, size)])
 
 
-def _is_unguarded(path: Path, about: Expr) -> bool:
+def _is_unguarded(paths: Sequence[Path], about: Expr) -> bool:
     """Whether all that stands before an expression is that its own axes are not empty."""
     filled = {index.less(0, axis.extent) for axis in about.axes}
-    return all(holds and test in filled for test, holds in path)
+    return any(all(holds and test in filled for test, holds in path) for path in paths)
 
 
 def _is_box(load: Load) -> bool:
