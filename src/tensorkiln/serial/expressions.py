@@ -72,13 +72,13 @@ def is_ordered_by_age(node: Any) -> bool:
 def constant(value: Any, dtype: str) -> Const:
     check_choice("type", dtype, TYPES)
     if dtypes.is_float(dtype):
-        insist(type(value) in (int, float), f"a {dtype} needs a number as its value")
+        insist(type(value) in (int, float), f"type {dtype} needs a number as its value")
         if math.isnan(value):
             return Const(value, dtype)
         fits = scalar.const(value, dtype).value == value
     else:
         wanted = bool if dtype == BOOL else int
-        insist(type(value) is wanted, f"a {dtype} needs a value of type {wanted.__name__}")
+        insist(type(value) is wanted, f"type {dtype} needs a value of type {wanted.__name__}")
         fits = dtypes.lowest(dtype) <= value <= dtypes.highest(dtype)
     insist(fits, f"{value} does not fit in {dtype}")
     return scalar.const(value, dtype)
