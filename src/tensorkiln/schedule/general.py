@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 from tensorkiln.ir import index
@@ -20,6 +21,7 @@ _TASK_CYCLES = 1000
 # Sums in flight at once, to hide the latency of an addition.
 _ACCUMULATORS = 4
 _MOST_TAPS = 72
+_STENCIL_READS, _SMALL_BODY = 4, 100
 _WIDEST = 64
 # A reduction with this few outputs is shared among threads, in chunks of about so many terms.
 _FEW_OUTPUTS, _CHUNK, _FEW_CHUNKS = 256, 2**15, 8
@@ -152,7 +154,7 @@ def shape_inner_loops(
     is_exact = shaping.divides(lanes, along)
     spatial = [loop for loop in spatial if loop is not along]
     unrolled: list[Axis] = []
-    if stage.reduction and spatial and patterns.is_window(stage.reduction):
+    if spatial and _has_neighbours(stage):
         # Neighbouring windows share their weights and most of their reads.
         last = spatial[-1]
         factor = next((n for n in (4, 7, 5, 6, 3) if shaping.divides(n, last)), _ACCUMULATORS)
@@ -173,6 +175,16 @@ def shape_inner_loops(
         stage.unroll(loop)
     _finish_vectors(stage, analysis, best[-1], steps, lane, is_exact)
     return [*spatial, steps]
+
+
+def _has_neighbours(stage: Stage) -> bool:
+    """Whether a stage is a window, or a stencil that is written out read by read."""
+    if stage.reduction:
+        return patterns.is_window(stage.reduction)
+    reads = Counter((load.source, load.axes) for load in loads(stage.body))
+    return (
+        max(reads.values(), default=0) >= _STENCIL_READS and len(nodes(stage.body)) <= _SMALL_BODY
+    )
 
 
 def _short_loops(loops: Sequence[Axis], budget: int) -> list[Axis]:
