@@ -84,7 +84,7 @@ def bind_inputs(inputs: Sequence[Input], labels_are_guesses: bool) -> list[Instr
             instructions.append(Bind(unbound[0], value))
             if unbound[0].is_size:
                 fits = scalar.op(
-                    "le", *(scalar.cast(x, "uint64") for x in (given.actual, index.of(MAX_SIZE)))
+                    "le", *(scalar.cast(x, "uint64") for x in (value, index.of(MAX_SIZE)))
                 )
                 message = f"{given.what} is {{0}}, which is no size"
                 instructions.append(Require(Guard(fits, message, (given.actual,), index.FALSE)))

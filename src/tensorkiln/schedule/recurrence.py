@@ -128,9 +128,7 @@ class _Planner:
     def _finish(self, innermost: Axis, is_vector: bool) -> None:
         if is_vector:
             self.stage.vectorize(innermost)
-            self.stage.partition(innermost)
-        elif len(self.stage.loops) > 1:
-            self.stage.partition(self.stage.loops[self.stage.loops.index(innermost) - 1])
+        self.stage.partition(innermost)
 
     def _in_wavefronts(self) -> bool:
         band = [self.axes[place] for place in self.band]

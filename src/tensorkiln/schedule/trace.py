@@ -41,7 +41,7 @@ class IndexMap(Node):
         return tuple(map(wrapped.Expr, self.apply([wrapped.to_node(i) for i in at])))
 
 
-Argument = LoopOf | IndexMap | Tensor | Expr | int | str | None | tuple[LoopOf, ...]
+Argument = LoopOf | IndexMap | Tensor | Expr | int | str | None | tuple[LoopOf | Tensor, ...]
 
 
 class Step(Node):

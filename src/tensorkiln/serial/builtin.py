@@ -7,7 +7,6 @@ import math
 import pkgutil
 from collections.abc import Callable
 from fractions import Fraction
-from types import GenericAlias
 from typing import Any
 
 import numpy as np
@@ -167,12 +166,6 @@ def _add_classes() -> None:
             is_node = inspect.isclass(cls) and issubclass(cls, Node)
             if is_node and cls.__module__ == module.__name__ and cls not in _ABSTRACT:
                 schema.add_class(cls, name, cls.defined_at)
-    # cache_read also takes a list of consumers.
-    argument = trace.Argument | tuple[tensor.Tensor, ...]
-    widened = {"arguments": (argument, ...), "keywords": (tuple[str, argument], ...)}
-    schema.TYPES["Step"].annotations.update(
-        {name: GenericAlias(tuple, items) for name, items in widened.items()}
-    )
 
 
 _add_classes()
