@@ -145,3 +145,27 @@ def test_schedules_that_cannot_be_applied(spoil, message):
     with pytest.raises(kiln.ScheduleError, match=message):
         spoil(schedule, doubled, total)
         kiln.build([A, FIXED], [total, other], schedule)
+
+
+def test_a_scratch_buffer_too_large_to_count_is_an_error():
+    square = te.compute((n, n), lambda i, j: i + j, name="square")
+    corner = te.compute((), lambda: square[n - 1, n - 1])
+    kernel = kiln.build([n], corner, te.Schedule(corner))
+    assert kernel(3) == 4
+    with pytest.raises(kiln.InputError, match="elements"):
+        kernel(2**32)
+
+
+def test_a_step_given_at_run_time_does_not_defeat_a_guard():
+    X, step = te.placeholder((n, m)), te.var("step")
+    flat = te.compute((n * m,), lambda i: X[i // m, i % m])
+    taps, r = te.constant(np.ones((4, 15), "f")), te.reduce_axis(15)
+
+    def element(f, i):
+        at = i + r * step
+        return te.sum(te.where((at >= 0) & (at < n * m), flat[at], 0) * taps[f, r], axis=r)
+
+    kernel = kiln.build([X, step], te.compute((4, n * m), element))
+    for by in (0, 3, -2, 2**40):
+        inside = [sum(0 <= i + tap * by < 60 for tap in range(15)) for i in range(60)]
+        assert kernel(np.ones((6, 10), "f"), by).tolist() == [inside] * 4

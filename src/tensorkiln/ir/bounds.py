@@ -8,7 +8,8 @@ from collections.abc import Callable, Collection
 
 from tensorkiln.ir import index
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Axis, Const, Expr, Op, Poly, Var, is_op
+from tensorkiln.ir.expr import MAX_SIZE, Axis, Const, Expr, Op, Poly, Var, is_op
+from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import accumulate, from_terms, multiply, terms_of, without
 
 _PROOF_DEPTH = 4
@@ -66,6 +67,15 @@ def _atom_bound(atom: Expr, axes: Collection[Axis], upper: bool) -> Expr:
             if atom.name == "mod" and upper and not isinstance(b, Const):
                 return index.sub(b, 1)
     return Const(atom.high if upper else atom.low, INDEX)
+
+
+def is_informative(bound: Expr) -> bool:
+    """False for a bound that fell back on the range of a type. Code must not compute such a one."""
+    parts = post_order([bound], lambda node: node.children)
+    numbers = [
+        n for part in parts if isinstance(part, Const | Poly) for n in terms_of(part).values()
+    ]
+    return all(abs(number) < MAX_SIZE // 2 for number in numbers)
 
 
 def is_nonnegative(expr: Expr) -> bool:

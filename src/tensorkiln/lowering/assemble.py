@@ -10,7 +10,7 @@ from tensorkiln.ir import dtypes, index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.guard import Guard
-from tensorkiln.ir.loops import THREADS, Function
+from tensorkiln.ir.loops import THREADS, Allocate, Function, walk
 from tensorkiln.ir.rewrite import variables
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
 from tensorkiln.lowering import signature
@@ -61,7 +61,9 @@ def assemble(
             if not isinstance(argument, Compute):
                 raise ModelError(f"{quoted(argument.name)} is read but is not among the inputs")
             temporaries.append(argument)
-    guards = [*interface.guards, *signature.size_guards([*temporaries, *interface.outputs])]
+    functions = tuple(dict.fromkeys(call.function for call in calls))
+    stored = [*temporaries, *interface.outputs, *_scratch_tensors(functions)]
+    guards = [*interface.guards, *signature.size_guards(stored)]
     offsets, scratch, reserving = _plan_arena(calls, temporaries)
     addresses |= {tensor: ir.Address(ir.ARENA, offset) for tensor, offset in offsets.items()}
 
@@ -81,8 +83,18 @@ def assemble(
         buffers = tuple(addresses[argument] for argument in call.arguments)
         workspace = ir.Address(ir.ARENA, scratch[step])
         instructions.append(ir.Invoke(call.function, buffers, workspace, step, call.flops))
-    functions = tuple(dict.fromkeys(call.function for call in calls))
     return ir.Program(functions, tuple(instructions))
+
+
+def _scratch_tensors(functions: Iterable[Function]) -> list[Tensor]:
+    statements = (
+        x
+        for function in functions
+        if function.scratch is not index.ZERO
+        for x in walk(function.body)
+    )
+    buffers = [statement.buffer for statement in statements if isinstance(statement, Allocate)]
+    return [Tensor(buffer.name, buffer.dtype, (buffer.size,)) for buffer in buffers]
 
 
 def _require_bound(

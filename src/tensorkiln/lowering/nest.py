@@ -342,7 +342,8 @@ def _projected(condition: Expr, variable: Axis) -> Expr:
     """What must hold for a condition to hold at any step of a loop."""
     if not is_op(condition, "nonnegative"):
         return index.TRUE
-    return index.nonnegative(bounds.upper_bound(condition.children[0], [variable]))
+    most = bounds.upper_bound(condition.children[0], [variable])
+    return index.nonnegative(most) if bounds.is_informative(most) else index.TRUE
 
 
 def _may_fail(node: Expr) -> bool:

@@ -52,7 +52,12 @@ def partition(body: Statement, unlikely: Collection[Expr]) -> Statement:
         else:
             continue
         test = index.nonnegative(bounds.lower_bound(slack, inner))
-        if not isinstance(test, Const) and not test.reads and test.lanes == 1:
+        if (
+            not isinstance(test, Const)
+            and not test.reads
+            and test.lanes == 1
+            and bounds.is_informative(test)
+        ):
             settled[node], tests[test] = outcome, None
     if not settled:
         return body

@@ -136,10 +136,12 @@ def _as_tensor(factor: Expr, read: Load, like: Compute) -> Expr | None:
         low, high = (
             end(position, position.axes) for end in (bounds.lower_bound, bounds.upper_bound)
         )
-        is_empty = index.minimum(1, index.mul(*(axis.extent for axis in by_age(position.axes))))
+        if not (bounds.is_informative(low) and bounds.is_informative(high)):
+            return None
+        any_read = index.minimum(1, index.mul(*(axis.extent for axis in by_age(position.axes))))
         extent = index.add(high, 1, index.mul(low, -1))
         extent = (
-            extent if len(position.axes) == 1 else index.mul(index.maximum(extent, 0), is_empty)
+            extent if len(position.axes) == 1 else index.mul(index.maximum(extent, 0), any_read)
         )
         axis = Axis(pivots[-1].name, extent, SPATIAL)
         rest = index.sub(position, pivots[-1])
