@@ -1,5 +1,7 @@
 """The primitives that place and store stages, and the fusions that use them unasked."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -44,6 +46,19 @@ def test_a_register_tile_through_cache_write_and_layout(copied):
     ]
     for rows in (0, 1, 9):
         np.testing.assert_array_equal(kiln.build([A], C, s)(noise(rows, 45)), noise(rows, 45) @ w)
+
+
+@pytest.mark.parametrize("reduces", [False, True])
+def test_prefetch_asks_for_what_the_next_step_reads(reduces):
+    A, _, C, w = product()
+    T = C if reduces else te.compute(A.shape, lambda i, j: A[i, j] + 1)
+    s = te.Schedule(T)
+    s[T].prefetch(A, s[T].split(s[T].axes[0], 2)[0])
+    s[T].vectorize(s[T].axes[2])
+    [hint] = re.findall(r"prefetch\((.*)\)", str(kiln.lower([A], T, s)))
+    assert hint.startswith("A[i_o * 90") and hint.endswith("+ 90]")
+    a = noise(5, 45)
+    np.testing.assert_array_equal(kiln.build([A], T, s)(a), a @ w if reduces else a + 1)
 
 
 def test_what_is_not_a_dependence_is_not_refused():

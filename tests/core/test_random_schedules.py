@@ -150,6 +150,8 @@ def check_pipeline(seed):
         if stage.tensor not in schedule.outputs and stage.tensor.axes and choose.random() < 0.3:
             stage.layout(lambda *at: (at[-1] // 3, *at[-2::-1], at[-1] % 3))
     for stage in reversed(stages):
+        if stage.axes and stage.inputs and seed % 5 == 0:
+            stage.prefetch(stage.inputs[0], stage.axes[seed // 5 % len(stage.axes)])
         readers = [other for other in stages if stage.tensor in other.inputs]
         if (
             readers

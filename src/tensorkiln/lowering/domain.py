@@ -101,7 +101,12 @@ class Domain:
             else:
                 is_parallel = kind == PARALLEL and axis.kind != REDUCED
                 loops.append(self._loop(axis, PARALLEL if is_parallel else SERIAL, axis, axis))
-        return [*reversed(loops), *lanes]
+        # Outer variables must be the older ones, so that their terms come first in an address.
+        ordered = (*reversed(loops), *lanes)
+        return [
+            dataclasses.replace(x, variable=Axis(x.name, x.variable.extent, x.variable.kind))
+            for x in ordered
+        ]
 
     def _can_vectorize(self, axis: Axis) -> bool:
         """Lanes cannot differ in the length of a reduction, nor in the element that they add to."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.errors import ScheduleError
-from tensorkiln.ir import bounds, dtypes, index, scalar
+from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.expr import LANE, REDUCED, SPATIAL, Axis, Check, Expr, Load, Op, Reduce, is_op
 from tensorkiln.ir.loops import (
@@ -20,7 +20,6 @@ from tensorkiln.ir.loops import (
     Buffer,
     For,
     Isolate,
-    Prefetch,
     Statement,
     Store,
     at,
@@ -29,6 +28,7 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.rewrite import nodes, rewrite_all, rewrite_loads, substitute, substitute_all
 from tensorkiln.ir.tensor import Own, Storage, loads, tensors_read
+from tensorkiln.lowering import prefetch
 from tensorkiln.lowering.domain import Domain, Limit, Loop
 from tensorkiln.lowering.partition import bounded, partition, split_range
 from tensorkiln.lowering.placement import Placement
@@ -36,8 +36,6 @@ from tensorkiln.schedule.axes import Skew, ancestors, derive_coordinates
 
 # An epilogue of more operations than this, over a whole tile, is a loop and is not unrolled.
 _UNROLLED_EPILOGUE = 400
-_LINE_BYTES = 64
-_MAX_PREFETCHES = 2
 
 
 # Wraps the body of a loop in the stages that are computed there.
@@ -62,7 +60,9 @@ class Nest:
         loops, limits, reduction = self.domain.loops, self.domain.limits, self.stage.reduction
         first = next((n for n, loop in enumerate(loops) if loop.is_reduced), None)
         if first is None or reduction is None:
-            return self._loops(loops, limits, self._store(self.domain.values), True, shared)
+            return self._loops(
+                loops, limits, self._prefetching(self._store(self.domain.values)), True, shared
+            )
         if self.stage.has_mixed_loops:
             return self._reduce_in_place(reduction)
         inner = {loop.variable for loop in loops[first:]}
@@ -152,7 +152,7 @@ class Nest:
             ]
         store = self._store(values, totals.elements()[reduction.pick])
         clear = self._loops(plain, (), Store(totals.elements(), reduction.combiner.identities))
-        update = self._loops(domain.loops, domain.limits, step, hosts=True)
+        update = self._loops(domain.loops, domain.limits, self._prefetching(step), hosts=True)
         return totals.around(block([clear, update, self._loops(plain, limits, store)]))
 
     def _reduce(self, reduction: Reduce, loops: Sequence[Loop]) -> Statement:
@@ -170,7 +170,7 @@ class Nest:
         tile = _Accumulators("acc", identities, tile_loops)
         step, limits = self._step(reduction, tile, loops, cut)
         inner = {loop.variable for loop in loops[cut:]}
-        step = self._prefetching(step, loops)
+        step = self._prefetching(step)
         update = self._loops(
             loops[cut:], [c for c in limits if not c.condition.axes.isdisjoint(inner)], step, True
         )
@@ -249,47 +249,11 @@ class Nest:
 
         return rewrite_loads(expr, mask)
 
-    def _prefetching(self, step: Statement, loops: Sequence[Loop]) -> Statement:
-        """The update, with the hints due once for each tile in front of its first element."""
-        hints = [hint for pair in self.stage.prefetched for hint in self._hints(*pair)]
-        if not hints:
-            return step
-        first = [index.equal(loop.value, 0) for loop in loops if loop.kind == UNROLLED]
-        return block([when(scalar.all_of(first), block(hints)), step])
+    def _prefetching(self, step: Statement) -> Statement:
+        def lower(expr: Expr) -> Expr:
+            return self._lowered(expr, self.domain.values)
 
-    def _hints(self, tensor: Storage, axis: Axis) -> list[Statement]:
-        """Fetches of the next slab along an axis, spread over the plain loops inside it."""
-        domain = self.domain
-        load = next((x for x in loads(self.stage.definition) if x.source is tensor), None)
-        if load is None or axis not in domain.values:
-            return []
-        offset = self.placements[tensor].element(load.indices).indices[0]
-        slab = index.stride(offset, axis)
-        holder = [x for x in domain.loops if axis in ancestors(domain.relations, [x.axis])][-1]
-        inside = domain.loops[domain.loops.index(holder) + 1 :]
-        if slab is None or slab.axes or slab.low <= 0:
-            return []
-        start = substitute(
-            self._lowered(offset, domain.values), {x.variable: index.ZERO for x in inside}
-        )
-        plain = [loop for loop in inside if loop.kind == SERIAL]
-        conditions = [limit.condition for limit in domain.limits]
-        counted = {loop.variable for loop in inside}
-        extents = [
-            bounded(x.variable, [c for c in conditions if c.axes & counted == {x.variable}])[1]
-            for x in plain
-        ]
-        line = _LINE_BYTES // dtypes.itemsize(tensor.dtype)
-        pace = index.ceildiv(slab, index.maximum(index.mul(*extents), 1))
-        count = min(-(-pace.high // line), _MAX_PREFETCHES) if pace.low == pace.high else 1
-        progress = index.mul(
-            index.flatten([loop.value for loop in plain], extents),
-            index.minimum(pace, count * line),
-        )
-        buffer = self.placements[tensor].buffer
-        return [
-            Prefetch(at(buffer, index.add(start, slab, progress, n * line))) for n in range(count)
-        ]
+        return block([*prefetch.hints(self.domain, self.placements, lower), step])
 
     def _finish(self, reduction: Reduce, totals: _Accumulators, loops: Sequence[Loop]) -> Statement:
         """The epilogue, after folding the lanes of a reduced vector loop into one."""

@@ -27,6 +27,11 @@ def wrong_machine(artifact: Artifact) -> str:
     )
 
 
+def _data_address(array: Array) -> int | None:
+    """The first field after the object's header, in numpy's C ABI. `.ctypes` takes far longer."""
+    return ctypes.c_void_p.from_address(id(array) + object.__basicsize__).value
+
+
 def _fixed_shape(tensor: TensorInfo) -> list[int] | None:
     sizes = [size for size in tensor.shape if isinstance(size, int)]
     return sizes if len(sizes) == len(tensor.shape) else None
@@ -72,7 +77,7 @@ class _Caller:
 
     def make_output(self, position: int, shape: Sequence[int]) -> None:
         array = self.results[position] = np.empty(shape, self.artifact.outputs[position].dtype)
-        self.outputs.table[2 * position] = array.ctypes.data
+        self.outputs.table[2 * position] = _data_address(array)
 
 
 class Executable:
@@ -105,7 +110,7 @@ class Executable:
             caller = self._new_caller()
         try:
             for position, array in enumerate(inputs):
-                caller.inputs.table[2 * position] = array.ctypes.data
+                caller.inputs.table[2 * position] = _data_address(array)
                 caller.inputs.shapes[position][:] = list(array.shape)
             for position, shape in enumerate(self._fixed_shapes):
                 caller.outputs.table[2 * position] = None
