@@ -13,7 +13,19 @@ from tensorkiln.codegen.text import Writer, element_type, integers, literal, val
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.dtypes import BOOL, INDEX
-from tensorkiln.ir.expr import LANE, Axis, Check, Const, Expr, Load, Op, Poly, Reduce, is_op
+from tensorkiln.ir.expr import (
+    LANE,
+    Axis,
+    Check,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Poly,
+    Reduce,
+    is_op,
+    may_fail,
+)
 from tensorkiln.ir.loops import Buffer
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import certain_children
@@ -38,7 +50,7 @@ def _is_risky(node: Expr) -> bool:
     """Whether evaluating it when it is not wanted could fault, fail or take long."""
     if isinstance(node, Load):
         return not is_in_bounds(node)
-    return node.may_divide_by_zero if isinstance(node, Op) else isinstance(node, Check | Reduce)
+    return may_fail(node)
 
 
 def _is_written(node: Expr) -> bool:

@@ -27,8 +27,6 @@ from tensorkiln.te.tensor import view_as_constant
 
 # A tensor of up to this many elements is followed element by element, as expressions of sizes.
 SYMBOLIC_ELEMENTS = 64
-# Folding may visit this many points more than its inputs hold; larger work is left to run time.
-FOLDING_POINTS = 2**22
 
 _SIZE_ARITHMETIC = ("cast", "add", "sub", "mul", "neg", "min", "max", "truncdiv", "mod")
 
@@ -200,7 +198,7 @@ def _evaluate(tensors: list[Tensor]) -> Array | None:
     for tensor in tensors:
         if isinstance(tensor, Compute):
             points = interpret.work(tensor)
-            if points is None or points > held + FOLDING_POINTS:
+            if points is None or points > held + interpret.FOLDING_POINTS:
                 return None
             arrays[tensor] = interpret.evaluate(tensor, arrays)
     return arrays[tensors[-1]]

@@ -258,6 +258,11 @@ def is_op(expr: Expr, *names: str) -> bool:
     return isinstance(expr, Op) and expr.name in names
 
 
+def may_fail(node: Expr) -> bool:
+    """Whether evaluating a node where it is not wanted could stop the run, or take long."""
+    return node.may_divide_by_zero if isinstance(node, Op) else isinstance(node, Check | Reduce)
+
+
 def by_age(axes: frozenset[Axis] | set[Axis]) -> list[Axis]:
     """A set of axes in an order that does not depend on hashing."""
     return sorted(axes, key=lambda axis: axis.serial)

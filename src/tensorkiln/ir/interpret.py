@@ -21,6 +21,8 @@ from tensorkiln.ir.tensor import Compute, Constant
 
 # The most points that are evaluated at once, which bounds the temporaries.
 _CHUNK = 2**20
+# Folding may visit this many points more than its inputs hold; larger work is left to run time.
+FOLDING_POINTS = 2**22
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,

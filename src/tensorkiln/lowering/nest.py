@@ -10,7 +10,17 @@ from typing import Any
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.expr import LANE, REDUCED, SPATIAL, Axis, Check, Expr, Load, Op, Reduce, is_op
+from tensorkiln.ir.expr import (
+    LANE,
+    REDUCED,
+    SPATIAL,
+    Axis,
+    Expr,
+    Load,
+    Reduce,
+    is_op,
+    may_fail,
+)
 from tensorkiln.ir.loops import (
     PARALLEL,
     SERIAL,
@@ -226,7 +236,7 @@ class Nest:
         limits = [limit for limit in limits if not limit.condition.axes.isdisjoint(inner)]
         masks = [limit for limit in limits if limit.condition.lanes > 1]
         operands = list(reduction.values)
-        if not any(_may_fail(node) for node in nodes(*operands)):
+        if not any(may_fail(node) for node in nodes(*operands)):
             for limit in [limit for limit in masks if limit.axis.kind != REDUCED]:
                 operands = [self._masking_reads(operand, limit) for operand in operands]
                 masks.remove(limit)
@@ -308,7 +318,3 @@ def _projected(condition: Expr, variable: Axis) -> Expr:
         return index.TRUE
     most = bounds.upper_bound(condition.children[0], [variable])
     return index.nonnegative(most) if bounds.is_informative(most) else index.TRUE
-
-
-def _may_fail(node: Expr) -> bool:
-    return node.may_divide_by_zero if isinstance(node, Op) else isinstance(node, Check | Reduce)

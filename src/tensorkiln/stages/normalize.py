@@ -19,9 +19,6 @@ from tensorkiln.ir.rewrite import (
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent, loads
 from tensorkiln.schedule.patterns import match_contraction
 
-# Work on constants beyond their own size and this many points is left to run time.
-_FOLDING_POINTS = 2**22
-
 
 def _each_compute(outputs: Sequence[Tensor], change: Callable[[Compute], Tensor]) -> list[Tensor]:
     new = map_tensors(outputs, lambda t: change(t) if isinstance(t, Compute) else t)
@@ -43,7 +40,7 @@ def fold_constants(outputs: Sequence[Tensor]) -> list[Tensor]:
         if not known or len(known) < len(tensor.inputs) or is_recurrent(tensor.body):
             return tensor
         points, held = interpret.work(tensor), sum(source.array.size for source in known)
-        if points is None or points > held + _FOLDING_POINTS:
+        if points is None or points > held + interpret.FOLDING_POINTS:
             return tensor
         if index.mul(*tensor.shape).high > 2 * held:
             return tensor
