@@ -22,16 +22,19 @@ from tensorkiln.runtime.artifact import Array, Artifact, Level, Step, TensorInfo
 from tensorkiln.schedule.automatic import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages import normalize
+from tensorkiln.stages.chains import chain_groups
 from tensorkiln.stages.fusion import fuse
 from tensorkiln.stages.grouping import group_stages
 from tensorkiln.stages.kernels import KernelUse, cut_kernels
 from tensorkiln.stages.layout import choose_layouts
+from tensorkiln.stages.winograd import rewrite_convolutions
 from tensorkiln.target import Target
 
 _STAGE_PASSES = (
     normalize.hoist_reductions,
     normalize.hoist_operands,
     normalize.fold_constants,
+    rewrite_convolutions,
     normalize.distinct_outputs,
 )
 
@@ -42,7 +45,9 @@ def find_kernels(interface: Interface) -> tuple[Interface, list[KernelUse]]:
     for rewrite in _STAGE_PASSES:
         outputs = rewrite(outputs)
     fused = fuse(outputs)
-    uses = cut_kernels(fused, group_stages(fused, outputs), choose_layouts(fused, outputs))
+    layouts = choose_layouts(fused, outputs)
+    groups = chain_groups(group_stages(fused, outputs), fused, layouts, outputs)
+    uses = cut_kernels(fused, groups, layouts)
     return dataclasses.replace(interface, outputs=outputs), uses
 
 

@@ -9,12 +9,11 @@ from tensorkiln.codegen.text import Module, Writer, element_type, memory_type
 from tensorkiln.codegen.values import Values
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Axis, Expr, Load, Op
+from tensorkiln.ir.expr import THREADS, Axis, Expr, Load, Op
 from tensorkiln.ir.loops import (
     NOTHING,
     PARALLEL,
     THREAD,
-    THREADS,
     VECTOR,
     Allocate,
     Block,
@@ -87,7 +86,7 @@ class _Body:
                 for target, register in zip(targets, registers):
                     assert isinstance(target, Load)
                     self.values.memory.store(target, register, lanes)
-                self.values.forget_written()
+                self.values.forget_written([x.source for x in targets if isinstance(x, Load)])
             case Prefetch(Load(indices=(offset,)) as element):
                 pointer = ("ptr", self.values.memory.address(element, offset))
                 # A read, into the second-level cache, of data.

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 from tensorkiln.codegen import expansions
 from tensorkiln.codegen.instructions import instruction
@@ -86,7 +86,9 @@ class Values:
         self.memory = Memory(self)
         self._shared: dict[Expr, list[Expr]] = {}
         self._perishable: set[Expr] = set()
+        self._sources: dict[Expr, frozenset[Storage]] = {}
         self._is_risky, self._may_change = _Contains(_is_risky), _Contains(_is_written)
+        self._is_long = _Contains(lambda node: isinstance(node, Reduce))
 
     def __call__(self, expr: Expr, lanes: int = 1) -> str:
         """The register with the value, repeated across `lanes` if it has fewer."""
@@ -111,11 +113,20 @@ class Values:
             f"shufflevector {kind} {first}, {kind} poison, <{lanes} x i32> zeroinitializer"
         )
 
-    def forget_written(self) -> None:
-        """Drop the values that a store may have changed."""
-        for node in self._perishable:
-            self.known.pop(node, None)
-        self._perishable.clear()
+    def forget_written(self, buffers: Collection[Storage] | None = None) -> None:
+        """Drop the values that a store to some buffers, or to any, may have changed."""
+        for node in list(self._perishable):
+            if buffers is None or not self._written_sources(node).isdisjoint(buffers):
+                self.known.pop(node, None)
+                self._perishable.remove(node)
+
+    def _written_sources(self, expr: Expr) -> frozenset[Storage]:
+        known = self._sources
+        for node in post_order([expr], lambda x: () if x in known else x.children):
+            if node not in known:
+                own = [node.source] if isinstance(node, Load) and _is_written(node) else []
+                known[node] = frozenset(own).union(*(known[child] for child in node.children))
+        return known[expr]
 
     @contextlib.contextmanager
     def scope(self, mask: Mask | None = None) -> Iterator[None]:
@@ -241,8 +252,7 @@ class Values:
         if condition.lanes > 1:
             results = []
             for arm, taken in zip(arms, (test, self(scalar.op("not", condition)))):
-                with self.scope(self.narrowed(taken, node.lanes)):
-                    results.append(self(arm, node.lanes))
+                results.append(self._masked(arm, self.narrowed(taken, node.lanes)))
             return instruction(out, node, [test, *results])
         starts, end, incoming = (None, out.branch(test)), out.fresh(), []
         for arm, start in zip(arms, starts):
@@ -253,6 +263,19 @@ class Values:
             out.jump(end)
         out.start(end)
         return out.emit(f"phi {value_type(node.dtype, node.lanes)} {', '.join(incoming)}")
+
+    def _masked(self, arm: Expr, mask: Mask) -> str:
+        """An arm's value in some lanes. One that loops is skipped if no lane wants it."""
+        out = self.out
+        if not self._is_long(arm):
+            with self.scope(mask):
+                return self(arm, mask.lanes)
+        is_wanted, before = self.any_lane(mask.register, mask.lanes), out.block
+        end = out.branch(is_wanted)
+        with self.scope(dataclasses.replace(mask, is_filled=True)):
+            incoming = f"[{self(arm, mask.lanes)}, %{out.block}], [zeroinitializer, %{before}]"
+        out.join(end)
+        return out.emit(f"phi {value_type(arm.dtype, mask.lanes)} {incoming}")
 
     def loop(self, axis: Axis, start: str, stop: str, body: Callable[[], None]) -> None:
         out = self.out

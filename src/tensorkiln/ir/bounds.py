@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection
 
 from tensorkiln.ir import index
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import MAX_SIZE, Axis, Const, Expr, Op, Poly, Var, is_op
+from tensorkiln.ir.expr import MAX_SIZE, THREADS, Axis, Const, Expr, Op, Poly, Var, is_op
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import accumulate, from_terms, multiply, terms_of, without
 
@@ -172,7 +172,7 @@ def _estimate_atom(atom: Expr) -> int:
     if isinstance(atom, Op) and atom.name in ("min", "max", "floordiv"):
         a, b = map(estimate, atom.args)
         return {"min": min(a, b), "max": max(a, b), "floordiv": a // max(b, 1)}[atom.name]
-    return min(TYPICAL_SIZE, atom.high)
+    return 1 if atom is THREADS else min(TYPICAL_SIZE, atom.high)
 
 
 def middle(expr: Expr) -> int:

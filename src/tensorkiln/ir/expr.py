@@ -124,6 +124,10 @@ class Var(Expr):
         self._derive(self.type, (), self.name, (0, MAX_SIZE) if self.is_size else None)
 
 
+# How many threads a run may use.
+THREADS = Var("%threads", INDEX, True)
+
+
 class Axis(Expr):
     """A position from 0 up to its extent. Two axes are never the same."""
 

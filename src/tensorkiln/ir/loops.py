@@ -14,7 +14,6 @@ from tensorkiln.ir.tensor import Storage
 
 SERIAL, PARALLEL, UNROLLED, VECTOR = "serial", "parallel", "unrolled", "vector"
 
-THREADS = Var("%threads", INDEX, True)
 THREAD = Var("%thread", INDEX, True)
 
 

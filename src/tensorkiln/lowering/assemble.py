@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir import program as ir
-from tensorkiln.ir.expr import Expr
+from tensorkiln.ir.expr import THREADS, Expr
 from tensorkiln.ir.guard import Guard
-from tensorkiln.ir.loops import THREADS, Allocate, Function, walk
+from tensorkiln.ir.loops import Allocate, Function, walk
 from tensorkiln.ir.rewrite import variables
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
 from tensorkiln.lowering import signature

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.ir import bounds, index
-from tensorkiln.ir.expr import LANE, REDUCED, Axis, Const, Expr
+from tensorkiln.ir.expr import LANE, REDUCED, SPATIAL, Axis, Const, Expr, is_op
 from tensorkiln.ir.loops import PARALLEL, SERIAL, UNROLLED, VECTOR
-from tensorkiln.ir.rewrite import reductions
+from tensorkiln.ir.rewrite import positions, reductions
 from tensorkiln.schedule import axes as relations
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
@@ -24,6 +24,9 @@ class Span:
 
     start: Expr
     extent: Expr
+
+    def covers(self, size: Expr) -> bool:
+        return self.start is index.ZERO and self.extent is size
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,7 +74,7 @@ class Domain:
         roots |= {axis: span.extent for axis, span in zip(stage.tensor.axes, region)}
         self.extents = relations.derive_extents(self.relations, roots)
         self.loops = self._plan_loops(target)
-        self.values, self.limits = self.resolve(())
+        self.values, self.limits = self.resolve(lambda limit: False)
 
     def _plan_loops(self, target: Target) -> list[Loop]:
         """Meet each request as far as it can be met.
@@ -130,32 +133,81 @@ class Domain:
             axis, Axis(named.name, extent, LANE if kind == VECTOR else axis.kind), kind, given
         )
 
-    def resolve(self, clamped: Collection[Axis]) -> tuple[dict[Axis, Expr], list[Limit]]:
+    def resolve(self, clamps: Callable[[Limit], bool]) -> tuple[dict[Axis, Expr], list[Limit]]:
         """Every axis in terms of the loop variables, and the limits that do not always hold.
 
-        Past its end, a `clamped` axis repeats its last position in place of having a limit.
+        Where `clamps` accepts a limit, the axis repeats its last position in place of having it.
         """
         limits: list[Limit] = []
 
-        def overhang(axis: Axis, value: Expr, conditions: list[Expr]) -> Expr:
-            if axis in clamped:
-                return index.minimum(index.maximum(value, 0), index.sub(self.extents[axis], 1))
-            limits.extend(Limit(axis, condition) for condition in conditions)
+        def bound(axis: Axis, value: Expr, conditions: list[Expr], extent: Expr) -> Expr:
+            own = [Limit(axis, condition) for condition in conditions]
+            if any(map(clamps, own)):
+                return index.minimum(index.maximum(value, 0), index.sub(extent, 1))
+            limits.extend(own)
             return value
 
         loops = {loop.axis: loop.value for loop in self.loops}
-        values = relations.derive_values(self.relations, self.extents, loops, overhang)
+        values = relations.derive_values(
+            self.relations, self.extents, loops, lambda a, x, c: bound(a, x, c, self.extents[a])
+        )
         for axis, span in zip(self.stage.tensor.axes, self.region):
-            if span.start is not index.ZERO or span.extent is not axis.extent:
-                value = values[axis] = index.add(span.start, values[axis])
+            if not span.covers(axis.extent):
+                value = index.add(span.start, values[axis])
                 ends = (index.nonnegative(value), index.less(value, axis.extent))
-                limits += [Limit(axis, end) for end in ends if end is not index.TRUE]
+                unproved = [end for end in ends if end is not index.TRUE]
+                values[axis] = bound(axis, value, unproved, axis.extent)
         return values, limits
+
+    def idle_tiles(self) -> list[Limit]:
+        """Limits that skip the tiles which lie wholly outside the tensor, as a last block has."""
+        stage = self.stage
+        blocked = {
+            relation.replaced[0]
+            for relation in stage.relations
+            if isinstance(relation, relations.Split) and relation.made[1] not in stage.loops
+        }
+        blocked |= {a for a, x in zip(stage.tensor.axes, self.region) if not x.covers(a.extent)}
+        tile = [loop.variable for loop in self.loops if loop.kind in (UNROLLED, VECTOR)]
+        return [
+            Limit(limit.axis, condition)
+            for limit in self.limits
+            if limit.axis in blocked and limit.axis.kind != REDUCED
+            if (condition := projected(limit.condition, tile)) not in (index.TRUE, limit.condition)
+        ]
+
+    def sweep(self, fixed: frozenset[Axis]) -> dict[Axis, Expr]:
+        """The values that the axes take while the `fixed` variables stand still.
+
+        An axis whose loops all move takes its own range, without the overhang of its splits.
+        """
+        moving = {loop.axis for loop in self.loops if loop.variable not in fixed}
+        others = []
+        for relation in reversed(self.relations):
+            if moving.issuperset(relation.made) and not relation.kept:
+                moving.update(relation.replaced)
+            else:
+                others.append(relation)
+        free = [axis for axis in self.extents if axis in moving]
+        given = {loop.axis: loop.value for loop in self.loops}
+        given |= zip(free, positions(Axis(a.name, self.extents[a], SPATIAL) for a in free))
+        values = relations.derive_values(others[::-1], self.extents, given, lambda a, x, c: x)
+        for axis, span in zip(self.stage.tensor.axes, self.region):
+            values[axis] = index.add(span.start, values[axis])
+        return values
 
     def enclosing(self, axis: Axis) -> frozenset[Axis]:
         """The variables that are fixed inside one of the loops."""
         count = [loop.given for loop in self.loops].index(axis) + 1
         return self.outside | {outer.variable for outer in self.loops[:count]}
+
+
+def projected(condition: Expr, variables: Sequence[Axis]) -> Expr:
+    """What must hold for a condition to hold at any step of some loops."""
+    if not is_op(condition, "nonnegative"):
+        return index.TRUE
+    most = bounds.upper_bound(condition.children[0], variables)
+    return index.nonnegative(most) if bounds.is_informative(most) else index.TRUE
 
 
 def needed_span(size: Expr, reads: Sequence[Expr], fixed: frozenset[Axis]) -> Span:

@@ -9,10 +9,9 @@ from collections.abc import Sequence
 
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, interpret
-from tensorkiln.ir.expr import Axis, Expr
+from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.loops import (
     THREAD,
-    THREADS,
     Allocate,
     Function,
     Statement,
@@ -128,8 +127,9 @@ class _Lowering:
                     )
             outside = self.domains[host].enclosing(axis)
             reads = [
-                substitute_all(indices, self.domains[reader].values)
+                substitute_all(indices, values)
                 for reader in readers
+                for values in [self.domains[reader].sweep(outside)]
                 for indices in self._reads(reader, stage.tensor)
             ]
             # A packed copy was laid out for the whole of the axes that its loops came from.

@@ -39,7 +39,7 @@ from tensorkiln.ir.loops import (
 from tensorkiln.ir.rewrite import nodes, rewrite_all, rewrite_loads, substitute, substitute_all
 from tensorkiln.ir.tensor import Own, Storage, loads, tensors_read
 from tensorkiln.lowering import prefetch
-from tensorkiln.lowering.domain import Domain, Limit, Loop
+from tensorkiln.lowering.domain import Domain, Limit, Loop, projected
 from tensorkiln.lowering.partition import bounded, partition, split_range
 from tensorkiln.lowering.placement import Placement
 from tensorkiln.schedule.axes import Skew, ancestors, derive_coordinates
@@ -76,6 +76,7 @@ class Nest:
         if self.stage.has_mixed_loops:
             return self._reduce_in_place(reduction)
         inner = {loop.variable for loop in loops[first:]}
+        limits = [*limits, *self.domain.idle_tiles()]
         outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
         body = self._reduce(reduction, loops[first:])
         return self._loops(loops[:first], outer_limits, body, True, shared)
@@ -84,10 +85,8 @@ class Nest:
         """An expression over the loop variables and flat buffers."""
 
         def flatten(node: Expr) -> Expr | None:
-            if isinstance(node, Load):
-                source = self.stage.tensor if isinstance(node.source, Own) else node.source
-                if source in self.placements:
-                    return self.placements[source].element(node.indices)
+            if isinstance(node, Load) and (source := self._stored(node)) in self.placements:
+                return self.placements[source].element(node.indices)
             return None
 
         done: dict[Any, Expr] = dict(values)
@@ -119,7 +118,7 @@ class Nest:
             own = [c for c in conditions if loop.variable in c.axes]
             conditions = [c for c in conditions if loop.variable not in c.axes]
             if is_skewed:  # much of its box is empty, which the outer loops should skip
-                implied = (_projected(condition, loop.variable) for condition in own)
+                implied = (projected(condition, [loop.variable]) for condition in own)
                 conditions += [
                     c for c in dict.fromkeys(implied) if c is not index.TRUE and c not in conditions
                 ]
@@ -222,21 +221,29 @@ class Nest:
         domain = self.domain
         inner = {loop.variable for loop in loops}
         in_tile = {loop.variable for loop in loops[cut:]}
+        is_safe = not any(may_fail(node) for node in nodes(*reduction.values))
         read = loads(*reduction.values)
-        local = {a for load in read if not self._is_whole(load.source) for a in load.axes}
-        clamped = {
-            limit.axis
-            for limit in domain.limits
-            if limit.axis.kind != REDUCED
-            and limit.condition.lanes == 1
-            and not limit.condition.axes.isdisjoint(in_tile)
-            and local.isdisjoint(ancestors(domain.relations, [limit.axis]))
-        }
-        values, limits = domain.resolve(clamped)
+        local = [load for load in read if self.placements[self._stored(load)].is_shifted]
+        is_plain = is_safe and not any(position.reads for x in read for position in x.indices)
+        untouchable = {axis for load in local for axis in load.axes if not is_plain}
+
+        def clamps(limit: Limit) -> bool:
+            return (
+                limit.axis.kind != REDUCED
+                and limit.condition.lanes == 1
+                and not limit.condition.axes.isdisjoint(in_tile)
+                and untouchable.isdisjoint(ancestors(domain.relations, [limit.axis]))
+            )
+
+        values: dict[Any, Expr]
+        values, limits = domain.resolve(clamps)
+        if is_plain:
+            values |= {load: self._read_in_region(load, values, clamps) for load in local}
+        limits += domain.idle_tiles()
         limits = [limit for limit in limits if not limit.condition.axes.isdisjoint(inner)]
         masks = [limit for limit in limits if limit.condition.lanes > 1]
         operands = list(reduction.values)
-        if not any(may_fail(node) for node in nodes(*operands)):
+        if is_safe:
             for limit in [limit for limit in masks if limit.axis.kind != REDUCED]:
                 operands = [self._masking_reads(operand, limit) for operand in operands]
                 masks.remove(limit)
@@ -246,8 +253,23 @@ class Nest:
         step = Store(old, tuple(scalar.where(mask, a, b) for a, b in zip(new, old)))
         return step, [limit for limit in limits if limit.condition.lanes == 1]
 
-    def _is_whole(self, source: Storage) -> bool:
-        return all(span.start is index.ZERO for span in self.placements[source].region)
+    def _read_in_region(
+        self, load: Load, values: Mapping[Axis, Expr], clamps: Callable[[Limit], bool]
+    ) -> Expr:
+        """A clamp to the tensor's end could leave a region, whose buffer covers the overhang."""
+        placement = self.placements[self._stored(load)]
+        near, _ = self.domain.resolve(
+            lambda limit: clamps(limit) and limit.condition.axes.isdisjoint(placement.fixed)
+        )
+        return placement.element(
+            [
+                substitute(position, values if span.start is index.ZERO else near)
+                for position, span in zip(load.indices, placement.region)
+            ]
+        )
+
+    def _stored(self, load: Load) -> Storage:
+        return self.stage.tensor if isinstance(load.source, Own) else load.source
 
     def _masking_reads(self, expr: Expr, limit: Limit) -> Expr:
         affected = ancestors(self.domain.relations, [limit.axis])
@@ -310,11 +332,3 @@ class _Accumulators:
 
 def _rolled(loop: Loop) -> Loop:
     return dataclasses.replace(loop, kind=SERIAL) if loop.kind == UNROLLED else loop
-
-
-def _projected(condition: Expr, variable: Axis) -> Expr:
-    """What must hold for a condition to hold at any step of a loop."""
-    if not is_op(condition, "nonnegative"):
-        return index.TRUE
-    most = bounds.upper_bound(condition.children[0], [variable])
-    return index.nonnegative(most) if bounds.is_informative(most) else index.TRUE

@@ -3,12 +3,11 @@
 import dataclasses
 
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.expr import Axis, Const, Expr
+from tensorkiln.ir.expr import THREADS, Axis, Const, Expr
 from tensorkiln.ir.loops import (
     PARALLEL,
     SERIAL,
     THREAD,
-    THREADS,
     UNROLLED,
     VECTOR,
     Allocate,

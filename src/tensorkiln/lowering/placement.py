@@ -27,6 +27,15 @@ class Placement:
     region: Sequence[Span]
     offsets: IndexMap | None
 
+    @property
+    def is_shifted(self) -> bool:
+        return any(span.start is not index.ZERO for span in self.region)
+
+    @property
+    def fixed(self) -> frozenset[Axis]:
+        """The loop variables that the region moves with."""
+        return frozenset().union(*(span.start.axes for span in self.region))
+
     def element(self, indices: Sequence[Expr]) -> Load:
         local = [index.sub(i, span.start) for i, span in zip(indices, self.region)]
         if self.offsets:

@@ -3,6 +3,7 @@
 from tensorkiln.ir.expr import Load
 from tensorkiln.ir.tensor import is_recurrent
 from tensorkiln.schedule import together
+from tensorkiln.schedule.blocks import by_blocks
 from tensorkiln.schedule.contraction import schedule_contraction
 from tensorkiln.schedule.general import schedule_general
 from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, TILES, Group
@@ -18,6 +19,9 @@ _TOGETHER = {ROWS: together.by_rows, TILES: together.by_tiles, ABREAST: together
 def schedule_group(schedule: Schedule, group: Group, target: Target) -> str:
     """Schedule a kernel's stages, and give a word for its kind."""
     stages = {schedule[t]: [t.axes[n] for n in dims] for t, dims in group.members.items()}
+    if group.blocking:
+        by_blocks(stages, group.blocking, target)
+        return group.kind
     if group.kind in _TOGETHER:
         _TOGETHER[group.kind](stages, target)
         return group.kind

@@ -9,8 +9,12 @@ for batch, row block, panel of columns:     one parallel loop
 
 from __future__ import annotations
 
+import dataclasses
+from collections.abc import Sequence
+
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.expr import Axis, Const, Reduce
+from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Reduce
+from tensorkiln.ir.rewrite import substitute_all
 from tensorkiln.schedule import shaping
 from tensorkiln.schedule.patterns import (
     axes_used_as_values,
@@ -25,74 +29,135 @@ from tensorkiln.target import Target
 
 _STREAMED_ROWS = 256
 _FEWEST_ROWS = 64
-_FEWEST_TASKS = 8
+# An operand that is packed at run time serves at least so many rows.
+_FEWEST_PACKED_ROWS = 24
 _SHORT_LOOP = 3
 
 
 def schedule_contraction(stage: Stage, target: Target) -> None:
     shaping.refine_loops(stage)
-    assert stage.reduction is not None
-    reduction = Reduce(stage.reduction.combiner, stage.reduction.values, (*stage.reduced_loops,), 0)
-    contraction = match_contraction(stage.spatial_loops, reduction)
-    assert contraction is not None
-    dtype = shaping.widest_type(*stage.reduction.values)
-    tile, tiles_across = choose_tile(contraction, dtype, target)
-    wide, broadcast = tile.wide, tile.broadcast
-    tiled = {*tile.columns, *broadcast.axes}
-    batch = [axis for axis in stage.spatial_loops if axis not in tiled]
-    depth = _reduced_loops(stage, tile)
-
-    columns, lane = stage.split(shaping.fuse_all(stage, tile.columns), tile.lanes)
-    panel, vector = stage.split(columns, tile.vectors)
-    strips: list[Axis] = []
-    if tiles_across > 1:
-        panel, *strips = stage.split(panel, tiles_across)
-    panel_bytes = points([*depth, *strips]) * tile.width * dtypes.itemsize(wide.load.dtype)
-    is_streamed = _is_streamed(tile, panel_bytes * points([panel]), target)
-    outer, tiles, rows = [*batch, panel], [], []
-    row_loops: list[Axis] = []
-    if broadcast.axes:
-        row_tile, row = stage.split(shaping.fuse_all(stage, broadcast.axes), tile.height)
-        outer, rows, row_loops = [*batch, row_tile, panel], [row], [row_tile]
-        if is_streamed:
-            size = _tiles_per_block(tile, points([row_tile]), points([*batch, panel]))
-            row_loops = [*stage.split(row_tile, size)]
-            outer, tiles = [*batch, row_loops[0], panel], row_loops[1:]
-    slabs: list[Axis] = []
-    if points(tiles) > 1 and panel_bytes > target.l2_bytes // 3:
-        step_bytes = panel_bytes // points(depth)
-        slabs, depth = _slabs(stage, depth, target.l2_bytes // 5 // step_bytes, target)
-    depth, repeated = _unrolled_depth(stage, depth, tile, target)
-    shaping.arrange(stage, *outer, *slabs, *tiles, *strips, *depth, *rows, vector, lane)
-
-    is_reused = points(tiles) > 2 or step_size(wide.offset, tile.columns[-1]) != 1
-    packed = None
-    if wide.is_known or is_reused:
-        packed = shaping.pack(
-            stage, wide.load, [*batch, panel, *slabs, *depth, *strips, vector, lane]
-        )
-    if packed and wide.is_known and points(tiles) > 1:
-        stage.prefetch(packed, (slabs or [panel])[-1])
-    if broadcast.is_known and broadcast.axes and not target.packs_like:
-        shaping.pack(stage, broadcast.load, [*batch, *row_loops, *slabs, *depth, *rows])
+    tiling = Tiling(stage, target, stage.spatial_loops, {})
+    tile, outer = tiling.tile, [*tiling.batch, tiling.panel]
+    is_streamed = _is_streamed(tile, tiling.panel_bytes * points([tiling.panel]), target)
+    row_loops = tiling.cut_rows(tile.broadcast.axes)
+    if row_loops and is_streamed:
+        row_loops = [*shaping.split(stage, row_loops[0], _tiles_per_task(tile, row_loops[0], outer))]
+    outer[-1:-1] = row_loops[:1]
+    tiles = row_loops[1:]
+    tiling.arrange(outer, tiles)
+    is_reused = points(tile.broadcast.axes) > 2 * tile.height
+    packed = tiling.pack(is_reused)
+    if tile.broadcast.is_known and tile.broadcast.axes and not target.packs_like:
+        order = [*tiling.batch, *row_loops, *tiling.slabs, *tiling.depth, *tiling.rows]
+        shaping.pack(stage, tile.broadcast.load, order)
 
     has_tasks_enough = not is_streamed and points(outer[:-1]) >= shaping.ENOUGH_TASKS
     task = shaping.fuse_all(stage, outer[:-1] if has_tasks_enough else outer)
-    if packed and not wide.is_known:
-        stage.schedule[packed].compute_at(stage, (slabs or [task])[-1])
-        _schedule_packing(stage.schedule[packed], step_size(wide.offset, tile.columns[-1]) == 1)
+    if packed:
+        packed.compute_at(stage, (tiling.slabs or [task])[-1])
     if tile.cycles > shaping.PARALLEL_CYCLES:
         stage.parallel(task)
-    for axis in (*repeated, *rows, vector):
-        stage.unroll(axis)
-    stage.vectorize(lane)
-    is_ragged = not index.divides(
-        index.of(tile.width * tiles_across), index.mul(*(a.extent for a in tile.columns))
-    )
-    if is_ragged and (packed is None or not target.cheap_masks):
-        stage.partition(panel if has_tasks_enough else task)
-    if axes_used_as_values(*stage.reduction.values) and rows:
-        stage.partition((tiles or [task])[0])
+    tiling.finish(tiling.panel if has_tasks_enough else task, (tiles or [task])[0])
+
+
+def shape_block(
+    stage: Stage, target: Target, fixed: Sequence[Axis], axis: Axis, loop: Axis, length: int
+) -> Stage | None:
+    """Tile one block: `length` steps of an axis, made by `loop`, while `fixed` loops stand still.
+
+    Gives the copy of an operand that must be packed at run time, for the caller to place.
+    """
+    shaping.refine_loops(stage, [*fixed, loop])
+    block = Axis(axis.name, index.of(length), SPATIAL)
+    fixed = [*fixed, loop] if length == 1 else fixed
+    free = [block if x is loop else x for x in stage.spatial_loops if x not in fixed]
+    tiling = Tiling(stage, target, free, {axis: block})
+    tiles = tiling.cut_rows([loop if x is block else x for x in tiling.tile.broadcast.axes])
+    tiling.batch[:0] = fixed
+    tiling.arrange([*tiling.batch, tiling.panel], tiles)
+    packed = tiling.pack(is_reused=True)
+    tiling.finish(tiling.panel, (tiles or [tiling.panel])[0])
+    return packed
+
+
+class Tiling:
+    """The steps that give a stage its register tile, to be taken in order.
+
+    The tile is chosen for some `free` loops, in which a short axis may stand for a blocked one.
+    """
+
+    def __init__(
+        self, stage: Stage, target: Target, free: Sequence[Axis], blocks: dict[Axis, Axis]
+    ) -> None:
+        self.stage, self.target = stage, target
+        assert stage.reduction is not None
+        values = tuple(substitute_all(stage.reduction.values, blocks))
+        reduction = Reduce(stage.reduction.combiner, values, (*stage.reduced_loops,), 0)
+        contraction = match_contraction(free, reduction)
+        assert contraction is not None
+        contraction = dataclasses.replace(contraction, blocked=next(iter(blocks.values()), None))
+        tile, self.across = choose_tile(contraction, shaping.widest_type(*values), target)
+        self.tile, self.counts_positions = tile, bool(axes_used_as_values(*values))
+        self.batch = [x for x in free if x not in (*tile.columns, *tile.broadcast.axes)]
+        self.depth = _reduced_loops(stage, tile)
+        columns, self.lane = stage.split(shaping.fuse_all(stage, tile.columns), tile.lanes)
+        self.panel, self.vector = stage.split(columns, tile.vectors)
+        self.strips: list[Axis] = []
+        if self.across > 1:
+            self.panel, *self.strips = stage.split(self.panel, self.across)
+        self.step_bytes = self.across * tile.width * dtypes.itemsize(tile.wide.load.dtype)
+        self.panel_bytes = points(self.depth) * self.step_bytes
+        self.rows: list[Axis] = []
+        self.slabs: list[Axis] = []
+        self._repeated: list[Axis] = []
+        self._is_shared = self._is_packed = False
+
+    def cut_rows(self, loops: Sequence[Axis]) -> list[Axis]:
+        """Gives the loop over tiles of rows, if there are rows."""
+        if not loops:
+            return []
+        tiles, *self.rows = self.stage.split(shaping.fuse_all(self.stage, loops), self.tile.height)
+        return [tiles]
+
+    def arrange(self, outer: Sequence[Axis], tiles: Sequence[Axis]) -> None:
+        """Order the loops. A panel, or a slab of it, stays in the cache for all the `tiles`."""
+        stage, cache = self.stage, self.target.l2_bytes
+        self._is_shared = bool(tiles) and points(self.tile.broadcast.axes) > self.tile.height
+        if self._is_shared and self.panel_bytes > cache // 3:
+            steps = cache // 5 // self.step_bytes
+            self.slabs, self.depth = _slabs(stage, self.depth, steps, self.target)
+        self.depth, self._repeated = _unrolled_depth(stage, self.depth, self.tile, self.target)
+        inner = [*self.strips, *self.depth, *self.rows, self.vector, self.lane]
+        shaping.arrange(stage, *outer, *self.slabs, *tiles, *inner)
+
+    def pack(self, is_reused: bool) -> Stage | None:
+        """Pack the wide operand. Gives the copy's stage, if that must run."""
+        stage, wide = self.stage, self.tile.wide
+        is_contiguous = step_size(wide.offset, self.tile.columns[-1]) == 1
+        if is_contiguous and not is_reused and not wide.is_known:
+            return None
+        inner = [*self.slabs, *self.depth, *self.strips, self.vector, self.lane]
+        packed = shaping.pack(stage, wide.load, [*self.batch, self.panel, *inner])
+        self._is_packed = packed is not None
+        if packed and wide.is_known and self._is_shared:
+            stage.prefetch(packed, (self.slabs or [self.panel])[-1])
+        if packed is None or wide.is_known:
+            return None
+        _schedule_packing(stage.schedule[packed], is_contiguous)
+        return stage.schedule[packed]
+
+    def finish(self, panels: Axis, tiles: Axis) -> None:
+        """Unroll and vectorise, given the loops that now step through panels and through tiles."""
+        stage, tile = self.stage, self.tile
+        for axis in (*self._repeated, *self.rows, self.vector):
+            stage.unroll(axis)
+        stage.vectorize(self.lane)
+        columns = index.mul(*(axis.extent for axis in tile.columns))
+        is_ragged = not index.divides(index.of(tile.width * self.across), columns)
+        if is_ragged and not (self._is_packed and self.target.cheap_masks):
+            stage.partition(panels)
+        if self.counts_positions and self.rows:
+            stage.partition(tiles)
 
 
 def _is_streamed(tile: Tile, wide_bytes: int, target: Target) -> bool:
@@ -114,14 +179,14 @@ def _reduced_loops(stage: Stage, tile: Tile) -> list[Axis]:
     ]
 
 
-def _tiles_per_block(tile: Tile, tiles: int, other_tasks: int) -> int:
+def _tiles_per_task(tile: Tile, tiles: Axis, others: Sequence[Axis]) -> Expr:
     """How many tiles of rows a panel serves once it is packed, or fetched from memory."""
-    rows = _STREAMED_ROWS if tile.wide.is_known else PACKED_ROWS
-    while rows > _FEWEST_ROWS and other_tasks * -(-tiles * tile.height // rows) < _FEWEST_TASKS:
-        rows //= 2
-    most = max(rows // tile.height, 1)
-    is_static = all(isinstance(axis.extent, Const) for axis in tile.broadcast.axes)
-    return shaping.even_factor(tiles, most) if is_static else most
+    most, least = (_STREAMED_ROWS, 1) if tile.wide.is_known else (PACKED_ROWS, _FEWEST_PACKED_ROWS)
+    most, least = (max(rows // tile.height, 1) for rows in (most, least))
+    if tile.broadcast.is_known:  # packed in this order, so the size must be a constant
+        parts = min(-(-shaping.ENOUGH_TASKS // points(others)), points([tiles]))
+        return index.of(min(max(-(-points([tiles]) // parts), least), most))
+    return shaping.task_size(tiles.extent, others, most, least)
 
 
 def _slabs(

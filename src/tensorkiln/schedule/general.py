@@ -67,7 +67,7 @@ class Analysis:
         ]
         self.origins = origins
         self.reduced = [axis for axis in origins if axis.kind == REDUCED]
-        self.is_tiled = is_tiled
+        self.is_tiled, self.rows = is_tiled, rows
         self.inner_operations, self.outer_operations = (
             _operations(*values) + 1,
             _operations(stage.body),
@@ -131,9 +131,10 @@ def shape_inner_loops(
 
     If the stage will be computed a tile at a time, its spatial axes are kept apart.
     """
+    cases = [x for x in stage.loops if x is patterns.case_axis(stage.body) and x not in rows]
     if not is_tiled:
-        shaping.refine_loops(stage, rows)
-    analysis = Analysis(stage, target, rows, is_tiled)
+        shaping.refine_loops(stage, [*rows, *cases])
+    analysis = Analysis(stage, target, [*rows, *cases], is_tiled)
     best = analysis.best_run()
     shaping.arrange(stage, *(axis for run in analysis.runs for axis in run))
     loops = {shaping.fuse_all(stage, run): run for run in analysis.runs}
@@ -154,7 +155,9 @@ def shape_inner_loops(
     is_exact = shaping.divides(lanes, along)
     spatial = [loop for loop in spatial if loop is not along]
     unrolled: list[Axis] = []
-    if spatial and _has_neighbours(stage):
+    if cases:
+        unrolled = cases
+    elif spatial and _has_neighbours(stage):
         # Neighbouring windows share their weights and most of their reads.
         last = spatial[-1]
         factor = next((n for n in (4, 7, 5, 6, 3) if shaping.divides(n, last)), _ACCUMULATORS)
@@ -218,6 +221,7 @@ def _finish_vectors(
             packed = (
                 access.load
                 and access.can_be_packed
+                and not (stage.attachment and access.offset.axes.intersection(analysis.rows))
                 and shaping.pack(stage, access.load, stage.axes)
             )
             is_strided = is_strided or not packed

@@ -14,6 +14,7 @@ from tensorkiln.ir.tensor import Tensor, is_known, loads
 from tensorkiln.schedule import axes as relations
 
 _LONGEST_REACH = 16
+_MOST_CASES = 8
 
 Splitter = Callable[[Axis, Expr], tuple[Axis, Axis]]
 
@@ -108,6 +109,17 @@ def is_window(reduction: Reduce) -> bool:
     )
 
 
+def case_axis(body: Expr) -> Axis | None:
+    """A short axis whose steps each have a formula of their own, over reads that they share."""
+    if not is_op(body, "where") or body.children[0].reads or len(body.children[0].axes) != 1:
+        return None
+    [axis] = body.children[0].axes
+    if axis.extent.high > _MOST_CASES or any(axis in load.axes for load in loads(body)):
+        return None
+    first, others = (set(loads(arm)) for arm in body.children[1:])
+    return axis if len(first & others) > 1 else None
+
+
 def unclamped(position: Expr) -> Expr:
     """An index as it is in the interior, where no clamp takes effect."""
 
@@ -154,16 +166,19 @@ class Contraction:
     """A reduction over two reads, each of which serves many outputs, so that tiles pay.
 
     Its axes are refined ones: `origins` gives them in order, with the stage's axis for each.
+    If it is computed in blocks along an axis, that is `blocked`, and cannot serve for the lanes.
     """
 
     operands: tuple[Operand, Operand]
     origins: dict[Axis, Axis]
     output_offset: Expr
+    blocked: Axis | None = None
 
     def orientations(self) -> list[tuple[Operand, Operand]]:
         """The ways to choose an operand for the lanes and one to broadcast."""
         a, b = self.operands
-        return [(x, y) for x, y in ((b, a), (a, b)) if x.axes and (y.axes or x.is_known)]
+        ways = [(x, y) for x, y in ((b, a), (a, b)) if x.axes and (y.axes or x.is_known)]
+        return [(x, y) for x, y in ways if self.blocked not in x.load.axes]
 
 
 def match_contraction(axes: Sequence[Axis], reduction: Reduce | None) -> Contraction | None:

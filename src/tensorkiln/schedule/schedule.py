@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import tensor as nodes
-from tensorkiln.ir.expr import Axis, Expr
+from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.node import post_order
 from tensorkiln.schedule import staging
 from tensorkiln.schedule.listing import Listing
@@ -71,6 +71,11 @@ class Schedule:
     def tensors(self) -> list[Tensor]:
         """All that the outputs are defined by, each after those that it reads."""
         return list(map(Tensor, self._defined))
+
+    @property
+    def threads(self) -> wrapped.Expr:
+        """How many threads a run may use, for factors of splits."""
+        return wrapped.Expr(THREADS)
 
     @property
     def stages(self) -> list[Stage]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir import tensor as tensors
-from tensorkiln.ir.expr import Axis, Const, Expr, Load, Var
+from tensorkiln.ir.expr import THREADS, Axis, Const, Expr, Load, Var
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.schedule.axes import ancestors
 from tensorkiln.schedule.patterns import offset, points, refine
@@ -16,7 +16,8 @@ from tensorkiln.te import expr as wrapped
 
 # Work of fewer cycles than this is done before a second thread could have joined in.
 PARALLEL_CYCLES = 4000
-ENOUGH_TASKS = 64
+ENOUGH_TASKS = 128
+_FEWEST_TASKS = 8
 # Neighbouring strided reads in groups of this many are loaded as rows and transposed.
 TRANSPOSED_READS = 4
 # Padding and repeats may make a packed constant this many times larger.
@@ -27,7 +28,7 @@ def refine_loops(stage: Stage, whole: Sequence[Axis] = ()) -> None:
     """Split the loops that reads take apart, except the `whole` ones. Do this first."""
     reads = tensors.loads(stage.definition)
     free = [loop for loop in stage.loops if loop not in whole and loop.extent is not index.ONE]
-    refine(free, [*map(offset, reads)], lambda axis, size: stage.split(axis, wrapped.to_size(size)))
+    refine(free, [*map(offset, reads)], functools.partial(split, stage))
 
 
 def arrange(stage: Stage, *axes: Axis) -> None:
@@ -74,3 +75,20 @@ def divides(factor: int, axis: Axis) -> bool:
 def even_factor(count: int, most: int) -> int:
     """A factor of at most `most` that cuts `count` into parts of nearly one size."""
     return -(-count // -(-count // max(most, 1)))
+
+
+def task_size(steps: Expr, others: Sequence[Axis], most: int, least: int = 1) -> Expr:
+    """How many steps of a loop make a task, where the `others` make tasks too.
+
+    Long tasks reuse more, so they are shortened only for the threads that a run really has.
+    """
+    count = index.maximum(index.mul(*(axis.extent for axis in others)), 1)
+    parts = index.maximum(index.ceildiv(steps, most), 1)
+    if count.low * parts.low < ENOUGH_TASKS and min(steps.high, most) > least:
+        wanted = index.maximum(index.mul(THREADS, 2), _FEWEST_TASKS)
+        parts = index.maximum(parts, index.ceildiv(wanted, count))
+    return index.maximum(index.minimum(index.ceildiv(steps, parts), most), min(least, most))
+
+
+def split(stage: Stage, axis: Axis, factor: Expr) -> tuple[Axis, Axis]:
+    return stage.split(axis, wrapped.to_size(factor))

@@ -30,7 +30,7 @@ from tensorkiln.ir.tensor import (
     producers_first,
     tensors_read,
 )
-from tensorkiln.schedule.patterns import match_contraction, points
+from tensorkiln.schedule.patterns import case_axis, match_contraction, points
 from tensorkiln.stages.normalize import is_padding, is_view
 
 # The most expression nodes that fusion gathers in one stage.
@@ -167,7 +167,7 @@ def _inlined(
 ) -> dict[tuple[_Owner, Load], Expr]:
     """The expression to put in place of each read of a tensor, or none if it is better stored."""
     places = dict.fromkeys((owner, load) for owner, load, _ in uses)
-    if is_recurrent(body) or any(context.in_contraction for *_, context in uses):
+    if is_recurrent(body) or case_axis(body) or any(context.in_contraction for *_, context in uses):
         return {}
     if any(position.reads for _, load in places for position in load.indices):
         return {}

@@ -51,7 +51,8 @@ def cut_kernels(
         bodies = {tensor: fused[tensor].body for tensor in group.members}
         read = dict.fromkeys(tensor for body in bodies.values() for tensor in tensors_read(body))
         inputs = [tensor for tensor in read if tensor not in bodies]
-        key = _fingerprint(inputs, bodies, layouts), group.kind, tuple(group.members.values())
+        plan = group.kind, tuple(group.members.values()), group.blocking
+        key = _fingerprint(inputs, bodies, layouts), plan
         if key not in kernels:
             kernels[key] = _kernel(inputs, bodies, group, layouts)
         origins = dict.fromkeys(name for tensor in bodies for name in fused[tensor].origins)
@@ -118,4 +119,5 @@ def _kernel(
         shape = tuple(axis.extent for axis in axes)
         stage = own[tensor] = Compute(tensor.name, tensor.dtype, shape, axes, body, (tensor.name,))
         members[stage] = tuple(order.index(n) for n in group.members[tensor])
-    return Kernel(tuple(own[source] for source in inputs), Group(group.kind, members))
+    parameters = tuple(own[source] for source in inputs)
+    return Kernel(parameters, dataclasses.replace(group, members=members))

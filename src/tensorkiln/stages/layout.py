@@ -2,7 +2,7 @@
 
 A contraction puts the axes of its vectors last, and every other stage follows its largest input.
 So an image turns channels-last in its first convolution and stays so. Inputs and outputs are
-row-major.
+row-major, and so is a stage that is written out case by case.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,7 +11,7 @@ from tensorkiln.ir import bounds, index
 from tensorkiln.ir.expr import Expr, Load
 from tensorkiln.ir.rewrite import main_reduction
 from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_known, is_recurrent, loads
-from tensorkiln.schedule.patterns import match_contraction
+from tensorkiln.schedule.patterns import case_axis, match_contraction
 from tensorkiln.stages.fusion import Fused
 
 # A tensor's dimensions, outermost in memory first.
@@ -27,7 +27,7 @@ class Layouts(dict[Storage, Order]):
 def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> Layouts:
     layouts, kept = Layouts(), set(outputs)
     for tensor, stage in fused.items():
-        if tensor not in kept and not is_recurrent(stage.body):
+        if tensor not in kept and not is_recurrent(stage.body) and not case_axis(stage.body):
             layouts[tensor] = _order(tensor, stage.body, layouts)
     return layouts
 

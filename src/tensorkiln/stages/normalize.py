@@ -20,7 +20,7 @@ from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent, loads
 from tensorkiln.schedule.patterns import match_contraction
 
 
-def _each_compute(outputs: Sequence[Tensor], change: Callable[[Compute], Tensor]) -> list[Tensor]:
+def each_compute(outputs: Sequence[Tensor], change: Callable[[Compute], Tensor]) -> list[Tensor]:
     new = map_tensors(outputs, lambda t: change(t) if isinstance(t, Compute) else t)
     return [new[output] for output in outputs]
 
@@ -46,7 +46,7 @@ def fold_constants(outputs: Sequence[Tensor]) -> list[Tensor]:
             return tensor
         return Constant(tensor.name, tensor.dtype, tensor.shape, interpret.evaluate(tensor))
 
-    return _each_compute(outputs, fold)
+    return each_compute(outputs, fold)
 
 
 def _tensor_over(axes: Sequence[Axis], body: Expr, like: Compute, label: str) -> Compute:
@@ -89,7 +89,7 @@ def hoist_reductions(outputs: Sequence[Tensor]) -> list[Tensor]:
             )
             tensor = with_body(tensor, substitute(tensor.body, {movable[0]: moved}))
 
-    return _each_compute(outputs, hoist)
+    return each_compute(outputs, hoist)
 
 
 def hoist_operands(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -110,7 +110,7 @@ def hoist_operands(outputs: Sequence[Tensor]) -> list[Tensor]:
                 moved[factor] = found
         return with_body(tensor, substitute(tensor.body, moved)) if moved else tensor
 
-    return _each_compute(outputs, hoist)
+    return each_compute(outputs, hoist)
 
 
 def _as_tensor(factor: Expr, read: Load, like: Compute) -> Expr | None:
