@@ -9,7 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tensorkiln.codegen import native
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.expr import Const, Expr, Op
+from tensorkiln.ir.expr import Const, Expr, Op, is_op
+from tensorkiln.ir.node import post_order
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.rewrite import nodes, reductions
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
@@ -20,6 +21,7 @@ from tensorkiln.progress import Progress, quietly
 from tensorkiln.runtime import host
 from tensorkiln.runtime.artifact import Array, Artifact, Level, Step, TensorInfo
 from tensorkiln.schedule.automatic import schedule_group
+from tensorkiln.schedule.patterns import case_axis
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages import normalize
 from tensorkiln.stages.chains import chain_groups
@@ -27,10 +29,12 @@ from tensorkiln.stages.fusion import fuse
 from tensorkiln.stages.grouping import group_stages
 from tensorkiln.stages.kernels import KernelUse, cut_kernels
 from tensorkiln.stages.layout import choose_layouts
+from tensorkiln.stages.narrowing import narrow_tensors
 from tensorkiln.stages.winograd import rewrite_convolutions
 from tensorkiln.target import Target
 
 _STAGE_PASSES = (
+    narrow_tensors,
     normalize.hoist_reductions,
     normalize.hoist_operands,
     normalize.fold_constants,
@@ -93,6 +97,11 @@ def _call(
     return Call(lowered.function, tuple(arguments), flops, origins)
 
 
+def _expected_children(node: Expr) -> Sequence[Expr]:
+    """Leaves out the second arm of a choice that data makes."""
+    return node.children[:2] if is_op(node, "where") and node.children[0].reads else node.children
+
+
 def _flops(tensors: Iterable[Compute]) -> Expr:
     """The floating-point operations of some stages. A function such as exp counts as one."""
 
@@ -102,14 +111,14 @@ def _flops(tensors: Iterable[Compute]) -> Expr:
 
     terms = []
     for tensor in tensors:
-        inner = reductions(tensor.body)
+        inner, cases = reductions(tensor.body), case_axis(tensor.body)
         each = [index.of(count(tensor.body) - count(*inner))]
-        for reduction in inner:
+        for reduction in filter(post_order([tensor.body], _expected_children).__contains__, inner):
             steps = [a.extent for a in reduction.over if not (a.extent.axes or a.extent.reads)]
             each.append(
                 index.mul(count(*reduction.values) + dtypes.is_float(reduction.dtype), *steps)
             )
-        terms.append(index.mul(index.add(*each), *tensor.shape))
+        terms.append(index.mul(index.add(*each), *(a.extent for a in tensor.axes if a is not cases)))
     return index.add(*terms)
 
 

@@ -165,7 +165,7 @@ class _Part:
         variables = [node for node in nodes(guard.condition) if isinstance(node, Var)]
         sizes = {
             (load.source.position, load.indices[0].low)
-            for load in loads(*(self.bound_from[variable] for variable in variables))
+            for load in loads(*(self.bound_from[x] for x in variables if x is not THREADS))
             if isinstance(load.source, ir.Argument) and load.source.is_shape
         }
         named = () if guard.condition.reads else tuple(sorted(sizes))

@@ -7,8 +7,10 @@ NaN and infinity behave as in libm.
 import math
 from collections.abc import Callable, Sequence
 
+from tensorkiln.codegen.instructions import SCALE, SCALED_LANES
 from tensorkiln.ir import dtypes, scalar
 from tensorkiln.ir import expr as ir
+from tensorkiln.target import Target
 from tensorkiln.te.expr import Expr
 from tensorkiln.te.functions import clip, floor, fmod, minimum, select, truncdiv
 
@@ -53,18 +55,19 @@ def _power_of_two(n: Expr) -> Expr:
     return _bits((n + _BIAS) << _MANTISSA_BITS, "float32")
 
 
-def _exp(x: Expr) -> Expr:
+def _exp(x: Expr, can_scale: bool) -> Expr:
     # Masked attention scores are hugely negative; an underflow on each would be slow.
     vanishes = x < -104.0
-    x = minimum(select(vanishes, 0.0, x), 89.0)
+    x = minimum(x if can_scale else select(vanishes, 0.0, x), 89.0)
     shifted = x * math.log2(math.e) + _ROUNDER
     n = shifted - _ROUNDER
-    r = x - n * _LN2_HIGH - n * _LN2_LOW
+    result = _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, (1.0, 1.0, *_EXP))
+    if can_scale:
+        return Expr(ir.Op(SCALE, (result.node, n.node, (~vanishes).node), "float32"))
     whole = _bits(shifted, "int32") - _bits(Expr(scalar.const(_ROUNDER, "float32")), "int32")
     # Two factors, since the exponent alone may be out of range where the result is not.
     half = whole >> 1
-    result = (_polynomial(r, _EXP) * (r * r) + r + 1.0) * _power_of_two(half)
-    return select(vanishes, 0.0, result * _power_of_two(whole - half))
+    return select(vanishes, 0.0, result * _power_of_two(half) * _power_of_two(whole - half))
 
 
 def _log(x: Expr) -> Expr:
@@ -87,7 +90,6 @@ def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[f
 
 
 _FLOAT32: dict[str, Callable[[Expr], Expr]] = {
-    "exp": _exp,
     "log": _log,
     "tanh": lambda x: _saturating(x, *_TANH),
     "erf": lambda x: _saturating(x, *_ERF),
@@ -105,9 +107,11 @@ def _floored(name: str, a: Expr, b: Expr) -> Expr:
     return select(b == 0, a / b, floor((a - rest) / b - too_high.astype(a.dtype) + 0.5))
 
 
-def expand(node: ir.Op) -> ir.Expr | None:
+def expand(node: ir.Op, target: Target) -> ir.Expr | None:
     """The node in simpler primitives, if it needs that."""
     args = [Expr(arg) for arg in node.args]
+    if node.dtype == "float32" and node.name == "exp":
+        return _exp(args[0], node.lanes == target.lanes("float32") == SCALED_LANES).node
     if node.dtype == "float32" and node.name in _FLOAT32:
         return _FLOAT32[node.name](*args).node
     if node.name in ("floordiv", "mod") and node.dtype != dtypes.INDEX:

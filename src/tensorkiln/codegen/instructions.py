@@ -28,6 +28,9 @@ _INTEGER_BINARY = {name: name for name in ("add", "sub", "mul", "and", "or", "xo
     "ne": "icmp ne",
 }
 
+# `a * 2**b` where `c` holds, else 0: one instruction on the targets with so many float32 lanes.
+SCALE, SCALED_LANES = "scale", 16
+
 # Where LLVM sees a division by a variable, it recomputes in the innermost loop every address that
 # depends on it. Behind a call, the quotient is a plain number.
 _DIVIDE = """
@@ -44,11 +47,21 @@ def instruction(out: Writer, node: Op, args: Sequence[str]) -> str:
     if node.name in ("select", "where"):
         mask = value_type(BOOL, node.lanes)
         return out.emit(f"select {mask} {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
+    if node.name == SCALE:
+        return _scale(out, *args)
     if node.name == "cast":
         return _cast(out, args[0], source, node.dtype, node.lanes)
     if node.name == "bitcast":
         return out.emit(f"bitcast {kind} {args[0]} to {value_type(node.dtype, node.lanes)}")
     return (_float if dtypes.is_float(source) else _integer)(out, node, kind, args)
+
+
+def _scale(out: Writer, value: str, exponent: str, is_kept: str) -> str:
+    kind = value_type("float32", SCALED_LANES)
+    mask = out.emit(f"bitcast {value_type(BOOL, SCALED_LANES)} {is_kept} to i16")
+    operands = [(kind, value), (kind, exponent), (kind, "zeroinitializer"), ("i16", mask)]
+    current_rounding = ("i32", "4")
+    return out.call("llvm.x86.avx512.mask.scalef.ps.512", kind, *operands, current_rounding)
 
 
 def _intrinsic(out: Writer, name: str, node: Op, args: Sequence[str]) -> str:

@@ -202,7 +202,7 @@ class Values:
             self.require(
                 scalar.op("ne", divisor, scalar.const(0, divisor.dtype)), _DIVISION_BY_ZERO
             )
-        if (simpler := expansions.expand(node)) is not None:
+        if (simpler := expansions.expand(node, self.out.module.target)) is not None:
             return self(simpler, node.lanes)
         if (
             node.name == "nonnegative"

@@ -197,8 +197,7 @@ def _evaluate(tensors: list[Tensor]) -> Array | None:
     arrays: dict[Any, Array] = {t: t.array for t in tensors if isinstance(t, Constant)}
     for tensor in tensors:
         if isinstance(tensor, Compute):
-            points = interpret.work(tensor)
-            if points is None or points > held + interpret.FOLDING_POINTS:
+            if not interpret.is_foldable(tensor, held):
                 return None
             arrays[tensor] = interpret.evaluate(tensor, arrays)
     return arrays[tensors[-1]]

@@ -22,7 +22,7 @@ from tensorkiln.ir.tensor import Compute, Constant
 # The most points that are evaluated at once, which bounds the temporaries.
 _CHUNK = 2**20
 # Folding may visit this many points more than its inputs hold; larger work is left to run time.
-FOLDING_POINTS = 2**22
+_FOLDING_POINTS, _PRODUCT_POINTS = 2**22, 2**31
 _UFUNCS: dict[str, np.ufunc] = {
     "sum": np.add,
     "prod": np.multiply,
@@ -39,6 +39,27 @@ def work(tensor: Compute) -> int | None:
     return math.prod(max(extent.high, 0) for extent in extents)
 
 
+def is_foldable(tensor: Compute, held: int) -> bool:
+    """Whether a tensor is worth evaluating now, if the constants behind it have `held` elements."""
+    points = work(tensor)
+    allowed = _PRODUCT_POINTS if _is_product(tensor.body) else _FOLDING_POINTS
+    return points is not None and points <= held + allowed
+
+
+def _is_product(node: Expr) -> bool:
+    """Whether a node sums the products of two reads of floats, over a box."""
+    if not isinstance(node, Reduce) or node.combiner.name != "sum":
+        return False
+    [term] = node.values
+    is_box = all(isinstance(axis.extent, Const) and axis in term.axes for axis in node.over)
+    if not is_box or not is_op(term, "mul") or not dtypes.is_float(node.dtype):
+        return False
+    return all(
+        isinstance(x, Load) and all(isinstance(i, Axis | Const) for i in x.indices)
+        for x in term.children
+    )
+
+
 def evaluate(
     tensor: Compute, arrays: Mapping[Any, Array] | None = None, out: Array | None = None
 ) -> Array:
@@ -47,7 +68,7 @@ def evaluate(
     if 0 in shape:
         return np.empty(shape, tensor.dtype)
     whole = {axis: range(size) for axis, size in zip(tensor.axes, shape)}
-    points = work(tensor) or 0
+    points = math.prod(shape) if _is_product(tensor.body) else work(tensor) or 0
     is_view = isinstance(tensor.body, Load | Const) and all(
         isinstance(node, Load | Const | Axis | Poly) for node in nodes(tensor.body)
     )
@@ -179,6 +200,9 @@ class _Region:
             if not isinstance(axis.extent, Const):
                 region.live = region.live & (region.value(axis) < region.value(axis.extent))
         lead = tuple(len(span) for span in spans.values())
+        if _is_product(node):
+            a, b = map(region.value, node.values[0].children)
+            return _contract(a, b, lead, len(self.box))
         values = [region.value(value) for value in node.values]
         if region.live is not self.live:
             values = [np.where(region.live, v, i) for v, i in zip(values, identities)]
@@ -187,6 +211,16 @@ class _Region:
         if ufunc := _UFUNCS.get(node.combiner.name):
             return np.asarray(ufunc.reduce(rows[0], axis=0, dtype=rows[0].dtype))
         return _fold_halves(node.combiner, rows)[node.pick]
+
+
+def _contract(a: Array, b: Array, lead: tuple[int, ...], rank: int) -> Array:
+    """The sum of products over the leading dimensions; in float64, so that its order is lost."""
+    ones, operands = np.ones(lead + (1,) * rank), list[Any]()
+    for factor in (a * ones, b.astype(np.float64)):
+        operands += [factor.squeeze(), [n for n, size in enumerate(factor.shape) if size > 1]]
+    shape = np.broadcast_shapes(a.shape, b.shape, ones.shape)[len(lead) :]
+    kept = [len(lead) + n for n, size in enumerate(shape) if size > 1]
+    return np.asarray(np.einsum(*operands, kept, optimize=True)).reshape(shape).astype(a.dtype)
 
 
 def _fold_halves(combiner: Combiner, rows: list[Array]) -> list[Array]:

@@ -43,7 +43,8 @@ def by_blocks(stages: Mapping[Stage, list[Axis]], blocking: Blocking, target: Ta
         outer[-1], *inner = shaping.split(root, blocks, size)
     shaping.arrange(root, *outer, *inner, *(x for x in root.loops if x not in (*outer, *inner)))
     task = shaping.fuse_all(root, outer)
-    root.parallel(task)
+    if blocking.cycles > shaping.PARALLEL_CYCLES:
+        root.parallel(task)
     for copy in filter(None, copies):
         copy.compute_at(root, task)
     for stage in members:

@@ -15,13 +15,14 @@ class Blocking:
     """A block is a multiple of `unit` steps of the output's axis, and at most `units` of them.
 
     `lengths` says how many steps of each member the longest block needs. Blocks that `overlap`
-    repeat each other's work.
+    repeat each other's work. All of them together take about so many `cycles`.
     """
 
     unit: int
     units: int
     lengths: tuple[int, ...]
     overlap: bool
+    cycles: int
 
 
 @dataclasses.dataclass(eq=False)

@@ -8,6 +8,7 @@ import math
 
 from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr
+from tensorkiln.ir.poly import terms_of
 from tensorkiln.schedule.patterns import Contraction, Operand, points, runs, step_size
 from tensorkiln.target import Target
 
@@ -42,9 +43,17 @@ class Tile:
 
 
 def _steps(extent: Expr, size: int) -> float:
-    """How many steps of a size cover an extent. A symbolic one may end anywhere in the last."""
-    whole = math.ceil(bounds.estimate(extent) / size)
-    return whole if isinstance(extent, Const) else whole + 0.25
+    """How many steps of a size cover an extent. A symbolic one may end anywhere in the last.
+
+    A multiple of a symbolic size, as with a batch of images, is as likely as not the first one.
+    """
+    typical = bounds.estimate(extent)
+    if isinstance(extent, Const):
+        return math.ceil(typical / size)
+    least = math.gcd(*terms_of(extent).values())
+    if least < size:
+        return math.ceil(typical / size) + 0.25
+    return (math.ceil(typical / size) + math.ceil(least / size) * typical / least) / 2
 
 
 def _extent(axes: list[Axis]) -> Expr:

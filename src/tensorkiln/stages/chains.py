@@ -2,7 +2,7 @@
 
 A kernel can join the one that holds all its readers if each block of their rows needs only a
 block of its own. That finds attention, a convolution and its pool, and expand-depthwise-project.
-Of all the chains that end in a kernel, the one that saves the most cycles is taken.
+Where chains compete for a kernel, those that save the most cycles are taken.
 """
 
 from __future__ import annotations
@@ -27,11 +27,13 @@ _LONGEST_CHAIN = 12
 _BLOCK_BYTES, _WEIGHT_BYTES = 448 * 1024, 640 * 1024
 # A smaller tensor stays in the cache from one kernel to the next anyway.
 _CACHED_BYTES = 512 * 1024
-# In cycles: a byte's way out of the cache and back, a multiply-add, and a barrier.
-_SPILL, _MULTIPLY_ADD, _BARRIER = 0.15, 1 / 20, 3000
+# In cycles: a byte's way out of the cache and back, a block's pass over a byte of weights,
+# a multiply-add, and a barrier.
+_SPILL, _REREAD, _MULTIPLY_ADD, _BARRIER = 0.05, 0.01, 1 / 20, 3000
 # A product's block has a multiple of this many rows, which the heights of most tiles divide.
 _TILE_ROWS = 24
-# A chain must come apart into so many tasks, unless they are shorter than this many cycles.
+# Apart, products with weights can be cut both ways. So a chain of them must make this many tasks,
+# or tasks of fewer than this many cycles.
 _FEWEST_TASKS, _SHORT_TASK = 48, 60_000
 
 _Uses = Sequence[tuple[Compute, Load]]
@@ -60,18 +62,23 @@ def chain_groups(
 ) -> list[Group]:
     """The kernels, still in an order in which they can run."""
     finder = _Finder(groups, fused, set(outputs))
-    chained = []
-    for group in reversed(groups):
+    best: dict[Compute, Group] = {}
+    # What a chain saves beyond those that it displaces, which end in its other members.
+    gains: dict[Compute, float] = defaultdict(float)
+    for group in groups:
         root = group.outputs[0]
-        if root in finder.taken:
-            continue
         chains = finder.chains(root, layouts[root]) if group.kind == SINGLE else ()
-        plans = [plan for chain in chains if (plan := finder.plan(chain))]
-        if plans:
-            group = max(plans, key=lambda plan: plan[0])[1]
-        finder.taken.update(group.members)
-        chained.append(group)
-    return chained[::-1]
+        for saving, chained in filter(None, map(finder.plan, chains)):
+            gain = saving - sum(gains[tensor] for tensor in chained.members if tensor is not root)
+            if gain > gains[root]:
+                gains[root], best[root] = gain, chained
+    chosen: list[Group] = []
+    taken: set[Compute] = set()
+    for group in reversed(groups):
+        if group.outputs[0] not in taken:
+            chosen.append(best.get(group.outputs[0], group))
+            taken.update(chosen[-1].members)
+    return chosen[::-1]
 
 
 def _size(tensor: Compute, without: Sequence[int] = ()) -> int:
@@ -97,7 +104,6 @@ class _Finder:
         self, groups: Sequence[Group], fused: Mapping[Compute, Fused], outputs: set[Tensor]
     ) -> None:
         self.fused, self.outputs = fused, outputs
-        self.taken: set[Compute] = set()
         self.home = {tensor: group for group in groups for tensor in group.members}
         self.place = {tensor: number for number, tensor in enumerate(fused)}
         self.readers: dict[Storage, list[tuple[Compute, Load]]] = defaultdict(list)
@@ -131,7 +137,7 @@ class _Finder:
             tensor
             for tensor in read
             if isinstance(tensor, Compute) and tensor not in chain and tensor not in refused
-            if tensor not in self.outputs and tensor not in self.taken
+            if tensor not in self.outputs
             if all(reader in chain for reader, _ in self.readers[tensor])
         ]
         return max(found, key=self.place.__getitem__, default=None)
@@ -224,7 +230,8 @@ class _Finder:
         links = {tensor: link for tensor, link in chain.items() if link.dimensions}
         root, *inner = links
         has_work = any(x in self.products or case_axis(self.fused[x].body) for x in links)
-        if not inner or not has_work or self._weight_bytes(chain) > _WEIGHT_BYTES:
+        weights = self._weight_bytes(chain)
+        if not inner or not has_work or weights > _WEIGHT_BYTES:
             return None
         *fixed, cut = (root.axes[n] for n in links[root].dimensions)
         unit, widths = self._unit(links), {x: _size(x, links[x].dimensions) for x in links}
@@ -237,20 +244,24 @@ class _Finder:
         units = 1
         while overlap and units < count and block_bytes((units + 1) * unit) <= _BLOCK_BYTES:
             units += 1
-        steps = min(unit * units, points([cut]))
-        total = sum(_size(x) * self._cycles(x) for x in links)
-        tasks = points(fixed) * count
-        if tasks < _FEWEST_TASKS and (total / tasks > _SHORT_TASK or total < 4 * _BARRIER):
+        # Costs are for the smallest batch, where chains gain least.
+        batch = math.prod(max(axis.extent.low, 1) for axis in fixed)
+        sizes = {x: _size(x) * batch / points(fixed) for x in chain}
+        cycles = sum(sizes[x] * self._cycles(x) for x in links)
+        if weights and batch * count < _FEWEST_TASKS and cycles > batch * count * _SHORT_TASK:
             return None
-        repeats = points(fixed) * (-(-count // units) - 1)
-        gain = _BARRIER * (len({id(self.home[x]) for x in chain}) - 1)
-        gain -= repeats * sum(max(links[x].halo, 0) * widths[x] * self._cycles(x) for x in inner)
-        stored = [_size(x) * dtypes.itemsize(x.dtype) for x in chain if x is not root]
-        spilt = sum(size for size in stored if size > _CACHED_BYTES)
-        saving = gain + _SPILL * spilt * (1 if block_bytes(steps) <= 2 * _BLOCK_BYTES else 0.5)
+        stored = [sizes[x] * dtypes.itemsize(x.dtype) for x in chain if x is not root]
+        saving = _SPILL * sum(size for size in stored if size > _CACHED_BYTES)
+        if block_bytes(min(unit * units, points([cut]))) > 2 * _BLOCK_BYTES:
+            saving /= 2
+        if not weights and points(fixed) * count > 1:
+            saving += _BARRIER * (len({self.home[x] for x in chain}) - 1)
+        halo = sum(max(links[x].halo, 0) * widths[x] * self._cycles(x) for x in inner)
+        saving -= batch * (-(-count // units) - 1) * (halo + weights * _REREAD)
         if saving <= 0:
             return None
+        typical = round(cycles * points(fixed) / batch)
         members = sorted(chain, key=self.place.__getitem__)
         lengths = tuple(chain[x].length(min(unit * units, cut.extent.high)) for x in members)
         dimensions = {tensor: chain[tensor].dimensions for tensor in members}
-        return saving, Group(BLOCKS, dimensions, Blocking(unit, units, lengths, overlap))
+        return saving, Group(BLOCKS, dimensions, Blocking(unit, units, lengths, overlap, typical))

@@ -39,10 +39,8 @@ def fold_constants(outputs: Sequence[Tensor]) -> list[Tensor]:
         known = [source for source in tensor.inputs if isinstance(source, Constant)]
         if not known or len(known) < len(tensor.inputs) or is_recurrent(tensor.body):
             return tensor
-        points, held = interpret.work(tensor), sum(source.array.size for source in known)
-        if points is None or points > held + interpret.FOLDING_POINTS:
-            return tensor
-        if index.mul(*tensor.shape).high > 2 * held:
+        held = sum(source.array.size for source in known)
+        if not interpret.is_foldable(tensor, held) or index.mul(*tensor.shape).high > 2 * held:
             return tensor
         return Constant(tensor.name, tensor.dtype, tensor.shape, interpret.evaluate(tensor))
 
