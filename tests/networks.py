@@ -1,7 +1,30 @@
-"""Small networks with the structure of real ones."""
+"""Small networks with the structure of real ones, and ways to look at what they compile to."""
+
+import os
 
 import numpy as np
 import onnx
+
+from tensorkiln import pipeline
+from tensorkiln.frontend.importer import import_onnx
+from tensorkiln.frontend.source import Source
+from tensorkiln.graph_pipeline import find_graph_kernels
+from tensorkiln.target import resolve
+
+
+def seeds(count):
+    return range(int(os.environ.get("TENSORKILN_TEST_SEEDS", count)))
+
+
+def kinds(compiled, feed):
+    return [step.kernel.rstrip("0123456789") for step in compiled.profile(feed)]
+
+
+def program_of(model, shapes):
+    interface, uses = find_graph_kernels(import_onnx(Source(model), shapes, None))
+    target = resolve(None)
+    calls = {target: pipeline.lower_automatically(uses, target)}
+    return pipeline.make_programs(interface, calls)[0][target]
 
 
 def parse(text, **constants):

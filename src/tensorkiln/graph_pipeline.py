@@ -11,14 +11,19 @@ from tensorkiln.lowering.assemble import Interface
 from tensorkiln.lowering.signature import Input
 from tensorkiln.progress import Progress
 from tensorkiln.runtime.artifact import Artifact, TensorInfo
+from tensorkiln.stages.kernels import KernelUse
 from tensorkiln.target import Target
 
 
-def compile_graph(graph: Graph, targets: Sequence[Target], progress: Progress) -> Artifact:
+def find_graph_kernels(graph: Graph) -> tuple[Interface, list[KernelUse]]:
     graph = optimize(graph)
     outputs = [tensor.node for tensor in expand_graph(graph).values()]
     inputs = [Input(name, value.tensor.node) for name, value in graph.inputs.items()]
-    interface, uses = pipeline.find_kernels(Interface(inputs, outputs, graph.guards, True))
+    return pipeline.find_kernels(Interface(inputs, outputs, graph.guards, True))
+
+
+def compile_graph(graph: Graph, targets: Sequence[Target], progress: Progress) -> Artifact:
+    interface, uses = find_graph_kernels(graph)
     calls = {target: pipeline.lower_automatically(uses, target, progress) for target in targets}
     artifact = pipeline.make_artifact(interface, calls, list(graph.outputs), progress)
 

@@ -118,7 +118,9 @@ def _flops(tensors: Iterable[Compute]) -> Expr:
             each.append(
                 index.mul(count(*reduction.values) + dtypes.is_float(reduction.dtype), *steps)
             )
-        terms.append(index.mul(index.add(*each), *(a.extent for a in tensor.axes if a is not cases)))
+        terms.append(
+            index.mul(index.add(*each), *(a.extent for a in tensor.axes if a is not cases))
+        )
     return index.add(*terms)
 
 

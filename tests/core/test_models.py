@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from networks import convolutional, parse, tokens, transformer
+from networks import convolutional, kinds, parse, tokens, transformer
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
@@ -14,10 +14,6 @@ def assert_agrees(compiled, model, feed):
     expected = ReferenceEvaluator(model).run(None, feed)
     for result, wanted in zip(compiled.run(feed).values(), expected, strict=True):
         np.testing.assert_allclose(result, wanted, rtol=1e-4, atol=1e-4, strict=True)
-
-
-def kinds(compiled, feed):
-    return [step.kernel.rstrip("0123456789") for step in compiled.profile(feed)]
 
 
 def image(*shape):
@@ -60,7 +56,7 @@ def test_bias_activation_and_residual_cost_no_pass():
 def test_a_transformer_layer_is_products_and_rows(encoder):
     steps = encoder.profile(tokens(2, 9))
     heavy = [kind for kind in kinds(encoder, tokens(2, 9)) if kind != "elementwise"]
-    assert sorted(heavy) == ["contraction"] * 8 + ["rows"] * 3 and len(steps) <= 12
+    assert sorted(heavy) == ["blocks"] + ["contraction"] * 6 + ["rows"] * 2 and len(steps) <= 10
     assert len({step.kernel for step in steps}) < len(steps)
     assert {"up", "activation"} <= {
         name for step in steps if "up" in step.nodes for name in step.nodes

@@ -1,14 +1,13 @@
 """Random programs under automatic schedules. TENSORKILN_TEST_SEEDS=N runs more of them."""
 
-import os
-
 import pytest
+from networks import seeds
 from programs import Program
 
 import tensorkiln as kiln
 from tensorkiln.runtime import host
 
-SEEDS = range(int(os.environ.get("TENSORKILN_TEST_SEEDS", "120")))
+SEEDS = seeds(120)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -6,18 +6,18 @@ the test finds by itself, by listing every point. `pytest -s` prints the share a
 
 import collections
 import itertools
-import os
 import random
 import re
 
 import numpy as np
 import pytest
+from networks import seeds
 from programs import Program
 
 import tensorkiln as kiln
 from tensorkiln import te
 
-SEEDS = range(int(os.environ.get("TENSORKILN_TEST_SEEDS", "100")))
+SEEDS = seeds(100)
 OUTCOMES = collections.Counter()
 
 

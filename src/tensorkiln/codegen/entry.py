@@ -10,9 +10,8 @@ from tensorkiln.codegen.values import FAIL, Values
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Expr, Var
+from tensorkiln.ir.expr import THREADS, Expr, Var
 from tensorkiln.ir.guard import Guard
-from tensorkiln.ir.expr import THREADS
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import loads
 from tensorkiln.runtime import abi

@@ -235,10 +235,10 @@ class Nest:
                 and untouchable.isdisjoint(ancestors(domain.relations, [limit.axis]))
             )
 
-        values: dict[Any, Expr]
-        values, limits = domain.resolve(clamps)
+        clamped, limits = domain.resolve(clamps)
+        values: dict[Any, Expr] = dict(clamped)
         if is_plain:
-            values |= {load: self._read_in_region(load, values, clamps) for load in local}
+            values |= {load: self._read_in_region(load, clamped, clamps) for load in local}
         limits += domain.idle_tiles()
         limits = [limit for limit in limits if not limit.condition.axes.isdisjoint(inner)]
         masks = [limit for limit in limits if limit.condition.lanes > 1]

@@ -21,8 +21,9 @@ from tensorkiln.ir.loops import (
     map_expressions,
     map_inner,
     own_expressions,
+    walk,
 )
-from tensorkiln.ir.rewrite import rewrite_all
+from tensorkiln.ir.rewrite import rewrite_all, substitute
 from tensorkiln.ir.tensor import Storage, loads
 
 ALIGNMENT = 64
@@ -75,6 +76,14 @@ def place_buffers(body: Statement) -> tuple[Statement, Expr]:
         return map_inner(statement, lambda inner: visit(inner, threaded))
 
     return visit(body, False), total
+
+
+def count_tasks(function: Function, threads: int) -> Expr:
+    """The steps of a kernel's first parallel loop, in a run with so many threads."""
+    for loop in walk(function.body):
+        if isinstance(loop, For) and loop.kind == PARALLEL:
+            return substitute(index.sub(loop.extent, loop.start), {THREADS: index.of(threads)})
+    return index.ONE
 
 
 def verify(function: Function) -> None:

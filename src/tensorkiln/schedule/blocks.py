@@ -1,9 +1,9 @@
 """The automatic schedule of a chain of stages, a block of rows at a time.
 
-    for what stands still, share of the blocks:     one parallel loop
-      pack the operands that every block reads
-      for block:
-        each stage in turn, on just the rows that the block needs
+for what stands still, share of the blocks:     one parallel loop
+  pack the operands that every block reads
+  for block:
+    each stage in turn, on just the rows that the block needs
 """
 
 from collections.abc import Mapping
@@ -37,7 +37,7 @@ def by_blocks(stages: Mapping[Stage, list[Axis]], blocking: Blocking, target: Ta
             copies.append(shape_block(stage, target, still, axes[-1], loop, length))
         else:
             shape_inner_loops(stage, target, [*still, loop, axes[-1]])
-    outer, inner = [*fixed, blocks], []
+    outer, inner = [*fixed, blocks], list[Axis]()
     if any(copies):
         size = shaping.task_size(blocks.extent, fixed, _MOST_BLOCKS)
         outer[-1], *inner = shaping.split(root, blocks, size)

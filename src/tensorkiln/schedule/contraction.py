@@ -41,7 +41,9 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
     is_streamed = _is_streamed(tile, tiling.panel_bytes * points([tiling.panel]), target)
     row_loops = tiling.cut_rows(tile.broadcast.axes)
     if row_loops and is_streamed:
-        row_loops = [*shaping.split(stage, row_loops[0], _tiles_per_task(tile, row_loops[0], outer))]
+        row_loops = [
+            *shaping.split(stage, row_loops[0], _tiles_per_task(tile, row_loops[0], outer))
+        ]
     outer[-1:-1] = row_loops[:1]
     tiles = row_loops[1:]
     tiling.arrange(outer, tiles)

@@ -85,8 +85,8 @@ def task_size(steps: Expr, others: Sequence[Axis], most: int, least: int = 1) ->
     count = index.maximum(index.mul(*(axis.extent for axis in others)), 1)
     parts = index.maximum(index.ceildiv(steps, most), 1)
     if count.low * parts.low < ENOUGH_TASKS and min(steps.high, most) > least:
-        wanted = index.maximum(index.mul(THREADS, 2), _FEWEST_TASKS)
-        parts = index.maximum(parts, index.ceildiv(wanted, count))
+        parts = index.maximum(parts, index.ceildiv(_FEWEST_TASKS, count))
+        parts = index.maximum(parts, index.floordiv(index.mul(THREADS, 2), count))
     return index.maximum(index.minimum(index.ceildiv(steps, parts), most), min(least, most))
 
 

@@ -17,6 +17,7 @@ _PORTS, _LATENCY = 2, 4
 # Each row of an unpacked operand is a stream, with a pointer and a way of the first-level cache.
 _MOST_ROWS, _MOST_PACKED_ROWS = 8, 14
 _MOST_VECTORS = 8
+_PANELS_OF_ONE_ROW = 64
 _NARROWEST_BYTES = 16
 # A packed panel serves about this many rows before it is packed again.
 PACKED_ROWS = 512
@@ -98,7 +99,11 @@ def _candidates(contraction: Contraction, dtype: str, target: Target) -> list[Ti
             step = step_size(wide.offset, columns[-1])
             per_element = 0.1 if step == 1 else 0.5 if step < math.inf else 3
             packing = per_element * depth * points(columns) * _steps(row_count, PACKED_ROWS)
-        shapes = itertools.product(widths, range(1, _MOST_VECTORS + 1), _heights(broadcast, target))
+        most = _MOST_VECTORS
+        if not broadcast.axes and depth * outputs * dtypes.itemsize(dtype) > target.l2_bytes:
+            # One row waits for memory at any width, so narrow panels cost nothing and make tasks.
+            most = min(max(outputs // (full * _PANELS_OF_ONE_ROW), 2), most)
+        shapes = itertools.product(widths, range(1, most + 1), _heights(broadcast, target))
         for lanes, vectors, height in shapes:
             sums = vectors * height
             spare = 1 + (vectors if height > 1 else 0) + (not target.fused_multiply_add)

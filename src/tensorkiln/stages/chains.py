@@ -21,15 +21,16 @@ from tensorkiln.schedule.groups import BLOCKS, ROWS, SINGLE, Blocking, Group
 from tensorkiln.schedule.patterns import Contraction, case_axis, match_contraction, points
 from tensorkiln.stages.fusion import Fused
 from tensorkiln.stages.layout import Layouts
+from tensorkiln.stages.normalize import CACHED_ELEMENTS
 
 _LONGEST_CHAIN = 12
 # What a block's buffers may take, and the weights that every block goes through.
 _BLOCK_BYTES, _WEIGHT_BYTES = 448 * 1024, 640 * 1024
-# A smaller tensor stays in the cache from one kernel to the next anyway.
-_CACHED_BYTES = 512 * 1024
 # In cycles: a byte's way out of the cache and back, a block's pass over a byte of weights,
 # a multiply-add, and a barrier.
 _SPILL, _REREAD, _MULTIPLY_ADD, _BARRIER = 0.05, 0.01, 1 / 20, 3000
+# A block that overflows the cache, as long rows of attention do, still stays out of main memory.
+_OVERFLOWING = 0.8
 # A product's block has a multiple of this many rows, which the heights of most tiles divide.
 _TILE_ROWS = 24
 # Apart, products with weights can be cut both ways. So a chain of them must make this many tasks,
@@ -163,10 +164,10 @@ class _Finder:
         wanted = [[reader.axes[n] for n in chain[reader].dimensions] for reader, _ in uses]
         positions = [[load.indices[n] for _, load in uses] for n in range(len(tensor.shape))]
         fixed = []
-        for *axes, in list(zip(*wanted))[:-1]:
+        for (*axes,) in list(zip(*wanted))[:-1]:
             if axes not in positions:
                 return None
-            fixed.append(positions.index(axes))  # type: ignore[arg-type]
+            fixed.append(positions.index(axes))
         for dimension, indices in enumerate(positions):
             extents = [_extent(i, axes[-1]) for i, axes in zip(indices, wanted)]
             reads = [(x, chain[reader]) for x, (reader, _) in zip(extents, uses) if x]
@@ -186,7 +187,9 @@ class _Finder:
             return True
         ways = dataclasses.replace(product, blocked=cut).orientations()
         return any(
-            cut in rows.axes and not rows.is_known and any(product.origins[x] not in fixed for x in wide.axes)
+            cut in rows.axes
+            and not rows.is_known
+            and any(product.origins[x] not in fixed for x in wide.axes)
             for wide, rows in ways
         )
 
@@ -248,14 +251,21 @@ class _Finder:
         batch = math.prod(max(axis.extent.low, 1) for axis in fixed)
         sizes = {x: _size(x) * batch / points(fixed) for x in chain}
         cycles = sum(sizes[x] * self._cycles(x) for x in links)
-        if weights and batch * count < _FEWEST_TASKS and cycles > batch * count * _SHORT_TASK:
+        fits = block_bytes(min(unit * units, points([cut]))) <= 2 * _BLOCK_BYTES
+        task = cycles / (batch * count)
+        if isinstance(cut.extent, Const):
+            is_fine = batch * count >= _FEWEST_TASKS or task <= _SHORT_TASK
+        else:  # long steps are whole images, of which there may be one
+            is_fine = task / unit <= _SHORT_TASK
+        if weights and not (fits and is_fine):
             return None
-        stored = [sizes[x] * dtypes.itemsize(x.dtype) for x in chain if x is not root]
-        saving = _SPILL * sum(size for size in stored if size > _CACHED_BYTES)
-        if block_bytes(min(unit * units, points([cut]))) > 2 * _BLOCK_BYTES:
-            saving /= 2
+        spilt = [x for x in chain if x is not root and sizes[x] > CACHED_ELEMENTS]
+        saving = _SPILL * sum(sizes[x] * dtypes.itemsize(x.dtype) for x in spilt)
+        saving *= 1 if fits else _OVERFLOWING
         if not weights and points(fixed) * count > 1:
             saving += _BARRIER * (len({self.home[x] for x in chain}) - 1)
+        if self.products.keys().isdisjoint(links):
+            saving -= task / 2  # the wait for the last task, which finer kernels would not have
         halo = sum(max(links[x].halo, 0) * widths[x] * self._cycles(x) for x in inner)
         saving -= batch * (-(-count // units) - 1) * (halo + weights * _REREAD)
         if saving <= 0:

@@ -12,7 +12,7 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Reduce, by_age, is_op
+from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Reduce, by_age, is_op, may_fail
 from tensorkiln.ir.rewrite import (
     element,
     main_reduction,
@@ -31,11 +31,13 @@ from tensorkiln.ir.tensor import (
     tensors_read,
 )
 from tensorkiln.schedule.patterns import case_axis, match_contraction, points
-from tensorkiln.stages.normalize import is_padding, is_view
+from tensorkiln.stages.normalize import is_large, is_padding, is_view
 
 # The most expression nodes that fusion gathers in one stage.
 _LARGEST_STAGE = 400
 _CHEAP = ("add", "sub", "mul", "neg", "abs", "min", "max")
+_LOGIC = ("and", "or", "not", "lt", "le", "eq", "ne", "select", "where", "cast")
+_MOST_GENERATING_STEPS = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,11 +86,12 @@ def fuse(outputs: Sequence[Tensor]) -> dict[Compute, Fused]:
     owners: list[_Owner] = []
     working = [body for tensor, body in bodies.items() if tensor in kept or not is_view(body)]
     readers = Counter(source for body in working for source in tensors_read(body))
+    generated = _generated(bodies)
     for tensor in reversed(computed):
         body, uses = bodies[tensor], list(reads[tensor])
         if tensor not in kept and not uses:
             continue
-        is_cheap = _is_cheap(body, readers)
+        is_cheap = tensor in generated or _is_cheap(body, readers)
         if tensor not in kept and (definitions := _inlined(tensor, body, uses, is_cheap)):
             for (owner, load), definition in definitions.items():
                 owner.definitions[load] = definition
@@ -160,6 +163,28 @@ def _is_cheap(body: Expr, readers: Mapping[Tensor, int]) -> bool:
     is_stored = all(not isinstance(source, Compute) or readers[source] > 1 for source in sources)
     is_plain = not any(isinstance(node, Check) for node in found)
     return is_stored and is_plain and len(loads(body)) == 1
+
+
+def _generated(bodies: Mapping[Compute, Expr]) -> dict[Storage, int]:
+    """The large tensors that a few steps make from smaller ones, and the count of those steps.
+
+    An attention mask is such a one. Storing it would take memory in the square of the length.
+    """
+    found: dict[Storage, int] = {}
+    for tensor, body in bodies.items():
+        long = [axis for axis in tensor.axes if axis.extent is not index.ONE]
+        reads = loads(body)
+        if len(long) < 2 or not is_large(tensor) or is_recurrent(body):
+            continue
+        if any(x.source not in found and x.axes.issuperset(long) for x in reads):
+            continue
+        every = nodes(body)
+        steps = [node.name for node in every if isinstance(node, Op) and node.reads]
+        count = len(steps) + sum(found.get(load.source, 0) for load in reads)
+        is_plain = not any(map(may_fail, every)) and all(x in _CHEAP + _LOGIC for x in steps)
+        if is_plain and count <= _MOST_GENERATING_STEPS:
+            found[tensor] = count
+    return found
 
 
 def _inlined(

@@ -21,10 +21,9 @@ from tensorkiln.ir.tensor import (
 from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group
 from tensorkiln.schedule.patterns import is_window, match_contraction, reach
 from tensorkiln.stages.fusion import Fused
+from tensorkiln.stages.normalize import is_large
 
 _LARGEST_GROUP = 16
-# Below this many elements, a tensor stays in the cache from one kernel to the next anyway.
-_CACHED_ELEMENTS = 2**17
 
 _Uses = Sequence[tuple[Compute, Load]]
 _PLAIN, _REDUCTION, _WINDOW, _CONTRACTION, _RECURRENCE = range(5)
@@ -36,10 +35,6 @@ def _nature(tensor: Compute, stage: Fused) -> int:
     if match_contraction(tensor.axes, reduction):
         return _CONTRACTION
     return _WINDOW if is_window(reduction) else _REDUCTION
-
-
-def _is_large(tensor: Tensor) -> bool:
-    return index.mul(*tensor.shape).high > _CACHED_ELEMENTS
 
 
 def _long_dimensions(tensor: Tensor) -> tuple[int, ...]:
@@ -132,7 +127,7 @@ def _has_weights(stage: Fused) -> bool:
 def _overlaps(group: Group, tensor: Compute, uses: _Uses) -> tuple[int, ...] | None:
     """The dimensions along which readers take neighbours, if they take only near ones."""
     root = next(iter(group.members))
-    if not _is_large(root) or len(tensor.shape) != len(root.shape):
+    if not is_large(root) or len(tensor.shape) != len(root.shape):
         return None
     overlapping = set(group.members[root])
     for reader, load in uses:
@@ -176,7 +171,7 @@ def _sweep(stage: Fused) -> tuple[Hashable, ...] | None:
     """The large tensor that a stage reads whole, and whether it keeps or reduces its first axis."""
     for load in loads(stage.body):
         source = load.source
-        if isinstance(source, Tensor) and _is_large(source) and not is_known(source):
+        if isinstance(source, Tensor) and is_large(source) and not is_known(source):
             long = [(load.indices[n], source.shape[n]) for n in _long_dimensions(source)]
             kinds = [i.kind for i, size in long if isinstance(i, Axis) and i.extent is size]
             if len(kinds) == len(long):

@@ -40,8 +40,8 @@ def narrow_tensors(outputs: Sequence[Tensor]) -> list[Tensor]:
     def relocate(load: Load) -> Expr | None:
         if load.source not in new:
             return None
-        moved = map(index.sub, load.indices, starts.get(load.source) or [0] * len(load.indices))
-        return scalar.load(new[load.source], moved)
+        shifts = starts.get(load.source) or [index.ZERO] * len(load.indices)
+        return scalar.load(new[load.source], map(index.sub, load.indices, shifts))
 
     for tensor in computed:
         if tensor in starts or not new.keys().isdisjoint(tensor.inputs):
@@ -52,7 +52,7 @@ def narrow_tensors(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _can_shrink(body: Expr) -> bool:
-    """A bad index or divisor is reported wherever it stands, and a recurrence needs its past."""
+    """A recurrence needs its past, and a bad index or divisor should not go unreported."""
     can_fail = any(may_fail(node) and not isinstance(node, Reduce) for node in nodes(body))
     return not can_fail and not is_recurrent(body)
 
@@ -68,8 +68,14 @@ def _span(size: Expr, reads: Sequence[Expr]) -> tuple[Expr, Expr] | None:
         least, most = (f(position, position.axes) for f in (bounds.lower_bound, bounds.upper_bound))
         if any(end.axes or end.reads or not bounds.is_informative(end) for end in (least, most)):
             return None
-        low, high = (index.minimum(low, least), index.maximum(high, most)) if number else (least, most)
+        low, high = (
+            (index.minimum(low, least), index.maximum(high, most)) if number else (least, most)
+        )
     start = index.maximum(low, 0)
     length = index.maximum(index.sub(index.minimum(index.add(high, 1), size), start), 0)
     is_small = bounds.estimate(length) <= _WORTHWHILE * bounds.estimate(size)
-    return (start, length) if is_small and length is not index.ZERO and len(nodes(length)) < 16 else None
+    return (
+        (start, length)
+        if is_small and length is not index.ZERO and len(nodes(length)) < 16
+        else None
+    )

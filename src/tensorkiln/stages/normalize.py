@@ -19,6 +19,9 @@ from tensorkiln.ir.rewrite import (
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent, loads
 from tensorkiln.schedule.patterns import match_contraction
 
+# Up to this size, a tensor stays in the cache from one kernel to the next.
+CACHED_ELEMENTS = 2**17
+
 
 def each_compute(outputs: Sequence[Tensor], change: Callable[[Compute], Tensor]) -> list[Tensor]:
     new = map_tensors(outputs, lambda t: change(t) if isinstance(t, Compute) else t)
@@ -30,6 +33,10 @@ def is_view(body: Expr) -> bool:
     if isinstance(body, Load):
         return not is_recurrent(body) and not any(position.reads for position in body.indices)
     return not body.reads and len(nodes(body)) <= 8
+
+
+def is_large(tensor: Tensor) -> bool:
+    return index.mul(*tensor.shape).high > CACHED_ELEMENTS
 
 
 def fold_constants(outputs: Sequence[Tensor]) -> list[Tensor]:

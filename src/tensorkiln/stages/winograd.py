@@ -119,9 +119,12 @@ def _best_tile(convolution: _Convolution) -> int | None:
     images = math.prod(max(axis.extent.low, 1) for axis in convolution.batch)
 
     def cost(side: int) -> float:
-        tiles = images * math.prod(-(-bounds.estimate(x.extent) // side) for x in convolution.places)
+        tiles = images * math.prod(
+            -(-bounds.estimate(x.extent) // side) for x in convolution.places
+        )
         transforms = tiles * _TRANSFORM * (max(channels, 16) + max(filters, 16)) if side > 1 else 0
-        return (side + _TAPS - 1) ** 2 * (channels * filters * max(tiles, _FETCH) + transforms)
+        products: int = channels * filters * max(tiles, _FETCH)
+        return (side + _TAPS - 1) ** 2 * (products + transforms)
 
     best = min(_POINTS, key=cost)
     return best if cost(best) < _WORTHWHILE * cost(1) else None
