@@ -1,29 +1,45 @@
 """Whole models against ONNX Runtime, and against OpenVINO in float32 if it is installed.
 
 A ratio is the peer's time over tensorkiln's, so above 1 tensorkiln is faster. The error is
-relative to ONNX Runtime's result. Compile time and peak memory are those of a fresh process that
-compiles the model and runs it once; the memory limit is three times the weights plus 400 MB.
+relative to ONNX Runtime's result. The share of peak counts the arithmetic that really runs.
 Inputs come from MODEL.npz beside MODEL.onnx, and are random if there is none.
 """
 
 import argparse
+import dataclasses
+import json
 import math
 import multiprocessing
 import os
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import onnx
 import peers
 
 import tensorkiln as kiln
 from tensorkiln.cli.job import prepare
+from tensorkiln.codegen.peak import measure_peak
 from tensorkiln.frontend.source import Source
+from tensorkiln.target import resolve
 
 MB = 1e6
+
+
+@dataclasses.dataclass(frozen=True)
+class Row:
+    model: str
+    threads: int
+    milliseconds: dict[str, float]
+    speed_up: float
+    share_of_peak: float
+    error: float
 
 
 def read_feed(path: Path) -> peers.Feed:
@@ -45,69 +61,111 @@ def compile_for(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> ki
     return kiln.compile(path, shapes=shapes, threads=threads)
 
 
-def compile_cost(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> tuple[float, int]:
-    """Seconds to compile, and this process's peak resident bytes."""
+def resized(feed: peers.Feed, batch: int | None, length: int | None) -> peers.Feed:
+    """The inputs, repeated or cut along their first two axes."""
+    for axis, size in enumerate((batch, length)):
+        if size:
+            feed = {name: np.take(x, range(size), axis, mode="wrap") for name, x in feed.items()}
+    return feed
+
+
+def resident_bytes(field: str) -> int:
+    # Unlike getrusage's figures, these do not inherit the parent's peak.
+    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+
+
+def own_cost(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> tuple[float, int, int]:
+    """Seconds to compile, the process's peak bytes, and those of the weights and the arena."""
     start = time.perf_counter()
     model = compile_for(path, feed, threads, dynamic)
     seconds = time.perf_counter() - start
     model.run(feed)
-    # Unlike getrusage's figure, this one does not inherit the parent's peak.
-    status = Path("/proc/self/status").read_text()
-    return seconds, int(status.split("VmHWM:")[1].split()[0]) * 1024
+    [caller] = model._executable._idle
+    held = caller.artifact.weights.nbytes + caller.context.arena_bytes
+    return seconds, resident_bytes("VmHWM"), held
 
 
-def measure(path: Path, options: argparse.Namespace) -> tuple[dict[str, float], bool]:
-    """Print a model's figures. Give its ratios, and whether its result is right."""
-    feed, threads, dynamic = read_feed(path), options.threads, options.dynamic
+def session_bytes(path: Path, feed: peers.Feed, threads: int) -> int:
+    """What an ONNX Runtime session has added to its process after one call."""
+    import onnxruntime  # noqa: F401
+
+    before = resident_bytes("VmRSS")
+    call = peers.onnxruntime_call(str(path), feed, threads)
+    call()
+    return resident_bytes("VmRSS") - before
+
+
+def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        seconds, peak = fresh.submit(compile_cost, path, feed, threads, dynamic).result()
-    limit = 3 * weight_bytes(path) + 400 * MB
+        return fresh.submit(function, *arguments).result()
 
-    model = compile_for(path, feed, threads, dynamic)
+
+def show_costs(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> None:
+    seconds, peak, held = in_fresh_process(own_cost, path, feed, threads, dynamic)
+    theirs = in_fresh_process(session_bytes, path, feed, threads)
+    print(
+        f"{path.stem}: {weight_bytes(path) / MB:.0f} MB of weights; compiled in {seconds:.1f} s and"
+        f" {peak / MB:.0f} MB; packed weights and arena {held / MB:.0f} MB,"
+        f" {held / theirs:.2f} of ONNX Runtime's session ({theirs / MB:.0f} MB)",
+        flush=True,
+    )
+
+
+def measure(path: Path, feed: peers.Feed, threads: int, options: argparse.Namespace) -> Row:
+    model = compile_for(path, feed, threads, options.dynamic)
     calls = {
         "tensorkiln": lambda: list(model.run(feed).values()),
         "ONNX Runtime": peers.onnxruntime_call(str(path), feed, threads),
     }
     if peers.has_openvino():
-        calls["OpenVINO"] = peers.openvino_call(str(path), feed, threads, dynamic)
+        calls["OpenVINO"] = peers.openvino_call(str(path), feed, threads, options.dynamic)
     error = peers.relative_error(calls["tensorkiln"](), calls["ONNX Runtime"]())
     times = peers.race(calls, options.rounds, turn_seconds=0.25)
-    own = times.pop("tensorkiln")
-    if len(times) > 1:
-        times["the faster peer"] = min(times.values())
-
-    right = error <= peers.TOLERANCE
-    print(f"{path.stem}, {threads} thread(s), {'symbolic' if dynamic else 'pinned'} sizes")
-    print(f"  {'tensorkiln':16}{own * 1e3:9.2f} ms  error {error:.1e}{'' if right else '  WRONG'}")
-    for name, peer in times.items():
-        print(f"  {name:16}{peer * 1e3:9.2f} ms  ratio {peer / own:.2f}")
+    own, *others = times.values()
+    peak = max(measure_peak(resolve(None), threads) for _ in range(3))
+    share = sum(step.flops for step in model.profile(feed)) / own / peak
+    milliseconds = {name: seconds * 1e3 for name, seconds in times.items()}
+    row = Row(path.stem, threads, milliseconds, min(others) / own, share, float(error))
     print(
-        f"  compiled in {seconds:.1f} s; peak memory {peak / MB:.0f} MB,"
-        f" {'under' if peak <= limit else 'OVER'} the limit of {limit / MB:.0f} MB",
+        f"{path.stem:14}{threads} thread(s)",
+        *(f"{name} {ms:7.2f} ms" for name, ms in milliseconds.items()),
+        f"speed-up {row.speed_up:.2f}  {share:.0%} of peak  error {error:.0e}",
+        sep="  ",
         flush=True,
     )
-    return {name: peer / own for name, peer in times.items()}, right
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("--threads", type=int, default=1, help="for every engine (default: 1)")
+    parser.add_argument("--threads", type=int, nargs="+", default=[1], help="for every engine")
     parser.add_argument("--dynamic", action="store_true", help="leave symbolic sizes symbolic")
+    parser.add_argument("--batch", type=int, help="the size of each input's first axis")
+    parser.add_argument("--length", type=int, help="the size of each input's second axis")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each engine (default: 7)")
+    parser.add_argument("--costs", action="store_true", help="measure compile time and memory")
+    parser.add_argument("--json", type=Path, help="also write the rows here, for chart.py")
     options = parser.parse_args()
     os.environ["TENSORKILN_CACHE"] = "off"
-    if min(options.threads, options.rounds) < 1:
+    if min(*options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
+    rows = []
     try:
-        ratios, right = zip(*(measure(path, options) for path in options.models))
+        for path in options.models:
+            feed = resized(read_feed(path), options.batch, options.length)
+            for threads in options.threads:
+                if options.costs:
+                    show_costs(path, feed, threads, options.dynamic)
+                else:
+                    rows.append(measure(path, feed, threads, options))
     except kiln.Error as error:
         sys.exit(f"error: {error}")
-    for peer in ratios[0]:
-        each = [model[peer] for model in ratios]
-        mean = statistics.geometric_mean(each)
-        print(f"against {peer}: geometric mean {mean:.2f}, worst {min(each):.2f}")
-    if not all(right):
+    if each := [row.speed_up for row in rows]:
+        print(f"geometric mean {statistics.geometric_mean(each):.2f}, worst {min(each):.2f}")
+    if options.json:
+        options.json.write_text(json.dumps(list(map(dataclasses.asdict, rows)), indent=1))
+    if any(row.error > peers.TOLERANCE for row in rows):
         sys.exit("error: some results are wrong")
 
 
