@@ -27,6 +27,10 @@ class ArtifactError(Error):
     """Compiled code cannot be loaded on this machine."""
 
 
+class ExtensionError(Error):
+    """An extension cannot be loaded, registered, found or called."""
+
+
 def quoted(name: object) -> str:
     """A name from a model, in quotes and with control characters escaped."""
     return json.dumps(str(name), ensure_ascii=False)
