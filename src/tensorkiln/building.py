@@ -15,14 +15,18 @@ from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Axis, Expr, Var, is_op
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.rewrite import map_tensors, positions, redirect, substitute, substitute_all
-from tensorkiln.lowering.assemble import Call, Interface
+from tensorkiln.ir.safety import make_safe
+from tensorkiln.lowering.assemble import Interface
+from tensorkiln.lowering.steps import Call
+from tensorkiln.ir.opaque import Result
+from tensorkiln.stages.opaque import Cut, Plan
+from tensorkiln.stages.planning import Planner
 from tensorkiln.lowering.signature import Input
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.schedule.automatic import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages.fusion import fuse
 from tensorkiln.stages.grouping import group_stages
-from tensorkiln.stages.safety import make_safe
 from tensorkiln.target import Target, resolve, resolve_levels
 from tensorkiln.te.tensor import Tensor
 
@@ -104,7 +108,7 @@ def _depth_limit() -> Iterator[None]:
 
 def _lower(
     inputs: Any, outputs: Any, schedule: Schedule | None, targets: Sequence[Target]
-) -> tuple[Interface, dict[Target, list[Call]]]:
+) -> tuple[Interface, dict[Target, Plan[Call]]]:
     results = _output_nodes(outputs)
     given = [getattr(item, "node", item) for item in _listed(inputs)]
     for place, item in enumerate(given):
@@ -112,7 +116,8 @@ def _lower(
             raise ModelError(f"an input must be a te.placeholder or a te.var, not {item!r}")
         if item in given[:place]:
             raise ModelError(f"{quoted(item.name)} is among the inputs twice")
-    prepared = _Prepared([*(item for item in given if isinstance(item, nodes.Tensor)), *results])
+    cut, placeholders = Cut.of(results), [x for x in given if isinstance(x, nodes.Tensor)]
+    prepared = _Prepared([*placeholders, *cut.results, *cut.stored])
     bound = []
     for name, item in zip(_distinct([item.name for item in given]), given):
         if isinstance(item, Var):
@@ -120,16 +125,31 @@ def _lower(
             bound.append(Input(name, number, prepared.resize(item)))
         else:
             bound.append(Input(name, prepared.tensors[item]))
-    interface = Interface(bound, [prepared.tensors[t] for t in results], prepared.guards, False)
+    interface = Interface(bound, labels_are_guesses=False)
+    parameters, cut = [item.tensor for item in bound], cut.mapped(prepared.tensors)
     if schedule is None:
-        interface, uses = pipeline.find_kernels(interface)
-        return interface, {target: pipeline.lower_automatically(uses, target) for target in targets}
+        plan = Planner().plan(parameters, cut, prepared.guards)
+        return interface, {target: pipeline.lower_automatically(plan, target) for target in targets}
+    _require_one_kernel(results)
     if not isinstance(schedule, Schedule) or set(schedule.outputs) != set(results):
         raise ScheduleError("the schedule must be a te.Schedule of the outputs that are built")
     if len(set(results)) < len(results) or not all(isinstance(t, nodes.Compute) for t in results):
         raise ScheduleError("with a schedule, each output must be a te.compute, listed once")
     own = schedule.transfer(prepared.tensors, prepared.resize)
-    return interface, {target: pipeline.lower_as_scheduled(own, target) for target in targets}
+    calls = {target: pipeline.lower_as_scheduled(own, target) for target in targets}
+    return interface, {
+        target: Plan(parameters, cut.outputs, prepared.guards, [call])
+        for target, call in calls.items()
+    }
+
+
+def _require_one_kernel(outputs: Sequence[nodes.Tensor]) -> None:
+    for tensor in nodes.producers_first(outputs):
+        if isinstance(tensor, Result):
+            raise ScheduleError(
+                f"a schedule makes one kernel, which cannot hold the te.extern {quoted(tensor.name)};"
+                " leave the schedule out, or build the parts before and after it on their own"
+            )
 
 
 def build(
@@ -146,9 +166,9 @@ def build(
     """
     targets, count = resolve_levels(target), thread_count(threads)
     with _depth_limit():
-        interface, calls = _lower(inputs, outputs, schedule, targets)
+        interface, plans = _lower(inputs, outputs, schedule, targets)
         names = _distinct([tensor.name for tensor in _output_nodes(outputs)])
-        artifact = pipeline.make_artifact(interface, calls, names)
+        artifact = pipeline.make_artifact(interface, plans, names)
     returns_tuple = isinstance(outputs, list | tuple)
     return Model(dataclasses.replace(artifact, returns_tuple=returns_tuple), count)
 
@@ -165,6 +185,7 @@ def lower(
 def auto_schedule(outputs: Any, target: str | None = None) -> Schedule:
     """The schedule that the compiler chooses for these tensors as they stand."""
     results, machine = _output_nodes(outputs), resolve(target)
+    _require_one_kernel(results)
     with _depth_limit():
         prepared = _Prepared(results)
         kept = [prepared.tensors[tensor] for tensor in results]
@@ -172,7 +193,7 @@ def auto_schedule(outputs: Any, target: str | None = None) -> Schedule:
         for stage in list(schedule.stages):
             if stage.tensor not in fused:
                 stage.inline()
-        for group in group_stages(fused, kept):
+        for group in group_stages(fused, kept, {}):
             schedule_group(schedule, group, machine)
         originals = {new: old for old, new in prepared.tensors.items()}
         return schedule.transfer(originals, prepared.restore)

@@ -8,6 +8,7 @@ import onnx
 import tensorkiln.frontend.converters  # noqa: F401 (importing it registers them)
 from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend import signature
+from tensorkiln.frontend.custom import convert_custom, is_custom
 from tensorkiln.frontend.registry import (
     NEWEST_OPSET,
     OLDEST_OPSET,
@@ -77,7 +78,7 @@ def _check_supported(model: onnx.ModelProto, nodes: list[onnx.NodeProto], opset:
     missing: dict[str, str] = {}
     for node in nodes:
         standard = node.domain in _STANDARD_DOMAINS
-        if not (standard and find_converter(node.op_type, opset)):
+        if not (find_converter(node.op_type, opset) if standard else is_custom(node)):
             kind = quoted(node.op_type if standard else f"{node.domain}.{node.op_type}")
             if (node.domain, node.op_type) in functions:
                 kind = f"{kind}, a local function that onnx.inliner can expand"
@@ -85,7 +86,8 @@ def _check_supported(model: onnx.ModelProto, nodes: list[onnx.NodeProto], opset:
     if missing:
         raise UnsupportedError(
             f"unsupported operator{'s' * (len(missing) > 1)} {', '.join(missing.values())};"
-            " export the model with the operators that docs/onnx.md lists"
+            " export the model with the operators that docs/onnx.md lists, or load the"
+            " extension that registers what is missing"
         )
 
 
@@ -144,6 +146,10 @@ class _Scope:
             raise type(error)(f"node {quoted(name)} ({node.op_type}): {detail}") from None
 
     def _convert(self, node: onnx.NodeProto, opset: int, used: set[str]) -> None:
+        if node.domain not in _STANDARD_DOMAINS:
+            given = [self.value(name) if name else None for name in node.input]
+            self.values.update(convert_custom(node, given, self.builder, self.file))
+            return
         schema, converter = find_schema(node.op_type, opset), find_converter(node.op_type, opset)
         if schema is None or converter is None:
             raise ModelError(f"opset {opset} has no such operator; export for a newer opset")

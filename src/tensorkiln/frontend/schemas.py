@@ -78,7 +78,7 @@ class Schema:
                 raise ModelError(f"{what} must have type {wanted}, not {given}")
             if name not in read or attribute.ref_attr_name:
                 raise UnsupportedError(f"{what} is not supported; export the model without it")
-            found[name] = _decode(attribute, file, what)
+            found[name] = decode(attribute, file, what)
         for name in self.required:
             if name not in found:
                 raise ModelError(f"attribute {quoted(name)} is required, but left out")
@@ -91,7 +91,7 @@ def _check_count(count: int, allowed: range, noun: str) -> None:
         raise ModelError(f"the number of {noun}s must be {limit}, but is {count}")
 
 
-def _decode(attribute: AttributeProto, file: ModelFile, what: str) -> Any:
+def decode(attribute: AttributeProto, file: ModelFile, what: str) -> Any:
     value = onnx.helper.get_attribute_value(attribute)
     if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
         return file.array(value, what)

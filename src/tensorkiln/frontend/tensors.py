@@ -49,7 +49,7 @@ class ModelFile:
     """A parsed model, whose tensors are decoded only when they are asked for."""
 
     def __init__(self, source: Source) -> None:
-        self._source = source
+        self.source = source
         self._parsed = source.parse()
         self.proto = self._parsed.proto
 
@@ -80,7 +80,7 @@ class ModelFile:
                 " export the model again"
             )
         _check_length(int(numbers[1]), needed, what)
-        return self._source.external_data(entries["location"], int(numbers[0]), needed)
+        return self.source.external_data(entries["location"], int(numbers[0]), needed)
 
     def _dense(self, tensor: onnx.SparseTensorProto, shape: tuple[int, ...], what: str) -> Array:
         values, places = self.array(tensor.values, what), self.array(tensor.indices, what)

@@ -53,7 +53,7 @@ def expand(
     return Expansion((result,) if isinstance(result, Tensor) else tuple(result), tuple(guards))
 
 
-def _about_this_node(message: str) -> str:
+def about_this_node(message: str) -> str:
     origins = current_origins.get()
     return f"node {literal(quoted(origins[0]))}: {message}" if origins else message
 
@@ -82,10 +82,10 @@ def require(condition: Operand, message: str, *details: Size, retry: Operand = F
     if test is not index.TRUE:
         if len(values) >= abi.DETAILS:
             message, values = _with_fewer_details(message, values)
-        _guards.get().append(Guard(test, _about_this_node(message), values, to_node(retry)))
+        _guards.get().append(Guard(test, about_this_node(message), values, to_node(retry)))
 
 
 def checked(condition: Operand, value: Expr, message: str, *details: Operand) -> Expr:
     """`value`, evaluated after a test that depends on data. A failure stops the run."""
     values = [to_index(detail, "a detail") for detail in details]
-    return Expr(scalar.check(to_node(condition), value.node, _about_this_node(message), values))
+    return Expr(scalar.check(to_node(condition), value.node, about_this_node(message), values))

@@ -1,6 +1,6 @@
 """Makes a user's expressions safe to run: every read is proved, guarded or checked.
 
-Operators state their own conditions, so only hand-written kernels pass through here.
+Built-in operators state their own conditions; users' kernels and operators pass through here.
 """
 
 from __future__ import annotations
@@ -18,26 +18,31 @@ from tensorkiln.ir.rewrite import map_tensors, nodes, with_body, with_children
 from tensorkiln.ir.tensor import Compute, Tensor
 
 
-def make_safe(outputs: Sequence[Tensor]) -> tuple[dict[Tensor, Tensor], list[Guard]]:
-    """What each tensor becomes, and the conditions on sizes that the reads need."""
+def make_safe(
+    outputs: Sequence[Tensor], preface: str = ""
+) -> tuple[dict[Tensor, Tensor], list[Guard]]:
+    """What each tensor becomes, and the conditions on sizes that the reads need.
+
+    `preface` starts the message of each check that is left to the kernels.
+    """
     guards: list[Guard] = []
 
     def secure(tensor: Tensor) -> Tensor:
         for axis, size in enumerate(tensor.shape):
             message = f"axis {axis} of {literal(quoted(tensor.name))} would have size {{0}}"
             guards.append(Guard(index.nonnegative(size), message, (size,), index.FALSE))
-            _Securing(tensor, guards).visit(size)
+            _Securing(tensor, guards, preface).visit(size)
         if not isinstance(tensor, Compute):
             return tensor
-        body = _Securing(tensor, guards).visit(tensor.body)
+        body = _Securing(tensor, guards, preface).visit(tensor.body)
         return tensor if body is tensor.body else with_body(tensor, body)
 
     return map_tensors(outputs, secure), guards
 
 
 class _Securing:
-    def __init__(self, tensor: Tensor, guards: list[Guard]) -> None:
-        self.reader, self.guards = literal(quoted(tensor.name)), guards
+    def __init__(self, tensor: Tensor, guards: list[Guard], preface: str) -> None:
+        self.reader, self.guards, self.preface = literal(quoted(tensor.name)), guards, preface
         self.axes = tensor.axes if isinstance(tensor, Compute) else ()
 
     def visit(self, expr: Expr) -> Expr:
@@ -60,7 +65,7 @@ class _Securing:
             self._guard(nonzero, original, message, ())
         elif not all(self._is_proved(nonzero, path, message, ()) for path in paths):
             checked = node.children[1] if is_op(node, "floordiv", "mod") else divisor
-            return scalar.check(scalar.op("ne", checked, index.ZERO), node, message)
+            return scalar.check(scalar.op("ne", checked, index.ZERO), node, self.preface + message)
         return node
 
     def _read(self, original: Load, read: Load, paths: Sequence[Path]) -> Expr:
@@ -92,13 +97,13 @@ class _Securing:
                 actual = indices[axis]
                 if isinstance(read.source, Compute):  # the check must travel with it if inlined
                     indices[axis] = scalar.check(
-                        _inside(actual, size), actual, message, (actual, size)
+                        _inside(actual, size), actual, self.preface + message, (actual, size)
                     )
                 else:
                     checks.append((_inside(actual, size), message, (actual, size)))
         result: Expr = Load(read.source, tuple(indices))
         for condition, message, details in checks:
-            result = scalar.check(condition, result, message, details)
+            result = scalar.check(condition, result, self.preface + message, details)
         return result
 
     def _is_proved(
