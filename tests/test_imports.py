@@ -20,6 +20,7 @@ ORDER = [
     "ir",
     "target",
     "te",
+    "ffi",
     "ops",
     "graph",
     "frontend",

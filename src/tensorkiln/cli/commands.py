@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tensorkiln import __version__
+from tensorkiln.cli.extensions import load_extensions
 
 app = typer.Typer(
     add_completion=False,
@@ -64,6 +65,14 @@ TargetNames = Annotated[
         " Default: the best for this machine.",
     ),
 ]
+Extensions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--extension",
+        metavar="LIBRARY|MODULE",
+        help="A shared library to load, or a Python module to import, first. Repeatable.",
+    ),
+]
 
 
 def _show_version(wanted: bool) -> None:
@@ -92,6 +101,7 @@ def run(
     threads: Threads = None,
     target: TargetName = None,
     verify: Verify = False,
+    extensions: Extensions = None,
     output: Annotated[
         str | None,
         typer.Option(
@@ -106,6 +116,7 @@ def run(
     from tensorkiln.cli.job import prepare
     from tensorkiln.cli.run import run_job
 
+    load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
     run_job(prepare(model, files, shapes or (), seed, target, threads, verify), output)
 
@@ -120,6 +131,7 @@ def bench(
     threads: Threads = None,
     target: TargetName = None,
     verify: Verify = False,
+    extensions: Extensions = None,
     runs: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Timed runs. Default: about a second's worth."),
@@ -130,6 +142,7 @@ def bench(
     from tensorkiln.cli.bench import bench_job
     from tensorkiln.cli.job import prepare
 
+    load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
     bench_job(prepare(model, files, shapes or (), seed, target, threads, verify), runs, as_json)
 
@@ -144,10 +157,12 @@ def compile(
     ],
     shapes: PinnedShapes = None,
     targets: TargetNames = None,
+    extensions: Extensions = None,
 ) -> None:
     """Compile a model to one file, for kiln.load."""
     from tensorkiln.cli.ship import compile_to_file
 
+    load_extensions(extensions or ())
     compile_to_file(model, output, shapes or (), targets or ())
 
 
@@ -167,10 +182,12 @@ def export(
     ] = None,
     shapes: PinnedShapes = None,
     targets: TargetNames = None,
+    extensions: Extensions = None,
 ) -> None:
     """Write a model as a C library: libNAME.so, NAME.h and NAME.weights."""
     from tensorkiln.cli.ship import export_to_folder
 
+    load_extensions(extensions or ())
     export_to_folder(model, output, name, shapes or (), targets or ())
 
 
