@@ -14,6 +14,7 @@ from tensorkiln import graph_pipeline, pipeline
 from tensorkiln.frontend.importer import import_onnx
 from tensorkiln.frontend.source import Source
 from tensorkiln.lowering.passes import count_tasks
+from tensorkiln.lowering.steps import Call
 from tensorkiln.target import resolve
 
 LARGE_FLOPS = 50e6
@@ -22,9 +23,10 @@ LARGE_FLOPS = 50e6
 def split(path: Path, threads: int) -> list[tuple[str, int, int]]:
     """Each step's kernel, operations and tasks."""
     shapes = {name: array.shape for name, array in read_feed(path).items()}
-    _, uses = graph_pipeline.find_graph_kernels(import_onnx(Source(path), shapes, None))
-    calls = pipeline.lower_automatically(uses, resolve(None))
-    return [(x.function.name, x.flops.low, count_tasks(x.function, threads).low) for x in calls]
+    _, plan = graph_pipeline.plan_graph(import_onnx(Source(path), shapes, None))
+    calls = pipeline.lower_automatically(plan, resolve(None)).steps
+    kernels = (step for step in calls if isinstance(step, Call))
+    return [(x.function.name, x.flops.low, count_tasks(x.function, threads).low) for x in kernels]
 
 
 def main() -> None:

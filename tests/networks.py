@@ -8,7 +8,7 @@ import onnx
 from tensorkiln import pipeline
 from tensorkiln.frontend.importer import import_onnx
 from tensorkiln.frontend.source import Source
-from tensorkiln.graph_pipeline import find_graph_kernels
+from tensorkiln.graph_pipeline import plan_graph
 from tensorkiln.target import resolve
 
 
@@ -21,10 +21,10 @@ def kinds(compiled, feed):
 
 
 def program_of(model, shapes):
-    interface, uses = find_graph_kernels(import_onnx(Source(model), shapes, None))
+    interface, plan = plan_graph(import_onnx(Source(model), shapes, None))
     target = resolve(None)
-    calls = {target: pipeline.lower_automatically(uses, target)}
-    return pipeline.make_programs(interface, calls)[0][target]
+    plans = {target: pipeline.lower_automatically(plan, target)}
+    return pipeline.make_programs(interface, plans)[0][target]
 
 
 def parse(text, **constants):

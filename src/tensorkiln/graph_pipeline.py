@@ -12,20 +12,22 @@ from tensorkiln.lowering.signature import Input
 from tensorkiln.progress import Progress
 from tensorkiln.runtime.artifact import Artifact, TensorInfo
 from tensorkiln.stages.kernels import KernelUse
+from tensorkiln.stages.opaque import Cut, Plan
+from tensorkiln.stages.planning import Planner
 from tensorkiln.target import Target
 
 
-def find_graph_kernels(graph: Graph) -> tuple[Interface, list[KernelUse]]:
-    graph = optimize(graph)
-    outputs = [tensor.node for tensor in expand_graph(graph).values()]
-    inputs = [Input(name, value.tensor.node) for name, value in graph.inputs.items()]
-    return pipeline.find_kernels(Interface(inputs, outputs, graph.guards, True))
+def plan_graph(graph: Graph) -> tuple[Interface, Plan[KernelUse]]:
+    body = expand_graph(optimize(graph))
+    inputs = list(map(Input, graph.inputs, body.parameters))
+    plan = Planner().plan(body.parameters, Cut.of(body.outputs, body.bindings), body.guards)
+    return Interface(inputs, labels_are_guesses=True), plan
 
 
 def compile_graph(graph: Graph, targets: Sequence[Target], progress: Progress) -> Artifact:
-    interface, uses = find_graph_kernels(graph)
-    calls = {target: pipeline.lower_automatically(uses, target, progress) for target in targets}
-    artifact = pipeline.make_artifact(interface, calls, list(graph.outputs), progress)
+    interface, plan = plan_graph(graph)
+    plans = {target: pipeline.lower_automatically(plan, target, progress) for target in targets}
+    artifact = pipeline.make_artifact(interface, plans, list(graph.outputs), progress)
 
     def labelled(tensor: TensorInfo) -> TensorInfo:
         """A size that varies goes by the file's name for it, if there is one."""

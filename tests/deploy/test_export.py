@@ -158,7 +158,9 @@ except kiln.ArtifactError as error:
 """
     arguments = [part for name, case in saved.items() for part in (name, case.path)]
     command = ["qemu-x86_64", "-cpu", cpu, sys.executable, "-c", code, *arguments]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    # numpy's BLAS runs as it is imported, and may have been told to use the real CPU's kernels.
+    environment = os.environ | {"OPENBLAS_CORETYPE": cpu}
+    done = subprocess.run(command, cwd=tmp_path, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     *levels, refusal = done.stdout.splitlines()
     assert levels == [level, level] and "x86-64-v4" in refusal

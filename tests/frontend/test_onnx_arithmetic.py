@@ -15,8 +15,8 @@ def softmax(x, axis):
 
 
 def primitives(proto):
-    [y] = expand_graph(imported(proto)).values()
-    return {node.name for node in rewrite.nodes(y.node.body) if isinstance(node, expr.Op)}
+    [y] = expand_graph(imported(proto)).outputs
+    return {node.name for node in rewrite.nodes(y.body) if isinstance(node, expr.Op)}
 
 
 @pytest.mark.parametrize(

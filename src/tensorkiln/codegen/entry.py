@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from tensorkiln.codegen.float_mode import float_mode
+from tensorkiln.codegen import external, support
 from tensorkiln.codegen.text import Module, Writer, element_type
-from tensorkiln.codegen.values import FAIL, Values
+from tensorkiln.codegen.values import Values
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import THREADS, Expr, Var
+from tensorkiln.ir.expr import SEED, THREADS, Expr, Var
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import loads
@@ -21,105 +22,70 @@ from tensorkiln.runtime.artifact import NO_MEMORY, Site
 _PART = 32
 _PARAMETERS = "ptr %context, ptr %inputs, ptr %outputs, ptr %frame"
 _NO_MEMORY = Site("cannot allocate {0} bytes for these sizes; use smaller inputs", kind=NO_MEMORY)
-_MONOTONIC_CLOCK = 1
-
-
-def _field(name: str) -> str:
-    return f"getelementptr i8, ptr %context, i64 {abi.context_offset(name)}"
-
-
-_DETAIL_PARAMETERS = ", ".join(f"i64 %d{n}" for n in range(abi.DETAILS))
-_DETAIL_STORES = "\n".join(
-    f"%p{n} = getelementptr i64, ptr %details, i64 {n}\nstore i64 %d{n}, ptr %p{n}"
-    for n in range(abi.DETAILS)
-)
-
-# Of several threads that fail, the first is reported.
-_SUPPORT = f"""
-define void @FAIL(ptr %context, i64 %site, {_DETAIL_PARAMETERS}) cold noinline nounwind {{
-  %status = {_field("status")}
-  %swap = cmpxchg ptr %status, i64 0, i64 %site monotonic monotonic
-  %first = extractvalue {{i64, i1}} %swap, 1
-  br i1 %first, label %record, label %done
-record:
-  %details = {_field("details")}
-  {_DETAIL_STORES}
-  br label %done
-done:
-  ret void
-}}
-
-declare i32 @clock_gettime(i32, ptr)
-
-define internal i1 @failed_after(ptr %context, i64 %step, i64 %flops) noinline nounwind {{
-  %time = alloca [2 x i64]
-  %step.at = {_field("step")}
-  store i64 %step, ptr %step.at
-  %profile.at = {_field("profile")}
-  %profile = load ptr, ptr %profile.at
-  %off = icmp eq ptr %profile, null
-  br i1 %off, label %done, label %record
-record:
-  call i32 @clock_gettime(i32 {_MONOTONIC_CLOCK}, ptr %time)
-  %seconds = load i64, ptr %time
-  %rest.at = getelementptr i64, ptr %time, i64 1
-  %rest = load i64, ptr %rest.at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %rest
-  %row = add i64 %step, 1
-  %now.at = getelementptr [2 x i64], ptr %profile, i64 %row, i64 0
-  %flops.at = getelementptr [2 x i64], ptr %profile, i64 %row, i64 1
-  store i64 %now, ptr %now.at
-  store i64 %flops, ptr %flops.at
-  br label %done
-done:
-  %status.at = {_field("status")}
-  %status = load i64, ptr %status.at
-  %failed = icmp ne i64 %status, 0
-  ret i1 %failed
-}}
-"""
+_FROM_CONTEXT = {THREADS: "threads", SEED: "seed"}
+_CELL = "{ptr, i64}"
 
 
 def emit_entry(module: Module, program: ir.Program) -> None:
-    binds = [item for item in program.instructions if isinstance(item, ir.Bind)]
-    slots = {bind.variable: slot for slot, bind in enumerate(binds)}
-    bound_from = {bind.variable: bind.value for bind in binds}
+    binds = [x for x in ir.every_instruction(program.instructions) if isinstance(x, ir.Bind)]
+    frame = _Frame(module, {bind.variable: bind.value for bind in binds})
     lines = [
         f"define i64 @{abi.entry_symbol(module.target.name)}"
         "(ptr %context, ptr %inputs, ptr %outputs) nounwind {",
-        f"%frame = alloca [{len(slots)} x i64]",
-        f"%status = {_field('status')}",
+        f"%frame = alloca [{len(frame.slots)} x i64]",
+        f"%status = {support.field('status')}",
         "store i64 0, ptr %status",
         "%mode = call i64 @enter_float_mode()",
+        "call i1 @failed_after(ptr %context, i64 -1, i64 0)",
+        f"call void @{frame.function(program.instructions)}({_PARAMETERS})",
+        "call void @set_float_mode(i64 %mode)",
+        "%result = load i64, ptr %status",
+        "ret i64 %result",
+        "}",
     ]
-    for start in range(0, len(program.instructions), _PART):
-        part = _Part(module, slots, bound_from)
-        for instruction in program.instructions[start : start + _PART]:
-            part.emit(instruction)
-        part.out.finish(f"internal void @part{start}({_PARAMETERS}) noinline nounwind")
-        lines += [
-            f"call void @part{start}({_PARAMETERS})",
-            f"%status{start} = load i64, ptr %status",
-            f"%ok{start} = icmp eq i64 %status{start}, 0",
-            f"br i1 %ok{start}, label %after{start}, label %done",
-            f"after{start}:",
-        ]
-    lines += ["br label %done", "done:", "call void @set_float_mode(i64 %mode)"]
-    lines += ["%result = load i64, ptr %status", "ret i64 %result", "}"]
     module.definitions.append("\n".join(lines))
-    fail = module.symbol(FAIL)
-    module.declare(fail, _SUPPORT.replace("@FAIL", f"@{fail}") + float_mode(module.target))
+    support.add_support(module)
+
+
+class _Frame:
+    """Variables live in the entry point's frame, a slot for each."""
+
+    def __init__(self, module: Module, bound_from: Mapping[Var, Expr]) -> None:
+        self.module, self.bound_from = module, bound_from
+        self.slots = {variable: slot for slot, variable in enumerate(bound_from)}
+        self._numbers = itertools.count()
+
+    def function(self, instructions: Sequence[ir.Instruction]) -> str:
+        """The name of a new function that runs some instructions."""
+        part, name = _Part(self), f"part{next(self._numbers)}"
+        if len(instructions) <= _PART:
+            for instruction in instructions:
+                part.emit(instruction)
+        else:
+            for start in range(0, len(instructions), _PART):
+                part.run(instructions[start : start + _PART])
+        part.out.finish(f"internal void @{name}({_PARAMETERS}) noinline nounwind")
+        return name
 
 
 class _Part:
-    """A run of instructions. Variables live in the entry point's frame, a slot for each."""
+    """A run of instructions."""
 
-    def __init__(
-        self, module: Module, slots: Mapping[Var, int], bound_from: Mapping[Var, Expr]
-    ) -> None:
-        self.out, self.slots, self.bound_from = Writer(module), slots, bound_from
+    def __init__(self, frame: _Frame) -> None:
+        self.frame, self.out = frame, Writer(frame.module)
+        self.slots, self.bound_from = frame.slots, frame.bound_from
         self.values = Values(self.out)
+
+    def run(self, instructions: Sequence[ir.Instruction]) -> None:
+        """Run instructions in a function of their own, and stop if they fail."""
+        out = self.out
+        out.do(f"call void @{self.frame.function(instructions)}({_PARAMETERS})")
+        self._stop_if(out.emit(f"icmp ne i64 {out.context_field('status', 'i64')}, 0"))
+
+    def _stop_if(self, condition: str) -> None:
+        passed = self.out.branch(condition)
+        self.out.do("ret void")
+        self.out.start(passed)
 
     def _descriptor(self, table: str, position: int, is_shape: bool) -> str:
         return self.out.offset(table, 2 * position + is_shape, "ptr")
@@ -128,15 +94,19 @@ class _Part:
         """Fetch the variables and the arguments that some expressions use."""
         out, known = self.out, self.values.known
         for node in nodes(*exprs):
-            if node is THREADS and node not in known:
-                known[node] = out.context_field("threads", "i64")
-            elif isinstance(node, Var) and node not in known:
+            if not isinstance(node, Var) or node in known:
+                continue
+            if node in _FROM_CONTEXT:
+                known[node] = out.context_field(_FROM_CONTEXT[node], "i64")
+            else:
                 slot = out.offset("%frame", self.slots[node], "i64")
                 known[node] = out.emit(f"load {element_type(node.dtype)}, ptr {slot}")
         for source in (load.source for load in loads(*exprs)):
             if isinstance(source, ir.Argument) and source not in self.values.pointers:
                 at = self._descriptor("%inputs", source.position, source.is_shape)
                 self.values.pointers[source] = out.emit(f"load ptr, ptr {at}")
+            elif isinstance(source, ir.Held):
+                self.values.pointers[source] = self._pointer(source.address)
 
     def _value(self, expr: Expr) -> str:
         self._prepare(expr)
@@ -145,7 +115,10 @@ class _Part:
     def emit(self, instruction: ir.Instruction) -> None:
         match instruction:
             case ir.Bind(variable, value):
-                register = self.values.known[variable] = self._value(value)
+                register = self._value(value)
+                if variable in self.values.known:  # all that was worked out from it is stale
+                    self.values = Values(self.out)
+                self.values.known[variable] = register
                 slot = self.out.offset("%frame", self.slots[variable], "i64")
                 self.out.do(f"store {element_type(variable.dtype)} {register}, ptr {slot}")
             case ir.Require(guard):
@@ -156,6 +129,59 @@ class _Part:
                 self._make_output(position, shape, self._value(size))
             case ir.Invoke():
                 self._invoke(instruction)
+            case ir.InvokeC(function, tensors, step):
+                given = [
+                    (self._pointer(x.address), x.dtype, list(map(self._value, x.shape)))
+                    for x in tensors
+                ]
+                external.call_on_tensors(self.values, function, given)
+                self._end_step(step, index.ZERO)
+            case ir.ReserveCell(cell, size, kept):
+                self._reserve_cell(cell, self._value(size), self._value(kept))
+            case ir.SwapCells(first, second):
+                places = [self._cell(first), self._cell(second)]
+                contents = [self.out.emit(f"load {_CELL}, ptr {place}") for place in places]
+                for place, content in zip(places, reversed(contents)):
+                    self.out.do(f"store {_CELL} {content}, ptr {place}")
+            case ir.Copy(source, target, rows, size, room):
+                self.out.module.declare("copy_rows", support.COPY_ROWS)
+                ends = [f"ptr {self._pointer(address)}" for address in (source, target)]
+                counts = [f"i64 {self._value(count)}" for count in (rows, size, room)]
+                self.out.do(f"call void @copy_rows({', '.join([*ends, *counts])})")
+            case ir.Branch():
+                self._branch(instruction)
+            case ir.Repeat():
+                self._repeat(instruction)
+
+    def _branch(self, branch: ir.Branch) -> None:
+        out = self.out
+        otherwise, end = out.branch(self._value(branch.condition)), out.fresh()
+        self.run(branch.then)
+        out.jump(end)
+        out.start(otherwise)
+        self.run(branch.otherwise)
+        out.join(end)
+        self.values = Values(out)
+
+    def _repeat(self, loop: ir.Repeat) -> None:
+        out, head = self.out, self.out.fresh()
+        out.join(head)
+        self.values = Values(out)
+        end = out.branch(self._value(loop.condition))
+        self.run(loop.body)
+        out.jump(head)
+        out.start(end)
+
+    def _cell(self, number: int) -> str:
+        return self.out.offset(self.out.context_field("cells"), number, _CELL)
+
+    def _reserve_cell(self, cell: int, size: str, kept: str) -> None:
+        out = self.out
+        out.module.declare("reserve_cell", support.RESERVE_CELL)
+        got = out.emit(f"call i1 @reserve_cell(ptr {self._cell(cell)}, i64 {size}, i64 {kept})")
+        enough = out.branch(out.emit(f"xor i1 {got}, true"))
+        self.values.fail(_NO_MEMORY, [size])
+        out.start(enough)
 
     def _require(self, guard: Guard) -> None:
         unused = [index.ZERO] * (abi.DETAILS - 1 - len(guard.details))
@@ -164,7 +190,7 @@ class _Part:
         variables = [node for node in nodes(guard.condition) if isinstance(node, Var)]
         sizes = {
             (load.source.position, load.indices[0].low)
-            for load in loads(*(self.bound_from[x] for x in variables if x is not THREADS))
+            for load in loads(*(self.bound_from[x] for x in variables if x not in _FROM_CONTEXT))
             if isinstance(load.source, ir.Argument) and load.source.is_shape
         }
         named = () if guard.condition.reads else tuple(sorted(sizes))
@@ -205,12 +231,14 @@ class _Part:
         if address.space in (ir.INPUT, ir.OUTPUT):
             at = self._descriptor(f"%{address.space}s", address.place.low, False)
             return self.out.emit(f"load ptr, ptr {at}")
-        return self.out.offset(self.out.context_field(address.space), self._value(address.place))
+        if address.space == ir.CELL:
+            start = self.out.emit(f"load ptr, ptr {self._cell(address.cell)}")
+        else:
+            start = self.out.context_field(address.space)
+        return self.out.offset(start, self._value(address.place))
 
     def _invoke(self, call: ir.Invoke) -> None:
         out = self.out
-        if call.step == 0:
-            out.emit("call i1 @failed_after(ptr %context, i64 -1, i64 0)")
         pointers = ["%context", *map(self._pointer, (call.scratch, *call.buffers))]
         sizes = [(element_type(v.dtype), self._value(v)) for v in call.function.variables]
         out.call(
@@ -220,7 +248,8 @@ class _Part:
             *sizes,
             traits="nounwind",
         )
-        counts = f"i64 {call.step}, i64 {self._value(call.flops)}"
-        passed = out.branch(out.emit(f"call i1 @failed_after(ptr %context, {counts})"))
-        out.do("ret void")
-        out.start(passed)
+        self._end_step(call.step, call.flops)
+
+    def _end_step(self, step: int, flops: Expr) -> None:
+        counts = f"i64 {step}, i64 {self._value(flops)}"
+        self._stop_if(self.out.emit(f"call i1 @failed_after(ptr %context, {counts})"))

@@ -25,6 +25,7 @@ from tensorkiln.ir.loops import (
     Prefetch,
     Statement,
     Store,
+    While,
     inner_statements,
     own_expressions,
 )
@@ -78,6 +79,8 @@ class _Body:
                 self._launch(statement)
             case For(extent=extent, start=start):
                 self.loop(statement, self.values(start), self.values(extent))
+            case While():
+                self._repeat(statement)
             case If():
                 self._conditional(statement)
             case Store(targets, values):
@@ -135,13 +138,24 @@ class _Body:
         self.values.loop(loop.axis, start, stop, lambda: self.statement(loop.body))
         self.scalars.pop()
 
+    def _repeat(self, loop: While) -> None:
+        out, values, head = self.out, self.values, self.out.fresh()
+        values.forget_written()
+        out.join(head)
+        with values.scope():
+            end = out.branch(values(loop.condition))
+            self.statement(loop.body)
+        out.jump(head)
+        out.start(end)
+
     def _conditional(self, statement: If) -> None:
         out, values = self.out, self.values
         parts = scalar.conjuncts(statement.condition)
         uniform = scalar.all_of(part for part in parts if part.lanes == 1)
         varying = scalar.all_of(part for part in parts if part.lanes > 1)
+        test = values(uniform)
         values.forget_written()
-        otherwise, end = out.branch(values(uniform)), out.fresh()
+        otherwise, end = out.branch(test), out.fresh()
         with values.scope():
             mask = None
             if varying.lanes > 1:

@@ -69,9 +69,13 @@ def pool_code(architecture: str) -> bytes:
 
 def generate(
     program: Program, target: Target, advance: Callable[[int, int], None]
-) -> tuple[tuple[bytes, ...], tuple[Site, ...]]:
-    """A program's objects and its failure sites. `advance` hears how many kernels are done."""
+) -> tuple[tuple[bytes, ...], tuple[Site, ...], set[str]]:
+    """A program's objects, its failure sites and the C functions that it calls.
+
+    `advance` hears how many kernels are done.
+    """
     sites: dict[Site, int] = {}
+    called: set[str] = set()
     objects = []
     # LLVM works without the GIL, so it takes one module while the next is written.
     with concurrent.futures.ThreadPoolExecutor(1) as compiler:
@@ -80,10 +84,11 @@ def generate(
             for function in program.functions[start : start + _KERNELS_PER_MODULE]:
                 emit_kernel(module, function)
             objects.append(compiler.submit(object_code, str(module), target))
+            called |= module.called
             if len(objects) > 2:
                 objects[-3].result()
             advance(start, len(program.functions))
         module = Module(target, sites)
         emit_entry(module, program)
         objects.append(compiler.submit(object_code, str(module), target))
-    return tuple(future.result() for future in objects), tuple(sites)
+    return tuple(future.result() for future in objects), tuple(sites), called | module.called

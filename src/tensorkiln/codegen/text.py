@@ -58,6 +58,7 @@ class Module:
     def __init__(self, target: Target, sites: dict[Site, int]) -> None:
         self.target, self.sites = target, sites
         self.definitions: list[str] = []
+        self.called: set[str] = set()
         self._declarations: dict[str, str] = {}
 
     def declare(self, name: str, text: str) -> None:

@@ -6,7 +6,7 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
-from tensorkiln.codegen import expansions
+from tensorkiln.codegen import expansions, external
 from tensorkiln.codegen.instructions import instruction
 from tensorkiln.codegen.memory import Memory, along_lanes, is_in_bounds
 from tensorkiln.codegen.text import Writer, element_type, integers, literal, value_type
@@ -23,6 +23,7 @@ from tensorkiln.ir.expr import (
     Op,
     Poly,
     Reduce,
+    ScalarCall,
     is_op,
     may_fail,
 )
@@ -194,6 +195,8 @@ class Values:
                 return self(value, node.lanes)
             case Reduce():
                 return self._reduce(node)
+            case ScalarCall():
+                return external.call_on_scalars(self, node)
         assert isinstance(node, Op), f"{node} is not bound"
         if self._needs_guard(node):
             return self._guarded(node)
@@ -335,12 +338,13 @@ class Values:
         bits = (f"i{lanes}", self._lane_bits(flags, lanes))
         return self.out.call(f"llvm.cttz.i{lanes}", f"i{lanes}", bits, ("i1", "false"))
 
-    def fail(self, site: Site, details: Sequence[str]) -> None:
+    def fail(self, site: Site, details: Sequence[str], returns: bool = True) -> None:
         padded = [("i64", detail) for detail in [*details, *["0"] * abi.DETAILS][: abi.DETAILS]]
         status = ("i64", str(self.out.module.site(site)))
         fail = self.out.module.symbol(FAIL)
         self.out.call(fail, "void", ("ptr", "%context"), status, *padded, traits="cold nounwind")
-        self.out.do("ret void")
+        if returns:
+            self.out.do("ret void")
 
 
 class _Register(Expr):

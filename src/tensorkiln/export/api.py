@@ -32,6 +32,7 @@ declare i32 @close(i32)
 declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
 declare i32 @madvise(ptr, i64, i32)
 declare i32 @munmap(ptr, i64)
+declare i32 @getentropy(ptr, i64)
 declare i32 @dladdr(ptr, ptr)
 declare ptr @realpath(ptr, ptr)
 declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
@@ -40,13 +41,27 @@ declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
 
 def _fields() -> str:
     """Pointers to the fields of `%context`, under their names."""
-    inner = ("threads", "launch", "pool", "weights", "arena", "arena_bytes", "allocate")
-    own = ("level", "turn", "given", "wanted", "buffers", "message")
+    inner = (
+        "threads",
+        "launch",
+        "pool",
+        "weights",
+        "arena",
+        "arena_bytes",
+        "allocate",
+        "cells",
+        "seed",
+    )
+    own = ("level", "turn", "given", "wanted", "buffers", "message", "table")
     lines = [f"%{f} = getelementptr i8, ptr %context, i64 {abi.context_offset(f)}" for f in inner]
     lines += [
         f"%{f} = getelementptr %whole, ptr %context, i64 0, i32 {n}" for n, f in enumerate(own, 1)
     ]
     return "\n  ".join(lines)
+
+
+def _cell_count(artifact: Artifact) -> int:
+    return max(level.cells for level in artifact.levels)
 
 
 def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
@@ -63,7 +78,7 @@ def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
         f"%buffer = type {{ptr, i64, [{rank} x i64]}}",
         f"%whole = type {{[{ctypes.sizeof(abi.Context) // 8} x i64], i64, i64,"
         f" [{inputs} x %descriptor], [{outputs} x %descriptor], [2 x [{outputs} x %buffer]],"
-        f" [{reports.MESSAGE_BYTES} x i8]}}",
+        f" [{reports.MESSAGE_BYTES} x i8], [{_cell_count(artifact)} x {{ptr, i64}}]}}",
         _LIBC,
         f"declare void @{abi.POOL_LAUNCH}()",
         *(f"declare i64 @{abi.entry_symbol(target)}(ptr, ptr, ptr)" for target in targets),
@@ -120,6 +135,11 @@ def _life_cycle(artifact: Artifact, name: str, seal: bytes, constants: Constants
         f"  %held{n} = load ptr, ptr %held{n}.at\n  call void @free(ptr %held{n})"
         for n in range(2 * len(artifact.outputs))
     )
+    frees += "".join(
+        f"\n  %cell{n}.at = getelementptr {{ptr, i64}}, ptr %table, i64 {n}\n"
+        f"  %cell{n} = load ptr, ptr %cell{n}.at\n  call void @free(ptr %cell{n})"
+        for n in range(_cell_count(artifact))
+    )
     return f"""
 define i32 @{name}_create(ptr %path, i32 %asked, ptr %result) {{
   %nowhere = icmp eq ptr %result, null
@@ -173,6 +193,8 @@ fill:
   store ptr @pool, ptr %pool
   store ptr %mapped, ptr %weights
   store ptr @allocate, ptr %allocate
+  store ptr %table, ptr %cells
+  call i32 @getentropy(ptr %seed, i64 8)
   store ptr %context, ptr %result
   ret i32 {status("OK")}
 mismatch:
@@ -200,6 +222,17 @@ release:
   %mapped = load ptr, ptr %weights
   call i32 @munmap(ptr %mapped, i64 {size})
   call void @free(ptr %context)
+  br label %done
+done:
+  ret void
+}}
+
+define void @{name}_seed(ptr %context, i64 %value) {{
+  %none = icmp eq ptr %context, null
+  br i1 %none, label %done, label %set
+set:
+  {_fields()}
+  store i64 %value, ptr %seed
   br label %done
 done:
   ret void
@@ -342,6 +375,9 @@ check:{taking}
   %entry.at = getelementptr ptr, ptr {entries}, i64 %chosen
   %entry = load ptr, ptr %entry.at
   %site = call i64 %entry(ptr %context, ptr %given, ptr %wanted)
+  %used.seed = load i64, ptr %seed
+  %next.seed = add i64 %used.seed, 1
+  store i64 %next.seed, ptr %seed
   %failed = icmp ne i64 %site, 0
   br i1 %failed, label %explain, label %give
 explain:

@@ -23,7 +23,7 @@ STATUSES = {
 }
 
 FUNCTIONS = (
-    *("create", "destroy", "run", "message", "status_text"),
+    *("create", "destroy", "run", "seed", "message", "status_text"),
     *("input_count", "output_count", "input", "output"),
 )
 
@@ -47,6 +47,11 @@ def _listed(tensors: Sequence[TensorInfo]) -> str:
     )
 
 
+def _needed(artifact: Artifact) -> str:
+    lines = [f" *   {_comment(x.function)}  {_comment(x.library)}\n" for x in artifact.needs]
+    return "".join([" * The program must also link these functions:\n", *lines]) if lines else ""
+
+
 def c_header(artifact: Artifact, name: str) -> str:
     types = ",\n".join(f"  TENSORKILN_{t.upper()} = {code}" for t, code in TYPE_CODES.items())
     statuses = ",\n".join(f"  TENSORKILN_{key} = {status(key)}" for key in STATUSES)
@@ -55,7 +60,7 @@ def c_header(artifact: Artifact, name: str) -> str:
  *
  * Inputs:
 {_listed(artifact.inputs)} * Outputs:
-{_listed(artifact.outputs)} */
+{_listed(artifact.outputs)}{_needed(artifact)} */
 #ifndef TENSORKILN_MODEL_{name}_H
 #define TENSORKILN_MODEL_{name}_H
 
@@ -110,6 +115,9 @@ void {name}_destroy({name}_context *context);
  * that run's inputs, and no longer. */
 int {name}_run({name}_context *context, const tensorkiln_tensor *inputs,
     tensorkiln_tensor *outputs);
+
+/* Fixes the random operators of the next run. Each later run takes the next seed. */
+void {name}_seed({name}_context *context, uint64_t seed);
 
 /* Why the context's last run failed, or "". */
 const char *{name}_message(const {name}_context *context);

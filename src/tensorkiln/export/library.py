@@ -12,7 +12,8 @@ from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.export.api import api_source
 from tensorkiln.export.header import FUNCTIONS, c_header
 from tensorkiln.export.linker import Linker, link
-from tensorkiln.runtime import files
+from tensorkiln.ir.opaque import check_function_name
+from tensorkiln.runtime import abi, files
 from tensorkiln.runtime.artifact import Artifact
 from tensorkiln.target import BASELINES
 
@@ -28,6 +29,14 @@ def check_name(name: str) -> None:
         )
 
 
+def _pointers_to_needs(artifact: Artifact) -> bytes:
+    target = BASELINES[artifact.architecture]
+    lines = [f'target triple = "{target.triple}"']
+    for name in (check_function_name(need.function) for need in artifact.needs):
+        lines += [f"declare void @{name}()", f"@{abi.extern_symbol(name)} = constant ptr @{name}"]
+    return object_code("\n".join(lines), target)
+
+
 def export_library(
     artifact: Artifact, folder: Path, name: str, linkers: Sequence[Linker]
 ) -> list[Path]:
@@ -37,12 +46,15 @@ def export_library(
     seal = hashlib.sha256(weights).digest()
     api = object_code(api_source(artifact, name, seal), BASELINES[artifact.architecture])
     objects = [api, artifact.pool_code, *(code for x in artifact.levels for code in x.code)]
+    if artifact.needs:
+        objects.append(_pointers_to_needs(artifact))
     paths = [folder / f"lib{name}.so", folder / f"{name}.h", folder / f"{name}.weights"]
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=files.TEMPORARY_PREFIX, dir=folder) as scratch:
             linked = Path(scratch, paths[0].name)
-            link(linkers, objects, [f"{name}_{function}" for function in FUNCTIONS], linked)
+            exported = [f"{name}_{function}" for function in FUNCTIONS]
+            link(linkers, objects, exported, linked, is_complete=not artifact.needs)
             contents: list[list[bytes | memoryview]] = [
                 [linked.read_bytes()],
                 [c_header(artifact, name).encode()],

@@ -37,9 +37,13 @@ def find_linkers(architecture: str) -> list[Linker]:
 
 
 def link(
-    linkers: Sequence[Linker], objects: Sequence[bytes], exported: Sequence[str], library: Path
+    linkers: Sequence[Linker],
+    objects: Sequence[bytes],
+    exported: Sequence[str],
+    library: Path,
+    is_complete: bool,
 ) -> None:
-    """The library's folder is used for scratch files."""
+    """The library's folder is used for scratch files. One that `is_complete` needs only libc."""
     folder = library.parent
     names = [f"part{number}.o" for number in range(len(objects))]
     for name, code in zip(names, objects):
@@ -48,7 +52,7 @@ def link(
     (folder / "symbols").write_text(f"{{ global: {'; '.join(exported)}; local: *; }};\n")
     # The pool's threads never stop, so the library may never be unloaded.
     options = ["--version-script=symbols", f"-soname={library.name}", "--as-needed"]
-    keywords = ["defs", "nodelete", "noexecstack"]
+    keywords = ["nodelete", "noexecstack", *(["defs"] if is_complete else [])]
     failures = []
     for command, is_driver in linkers:
         if is_driver:

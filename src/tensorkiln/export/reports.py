@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tensorkiln.export.constants import Constants
 from tensorkiln.export.header import STATUSES, TYPE_CODES, status
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import ANONYMOUS, NO_MEMORY, Artifact, Level, TensorInfo
+from tensorkiln.runtime.artifact import ANONYMOUS, EXTERNAL, NO_MEMORY, Artifact, Level, TensorInfo
 
 MESSAGE_BYTES = 1024
 
@@ -69,7 +69,7 @@ def explainer(artifact: Artifact, level: Level, constants: Constants) -> str:
     for number, site in enumerate(level.sites, 1):
         lines.append(f"site{number}:")
         pattern, arguments = "", []
-        if site.kind == ANONYMOUS:
+        if site.kind in (ANONYMOUS, EXTERNAL):
             lines.append(f"%place{number} = load ptr, ptr %place.at")
             pattern, arguments = "%s", [f"ptr %place{number}"]
         for text, field, _, _ in string.Formatter().parse(site.template(artifact.inputs)):
@@ -89,6 +89,9 @@ def explainer(artifact: Artifact, level: Level, constants: Constants) -> str:
                     f"{value} = load i64, ptr {value}.at",
                 ]
                 arguments.append(f"i64 {value}")
+        if site.kind == EXTERNAL:
+            lines.append(f"%text{number} = load ptr, ptr %details")
+            pattern, arguments = f"{pattern}%s", [*arguments, f"ptr %text{number}"]
         lines += [
             write_message(constants.string(pattern), *arguments),
             f"ret i32 {status('NO_MEMORY' if site.kind == NO_MEMORY else 'BAD_INPUT')}",

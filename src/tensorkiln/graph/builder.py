@@ -17,6 +17,7 @@ from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
+from tensorkiln.ir.opaque import Result
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import element, rewrite, substitute_all
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
@@ -147,6 +148,8 @@ class Builder:
         if 0 in shape:
             return self.constant(np.empty(shape, output.dtype))
         tensors = producers_first([output])
+        if any(isinstance(tensor, Result) for tensor in tensors):
+            return None
         leaves = [tensor for tensor in tensors if not isinstance(tensor, Compute | Constant)]
         if not leaves and (array := _evaluate(tensors)) is not None:
             return self.constant(array)

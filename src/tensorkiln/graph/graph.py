@@ -6,6 +6,7 @@ import dataclasses
 from typing import Any
 
 from tensorkiln.ir.dtypes import Array
+from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.printer import show_shape
@@ -45,6 +46,14 @@ class Call(Node):
     origins: tuple[str, ...]
 
 
+class Definition(Node):
+    """A variable that gets its value while the model runs, once `source` is computed."""
+
+    variable: Var
+    value: Expr
+    source: Value | None
+
+
 class Graph(Node):
     """Only what the outputs need is part of a graph, so it never holds dead code.
 
@@ -56,10 +65,15 @@ class Graph(Node):
     guards: tuple[Guard, ...]
     labels: dict[str, tuple[int | str, ...]] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
+    definitions: tuple[Definition, ...] = ()
+
+    def ends(self) -> list[Value]:
+        """The values that are needed for their own sake."""
+        return [*(x.source for x in self.definitions if x.source), *self.outputs.values()]
 
     def calls(self) -> list[Call]:
         """Each call after those that it reads."""
-        last = [value.call for value in self.outputs.values() if value.call]
+        last = [value.call for value in self.ends() if value.call]
         return post_order(last, lambda call: [v.call for v in call.inputs if v and v.call])
 
     def __str__(self) -> str:
@@ -78,5 +92,6 @@ class Graph(Node):
             lines.append(
                 f"%{number} = {call.op.__name__}({arguments})  # {', '.join(call.origins)}"
             )
+        lines += [f"{x.variable} = {x.value} of {show(x.source)}" for x in self.definitions]
         lines += [f"output {name} = {show(value)}" for name, value in self.outputs.items()]
         return "\n".join(lines)

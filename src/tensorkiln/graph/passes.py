@@ -21,7 +21,7 @@ def fold_batch_norms(graph: Graph) -> Graph:
     """Move each batch normalisation into the weights of the product that only it reads."""
     calls = graph.calls()
     readers = collections.Counter(value for call in calls for value in call.inputs)
-    readers.update(graph.outputs.values())
+    readers.update(graph.ends())
     # The call that now computes what an old one did. Shapes and types stay as they are.
     successors: dict[Call, Call] = {}
     renewed: dict[Value, Value] = {}
@@ -41,7 +41,10 @@ def fold_batch_norms(graph: Graph) -> Graph:
         if new is not call:
             successors[call] = new
     outputs = {name: current(value) for name, value in graph.outputs.items()}
-    return dataclasses.replace(graph, outputs=outputs)
+    definitions = tuple(
+        dataclasses.replace(x, source=x.source and current(x.source)) for x in graph.definitions
+    )
+    return dataclasses.replace(graph, outputs=outputs, definitions=definitions)
 
 
 def _folded(norm: Call) -> Call | None:

@@ -126,6 +126,8 @@ class Var(Expr):
 
 # How many threads a run may use.
 THREADS = Var("%threads", INDEX, True)
+# What a run's random numbers follow from.
+SEED = Var("%seed", "uint64", False)
 
 
 class Axis(Expr):
@@ -234,6 +236,18 @@ class Check(Expr):
         self.__dict__["reads"] = True
 
 
+class ScalarCall(Expr):
+    """What a pure C function returns. Like a read, it happens only where it is wanted."""
+
+    function: str
+    args: tuple[Expr, ...]
+    type: str
+
+    def __post_init__(self) -> None:
+        self._derive(self.type, self.args, self.function)
+        self.__dict__["reads"] = True
+
+
 class Combiner(Node):
     """How to merge two tuples of partial results. It must be associative and commutative."""
 
@@ -264,7 +278,9 @@ def is_op(expr: Expr, *names: str) -> bool:
 
 def may_fail(node: Expr) -> bool:
     """Whether evaluating a node where it is not wanted could stop the run, or take long."""
-    return node.may_divide_by_zero if isinstance(node, Op) else isinstance(node, Check | Reduce)
+    if isinstance(node, Op):
+        return node.may_divide_by_zero
+    return isinstance(node, Check | Reduce | ScalarCall)
 
 
 def by_age(axes: frozenset[Axis] | set[Axis]) -> list[Axis]:

@@ -13,10 +13,23 @@ import numpy as np
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import dtypes, primitives
 from tensorkiln.ir.dtypes import Array
-from tensorkiln.ir.expr import Axis, Check, Combiner, Const, Expr, Load, Op, Poly, Reduce, is_op
+from tensorkiln.ir.expr import (
+    Axis,
+    Check,
+    Combiner,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Poly,
+    Reduce,
+    ScalarCall,
+    Var,
+    is_op,
+)
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import terms_of
-from tensorkiln.ir.rewrite import certain_children, nodes, reductions, variables
+from tensorkiln.ir.rewrite import certain_children, nodes, reductions
 from tensorkiln.ir.tensor import Compute, Constant
 
 # The most points that are evaluated at once, which bounds the temporaries.
@@ -32,9 +45,10 @@ _UFUNCS: dict[str, np.ufunc] = {
 
 
 def work(tensor: Compute) -> int | None:
-    """The number of points that `evaluate` visits, or None if a size is not a constant."""
+    """The number of points that `evaluate` visits, or None if it must wait for run time."""
     extents = [*tensor.shape, *(a.extent for r in reductions(tensor.body) for a in r.over)]
-    if variables(tensor.body, *extents) or any(extent.reads for extent in extents):
+    is_late = any(isinstance(node, Var | ScalarCall) for node in nodes(tensor.body, *extents))
+    if is_late or any(extent.reads for extent in extents):
         return None
     return math.prod(max(extent.high, 0) for extent in extents)
 

@@ -43,6 +43,11 @@ class For(Statement):
     start: Expr = ZERO
 
 
+class While(Statement):
+    condition: Expr
+    body: Statement
+
+
 class If(Statement):
     """With a vector condition, `then` runs for the lanes where it holds."""
 
@@ -117,7 +122,7 @@ def inner_statements(statement: Statement) -> tuple[Statement, ...]:
     match statement:
         case Block(statements):
             return statements
-        case For(body=body) | Allocate(body=body) | Isolate(body):
+        case For(body=body) | While(body=body) | Allocate(body=body) | Isolate(body):
             return (body,)
         case If(_, then, otherwise):
             return (then, otherwise)
@@ -128,7 +133,7 @@ def own_expressions(statement: Statement) -> tuple[Expr, ...]:
     match statement:
         case For(extent=extent, start=start):
             return (start, extent)
-        case If(condition=expr) | Prefetch(element=expr):
+        case If(condition=expr) | While(condition=expr) | Prefetch(element=expr):
             return (expr,)
         case Store(targets, values):
             return (*targets, *values)
@@ -152,7 +157,7 @@ def map_inner(statement: Statement, change: Callable[[Statement], Statement]) ->
     match statement:
         case Block(statements):
             return block(map(change, statements))
-        case For(body=body) | Allocate(body=body) | Isolate(body):
+        case For(body=body) | While(body=body) | Allocate(body=body) | Isolate(body):
             return dataclasses.replace(statement, body=change(body))
         case If(condition, then, otherwise):
             return If(condition, change(then), change(otherwise))
@@ -166,6 +171,8 @@ def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Sta
         match inner:
             case For(axis, extent, kind, body, start):
                 return For(axis, change(extent), kind, visit(body), change(start))
+            case While(condition, body):
+                return While(change(condition), visit(body))
             case If(condition, then, otherwise):
                 return when(change(condition), visit(then), visit(otherwise))
             case Store(targets, values):
@@ -187,6 +194,8 @@ def _lines(statement: Statement) -> list[str]:
             loop = "range" if kind == SERIAL else kind
             ends = show(extent) if start is ZERO else f"{show(start)}, {show(extent)}"
             return [f"for {axis.name} in {loop}({ends}):", *_indented(body)]
+        case While(condition, body):
+            return [f"while {show(condition)}:", *_indented(body)]
         case If(condition, then, otherwise):
             rest = [] if otherwise is NOTHING else ["else:", *_indented(otherwise)]
             return [f"if {show(condition)}:", *_indented(then), *rest]

@@ -3,7 +3,19 @@
 from collections import Counter
 from collections.abc import Iterable
 
-from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Monomial, Op, Poly, Reduce, Var
+from tensorkiln.ir.expr import (
+    Axis,
+    Check,
+    Const,
+    Expr,
+    Load,
+    Monomial,
+    Op,
+    Poly,
+    Reduce,
+    ScalarCall,
+    Var,
+)
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.tensor import Compute, Tensor, producers_first
 
@@ -59,6 +71,8 @@ def _show_node(node: Expr, text: dict[Expr, str]) -> str:
             return f"{source.name}[{operands}]"
         case Check(condition, value):
             return f"check({_bare(condition, text)}, {_bare(value, text)})"
+        case ScalarCall(function):
+            return f"{function}({operands})"
         case Reduce(combiner, values, over):
             ranges = ", ".join(f"{axis.name} < {_bare(axis.extent, text)}" for axis in over)
             return f"{combiner.name}({', '.join(_bare(v, text) for v in values)} for {ranges})"
@@ -86,5 +100,6 @@ def show_tensors(outputs: Iterable[Tensor]) -> str:
             axes = ", ".join(axis.name for axis in tensor.axes)
             lines.append(f"{head} = lambda {axes}: {show(tensor.body)}")
         else:
-            lines.append(f"{head} = {type(tensor).__name__.lower()}")
+            inputs = f"({', '.join(x.name for x in tensor.inputs)})" if tensor.inputs else ""
+            lines.append(f"{head} = {type(tensor).__name__.lower()}{inputs}")
     return "\n".join(lines)

@@ -1,12 +1,15 @@
 """The Program level: what the entry point does, in order, around the kernels."""
 
+import textwrap
+from collections.abc import Iterator, Sequence
+
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer, Function
 from tensorkiln.ir.node import Node
 from tensorkiln.ir.printer import show, show_shape
 
-INPUT, OUTPUT, WEIGHTS, ARENA = "input", "output", "weights", "arena"
+INPUT, OUTPUT, WEIGHTS, ARENA, CELL = "input", "output", "weights", "arena", "cell"
 
 
 class Argument(Buffer):
@@ -17,13 +20,31 @@ class Argument(Buffer):
 
 
 class Address(Node):
-    """The input or output of number `place`, or that many bytes into the weights or the arena."""
+    """The input or output of number `place`, or that many bytes into another space.
+
+    A cell is a block of memory whose size is learnt only while the program runs.
+    """
 
     space: str
     place: Expr
+    cell: int = 0
 
     def __repr__(self) -> str:
-        return f"{self.space}[{show(self.place)}]"
+        return f"{self.space}{self.cell if self.space == CELL else ''}[{show(self.place)}]"
+
+
+class Held(Buffer):
+    """The elements of a tensor that the entry point itself reads."""
+
+    address: Address
+
+
+class View(Node):
+    """A row-major tensor in memory."""
+
+    address: Address
+    dtype: str
+    shape: tuple[Expr, ...]
 
 
 class Instruction(Node):
@@ -52,6 +73,41 @@ class ReserveArena(Instruction):
         return f"arena = reserve({show(self.size)})"
 
 
+class ReserveCell(Instruction):
+    """Makes a cell at least so large. It may move, but its first `kept` bytes stay."""
+
+    cell: int
+    size: Expr
+    kept: Expr
+
+    def __repr__(self) -> str:
+        return f"cell{self.cell} = reserve({show(self.size)})"
+
+
+class SwapCells(Instruction):
+    first: int
+    second: int
+
+    def __repr__(self) -> str:
+        return f"swap(cell{self.first}, cell{self.second})"
+
+
+class Copy(Instruction):
+    """Copies rows of `size` bytes into rows of `room` bytes, and fills the rest with zeros.
+
+    Where the source is the target, nothing happens.
+    """
+
+    source: Address
+    target: Address
+    rows: Expr
+    size: Expr
+    room: Expr
+
+    def __repr__(self) -> str:
+        return f"copy({self.source}, {self.target})"
+
+
 class MakeOutput(Instruction):
     """Tells the caller an output's shape, and asks for its memory if none was given."""
 
@@ -76,10 +132,51 @@ class Invoke(Instruction):
         return f"{self.function.name}({', '.join(map(repr, self.buffers))})"
 
 
+class InvokeC(Instruction):
+    function: str
+    tensors: tuple[View, ...]
+    step: int
+
+    def __repr__(self) -> str:
+        return f"{self.function}({', '.join(repr(x.address) for x in self.tensors)})"
+
+
+class Branch(Instruction):
+    condition: Expr
+    then: tuple[Instruction, ...]
+    otherwise: tuple[Instruction, ...]
+
+    def __repr__(self) -> str:
+        then = _suite(f"if {show(self.condition)}", self.then)
+        return f"{then}\n{_suite('else', self.otherwise)}"
+
+
+class Repeat(Instruction):
+    condition: Expr
+    body: tuple[Instruction, ...]
+
+    def __repr__(self) -> str:
+        return _suite(f"while {show(self.condition)}", self.body)
+
+
 class Program(Node):
     functions: tuple[Function, ...]
     instructions: tuple[Instruction, ...]
+    cells: int = 0
 
     def __repr__(self) -> str:
-        entry = "\n  ".join(["def run(input, output):", *map(repr, self.instructions)])
+        entry = _suite("def run(input, output)", self.instructions)
         return "\n\n".join([*map(repr, self.functions), entry])
+
+
+def _suite(head: str, instructions: Sequence[Instruction]) -> str:
+    return f"{head}:\n" + textwrap.indent("\n".join(map(repr, instructions)) or "pass", "  ")
+
+
+def every_instruction(instructions: Sequence[Instruction]) -> Iterator[Instruction]:
+    for instruction in instructions:
+        yield instruction
+        if isinstance(instruction, Branch):
+            yield from every_instruction((*instruction.then, *instruction.otherwise))
+        elif isinstance(instruction, Repeat):
+            yield from every_instruction(instruction.body)

@@ -1,13 +1,27 @@
 """Traversal and rewriting of expressions: iterative, and once for each shared node."""
 
+import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.ir import index, scalar
-from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Poly, Reduce, Var, by_age, is_op
+from tensorkiln.ir.expr import (
+    Axis,
+    Check,
+    Expr,
+    Load,
+    Op,
+    Poly,
+    Reduce,
+    ScalarCall,
+    Var,
+    by_age,
+    is_op,
+)
 from tensorkiln.ir.node import post_order
+from tensorkiln.ir.opaque import Operation, Result, results_of
 from tensorkiln.ir.poly import Terms, accumulate, multiply, terms_of
-from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, producers_first
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent
 
 
 def nodes(*exprs: Expr) -> list[Expr]:
@@ -36,6 +50,8 @@ def with_children(node: Expr, children: Sequence[Expr]) -> Expr:
         return index.polynomial(total)
     if isinstance(node, Check):
         return scalar.check(children[0], children[1], node.message, children[2:])
+    if isinstance(node, ScalarCall):
+        return ScalarCall(node.function, tuple(children), node.dtype)
     assert isinstance(node, Reduce)
     count = len(node.values)
     values = tuple(children[:count])
@@ -168,14 +184,24 @@ def positions(axes: Iterable[Axis]) -> list[Expr]:
 
 
 def map_tensors(
-    outputs: Iterable[Tensor], change: Callable[[Tensor], Tensor]
+    outputs: Iterable[Tensor],
+    change: Callable[[Tensor], Tensor],
+    given: Mapping[Tensor, Tensor] | None = None,
 ) -> dict[Tensor, Tensor]:
-    """What each tensor becomes. `change` sees it already reading what its inputs became."""
-    new: dict[Tensor, Tensor] = {}
-    for tensor in producers_first(outputs):
+    """What each tensor becomes, if not `given`. `change` sees it reading what its inputs became."""
+    new = dict(given or {})
+    redone: dict[Operation, tuple[Result, ...]] = {}
+    for tensor in post_order(outputs, lambda x: () if x in new else x.inputs):
+        if tensor in new:
+            continue
         changed = {source: new[source] for source in tensor.inputs if new[source] is not source}
         if changed and isinstance(tensor, Compute):
             new[tensor] = change(with_body(tensor, redirect(tensor.body, changed)))
+        elif changed and isinstance(tensor, Result):
+            if (old := tensor.operation) not in redone:
+                inputs = tuple(new[source] for source in old.inputs)
+                redone[old] = results_of(dataclasses.replace(old, inputs=inputs))
+            new[tensor] = change(redone[old][tensor.position])
         else:
             new[tensor] = change(tensor)
     return new

@@ -13,12 +13,14 @@ from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.loops import (
     THREAD,
     Allocate,
+    Buffer,
     Function,
     Statement,
     block,
     expressions,
     walk,
 )
+from tensorkiln.ir.opaque import Procedure
 from tensorkiln.ir.rewrite import substitute_all, variables, with_body
 from tensorkiln.ir.tensor import Storage, Tensor, is_known, is_recurrent, loads
 from tensorkiln.lowering import legality, passes, sharing
@@ -49,12 +51,21 @@ def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
     lowering = _Lowering(schedule, target)
     body, scratch = passes.place_buffers(passes.unroll(lowering.body()))
     buffers = tuple(lowering.placements[tensor].buffer for tensor in lowering.parameters)
+    function = _function(name, buffers, body, scratch)
+    return Lowered(function, tuple(lowering.parameters), lowering.packed)
+
+
+def lower_procedure(procedure: Procedure, name: str) -> Function:
+    return _function(name, procedure.buffers, *passes.place_buffers(procedure.body))
+
+
+def _function(name: str, buffers: tuple[Buffer, ...], body: Statement, scratch: Expr) -> Function:
     local = [statement.buffer for statement in walk(body) if isinstance(statement, Allocate)]
     used = variables(*expressions(body), *(buffer.size for buffer in (*buffers, *local)))
     sizes = sorted((v for v in used if v not in (THREAD, THREADS)), key=lambda v: (v.name, v.dtype))
     function = Function(name, buffers, tuple(sizes), scratch, body)
     passes.verify(function)
-    return Lowered(function, tuple(lowering.parameters), lowering.packed)
+    return function
 
 
 def _is_packing(stage: Stage) -> bool:

@@ -16,6 +16,11 @@ def entry_symbol(target: str) -> str:
     return f"kiln.run.{target}"
 
 
+def extern_symbol(function: str) -> str:
+    """A pointer to a C function that the code calls."""
+    return f"kiln.extern.{function}"
+
+
 # Values that an error reports. The last says whether compiling for these sizes may help.
 DETAILS = 8
 # The `position` with which `allocate` is asked for the arena, not an output.
@@ -45,9 +50,12 @@ class Context(ctypes.Structure):
         ("arena", ctypes.c_void_p),
         ("arena_bytes", ctypes.c_int64),
         ("allocate", Allocator),
-        # If not null, receives a pair before the first step and after each: the clock in
-        # nanoseconds, and the step's arithmetic operations.
+        # If not null, a pair for the clock, and one that sums each step's nanoseconds and flops.
+        # In version 1, each pair gets the clock after its step.
         ("profile", ctypes.c_void_p),
+        # Zeroed `{void *data; int64_t capacity}`. Generated code fills them; their owner frees.
+        ("cells", ctypes.c_void_p),
+        ("seed", ctypes.c_uint64),
     )
 
 

@@ -13,7 +13,9 @@ from tensorkiln.runtime import abi, host
 Array = npt.NDArray[Any]
 
 # The kinds of site. An anonymous one is in a kernel that serves many nodes; its step names them.
-BAD_INPUT, ANONYMOUS, NO_MEMORY = "input", "anonymous", "memory"
+# So is an external one, whose first detail points to the message of a C function.
+BAD_INPUT, ANONYMOUS, NO_MEMORY, EXTERNAL = "input", "anonymous", "memory", "external"
+FORMAT_VERSION = 2
 _NAMED_NODES = 8
 
 
@@ -66,11 +68,23 @@ class Level:
     code: tuple[bytes, ...]
     sites: tuple[Site, ...]
     steps: tuple[Step, ...]
+    cells: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Need:
+    """A C function that the code calls, and where it was when the code was compiled."""
+
+    function: str
+    library: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Artifact:
-    """The best of the `levels` is the last."""
+    """The best of the `levels` is the last.
+
+    Each pair `in_place` is the position of an input, and that of an output that may be its buffer.
+    """
 
     system: str
     architecture: str
@@ -81,6 +95,9 @@ class Artifact:
     outputs: tuple[TensorInfo, ...]
     metadata: dict[str, str]
     returns_tuple: bool
+    needs: tuple[Need, ...] = ()
+    in_place: tuple[tuple[int, int], ...] = ()
+    version: int = FORMAT_VERSION
 
     def level_for_host(self) -> Level | None:
         usable = host.levels() if self.system == host.SYSTEM else ()

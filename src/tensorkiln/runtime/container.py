@@ -15,10 +15,18 @@ import numpy as np
 
 from tensorkiln.errors import ArtifactError, quoted
 from tensorkiln.runtime import files
-from tensorkiln.runtime.artifact import Artifact, Level, Site, Step, TensorInfo
+from tensorkiln.runtime.artifact import (
+    FORMAT_VERSION,
+    Artifact,
+    Level,
+    Need,
+    Site,
+    Step,
+    TensorInfo,
+)
 
 MAGIC = b"\x89KILN\r\n\x1a"
-VERSION = 1
+VERSION = FORMAT_VERSION
 
 # The magic, the version, the weights' CRC-32, the header's length, and the weights' offset and
 # length. Then comes the SHA-256 of these and of all that lies between it and the weights.
@@ -42,6 +50,8 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         "outputs": [dataclasses.asdict(tensor) for tensor in artifact.outputs],
         "returns_tuple": artifact.returns_tuple,
         "metadata": artifact.metadata,
+        "needs": [dataclasses.asdict(need) for need in artifact.needs],
+        "in_place": artifact.in_place,
         "pool_code": placed(artifact.pool_code),
         "levels": [
             dataclasses.asdict(level) | {"code": list(map(placed, level.code))}
@@ -53,7 +63,12 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
     body += bytes(-(_HEADER_START + len(body)) % _PAGE)
     weights = artifact.weights.data
     fields = _FIELDS.pack(
-        MAGIC, VERSION, zlib.crc32(weights), len(header), _HEADER_START + len(body), len(weights)
+        MAGIC,
+        artifact.version,
+        zlib.crc32(weights),
+        len(header),
+        _HEADER_START + len(body),
+        len(weights),
     )
     return [fields, hashlib.sha256(fields + body).digest(), body, weights]
 
@@ -84,12 +99,12 @@ def decode(content: bytes | mmap.mmap, name: str, verify: bool) -> Artifact:
     if verify and zlib.crc32(weights.data) != checksum:
         raise ArtifactError(f"{name} is damaged: its weights fail the checksum; {again}")
     try:
-        return _artifact(json.loads(body[:header_length]), body[header_length:], weights)
+        return _artifact(json.loads(body[:header_length]), body[header_length:], weights, version)
     except (ValueError, KeyError, TypeError) as error:
         raise ArtifactError(f"{name} has an invalid header ({error!r}); {again}") from None
 
 
-def _artifact(header: dict[str, Any], code: bytes, weights: Any) -> Artifact:
+def _artifact(header: dict[str, Any], code: bytes, weights: Any, version: int) -> Artifact:
     def piece(place: list[int]) -> bytes:
         return code[place[0] : place[0] + place[1]]
 
@@ -104,6 +119,7 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Any) -> Artifact:
                 Site(s["message"], tuple(map(tuple, s["sizes"])), s["kind"]) for s in level["sites"]
             ),
             tuple(Step(s["kernel"], tuple(s["nodes"])) for s in level["steps"]),
+            level.get("cells", 0),
         )
         for level in header["levels"]
     )
@@ -117,6 +133,9 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Any) -> Artifact:
         outputs=tensors("outputs"),
         metadata=header["metadata"],
         returns_tuple=header["returns_tuple"],
+        needs=tuple(Need(x["function"], x["library"]) for x in header.get("needs", ())),
+        in_place=tuple((old, new) for old, new in header.get("in_place", ())),
+        version=version,
     )
 
 

@@ -8,8 +8,16 @@ import numpy as np
 
 from tensorkiln.errors import ArtifactError, InputError
 from tensorkiln.runtime import abi, host
-from tensorkiln.runtime.artifact import ANONYMOUS, Array, Artifact, TensorInfo, aligned_buffer
+from tensorkiln.runtime.artifact import (
+    ANONYMOUS,
+    EXTERNAL,
+    Array,
+    Artifact,
+    TensorInfo,
+    aligned_buffer,
+)
 from tensorkiln.runtime.loader import Library
+from tensorkiln.runtime.needs import resolve_needs
 from tensorkiln.runtime.pool import shared_pool
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
@@ -47,16 +55,26 @@ class _Descriptors:
         self.address = ctypes.addressof(self.table)
 
 
+def _free_cells(table: ctypes.Array[ctypes.c_void_p]) -> None:
+    free = ctypes.CDLL(None).free
+    for address in table[::2]:
+        free(ctypes.c_void_p(address))
+
+
 class _Caller:
     """A context with its arena. It serves one call at a time."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, cells: int) -> None:
         self.artifact = artifact
         self.inputs, self.outputs = _Descriptors(artifact.inputs), _Descriptors(artifact.outputs)
         self.results: dict[int, Array] = {}
         self.interruption: BaseException | None = None
         self.context = abi.Context(weights=artifact.weights.ctypes.data)
         self.address = ctypes.addressof(self.context)
+        if cells:
+            table = (ctypes.c_void_p * (2 * cells))()
+            self.context.cells = ctypes.addressof(table)
+            weakref.finalize(self, _free_cells, table).atexit = False
         this = weakref.proxy(self)  # no cycle, so the arena goes when the model does
         self.context.allocate = abi.Allocator(
             lambda _, position, size: this.allocate(position, size)
@@ -89,14 +107,14 @@ class Executable:
             raise ArtifactError(wrong_machine(artifact))
         self.artifact, self.level, self.threads = artifact, level, threads
         entry = abi.entry_symbol(level.target)
-        self._library = Library(level.code, [entry])
+        self._library = Library(level.code, [entry], resolve_needs(artifact.needs))
         self._entry = _Entry(self._library.address(entry))
         self._fixed_shapes = [_fixed_shape(tensor) for tensor in artifact.outputs]
         self._pool = shared_pool(artifact.pool_code)
         self._idle: list[_Caller] = []
 
     def _new_caller(self) -> _Caller:
-        caller = _Caller(self.artifact)
+        caller = _Caller(self.artifact, self.level.cells)
         context = caller.context
         context.threads, context.launch = self.threads, self._pool.launch
         context.pool = self._pool.address
@@ -132,6 +150,8 @@ class Executable:
         site = self.level.sites[context.status - 1]
         sizes = [inputs[position].shape[axis] for position, axis in site.sizes]
         message = site.template(self.artifact.inputs).format(*context.details, *sizes)
-        if site.kind == ANONYMOUS:
+        if site.kind == EXTERNAL:
+            message += ctypes.string_at(context.details[0]).decode(errors="replace")
+        if site.kind in (ANONYMOUS, EXTERNAL):
             message = self.level.steps[context.step].where() + message
         return WrongGuess(message) if context.details[abi.DETAILS - 1] else InputError(message)

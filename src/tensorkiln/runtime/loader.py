@@ -1,8 +1,9 @@
 """Links object code into this process."""
 
+import ctypes
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import llvmlite.binding as llvm
 
@@ -25,9 +26,17 @@ os.register_at_fork(
 class Library:
     """Loaded code. It has a JIT of its own, so that dropping it frees all of its memory."""
 
-    def __init__(self, objects: Sequence[bytes], symbols: Sequence[str]) -> None:
+    def __init__(
+        self,
+        objects: Sequence[bytes],
+        symbols: Sequence[str],
+        imports: Mapping[str, ctypes.c_void_p] | None = None,
+    ) -> None:
         _initialize()
         builder = llvm.JITLibraryBuilder().add_current_process()
+        self._imports = imports or {}
+        for symbol, pointer in self._imports.items():
+            builder.import_symbol(symbol, ctypes.addressof(pointer))
         for code in objects:
             builder.add_object_img(code)
         for symbol in symbols:

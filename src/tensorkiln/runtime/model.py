@@ -42,7 +42,8 @@ def profile_run(executable: Executable, arrays: Sequence[Array]) -> list[KernelT
     steps = executable.level.steps
     records = np.zeros((len(steps) + 1, 2), np.int64)
     executable(arrays, records)
-    spans = np.diff(records[:, 0]).tolist()
+    clocks = records[:, 0]
+    spans = (np.diff(clocks) if executable.artifact.version == 1 else clocks[1:]).tolist()
     return [
         KernelTime(step.kernel, step.nodes, span * 1e-9, flops)
         for step, span, flops in zip(steps, spans, records[1:, 1].tolist())
@@ -132,9 +133,12 @@ def load(
     The header and the code are always checked for damage, and with `verify` the weights too.
     """
     count, artifact = thread_count(threads), container.load(path, verify)
-    if artifact.level_for_host() is None:
-        raise ArtifactError(f"cannot load {quoted(os.fsdecode(path))}: {wrong_machine(artifact)}")
-    return Model(artifact, count)
+    try:
+        if artifact.level_for_host() is None:
+            raise ArtifactError(wrong_machine(artifact))
+        return Model(artifact, count)
+    except ArtifactError as error:
+        raise ArtifactError(f"cannot load {quoted(os.fsdecode(path))}: {error}") from None
 
 
 def _unpickle(content: bytes, threads: int, variants: Variants | None) -> Model:

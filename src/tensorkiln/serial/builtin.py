@@ -15,7 +15,18 @@ import tensorkiln.graph.builder  # noqa: F401 (it defines an operator)
 from tensorkiln import ops, te
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.graph import graph
-from tensorkiln.ir import combiners, dtypes, expr, guard, index, loops, program, registry, tensor
+from tensorkiln.ir import (
+    combiners,
+    dtypes,
+    expr,
+    guard,
+    index,
+    loops,
+    opaque,
+    program,
+    registry,
+    tensor,
+)
 from tensorkiln.ir.node import Node
 from tensorkiln.ir.registry import BY_IDENTITY, BY_KEY, COMBINER, DTYPE, OPERATOR
 from tensorkiln.ir.rewrite import positions
@@ -28,8 +39,16 @@ from tensorkiln.serial.expressions import check_choice, check_type, insist
 from tensorkiln.serial.schema import Fields, NodeType
 from tensorkiln.te.tensor import ReduceAxis
 
-_MODULES = (expr, tensor, guard, loops, program, graph, resize, trace)
-_ABSTRACT = (expr.Expr, tensor.Storage, tensor.Tensor, loops.Statement, program.Instruction)
+_MODULES = (expr, tensor, guard, loops, opaque, program, graph, resize, trace)
+_ABSTRACT = (
+    expr.Expr,
+    tensor.Storage,
+    tensor.Tensor,
+    loops.Statement,
+    program.Instruction,
+    opaque.Work,
+    opaque.Control,
+)
 
 
 def _place(function: Callable[..., Any]) -> tuple[str, int]:

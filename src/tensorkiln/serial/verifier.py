@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.errors import quoted
 from tensorkiln.graph.graph import Call, Graph, Value
-from tensorkiln.ir import bounds, dtypes, loops, program, registry
+from tensorkiln.ir import bounds, dtypes, loops, opaque, program, registry
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.dtypes import BOOL, INDEX
@@ -44,6 +44,8 @@ class Verifier:
     def build(self, node_type: NodeType, fields: Fields) -> Any:
         if node_type.make in _CANONICAL:
             return _CANONICAL[node_type.make](**fields)
+        if node_type.make is ir.ScalarCall:
+            check_choice("type", fields["type"], dtypes.STORABLE)
         if node_type.make is ir.Var:
             check_choice("type", fields["type"], TYPES)
         if node_type.make is ir.Reduce:
@@ -113,6 +115,18 @@ class Verifier:
             insist(not size.axes and not size.reads, "a size must be made of numbers and variables")
         if isinstance(tensor, tensors.Compute):
             _check_definition(tensor)
+        elif isinstance(tensor, opaque.Result):
+            results = tensor.operation.results
+            insist(0 <= tensor.position < len(results), "there is no result at that position")
+            like = results[tensor.position]
+            insist(
+                (like.dtype, like.shape) == (tensor.dtype, tensor.shape),
+                "its type or shape is not what its operation gives",
+            )
+            insist(
+                isinstance(tensor.operation.work, opaque.CFunction),
+                "the opaque stages of operators cannot be proved safe; save the graph instead",
+            )
         elif isinstance(tensor, tensors.Constant):
             _check_array(tensor.array, tensor)
         elif isinstance(tensor, tensors.Placeholder):
@@ -146,7 +160,7 @@ class Verifier:
         inputs, calls = set(graph.inputs.values()), graph.calls()
         insist(len({x.tensor for x in inputs}) == len(graph.inputs), "an input is listed twice")
         insist(all(x.call is None and x.array is None for x in inputs), "an input has a value")
-        for value in (*graph.outputs.values(), *(x for call in calls for x in call.inputs if x)):
+        for value in (*graph.ends(), *(x for call in calls for x in call.inputs if x)):
             is_known = value.call is not None or value.array is not None or value in inputs
             insist(is_known, f"{quoted(value.tensor.name)} is read, but is not among the inputs")
         tested = {guard.condition for guard in graph.guards}
@@ -232,6 +246,8 @@ def _check_fields(node: Any) -> None:
                 check_type("retry", BOOL, node.retry)
                 parts = (node.condition, node.retry, *node.details)
                 insist(not any(part.axes for part in parts), "a guard cannot use an axis")
+        case ir.ScalarCall(function=name) | opaque.CFunction(name) | program.InvokeC(name):
+            opaque.check_function_name(name)
         case IndexMap():
             check_type("indices", INDEX, *node.indices)
         case loops.Buffer():
@@ -241,7 +257,7 @@ def _check_fields(node: Any) -> None:
             kinds = (loops.SERIAL, loops.PARALLEL, loops.UNROLLED, loops.VECTOR)
             check_choice("kind", node.kind, kinds)
             check_type("the ends of a loop", INDEX, node.start, node.extent)
-        case loops.If():
+        case loops.If() | loops.While() | program.Branch() | program.Repeat():
             check_type("the condition", BOOL, node.condition)
         case loops.Store(targets, values):
             insist(len(targets) == len(values), "it needs a value for each target")
@@ -253,7 +269,7 @@ def _check_fields(node: Any) -> None:
         case loops.Allocate(offset=ir.Expr() as size) | loops.Function(scratch=size):
             check_type("a count of bytes", INDEX, size)
         case program.Address(space, place):
-            spaces = (program.INPUT, program.OUTPUT, program.WEIGHTS, program.ARENA)
+            spaces = (program.INPUT, program.OUTPUT, program.WEIGHTS, program.ARENA, program.CELL)
             check_choice("space", space, spaces)
             check_type("the place", INDEX, place)
         case program.Bind(variable, value):
@@ -263,5 +279,6 @@ def _check_fields(node: Any) -> None:
         case program.Invoke(function, buffers):
             insist(len(buffers) == len(function.buffers), "it needs an address for each buffer")
         case program.Program(functions, instructions):
-            called = {x.function for x in instructions if isinstance(x, program.Invoke)}
+            every = program.every_instruction(instructions)
+            called = {x.function for x in every if isinstance(x, program.Invoke)}
             insist(called <= set(functions), "it calls a function that it does not list")

@@ -12,7 +12,18 @@ from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import Axis, Check, Expr, Load, Op, Reduce, by_age, is_op, may_fail
+from tensorkiln.ir.expr import (
+    Axis,
+    Check,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    ScalarCall,
+    by_age,
+    is_op,
+    may_fail,
+)
 from tensorkiln.ir.rewrite import (
     element,
     main_reduction,
@@ -161,7 +172,7 @@ def _is_cheap(body: Expr, readers: Mapping[Tensor, int]) -> bool:
         return False
     sources = tensors_read(body)
     is_stored = all(not isinstance(source, Compute) or readers[source] > 1 for source in sources)
-    is_plain = not any(isinstance(node, Check) for node in found)
+    is_plain = not any(isinstance(node, Check | ScalarCall) for node in found)
     return is_stored and is_plain and len(loads(body)) == 1
 
 

@@ -41,10 +41,13 @@ def _long_dimensions(tensor: Tensor) -> tuple[int, ...]:
     return tuple(n for n, size in enumerate(tensor.shape) if size is not index.ONE)
 
 
-def group_stages(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> list[Group]:
+def group_stages(
+    fused: Mapping[Compute, Fused], outputs: Sequence[Tensor], epochs: Mapping[Tensor, int]
+) -> list[Group]:
     """The kernels, in an order in which they can run.
 
-    A tensor joins the kernel that holds all of its readers, so no cycle can arise.
+    A tensor joins the kernel that holds all of its readers, so no cycle can arise. Tensors of
+    different `epochs` have an opaque stage between them.
     """
     readers: dict[Storage, list[tuple[Compute, Load]]] = defaultdict(list)
     natures = {tensor: _nature(tensor, stage) for tensor, stage in fused.items()}
@@ -68,7 +71,7 @@ def group_stages(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> l
             readers[load.source].append((tensor, load))
     for group in groups:
         group.members = dict(reversed(group.members.items()))
-    return _side_by_side(groups[::-1], natures, fused)
+    return _side_by_side(groups[::-1], natures, fused, epochs)
 
 
 def _join(
@@ -141,7 +144,10 @@ def _overlaps(group: Group, tensor: Compute, uses: _Uses) -> tuple[int, ...] | N
 
 
 def _side_by_side(
-    groups: list[Group], natures: Mapping[Compute, int], fused: Mapping[Compute, Fused]
+    groups: list[Group],
+    natures: Mapping[Compute, int],
+    fused: Mapping[Compute, Fused],
+    epochs: Mapping[Tensor, int],
 ) -> list[Group]:
     """Join single stages that sweep the same large tensor. Those of one depth are independent."""
     depth: dict[Tensor, int] = defaultdict(int)
@@ -158,7 +164,7 @@ def _side_by_side(
         depth[output] = 1 + max((depth[tensor] for tensor in inputs(group)), default=0)
         if group.kind == SINGLE and natures[output] in (_PLAIN, _REDUCTION):
             if (sweep := _sweep(fused[output])) is not None:
-                host = sweeps.setdefault((depth[output], *sweep), group)
+                host = sweeps.setdefault((epochs.get(output), depth[output], *sweep), group)
             if len(host.members) >= _LARGEST_GROUP:
                 host = group
             if host is not group:

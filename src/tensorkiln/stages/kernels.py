@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import SPATIAL, Axis, Check, Expr, Load, Op, Poly, Reduce
+from tensorkiln.ir.expr import SPATIAL, Axis, Check, Expr, Load, Op, Poly, Reduce, ScalarCall
 from tensorkiln.ir.rewrite import nodes, rewrite_all
 from tensorkiln.ir.tensor import (
     Compute,
@@ -41,9 +41,12 @@ class KernelUse:
 
 
 def cut_kernels(
-    fused: Mapping[Compute, Fused], groups: Sequence[Group], layouts: Layouts
+    fused: Mapping[Compute, Fused],
+    groups: Sequence[Group],
+    layouts: Layouts,
+    kernels: dict[Hashable, Kernel],
 ) -> list[KernelUse]:
-    kernels: dict[Hashable, Kernel] = {}
+    """`kernels` holds those that were found before, and gets the new ones."""
     uses = []
     for group in groups:
         if all(index.mul(*output.shape) is index.ZERO for output in group.outputs):
@@ -86,6 +89,8 @@ def _fingerprint(
                     label = (name, dtype)
                 case Load(source):
                     label = number(source)
+                case ScalarCall(function, _, dtype):
+                    label = (function, dtype)
                 case Check(message=message):
                     label = message
                 case Reduce(combiner, _, over, pick):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from tensorkiln.ir import bounds, index, interpret, scalar
 from tensorkiln.ir.expr import SPATIAL, Axis, Check, Const, Expr, Load, Op, Reduce, by_age, is_op
@@ -155,11 +155,11 @@ def _as_tensor(factor: Expr, read: Load, like: Compute) -> Expr | None:
     return scalar.load(_tensor_over(own, factor, like, "operand"), indices)
 
 
-def distinct_outputs(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """Make each output a computed tensor of its own, by a copy if need be."""
+def distinct_outputs(outputs: Sequence[Tensor], written: Collection[Tensor]) -> list[Tensor]:
+    """Make each output a tensor of its own that is computed or `written`, by a copy if need be."""
     found: dict[Tensor, None] = {}
     for output in outputs:
-        if not isinstance(output, Compute) or output in found:
+        if not (isinstance(output, Compute) or output in written) or output in found:
             axes = tuple(Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(output.shape))
             body = scalar.load(output, positions(axes))
             output = Compute(output.name, output.dtype, output.shape, axes, body, ())

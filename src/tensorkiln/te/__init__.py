@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.te.expr import Expr, power
+from tensorkiln.te.external import call_extern, extern
 from tensorkiln.te.functions import (
     absolute,
     arccos,
@@ -74,6 +75,7 @@ __all__ = [
     "arctanh",
     "argmax",
     "argmin",
+    "call_extern",
     "ceil",
     "clip",
     "compute",
@@ -84,6 +86,7 @@ __all__ = [
     "exp",
     "exp2",
     "expm1",
+    "extern",
     "floor",
     "fmod",
     "isfinite",

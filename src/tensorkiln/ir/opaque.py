@@ -1,0 +1,111 @@
+"""Stages that are no tensor expressions: C functions, written-out loops and control flow."""
+
+from __future__ import annotations
+
+import re
+
+from tensorkiln.errors import ModelError
+from tensorkiln.ir.expr import Expr, Var
+from tensorkiln.ir.guard import Guard
+from tensorkiln.ir.loops import Buffer, Statement
+from tensorkiln.ir.node import Node
+from tensorkiln.ir.tensor import Tensor
+
+
+class Binding(Node):
+    """Gives a variable its value once `source`, which the value may read, is computed.
+
+    A size that control flow sets is bound to itself, after the tensor that has it.
+    """
+
+    variable: Var
+    value: Expr
+    source: Tensor | None
+
+
+class Body(Node):
+    """Stages with inputs of their own. A guard is tested as soon as its variables are bound."""
+
+    parameters: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+    guards: tuple[Guard, ...]
+    bindings: tuple[Binding, ...]
+
+
+class Work(Node):
+    """What an operation does."""
+
+
+class CFunction(Work):
+    """Called with the inputs and then the results."""
+
+    name: str
+
+
+class Procedure(Work):
+    """Loops over a buffer for each input, and then one for each result.
+
+    Each pair in `updates` is an input, and the result that starts as a copy of it. That may be
+    longer along one axis, and is then filled with zeros.
+    """
+
+    name: str
+    buffers: tuple[Buffer, ...]
+    body: Statement
+    updates: tuple[tuple[int, int], ...]
+
+
+class Control(Work):
+    """Runs bodies on the inputs. It sets `sizes`, which are those of its results that vary."""
+
+    bodies: tuple[Body, ...]
+    sizes: tuple[Var, ...]
+
+
+class Choice(Control):
+    """The first body if the condition holds, or else the second. One that fails has no outputs."""
+
+    condition: Expr
+
+
+class Repetition(Control):
+    """Repeats its body up to `limit` times, for as long as `again` holds after it.
+
+    The first `carried` outputs are the next step's parameters. The others are stacked.
+    """
+
+    limit: Expr
+    again: Expr
+    step: Var
+    carried: int
+
+
+class Operation(Node):
+    """`results` stand for what it gives, by their names, types and shapes."""
+
+    work: Work
+    inputs: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
+    origins: tuple[str, ...]
+
+
+class Result(Tensor):
+    operation: Operation
+    position: int
+
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        return self.operation.inputs
+
+
+def results_of(operation: Operation) -> tuple[Result, ...]:
+    return tuple(
+        Result(like.name, like.dtype, like.shape, operation, position)
+        for position, like in enumerate(operation.results)
+    )
+
+
+def check_function_name(name: object) -> str:
+    if not isinstance(name, str) or not re.fullmatch("[A-Za-z_][A-Za-z0-9_]{0,254}", name):
+        raise ModelError(f"{name!r} is not the name of a C function; give its symbol as a string")
+    return name

@@ -1,0 +1,35 @@
+"""The C functions that compiled code calls."""
+
+import ctypes
+from collections.abc import Sequence
+
+from tensorkiln.errors import ArtifactError, quoted
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.artifact import Need
+
+
+def _find(function: str) -> tuple[int | None, str]:
+    from tensorkiln.runtime.extensions import find_function
+
+    found = find_function(function)
+    return (found.address, found.library) if found else (None, "")
+
+
+def describe_need(function: str) -> Need:
+    return Need(function, _find(function)[1])
+
+
+def resolve_needs(needs: Sequence[Need]) -> dict[str, ctypes.c_void_p]:
+    """The pointers that the code reads, by their symbols."""
+    addresses = {need: _find(need.function)[0] for need in needs}
+    if missing := [need for need, address in addresses.items() if address is None]:
+        wanted = ", ".join(
+            f"{quoted(x.function)} from {x.library}" if x.library else quoted(x.function)
+            for x in missing
+        )
+        raise ArtifactError(
+            f"the model calls the C function{'s' * (len(missing) > 1)} {wanted}, which no loaded"
+            " library defines; install the extension, or load it first with kiln.load_library or"
+            " --extension"
+        )
+    return {abi.extern_symbol(x.function): ctypes.c_void_p(at) for x, at in addresses.items()}

@@ -1,0 +1,63 @@
+"""From tensor expressions to a plan: fuse, lay out and cut into kernels, for any target."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+
+from tensorkiln.ir.guard import Guard
+from tensorkiln.ir.opaque import Control, Operation
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.stages import normalize
+from tensorkiln.stages.chains import chain_groups
+from tensorkiln.stages.fusion import fuse
+from tensorkiln.stages.grouping import group_stages
+from tensorkiln.stages.kernels import Kernel, KernelUse, cut_kernels
+from tensorkiln.stages.layout import choose_layouts
+from tensorkiln.stages.narrowing import narrow_tensors
+from tensorkiln.stages.opaque import Anchor, Cut, Nested, Plan
+from tensorkiln.stages.winograd import rewrite_convolutions
+
+STAGE_PASSES = (
+    narrow_tensors,
+    normalize.hoist_reductions,
+    normalize.hoist_operands,
+    normalize.fold_constants,
+    rewrite_convolutions,
+)
+
+
+class Planner:
+    """Equal kernels are found across all the bodies that it plans."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def plan(
+        self, parameters: Sequence[Tensor], cut: Cut, guards: Sequence[Guard]
+    ) -> Plan[KernelUse]:
+        for rewrite in STAGE_PASSES:
+            cut = cut.rewritten(rewrite)
+        outputs = normalize.distinct_outputs(cut.outputs, cut.placeable)
+        cut = dataclasses.replace(cut, outputs=outputs)
+        stored, epochs = cut.stored, cut.epochs()
+        fused = fuse(stored)
+        layouts = choose_layouts(fused, stored)
+        groups = chain_groups(group_stages(fused, stored, epochs), fused, layouts, stored)
+        uses = defaultdict(list)
+        for use in cut_kernels(fused, groups, layouts, self._kernels):
+            uses[epochs[use.arguments[-1]]].append(use)
+        steps: list[KernelUse | Anchor | Nested[KernelUse]] = []
+        for number, anchor in enumerate(cut.anchors):
+            steps += [*uses[number], self._nested(anchor)]
+        return Plan(parameters, outputs, guards, [*steps, *uses[len(cut.anchors)]])
+
+    def _nested(self, anchor: Anchor) -> Anchor | Nested[KernelUse]:
+        if not isinstance(anchor, Operation) or not isinstance(anchor.work, Control):
+            return anchor
+        plans = [
+            self.plan(body.parameters, Cut.of(body.outputs, body.bindings), body.guards)
+            for body in anchor.work.bodies
+        ]
+        return Nested(anchor, plans)

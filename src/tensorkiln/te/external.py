@@ -1,0 +1,60 @@
+"""Calls of C functions from a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from tensorkiln.errors import ModelError, quoted
+from tensorkiln.ir import dtypes, scalar
+from tensorkiln.ir.expr import Expr as Node
+from tensorkiln.ir.expr import ScalarCall
+from tensorkiln.ir.opaque import CFunction, Operation, Work, check_function_name, results_of
+from tensorkiln.te.expr import Expr, Operand, to_node
+from tensorkiln.te.tensor import Tensor, compute, current_origins, placeholder
+
+
+def operate(
+    work: Work, inputs: Sequence[Tensor], results: Sequence[Tensor], name: str
+) -> tuple[Tensor, ...]:
+    """The results of an opaque stage, which are like the given ones."""
+    origins = current_origins.get()
+    given, wanted = (tuple(tensor.node for tensor in part) for part in (inputs, results))
+    operation = Operation(work, given, wanted, (name,) if origins is None else origins)
+    return tuple(map(Tensor, results_of(operation)))
+
+
+def extern(
+    shape: Any,
+    inputs: Sequence[Tensor | Operand],
+    function: str,
+    dtype: Any = "float32",
+    name: str = "extern",
+) -> Any:
+    """The tensor that a C function fills. With a list of types and one of shapes, a tuple of them.
+
+    The function gets the inputs and then the results. A number is a tensor without axes.
+    """
+    work, several = CFunction(check_function_name(function)), isinstance(dtype, list | tuple)
+    if not isinstance(inputs, list | tuple):
+        raise ModelError(f"the inputs of {quoted(name)} must be a list of tensors and numbers")
+    if several and not (dtype and isinstance(shape, list | tuple) and len(shape) == len(dtype)):
+        raise ModelError(f"{quoted(name)} has a list of types, so it needs a shape for each")
+    kinds = zip(shape, dtype) if several else [(shape, dtype)]
+    results = [placeholder(sizes, kind, name) for sizes, kind in kinds]
+    made = operate(work, [_as_tensor(item, name) for item in inputs], results, name)
+    return made if several else made[0]
+
+
+def _as_tensor(value: Tensor | Operand, name: str) -> Tensor:
+    return value if isinstance(value, Tensor) else compute((), lambda: value, name)
+
+
+def call_extern(dtype: Any, function: str, *arguments: Operand) -> Expr:
+    """What a pure C function of numbers returns. Each argument is passed in its own type."""
+
+    def passed(node: Node) -> Node:
+        return scalar.cast(node, dtypes.stored(node.dtype))
+
+    values = tuple(passed(to_node(argument)) for argument in arguments)
+    return Expr(ScalarCall(check_function_name(function), values, dtypes.parse(dtype)))
