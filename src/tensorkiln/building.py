@@ -13,20 +13,20 @@ from tensorkiln.ir import dtypes, scalar
 from tensorkiln.ir import tensor as nodes
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Axis, Expr, Var, is_op
+from tensorkiln.ir.opaque import Result
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.rewrite import map_tensors, positions, redirect, substitute, substitute_all
 from tensorkiln.ir.safety import make_safe
 from tensorkiln.lowering.assemble import Interface
-from tensorkiln.lowering.steps import Call
-from tensorkiln.ir.opaque import Result
-from tensorkiln.stages.opaque import Cut, Plan
-from tensorkiln.stages.planning import Planner
 from tensorkiln.lowering.signature import Input
+from tensorkiln.lowering.steps import Call
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.schedule.automatic import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages.fusion import fuse
 from tensorkiln.stages.grouping import group_stages
+from tensorkiln.stages.opaque import Cut, Plan
+from tensorkiln.stages.planning import Planner
 from tensorkiln.target import Target, resolve, resolve_levels
 from tensorkiln.te.tensor import Tensor
 
@@ -147,7 +147,7 @@ def _require_one_kernel(outputs: Sequence[nodes.Tensor]) -> None:
     for tensor in nodes.producers_first(outputs):
         if isinstance(tensor, Result):
             raise ScheduleError(
-                f"a schedule makes one kernel, which cannot hold the te.extern {quoted(tensor.name)};"
+                f"a schedule is one kernel, which cannot hold the te.extern {quoted(tensor.name)};"
                 " leave the schedule out, or build the parts before and after it on their own"
             )
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import copy
 import dataclasses
+import functools
 import os
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -13,10 +15,13 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.cache import cached
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.source import Source, require_onnx
+from tensorkiln.pinning import UndecidedError
 from tensorkiln.progress import Progress, quietly
-from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo
+from tensorkiln.runtime import host
+from tensorkiln.runtime.artifact import LATE, Array, Artifact, TensorInfo
 from tensorkiln.runtime.executable import Executable, WrongGuess
 from tensorkiln.runtime.model import Model, thread_count
+from tensorkiln.specializing import SpecializingModel
 from tensorkiln.target import Target, resolve_levels
 
 if TYPE_CHECKING:
@@ -54,16 +59,20 @@ class Recipe:
     source: Source
     constants: Mapping[str, Any] | None
     targets: Sequence[Target]
+    guesses_about_data: bool = True
 
     def artifact(self, shapes: Shapes | None, progress: Progress) -> Artifact:
         def compile_anew() -> Artifact:
             progress("reading", 0, 1)
             require_onnx()
             from tensorkiln.graph_pipeline import compile_graph
+            from tensorkiln.ops.sizes import guessing_about_data
 
+            guessing_about_data.set(self.guesses_about_data)
             return compile_graph(self.graph(shapes), self.targets, progress)
 
-        return cached(self.source, [shapes, self.constants, repr(self.targets)], compile_anew)
+        options = [shapes, self.constants, repr(self.targets), self.guesses_about_data]
+        return cached(self.source, options, lambda: contextvars.copy_context().run(compile_anew))
 
     def graph(self, shapes: Shapes | None) -> Graph:
         from tensorkiln.frontend.importer import import_onnx
@@ -71,11 +80,35 @@ class Recipe:
         return import_onnx(self.source, shapes, self.constants)
 
     def model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
+        try:
+            return self._compiled_model(shapes, threads, progress)
+        except UndecidedError as need:
+            compiler = functools.partial(self._kept()._pinned_model, copy.deepcopy(shapes), threads)
+            usable = [target.name for target in self.targets if target.name in host.levels()]
+            best = (usable or [self.targets[-1].name])[-1]
+            return SpecializingModel(need.with_traceback(None), compiler, threads, best)
+
+    def _kept(self) -> Recipe:
+        return dataclasses.replace(self, constants=copy.deepcopy(self.constants))
+
+    def _compiled_model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
         artifact = self.artifact(shapes, progress)
-        if not any(isinstance(size, str) for tensor in artifact.inputs for size in tensor.shape):
+        is_fixed = all(isinstance(size, int) for x in artifact.inputs for size in x.shape)
+        if is_fixed and not any(site.kind == LATE for site in artifact.levels[0].sites):
             return Model(artifact, threads)
-        kept = dataclasses.replace(self, constants=copy.deepcopy(self.constants))
-        return Model(artifact, threads, _Variants(kept, artifact.inputs, threads))
+        return Model(artifact, threads, _Variants(self._kept(), artifact.inputs, threads))
+
+    def _pinned_model(
+        self, shapes: Shapes | None, threads: int, constants: Mapping[str, Array], sizes: Shapes
+    ) -> Model:
+        merged = dict(shapes or {})
+        for name, pinned in sizes.items():
+            given = merged.get(name, pinned)
+            merged[name] = [
+                a if b is None or isinstance(a, int) else b for a, b in zip(given, pinned)
+            ]
+        recipe = dataclasses.replace(self, constants={**(self.constants or {}), **constants})
+        return recipe._compiled_model(merged, threads, quietly)
 
 
 class _Variants:
@@ -91,14 +124,20 @@ class _Variants:
         return _Variants, (self._recipe, self._inputs, self._threads)
 
     def __call__(
-        self, arrays: Sequence[Array], broken: str, call: Callable[[Executable], Any]
+        self, arrays: Sequence[Array], broken: WrongGuess, call: Callable[[Executable], Any]
     ) -> Any:
         exact = tuple(array.shape for array in arrays)
+        # Ever fewer guesses: about equal names, about any of the inputs' sizes, and about data.
+        relabelled = self._relabelled(arrays)
+        attempts = [(relabelled, True), (exact, True), (exact, False)]
+        if broken.is_about_data:
+            attempts = [(relabelled, False), (exact, False)]
+        start = max((n for n, x in enumerate(attempts) if n and x in self._compiled), default=0)
         try:
-            if exact not in self._compiled:
+            for attempt in attempts[start:-1]:
                 with contextlib.suppress(WrongGuess):
-                    return call(self._executable(self._relabelled(arrays), exact))
-            return call(self._executable(exact, exact))
+                    return call(self._executable(attempt, exact))
+            return call(self._executable(attempts[-1], exact))
         except (ModelError, InputError) as error:
             raise InputError(f"{broken}: {error}") from None
 
@@ -115,15 +154,16 @@ class _Variants:
             for tensor, array in zip(self._inputs, arrays)
         )
 
-    def _executable(self, shapes: Sequence[Any], exact: Sequence[Any]) -> Executable:
-        names = [tensor.name for tensor in self._inputs]
+    def _executable(self, key: tuple[Sequence[Any], bool], exact: Sequence[Any]) -> Executable:
+        names, (shapes, guesses) = [tensor.name for tensor in self._inputs], key
         with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if shapes not in self._compiled:
+            if key not in self._compiled:
                 # Sizes that the model itself rules out are found here, before any compiling.
                 self._recipe.graph(dict(zip(names, exact)))
-                artifact = self._recipe.artifact(dict(zip(names, shapes)), quietly)
-                self._compiled[shapes] = Executable(artifact, self._threads)
-            executable = self._compiled[shapes] = self._compiled.pop(shapes)
+                recipe = dataclasses.replace(self._recipe, guesses_about_data=guesses)
+                artifact = recipe.artifact(dict(zip(names, shapes)), quietly)
+                self._compiled[key] = Executable(artifact, self._threads)
+            executable = self._compiled[key] = self._compiled.pop(key)
             if len(self._compiled) > _KEPT_VARIANTS:
                 del self._compiled[next(iter(self._compiled))]
             return executable

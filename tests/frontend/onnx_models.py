@@ -47,7 +47,8 @@ def assert_same(results, expected, tolerance=2e-5):
     assert len(results) == len(expected)
     for got, want in zip(results, map(np.asarray, expected)):
         assert (got.dtype, got.shape) == (want.dtype, want.shape)
-        if want.dtype.kind == "f":
+        if "float" in want.dtype.name:
+            got, want = got.astype("float64"), want.astype("float64")
             np.testing.assert_allclose(got, want, rtol=tolerance, atol=tolerance)
         else:
             np.testing.assert_array_equal(got, want)

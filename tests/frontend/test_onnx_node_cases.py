@@ -19,6 +19,7 @@ REFUSALS = re.compile(r"has type \w+, which is not|has the \w+ type|uses opset|t
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 # Every case is folded. Of each operator's, about this many are also compiled.
 COMPILED_CASES = 6
+STANDARD = {name for domain, name in CONVERTERS if not domain}
 
 
 @pytest.fixture(scope="module")
@@ -29,7 +30,7 @@ def cases():
     by_operator = collections.defaultdict(list)
     for case in found:
         types = {node.op_type for node in case.model.graph.node}
-        if types <= CONVERTERS.keys() and case.name not in DISPUTED:
+        if types <= STANDARD and case.name not in DISPUTED:
             raise_old_opset(case.model)
             by_operator[types.pop() if len(types) == 1 else "several"].append(case)
     return by_operator
@@ -66,7 +67,7 @@ def run_compiled(proto, feed, symbolic):
     raise AssertionError("pinning every list was not enough")
 
 
-@pytest.mark.parametrize("op_type", [*sorted(CONVERTERS), "several"])
+@pytest.mark.parametrize("op_type", [*sorted(STANDARD), "several"])
 def test_node_cases(cases, op_type):
     accepted = []
     for case in cases[op_type]:

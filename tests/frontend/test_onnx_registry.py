@@ -18,7 +18,7 @@ def versions(op_type):
     return [(n, onnx.defs.get_schema(op_type, n)) for n in opsets if onnx.defs.has(op_type, n)]
 
 
-@pytest.mark.parametrize("op_type", sorted(CONVERTERS))
+@pytest.mark.parametrize("op_type", sorted(name for domain, name in CONVERTERS if not domain))
 def test_every_version_is_converted_with_its_own_inputs_and_defaults(op_type):
     for opset, schema in versions(op_type):
         signature = inspect.signature(find_converter(op_type, opset))

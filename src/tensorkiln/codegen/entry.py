@@ -11,12 +11,12 @@ from tensorkiln.codegen.values import Values
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import SEED, THREADS, Expr, Var
+from tensorkiln.ir.expr import SEED, THREADS, Expr, Var, is_late
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import loads
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import NO_MEMORY, Site
+from tensorkiln.runtime.artifact import BAD_INPUT, LATE, NO_MEMORY, Site
 
 # LLVM's time grows faster than a function's length, so a long program is cut into parts.
 _PART = 32
@@ -193,8 +193,9 @@ class _Part:
             for load in loads(*(self.bound_from[x] for x in variables if x not in _FROM_CONTEXT))
             if isinstance(load.source, ir.Argument) and load.source.is_shape
         }
+        kind = LATE if any(map(is_late, variables)) else BAD_INPUT
         named = () if guard.condition.reads else tuple(sorted(sizes))
-        self.values.require(guard.condition, Site(guard.message, named), details)
+        self.values.require(guard.condition, Site(guard.message, named, kind), details)
 
     def _allocate(self, is_lacking: Callable[[], str], position: int, size: str) -> None:
         """Ask the caller for memory if it is lacking, and stop if it still is."""

@@ -7,6 +7,7 @@ NaN and infinity behave as in libm.
 import math
 from collections.abc import Callable, Sequence
 
+from tensorkiln.codegen.halves import expand_cast
 from tensorkiln.codegen.instructions import SCALE, SCALED_LANES
 from tensorkiln.ir import dtypes, scalar
 from tensorkiln.ir import expr as ir
@@ -109,6 +110,8 @@ def _floored(name: str, a: Expr, b: Expr) -> Expr:
 
 def expand(node: ir.Op, target: Target) -> ir.Expr | None:
     """The node in simpler primitives, if it needs that."""
+    if node.name == "cast":
+        return expand_cast(node, target)
     args = [Expr(arg) for arg in node.args]
     if node.dtype == "float32" and node.name == "exp":
         return _exp(args[0], node.lanes == target.lanes("float32") == SCALED_LANES).node

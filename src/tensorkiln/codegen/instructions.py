@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from tensorkiln.codegen.text import Writer, element_type, literal, suffix, value_type
+from tensorkiln.codegen.text import Writer, element_type, literal, suffix, value_type, vector_type
 from tensorkiln.ir import bounds, dtypes
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Const, Op
@@ -196,6 +196,15 @@ def _index_division(out: Writer, node: Op, kind: str, args: Sequence[str]) -> st
 
 def _cast(out: Writer, value: str, source: str, target: str, lanes: int) -> str:
     before, after = value_type(source, lanes), value_type(target, lanes)
+    if "float16" in (source, target):
+        half = vector_type("half", lanes)
+        if source == "float16":
+            return out.emit(
+                f"fpext {half} {out.emit(f'bitcast {before} {value} to {half}')} to {after}"
+            )
+        return out.emit(
+            f"bitcast {half} {out.emit(f'fptrunc {before} {value} to {half}')} to {after}"
+        )
     if before == after:
         return value
     if target == BOOL:

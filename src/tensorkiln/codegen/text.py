@@ -6,6 +6,8 @@ import struct
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tensorkiln.ir import dtypes
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Site
@@ -38,7 +40,9 @@ def suffix(element: str, lanes: int) -> str:
 
 
 def literal(value: Any, dtype: str, lanes: int = 1) -> str:
-    if dtypes.is_float(dtype):
+    if dtype in dtypes.HALVES:
+        text = str(np.array(value, dtype).view("int16").item())
+    elif dtypes.is_float(dtype):
         text = "0x" + struct.pack(">d", value).hex()
     elif dtype == dtypes.BOOL:
         text = "true" if value else "false"

@@ -9,6 +9,7 @@ from tensorkiln.runtime.artifact import Artifact, TensorInfo
 TYPE_CODES = {
     **{"float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6},
     **{"int64": 7, "bool": 9, "float64": 11, "uint32": 12, "uint64": 13},
+    **{"float16": 10, "bfloat16": 16},
 }
 
 # Each status's number is its place here.

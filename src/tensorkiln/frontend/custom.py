@@ -29,10 +29,10 @@ def convert_custom(
     file.source.uses_extensions = True
     definition = find_operator(node.domain, node.op_type)
     assert definition is not None
-    attributes = _attributes(node, file)
+    attributes = attributes_of(node, file)
     results = builder.call_many(
         custom,
-        *_fitted(definition, list(inputs), attributes),
+        *fitted(definition, list(inputs), attributes),
         domain=node.domain,
         name=node.op_type,
         attributes=tuple(sorted(attributes.items())),
@@ -44,7 +44,7 @@ def convert_custom(
     return {name: value for name, value in zip(node.output, results) if name}
 
 
-def _attributes(node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
+def attributes_of(node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
     def plain(value: Any, what: str) -> Any:
         if isinstance(value, tuple):
             return tuple(plain(item, what) for item in value)
@@ -67,7 +67,7 @@ def _attributes(node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
     return found
 
 
-def _fitted(
+def fitted(
     definition: Callable[..., Any], inputs: list[Value | None], attributes: Collection[str]
 ) -> list[Value | None]:
     """The inputs to pass, once it is clear that the definition takes them and the attributes."""

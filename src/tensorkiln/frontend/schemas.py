@@ -9,11 +9,11 @@ import onnx
 from onnx import AttributeProto, defs
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.items import Item
 from tensorkiln.frontend.tensors import ModelFile
-from tensorkiln.graph.graph import Value
 
 _OPTION = defs.OpSchema.FormalParameterOption
-_TYPE_NAMES = {"tensor(float)": "float32", "tensor(double)": "float64"}
+_TYPE_NAMES = {"float": "float32", "double": "float64"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,8 +34,15 @@ class Schema:
     output_counts: range
     attribute_types: dict[str, int]
     required: tuple[str, ...]
+    output_variables: tuple[str, ...]
 
-    def check_inputs(self, values: Sequence[Value | None]) -> None:
+    def input_like(self, output: int, values: Sequence[Item | None]) -> Item | None:
+        """An input whose type an output shares."""
+        variable = self.output_variables[min(output, len(self.output_variables) - 1)]
+        formals = (self.inputs[min(n, len(self.inputs) - 1)] for n in range(len(values)))
+        return next((x for x, p in zip(values, formals) if x and p.variable == variable), None)
+
+    def check_inputs(self, values: Sequence[Item | None]) -> None:
         _check_count(len(values), self.input_counts, "input")
         seen: dict[str, tuple[str, str]] = {}
         for position, value in enumerate(values):
@@ -48,7 +55,7 @@ class Schema:
             if value.dtype not in parameter.types:
                 raise ModelError(f"{what} cannot have type {value.dtype}; insert a Cast")
             other, dtype = seen.setdefault(parameter.variable, (what, value.dtype))
-            if dtype != value.dtype:
+            if parameter.variable and dtype != value.dtype:
                 raise ModelError(
                     f"{other} is {dtype} and {what} is {value.dtype}, but they must have the same"
                     " type; insert a Cast"
@@ -97,7 +104,16 @@ def decode(attribute: AttributeProto, file: ModelFile, what: str) -> Any:
         return file.array(value, what)
     if isinstance(value, bytes):
         return value.decode(errors="replace")
-    return tuple(value) if isinstance(value, list) else value
+    if isinstance(value, list):
+        return tuple(x.decode(errors="replace") if isinstance(x, bytes) else x for x in value)
+    return value
+
+
+def _own_names(name: str) -> list[str]:
+    """The `dtype` of the items that have one of ONNX's types."""
+    element = name.rpartition("(")[2].rstrip(")")
+    element = _TYPE_NAMES.get(element, element)
+    return [f"seq({element})" if "seq(" in name else element, *["optional"] * ("optional" in name)]
 
 
 @functools.cache
@@ -111,10 +127,11 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         Parameter(
             formal.name,
             formal.option == _OPTION.Optional,
-            formal.type_str,
+            formal.type_str if formal.is_homogeneous else "",
             frozenset(
-                _TYPE_NAMES.get(name, name.removeprefix("tensor(").removesuffix(")"))
+                own
                 for name in (*formal.types, *later_types.get(formal.name, ()))
+                for own in _own_names(name)
             ),
         )
         for formal in schema.inputs
@@ -127,4 +144,5 @@ def find_schema(op_type: str, opset: int) -> Schema | None:
         range(schema.min_output, schema.max_output + 1),
         {name: int(attribute.type) for name, attribute in attributes.items()},
         tuple(sorted(name for name, attribute in attributes.items() if attribute.required)),
+        tuple(formal.type_str for formal in schema.outputs),
     )

@@ -12,6 +12,7 @@ from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.builder import size_variable
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import MAX_SIZE
+from tensorkiln.runtime.artifact import TensorInfo
 from tensorkiln.te.expr import Size
 
 # A fixed size, or a label, which is empty if the file gives none.
@@ -40,6 +41,14 @@ def declared_type(info: onnx.ValueInfoProto) -> str:
             " export the model with tensors as its inputs"
         )
     return element_type(info.type.tensor_type.elem_type, what)
+
+
+def declared_output(info: onnx.ValueInfoProto) -> TensorInfo:
+    """What the file claims. A type that it leaves out is "unknown"."""
+    code = info.type.tensor_type.elem_type
+    dtype = element_type(code, f"output {quoted(info.name)}") if code else "unknown"
+    shape = tuple(size if size != "" else "?" for size in declared_shape(info) or ())
+    return TensorInfo(str(info.name), dtype, shape)
 
 
 def check_names(argument: str, given: object, inputs: Sequence[str]) -> Mapping[str, Any]:
@@ -114,7 +123,9 @@ def pinned_value(info: onnx.ValueInfoProto, value: Any, shape: Any) -> Array:
     elif given.dtype.kind in "iu" and dtype.kind in "iu":
         fits = bool((given.astype(dtype) == given).all())
     else:
-        fits = not given.size or given.dtype.kind in ("iuf" if dtype.kind == "f" else dtype.kind)
+        fits = not given.size or given.dtype.kind in (
+            "iuf" if "float" in dtype.name else dtype.kind
+        )
     if not fits:
         raise InputError(f"{what} must fit type {dtype}, but is {given.dtype}; convert it")
     input_shape(info, given.shape, "constants")

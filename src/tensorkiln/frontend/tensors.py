@@ -8,7 +8,7 @@ from onnx import TensorProto
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.source import Source
-from tensorkiln.ir.dtypes import Array
+from tensorkiln.ir.dtypes import HALVES, Array
 from tensorkiln.ir.expr import MAX_SIZE
 from tensorkiln.ir.tensor import MAX_RANK
 
@@ -16,6 +16,8 @@ from tensorkiln.ir.tensor import MAX_RANK
 _TYPES: dict[int, tuple[str, str]] = {
     TensorProto.FLOAT: ("float32", "float_data"),
     TensorProto.DOUBLE: ("float64", "double_data"),
+    TensorProto.FLOAT16: ("float16", "int32_data"),
+    TensorProto.BFLOAT16: ("bfloat16", "int32_data"),
     TensorProto.BOOL: ("bool", "int32_data"),
     TensorProto.INT8: ("int8", "int32_data"),
     TensorProto.INT16: ("int16", "int32_data"),
@@ -35,7 +37,7 @@ def element_type(code: int, what: str) -> str:
         raise ModelError(f"{what} has no valid element type ({code}); export the model again")
     raise UnsupportedError(
         f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is not supported;"
-        " export the model with float32, float64, integer and bool tensors"
+        " export the model with bool tensors, integers of 8 to 64 bits and floats of 16 to 64"
     )
 
 
@@ -65,7 +67,8 @@ class ModelFile:
         elif tensor.HasField("raw_data"):
             data = self._parsed.raw_data(tensor)
         else:
-            data = np.array(getattr(tensor, _TYPES[tensor.data_type][1])).astype(dtype).tobytes()
+            held = np.dtype("uint16") if dtype.name in HALVES else dtype  # as their bits
+            data = np.array(getattr(tensor, _TYPES[tensor.data_type][1])).astype(held).tobytes()
         _check_length(len(data), count * dtype.itemsize, what)
         if dtype == np.bool_:
             return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)

@@ -1,6 +1,6 @@
 """Which of a graph's nodes the outputs need, and in what order."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Container, Iterable
 
 import onnx
 
@@ -13,9 +13,38 @@ def node_name(node: onnx.NodeProto) -> str:
     return str(node.name or f"{node.op_type}:{next(filter(None, node.output), '')}")
 
 
-def live_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.NodeProto]:
+def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProto) -> str:
+    return "" if item.domain == "ai.onnx" else str(item.domain)
+
+
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
+
+
+def own_names(graph: onnx.GraphProto) -> set[str]:
+    """Those of a graph's inputs and initializers."""
+    sparse = (tensor.values for tensor in graph.sparse_initializer)
+    return {item.name for item in (*graph.input, *graph.initializer, *sparse)}
+
+
+def names_read(node: onnx.NodeProto) -> list[str]:
+    """A node's inputs, and what its subgraphs take from around them."""
+    names = list(filter(None, node.input))
+    for graph in subgraphs(node):
+        own = own_names(graph).union(*(inner.output for inner in graph.node))
+        read = [name for inner in graph.node for name in names_read(inner)]
+        names += [name for name in (*read, *(x.name for x in graph.output)) if name not in own]
+    return list(dict.fromkeys(names))
+
+
+def live_nodes(
+    every: Iterable[onnx.NodeProto],
+    outputs: Collection[str],
+    given: Container[str],
+    is_outer: Callable[[str], bool] = lambda name: False,
+) -> list[onnx.NodeProto]:
     """Each node after those that it reads. `given` names the inputs and initializers."""
-    nodes = list(graph.node)
+    nodes = list(every)
     producers: dict[str, int] = {}
     for number, node in enumerate(nodes):
         for name in filter(None, node.output):
@@ -28,7 +57,7 @@ def live_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.Node
 
     def sources(names: Collection[str], reader: str) -> list[int]:
         for name in names:
-            if name not in producers and name not in given:
+            if name not in producers and name not in given and not is_outer(name):
                 raise ModelError(
                     f"{reader} needs {quoted(name)}, which is no input, initializer or output of a"
                     " node; export the model again"
@@ -39,10 +68,10 @@ def live_nodes(graph: onnx.GraphProto, given: Collection[str]) -> list[onnx.Node
 
     def needed_by(number: int) -> list[int]:
         node = nodes[number]
-        needs[number] = sources(list(filter(None, node.input)), f"node {quoted(node_name(node))}")
+        needs[number] = sources(names_read(node), f"node {quoted(node_name(node))}")
         return needs[number]
 
-    live = post_order(sources([info.name for info in graph.output], "the graph"), needed_by)
+    live = post_order(sources(outputs, "the graph"), needed_by)
     # Starting from the live nodes as the file lists them keeps its order where that is valid.
     order = post_order(sorted(live), needs.__getitem__)
     done: set[int] = set()

@@ -1,34 +1,39 @@
 """Builds a graph call by call, folding constants and shapes and sharing equal calls."""
 
+from __future__ import annotations
+
 import itertools
 import math
 import struct
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
-from tensorkiln.graph.graph import Call, Value
-from tensorkiln.ir import bounds, dtypes, index, interpret, scalar
+from tensorkiln.graph import folding
+from tensorkiln.graph.folding import SYMBOLIC_ELEMENTS
+from tensorkiln.graph.graph import Call, Definition, Graph, Value
+from tensorkiln.ir import bounds, dtypes, index, scalar
 from tensorkiln.ir import expr as ir
-from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.opaque import Result
 from tensorkiln.ir.printer import show_shape
-from tensorkiln.ir.rewrite import element, rewrite, substitute_all
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
-from tensorkiln.ops.registry import Operator, expand, operator, require
+from tensorkiln.ops.registry import Operator, expand, operator, require, with_guards
+from tensorkiln.ops.sizes import Shape, late_variables, require_sizes, same
+from tensorkiln.ops.views import resized
 from tensorkiln.te.expr import Expr, Size, to_index, to_size
 from tensorkiln.te.functions import select
 from tensorkiln.te.tensor import view_as_constant
 
-# A tensor of up to this many elements is followed element by element, as expressions of sizes.
-SYMBOLIC_ELEMENTS = 64
+T = TypeVar("T")
 
+# How many calls back a value that data decides is followed, in search of the sizes in it.
+_FOLLOWED_CALLS = 12
 _SIZE_ARITHMETIC = ("cast", "add", "sub", "mul", "neg", "min", "max", "truncdiv", "mod")
 
 
@@ -51,6 +56,8 @@ def _frozen(attribute: Any) -> Hashable:
         return attribute.node
     if isinstance(attribute, tuple | list):
         return tuple(map(_frozen, attribute))
+    if isinstance(attribute, Graph | ir.Expr):
+        return attribute
     if isinstance(attribute, Node):
         return (type(attribute).__name__, _frozen(list(vars(attribute).values())))
     if isinstance(attribute, np.ndarray | np.generic):
@@ -61,19 +68,32 @@ def _frozen(attribute: Any) -> Hashable:
 
 
 class Builder:
-    """Set `origins` to the user's names for the node that the next calls come from."""
+    """Set `origins` to the user's names for the node that the next calls come from.
 
-    def __init__(self) -> None:
-        self.origins: tuple[str, ...] = ()
+    A body of control flow has a builder of its own, inside an `outer` one. `captured` gives the
+    outer value that each of its inputs stands for, and `steps` count the loops around it.
+    """
+
+    def __init__(self, outer: Builder | None = None) -> None:
+        self.outer = outer
+        self.origins: tuple[str, ...] = outer.origins if outer else ()
+        self.steps: tuple[Expr, ...] = outer.steps if outer else ()
+        self.inputs: list[Value] = []
+        self.captured: dict[Value, Value] = {}
+        self.definitions: list[Definition] = []
+        self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
         self._guards: dict[ir.Expr, Guard] = {}
         self._shared: dict[Hashable, tuple[Value, ...]] = {}
+        self._named: dict[tuple[ir.Expr, bool], Expr] = dict(outer._named) if outer else {}
+        self._read: dict[Value, list[Expr]] = {}
 
     @property
     def guards(self) -> tuple[Guard, ...]:
         return tuple(self._guards.values())
 
     def input(self, name: str, dtype: str, shape: Sequence[Size]) -> Value:
-        return Value(te.placeholder(shape, dtype, name))
+        self.inputs.append(Value(te.placeholder(shape, dtype, name)))
+        return self.inputs[-1]
 
     def constant(self, array: Array, name: str = "constant") -> Value:
         """A constant over an array that nobody changes afterwards."""
@@ -107,9 +127,82 @@ class Builder:
 
     def as_size(self, element: Expr) -> Size:
         """An integer element as a size. Arithmetic in fewer bits is guessed not to have wrapped."""
+        if any(not variable.is_size for variable in late_variables(element)):
+            # Beyond any size, so that sums of such numbers cannot wrap.
+            wide = te.minimum(element, 2**62) if element.dtype == "uint64" else element
+            held = te.clip(wide.astype("int64"), -2 * ir.MAX_SIZE, 2 * ir.MAX_SIZE)
+            return self._name(to_index(held, "a size"), is_size=False)
         exact, plain = Expr(to_index(element, "a size")), Expr(_unwrapped(element.node))
-        self._keep(expand(_assume_equal, (), {"a": exact, "b": plain}, self.origins).guards)
+        message = "a size of {0} was taken to fit its integer type"
+        self.requiring(lambda: require(exact == plain, message, plain, retry=True))
         return to_size(plain.node)
+
+    def new_number(self) -> int:
+        """One that no other caller gets, in this graph and those around and inside it."""
+        return next(self._numbers)
+
+    def new_size(self) -> ir.Var:
+        return ir.late_variable(self.new_number(), dtypes.INDEX, is_size=True)
+
+    def _name(self, value: ir.Expr, is_size: bool) -> Expr:
+        if (value, is_size) not in self._named:
+            variable = ir.late_variable(self.new_number(), value.dtype, is_size)
+            self.definitions.append(Definition(variable, value, None))
+            self._named[value, is_size] = Expr(variable)
+        return self._named[value, is_size]
+
+    def named_shape(self, shape: Sequence[Size]) -> Shape:
+        """The same sizes. One that is made from raw data is checked, and becomes a variable."""
+        is_raw = [any(not x.is_size for x in late_variables(size)) for size in shape]
+        if not any(is_raw):
+            return tuple(shape)
+        self.requiring(lambda: _require_possible(shape))
+        return tuple(
+            self._name(to_index(size, "a size"), is_size=True) if raw else size
+            for size, raw in zip(shape, is_raw)
+        )
+
+    def read(self, value: Value, depth: int = _FOLLOWED_CALLS) -> list[Expr]:
+        """The elements of a tensor of fixed shape, as they are known or else as the run finds."""
+        if (known := self.elements(value)) is not None:
+            return known
+        if value not in self._read:
+            self._read[value] = (depth and self._followed(value, depth)) or self._loaded(value)
+        return self._read[value]
+
+    def _followed(self, value: Value, depth: int) -> list[Expr] | None:
+        """Goes through arithmetic on a few integers, since some of them may be known."""
+        if value.call is None:
+            return None
+        call, inputs = value.call, [x for x in value.call.inputs if x]
+        if not all(
+            folding.is_small(x.tensor.node) and not dtypes.is_float(x.dtype) for x in inputs
+        ):
+            return None
+        tensors = [x.tensor if x else None for x in call.inputs]
+        output = expand(call.op, tensors, call.attributes, call.origins).outputs[value.position]
+        steps = producers_first([output.node])
+        if any(isinstance(tensor, Result) for tensor in steps):
+            return None
+        given = {x.tensor.node: [e.node for e in self.read(x, depth - 1)] for x in inputs}
+        return list(map(Expr, folding.symbolic_elements(steps, given) or ()))
+
+    def _loaded(self, value: Value) -> list[Expr]:
+        found = []
+        for at in itertools.product(*(range(size.low) for size in value.tensor.node.shape)):
+            variable = ir.late_variable(self.new_number(), value.dtype, is_size=False)
+            self.definitions.append(Definition(variable, value.tensor[at].node, value))
+            found.append(Expr(variable))
+        return found
+
+    def requiring(self, work: Callable[[], T]) -> T:
+        """What a function gives that, like an operator, may `require` things of the sizes."""
+        result, guards = with_guards(work, self.origins)
+        self._keep(guards)
+        return result
+
+    def graph(self, inputs: dict[str, Value], outputs: dict[str, Value]) -> Graph:
+        return Graph(inputs, outputs, self.guards, definitions=tuple(self.definitions))
 
     def _keep(self, guards: Sequence[Guard]) -> None:
         for guard in guards:
@@ -138,6 +231,10 @@ class Builder:
             value = given.get(output.node) or self._fold(output.node, given)
             if value is None:
                 value = Value(te.placeholder(output.shape, output.dtype), None, call, position)
+            if value.call is call and (self.definitions or self.outer):
+                named = self.named_shape(value.shape)
+                if not all(map(same, named, value.shape)):
+                    value = self.call(resized, value, shape=named)
             results.append(value)
         return tuple(results)
 
@@ -151,24 +248,23 @@ class Builder:
         if any(isinstance(tensor, Result) for tensor in tensors):
             return None
         leaves = [tensor for tensor in tensors if not isinstance(tensor, Compute | Constant)]
-        if not leaves and (array := _evaluate(tensors)) is not None:
+        if not leaves and (array := folding.evaluate(tensors)) is not None:
             return self.constant(array)
-        known: dict[Any, list[ir.Expr]] = {}
+        known: dict[Tensor, list[ir.Expr]] = {}
         for leaf in leaves:
             if (elements := self.elements(given[leaf])) is None:
                 return None
             known[leaf] = [value.node for value in elements]
-        for tensor in tensors:
-            if isinstance(tensor, Compute):
-                if (found := _symbolic_elements(tensor, known)) is None:
-                    return None
-                known[tensor] = found
-        return self.symbolic([Expr(node) for node in known[output]], shape, output.dtype)
+        found = folding.symbolic_elements(tensors, known)
+        return None if found is None else self.symbolic(list(map(Expr, found)), shape, output.dtype)
 
 
-def _assume_equal(*, a: Expr, b: Expr) -> tuple[()]:
-    require(a == b, "a size of {0} was taken to fit its integer type", b, retry=True)
-    return ()
+def _require_possible(shape: Sequence[Size]) -> None:
+    require_sizes(shape)
+    count = Expr(scalar.const(1, "float64"))
+    for size in shape:
+        count = count * te.maximum(Expr(scalar.approximately(to_index(size, "a size"))), 1)
+    require(count <= ir.MAX_SIZE, "its result would be too large to exist")
 
 
 def _unwrapped(value: ir.Expr) -> ir.Expr:
@@ -192,50 +288,6 @@ def _check_addressable(tensor: Tensor) -> None:
     least = math.prod(max(size.low, 1) for size in tensor.shape)
     if max(least, *map(bounds.estimate, tensor.shape), 1) > ir.MAX_SIZE:
         raise ModelError(f"a result of shape {show_shape(tensor.shape)} is too large to exist")
-
-
-def _evaluate(tensors: list[Tensor]) -> Array | None:
-    """The value of the last tensor, unless it depends on sizes or is too much work."""
-    held = sum(tensor.array.size for tensor in tensors if isinstance(tensor, Constant))
-    arrays: dict[Any, Array] = {t: t.array for t in tensors if isinstance(t, Constant)}
-    for tensor in tensors:
-        if isinstance(tensor, Compute):
-            if not interpret.is_foldable(tensor, held):
-                return None
-            arrays[tensor] = interpret.evaluate(tensor, arrays)
-    return arrays[tensors[-1]]
-
-
-def _points(extents: Sequence[ir.Expr]) -> list[tuple[ir.Expr, ...]] | None:
-    if not all(isinstance(extent, ir.Const) for extent in extents):
-        return None
-    if math.prod(extent.low for extent in extents) > SYMBOLIC_ELEMENTS:
-        return None
-    return list(itertools.product(*(map(index.of, range(extent.low)) for extent in extents)))
-
-
-def _symbolic_elements(tensor: Compute, known: dict[Any, list[ir.Expr]]) -> list[ir.Expr] | None:
-    def resolve(node: ir.Expr) -> ir.Expr | None:
-        if isinstance(node, ir.Load) and node.source in known and isinstance(node.source, Tensor):
-            offset = index.constant(index.flatten(node.indices, node.source.shape))
-            if offset is not None and 0 <= offset < len(known[node.source]):
-                return known[node.source][offset]
-        if isinstance(node, ir.Reduce):
-            points = _points([axis.extent for axis in node.over])
-            if points is not None:
-                total: Sequence[ir.Expr] = node.combiner.identities
-                for number, point in enumerate(points):
-                    values = substitute_all(node.values, dict(zip(node.over, point)))
-                    values = [rewrite(value, resolve) for value in values]
-                    total = combine(node.combiner, total, values) if number else values
-                return total[node.pick]
-        return None
-
-    points = _points(tensor.shape)
-    if points is None:
-        return None
-    found = [rewrite(element(tensor.axes, tensor.body, point), resolve) for point in points]
-    return None if any(value.reads for value in found) else found
 
 
 def size_variable(name: str) -> Expr:

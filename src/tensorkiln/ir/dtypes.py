@@ -6,6 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tensorkiln.errors import UnsupportedError
+from tensorkiln.runtime.artifact import make_known
 
 Array = npt.NDArray[Any]
 
@@ -15,15 +16,19 @@ BOOL = "bool"
 SIGNED = ("int8", "int16", "int32", "int64")
 UNSIGNED = ("uint8", "uint16", "uint32", "uint64")
 FLOATS = ("float32", "float64")
-STORABLE = (BOOL, *SIGNED, *UNSIGNED, *FLOATS)
+# These are only stored: arithmetic on them is done in float32, and rounded.
+HALVES = ("float16", "bfloat16")
+STORABLE = (BOOL, *SIGNED, *UNSIGNED, *FLOATS, *HALVES)
 
-_BYTES = {name: np.dtype(name).itemsize for name in STORABLE} | {INDEX: 8}
+_BYTES = {name: 2 if name in HALVES else np.dtype(name).itemsize for name in STORABLE} | {INDEX: 8}
 _RANGES = {name: (int(np.iinfo(name).min), int(np.iinfo(name).max)) for name in SIGNED + UNSIGNED}
 _RANGES |= {BOOL: (0, 1), INDEX: _RANGES["int64"]}
 
 
 def parse(dtype: Any) -> str:
     """The name of anything that numpy takes for a type."""
+    if isinstance(dtype, str):
+        make_known([dtype])
     try:
         name = np.dtype(dtype).name if dtype is not None else "None"
     except (TypeError, ValueError):
@@ -38,6 +43,11 @@ def stored(dtype: str) -> str:
     return "int64" if dtype == INDEX else dtype
 
 
+def computed(dtype: str) -> str:
+    """The type in which arithmetic on this one is done."""
+    return "float32" if dtype in HALVES else dtype
+
+
 def itemsize(dtype: str) -> int:
     return _BYTES[dtype]
 
@@ -47,11 +57,11 @@ def bits(dtype: str) -> int:
 
 
 def is_float(dtype: str) -> bool:
-    return dtype in FLOATS
+    return dtype in FLOATS or dtype in HALVES
 
 
 def is_integer(dtype: str) -> bool:
-    return dtype != BOOL and dtype not in FLOATS
+    return dtype != BOOL and not is_float(dtype)
 
 
 def is_signed(dtype: str) -> bool:

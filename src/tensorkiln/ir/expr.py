@@ -130,6 +130,15 @@ THREADS = Var("%threads", INDEX, True)
 SEED = Var("%seed", "uint64", False)
 
 
+def late_variable(number: int, dtype: str, is_size: bool) -> Var:
+    """One that data decides, not the shapes of the inputs."""
+    return Var(f"#{number}", dtype, is_size)
+
+
+def is_late(variable: Var) -> bool:
+    return variable.name.startswith("#") and variable.name[1:].isdecimal()
+
+
 class Axis(Expr):
     """A position from 0 up to its extent. Two axes are never the same."""
 

@@ -10,6 +10,7 @@ from tensorkiln.ir import dtypes, index, primitives
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Check, Const, Expr, Load, Op, is_op
 from tensorkiln.ir.index import FALSE, TRUE
+from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.tensor import Constant, Storage
 
 # A larger int64 literal may be meant to wrap, so it does not join index arithmetic.
@@ -41,9 +42,9 @@ _INDEX_RULES: dict[str, Callable[..., Expr | None]] = {
 
 
 def const(value: Any, dtype: str) -> Const:
-    if dtype == "float32":
+    if dtype == "float32" or dtype in dtypes.HALVES:
         with np.errstate(over="ignore"):
-            return Const(float(np.float32(value)), dtype)
+            return Const(float(np.dtype(dtype).type(float(value))), dtype)
     convert = float if dtype == "float64" else bool if dtype == BOOL else int
     return Const(convert(value), dtype)
 
@@ -56,6 +57,8 @@ def op(name: str, *args: Expr, dtype: str | None = None) -> Expr:
         return _choose(name, *args)
     operands = args[0].dtype
     dtype = dtype or (BOOL if name in primitives.COMPARISONS else operands)
+    if operands in dtypes.HALVES and name != "bitcast":
+        return cast(op(name, *(cast(arg, "float32") for arg in args)), dtype)
     if operands == INDEX:
         if name in _INDEX_RULES and (result := _INDEX_RULES[name](*args)) is not None:
             return result
@@ -133,6 +136,13 @@ def _choose(name: str, condition: Expr, yes: Expr, no: Expr) -> Expr:
 def cast(value: Expr, dtype: str) -> Expr:
     if value.dtype == dtype:
         return value
+    if value.dtype in dtypes.HALVES and dtype != "float32":
+        return cast(cast(value, "float32"), dtype)
+    if dtype in dtypes.HALVES:
+        if is_op(value, "cast") and value.dtype == "float32" and value.children[0].dtype == dtype:
+            return value.children[0]
+        if not dtypes.is_float(value.dtype):
+            value = cast(value, "float32" if dtypes.bits(value.dtype) <= 16 else "float64")
     if is_op(value, "cast") and dtype == INDEX and value.dtype in dtypes.SIGNED:
         inner = value.children[0]
         low, high = dtypes.integer_range(value.dtype)
@@ -164,6 +174,17 @@ def conjuncts(condition: Expr) -> list[Expr]:
         elif part is not TRUE:
             found.append(part)
     return found
+
+
+def approximately(size: Expr) -> Expr:
+    """An index in float64, where its products cannot wrap."""
+    total: Expr = const(0, "float64")
+    for monomial, coefficient in terms_of(size).items():
+        term: Expr = const(coefficient, "float64")
+        for factor in monomial:
+            term = op("mul", term, cast(factor, "float64"))
+        total = op("add", total, term)
+    return total
 
 
 def check(condition: Expr, value: Expr, message: str, details: Sequence[Expr] = ()) -> Expr:

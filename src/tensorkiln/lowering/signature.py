@@ -122,17 +122,9 @@ def size_guards(tensors: Iterable[Tensor]) -> list[Guard]:
         message = f"tensor {literal(quoted(tensor.name))} would have over {MAX_ELEMENTS} elements"
         if isinstance(count, Const):
             raise UnsupportedError(message.format())
-        size = functools.reduce(lambda a, b: scalar.op("mul", a, b), map(_as_float, tensor.shape))
+        size = functools.reduce(
+            lambda a, b: scalar.op("mul", a, b), map(scalar.approximately, tensor.shape)
+        )
         fits = scalar.op("le", size, scalar.const(MAX_ELEMENTS, "float64"))
         guards[count] = Guard(fits, message, (), index.FALSE)
     return list(guards.values())
-
-
-def _as_float(size: Expr) -> Expr:
-    total: Expr = scalar.const(0, "float64")
-    for monomial, coefficient in terms_of(size).items():
-        term: Expr = scalar.const(coefficient, "float64")
-        for factor in monomial:
-            term = scalar.op("mul", term, scalar.cast(factor, "float64"))
-        total = scalar.op("add", total, term)
-    return total

@@ -18,6 +18,7 @@ from tensorkiln.te.tensor import current_origins
 
 Operator = Callable[..., Tensor | Sequence[Tensor]]
 F = TypeVar("F", bound=Operator)
+T = TypeVar("T")
 
 _guards: contextvars.ContextVar[list[Guard]] = contextvars.ContextVar("guards")
 
@@ -43,14 +44,19 @@ def expand(
     origins: tuple[str, ...],
 ) -> Expansion:
     """An operator's tensor expressions, and what they need of the sizes."""
+    result, guards = with_guards(lambda: op(*inputs, **attributes), origins)
+    return Expansion((result,) if isinstance(result, Tensor) else tuple(result), guards)
+
+
+def with_guards(work: Callable[[], T], origins: tuple[str, ...]) -> tuple[T, tuple[Guard, ...]]:
+    """What a function gives, and all that it requires."""
     guards: list[Guard] = []
     collecting, naming = _guards.set(guards), current_origins.set(origins)
     try:
-        result = op(*inputs, **attributes)
+        return work(), tuple(guards)
     finally:
         _guards.reset(collecting)
         current_origins.reset(naming)
-    return Expansion((result,) if isinstance(result, Tensor) else tuple(result), tuple(guards))
 
 
 def about_this_node(message: str) -> str:

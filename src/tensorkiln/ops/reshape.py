@@ -9,6 +9,7 @@ from tensorkiln.ops.registry import operator, require
 from tensorkiln.ops.sizes import (
     Shape,
     flatten,
+    larger,
     normalize_axes,
     product,
     require_sizes,
@@ -18,6 +19,7 @@ from tensorkiln.ops.sizes import (
 )
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size, to_index
+from tensorkiln.te.functions import select
 
 # Axes of the input and axes of the output that hold the same elements.
 Group = tuple[list[int], list[int]]
@@ -87,6 +89,22 @@ def _resolve_zero(x: Tensor, axis: int, size: Size) -> Size:
         message = f"entry {axis} of the shape was taken not to be 0"
         require((size != 0) | (x.shape[axis] == 0), message, retry=True)
     return size
+
+
+def settled_shape(x: Tensor, shape: Shape, copy_zeros: bool) -> Shape:
+    """What the entries of a shape stand for, whichever of them data makes 0 or -1."""
+    sizes = list(shape)
+    for axis, size in enumerate(shape) if copy_zeros else ():
+        if axis < x.ndim:
+            sizes[axis] = simplest(select(size == 0, x.shape[axis], size))
+        else:
+            require(size != 0, f"entry {axis} of the shape is 0, but there is no axis to copy")
+    for size in sizes:
+        require(size >= -1, "a size must not be negative, but is {0}", size)
+    require(sum(simplest(select(size < 0, 1, 0)) for size in sizes) <= 1, "only one size may be -1")
+    given, whole = product(larger(size, -size) for size in sizes), product(x.shape)
+    rest = select(given > 0, whole // larger(given, 1), -1)
+    return tuple(simplest(select(size < 0, rest, size)) for size in sizes)
 
 
 @operator

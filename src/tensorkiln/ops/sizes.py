@@ -1,22 +1,36 @@
 """Reasoning about sizes, which are ints or symbolic expressions."""
 
+import contextvars
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index, scalar
-from tensorkiln.ir.rewrite import nodes
+from tensorkiln.ir.rewrite import nodes, variables
 from tensorkiln.ops.registry import require
 from tensorkiln.te import Tensor
 from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node, to_size
+from tensorkiln.te.functions import select
 
 Shape = tuple[Size, ...]
+
+guessing_about_data = contextvars.ContextVar("guessing_about_data", default=True)
 
 
 def proved(condition: Operand) -> bool:
     """Whether a condition is known to hold. False means unknown."""
     return to_node(condition) is index.TRUE
+
+
+def late_variables(*sizes: Size) -> list[ir.Var]:
+    """Those that data decides."""
+    return [x for x in variables(*map(to_node, sizes)) if ir.is_late(x)]
+
+
+def may_guess(*sizes: Size) -> bool:
+    """A wrong guess about the inputs' sizes is mended by pinning them; one about data is not."""
+    return guessing_about_data.get() or not late_variables(*sizes)
 
 
 def same(a: Size, b: Size) -> bool:
@@ -56,6 +70,9 @@ def _broadcast_size(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, Expr):
         a, b = b, a
     may_be_one = (a == 1) | (b == 1)
+    if not may_guess(a, b) and not same(a, b):
+        require((a == b) | may_be_one, "cannot broadcast sizes {0} and {1}", a, b)
+        return b if isinstance(b, int) else simplest(select(a == 1, b, a))
     # A symbolic size is guessed not to be a 1 that stretches, unless it cannot be anything else.
     if proved(a != b) and not proved(~Expr(to_node(may_be_one))):
         stretched, other = (a, b) if proved(b != 1) else (b, a)
@@ -73,9 +90,14 @@ def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
 
 def broadcast_read(x: Tensor, at: Sequence[Size], shape: Sequence[Size]) -> Expr:
     """The element of `x` that stands at a position in a shape that it was broadcast to."""
+
+    def position(size: Size, i: Size, full: Size) -> Size:
+        if same(size, 1) or proved(size != full):
+            return 0
+        return i if same(size, full) or may_guess(size, full) else smaller(i, size - 1)
+
     skipped = len(at) - x.ndim
-    own = zip(x.shape, at[skipped:], shape[skipped:])
-    return x(*(0 if same(size, 1) or proved(size != full) else i for size, i, full in own))
+    return x(*map(position, x.shape, at[skipped:], shape[skipped:]))
 
 
 def normalize_axis(axis: int, rank: int) -> int:
@@ -142,7 +164,9 @@ def stretched(x: Tensor, shape: Sequence[Size], what: str) -> Callable[..., Expr
     require_rank(x, what, 0, len(shape))
     message = f"cannot broadcast {what} from size {{0}} to {{1}}"
     for size, full in zip(x.shape, shape[len(shape) - x.ndim :]):
-        if not same(size, 1):
+        if not may_guess(size, full):
+            require((size == full) | (size == 1), message, size, full)
+        elif not same(size, 1):
             require(
                 size == (1 if proved(size != full) else full), message, size, full, retry=size == 1
             )

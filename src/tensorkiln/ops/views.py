@@ -12,6 +12,8 @@ from tensorkiln.ops.sizes import (
     broadcast_shapes,
     ceildiv,
     larger,
+    late_variables,
+    may_guess,
     normalize_axes,
     normalize_axis,
     proved,
@@ -24,6 +26,7 @@ from tensorkiln.ops.sizes import (
 )
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
+from tensorkiln.te.functions import select
 
 # Exporters write "to the end" as the largest integer of 32 or of 64 bits.
 _FAR = 2**31 - 1
@@ -46,7 +49,13 @@ def transpose(x: Tensor, *, order: tuple[int, ...]) -> Tensor:
 def expand(x: Tensor, *, shape: Shape) -> Tensor:
     """`x` and the shape broadcast together."""
     require_sizes(shape)
-    full = broadcast_shapes(x.shape, shape)
+    # A 1 in the shape keeps a size, and data may well give one.
+    wanted = list(shape)
+    for axis in range(-min(len(shape), x.ndim), 0):
+        size, entry = x.shape[axis], shape[axis]
+        if not same(size, 1) and any(not v.is_size for v in late_variables(entry)):
+            wanted[axis] = simplest(select(entry == 1, size, entry))
+    full = broadcast_shapes(x.shape, wanted)
     if len(full) == x.ndim and all(map(same, full, x.shape)):
         return x
     return te.compute(full, lambda *at: broadcast_read(x, at, full), "expand")
@@ -73,6 +82,8 @@ def _from_start(bound: Size, size: Size) -> Size:
             )
             return size if bound > 0 else -1
         return simplest(bound + size) if bound < 0 else bound
+    if late_variables(bound):
+        return simplest(select(bound < 0, bound + size, bound))
     from_end = proved(bound <= 0)
     message = "the sign of a slice's bound, {0}, was guessed wrong"
     require(bound < 0 if from_end else bound >= 0, message, bound, retry=True)
@@ -87,7 +98,8 @@ def _span(size: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
     if step < 0:
         first = smaller(larger(first, 0), size - 1)
         return first, larger(ceildiv(first - larger(last, -1), -step), 0)
-    if isinstance(size, Expr) and same(last - first, 1):
+    is_open = isinstance(size, Expr) or late_variables(first)
+    if is_open and same(last - first, 1) and may_guess(size, first):
         # A length that is known to be 1 can broadcast and be squeezed.
         inside = (first >= 0) & (first < size)
         if not proved(~inside):
@@ -125,6 +137,25 @@ def part(x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
         return x
     shape = replaced(x.shape, axis, length)
     return te.compute(shape, lambda *at: x(*replaced(at, axis, at[axis] + start)), "part")
+
+
+@operator
+def row(x: Tensor, *, axis: int, position: Size) -> Tensor:
+    """`x` at one position of an axis, which is known to exist."""
+    shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+    return te.compute(shape, lambda *at: x(*at[:axis], position, *at[axis:]), "row")
+
+
+@operator
+def flip(x: Tensor, *, axis: int) -> Tensor:
+    last = x.shape[axis] - 1
+    return te.compute(x.shape, lambda *at: x(*replaced(at, axis, last - at[axis])), "flip")
+
+
+@operator
+def resized(x: Tensor, *, shape: Shape) -> Tensor:
+    """The start of `x` along each axis. The sizes are known to be no larger than its own."""
+    return te.compute(shape, lambda *at: x(*at), x.name)
 
 
 @operator

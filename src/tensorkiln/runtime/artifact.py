@@ -1,13 +1,14 @@
 """All that the compiler hands to the runtime: code, weights and a signature."""
 
 import dataclasses
-from collections.abc import Sequence
+import importlib
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 import numpy.typing as npt
 
-from tensorkiln.errors import literal, quoted
+from tensorkiln.errors import UnsupportedError, literal, quoted
 from tensorkiln.runtime import abi, host
 
 Array = npt.NDArray[Any]
@@ -15,6 +16,8 @@ Array = npt.NDArray[Any]
 # The kinds of site. An anonymous one is in a kernel that serves many nodes; its step names them.
 # So is an external one, whose first detail points to the message of a C function.
 BAD_INPUT, ANONYMOUS, NO_MEMORY, EXTERNAL = "input", "anonymous", "memory", "external"
+# A late one tests a size that data decides.
+LATE = "late"
 FORMAT_VERSION = 2
 _NAMED_NODES = 8
 
@@ -102,6 +105,17 @@ class Artifact:
     def level_for_host(self) -> Level | None:
         usable = host.levels() if self.system == host.SYSTEM else ()
         return next((level for level in reversed(self.levels) if level.target in usable), None)
+
+
+def make_known(dtypes: Collection[str]) -> None:
+    """Teach numpy the types that it lacks. That is slow, so it waits until one is met."""
+    if "bfloat16" in dtypes:
+        try:
+            importlib.import_module("ml_dtypes")
+        except ImportError:
+            raise UnsupportedError(
+                "bfloat16 tensors need ml_dtypes: pip install ml-dtypes"
+            ) from None
 
 
 def aligned_buffer(size: int) -> Array:

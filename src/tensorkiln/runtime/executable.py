@@ -11,10 +11,12 @@ from tensorkiln.runtime import abi, host
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
     EXTERNAL,
+    LATE,
     Array,
     Artifact,
     TensorInfo,
     aligned_buffer,
+    make_known,
 )
 from tensorkiln.runtime.loader import Library
 from tensorkiln.runtime.needs import resolve_needs
@@ -25,6 +27,8 @@ _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctyp
 
 class WrongGuess(InputError):
     """The sizes break an assumption of the code, though the model itself may allow them."""
+
+    is_about_data = False
 
 
 def wrong_machine(artifact: Artifact) -> str:
@@ -106,6 +110,7 @@ class Executable:
         if level is None:
             raise ArtifactError(wrong_machine(artifact))
         self.artifact, self.level, self.threads = artifact, level, threads
+        make_known([tensor.dtype for tensor in (*artifact.inputs, *artifact.outputs)])
         entry = abi.entry_symbol(level.target)
         self._library = Library(level.code, [entry], resolve_needs(artifact.needs))
         self._entry = _Entry(self._library.address(entry))
@@ -154,4 +159,8 @@ class Executable:
             message += ctypes.string_at(context.details[0]).decode(errors="replace")
         if site.kind in (ANONYMOUS, EXTERNAL):
             message = self.level.steps[context.step].where() + message
-        return WrongGuess(message) if context.details[abi.DETAILS - 1] else InputError(message)
+        if not context.details[abi.DETAILS - 1]:
+            return InputError(message)
+        guess = WrongGuess(message)
+        guess.is_about_data = site.kind == LATE
+        return guess

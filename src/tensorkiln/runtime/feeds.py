@@ -33,7 +33,7 @@ def _from_python(value: Any, tensor: TensorInfo) -> Array:
     """Python's numbers and lists have no type of their own: they take the input's, if they fit."""
     try:
         array = np.asarray(value)
-        kinds = {"b": "b", "f": "biuf"}.get(np.dtype(tensor.dtype).kind, "biu")
+        kinds = "biuf" if "float" in tensor.dtype else "b" if tensor.dtype == "bool" else "biu"
         if array.size == 0 or array.dtype.kind in kinds:
             return np.array(value, tensor.dtype)
     except (ValueError, OverflowError):

@@ -16,7 +16,7 @@ from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, aligned_buf
 from tensorkiln.runtime.executable import Executable, WrongGuess, wrong_machine
 
 # Given inputs that break a guess, and what broke, makes the call on code compiled for them.
-Variants = Callable[[Sequence[Array], str, Callable[[Executable], Any]], Any]
+Variants = Callable[[Sequence[Array], WrongGuess, Callable[[Executable], Any]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -113,7 +113,9 @@ class Model:
         try:
             return call(executable, arrays)
         except WrongGuess as guess:
-            failure = str(guess)
+            failure = guess.with_traceback(None)
+        if self._variants is None and failure.is_about_data:
+            raise InputError(f"{failure}; only a model from kiln.compile adapts to such data")
         if self._variants is None:
             raise InputError(
                 f"{failure}; if the model allows these sizes, compile it for them with `shapes`"

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-import tensorkiln.graph.builder  # noqa: F401 (it defines an operator)
+import tensorkiln.graph.control  # noqa: F401 (it and the builder define operators)
 from tensorkiln import ops, te
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.graph import graph
@@ -118,6 +118,10 @@ def _fraction(numerator: int, denominator: int) -> Fraction:
     return Fraction(numerator, denominator)
 
 
+def _word(dtype: str) -> str:
+    return f"u{dtypes.itemsize(dtype)}"
+
+
 def _array_fields(array: dtypes.Array) -> Fields:
     """An axis that only repeats its elements is stored once."""
     dtype = dtypes.parse(array.dtype)
@@ -126,7 +130,7 @@ def _array_fields(array: dtypes.Array) -> Fields:
     ]
     core = array[(*(slice(1 if n in repeated else None) for n in range(array.ndim)), ...)]
     elements = core != 0 if dtype == dtypes.BOOL else core
-    data = np.asarray(elements, np.dtype(dtype).newbyteorder("<")).tobytes()
+    data = np.asarray(elements, dtype).view(_word(dtype)).astype(f"<{_word(dtype)}").tobytes()
     text = base64.b64encode(data).decode()
     return {"dtype": dtype, "shape": array.shape, "data": text, "repeated": tuple(repeated)}
 
@@ -142,7 +146,7 @@ def _ndarray(
     raw, needed = base64.b64decode(data, validate=True), math.prod(stored) * dtypes.itemsize(dtype)
     insist(len(raw) == needed, f"the data has {len(raw)} bytes, but the shape needs {needed}")
     insist(dtype != dtypes.BOOL or not raw.translate(None, b"\0\1"), "a bool must be 0 or 1")
-    core = np.frombuffer(raw, np.dtype(dtype).newbyteorder("<")).astype(dtype).reshape(stored)
+    core = np.frombuffer(raw, f"<{_word(dtype)}").astype(_word(dtype)).view(dtype).reshape(stored)
     core.flags.writeable = False
     return np.broadcast_to(core, shape) if repeated else core
 
@@ -170,8 +174,11 @@ def _add_globals() -> None:
     makers = dict.fromkeys(("sum", "prod", "max", "min"), combiners.plain)
     makers |= dict.fromkeys(("argmax", "argmin"), combiners.locating)
     for dtype in dtypes.STORABLE:
-        registry.register(DTYPE, dtype, np.dtype(dtype), f"The type {dtype}.", _place(dtypes.parse))
-        schema.add_alias(np.dtype(dtype).type, "number")
+        known = np.dtype(dtypes.parse(dtype))
+        registry.register(DTYPE, dtype, known, f"The type {dtype}.", _place(dtypes.parse))
+        schema.add_alias(known.type, "number")
+        if dtype in dtypes.HALVES:
+            continue
         for name in ("max", "min") if dtype == dtypes.BOOL else makers:
             make, description = makers[name], f"The {name} of {dtype} values."
             registry.register(

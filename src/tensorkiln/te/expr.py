@@ -60,7 +60,7 @@ def _common_type(a: ir.Expr, b: ir.Expr) -> str:
         return a.dtype
     floats = [node.dtype for node in (a, b) if dtypes.is_float(node.dtype)]
     if floats:
-        return max(floats, key=dtypes.bits)
+        return max(map(dtypes.computed, floats), key=dtypes.bits) if floats[1:] else floats[0]
     if INDEX in (a.dtype, b.dtype):
         other = b if a.dtype == INDEX else a
         if dtypes.bits(other.dtype) < 64 and not other.reads:

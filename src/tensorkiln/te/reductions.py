@@ -23,7 +23,7 @@ def _listed(axis: Axes, name: str) -> list[ReduceAxis]:
 
 
 def _stored(value: ir.Expr) -> ir.Expr:
-    return scalar.cast(value, dtypes.stored(value.dtype))
+    return scalar.cast(value, dtypes.computed(dtypes.stored(value.dtype)))
 
 
 def _reduce(combiner: ir.Combiner, values: list[ir.Expr], axes: list[ReduceAxis]) -> Expr:
@@ -38,6 +38,8 @@ def _reduce(combiner: ir.Combiner, values: list[ir.Expr], axes: list[ReduceAxis]
 
 
 def _plain(name: str, value: ir.Expr, axis: Axes) -> Expr:
+    if value.dtype in dtypes.HALVES:
+        return _plain(name, scalar.cast(value, "float32"), axis).astype(value.dtype)
     value, axes = _stored(value), _listed(axis, name)
     combiner = combiners.plain(name, value.dtype)
     if not _is_box(axes):

@@ -1,25 +1,7 @@
-"""A converter for each ONNX operator. Importing a module registers its converters."""
+"""A converter for each ONNX operator. Importing this registers those of every module here."""
 
-from tensorkiln.frontend.converters import (
-    attention,
-    creation,
-    elementwise,
-    movement,
-    normalization,
-    products,
-    reduction,
-    resize,
-    windows,
-)
+import importlib
+import pkgutil
 
-__all__ = [
-    "attention",
-    "creation",
-    "elementwise",
-    "movement",
-    "normalization",
-    "products",
-    "reduction",
-    "resize",
-    "windows",
-]
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

@@ -8,8 +8,9 @@ from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ops import creation
+from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.reshape import reshape
-from tensorkiln.ops.sizes import Shape, product, simplest
+from tensorkiln.ops.sizes import Shape, product
 from tensorkiln.te.expr import Expr, to_index
 
 
@@ -45,18 +46,18 @@ def _of_sizes(node: Node, sizes: Shape, shape: tuple[int, ...]) -> Value:
     return node.builder.symbolic([Expr(to_index(s, "a size")) for s in sizes], shape, "int64")
 
 
-@converts("Shape")
+@converts("Shape", keeps_types=True)
 def _shape(node: Node, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     sizes = x.shape[start:end]
     return _of_sizes(node, sizes, (len(sizes),))
 
 
-@converts("Size")
+@converts("Size", keeps_types=True)
 def _size(node: Node, x: Value) -> Value:
     return _of_sizes(node, (product(x.shape),), ())
 
 
-# `stash_type` only concerns 16-bit floats, which are refused as types.
+# 16-bit floats are always worked on in float32, whatever `stash_type` says.
 @converts("Range")
 def _range(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
     [first], [last], [step] = (
@@ -66,7 +67,7 @@ def _range(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: 
     return node.call(creation.arange, start=first, limit=last, step=step)
 
 
-@converts("EyeLike")
+@converts("EyeLike", keeps_types=True)
 def _eye_like(node: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     if x.ndim != 2:
         raise ModelError(f"the input must have 2 axes, but has {x.ndim}")
@@ -74,9 +75,8 @@ def _eye_like(node: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> 
     return node.call(creation.eye, shape=x.shape, diagonal=k, dtype=result)
 
 
-@converts("OneHot")
+@converts("OneHot", keeps_types=True)
 def _one_hot(node: Node, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
-    [count] = node.known(node.scalar(depth, "depth"), "depth")
+    size = node.size(node.call(cast, depth, dtype="int64"), "depth")
     pair = node.call(reshape, values, shape=(2,))
-    size = simplest(count.astype("int64"))
     return node.call(creation.one_hot, indices, pair, depth=size, axis=axis)

@@ -88,7 +88,7 @@ def _mean(node: Node, *inputs: Value) -> Value:
     return node.call(ops.divide, total, node.builder.constant(np.array(len(inputs), total.dtype)))
 
 
-@converts("Identity")
+@converts("Identity", keeps_types=True)
 def _identity(node: Node, x: Value) -> Value:
     return x
 
@@ -111,12 +111,12 @@ def _dropout(
 
 
 # `saturate` and `round_mode` only concern 8-bit floats, which are refused as types.
-@converts("Cast")
+@converts("Cast", keeps_types=True)
 def _cast(node: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return node.call(ops.cast, x, dtype=element_type(to, "the result"))
 
 
-@converts("CastLike")
+@converts("CastLike", keeps_types=True)
 def _cast_like(
     node: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:

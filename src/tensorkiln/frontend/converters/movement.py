@@ -4,25 +4,37 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontend.registry import Node, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import assemble, gather, views
-from tensorkiln.ops.reshape import reshape, squeeze, unsqueeze
-from tensorkiln.ops.sizes import Shape, ceildiv, normalize_axes, normalize_axis, product
+from tensorkiln.ops.reshape import reshape, settled_shape, squeeze, unsqueeze
+from tensorkiln.ops.sizes import (
+    Shape,
+    ceildiv,
+    late_variables,
+    may_guess,
+    normalize_axes,
+    normalize_axis,
+    product,
+)
 from tensorkiln.te.expr import Size
 
 _CHANNELS_FIRST = {"DCR": False, "CRD": True}
 
 
-@converts("Reshape")
+@converts("Reshape", keeps_types=True)
 def _reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
-    return node.call(reshape, x, shape=node.sizes(shape, "shape"), copy_zeros=not allowzero)
+    sizes, copy_zeros = node.sizes(shape, "shape"), not allowzero
+    if may_guess(*sizes) and all(variable.is_size for variable in late_variables(*sizes)):
+        return node.call(reshape, x, shape=sizes, copy_zeros=copy_zeros)
+    settled = node.builder.requiring(lambda: settled_shape(x.tensor, sizes, copy_zeros))
+    return node.call(reshape, x, shape=node.builder.named_shape(settled))
 
 
-@converts("Flatten")
+@converts("Flatten", keeps_types=True)
 def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
     cut = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
     return node.call(reshape, x, shape=(product(x.shape[:cut]), product(x.shape[cut:])))
 
 
-@converts("Squeeze")
+@converts("Squeeze", keeps_types=True)
 def _squeeze(node: Node, x: Value, *, axes: tuple[int, ...] = ()) -> Value:
     return node.call(squeeze, x, axes=axes or None)
 
@@ -32,7 +44,7 @@ def _squeeze_13(node: Node, x: Value, axes: Value | None = None) -> Value:
     return node.call(squeeze, x, axes=node.numbers(axes, "axes") if axes else None)
 
 
-@converts("Unsqueeze")
+@converts("Unsqueeze", keeps_types=True)
 def _unsqueeze(node: Node, x: Value, *, axes: tuple[int, ...]) -> Value:
     return node.call(unsqueeze, x, axes=axes)
 
@@ -42,22 +54,22 @@ def _unsqueeze_13(node: Node, x: Value, axes: Value) -> Value:
     return node.call(unsqueeze, x, axes=node.numbers(axes, "axes"))
 
 
-@converts("Transpose")
+@converts("Transpose", keeps_types=True)
 def _transpose(node: Node, x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
     return node.call(views.transpose, x, order=tuple(range(x.ndim))[::-1] if perm is None else perm)
 
 
-@converts("Expand")
+@converts("Expand", keeps_types=True)
 def _expand(node: Node, x: Value, shape: Value) -> Value:
     return node.call(views.expand, x, shape=node.sizes(shape, "shape"))
 
 
-@converts("Tile")
+@converts("Tile", keeps_types=True)
 def _tile(node: Node, x: Value, repeats: Value) -> Value:
     return node.call(views.tile, x, repeats=node.sizes(repeats, "repeats"))
 
 
-@converts("Slice")
+@converts("Slice", keeps_types=True)
 def _slice(
     node: Node,
     x: Value,
@@ -77,7 +89,7 @@ def _slice(
     )
 
 
-@converts("Split")
+@converts("Split", keeps_types=True)
 def _split(node: Node, x: Value, *, axis: int = 0, split: Shape = ()) -> tuple[Value, ...]:
     count = len(node.used)
     sizes = split or (x.shape[normalize_axis(axis, x.ndim)] // count,) * count
@@ -105,12 +117,12 @@ def _split_13(
     return _split(node, x, axis=axis, split=sizes)
 
 
-@converts("Concat")
+@converts("Concat", keeps_types=True)
 def _concat(node: Node, *parts: Value, axis: int) -> Value:
     return node.call(assemble.concat, *parts, axis=axis)
 
 
-@converts("Pad")
+@converts("Pad", keeps_types=True)
 def _pad(
     node: Node,
     x: Value,
@@ -134,33 +146,33 @@ def _pad(
     return node.call(assemble.pad, x, value, before=before, after=after)
 
 
-@converts("Trilu")
+@converts("Trilu", keeps_types=True)
 def _trilu(node: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return node.call(assemble.triangle, x, k and node.scalar(k, "k"), upper=bool(upper))
 
 
-@converts("DepthToSpace")
+@converts("DepthToSpace", keeps_types=True)
 def _depth_to_space(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     first = choose("mode", mode, _CHANNELS_FIRST)
     return node.call(views.depth_to_space, x, block=blocksize, channels_first=first)
 
 
-@converts("SpaceToDepth")
+@converts("SpaceToDepth", keeps_types=True)
 def _space_to_depth(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     first = choose("mode", mode, _CHANNELS_FIRST)
     return node.call(views.space_to_depth, x, block=blocksize, channels_first=first)
 
 
-@converts("Gather")
+@converts("Gather", keeps_types=True)
 def _gather(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return node.call(gather.gather, x, indices, axis=axis)
 
 
-@converts("GatherElements")
+@converts("GatherElements", keeps_types=True)
 def _gather_elements(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return node.call(gather.gather_elements, x, indices, axis=axis)
 
 
-@converts("GatherND")
+@converts("GatherND", keeps_types=True)
 def _gather_nd(node: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     return node.call(gather.gather_nd, x, indices, batch_axes=batch_dims)

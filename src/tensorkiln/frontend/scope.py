@@ -1,0 +1,230 @@
+"""Converts the nodes of one graph or function, and knows what its names stand for."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
+from tensorkiln.frontend import custom, functions, support
+from tensorkiln.frontend.items import Absent, Item, Listed
+from tensorkiln.frontend.registry import (
+    KEEPING_TYPES,
+    STANDARD,
+    Converter,
+    Node,
+    attributes_read,
+    find_converter,
+)
+from tensorkiln.frontend.schemas import Schema, find_schema
+from tensorkiln.frontend.tensors import ModelFile
+from tensorkiln.frontend.topology import domain_of, live_nodes, names_read, node_name, own_names
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.control import capture
+from tensorkiln.graph.graph import Value
+from tensorkiln.ir.dtypes import HALVES
+from tensorkiln.ops.elementwise import cast
+from tensorkiln.pinning import UndecidedError
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """What holds for a function's nodes and their subgraphs, or for those of the main graph.
+
+    Nodes go by `prefix` and their own names, or all by `alias` if those mean nothing to the user.
+    """
+
+    file: ModelFile
+    local: Mapping[functions.Key, onnx.FunctionProto]
+    opsets: Mapping[str, int]
+    attributes: Mapping[str, onnx.AttributeProto] = dataclasses.field(default_factory=dict)
+    prefix: str = ""
+    alias: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Subgraph:
+    """An attribute of control flow. Call it to convert its nodes, with any builder inside."""
+
+    graph: onnx.GraphProto
+    outer: Scope
+
+    def __call__(self, builder: Builder, inputs: Sequence[Item]) -> list[Item]:
+        graph, origins = self.graph, builder.origins
+        if len(inputs) != len(graph.input):
+            raise ModelError(f"its subgraph must have {len(inputs)} inputs, not {len(graph.input)}")
+        scope = Scope(self.outer.setting, builder, self.outer)
+        scope.add_initializers(graph)
+        scope.values.update((info.name, item) for info, item in zip(graph.input, inputs))
+        outputs = [info.name for info in graph.output]
+        try:
+            scope.convert(
+                live_nodes(graph.node, outputs, own_names(graph), self.outer.has), outputs
+            )
+        finally:
+            builder.origins = origins
+        return list(map(scope.item, outputs))
+
+
+class Scope:
+    def __init__(self, setting: Setting, builder: Builder, outer: Scope | None = None) -> None:
+        self.setting, self.builder, self.outer = setting, builder, outer
+        self.values: dict[str, Item] = {}
+        self.initializers: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {}
+
+    def add_initializers(self, graph: onnx.GraphProto) -> None:
+        self.initializers = {
+            **{tensor.name: tensor for tensor in graph.initializer},
+            **{tensor.values.name: tensor for tensor in graph.sparse_initializer},
+        }
+        if len(self.initializers) < len(graph.initializer) + len(graph.sparse_initializer):
+            raise ModelError("two initializers have the same name; give each its own")
+
+    def has(self, name: str) -> bool:
+        is_own = name in self.values or name in self.initializers
+        return is_own or (self.outer is not None and self.outer.has(name))
+
+    def item(self, name: str) -> Item:
+        if name not in self.values and name in self.initializers:
+            array = self.setting.file.array(self.initializers[name], f"initializer {quoted(name)}")
+            self.values[name] = self.builder.constant(array, str(name))
+        elif name not in self.values:
+            if self.outer is None:
+                raise ModelError(f"{quoted(name)} is needed, but has no value; export it again")
+            self.values[name] = captured(self.builder, self.outer.builder, self.outer.item(name))
+        return self.values[name]
+
+    def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Collection[str]) -> None:
+        used = {*outputs, *(name for node in nodes for name in names_read(node))}
+        for node in nodes:
+            self.convert_node(node, used)
+
+    def convert_node(self, node: onnx.NodeProto, used: Collection[str]) -> None:
+        setting = self.setting
+        name = setting.alias or setting.prefix + node_name(node)
+        self.builder.origins = (name,)
+        node = functions.with_attributes(node, setting.attributes)
+        wanted = tuple(bool(output) and output in used for output in node.output)
+        place = f"node {quoted(name)} ({node.op_type}): "
+        try:
+            results = dict(enumerate(self._results(node, name, wanted)))
+            for position, output in enumerate(node.output):
+                if (item := results.get(position)) is not None:
+                    self.values[output] = item
+                elif wanted[position]:
+                    raise UnsupportedError(
+                        f"output {position}, {quoted(output)}, is not supported; export the model"
+                        " for inference, without it"
+                    )
+        except UndecidedError as error:
+            if not setting.alias and not error.what.startswith("node "):
+                error.what = place + error.what
+            raise
+        except Error as error:
+            if setting.alias:
+                raise
+            raise type(error)(place + str(error).removeprefix(f"node {quoted(name)}: ")) from None
+
+    def _results(
+        self, node: onnx.NodeProto, name: str, wanted: tuple[bool, ...]
+    ) -> Sequence[Item | None]:
+        setting, domain = self.setting, domain_of(node)
+        inputs = [self.item(x) if x and self.has(x) else None for x in node.input]
+        if function := setting.local.get(functions.key_of(node)):
+            named = dataclasses.replace(setting, prefix=f"{name}/")
+            return self._inline(function, node, inputs, wanted, named)
+        support.refuse(support.unsupported_nodes([node], setting.opsets, {}))
+        opset = setting.opsets.get(domain, 1)
+        converter, context = (
+            find_converter(node.op_type, opset, domain),
+            Node(self.builder, opset, wanted),
+        )
+        if domain != STANDARD:
+            return self._without_schema(node, converter, context, inputs)
+        schema = find_schema(node.op_type, opset)
+        if schema is None:
+            raise ModelError(f"opset {opset} has no such operator; export for a newer opset")
+        while inputs and inputs[-1] is None:
+            inputs.pop()
+        schema.check_inputs(inputs)
+        schema.check_outputs(len(node.output))
+        read = attributes_read(converter) if converter else frozenset(schema.attribute_types)
+        attributes = schema.attributes(node, read, setting.file)
+        if converter is None:
+            body = functions.standard_body(node, opset, inputs)
+            return self._inline(
+                body, node, inputs, wanted, dataclasses.replace(setting, alias=name)
+            )
+        for key, value in attributes.items():
+            attributes[key] = Subgraph(value, self) if isinstance(value, onnx.GraphProto) else value
+        return _call(node, converter, context, inputs, attributes, schema)
+
+    def _without_schema(
+        self,
+        node: onnx.NodeProto,
+        converter: Converter | None,
+        context: Node,
+        inputs: Sequence[Item | None],
+    ) -> Sequence[Item | None]:
+        tensors = [item for item in inputs if item is None or isinstance(item, Value)]
+        if len(tensors) < len(inputs):
+            raise UnsupportedError("its inputs must be tensors")
+        file = self.setting.file
+        if converter is None:
+            made = custom.convert_custom(node, tensors, self.builder, file)
+            return [made.get(output) for output in node.output]
+        attributes = custom.attributes_of(node, file)
+        given = custom.fitted(functools.partial(converter, context), tensors, attributes)
+        return _call(node, converter, context, given, attributes, None)
+
+    def _inline(
+        self,
+        function: onnx.FunctionProto,
+        node: onnx.NodeProto,
+        inputs: Sequence[Item | None],
+        wanted: Sequence[bool],
+        setting: Setting,
+    ) -> list[Item | None]:
+        if len(inputs) > len(function.input) or any(wanted[len(function.output) :]):
+            raise ModelError("it has more inputs or outputs than its function")
+        attributes = {item.name: item for item in (*function.attribute_proto, *node.attribute)}
+        opsets = {**setting.opsets, **support.opsets_of(function)}
+        scope = Scope(
+            dataclasses.replace(setting, opsets=opsets, attributes=attributes), self.builder
+        )
+        scope.values.update((name, x) for name, x in zip(function.input, inputs) if x is not None)
+        outputs = [name for name, is_wanted in zip(function.output, wanted) if is_wanted]
+        scope.convert(live_nodes(function.node, outputs, set(function.input)), outputs)
+        return [scope.item(name) if name in outputs else None for name in function.output]
+
+
+def captured(inner: Builder, owner: Builder, item: Item) -> Item:
+    if isinstance(item, Listed):
+        return Listed(tuple(capture(inner, owner, x) for x in item.values), item.element_type)
+    return item if isinstance(item, Absent) else capture(inner, owner, item)
+
+
+def _call(
+    node: onnx.NodeProto,
+    converter: Converter,
+    context: Node,
+    inputs: Sequence[Item | None],
+    attributes: dict[str, Any],
+    schema: Schema | None,
+) -> Sequence[Item | None]:
+    """Arithmetic on 16-bit floats is done in float32, and each result is rounded once."""
+    halves = [x for x in inputs if isinstance(x, Value) and x.dtype in HALVES]
+    if (domain_of(node), node.op_type) in KEEPING_TYPES:
+        halves = []
+    given = [context.widened(x) if isinstance(x, Value) and x in halves else x for x in inputs]
+    result = converter(context, *given, **attributes)
+    results = list(result) if isinstance(result, Sequence) else [result]
+    for position, item in enumerate(results if halves else ()):
+        like = schema.input_like(position, inputs) if schema else halves[0]
+        if isinstance(item, Value) and item.dtype == "float32" and like and like in halves:
+            results[position] = context.call(cast, item, dtype=like.dtype)
+    return results

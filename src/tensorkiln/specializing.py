@@ -1,0 +1,121 @@
+"""Models in which an input decides a rank or an axis. They compile when they see that input."""
+
+from __future__ import annotations
+
+import os
+import threading
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
+from tensorkiln.pinning import Pins, UndecidedError
+from tensorkiln.runtime import feeds
+from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
+from tensorkiln.runtime.model import KernelTime, Model
+
+# Each holds its own packed weights, so the oldest are dropped beyond this many, or these bytes.
+_KEPT_MODELS, _KEPT_BYTES = 64, 2**31
+_LARGEST_PINNED_INPUT = 4096
+
+# Compiles with more constants, and with some sizes pinned: None leaves a size as it is.
+Compiler = Callable[[Mapping[str, Array], Mapping[str, Sequence[int | None]]], Model]
+
+
+class SpecializingModel(Model):
+    def __init__(self, need: UndecidedError, compiler: Compiler, threads: int, target: str) -> None:
+        make_known([tensor.dtype for tensor in need.inputs])
+        self._need, self._compiler, self._threads, self._target = need, compiler, threads, target
+        self._pins = need.pins
+        self._models: dict[Hashable, Model] = {}
+        # A forked child may have inherited a lock that is held, so each process has its own.
+        self._locks: dict[int, threading.Lock] = {}
+
+    @property
+    def inputs(self) -> tuple[TensorInfo, ...]:
+        return self._need.inputs
+
+    @property
+    def outputs(self) -> tuple[TensorInfo, ...]:
+        """As the file declares them."""
+        return self._need.outputs
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        return dict(self._need.metadata)
+
+    @property
+    def target(self) -> str:
+        return self._target
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        raise UnsupportedError(
+            f"cannot save {quoted(os.fsdecode(path))}: {self._need.what} is known only when the"
+            f" model runs; {self._pins.advice()}"
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SpecializingModel, (self._need, self._compiler, self._threads, self._target)
+
+    def run(self, feed: Mapping[str, Any], *options: Any, **named: Any) -> dict[str, Array]:
+        model, rest = self._specialized(feeds.in_order(feed, self.inputs))
+        return model.run(rest, *options, **named)
+
+    def __call__(self, *values: Any) -> Any:
+        if len(values) != len(self.inputs):
+            raise InputError(f"got {len(values)} arguments, but {feeds.expected(self.inputs)}")
+        model, rest = self._specialized(values)
+        return model(*rest.values())
+
+    def profile(self, feed: Mapping[str, Any]) -> list[KernelTime]:
+        model, rest = self._specialized(feeds.in_order(feed, self.inputs))
+        return model.profile(rest)
+
+    def _specialized(self, values: Sequence[Any]) -> tuple[Model, dict[str, Array]]:
+        """The model for these inputs, and those that it still takes."""
+        arrays = {x.name: feeds.as_array(value, x) for value, x in zip(values, self.inputs)}
+        model = self._models.get(_key(self._pins, arrays))
+        if model is None:
+            with self._locks.setdefault(os.getpid(), threading.Lock()):
+                model = self._models.get(_key(self._pins, arrays)) or self._compile(arrays)
+        return model, {tensor.name: arrays[tensor.name] for tensor in model.inputs}
+
+    def _compile(self, arrays: Mapping[str, Array]) -> Model:
+        while True:
+            pins = self._pins
+            constants = {name: arrays[name] for name in pins.values}
+            for name, array in constants.items():
+                if array.size > _LARGEST_PINNED_INPUT:
+                    raise InputError(
+                        f"input {quoted(name)} decides {self._need.what}, so it may have at most"
+                        f" {_LARGEST_PINNED_INPUT} elements; pin it with `constants`"
+                    )
+            shapes = {
+                name: [
+                    n if (name, a) in pins.axes else None for a, n in enumerate(arrays[name].shape)
+                ]
+                for name, _ in pins.axes
+            }
+            try:
+                model = self._compiler(constants, shapes)
+            except UndecidedError as need:
+                self._pins = pins | need.pins
+                if self._pins == pins:
+                    raise
+            except ModelError as error:
+                raise InputError(f"these inputs do not fit the model: {error}") from None
+            else:
+                self._keep(_key(pins, arrays), model)
+                return model
+
+    def _keep(self, key: Hashable, model: Model) -> None:
+        kept = self._models | {key: model}
+        while len(kept) > _KEPT_MODELS or (
+            len(kept) > 2 and sum(x._artifact.weights.size for x in kept.values()) > _KEPT_BYTES
+        ):
+            del kept[next(iter(kept))]
+        self._models = kept
+
+
+def _key(pins: Pins, arrays: Mapping[str, Array]) -> Hashable:
+    values = tuple((arrays[name].shape, arrays[name].tobytes()) for name in pins.values)
+    return pins, values, tuple(arrays[name].shape[axis] for name, axis in pins.axes)
