@@ -54,15 +54,16 @@ def assert_same(results, expected, tolerance=2e-5):
             np.testing.assert_array_equal(got, want)
 
 
-def check(proto, *feeds, expect=None, variants=False):
+def check(proto, *feeds, expect=None, variants=False, folds=True):
     """Compare with `expect(**feed)` or onnx.reference: as declared, then pinned, then folded."""
     reference = ReferenceEvaluator(proto) if expect is None else None
     wanted = [reference.run(None, feed) if reference else [expect(**feed)] for feed in feeds]
     declared = (compiled if variants else compiled_once)(proto)
     for feed, expected in zip(feeds, wanted):
         assert_same(list(declared.run(feed).values()), expected)
-        folded = imported(proto, constants=feed)
-        assert_same([value.array for value in folded.outputs.values()], expected)
+        if folds:
+            folded = imported(proto, constants=feed)
+            assert_same([value.array for value in folded.outputs.values()], expected)
     if any(isinstance(size, str) for tensor in declared.inputs for size in tensor.shape):
         pinned = compiled(proto, shapes={name: x.shape for name, x in feeds[0].items()})
         assert_same(list(pinned.run(feeds[0]).values()), wanted[0])
