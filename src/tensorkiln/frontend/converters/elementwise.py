@@ -4,11 +4,10 @@ import functools
 
 import numpy as np
 
-from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.registry import Converter, Node, choose, converts
 from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import activations, creation
+from tensorkiln.ops import activations
 from tensorkiln.ops import elementwise as ops
 from tensorkiln.ops.registry import Operator
 
@@ -91,23 +90,6 @@ def _mean(node: Node, *inputs: Value) -> Value:
 @converts("Identity", keeps_types=True)
 def _identity(node: Node, x: Value) -> Value:
     return x
-
-
-@converts("Dropout")
-def _dropout(
-    node: Node,
-    x: Value,
-    rate: Value | None = None,
-    training_mode: Value | None = None,
-    *,
-    ratio: float = 0.5,
-    seed: int = 0,
-) -> tuple[Value, Value]:
-    """In inference nothing is dropped, whatever the ratio and the seed."""
-    training = training_mode and node.number(training_mode, "training_mode")
-    if training and (rate is None or node.number(rate, "ratio")):
-        raise UnsupportedError("training mode is not supported; export the model for inference")
-    return x, node.call(creation.full, node.builder.constant(np.array(True)), shape=x.shape)
 
 
 # `saturate` and `round_mode` only concern 8-bit floats, which are refused as types.
