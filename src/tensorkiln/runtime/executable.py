@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, InputError
-from tensorkiln.runtime import abi, host
+from tensorkiln.runtime import abi, host, seeds
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
     EXTERNAL,
@@ -125,7 +125,9 @@ class Executable:
         context.pool = self._pool.address
         return caller
 
-    def __call__(self, inputs: Sequence[Array], profile: Array | None = None) -> list[Array]:
+    def __call__(
+        self, inputs: Sequence[Array], profile: Array | None = None, seed: int | None = None
+    ) -> list[Array]:
         """Run on contiguous arrays of the right types and ranks."""
         try:
             caller = self._idle.pop()
@@ -143,6 +145,7 @@ class Executable:
                     except MemoryError:
                         continue  # generated code asks again, and reports the failure
             caller.context.profile = None if profile is None else profile.ctypes.data
+            caller.context.seed = seeds.fresh_bits(64) if seed is None else seed
             if self._entry(caller.address, caller.inputs.address, caller.outputs.address):
                 raise caller.interruption or self._failure(caller.context, inputs)
             return [caller.results[position] for position in range(len(caller.results))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import numbers
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
-from tensorkiln.runtime import abi, container, feeds, host
+from tensorkiln.runtime import abi, container, feeds, host, seeds
 from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, aligned_buffer
 from tensorkiln.runtime.executable import Executable, WrongGuess, wrong_machine
 
@@ -88,9 +89,12 @@ class Model:
         content = b"".join(container.encode(self._artifact))
         return _unpickle, (content, self._threads, self._variants)
 
-    def run(self, feed: Mapping[str, Any]) -> dict[str, Array]:
+    def run(self, feed: Mapping[str, Any], *, seed: int | None = None) -> dict[str, Array]:
         """New arrays for all the outputs, by name and in order."""
-        results = self._execute(feeds.in_order(feed, self.inputs), Executable.__call__)
+        call = functools.partial(
+            Executable.__call__, seed=seed if seed is None else seeds.checked(seed)
+        )
+        results = self._execute(feeds.in_order(feed, self.inputs), call)
         return dict(zip(self._output_names, results))
 
     def __call__(self, *values: Any) -> Any:
