@@ -148,7 +148,7 @@ class Scope:
         schema = find_schema(node.op_type, opset)
         if schema is None:
             raise ModelError(f"opset {opset} has no such operator; export for a newer opset")
-        while inputs and inputs[-1] is None:
+        while len(inputs) > schema.input_counts.start and inputs[-1] is None:
             inputs.pop()
         schema.check_inputs(inputs)
         schema.check_outputs(len(node.output))
