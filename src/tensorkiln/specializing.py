@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
+
+import numpy as np
 
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.pinning import Pins, UndecidedError
-from tensorkiln.runtime import feeds
-from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
+from tensorkiln.runtime import buffers, feeds
+from tensorkiln.runtime.artifact import Array, Origin, TensorInfo
 from tensorkiln.runtime.model import KernelTime, Model
 
 # Each holds its own packed weights, so the oldest are dropped beyond this many, or these bytes.
@@ -23,7 +26,7 @@ Compiler = Callable[[Mapping[str, Array], Mapping[str, Sequence[int | None]]], M
 
 class SpecializingModel(Model):
     def __init__(self, need: UndecidedError, compiler: Compiler, threads: int, target: str) -> None:
-        make_known([tensor.dtype for tensor in need.inputs])
+        self._reader = feeds.Reader(need.inputs)
         self._need, self._compiler, self._threads, self._target = need, compiler, threads, target
         self._pins = need.pins
         self._models: dict[Hashable, Model] = {}
@@ -44,6 +47,10 @@ class SpecializingModel(Model):
         return dict(self._need.metadata)
 
     @property
+    def origin(self) -> Origin | None:
+        return None
+
+    @property
     def target(self) -> str:
         return self._target
 
@@ -56,23 +63,35 @@ class SpecializingModel(Model):
     def __reduce__(self) -> tuple[Any, ...]:
         return SpecializingModel, (self._need, self._compiler, self._threads, self._target)
 
-    def run(self, feed: Mapping[str, Any], *options: Any, **named: Any) -> dict[str, Array]:
-        model, rest = self._specialized(feeds.in_order(feed, self.inputs))
-        return model.run(rest, *options, **named)
+    def run(
+        self,
+        feed: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        out: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        values = self._reader.in_order(feed)
+        model, rest = self._specialized(values)
+        if isinstance(out, Mapping):
+            # Only the caller's own arrays show an overlap, and the model never sees the pinned.
+            given = dict(zip((x.name for x in self.inputs), self._reader.views(values)))
+            rest = {name: given.pop(name) for name in rest}
+            for (pinned, array), (name, buffer) in itertools.product(given.items(), out.items()):
+                if np.shares_memory(array, buffers.as_buffer(buffer, name)):
+                    raise buffers.overlapping(name, f"input {quoted(pinned)}")
+        return model.run(rest, outputs, out, seed)
 
     def __call__(self, *values: Any) -> Any:
-        if len(values) != len(self.inputs):
-            raise InputError(f"got {len(values)} arguments, but {feeds.expected(self.inputs)}")
         model, rest = self._specialized(values)
         return model(*rest.values())
 
     def profile(self, feed: Mapping[str, Any]) -> list[KernelTime]:
-        model, rest = self._specialized(feeds.in_order(feed, self.inputs))
+        model, rest = self._specialized(self._reader.in_order(feed))
         return model.profile(rest)
 
     def _specialized(self, values: Sequence[Any]) -> tuple[Model, dict[str, Array]]:
         """The model for these inputs, and those that it still takes."""
-        arrays = {x.name: feeds.as_array(value, x) for value, x in zip(values, self.inputs)}
+        arrays = {x.name: array for x, array in zip(self.inputs, self._reader.arrays(values))}
         model = self._models.get(_key(self._pins, arrays))
         if model is None:
             with self._locks.setdefault(os.getpid(), threading.Lock()):

@@ -83,6 +83,25 @@ class Need:
 
 
 @dataclasses.dataclass(frozen=True)
+class Origin:
+    """What an ONNX file says of itself, true or not. A size without a name is "".
+
+    `defaults` are the inputs that have an initializer, and `unranked` names what has no shape.
+    """
+
+    inputs: tuple[TensorInfo, ...] = ()
+    outputs: tuple[TensorInfo, ...] = ()
+    defaults: tuple[TensorInfo, ...] = ()
+    unranked: tuple[str, ...] = ()
+    producer_name: str = ""
+    domain: str = ""
+    description: str = ""
+    graph_name: str = ""
+    graph_description: str = ""
+    version: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
 class Artifact:
     """The best of the `levels` is the last.
 
@@ -101,6 +120,7 @@ class Artifact:
     needs: tuple[Need, ...] = ()
     in_place: tuple[tuple[int, int], ...] = ()
     version: int = FORMAT_VERSION
+    origin: Origin | None = None
 
     def level_for_host(self) -> Level | None:
         usable = host.levels() if self.system == host.SYSTEM else ()

@@ -20,6 +20,7 @@ from tensorkiln.runtime.artifact import (
     Artifact,
     Level,
     Need,
+    Origin,
     Site,
     Step,
     TensorInfo,
@@ -52,6 +53,7 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         "metadata": artifact.metadata,
         "needs": [dataclasses.asdict(need) for need in artifact.needs],
         "in_place": artifact.in_place,
+        "origin": artifact.origin and dataclasses.asdict(artifact.origin),
         "pool_code": placed(artifact.pool_code),
         "levels": [
             dataclasses.asdict(level) | {"code": list(map(placed, level.code))}
@@ -104,12 +106,20 @@ def decode(content: bytes | mmap.mmap, name: str, verify: bool) -> Artifact:
         raise ArtifactError(f"{name} has an invalid header ({error!r}); {again}") from None
 
 
+def _tensors(entries: list[dict[str, Any]]) -> tuple[TensorInfo, ...]:
+    return tuple(TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in entries)
+
+
+def _origin(entry: dict[str, Any]) -> Origin:
+    fields = {field.name: entry[field.name] for field in dataclasses.fields(Origin)}
+    fields |= {key: _tensors(entry[key]) for key in ("inputs", "outputs", "defaults")}
+    fields["unranked"] = tuple(entry["unranked"])
+    return Origin(**fields)
+
+
 def _artifact(header: dict[str, Any], code: bytes, weights: Any, version: int) -> Artifact:
     def piece(place: list[int]) -> bytes:
         return code[place[0] : place[0] + place[1]]
-
-    def tensors(key: str) -> tuple[TensorInfo, ...]:
-        return tuple(TensorInfo(t["name"], t["dtype"], tuple(t["shape"])) for t in header[key])
 
     levels = tuple(
         Level(
@@ -129,13 +139,14 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Any, version: int) -
         levels=levels,
         pool_code=piece(header["pool_code"]),
         weights=weights,
-        inputs=tensors("inputs"),
-        outputs=tensors("outputs"),
+        inputs=_tensors(header["inputs"]),
+        outputs=_tensors(header["outputs"]),
         metadata=header["metadata"],
         returns_tuple=header["returns_tuple"],
         needs=tuple(Need(x["function"], x["library"]) for x in header.get("needs", ())),
         in_place=tuple((old, new) for old, new in header.get("in_place", ())),
         version=version,
+        origin=_origin(header["origin"]) if header.get("origin") else None,
     )
 
 

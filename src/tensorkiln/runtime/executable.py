@@ -1,12 +1,17 @@
 """Calls an artifact's entry point: one native call for each inference."""
 
 import ctypes
+import functools
+import itertools
+import math
+import struct
 import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import ArtifactError, InputError
+from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import abi, host, seeds
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
@@ -18,9 +23,11 @@ from tensorkiln.runtime.artifact import (
     aligned_buffer,
     make_known,
 )
+from tensorkiln.runtime.buffers import Buffers, address, misshapen
 from tensorkiln.runtime.loader import Library
 from tensorkiln.runtime.needs import resolve_needs
 from tensorkiln.runtime.pool import shared_pool
+from tensorkiln.runtime.recycling import SMALLEST, recycled
 
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
@@ -39,30 +46,30 @@ def wrong_machine(artifact: Artifact) -> str:
     )
 
 
-def _data_address(array: Array) -> int | None:
-    """The first field after the object's header, in numpy's C ABI. `.ctypes` takes far longer."""
-    return ctypes.c_void_p.from_address(id(array) + object.__basicsize__).value
-
-
-def _fixed_shape(tensor: TensorInfo) -> list[int] | None:
-    sizes = [size for size in tensor.shape if isinstance(size, int)]
-    return sizes if len(sizes) == len(tensor.shape) else None
+def _small_shape(tensor: TensorInfo) -> tuple[int, ...] | None:
+    sizes = tuple(size for size in tensor.shape if isinstance(size, int))
+    size = math.prod(filter(None, sizes)) * np.dtype(tensor.dtype).itemsize
+    return sizes if len(sizes) == len(tensor.shape) and size < SMALLEST else None
 
 
 class _Descriptors:
-    """The table of data and shape pointers for some tensors."""
+    """The table of data and shape pointers for some tensors, and all their sizes in a row."""
 
     def __init__(self, tensors: Sequence[TensorInfo]) -> None:
-        self.shapes = [(ctypes.c_int64 * len(tensor.shape))() for tensor in tensors]
-        self.table = (ctypes.c_void_p * (2 * len(tensors)))()
-        self.table[1::2] = [ctypes.addressof(shape) for shape in self.shapes]
-        self.address = ctypes.addressof(self.table)
+        starts = [0, *itertools.accumulate(len(tensor.shape) for tensor in tensors)]
+        sizes, table = np.zeros(starts[-1], np.int64), np.zeros((len(tensors), 2), np.int64)
+        table[:, 1] = [address(sizes) + sizes.itemsize * start for start in starts[:-1]]
+        self.address = ctypes.c_void_p(address(table))
+        # Memory views are the quickest to read and write from Python.
+        self.data, self.sizes = table[:, 0].data, sizes.data
+        self.shapes = [self.sizes[start:end] for start, end in itertools.pairwise(starts)]
+        self.pack_sizes = struct.Struct(f"{starts[-1]}q").pack_into
 
 
 def _free_cells(table: ctypes.Array[ctypes.c_void_p]) -> None:
     free = ctypes.CDLL(None).free
-    for address in table[::2]:
-        free(ctypes.c_void_p(address))
+    for pointer in table[::2]:
+        free(ctypes.c_void_p(pointer))
 
 
 class _Caller:
@@ -71,35 +78,38 @@ class _Caller:
     def __init__(self, artifact: Artifact, cells: int) -> None:
         self.artifact = artifact
         self.inputs, self.outputs = _Descriptors(artifact.inputs), _Descriptors(artifact.outputs)
-        self.results: dict[int, Array] = {}
+        self.dtypes = [np.dtype(tensor.dtype) for tensor in artifact.outputs]
+        self.blocks: list[list[Array]] = [[] for _ in artifact.outputs]
+        self.results: list[Any] = []
+        self.offered: dict[int, Array] = {}
         self.interruption: BaseException | None = None
         self.context = abi.Context(weights=artifact.weights.ctypes.data)
-        self.address = ctypes.addressof(self.context)
+        self.address = ctypes.c_void_p(ctypes.addressof(self.context))
         if cells:
             table = (ctypes.c_void_p * (2 * cells))()
             self.context.cells = ctypes.addressof(table)
             weakref.finalize(self, _free_cells, table).atexit = False
         this = weakref.proxy(self)  # no cycle, so the arena goes when the model does
-        self.context.allocate = abi.Allocator(
-            lambda _, position, size: this.allocate(position, size)
-        )
+        self.context.allocate = abi.Allocator(functools.partial(_Caller.allocate, this))
 
-    def allocate(self, position: int, size: int) -> None:
+    def allocate(self, _: int, position: int, size: int) -> None:
         try:
             if position == abi.ARENA:
                 self.context.arena_bytes, self.arena = 0, None
                 self.arena = aligned_buffer(size)
                 self.context.arena, self.context.arena_bytes = self.arena.ctypes.data, size
-            else:
-                self.make_output(position, self.outputs.shapes[position][:])
+                return
+            outputs, array = self.outputs, self.offered.get(position)
+            shape = outputs.shapes[position].tolist()
+            if array is None:
+                array = recycled(self.blocks[position], shape, self.dtypes[position], size)
+            elif array.shape != tuple(shape):
+                raise misshapen(array, self.artifact.outputs[position].name, shape)
+            self.results[position], outputs.data[position] = array, address(array)
         except (MemoryError, ValueError):
             pass  # generated code finds no memory, and reports how much it wanted
         except BaseException as error:
             self.interruption = error
-
-    def make_output(self, position: int, shape: Sequence[int]) -> None:
-        array = self.results[position] = np.empty(shape, self.artifact.outputs[position].dtype)
-        self.outputs.table[2 * position] = _data_address(array)
 
 
 class Executable:
@@ -114,7 +124,14 @@ class Executable:
         entry = abi.entry_symbol(level.target)
         self._library = Library(level.code, [entry], resolve_needs(artifact.needs))
         self._entry = _Entry(self._library.address(entry))
-        self._fixed_shapes = [_fixed_shape(tensor) for tensor in artifact.outputs]
+        # These are made before the call, which is quicker than being asked for them.
+        self._small_outputs = [
+            (position, shape, np.dtype(tensor.dtype))
+            for position, tensor in enumerate(artifact.outputs)
+            if (shape := _small_shape(tensor)) is not None
+        ]
+        self._nulls = np.zeros(len(artifact.outputs), np.int64).data
+        self._in_place = set(artifact.in_place)
         self._pool = shared_pool(artifact.pool_code)
         self._idle: list[_Caller] = []
 
@@ -126,33 +143,64 @@ class Executable:
         return caller
 
     def __call__(
-        self, inputs: Sequence[Array], profile: Array | None = None, seed: int | None = None
+        self,
+        inputs: Sequence[Array],
+        buffers: Buffers | None = None,
+        seed: int | None = None,
+        profile: Array | None = None,
     ) -> list[Array]:
         """Run on contiguous arrays of the right types and ranks."""
+        if buffers and not self._in_place.issuperset(buffers.shared):
+            # A variant may read an input for longer than the model's own code does.
+            copied = {old for old, new in buffers.shared if (old, new) not in self._in_place}
+            inputs = [x.copy() if n in copied else x for n, x in enumerate(inputs)]
         try:
             caller = self._idle.pop()
         except IndexError:
             caller = self._new_caller()
         try:
+            context, given, made = caller.context, caller.inputs, caller.outputs
+            data = given.data
+            sizes: list[int] = []
             for position, array in enumerate(inputs):
-                caller.inputs.table[2 * position] = _data_address(array)
-                caller.inputs.shapes[position][:] = list(array.shape)
-            for position, shape in enumerate(self._fixed_shapes):
-                caller.outputs.table[2 * position] = None
-                if shape is not None:
-                    try:
-                        caller.make_output(position, shape)
-                    except MemoryError:
-                        continue  # generated code asks again, and reports the failure
-            caller.context.profile = None if profile is None else profile.ctypes.data
-            caller.context.seed = seeds.fresh_bits(64) if seed is None else seed
-            if self._entry(caller.address, caller.inputs.address, caller.outputs.address):
-                raise caller.interruption or self._failure(caller.context, inputs)
-            return [caller.results[position] for position in range(len(caller.results))]
+                data[position] = address(array)
+                sizes += array.shape
+            given.pack_sizes(given.sizes, 0, *sizes)
+            data, results = made.data, caller.results
+            data[:] = self._nulls
+            results += [None] * len(data)
+            # Generated code trusts a pointer that it finds, so the caller's buffers wait until it
+            # asks, and has said what shape it needs.
+            offered = caller.offered
+            if buffers:
+                offered.update(buffers.arrays)
+            for position, shape, dtype in self._small_outputs:
+                if position not in offered:
+                    array = results[position] = np.empty(shape, dtype)
+                    data[position] = address(array)
+            context.profile = None if profile is None else address(profile)
+            context.seed = seeds.fresh_bits(64) if seed is None else seed
+            if self._entry(caller.address, given.address, made.address):
+                failure = caller.interruption or self._failure(context, inputs)
+                raise self._final(failure, buffers, results) if buffers else failure
+            return results.copy()
         finally:
             caller.results.clear()
+            caller.offered.clear()
             caller.interruption = None
             self._idle.append(caller)
+
+    def _final(
+        self, failure: BaseException, buffers: Buffers, results: Sequence[Array | None]
+    ) -> BaseException:
+        """No variant may start again from an input that has been changed."""
+        changed = [old for old, new in buffers.shared if results[new] is not None]
+        if not changed or not isinstance(failure, WrongGuess):
+            return failure
+        return InputError(
+            f"{failure}; the model cannot adapt to this, as it has begun to update"
+            f" {quoted(self.artifact.inputs[changed[0]].name)} in place; run it without `out`"
+        )
 
     def _failure(self, context: abi.Context, inputs: Sequence[Array]) -> InputError:
         site = self.level.sites[context.status - 1]

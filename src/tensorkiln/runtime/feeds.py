@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import InputError, quoted
-from tensorkiln.runtime.artifact import Array, TensorInfo
+from tensorkiln.runtime import dlpack
+from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
 
 
 def describe(tensor: TensorInfo) -> str:
@@ -17,16 +18,13 @@ def expected(inputs: Sequence[TensorInfo]) -> str:
     return f"the inputs are {', '.join(map(describe, inputs))}" if inputs else "there are no inputs"
 
 
-def in_order(feed: Mapping[str, Any], inputs: Sequence[TensorInfo]) -> list[Any]:
-    """A feed's values, in the order of the inputs."""
+def mismatch(feed: object, inputs: Sequence[TensorInfo]) -> InputError:
     if not isinstance(feed, Mapping):
-        raise InputError(f"run takes a dict from names to arrays; {expected(inputs)}")
-    if len(feed) == len(inputs) and all(tensor.name in feed for tensor in inputs):
-        return [feed[tensor.name] for tensor in inputs]
+        return InputError(f"run takes a dict from names to arrays; {expected(inputs)}")
     names = [tensor.name for tensor in inputs]
     faults = [f"input {quoted(name)} is missing" for name in names if name not in feed]
     faults += [f"there is no input {quoted(name)}" for name in feed if name not in names]
-    raise InputError(f"{', and '.join(faults)}; {expected(inputs)}")
+    return InputError(f"{', and '.join(faults)}; {expected(inputs)}")
 
 
 def _from_python(value: Any, tensor: TensorInfo) -> Array:
@@ -41,17 +39,21 @@ def _from_python(value: Any, tensor: TensorInfo) -> Array:
     raise InputError(f"cannot take this {type(value).__name__} for input {describe(tensor)}")
 
 
+def view(value: Any, tensor: TensorInfo) -> Array:
+    """An array over the value's own memory, if it has any. Nothing is checked."""
+    try:
+        if isinstance(value, np.ndarray):
+            return np.asarray(value)
+        if hasattr(value, "__dlpack__"):
+            return dlpack.view(value)
+        return np.asarray(value) if hasattr(value, "dtype") else _from_python(value, tensor)
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"cannot read input {quoted(tensor.name)}: {error}") from None
+
+
 def as_array(value: Any, tensor: TensorInfo) -> Array:
     """A contiguous, aligned array of the input's type and rank; a copy only if need be."""
-    if type(value) is np.ndarray:
-        array = value
-    elif hasattr(value, "dtype"):
-        try:
-            array = np.asarray(value)
-        except (TypeError, ValueError, RuntimeError) as error:
-            raise InputError(f"cannot read input {quoted(tensor.name)}: {error}") from None
-    else:
-        array = _from_python(value, tensor)
+    array = view(value, tensor)
     if array.dtype != tensor.dtype:
         if array.dtype.name != tensor.dtype:
             raise InputError(
@@ -63,3 +65,33 @@ def as_array(value: Any, tensor: TensorInfo) -> Array:
         raise InputError(f"an array of shape {list(array.shape)} does not fit {describe(tensor)}")
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+
+
+class Reader:
+    """Reads the feeds of one model. An array that fits as it is takes the short way."""
+
+    def __init__(self, inputs: Sequence[TensorInfo]) -> None:
+        make_known([tensor.dtype for tensor in inputs])
+        self._inputs = inputs
+        self._names = [tensor.name for tensor in inputs]
+        self._name_set = set(self._names)
+        self._wanted = [(np.dtype(x.dtype), len(x.shape), x) for x in inputs]
+
+    def in_order(self, feed: Mapping[str, Any]) -> list[Any]:
+        if (type(feed) is dict or isinstance(feed, Mapping)) and feed.keys() == self._name_set:
+            return list(map(feed.__getitem__, self._names))
+        raise mismatch(feed, self._inputs)
+
+    def views(self, values: Sequence[Any]) -> list[Array]:
+        return [x if type(x) is np.ndarray else view(x, t) for x, t in zip(values, self._inputs)]
+
+    def arrays(self, values: Sequence[Any]) -> list[Array]:
+        if len(values) != len(self._wanted):
+            raise InputError(f"got {len(values)} arguments, but {expected(self._inputs)}")
+        arrays, ndarray = [], np.ndarray
+        for x, (dtype, rank, tensor) in zip(values, self._wanted):
+            if type(x) is ndarray and x.dtype is dtype and x.ndim == rank and x.flags.carray:
+                arrays.append(x)
+            else:
+                arrays.append(as_array(x, tensor))
+        return arrays

@@ -6,14 +6,15 @@ import dataclasses
 import functools
 import numbers
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import abi, container, feeds, host, seeds
-from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, aligned_buffer
+from tensorkiln.runtime.artifact import Array, Artifact, Origin, TensorInfo, aligned_buffer
+from tensorkiln.runtime.buffers import BufferChecker, no_output
 from tensorkiln.runtime.executable import Executable, WrongGuess, wrong_machine
 
 # Given inputs that break a guess, and what broke, makes the call on code compiled for them.
@@ -42,7 +43,7 @@ def thread_count(threads: int | None) -> int:
 def profile_run(executable: Executable, arrays: Sequence[Array]) -> list[KernelTime]:
     steps = executable.level.steps
     records = np.zeros((len(steps) + 1, 2), np.int64)
-    executable(arrays, records)
+    executable(arrays, profile=records)
     clocks = records[:, 0]
     spans = (np.diff(clocks) if executable.artifact.version == 1 else clocks[1:]).tolist()
     return [
@@ -51,12 +52,26 @@ def profile_run(executable: Executable, arrays: Sequence[Array]) -> list[KernelT
     ]
 
 
+def selected(
+    names: Iterable[str], known: Collection[str], outputs: Sequence[TensorInfo]
+) -> list[str]:
+    if isinstance(names, str) or not isinstance(names, Iterable):
+        raise InputError(f"outputs must be a list of names, not {names!r}")
+    names = list(names)
+    for name in names:
+        if not isinstance(name, str) or name not in known:
+            raise no_output(name, outputs)
+    return names
+
+
 class Model:
     """Made by `kiln.compile`, `kiln.build` and `kiln.load`. Many threads may call one at once."""
 
     def __init__(self, artifact: Artifact, threads: int, variants: Variants | None = None) -> None:
         self._artifact, self._threads, self._variants = artifact, threads, variants
         self._output_names = [tensor.name for tensor in artifact.outputs]
+        self._known_outputs = set(self._output_names)
+        self._reader = feeds.Reader(artifact.inputs)
         # Code for another machine can be compiled and saved here; running it says why it cannot.
         self._executable = Executable(artifact, threads) if artifact.level_for_host() else None
 
@@ -71,6 +86,11 @@ class Model:
     @property
     def metadata(self) -> dict[str, str]:
         return dict(self._artifact.metadata)
+
+    @property
+    def origin(self) -> Origin | None:
+        """What the ONNX file declares, if that was kept."""
+        return self._artifact.origin
 
     @property
     def threads(self) -> int:
@@ -89,33 +109,51 @@ class Model:
         content = b"".join(container.encode(self._artifact))
         return _unpickle, (content, self._threads, self._variants)
 
-    def run(self, feed: Mapping[str, Any], *, seed: int | None = None) -> dict[str, Array]:
-        """New arrays for all the outputs, by name and in order."""
-        call = functools.partial(
-            Executable.__call__, seed=seed if seed is None else seeds.checked(seed)
-        )
-        results = self._execute(feeds.in_order(feed, self.inputs), call)
-        return dict(zip(self._output_names, results))
+    def run(
+        self,
+        feed: Mapping[str, Any],
+        outputs: Iterable[str] | None = None,
+        out: Mapping[str, Any] | None = None,
+        seed: int | None = None,
+    ) -> dict[str, Any]:
+        """The outputs by name: all in their order, or those that `outputs` lists.
+
+        They are new arrays, but for those that `out` has a buffer for. `seed` fixes the random
+        operators.
+        """
+        values, buffers = self._reader.in_order(feed), None
+        if outputs is not None:
+            outputs = selected(outputs, self._known_outputs, self.outputs)
+        if seed is not None:
+            seed = seeds.checked(seed)
+        if out is not None:
+            values = self._reader.views(values)
+            buffers = self._buffers(out, values)
+        arrays = self._execute(Executable.__call__, self._reader.arrays(values), buffers, seed)
+        results = dict(zip(self._output_names, arrays))
+        if out:
+            results.update(out)
+        return results if outputs is None else {name: results[name] for name in outputs}
 
     def __call__(self, *values: Any) -> Any:
         """Run on inputs in order. One output comes as an array, and several as a tuple."""
-        if len(values) != len(self.inputs):
-            raise InputError(f"got {len(values)} arguments, but {feeds.expected(self.inputs)}")
-        results = self._execute(values, Executable.__call__)
+        results = self._execute(Executable.__call__, self._reader.arrays(values))
         return tuple(results) if self._artifact.returns_tuple else results[0]
 
     def profile(self, feed: Mapping[str, Any]) -> list[KernelTime]:
         """Run once, and give the time of each kernel call."""
-        times: list[KernelTime] = self._execute(feeds.in_order(feed, self.inputs), profile_run)
+        arrays = self._reader.arrays(self._reader.in_order(feed))
+        times: list[KernelTime] = self._execute(profile_run, arrays)
         return times
 
-    def _execute(
-        self, values: Sequence[Any], call: Callable[[Executable, Sequence[Array]], Any]
-    ) -> Any:
-        arrays = [feeds.as_array(value, tensor) for value, tensor in zip(values, self.inputs)]
+    @functools.cached_property
+    def _buffers(self) -> BufferChecker:
+        return BufferChecker(self._artifact)
+
+    def _execute(self, call: Callable[..., Any], arrays: Sequence[Array], *options: Any) -> Any:
         executable = self._executable or Executable(self._artifact, self._threads)
         try:
-            return call(executable, arrays)
+            return call(executable, arrays, *options)
         except WrongGuess as guess:
             failure = guess.with_traceback(None)
         if self._variants is None and failure.is_about_data:
@@ -124,7 +162,7 @@ class Model:
             raise InputError(
                 f"{failure}; if the model allows these sizes, compile it for them with `shapes`"
             )
-        return self._variants(arrays, failure, lambda other: call(other, arrays))
+        return self._variants(arrays, failure, lambda other: call(other, arrays, *options))
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(feeds.describe, t)) for t in (self.inputs, self.outputs))
@@ -148,7 +186,12 @@ def load(
 
 
 def _unpickle(content: bytes, threads: int, variants: Variants | None) -> Model:
-    artifact = container.decode(content, "the pickled model", verify=False)
+    return from_bytes(content, "the pickled model", threads, variants)
+
+
+def from_bytes(content: bytes, name: str, threads: int, variants: Variants | None = None) -> Model:
+    """A model from the content of a `.kiln` file."""
+    artifact = container.decode(content, name, verify=False)
     weights = aligned_buffer(artifact.weights.size)
     weights[:] = artifact.weights
     return Model(dataclasses.replace(artifact, weights=weights), threads, variants)

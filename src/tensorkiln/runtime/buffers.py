@@ -1,0 +1,162 @@
+"""The caller's own memory for outputs: `run(feed, out=...)`."""
+
+import ctypes
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tensorkiln.errors import InputError, quoted
+from tensorkiln.runtime import dlpack
+from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, make_known
+from tensorkiln.runtime.feeds import describe
+
+# In numpy's C ABI an array's data pointer is the first field after the object's header. This reads
+# that field of the object at `8 * index`, many times faster than `.ctypes.data` does.
+_data_field = (
+    memoryview((ctypes.c_char * (sys.maxsize // 16 * 8)).from_address(object.__basicsize__))
+    .cast("B")
+    .cast("Q")
+    .__getitem__
+)
+
+
+def address(array: Array) -> int:
+    return _data_field(id(array) >> 3)
+
+
+class Buffers(NamedTuple):
+    """Arrays by the position of their output, and the (input, output) that are one buffer."""
+
+    arrays: dict[int, Array]
+    shared: list[tuple[int, int]]
+
+
+def no_output(name: object, outputs: Sequence[TensorInfo]) -> InputError:
+    known = ", ".join(quoted(tensor.name) for tensor in outputs)
+    return InputError(f"there is no output {quoted(name)}; the outputs are {known}")
+
+
+def misshapen(buffer: Array, name: str, shape: Sequence[int | str]) -> InputError:
+    return InputError(
+        f"the buffer for output {quoted(name)} has shape {list(buffer.shape)}, but must have"
+        f" [{', '.join(map(str, shape))}]"
+    )
+
+
+def overlapping(name: str, other: str) -> InputError:
+    return InputError(
+        f"the buffer for output {quoted(name)} overlaps {other}; give it memory of its own, or"
+        " the very same buffer as an input that the model updates in place"
+    )
+
+
+def as_buffer(value: Any, name: str) -> Array:
+    """Never a copy, since nobody would see what is written to one."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    what = f"the buffer for output {quoted(name)}"
+    if not hasattr(value, "__dlpack__"):
+        raise InputError(f"{what} must be an array or a DLPack tensor, not {type(value).__name__}")
+    try:
+        return dlpack.view(value)
+    except BufferError as error:
+        raise InputError(f"cannot use {what}: {error}") from None
+
+
+def _unfit(buffer: Array, tensor: TensorInfo) -> InputError:
+    flags = buffer.flags
+    if buffer.dtype != tensor.dtype:
+        problem = f"has type {buffer.dtype}"
+    elif not flags.writeable:
+        problem = "is read-only"
+    else:
+        problem = "is not aligned" if flags.c_contiguous else "is not contiguous in row-major order"
+    return InputError(
+        f"the buffer for output {describe(tensor)} {problem}; make one with np.empty(shape,"
+        f' "{tensor.dtype}")'
+    )
+
+
+class BufferChecker:
+    """Checks all but the sizes that vary. Those are known only while the model runs."""
+
+    def __init__(self, artifact: Artifact) -> None:
+        self._inputs, self._outputs = artifact.inputs, artifact.outputs
+        make_known([tensor.dtype for tensor in artifact.outputs])
+        self._in_place = set(artifact.in_place)
+        self._wanted = {}
+        for position, tensor in enumerate(artifact.outputs):
+            axes = [axis for axis, size in enumerate(tensor.shape) if isinstance(size, int)]
+            fixed: Callable[[Any], object] = operator.itemgetter(*axes) if axes else len
+            dtype, rank = np.dtype(tensor.dtype), len(tensor.shape)
+            self._wanted[tensor.name] = position, dtype, rank, fixed, fixed(tensor.shape)
+
+    def __call__(self, out: Mapping[str, Any], inputs: Sequence[Array]) -> Buffers:
+        """`inputs` are the caller's own arrays, not contiguous copies."""
+        if not isinstance(out, Mapping):
+            raise InputError(f"out must be a dict by output name, not {type(out).__name__}")
+        arrays = {}
+        for name, buffer in out.items():
+            if name not in self._wanted:
+                raise no_output(name, self._outputs)
+            position, dtype, rank, fixed, sizes = self._wanted[name]
+            if type(buffer) is not np.ndarray:
+                buffer = as_buffer(buffer, name)
+            if buffer.dtype != dtype or not buffer.flags.carray:
+                raise _unfit(buffer, self._outputs[position])
+            if buffer.ndim != rank or fixed(buffer.shape) != sizes:
+                raise misshapen(buffer, name, self._outputs[position].shape)
+            arrays[position] = buffer
+        return Buffers(arrays, self._shared(arrays, inputs))
+
+    def _shared(
+        self, buffers: Mapping[int, Array], inputs: Sequence[Array]
+    ) -> list[tuple[int, int]]:
+        """One sweep over all the memory by address. An input is numbered `~position`."""
+        spans = [(address(x), n, x) for n, x in buffers.items()]
+        for position, array in enumerate(inputs):
+            if array.flags.c_contiguous:
+                spans.append((address(array), ~position, array))
+            else:
+                for n, buffer in buffers.items():
+                    if np.shares_memory(array, buffer):
+                        raise self._overlap(n, ~position)
+        spans.sort()
+        shared = []
+        # What reaches farthest so far, of the inputs and of the buffers.
+        input_end = buffer_end = last_input = last_buffer = 0
+        reached = 0  # by the inputs other than `last_input`
+        for start, number, array in spans:
+            end = start + array.nbytes
+            if end == start:
+                continue
+            if start < buffer_end:
+                raise self._overlap(last_buffer, number)
+            if number < 0:
+                if end > input_end:
+                    reached, input_end, last_input = input_end, end, number
+                elif end > reached:
+                    reached = end
+                continue
+            if start < input_end:
+                is_same = end == input_end and inputs[~last_input].shape == array.shape
+                if start < reached or not is_same or (~last_input, number) not in self._in_place:
+                    raise self._overlap(number, self._culprit(number, array, inputs, last_input))
+                shared.append((~last_input, number))
+            buffer_end, last_buffer = end, number
+        return shared
+
+    def _culprit(self, position: int, buffer: Array, inputs: Sequence[Array], default: int) -> int:
+        """An input that overlaps a buffer, and if possible one that may never do so."""
+        for n, array in enumerate(inputs):
+            if (n, position) not in self._in_place and np.shares_memory(array, buffer):
+                return ~n
+        return default
+
+    def _overlap(self, position: int, other: int) -> InputError:
+        name = quoted((self._inputs[~other] if other < 0 else self._outputs[other]).name)
+        what = f"input {name}" if other < 0 else f"that for {name}"
+        return overlapping(self._outputs[position].name, what)

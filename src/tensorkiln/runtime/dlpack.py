@@ -1,0 +1,86 @@
+"""Other libraries' tensors as numpy arrays over the same memory."""
+
+import ctypes
+import sys
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.runtime.artifact import Array, make_known
+
+UNSIGNED, BFLOAT = 1, 4
+# The CPU, and main memory that CUDA or ROCm has pinned.
+_HOST_DEVICES = (1, 3, 11)
+_DEVICE_NAMES = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
+# Where the element type's code lies in what each kind of capsule points to. Its bits follow.
+_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+
+_capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
+    ("PyCapsule_GetName", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def relabel(capsule: object, old: int, new: int) -> bool:
+    """Change the code of a 16-bit type, if it is `old`. numpy itself knows no bfloat16."""
+    name = _capsule_name(capsule)
+    if name not in _CODE_OFFSETS:
+        return False
+    kind = (ctypes.c_uint8 * 2).from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
+    if kind[:] != [old, 16]:
+        return False
+    kind[0] = new
+    return True
+
+
+class _Bits:
+    """Exports a bfloat16 tensor as uint16, and any other as it is."""
+
+    def __init__(self, source: Any) -> None:
+        self._source, self.is_bfloat16 = source, False
+
+    def __dlpack__(self, **options: Any) -> Any:
+        capsule = self._source.__dlpack__(**options)
+        self.is_bfloat16 = relabel(capsule, BFLOAT, UNSIGNED)
+        return capsule
+
+
+def view(source: Any) -> Array:
+    """Raises BufferError, with the reason, if the memory cannot be shared."""
+    try:
+        if _is_plain_torch(source):
+            array: Array = source.numpy()  # the same memory, at a fifth of the cost
+            return array
+        if hasattr(source, "__dlpack_device__"):
+            _require_host(*source.__dlpack_device__())
+        # torch exports no tensor that has a gradient, and drops a negation that is still pending.
+        if getattr(source, "requires_grad", False):
+            source = source.detach()
+        if hasattr(source, "is_neg") and source.is_neg():
+            raise BufferError("its negation is pending; call .resolve_neg() first")
+        bits: Any = _Bits(source)
+        array = np.from_dlpack(bits)
+    except (AttributeError, RuntimeError, TypeError, ValueError) as error:
+        raise BufferError(str(error)) from None
+    if bits.is_bfloat16:
+        make_known(["bfloat16"])
+        return array.view("bfloat16")
+    return array
+
+
+def _is_plain_torch(source: Any) -> bool:
+    torch: Any = sys.modules.get("torch")
+    return (
+        type(source) is getattr(torch, "Tensor", None)
+        and source.is_cpu
+        and not source.requires_grad
+        and source.dtype is not torch.bfloat16
+    )
+
+
+def _require_host(kind: int, number: int) -> None:
+    if kind not in _HOST_DEVICES:
+        name = _DEVICE_NAMES.get(kind, f"type {int(kind)}")
+        raise BufferError(f"it is on another device ({name}, number {number}); move it to the CPU")
