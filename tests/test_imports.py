@@ -37,6 +37,8 @@ ORDER = [
     "building",
     "specializing",
     "compiling",
+    "session",
+    "backend",
     "__init__",
     "cli",
     "__main__",

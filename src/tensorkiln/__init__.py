@@ -24,23 +24,50 @@ if TYPE_CHECKING:
     from tensorkiln.ffi.tensors import NDArray
     from tensorkiln.ops.custom import register_op
     from tensorkiln.runtime.model import Model, load
+    from tensorkiln.session.inference import InferenceSession
+    from tensorkiln.session.options import (
+        ExecutionMode,
+        ExecutionOrder,
+        GraphOptimizationLevel,
+        RunOptions,
+        SessionOptions,
+        disable_telemetry_events,
+        get_all_providers,
+        get_available_providers,
+        get_device,
+        set_default_logger_severity,
+        set_default_logger_verbosity,
+    )
+    from tensorkiln.session.signature import ModelMetadata, NodeArg
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArtifactError",
     "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
     "ExtensionError",
+    "GraphOptimizationLevel",
+    "InferenceSession",
     "InputError",
     "Model",
     "ModelError",
+    "ModelMetadata",
     "NDArray",
+    "NodeArg",
     "Object",
+    "RunOptions",
     "ScheduleError",
+    "SessionOptions",
     "UnsupportedError",
     "auto_schedule",
     "build",
     "compile",
+    "disable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
     "get_global_func",
     "include_dir",
     "ir",
@@ -50,17 +77,31 @@ __all__ = [
     "register_func",
     "register_object",
     "register_op",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
     "te",
 ]
 
 # Each part is imported when it is first used, so that running a model need not load the compiler.
 _HOMES = {
+    "ExecutionMode": "session.options",
+    "ExecutionOrder": "session.options",
+    "GraphOptimizationLevel": "session.options",
+    "InferenceSession": "session.inference",
     "Model": "runtime.model",
+    "ModelMetadata": "session.signature",
     "NDArray": "ffi.tensors",
+    "NodeArg": "session.signature",
     "Object": "ffi.objects",
+    "RunOptions": "session.options",
+    "SessionOptions": "session.options",
     "auto_schedule": "building",
     "build": "building",
     "compile": "compiling",
+    "disable_telemetry_events": "session.options",
+    "get_all_providers": "session.options",
+    "get_available_providers": "session.options",
+    "get_device": "session.options",
     "get_global_func": "ffi.registry",
     "include_dir": "ffi",
     "load": "runtime.model",
@@ -69,11 +110,13 @@ _HOMES = {
     "register_func": "ffi.registry",
     "register_object": "ffi.objects",
     "register_op": "ops.custom",
+    "set_default_logger_severity": "session.options",
+    "set_default_logger_verbosity": "session.options",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("ir", "te"):
+    if name in ("backend", "ir", "te"):
         return importlib.import_module(f"tensorkiln.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")

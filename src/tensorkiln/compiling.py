@@ -69,7 +69,9 @@ class Recipe:
             from tensorkiln.ops.sizes import guessing_about_data
 
             guessing_about_data.set(self.guesses_about_data)
-            return compile_graph(self.graph(shapes), self.targets, progress)
+            artifact = compile_graph(self.graph(shapes), self.targets, progress)
+            self.source.check_mapped_files()
+            return dataclasses.replace(artifact, origin=self.source.origin)
 
         options = [shapes, self.constants, repr(self.targets), self.guesses_about_data]
         return cached(self.source, options, lambda: contextvars.copy_context().run(compile_anew))

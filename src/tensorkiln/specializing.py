@@ -48,7 +48,7 @@ class SpecializingModel(Model):
 
     @property
     def origin(self) -> Origin | None:
-        return None
+        return self._need.origin
 
     @property
     def target(self) -> str:
@@ -91,12 +91,20 @@ class SpecializingModel(Model):
 
     def _specialized(self, values: Sequence[Any]) -> tuple[Model, dict[str, Array]]:
         """The model for these inputs, and those that it still takes."""
-        arrays = {x.name: array for x, array in zip(self.inputs, self._reader.arrays(values))}
+        arrays = self._arrays(values)
         model = self._models.get(_key(self._pins, arrays))
         if model is None:
             with self._locks.setdefault(os.getpid(), threading.Lock()):
                 model = self._models.get(_key(self._pins, arrays)) or self._compile(arrays)
         return model, {tensor.name: arrays[tensor.name] for tensor in model.inputs}
+
+    def _arrays(self, values: Sequence[Any]) -> dict[str, Array]:
+        if not (ranks := self._pins.ranks) or len(values) != len(self.inputs):
+            return {x.name: array for x, array in zip(self.inputs, self._reader.arrays(values))}
+        return {
+            x.name: (feeds.of_any_rank if x.name in ranks else feeds.as_array)(value, x)
+            for value, x in zip(values, self.inputs)
+        }
 
     def _compile(self, arrays: Mapping[str, Array]) -> Model:
         while True:
@@ -112,7 +120,7 @@ class SpecializingModel(Model):
                 name: [
                     n if (name, a) in pins.axes else None for a, n in enumerate(arrays[name].shape)
                 ]
-                for name, _ in pins.axes
+                for name in (*pins.ranks, *dict(pins.axes))
             }
             try:
                 model = self._compiler(constants, shapes)
@@ -137,4 +145,7 @@ class SpecializingModel(Model):
 
 def _key(pins: Pins, arrays: Mapping[str, Array]) -> Hashable:
     values = tuple((arrays[name].shape, arrays[name].tobytes()) for name in pins.values)
-    return pins, values, tuple(arrays[name].shape[axis] for name, axis in pins.axes)
+    ranks = tuple(arrays[name].ndim for name in pins.ranks)
+    # An input of any rank may lack an axis that was pinned for another.
+    sizes = tuple(arrays[name].shape[axis : axis + 1] for name, axis in pins.axes)
+    return pins, values, ranks, sizes

@@ -9,6 +9,7 @@ import onnx
 import tensorkiln.frontend.converters  # noqa: F401 (importing it registers them)
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.frontend import functions, signature, support
+from tensorkiln.frontend.origin import origin_of
 from tensorkiln.frontend.registry import STANDARD
 from tensorkiln.frontend.scope import Scope, Setting
 from tensorkiln.frontend.source import Source
@@ -17,7 +18,7 @@ from tensorkiln.frontend.topology import domain_of, live_nodes, own_names
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ir.expr import Var
-from tensorkiln.pinning import Pins, UndecidedError
+from tensorkiln.pinning import ANY_RANK, Pins, UndecidedError
 from tensorkiln.runtime.artifact import TensorInfo
 
 Labels = dict[str, tuple[int | str, ...]]
@@ -32,13 +33,20 @@ def import_onnx(
     scope, nodes = open_model(source)
     setting, model = scope.setting, scope.setting.file.proto
     support.refuse(support.unsupported_nodes(nodes, setting.opsets, setting.local))
+    source.origin = origin_of(model)
+    if unranked := _unranked(scope, shapes, constants):
+        shapes = {**(shapes or {}), **dict.fromkeys(unranked, ANY_RANK)}
     inputs, labels = declare_inputs(scope, shapes, constants)
     metadata = {str(entry.key): str(entry.value) for entry in model.metadata_props}
     try:
+        if unranked:
+            unknown = UndecidedError(f"the shape of input {quoted(unranked[0])}", (), ())
+            unknown.pins = Pins(ranks=unranked)
+            raise unknown
         scope.convert(nodes, [info.name for info in model.graph.output])
     except UndecidedError as need:
         _describe(need, model.graph, inputs, labels)
-        need.metadata = metadata
+        need.metadata, need.origin = metadata, source.origin
         raise
     outputs = {str(info.name): _tensor(scope, info.name) for info in model.graph.output}
     for info in model.graph.output:
@@ -88,6 +96,21 @@ def declare_inputs(
             inputs[name] = scope.values[info.name] = builder.input(name, dtype, sizes)
             labels[name] = signature.labels(shape, sizes)
     return inputs, labels
+
+
+def _unranked(scope: Scope, shapes: object, constants: object) -> tuple[str, ...]:
+    """The inputs whose rank neither the file nor the caller gives."""
+    declared = scope.setting.file.proto.graph.input
+    names = [info.name for info in declared]
+    pinned = signature.check_names("constants", constants, names)
+    if not isinstance(shapes, Mapping | None):
+        return ()  # `declare_inputs` refuses it
+    return tuple(
+        str(info.name)
+        for info in declared
+        if signature.declared_shape(info) is None and (shapes or {}).get(info.name) is None
+        if info.name not in pinned and info.name not in scope.initializers
+    )
 
 
 def _tensor(scope: Scope, name: str) -> Value:

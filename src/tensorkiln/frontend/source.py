@@ -8,21 +8,28 @@ from __future__ import annotations
 import contextlib
 import importlib.util
 import io
+import mmap
 import os
 import stat
 import sys
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.formats import other_format
 
 if TYPE_CHECKING:
     from tensorkiln.frontend.wire import ParsedModel
+    from tensorkiln.runtime.artifact import Origin
 
 # An ONNX file starts with its IR version, which is field 1.
 _FIRST_BYTE = b"\x08"
+# Truncating a mapped file kills its reader, so only those are mapped that are costly to copy.
+_SMALLEST_MAPPED = 2**28
+# A model may have a file for each tensor, and descriptors are scarce.
+_MOST_HELD = 16
 
 
 def require_onnx() -> None:
@@ -38,9 +45,17 @@ def _real(path: Path) -> Path:
 
 
 class Source:
-    """A path, bytes or an `onnx.ModelProto`. Each read gives the same model, or an error."""
+    """A path, bytes or an `onnx.ModelProto`. Each read gives the same model, or an error.
 
-    def __init__(self, source: object) -> None:
+    With `holds_files`, they stay open, so they can be read after they are deleted or replaced.
+    """
+
+    def __init__(self, source: object, holds_files: bool = False) -> None:
+        self.origin: Origin | None = None
+        self._holds_files = holds_files and os.path.isdir("/proc/self/fd")
+        self._held: dict[Path, Path] = {}
+        self._mapped: weakref.WeakValueDictionary[Path, mmap.mmap] = weakref.WeakValueDictionary()
+        self._ever_mapped: dict[Path, str] = {}
         self.content: Path | bytes
         self._stamps: dict[Path, tuple[int, int, int]] = {}
         self.external_files: dict[str, None] = {}
@@ -67,6 +82,12 @@ class Source:
                 f"a model must be a path, bytes or an onnx.ModelProto, not {type(source).__name__}"
             )
 
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_held": {}, "_mapped": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _mapped=weakref.WeakValueDictionary())
+
     def parse(self) -> ParsedModel:
         from google.protobuf.message import DecodeError
 
@@ -91,11 +112,30 @@ class Source:
             pass
         raise ModelError(f"{name} is {other_format(data) or problem}")
 
-    def external_data(self, location: str, offset: int, length: int) -> bytes:
+    def external_data(self, location: str, offset: int, length: int) -> bytes | memoryview:
         """A stretch of a file in the model's folder."""
         path = self.external_path(location)
         self.external_files[location] = None
-        return self._read_file(path, f"external data file {quoted(location)}", offset, length)
+        what = f"external data file {quoted(location)}"
+        with self.open(path, what) as file:
+            size = os.fstat(file.fileno()).st_size
+            if size >= _SMALLEST_MAPPED and offset + length <= size:
+                with contextlib.suppress(OSError):  # some file systems cannot map
+                    return self._mapping(path, what, file)[offset : offset + length]
+        return self._read_file(path, what, offset, length)
+
+    def _mapping(self, path: Path, what: str, file: io.BufferedReader) -> memoryview:
+        """One for all the tensors in a file. It ends with the last of them."""
+        if (mapping := self._mapped.get(path)) is None:
+            mapping = self._mapped[path] = mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ)
+            self._ever_mapped[path] = what
+        return memoryview(mapping)
+
+    def check_mapped_files(self) -> None:
+        """A mapped file is read long after it is opened, so it is checked again at the end."""
+        for path, what in list(self._ever_mapped.items()):
+            with self.open(path, what):
+                pass
 
     def external_path(self, location: str) -> Path:
         what = f"external data file {quoted(location)}"
@@ -128,13 +168,18 @@ class Source:
     def open(self, path: Path, what: str) -> Iterator[io.BufferedReader]:
         """One of the model's files, which must be as it was when it was first opened."""
         try:
-            status = path.stat()
+            place = self._held.get(path, path)
+            status = place.stat()
             if stat.S_ISDIR(status.st_mode):
                 raise ModelError(f"{what} is a directory; name the .onnx file in it")
             if not stat.S_ISREG(status.st_mode):
                 raise ModelError(f"{what} is not a regular file; read it and pass the bytes")
-            with path.open("rb") as file:
+            with place.open("rb") as file:
                 self._check_unchanged(path, what, os.fstat(file.fileno()))
+                if self._holds_files and place is path and len(self._held) < _MOST_HELD:
+                    descriptor = os.dup(file.fileno())
+                    weakref.finalize(self, os.close, descriptor).atexit = False
+                    self._held[path] = Path(f"/proc/self/fd/{descriptor}")
                 yield file
                 self._check_unchanged(path, what, os.fstat(file.fileno()))
         except FileNotFoundError:

@@ -74,7 +74,7 @@ class ModelFile:
             return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
         return np.frombuffer(data, dtype).reshape(shape)
 
-    def _external(self, tensor: TensorProto, needed: int, what: str) -> bytes:
+    def _external(self, tensor: TensorProto, needed: int, what: str) -> bytes | memoryview:
         entries = {entry.key: str(entry.value) for entry in tensor.external_data}
         numbers = entries.get("offset", "0"), entries.get("length", str(needed))
         if not entries.get("location") or not all(n.isdecimal() and len(n) < 20 for n in numbers):

@@ -86,13 +86,12 @@ class Need:
 class Origin:
     """What an ONNX file says of itself, true or not. A size without a name is "".
 
-    `defaults` are the inputs that have an initializer, and `unranked` names what has no shape.
+    `defaults` are the inputs that have an initializer.
     """
 
     inputs: tuple[TensorInfo, ...] = ()
     outputs: tuple[TensorInfo, ...] = ()
     defaults: tuple[TensorInfo, ...] = ()
-    unranked: tuple[str, ...] = ()
     producer_name: str = ""
     domain: str = ""
     description: str = ""

@@ -113,7 +113,6 @@ def _tensors(entries: list[dict[str, Any]]) -> tuple[TensorInfo, ...]:
 def _origin(entry: dict[str, Any]) -> Origin:
     fields = {field.name: entry[field.name] for field in dataclasses.fields(Origin)}
     fields |= {key: _tensors(entry[key]) for key in ("inputs", "outputs", "defaults")}
-    fields["unranked"] = tuple(entry["unranked"])
     return Origin(**fields)
 
 

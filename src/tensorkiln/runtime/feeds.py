@@ -1,5 +1,6 @@
 """Turns what a caller passes into the arrays that generated code reads."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -65,6 +66,11 @@ def as_array(value: Any, tensor: TensorInfo) -> Array:
         raise InputError(f"an array of shape {list(array.shape)} does not fit {describe(tensor)}")
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
+
+
+def of_any_rank(value: Any, tensor: TensorInfo) -> Array:
+    array = view(value, tensor)
+    return as_array(array, dataclasses.replace(tensor, shape=array.shape))
 
 
 class Reader:

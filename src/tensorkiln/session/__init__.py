@@ -1,0 +1,1 @@
+"""ONNX Runtime's Python interface. docs/onnxruntime.md lists where the two differ."""

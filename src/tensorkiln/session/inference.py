@@ -1,0 +1,122 @@
+"""`InferenceSession`: a model behind the methods that ONNX Runtime's users call."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.errors import Error, InputError
+from tensorkiln.runtime import abi, feeds
+from tensorkiln.runtime.model import Model, thread_count
+from tensorkiln.session import options, signature
+from tensorkiln.session.models import open_models
+from tensorkiln.session.options import Providers, RunOptions, SessionOptions
+from tensorkiln.session.signature import ModelMetadata, NodeArg
+
+
+class InputNamesError(InputError, ValueError):
+    """ONNX Runtime's users catch a missing input as a ValueError."""
+
+
+class InferenceSession:
+    """Opens an ONNX model or a `.kiln` file, by its path or its bytes.
+
+    The attributes have two underscores, so that those of a subclass cannot clash with them.
+    """
+
+    def __init__(
+        self,
+        path_or_bytes: Any,
+        sess_options: SessionOptions | None = None,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+        **settings: Any,
+    ) -> None:
+        options.check_providers(providers)
+        self.__options = SessionOptions() if sess_options is None else sess_options
+        if not hasattr(self.__options, "intra_op_num_threads"):
+            raise InputError(f"sess_options must be SessionOptions or None, not {sess_options!r}")
+        threads = min(self.__options.intra_op_num_threads, abi.MAX_THREADS)
+        self.__models = open_models(
+            path_or_bytes,
+            getattr(self.__options, "pinned_sizes", {}),
+            thread_count(threads if threads > 0 else None),
+        )
+        model = self.__models.model
+        self.__names = {tensor.name for tensor in model.inputs}
+        self.__scalars = [tensor for tensor in model.inputs if not tensor.shape]
+        self.__defaults = model.origin.defaults if model.origin else ()
+        # It is private in ONNX Runtime too, but libraries read it.
+        is_path = isinstance(path_or_bytes, str | os.PathLike)
+        self._model_path = os.fsdecode(path_or_bytes) if is_path else None
+
+    def run(
+        self,
+        output_names: Sequence[str] | None,
+        input_feed: Mapping[str, Any],
+        run_options: RunOptions | None = None,
+    ) -> list[Any]:
+        """The outputs with these names. None, or no names, gives all of them."""
+        if run_options is not None and run_options.terminate:
+            raise Error("the run has not started, as `terminate` is set in its options")
+        model, feed = self.__models.model, input_feed
+        if type(feed) is not dict or feed.keys() != self.__names:
+            model, feed = self.__with_initializers(feed)
+        for tensor in self.__scalars:
+            # ONNX Runtime does not check the rank of a scalar, and much code passes a list of one.
+            value = feed[tensor.name]
+            if type(value) is not np.ndarray or value.ndim:
+                array = feeds.view(value, tensor)
+                feed = {**feed, tensor.name: array.reshape(()) if array.size == 1 else array}
+        if output_names is None or not len(output_names):
+            return list(model.run(feed).values())
+        results = model.run(feed, output_names)
+        return [results[name] for name in output_names]
+
+    def __with_initializers(self, feed: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
+        """The model that has the feed's initializers, and the rest of the feed."""
+        model = self.__models.model
+        if not isinstance(feed, Mapping):
+            raise feeds.mismatch(feed, model.inputs)
+        rest = dict(feed)
+        replaced = {x: rest.pop(x.name) for x in self.__defaults if x.name in rest}
+        if rest.keys() != self.__names:
+            raise InputNamesError(str(feeds.mismatch(rest, model.inputs)))
+        return self.__models.replacing(replaced) if replaced else model, rest
+
+    def get_inputs(self) -> list[NodeArg]:
+        return signature.inputs_of(self.__models.model)
+
+    def get_outputs(self) -> list[NodeArg]:
+        return signature.outputs_of(self.__models.model)
+
+    def get_overridable_initializers(self) -> list[NodeArg]:
+        return signature.defaults_of(self.__models.model)
+
+    def get_modelmeta(self) -> ModelMetadata:
+        return signature.metadata_of(self.__models.model)
+
+    def get_session_options(self) -> SessionOptions:
+        return self.__options
+
+    def get_providers(self) -> list[str]:
+        return options.get_available_providers()
+
+    def get_provider_options(self) -> dict[str, dict[str, str]]:
+        return {name: {} for name in options.get_available_providers()}
+
+    def set_providers(
+        self,
+        providers: Providers | None = None,
+        provider_options: Sequence[Mapping[str, Any]] | None = None,
+    ) -> None:
+        options.check_providers(providers)
+
+    def disable_fallback(self) -> None:
+        """There is only one provider, so a run never falls back."""
+
+    def enable_fallback(self) -> None:
+        """There is only one provider, so a run never falls back."""

@@ -1,0 +1,141 @@
+"""ONNX Runtime's options and providers. One that would change results is honoured or refused."""
+
+import dataclasses
+import enum
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from tensorkiln.errors import InputError, UnsupportedError, quoted
+
+CPU_PROVIDER = "CPUExecutionProvider"
+
+Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
+
+
+class GraphOptimizationLevel(enum.IntEnum):
+    ORT_DISABLE_ALL = 0
+    ORT_ENABLE_BASIC = 1
+    ORT_ENABLE_EXTENDED = 2
+    ORT_ENABLE_LAYOUT = 3
+    ORT_ENABLE_ALL = 99
+
+
+class ExecutionMode(enum.IntEnum):
+    ORT_SEQUENTIAL = 0
+    ORT_PARALLEL = 1
+
+
+class ExecutionOrder(enum.IntEnum):
+    DEFAULT = 0
+    PRIORITY_BASED = 1
+    MEMORY_EFFICIENT = 2
+
+
+def _entry(entries: Mapping[str, str], key: str) -> str:
+    if key not in entries:
+        raise InputError(f"there is no configuration entry {quoted(key)}; add it first")
+    return entries[key]
+
+
+@dataclasses.dataclass
+class SessionOptions:
+    """`intra_op_num_threads` and pinned sizes count. The rest is kept, and has no effect."""
+
+    intra_op_num_threads: int = 0
+    inter_op_num_threads: int = 0
+    graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
+    execution_mode: ExecutionMode = ExecutionMode.ORT_SEQUENTIAL
+    execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
+    enable_cpu_mem_arena: bool = True
+    enable_mem_pattern: bool = True
+    enable_mem_reuse: bool = True
+    enable_profiling: bool = False
+    profile_file_prefix: str = "onnxruntime_profile_"
+    optimized_model_filepath: str = ""
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    use_deterministic_compute: bool = False
+    use_per_session_threads: bool = True
+    pinned_sizes: dict[str, int] = dataclasses.field(default_factory=dict, init=False)
+    _entries: dict[str, str] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def add_session_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_session_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+    def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
+        self.pinned_sizes[name] = size
+
+    def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> NoReturn:
+        raise UnsupportedError(
+            "sizes are pinned only by name; use add_free_dimension_override_by_name"
+        )
+
+    def add_initializer(self, *replacement: object) -> NoReturn:
+        raise UnsupportedError("initializers cannot come from options; put them in the model")
+
+    add_external_initializers = add_external_initializers_from_files_in_memory = add_initializer
+
+    def register_custom_ops_library(self, path: object) -> NoReturn:
+        raise UnsupportedError(
+            f"{quoted(path)} is a library for ONNX Runtime, which tensorkiln cannot use; define"
+            " its operators with kiln.register_op"
+        )
+
+
+@dataclasses.dataclass
+class RunOptions:
+    """`terminate` keeps a run from starting. The rest is kept, and has no effect."""
+
+    terminate: bool = False
+    only_execute_path_to_fetches: bool = False
+    log_severity_level: int = -1
+    log_verbosity_level: int = 0
+    logid: str = ""
+    _entries: dict[str, str] = dataclasses.field(default_factory=dict, init=False, repr=False)
+
+    def add_run_config_entry(self, key: str, value: str) -> None:
+        self._entries[key] = value
+
+    def get_run_config_entry(self, key: str) -> str:
+        return _entry(self._entries, key)
+
+
+def get_available_providers() -> list[str]:
+    return [CPU_PROVIDER]
+
+
+def get_all_providers() -> list[str]:
+    return [CPU_PROVIDER]
+
+
+def get_device() -> str:
+    return "CPU"
+
+
+def set_default_logger_severity(severity: int) -> None:
+    """tensorkiln writes no log, so no level has any effect."""
+
+
+def set_default_logger_verbosity(verbosity: int) -> None:
+    """tensorkiln writes no log, so no level has any effect."""
+
+
+def disable_telemetry_events() -> None:
+    """tensorkiln sends none."""
+
+
+def check_providers(providers: Providers | None) -> None:
+    """Everything runs on the CPU, with a warning for each other provider that is asked for."""
+    for provider in [providers] if isinstance(providers, str) else providers or ():
+        is_pair = isinstance(provider, tuple | list) and len(provider) == 2
+        name = provider[0] if is_pair else provider
+        if not isinstance(name, str):
+            raise InputError(f"a provider is a name, or a name and its options; not {provider!r}")
+        if name != CPU_PROVIDER:
+            message = f"provider {quoted(name)} is not available; the model runs on the CPU"
+            warnings.warn(message, stacklevel=3)
