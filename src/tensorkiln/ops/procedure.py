@@ -13,17 +13,32 @@ checks an index; one that comes from data needs `require` or `checked`.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln import te
 from tensorkiln.ir import dtypes, index, loops, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.opaque import Procedure
 from tensorkiln.ops.registry import checked
-from tensorkiln.ops.sizes import Shape, flatten, product, unflatten
+from tensorkiln.ops.sizes import (
+    Shape,
+    ceildiv,
+    flatten,
+    larger,
+    product,
+    proved,
+    smaller,
+    unflatten,
+)
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Operand, Size, to_index, to_node
 from tensorkiln.te.external import operate
+
+# About how many simple steps are worth a task of their own.
+_GRAIN = 2**13
+# A narrower target splits such a vector.
+_LANES = 16
 
 
 class Memory:
@@ -43,6 +58,12 @@ class Memory:
     def __setitem__(self, at: Size | Sequence[Size], value: Operand) -> None:
         stored = scalar.cast(to_node(value, self.buffer.dtype), self.buffer.dtype)
         self._owner.add(loops.Store((self[at].node,), (stored,)))
+
+    def viewed(self, shape: Sequence[Size]) -> Memory:
+        """The same elements in another shape."""
+        view = copy.copy(self)
+        view.shape = tuple(shape)
+        return view
 
     @property
     def value(self) -> Expr:
@@ -117,7 +138,8 @@ class Loops:
         self._blocks.append([])
         yield Expr(axis)
         body = self._close()
-        self.add(loops.For(axis, extent, loops.PARALLEL if parallel else loops.SERIAL, body))
+        if extent is not index.ZERO:
+            self.add(loops.For(axis, extent, loops.PARALLEL if parallel else loops.SERIAL, body))
 
     @contextlib.contextmanager
     def each(self, shape: Sequence[Size], parallel: bool = False) -> Iterator[tuple[Expr, ...]]:
@@ -127,6 +149,30 @@ class Loops:
                 yield tuple(unflatten(stack.enter_context(self.range(product(shape), True)), shape))
             else:
                 yield tuple(stack.enter_context(self.range(size)) for size in shape)
+
+    @contextlib.contextmanager
+    def rows(self, count: Size, cost: Size) -> Iterator[Expr]:
+        """Independent steps of about `cost` each, which run in parallel where that pays."""
+        if proved(product([count, cost]) <= _GRAIN):
+            with self.range(count) as row:
+                yield row
+            return
+        share = larger(_GRAIN // larger(cost, 1), 1)
+        with self.range(ceildiv(count, share), parallel=True) as task:
+            first = task * share
+            with self.range(smaller(share, count - first)) as row:
+                yield first + row
+
+    def along(self, count: Size, store: Callable[[Expr], None]) -> None:
+        """Independent steps, as vectors. `store` may only assign to elements of memory."""
+        with self.range(count // _LANES) as block:
+            lane = ir.Axis("lane", index.of(_LANES), ir.LANE)
+            self._blocks.append([])
+            store(block * _LANES + Expr(lane))
+            body = self._close()
+            self.add(loops.For(lane, lane.extent, loops.VECTOR, body))
+        with self.range(count % _LANES) as rest:
+            store(count - count % _LANES + rest)
 
     @contextlib.contextmanager
     def when(self, condition: Operand) -> Iterator[None]:
