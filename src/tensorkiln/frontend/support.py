@@ -66,7 +66,7 @@ def unsupported_nodes(
 
 
 def operator_name(node: onnx.NodeProto) -> str:
-    return ".".join(filter(None, (domain_of(node), node.op_type)))
+    return ".".join(filter(None, (domain_of(node), str(node.op_type))))
 
 
 def why_refused(node: onnx.NodeProto) -> str | None:

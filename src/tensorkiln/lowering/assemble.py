@@ -115,9 +115,9 @@ class _Sequence:
         is_outermost: bool,
     ) -> None:
         self.assembler, self.plan, self.is_outermost = assembler, plan, is_outermost
-        self.unmade = dict(zip(plan.outputs, outputs))
+        self.outputs = dict(zip(plan.outputs, outputs))
         self.addresses: dict[Tensor | Packed, ir.Address] = dict(zip(plan.parameters, inputs))
-        self.addresses |= {tensor: place.address for tensor, place in self.unmade.items()}
+        self.addresses |= {tensor: place.address for tensor, place in self.outputs.items()}
         self.learnt: dict[Var, int] = {}
         self.scratch: dict[Step, ir.Address] = {}
         self.due: dict[int, list[ir.Instruction]] = defaultdict(list)
@@ -138,14 +138,12 @@ class _Sequence:
         temporaries = self._temporaries()
         self._place_guards(temporaries)
         self._place_memory(set(temporaries))
+        for tensor, destination in self.outputs.items():
+            self.due[self._moment(*tensor.shape)] += destination.making
         found = []
         for moment, step in enumerate(self.plan.steps):
-            found += [*self.due[moment], *self._making(arguments_of(step)), *self._step(step)]
-        return [*found, *self.due[len(self.plan.steps)], *self._making(self.plan.outputs)]
-
-    def _making(self, tensors: Iterable[Tensor | Packed]) -> list[ir.Instruction]:
-        outputs = [x for x in dict.fromkeys(tensors) if isinstance(x, Tensor) and x in self.unmade]
-        return [instruction for x in outputs for instruction in self.unmade.pop(x).making]
+            found += [*self.due[moment], *self._step(step)]
+        return [*found, *self.due[len(self.plan.steps)]]
 
     def _temporaries(self) -> list[Tensor]:
         """Gives the constants their addresses, and finds the tensors that still have none."""
