@@ -143,9 +143,9 @@ class Scope:
             find_converter(node.op_type, opset, domain),
             Node(self.builder, opset, wanted),
         )
-        if domain != STANDARD:
+        if domain != STANDARD or node.op_type in support.WITHOUT_SCHEMA:
             return self._without_schema(node, converter, context, inputs)
-        schema = find_schema(node.op_type, opset)
+        schema = find_schema(node.op_type, max(opset, support.USED_EARLY.get(node.op_type, 0)))
         if schema is None:
             raise ModelError(f"opset {opset} has no such operator; export for a newer opset")
         while len(inputs) > schema.input_counts.start and inputs[-1] is None:

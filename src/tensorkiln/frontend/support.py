@@ -17,6 +17,10 @@ _REFUSED = dict.fromkeys(
     "strings are not supported",
 ) | {"ImageDecoder": "images are not supported"}
 
+# ONNX Runtime writes these in the standard domain: one that ONNX lacks, and one before its opset.
+WITHOUT_SCHEMA = {"SimplifiedLayerNormalization"}
+USED_EARLY = {"LayerNormalization": 17}
+
 
 def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
     versions = sorted(owner.opset_import, key=lambda entry: entry.version)

@@ -1,0 +1,133 @@
+"""These operators have no ONNX schema, so a converter's annotations stand in for one."""
+
+import functools
+import inspect
+import typing
+from collections.abc import Callable, Collection, Sequence
+from typing import Annotated, Any, TypeVar
+
+from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.frontend.registry import MICROSOFT, Node, choose, converts
+from tensorkiln.graph.graph import Value
+from tensorkiln.ops.elementwise import cast
+from tensorkiln.ops.sizes import require_shape
+from tensorkiln.te.expr import Size
+
+F = TypeVar("F", bound=Callable[..., Value | Sequence[Value | None]])
+
+# The kinds of input. All those that are a plain `Value` or a `Cache` have the same float type.
+Cache = Annotated[Value, "cache"]  # not widened, so that it can be updated in place
+AnyFloat = Annotated[Value, "float"]
+Integers = Annotated[Value, "integer"]
+Refused = Annotated[Value, "refused"]
+
+_FLOATS, _INTEGERS = ("float32", "float16", "bfloat16", "float64"), ("int32", "int64")
+_ATTRIBUTE_TYPES = {
+    int: "int",
+    float: "float",
+    str: "string",
+    tuple[int, ...]: "ints",
+    tuple[float, ...]: "floats",
+}
+
+
+def _without_none(annotation: Any) -> Any:
+    choices = typing.get_args(annotation)
+    return choices[0] if type(None) in choices else annotation
+
+
+def _check_attribute(parameter: inspect.Parameter, value: Any) -> None:
+    wanted = _without_none(parameter.annotation)
+    if entry := typing.get_args(wanted):
+        fits = isinstance(value, tuple) and all(isinstance(item, entry[0]) for item in value)
+    else:
+        fits = isinstance(value, wanted)
+    if not fits:
+        raise ModelError(f"attribute {parameter.name} must have type {_ATTRIBUTE_TYPES[wanted]}")
+
+
+def _check_inputs(parameters: Sequence[inspect.Parameter], inputs: Sequence[Value | None]) -> str:
+    """The float type that they share."""
+    shared: tuple[str, str] | None = None
+    for position, (parameter, value) in enumerate(zip(parameters, inputs)):
+        what, kind = f"input {position} ({parameter.name})", _without_none(parameter.annotation)
+        if value is None:
+            if kind == parameter.annotation:
+                raise ModelError(f"{what} is required, but left out")
+        elif kind == Refused:
+            raise UnsupportedError(f"{what} is not supported; export the model without it")
+        elif value.dtype not in (_INTEGERS if kind == Integers else _FLOATS):
+            raise ModelError(f"{what} cannot have type {value.dtype}; insert a Cast")
+        elif kind in (Value, Cache):
+            shared = shared or (what, value.dtype)
+            if shared[1] != value.dtype:
+                raise ModelError(
+                    f"{shared[0]} is {shared[1]} and {what} is {value.dtype}, but they must have"
+                    " the same type; insert a Cast"
+                )
+    assert shared is not None
+    return shared[1]
+
+
+def contributed(
+    op_type: str, domain: str = MICROSOFT, statistics: Collection[int] = ()
+) -> Callable[[F], F]:
+    """Like `converts`. Float outputs get the inputs' type, except those among `statistics`."""
+
+    def register(converter: F) -> F:
+        parameters = dict(inspect.signature(converter, eval_str=True).parameters)
+        formals = list(parameters.values())[1:]
+
+        @functools.wraps(converter)
+        def checking(node: Node, *inputs: Value | None, **attributes: Any) -> list[Value | None]:
+            for name, value in attributes.items():
+                if parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY:
+                    raise ModelError(f"{name} must be an input, not an attribute")
+                _check_attribute(parameters[name], value)
+            dtype = _check_inputs(formals, inputs)
+            given = [
+                node.widened(x) if x and _without_none(formal.annotation) != Cache else x
+                for formal, x in zip(formals, inputs)
+            ]
+            made = converter(node, *given, **attributes)
+            return [
+                node.call(cast, y, dtype=dtype)
+                if y and y.dtype in _FLOATS and position not in statistics
+                else y
+                for position, y in enumerate([made] if isinstance(made, Value) else made)
+            ]
+
+        converts(op_type, domain=domain, keeps_types=True)(checking)
+        return converter
+
+    return register
+
+
+def flag(attribute: str, value: int) -> bool:
+    return choose(attribute, value, {0: False, 1: True})
+
+
+def positive(attribute: str, value: int) -> None:
+    if value < 1:
+        raise ModelError(f"attribute {attribute} must be positive, but is {value}")
+
+
+def check_rank(x: Value, name: str, *ranks: int) -> None:
+    if x.ndim not in ranks:
+        raise ModelError(
+            f"input {name} must have {' or '.join(map(str, ranks))} axes, but has {x.ndim}"
+        )
+
+
+def check_shapes(node: Node, shape: Sequence[Size], **inputs: Value | None) -> None:
+    """Each of the inputs that is given must have the shape."""
+    for name, x in inputs.items():
+        if x is not None:
+            node.builder.requiring(
+                functools.partial(require_shape, x.tensor, shape, f"input {name}")
+            )
+
+
+def together(**inputs: Value | None) -> None:
+    if len({x is None for x in inputs.values()}) > 1:
+        raise ModelError(f"inputs {' and '.join(inputs)} go together; give both or neither")
