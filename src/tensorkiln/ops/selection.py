@@ -5,7 +5,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.ops.procedure import Loops
 from tensorkiln.ops.recurrent import checked_lengths
 from tensorkiln.ops.registry import operator
-from tensorkiln.ops.sizes import replaced, require_rank, require_shape, simplest
+from tensorkiln.ops.sizes import Shape, replaced, require_rank, require_shape, simplest
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
@@ -51,3 +51,16 @@ def reverse_sequences(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis:
         return x(*replaced(at, time_axis, select(time < length, length - 1 - time, time)))
 
     return te.compute(x.shape, read, "reversed")
+
+
+@operator
+def one_of(*choices: Tensor, position: Size, shape: Shape) -> Tensor:
+    """The choice at a position, which is known to exist and to have this shape."""
+
+    def read(at: tuple[Expr, ...], low: int, high: int) -> Expr:
+        if high - low == 1:
+            return choices[low](*at)
+        middle = (low + high) // 2
+        return te.where(position < middle, read(at, low, middle), read(at, middle, high))
+
+    return te.compute(shape, lambda *at: read(at, 0, len(choices)), "one_of")
