@@ -52,9 +52,10 @@ def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
         return tuple(dimensions)
     if any(position.reads for position in leader.indices):
         return tuple(dimensions)
+    # An axis that several indices take apart counts where it takes its longest steps.
     depth = {
         axis: place
-        for place, n in enumerate(layouts[leader.source])
+        for place, n in reversed(list(enumerate(layouts[leader.source])))
         for axis in leader.indices[n].axes
     }
     return tuple(sorted(dimensions, key=lambda n: depth.get(tensor.axes[n], -1)))
