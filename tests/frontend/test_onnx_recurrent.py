@@ -132,7 +132,7 @@ CASES = [
 @pytest.mark.parametrize(("kind", "names", "attributes"), CASES)
 def test_one_compilation_serves_every_length_and_batch(kind, names, attributes):
     model = compiled_once(layer(kind, names, **attributes))
-    for steps, lengths in [(6, [6, 2, 0, 5]), (1, [1]), (0, [0, 0]), (3, [])]:
+    for steps, lengths in [(6, [6, 2, 0, 5]), (1, [1]), (5, [4]), (0, [0, 0]), (3, [])]:
         feed = feed_of(names, attributes, steps, lengths)
         assert_same(list(model.run(feed).values()), expected(kind, names, attributes, feed))
 

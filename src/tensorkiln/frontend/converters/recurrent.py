@@ -8,15 +8,16 @@ import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.registry import Converter, Node, choose, converts
+from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.control import Turn, capture, repeat
+from tensorkiln.graph.control import Turn, capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import assemble, creation, elementwise, recurrent, views
 from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.recurrent import ACTIVATIONS, Activation
 from tensorkiln.ops.registry import Operator
 from tensorkiln.ops.reshape import unsqueeze
-from tensorkiln.ops.sizes import require_rank, require_shape, simplest
+from tensorkiln.ops.sizes import replaced, require_rank, require_shape, same, simplest
 from tensorkiln.te.expr import Size
 
 # Whether each direction runs backwards.
@@ -70,35 +71,61 @@ def _biases(node: Node, both: Value, hidden: Size, reset_after: bool) -> tuple[V
     return node.call(elementwise.add, first, early), late
 
 
-def _sweep(
-    builder: Builder,
-    cell: Callable[..., Sequence[Value]],
-    inputs: Value,
-    parameters: Sequence[Value | None],
-    initial: Sequence[Value],
-    lengths: Value | None,
-    backwards: bool,
-    wants_rows: bool,
-) -> list[Value | None]:
-    """The output of every step, and the last states. A sequence that has ended stands still."""
-    steps = inputs.shape[0]
+@dataclasses.dataclass(frozen=True)
+class _Sweep:
+    """One direction of a layer. Its values belong to `owner`. A sequence that ends stands still."""
 
-    def stepper(inner: Builder, step: Size, old: Sequence[Value]) -> Turn:
-        own = functools.partial(capture, inner, builder)
-        time = simplest(steps - 1 - step if backwards else step)
-        x = inner.call(views.row, own(inputs), axis=0, position=time)
-        new = cell(inner, x, *(value and own(value) for value in parameters), *old)
-        row = new[0]
-        if lengths:
-            mask = functools.partial(inner.call, recurrent.within_length, own(lengths), time=time)
-            row, new = mask(row, None), list(map(mask, new, old))
-        return Turn(new, [row] * wants_rows)
+    owner: Builder
+    cell: Callable[..., Sequence[Value]]
+    inputs: Value
+    parameters: Sequence[Value | None]
+    initial: Sequence[Value]
+    lengths: Value | None
+    backwards: bool
+    wants_rows: bool
 
-    finals, stacks = repeat(builder, steps, initial, stepper)
-    if lengths:
-        finals = [builder.call(recurrent.within_length, lengths, x, None, time=0) for x in finals]
-    rows = stacks[0] if stacks else None
-    return [builder.call(views.flip, rows, axis=0) if rows and backwards else rows, *finals]
+    def results(self) -> list[Value | None]:
+        """The output of every step, if it is wanted, and the last states."""
+        owner, batch = self.owner, self.inputs.shape[1]
+        if isinstance(batch, int):
+            found = self._loop(owner, batch)
+        else:
+            # A tile for any batch has several rows, and would do a lone sample's work in each.
+            arms = [functools.partial(self._loop, batch=size) for size in (1, batch)]
+            found = control.choose(owner, batch == 1, arms)
+        finals, rows = found[: len(self.initial)], found[-1] if self.wants_rows else None
+        if self.lengths:
+            keep = functools.partial(owner.call, recurrent.within_length, self.lengths, time=0)
+            finals = [keep(state, None) for state in finals]
+        return [owner.call(views.flip, rows, axis=0) if rows and self.backwards else rows, *finals]
+
+    def _loop(self, builder: Builder, batch: Size) -> Sequence[Value]:
+        """The last states and then the stacked rows, in code for one size of batch."""
+        steps, open_batch = self.inputs.shape[:2]
+
+        def stepper(inner: Builder, step: Size, old: Sequence[Value]) -> Turn:
+            own = functools.partial(capture, inner, self.owner)
+            time = simplest(steps - 1 - step if self.backwards else step)
+            x = inner.call(views.row, own(self.inputs), axis=0, position=time)
+            parameters = (value and own(value) for value in self.parameters)
+            new = self.cell(inner, _with_batch(inner, x, batch), *parameters, *old)
+            row = new[0]
+            if self.lengths:
+                lengths = own(self.lengths)
+                mask = functools.partial(inner.call, recurrent.within_length, lengths, time=time)
+                row, new = mask(row, None), list(map(mask, new, old))
+            return Turn(new, [row] * self.wants_rows)
+
+        first = [_with_batch(builder, capture(builder, self.owner, x), batch) for x in self.initial]
+        finals, stacks = control.repeat(builder, steps, first, stepper)
+        return [_with_batch(builder, x, open_batch) for x in (*finals, *stacks)]
+
+
+def _with_batch(builder: Builder, x: Value, batch: Size) -> Value:
+    """`x` with an equal size, written another way, on its last axis but one."""
+    if same(x.shape[-2], batch):
+        return x
+    return builder.call(views.resized, x, shape=replaced(x.shape, x.ndim - 2, batch))
 
 
 def _layer(kind: _Kind) -> Converter:
@@ -175,9 +202,9 @@ def _layer(kind: _Kind) -> Converter:
                 )
 
             states = [node.call(views.row, s, axis=state_axis, position=way) for s in initial]
-            return _sweep(
+            return _Sweep(
                 builder, cell, inputs, [r, *extras], states, lengths, ways[way], node.wants(0)
-            )
+            ).results()
 
         rows, *finals = zip(*map(one_way, range(count)))
         y = rows[0] and _stack(node, rows, 1)
