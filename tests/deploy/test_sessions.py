@@ -11,7 +11,7 @@ import pytest
 from onnx import helper
 
 import tensorkiln as onnxruntime
-from tensorkiln import backend
+from tensorkiln import backend, graph_pipeline
 from tensorkiln.frontend import source
 
 HEAD = """<ir_version: 10, opset_import: ["" : 17], producer_name: "me", domain: "org",
@@ -176,3 +176,21 @@ def test_the_backend_runs_models_and_nodes():
     assert backend.supports_device("CPU") and not backend.supports_device("CUDA:0")
     with pytest.raises(onnxruntime.UnsupportedError, match="CUDA"):
         backend.run_model(MODEL, FEED, "CUDA")
+
+
+def test_mapped_data_that_changes_while_compiling_is_an_error(tmp_path, monkeypatch):
+    monkeypatch.setattr(source, "_SMALLEST_MAPPED", 0)
+    proto = onnx.parser.parse_model(HEAD + "(float[2] x) => (float[2] y) {y = Mul(x, w)}")
+    proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "w"))
+    path, compile_graph = tmp_path / "m.onnx", graph_pipeline.compile_graph
+    onnx.save(proto, path, save_as_external_data=True, size_threshold=0, location="w.bin")
+
+    def interfering(*arguments):
+        with open(tmp_path / "w.bin", "r+b") as file:
+            file.write(bytes(12))
+        return compile_graph(*arguments)
+
+    monkeypatch.setattr(graph_pipeline, "compile_graph", interfering)
+    monkeypatch.setenv("TENSORKILN_CACHE", "off")
+    with pytest.raises(onnxruntime.ModelError, match="has changed"):
+        onnxruntime.InferenceSession(path)

@@ -6,6 +6,7 @@ import math
 import pickle
 import re
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -102,6 +103,17 @@ def test_tensors_are_not_copied(probe, dtype, code):
         back = probe.rebuild(given)
         assert type(back) is kiln.NDArray and (back.shape, back.dtype) == ((3, 3), dtype)
         assert np.from_dlpack(back).__array_interface__ == array.__array_interface__
+
+
+def test_bfloat16_crosses_as_dlpack_names_it(probe):
+    array = np.arange(6).astype(ml_dtypes.bfloat16)[::2]
+    for given in (array, OnlyDLPack(kiln.NDArray(array))):
+        assert probe.describe(given) == [array.ctypes.data, [3], [2], 4, 16, False]
+        assert probe.rebuild(given).numpy().tolist() == [0, 2, 4]
+    takes_bfloat16 = probe.declare("tensor[bfloat16] x")
+    assert takes_bfloat16(array.copy())[0].dtype == ml_dtypes.bfloat16
+    with refused("must be tensor[bfloat16]"):
+        takes_bfloat16(np.ones(3, "float16"))
 
 
 @pytest.mark.parametrize("shape", [(), (0, 3)])
@@ -223,15 +235,29 @@ def test_an_error_of_python_passes_through_c_as_itself(probe, error):
 
 
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
-def test_endless_recursion_through_c_is_an_error(probe):
+@pytest.mark.parametrize("padding", range(0, 48, 5))
+def test_endless_recursion_through_c_is_an_error(probe, padding):
+    """Python frames between the calls decide which limit comes first, and in which function."""
     call = probe.call
 
-    def again():
-        return call(again)
+    def padded(frames):
+        return padded(frames - 1) if frames else call(again)
 
-    with pytest.raises(RuntimeError, match="recursion"):
+    def again():
+        return padded(padding)
+
+    with pytest.raises(RecursionError, match="recursion"):
         again()
     assert probe.echo(1) == 1
+
+
+def test_calls_nest_a_hundred_times(probe):
+    def nest(depth):
+        return probe.call(lambda: nest(depth - 1)) + 1 if depth else 0
+
+    assert nest(100) == 100
+    with refused("nest up to 100 times"):
+        nest(101)
 
 
 def test_mistakes_in_c_are_errors(probe):

@@ -11,6 +11,10 @@ class ArgumentError(ExtensionError, TypeError):
     """A call has the wrong number or types of arguments."""
 
 
+class NestingError(ExtensionError, RecursionError):
+    """Calls go back and forth between C and Python too deeply."""
+
+
 def exception(kind: str, message: str) -> Exception:
     """The exception that C names. A kind that Python does not know stays in the message."""
     known = getattr(errors, kind, None) or getattr(builtins, kind, None)

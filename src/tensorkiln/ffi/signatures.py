@@ -111,7 +111,7 @@ def _fit(value: Any, types: Sequence[tuple[str, str]]) -> Any:
     for name, detail in types:
         if kind is Kind.TENSOR and name in ("tensor", "out"):
             array = tensors.view(value)
-            is_as_declared = not detail or (array.dtype == detail and array.flags.c_contiguous)
+            is_as_declared = not detail or (array.dtype.name == detail and array.flags.c_contiguous)
             if is_as_declared and (name == "tensor" or array.flags.writeable):
                 return value
         elif kind is Kind.LIST and name == "list" and detail:

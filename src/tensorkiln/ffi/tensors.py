@@ -12,6 +12,8 @@ from tensorkiln.errors import ExtensionError, quoted
 from tensorkiln.ffi import abi
 from tensorkiln.ffi.failures import ArgumentError
 from tensorkiln.ffi.objects import Object, Payload, instance, registered_class
+from tensorkiln.runtime import dlpack
+from tensorkiln.runtime.artifact import make_known
 
 Array = npt.NDArray[Any]
 
@@ -20,7 +22,8 @@ _DTYPES = {
     (abi.TYPE_CODES[dtype.kind], 8 * dtype.itemsize, 1): dtype
     for dtype in map(np.dtype, "bhiqBHIQefdFD?")
 }
-TYPE_NAMES = frozenset(dtype.name for dtype in _DTYPES.values())
+_BFLOAT16 = dlpack.BFLOAT, 16, 1
+TYPE_NAMES = frozenset(dtype.name for dtype in _DTYPES.values()) | {"bfloat16"}
 
 
 class NDArray(Object):
@@ -53,7 +56,11 @@ class NDArray(Object):
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self._array.__dlpack__(**options)
+        if self.dtype in _DTYPES.values():
+            return self._array.__dlpack__(**options)
+        capsule = self._array.view(np.uint16).__dlpack__(**options)
+        dlpack.relabel(capsule, dlpack.UNSIGNED, dlpack.BFLOAT)
+        return capsule
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return abi.CPU, 0
@@ -67,12 +74,12 @@ def view(source: Any) -> Array:
     if isinstance(source, NDArray):
         return source.numpy()
     try:
-        array = np.asarray(source) if isinstance(source, np.ndarray) else np.from_dlpack(source)
-    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+        array = np.asarray(source) if isinstance(source, np.ndarray) else dlpack.view(source)
+    except BufferError as error:
         raise ArgumentError(
             f"this {type(source).__name__} cannot be shared as a DLPack tensor: {error}"
         ) from None
-    if array.dtype not in _DTYPES.values():
+    if array.dtype not in _DTYPES.values() and array.dtype.name != "bfloat16":
         raise ArgumentError(f"a tensor cannot have type {array.dtype}; convert it with astype")
     if not array.flags.aligned or any(stride % array.itemsize for stride in array.strides):
         raise ArgumentError("the tensor is not aligned to its elements; pass a copy")
@@ -86,7 +93,7 @@ def describe(array: Array) -> abi.Tensor:
         data=array.ctypes.data,
         device_type=abi.CPU,
         ndim=array.ndim,
-        code=abi.TYPE_CODES[array.dtype.kind],
+        code=abi.TYPE_CODES.get(array.dtype.kind, dlpack.BFLOAT),
         bits=8 * array.itemsize,
         lanes=1,
         shape=sizes(*array.shape),
@@ -115,16 +122,16 @@ def adopt(tensor: abi.Tensor, type_key: bytes | None, payload: Payload) -> NDArr
         interface = {
             "version": 3,
             "data": (tensor.data + tensor.byte_offset, False),
-            "typestr": dtype.str,
+            "typestr": f"|V{dtype.itemsize}",
             "shape": shape,
             "strides": tuple(step * dtype.itemsize for step in steps) if steps else None,
         }
         memory = _Memory(interface, payload)
     else:
-        zeros = np.zeros(shape, dtype)
+        zeros = np.zeros(shape, f"V{dtype.itemsize}")
         memory = _Memory(zeros.__array_interface__, payload, zeros)
     made = instance(cls, type_key, payload)
-    made._array = np.asarray(memory)
+    made._array = np.asarray(memory).view(dtype)  # the interface has no name for bfloat16
     return made
 
 
@@ -132,7 +139,7 @@ def _checked(tensor: abi.Tensor) -> tuple[np.dtype[Any], tuple[int, ...]]:
     element = tensor.code, tensor.bits, tensor.lanes
     if tensor.device_type != abi.CPU:
         problem = f"its device.type is {tensor.device_type}, but must be KILN_CPU"
-    elif element not in _DTYPES:
+    elif element not in _DTYPES and element != _BFLOAT16:
         problem = f"numpy has no type with the code, bits and lanes {element}"
     elif not 0 <= tensor.ndim <= _MAX_RANK:
         problem = f"its ndim is {tensor.ndim}, but must be from 0 to {_MAX_RANK}"
@@ -140,6 +147,9 @@ def _checked(tensor: abi.Tensor) -> tuple[np.dtype[Any], tuple[int, ...]]:
         problem = "its shape is NULL"
     elif min(shape := tuple(tensor.shape[: tensor.ndim] if tensor.ndim else ()), default=0) < 0:
         problem = f"its shape {list(shape)} has a negative size"
+    elif element == _BFLOAT16:
+        make_known(["bfloat16"])
+        return np.dtype("bfloat16"), shape
     else:
         return _DTYPES[element], shape
     raise ExtensionError(f"kiln_tensor cannot make this tensor: {problem}")

@@ -18,10 +18,13 @@ import numpy as np
 from tensorkiln.errors import ExtensionError
 from tensorkiln.ffi import abi, tensors
 from tensorkiln.ffi.abi import VALUE, Kind
-from tensorkiln.ffi.failures import ArgumentError, exception
+from tensorkiln.ffi.failures import ArgumentError, NestingError, exception
 from tensorkiln.ffi.objects import Object
 
 _DEEPEST_LIST = 64
+_DEEPEST_CALL = 100
+# Python frames that a callback needs to report an error. One that runs out of them cannot.
+_SPARE_FRAMES = 30
 _NONE = VALUE.pack(Kind.NONE, 0, 0, 0, 0, 0, 0)
 _PLAIN_KINDS: dict[type, Kind] = {
     type(None): Kind.NONE,
@@ -57,14 +60,31 @@ _thread = _Thread()
 class Frame(set[int]):
     """The handles that last until one call of a C function returns."""
 
+    _depth: int
+
     def __enter__(self) -> Frame:
-        self._outer, _thread.frame = _thread.frame, self
+        outer = self._outer = _thread.frame
+        self._depth = 1 if outer is None else outer._depth + 1
+        if outer is not None and (self._depth > _DEEPEST_CALL or not _has_room(_SPARE_FRAMES)):
+            raise NestingError(
+                f"recursion through C is too deep: calls nest up to {_DEEPEST_CALL} times, within"
+                " Python's recursion limit"
+            )
+        _thread.frame = self
         return self
 
     def __exit__(self, *failure: object) -> None:
         _thread.frame = self._outer
         for handle in self:
             release(handle)
+
+
+def _has_room(frames: int) -> bool:
+    """Trying is the only way to know, since calls in C count towards Python's limit too."""
+    try:
+        return not frames or _has_room(frames - 1)
+    except RecursionError:
+        return False
 
 
 def current_frame() -> set[int]:

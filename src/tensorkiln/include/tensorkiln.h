@@ -42,7 +42,7 @@ extern "C" {
 
 enum { KILN_CPU = 1 };
 enum { KILN_DTYPE_INT = 0, KILN_DTYPE_UINT = 1, KILN_DTYPE_FLOAT = 2 };
-enum { KILN_DTYPE_COMPLEX = 5, KILN_DTYPE_BOOL = 6 };
+enum { KILN_DTYPE_BFLOAT = 4, KILN_DTYPE_COMPLEX = 5, KILN_DTYPE_BOOL = 6 };
 
 typedef struct KilnDevice {
     int32_t type, id;
