@@ -17,7 +17,7 @@ from tensorkiln.runtime import dlpack
 
 
 def compiled(text):
-    head = '<ir_version: 10, opset_import: ["" : 21]> main '
+    head = '<ir_version: 10, opset_import: ["" : 24]> main '
     return kiln.compile(onnx.parser.parse_model(head + text), threads=1)
 
 
@@ -82,9 +82,10 @@ def test_buffers_are_filled_and_returned(model):
     ],
 )
 def test_an_unfit_buffer_is_left_alone(model, buffer, message):
+    top = np.zeros(3, "f")
     with refused(message):
-        model.run(FEED, out={"sum": buffer})
-    assert not np.any(buffer)
+        model.run(FEED, out={"top": top, "sum": buffer})
+    assert not np.any(buffer) and not top.any()
 
 
 def test_out_is_a_dict_of_outputs(model):
@@ -134,6 +135,20 @@ def test_only_the_very_same_buffer_is_updated_in_place(updating):
         with refused(f'overlaps input "{culprit}"'):
             updating.run(feed, out={name: buffer})
     assert memory.tolist() == [0, 21, 2, 3, 4, 5]
+
+
+def test_no_variant_starts_again_from_a_changed_cache():
+    growing = compiled(
+        """(float[1,n,1] past, float[1,1,1] new, float[3] b) => (float[1,n,1] present, float[?] y)
+        <float zero = {0}, float one = {1}> {present = TensorScatter(past, new)
+        total = ReduceSum<keepdims=0>(present) steps = Range(zero, total, one) y = Add(steps, b)}"""
+    )
+    cache = np.zeros((1, 4, 1), "f")
+    feed, out = {"past": cache, "new": [[[3]]], "b": [1, 1, 1]}, {"present": cache}
+    assert growing.run(feed, out=out)["y"].tolist() == [1, 2, 3] and cache[0, 0] == 3
+    with refused('update "past" in place'):  # a length of 1 broadcasts, against the guess
+        growing.run(feed | {"new": [[[1]]]}, out=out)
+    assert growing.run(feed | {"new": [[[1]]]})["y"].tolist() == [1, 1, 1]
 
 
 def test_a_variant_takes_the_same_arguments(model):

@@ -193,12 +193,12 @@ class Executable:
     def _final(
         self, failure: BaseException, buffers: Buffers, results: Sequence[Array | None]
     ) -> BaseException:
-        """No variant may start again from an input that has been changed."""
+        """No variant may start again from an input that may have been changed."""
         changed = [old for old, new in buffers.shared if results[new] is not None]
         if not changed or not isinstance(failure, WrongGuess):
             return failure
         return InputError(
-            f"{failure}; the model cannot adapt to this, as it has begun to update"
+            f"{failure}; the model cannot adapt to this, as it may have begun to update"
             f" {quoted(self.artifact.inputs[changed[0]].name)} in place; run it without `out`"
         )
 
