@@ -1,7 +1,7 @@
 """The path from a Graph to an artifact."""
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tensorkiln import pipeline
 from tensorkiln.graph.expand import expand_graph
@@ -17,10 +17,11 @@ from tensorkiln.stages.planning import Planner
 from tensorkiln.target import Target
 
 
-def plan_graph(graph: Graph) -> tuple[Interface, Plan[KernelUse]]:
-    body = expand_graph(optimize(graph))
+def plan_graph(graph: Graph, skipped: Collection[str] = ()) -> tuple[Interface, Plan[KernelUse]]:
+    """`skipped` may hold "optimize", for the graph passes, and any of the planner's passes."""
+    body = expand_graph(graph if "optimize" in skipped else optimize(graph))
     inputs = list(map(Input, graph.inputs, body.parameters))
-    plan = Planner().plan(body.parameters, Cut.of(body.outputs, body.bindings), body.guards)
+    plan = Planner(skipped).plan(body.parameters, Cut.of(body.outputs, body.bindings), body.guards)
     return Interface(inputs, labels_are_guesses=True), plan
 
 

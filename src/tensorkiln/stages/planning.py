@@ -4,17 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Collection, Hashable, Sequence
 
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Control, Operation
-from tensorkiln.ir.tensor import Tensor
+from tensorkiln.ir.tensor import Compute, Tensor, producers_first
+from tensorkiln.schedule.groups import SINGLE, Group
 from tensorkiln.stages import normalize
 from tensorkiln.stages.chains import chain_groups
-from tensorkiln.stages.fusion import fuse
+from tensorkiln.stages.fusion import Fused, fuse
 from tensorkiln.stages.grouping import group_stages
 from tensorkiln.stages.kernels import Kernel, KernelUse, cut_kernels
-from tensorkiln.stages.layout import choose_layouts
+from tensorkiln.stages.layout import Layouts, choose_layouts
 from tensorkiln.stages.narrowing import narrow_tensors
 from tensorkiln.stages.opaque import Anchor, Cut, Nested, Plan
 from tensorkiln.stages.winograd import rewrite_convolutions
@@ -28,23 +29,36 @@ STAGE_PASSES = (
 )
 
 
+def pass_names() -> list[str]:
+    """All that a planner does, in order. A plan is right without any of them, only slower."""
+    rewrites = [rewrite.__name__ for rewrite in STAGE_PASSES]
+    return [*rewrites, "fuse", "choose_layouts", "group_stages", "chain_groups"]
+
+
 class Planner:
     """Equal kernels are found across all the bodies that it plans."""
 
-    def __init__(self) -> None:
+    def __init__(self, skipped: Collection[str] = ()) -> None:
+        self._skipped = skipped
         self._kernels: dict[Hashable, Kernel] = {}
 
     def plan(
         self, parameters: Sequence[Tensor], cut: Cut, guards: Sequence[Guard]
     ) -> Plan[KernelUse]:
         for rewrite in STAGE_PASSES:
-            cut = cut.rewritten(rewrite)
+            if rewrite.__name__ not in self._skipped:
+                cut = cut.rewritten(rewrite)
         outputs = normalize.distinct_outputs(cut.outputs, cut.placeable)
         cut = dataclasses.replace(cut, outputs=outputs)
         stored, epochs = cut.stored, cut.epochs()
-        fused = fuse(stored)
-        layouts = choose_layouts(fused, stored)
-        groups = chain_groups(group_stages(fused, stored, epochs), fused, layouts, stored)
+        fused = _unfused(stored) if "fuse" in self._skipped else fuse(stored)
+        layouts = Layouts() if "choose_layouts" in self._skipped else choose_layouts(fused, stored)
+        if "group_stages" in self._skipped:
+            groups = [Group(SINGLE, {tensor: ()}) for tensor in fused]
+        else:
+            groups = group_stages(fused, stored, epochs)
+        if "chain_groups" not in self._skipped:
+            groups = chain_groups(groups, fused, layouts, stored)
         uses = defaultdict(list)
         for use in cut_kernels(fused, groups, layouts, self._kernels):
             uses[epochs[use.arguments[-1]]].append(use)
@@ -61,3 +75,7 @@ class Planner:
             for body in anchor.work.bodies
         ]
         return Nested(anchor, plans)
+
+
+def _unfused(outputs: Sequence[Tensor]) -> dict[Compute, Fused]:
+    return {x: Fused(x.body, x.origins) for x in producers_first(outputs) if isinstance(x, Compute)}
