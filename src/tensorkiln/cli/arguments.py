@@ -1,9 +1,10 @@
-"""What `--input` and `--shape` say. An input's name may hold any character, `=` and `:` too."""
+"""What `--input`, `--shape` and `--constant` say. A name may hold anything, `=` and `:` too."""
 
+import json
 import os
 import re
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorkiln.cli.array_files import read_arrays
 from tensorkiln.errors import InputError, quoted
@@ -58,6 +59,31 @@ def pinned_shapes(
             [(name, shape)] = given_shapes([argument], names).items()
         _add(shapes, name, shape, names, f"--shape {argument}")
     return shapes
+
+
+def given_constants(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Any]:
+    """Arrays from files, and numbers and lists as Python's."""
+    constants: dict[str, Any] = {}
+    for argument in arguments:
+        name, text = _split_input(argument, names)
+        if name is None and "=" in argument:
+            name, _, text = argument.rpartition("=")
+        name = name or _only_input(names, argument, "--constant NAME=VALUE")
+        _add(constants, name, _constant(text), names, f"--constant {argument}")
+    return constants
+
+
+def _constant(text: str) -> Any:
+    if text.endswith(".npy") and not isinstance(array := read_arrays(text), dict):
+        return array
+    spelt = text.lower().replace("nan", "NaN").replace("inf", "Infinity")
+    spelt = re.sub(r"(?<![0-9])\.(?=[0-9])", "0.", spelt)
+    try:
+        return json.loads(f"[{spelt}]" if "," in text and "[" not in text else spelt)
+    except (ValueError, RecursionError):
+        raise InputError(
+            f"--constant takes a number, a list such as 1,2 or a .npy file, not {quoted(text)}"
+        ) from None
 
 
 def _split_input(argument: str, names: Sequence[str]) -> tuple[str | None, str]:

@@ -41,6 +41,12 @@ def _read_array(file: IO[bytes]) -> Array:
     return array
 
 
+def with_type(array: Array, dtype: str) -> Array:
+    """A .npy file cannot name bfloat16: numpy saves it as pairs of bytes."""
+    is_raw = array.dtype.kind == "V" and array.dtype.itemsize == 2 and not array.dtype.names
+    return array.view(dtype) if is_raw and dtype == "bfloat16" else array
+
+
 def check_destination(path: str, names: Collection[str]) -> None:
     """Raise now what `write_arrays` would raise after the work is done."""
     problem: str | None

@@ -5,7 +5,7 @@ import json
 from collections.abc import Sequence
 
 from tensorkiln.cli.job import Job, show_compiled
-from tensorkiln.cli.terminal import counted, say, show_table
+from tensorkiln.cli.terminal import abridged, say, show_table
 from tensorkiln.cli.timing import measure_kernels, measure_latency
 from tensorkiln.codegen.peak import measure_peak
 from tensorkiln.runtime.model import KernelTime
@@ -16,7 +16,7 @@ _NAMES_WIDTH = 70
 
 def bench_job(job: Job, runs: int | None, as_json: bool) -> None:
     model, seconds = job.compile()
-    latency = measure_latency(model, job.feed, runs)
+    latency = measure_latency(model, job.feed, runs, job.seed)
     calls = measure_kernels(model, job.feed, runs)
     peak = measure_peak(resolve(model.target), model.threads) / 1e9
     total = sum(call.seconds for call in calls)
@@ -62,22 +62,18 @@ def _figures(calls: Sequence[KernelTime], total: float, peak: float) -> dict[str
 def _show_kernels(calls: Sequence[KernelTime], total: float, peak: float) -> None:
     def row(name: str, group: Sequence[KernelTime], nodes: str) -> list[str]:
         cells = "{ms:.3f} {share_of_time:.1%} {gflops:.1f} {share_of_peak:.0%}"
-        return [name, str(len(group)), *cells.format(**_figures(group, total, peak)).split(), nodes]
+        figures = cells.format(**_figures(group, total, peak)).split()
+        has_run = any(call.seconds for call in group)
+        return [name, str(len(group)), *(figures if has_run else ["not run", "", "", ""]), nodes]
 
     groups: dict[str, list[KernelTime]] = {}
     for call in calls:
         groups.setdefault(call.kernel, []).append(call)
     slowest_first = sorted(groups.values(), key=lambda group: -sum(c.seconds for c in group))
     rows = [row(group[0].kernel, group, _node_names(group)) for group in slowest_first]
-    header = ("kernel", "calls", "ms", "of time", "GFLOP/s", "of peak", "nodes")
+    header = ("kernel", "steps", "ms", "of time", "GFLOP/s", "of peak", "nodes")
     show_table(header, [*rows, row("total", calls, "")], "<>>>>><")
 
 
 def _node_names(calls: Sequence[KernelTime]) -> str:
-    """As many whole names as fit, and at least one."""
-    names = list(dict.fromkeys(name for call in calls for name in call.nodes))
-    shown = 1
-    while shown < len(names) and len(", ".join(names[: shown + 1])) <= _NAMES_WIDTH:
-        shown += 1
-    rest = f" and {counted(len(names) - shown, 'other')}" if shown < len(names) else ""
-    return ", ".join(names[:shown]) + rest
+    return abridged((name for call in calls for name in call.nodes), _NAMES_WIDTH)

@@ -6,6 +6,21 @@ import typer
 
 from tensorkiln import __version__
 from tensorkiln.cli.extensions import load_extensions
+from tensorkiln.cli.options import (
+    Constants,
+    Extensions,
+    Inputs,
+    ModelAddress,
+    MoreInputs,
+    OnnxAddress,
+    PinnedShapes,
+    Seed,
+    Shapes,
+    TargetName,
+    TargetNames,
+    Threads,
+    Verify,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -14,65 +29,6 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-
-ModelAddress = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX or .kiln file, or hf://OWNER/REPO/FILE.")
-]
-MoreInputs = Annotated[
-    list[str] | None, typer.Argument(metavar="INPUT", help="The same as --input.")
-]
-Inputs = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--input",
-        "-i",
-        metavar="INPUT",
-        help="FILE.npz, NAME=FILE.npy, or FILE.npy for a model with one input. Repeatable."
-        " Inputs that are not given are random.",
-    ),
-]
-Shapes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="NAME=1,128",
-        help="The shape of a random input. Repeatable. A model with one input needs no NAME.",
-    ),
-]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of the random inputs.")]
-Threads = Annotated[
-    int | None, typer.Option(metavar="N", help="The number of threads. Default: all usable CPUs.")
-]
-TargetName = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Such as x86-64-v3. Default: the best for this machine."),
-]
-Verify = Annotated[bool, typer.Option("--verify", help="Check a .kiln file's weights for damage.")]
-PinnedShapes = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--shape",
-        metavar="NAME=1,length",
-        help="Pin an input's sizes; one given as a label stays symbolic. Repeatable.",
-    ),
-]
-TargetNames = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--target",
-        metavar="NAME",
-        help="Such as aarch64. Repeat it, or use commas, for several levels of one architecture."
-        " Default: the best for this machine.",
-    ),
-]
-Extensions = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--extension",
-        metavar="LIBRARY|MODULE",
-        help="A shared library to load, or a Python module to import, first. Repeatable.",
-    ),
-]
 
 
 def _show_version(wanted: bool) -> None:
@@ -97,6 +53,7 @@ def run(
     more_inputs: MoreInputs = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
+    constants: Constants = None,
     seed: Seed = 0,
     threads: Threads = None,
     target: TargetName = None,
@@ -113,12 +70,13 @@ def run(
     ] = None,
 ) -> None:
     """Compile or load a model, run it once, and summarise its outputs."""
-    from tensorkiln.cli.job import prepare
+    from tensorkiln.cli.job import Request
     from tensorkiln.cli.run import run_job
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
-    run_job(prepare(model, files, shapes or (), seed, target, threads, verify), output)
+    request = Request(model, files, shapes or (), constants or (), seed, target, threads, verify)
+    run_job(request.prepare(), output)
 
 
 @app.command()
@@ -127,6 +85,7 @@ def bench(
     more_inputs: MoreInputs = None,
     inputs: Inputs = None,
     shapes: Shapes = None,
+    constants: Constants = None,
     seed: Seed = 0,
     threads: Threads = None,
     target: TargetName = None,
@@ -140,22 +99,22 @@ def bench(
 ) -> None:
     """Time a model, as a whole and kernel by kernel."""
     from tensorkiln.cli.bench import bench_job
-    from tensorkiln.cli.job import prepare
+    from tensorkiln.cli.job import Request
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
-    bench_job(prepare(model, files, shapes or (), seed, target, threads, verify), runs, as_json)
+    request = Request(model, files, shapes or (), constants or (), seed, target, threads, verify)
+    bench_job(request.prepare(), runs, as_json)
 
 
 @app.command()
 def compile(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")
-    ],
+    model: OnnxAddress,
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE.kiln", help="The file to write.")
     ],
     shapes: PinnedShapes = None,
+    constants: Constants = None,
     targets: TargetNames = None,
     extensions: Extensions = None,
 ) -> None:
@@ -163,7 +122,7 @@ def compile(
     from tensorkiln.cli.ship import compile_to_file
 
     load_extensions(extensions or ())
-    compile_to_file(model, output, shapes or (), targets or ())
+    compile_to_file(model, output, shapes or (), constants or (), targets or ())
 
 
 @app.command()
@@ -181,6 +140,7 @@ def export(
         ),
     ] = None,
     shapes: PinnedShapes = None,
+    constants: Constants = None,
     targets: TargetNames = None,
     extensions: Extensions = None,
 ) -> None:
@@ -188,7 +148,95 @@ def export(
     from tensorkiln.cli.ship import export_to_folder
 
     load_extensions(extensions or ())
-    export_to_folder(model, output, name, shapes or (), targets or ())
+    export_to_folder(model, output, name, shapes or (), constants or (), targets or ())
+
+
+@app.command()
+def check(
+    model: OnnxAddress,
+    more_inputs: MoreInputs = None,
+    inputs: Inputs = None,
+    shapes: PinnedShapes = None,
+    constants: Constants = None,
+    extensions: Extensions = None,
+) -> None:
+    """List all that keeps a model from compiling, and what it needs pinned."""
+    from tensorkiln.cli.checking.command import check_model
+
+    load_extensions(extensions or ())
+    files = [*(more_inputs or ()), *(inputs or ())]
+    if not check_model(model, files, shapes or (), constants or ()):
+        raise typer.Exit(1)
+
+
+@app.command()
+def verify(
+    model: OnnxAddress,
+    more_inputs: MoreInputs = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    constants: Constants = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    target: TargetName = None,
+    extensions: Extensions = None,
+    rtol: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="X", help="The relative tolerance. Default: by the types."),
+    ] = None,
+    atol: Annotated[
+        float | None,
+        typer.Option(min=0, metavar="X", help="The absolute tolerance. Default: by the values."),
+    ] = None,
+    reference: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="onnxruntime or onnx.reference. Default: the first that works."
+        ),
+    ] = None,
+) -> None:
+    """Compare a model's results with ONNX Runtime's, and trace a mismatch to its node and pass."""
+    from tensorkiln.cli.job import Request
+    from tensorkiln.cli.verifying.command import verify_job
+
+    load_extensions(extensions or ())
+    files = [*(more_inputs or ()), *(inputs or ())]
+    request = Request(model, files, shapes or (), constants or (), seed, target, threads)
+    if not verify_job(request.prepare(), reference, rtol, atol):
+        raise typer.Exit(1)
+
+
+@app.command()
+def inspect(
+    model: ModelAddress,
+    more_inputs: MoreInputs = None,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    constants: Constants = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    target: TargetName = None,
+    extensions: Extensions = None,
+    schedules: Annotated[bool, typer.Option("--schedules", help="Show the schedules.")] = False,
+    loops: Annotated[bool, typer.Option("--loops", help="Show the loops.")] = False,
+    assembly: Annotated[bool, typer.Option("--assembly", help="Show the assembly.")] = False,
+    kernels: Annotated[
+        list[str] | None,
+        typer.Option("--kernel", metavar="NAME", help="Show only this kernel. Repeatable."),
+    ] = None,
+    html: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Time the model, and draw its fused graph in a page."),
+    ] = None,
+) -> None:
+    """Show a model's signature and fused kernels, or what a .kiln file holds."""
+    from tensorkiln.cli.inspecting.command import Wanted, inspect_model
+    from tensorkiln.cli.job import Request
+
+    load_extensions(extensions or ())
+    files = [*(more_inputs or ()), *(inputs or ())]
+    request = Request(model, files, shapes or (), constants or (), seed, target, threads)
+    inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html))
 
 
 @app.command()

@@ -6,14 +6,16 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.cli import arguments, hub
+from tensorkiln.cli.array_files import with_type
 from tensorkiln.cli.made_up import Shape, choose_shapes, make_up
 from tensorkiln.cli.terminal import counted, progress_bar, say, show_table
-from tensorkiln.compiling import Recipe
+from tensorkiln.compiling import Recipe, Shapes
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.frontend.source import Source
 from tensorkiln.runtime import container, feeds, host
-from tensorkiln.runtime.artifact import Array, TensorInfo
+from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
 from tensorkiln.runtime.model import Model, load, thread_count
+from tensorkiln.specializing import SpecializingModel
 from tensorkiln.target import resolve
 
 if TYPE_CHECKING:
@@ -31,16 +33,21 @@ class Job:
     output_names: tuple[str, ...]
     target: str | None
     threads: int | None
+    constants: dict[str, Array] = dataclasses.field(default_factory=dict)
+    given_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
+    seed: int = 0
 
-    def compile(self) -> tuple[Model, float]:
-        """The model, ready for these shapes, and the seconds that it took to compile."""
+    def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
+        """The model, by default for the feed's shapes, and the seconds that it took to compile."""
         if isinstance(self.source, Model):
             return self.source, 0.0
-        shapes = {name: array.shape for name, array in self.feed.items()}
+        shapes = exact_shapes(self.feed) if shapes is None else shapes
         start = time.perf_counter()
-        recipe = Recipe(Source(self.source), None, (resolve(self.target),))
+        recipe = Recipe(Source(self.source), self.constants or None, (resolve(self.target),))
         with progress_bar() as progress:
             model = recipe.model(shapes, thread_count(self.threads), progress)
+            if isinstance(model, SpecializingModel):
+                model.run(self.feed, seed=self.seed)  # it compiles now
         return model, time.perf_counter() - start
 
     def show_inputs(self) -> None:
@@ -50,6 +57,20 @@ class Job:
             sizes = ", ".join(f"{label}={size}" for label, size in self.chosen_sizes.items())
             say(f"Default sizes: {sizes}. Set others with --shape.")
         say()
+
+
+def exact_shapes(feed: Mapping[str, Array]) -> dict[str, Shape]:
+    return {name: array.shape for name, array in feed.items()}
+
+
+def show_signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    rows = [
+        (kind, tensor.name, tensor.dtype, f"[{', '.join(map(str, tensor.shape))}]")
+        for kind, tensors in (("input", inputs), ("output", outputs))
+        for tensor in tensors
+    ]
+    show_table(("", "name", "type", "shape"), rows, "<<<<")
+    say()
 
 
 def show_arrays(title: str, arrays: Mapping[str, Array], notes: Mapping[str, str]) -> None:
@@ -97,48 +118,59 @@ class _Saved:
         return tensor
 
 
-def prepare(
-    address: str,
-    input_arguments: Sequence[str],
-    shape_arguments: Sequence[str],
-    seed: int,
-    target: str | None,
-    threads: int | None,
-    verify: bool = False,
-) -> Job:
-    check_machine(target, threads)
-    path = locate(address)
-    source: str | Model = path
-    if container.is_container(path):
-        refuse_options(path, {"--target": target})
-        source = load(path, threads, verify=verify)
-        declared: _Saved | Declared = _Saved(source)
-    elif verify:
-        raise InputError(f"--verify checks a .kiln file's weights, but {quoted(path)} is none")
-    else:
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the command line says of a model and its inputs."""
+
+    address: str
+    inputs: Sequence[str]
+    shapes: Sequence[str]
+    constants: Sequence[str]
+    seed: int
+    target: str | None
+    threads: int | None
+    verify: bool = False
+
+    def prepare(self, must_run: bool = True) -> Job:
+        if must_run:
+            check_machine(self.target, self.threads)
+        source, declared, constants = self._open(locate(self.address))
+        names = [name for name in declared.input_names if name not in constants]
+        given = arguments.given_arrays(self.inputs, names)
+        known = arguments.given_shapes(self.shapes, names)
+        for name, array in given.items():
+            if known.setdefault(name, array.shape) != array.shape:
+                raise InputError(
+                    f"input {quoted(name)} has shape {list(array.shape)}, but --shape gives"
+                    f" {list(known[name])}"
+                )
+        inputs = [
+            declared.describe(name, known.get(name), "its file" if name in given else "--shape")
+            for name in names
+        ]
+        make_known([tensor.dtype for tensor in inputs])
+        shapes, chosen = choose_shapes(inputs, known)
+        feed, origins = {}, {}
+        for position, tensor in enumerate(inputs):
+            name = tensor.name
+            if name in given:
+                array = with_type(given[name], tensor.dtype)
+                feed[name], origins[name] = feeds.as_array(array, tensor), "given"
+            else:
+                sized = dataclasses.replace(tensor, shape=shapes[name])
+                feed[name], values = make_up(sized, (self.seed, position))
+                origins[name] = f"{values}, seed {self.seed}" if "random" in values else values
+        job = Job(source, feed, origins, chosen, declared.output_names, self.target, self.threads)
+        return dataclasses.replace(job, constants=constants, given_shapes=known, seed=self.seed)
+
+    def _open(self, path: str) -> tuple[str | Model, "_Saved | Declared", dict[str, Array]]:
+        if container.is_container(path):
+            refuse_options(path, {"--target": self.target, "--constant": self.constants})
+            model = load(path, self.threads, verify=self.verify)
+            return model, _Saved(model), {}
+        if self.verify:
+            raise InputError(f"--verify checks a .kiln file's weights, but {quoted(path)} is none")
         from tensorkiln.cli import onnx_inputs
 
         declared = onnx_inputs.Declared(path)
-    given = arguments.given_arrays(input_arguments, declared.input_names)
-    known = arguments.given_shapes(shape_arguments, declared.input_names)
-    for name, array in given.items():
-        if known.setdefault(name, array.shape) != array.shape:
-            raise InputError(
-                f"input {quoted(name)} has shape {list(array.shape)}, but --shape gives"
-                f" {list(known[name])}"
-            )
-    inputs = [
-        declared.describe(name, known.get(name), "its file" if name in given else "--shape")
-        for name in declared.input_names
-    ]
-    shapes, chosen = choose_shapes(inputs, known)
-    feed, origins = {}, {}
-    for position, tensor in enumerate(inputs):
-        name = tensor.name
-        if name in given:
-            feed[name], origins[name] = feeds.as_array(given[name], tensor), "given"
-        else:
-            sized = dataclasses.replace(tensor, shape=shapes[name])
-            feed[name], values = make_up(sized, (seed, position))
-            origins[name] = f"{values}, seed {seed}" if "random" in values else values
-    return Job(source, feed, origins, chosen, declared.output_names, target, threads)
+        return path, declared, declared.constants(self.constants)

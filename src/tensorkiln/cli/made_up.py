@@ -67,8 +67,11 @@ def make_up(tensor: TensorInfo, seed: Sequence[int]) -> tuple[Array, str]:
     try:
         if "mask" in name:
             return np.ones(shape, dtype), "all ones"
-        if dtype.kind == "f":
-            return generator.standard_normal(shape, dtype), "random normal"
+        if "float" in dtype.name:
+            values = generator.standard_normal(
+                shape, np.float64 if dtype.itemsize == 8 else np.float32
+            )
+            return values.astype(dtype, copy=False), "random normal"
         if "type" in name or "segment" in name:
             return np.zeros(shape, dtype), "all zeros"
         return generator.integers(0, 2, shape, dtype), "random 0 or 1"

@@ -14,7 +14,7 @@ def run_job(job: Job, destination: str | None) -> None:
     if destination is not None:
         check_destination(destination, job.output_names)
     model, seconds = job.compile()
-    outputs = model.run(job.feed)
+    outputs = model.run(job.feed, seed=job.seed)
     # The file comes first, so that it is there even if nobody reads what is printed.
     if destination is not None:
         write_arrays(destination, outputs)
@@ -27,6 +27,8 @@ def run_job(job: Job, destination: str | None) -> None:
 
 
 def _summary(array: Array) -> str:
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
     if array.size <= _LISTED_VALUES:
         return ", ".join(map(_number, array.flat)) or "empty"
     if array.dtype == np.bool_:

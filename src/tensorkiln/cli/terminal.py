@@ -2,7 +2,7 @@
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 
 def printable(text: str) -> str:
@@ -16,6 +16,15 @@ def say(line: str = "") -> None:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
+
+
+def abridged(names: Iterable[str], width: int) -> str:
+    """As many whole names as fit, and at least one."""
+    distinct, shown = list(dict.fromkeys(names)), 1
+    while shown < len(distinct) and len(", ".join(distinct[: shown + 1])) <= width:
+        shown += 1
+    rest = f" and {counted(len(distinct) - shown, 'other')}" if shown < len(distinct) else ""
+    return ", ".join(distinct[:shown]) + rest
 
 
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], alignment: str) -> None:

@@ -36,19 +36,21 @@ def _turns(least: int, most: int, seconds: float) -> Iterator[int]:
         yield turn
 
 
-def measure_latency(model: Model, feed: Mapping[str, Array], runs: int | None) -> Latency:
+def measure_latency(
+    model: Model, feed: Mapping[str, Array], runs: int | None, seed: int = 0
+) -> Latency:
     for _ in _turns(2, 100, 0.2):
-        model.run(feed)
+        model.run(feed, seed=seed)
     times = []
     for _ in range(runs) if runs else _turns(10, 2000, 1.0):
         start = time.perf_counter()
-        model.run(feed)
+        model.run(feed, seed=seed)
         times.append((time.perf_counter() - start) * 1e3)
     return Latency(statistics.median(times), min(times), float(np.quantile(times, 0.9)), len(times))
 
 
 def measure_kernels(model: Model, feed: Mapping[str, Array], runs: int | None) -> list[KernelTime]:
-    """Each kernel call, with its median time."""
+    """Each step, with its median time: that of all its turns in a loop, and 0 if it never ran."""
     profiles = [model.profile(feed) for _ in (range(runs) if runs else _turns(5, 100, 0.5))]
     return [
         dataclasses.replace(calls[0], seconds=statistics.median(call.seconds for call in calls))

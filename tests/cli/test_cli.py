@@ -18,7 +18,6 @@ from huggingface_hub import errors as hub_errors
 from onnx import TensorProto, helper, numpy_helper
 
 import tensorkiln as kiln
-from tensorkiln.cli import main
 from tensorkiln.cli.arguments import given_shapes
 from tensorkiln.cli.made_up import choose_shapes
 from tensorkiln.codegen.peak import measure_peak
@@ -62,46 +61,12 @@ def load(path):
 
 
 @pytest.fixture(autouse=True)
-def folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def folder(empty_folder):
     save_dense("dense.onnx")
     tokens = dict.fromkeys(["ids", "attention_mask", "token_type_ids"], (INT, ["batch", "length"]))
     save_echo("tokens.onnx", tokens, ["file", "allow_pickle", "a/b"])
     np.save("x.npy", X)
     np.savez("x.npz", x=X)
-
-
-@pytest.fixture
-def cli(capsys):
-    def call(*arguments):
-        with pytest.raises(SystemExit) as stopped:
-            main(arguments)
-        out, err = capsys.readouterr()
-        return SimpleNamespace(status=stopped.value.code, out=out, err=err)
-
-    return call
-
-
-@pytest.fixture
-def succeeds(cli):
-    def call(*arguments):
-        result = cli(*arguments)
-        assert (result.status, result.err) == (0, "")
-        return result.out
-
-    return call
-
-
-@pytest.fixture
-def fails(cli):
-    def call(*arguments):
-        result = cli(*arguments)
-        assert (result.status, result.out) == (1, "")
-        [message] = result.err.splitlines()
-        assert message.startswith("error: ")
-        return message
-
-    return call
 
 
 @pytest.fixture

@@ -1,0 +1,1 @@
+"""`tensorkiln check`: all that keeps a model from compiling."""

@@ -1,0 +1,1 @@
+"""`tensorkiln inspect`: what a model is compiled to."""

@@ -1,0 +1,173 @@
+"""Prints what a model is compiled to, or what a saved one holds."""
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+
+from tensorkiln import pipeline
+from tensorkiln.cli.graphs import with_graph
+from tensorkiln.cli.inspecting import listings, picture
+from tensorkiln.cli.inspecting.rows import KERNEL, Row, rows_of
+from tensorkiln.cli.job import Job, Request, locate, refuse_options, show_signature
+from tensorkiln.cli.onnx_inputs import Declared
+from tensorkiln.cli.terminal import abridged, counted, progress_bar, say, show_table
+from tensorkiln.cli.timing import measure_kernels
+from tensorkiln.errors import InputError, quoted
+from tensorkiln.frontend.source import Source
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.graph_pipeline import plan_graph
+from tensorkiln.lowering.steps import Call
+from tensorkiln.runtime import container, files
+from tensorkiln.runtime.artifact import Artifact, TensorInfo
+from tensorkiln.runtime.model import Model, thread_count
+from tensorkiln.stages.kernels import KernelUse
+from tensorkiln.stages.opaque import Plan
+from tensorkiln.target import resolve
+
+_METADATA_CHARACTERS = 100
+
+
+@dataclasses.dataclass(frozen=True)
+class Wanted:
+    schedules: bool
+    loops: bool
+    assembly: bool
+    kernels: Sequence[str]
+    html: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class _Compiled:
+    """`page` is empty unless one is wanted."""
+
+    graph: Graph
+    plan: Plan[KernelUse]
+    lowered: Plan[Call]
+    rows: Sequence[Row]
+    page: str
+
+
+def inspect_model(request: Request, wanted: Wanted) -> None:
+    path = locate(request.address)
+    request = dataclasses.replace(request, address=path)
+    if wanted.html is not None:
+        if problem := files.why_unwritable(wanted.html):
+            raise InputError(f"cannot write {quoted(wanted.html)}: {problem}")
+        if os.path.realpath(wanted.html) == os.path.realpath(path):
+            raise InputError(f"{quoted(wanted.html)} is the model itself; give --html another name")
+    (_inspect_saved if container.is_container(path) else _inspect_onnx)(request, wanted)
+    if wanted.html is not None:
+        say(f"Wrote {wanted.html}.")
+
+
+def _inspect_onnx(request: Request, wanted: Wanted) -> None:
+    job, target = request.prepare(must_run=wanted.html is not None), resolve(request.target)
+    shapes = Declared(job.source).open_shapes(job.feed) | job.given_shapes
+
+    def work(graph: Graph) -> _Compiled:
+        interface, plan = plan_graph(graph)
+        with progress_bar() as progress:
+            lowered = pipeline.lower_automatically(plan, target, progress)
+            rows, page = rows_of(plan, lowered, graph.inputs, graph.outputs), ""
+            if wanted.html is not None:
+                names = list(graph.outputs)
+                artifact = pipeline.make_artifact(interface, {target: lowered}, names, progress)
+                page = _page(request, job, Model(artifact, thread_count(job.threads)), rows)
+        return _Compiled(graph, plan, lowered, rows, page)
+
+    found = with_graph(Source(job.source), shapes, job.constants, job.feed, work)
+    _write(wanted.html, found.page)
+    kernels = listings.distinct_kernels(found.plan, found.lowered, wanted.kernels)
+    graph = found.graph
+    show_signature(_described(graph, graph.inputs), _described(graph, graph.outputs))
+    if pinned := [name for name in job.feed if name not in graph.inputs]:
+        say(f"Specialised for {abridged((f'{x}={job.feed[x].tolist()}' for x in pinned), 200)}.")
+    _show_rows(found.rows, wanted.kernels, target.name)
+    for function, kernel in kernels:
+        if wanted.schedules:
+            _show_listing(f"schedule of {function.name}", listings.schedule_text(kernel, target))
+        if wanted.loops:
+            _show_listing(f"loops of {function.name}", repr(function))
+        if wanted.assembly:
+            _show_listing(f"assembly of {function.name}", listings.assembly_text(function, target))
+
+
+def _described(graph: Graph, values: Mapping[str, Value]) -> list[TensorInfo]:
+    """An input's sizes go by the file's names, and an output's by what they are computed from."""
+    found = []
+    for name, value in values.items():
+        shape = tuple(size if isinstance(size, int) else str(size) for size in value.shape)
+        labels = graph.labels.get(name, shape) if name in graph.inputs else shape
+        found.append(TensorInfo(name, value.dtype, labels))
+    return found
+
+
+def _inspect_saved(request: Request, wanted: Wanted) -> None:
+    path = request.address
+    options = {f"--{x}": getattr(wanted, x) for x in ("schedules", "loops", "assembly")}
+    refuse_options(path, options | {"--target": request.target, "--constant": request.constants})
+    artifact = container.load(path, verify=True)
+    level = artifact.level_for_host() or artifact.levels[-1]
+    rows = [Row(KERNEL, step.kernel, step.nodes) for step in level.steps]
+    if wanted.html is not None:
+        job = request.prepare()
+        _write(wanted.html, _page(request, job, job.source, rows))
+    show_signature(artifact.inputs, artifact.outputs)
+    show_table(("holds", ""), _contents(artifact), "<<")
+    say()
+    _show_rows(rows, wanted.kernels, level.target)
+
+
+def _contents(artifact: Artifact) -> list[tuple[str, str]]:
+    here = artifact.level_for_host()
+    rows = [("format", f"version {artifact.version}, for {artifact.system}")]
+    for level in artifact.levels:
+        runs = ", which runs here" if level is here else ""
+        rows.append(("code", f"{sum(map(len, level.code)):,} bytes for {level.target}{runs}"))
+    rows.append(("weights", f"{artifact.weights.size:,} bytes, undamaged"))
+    rows += [("needs", f"{need.function} from {need.library}") for need in artifact.needs]
+    rows += [
+        ("in place", f"{artifact.inputs[old].name} as {artifact.outputs[new].name}")
+        for old, new in artifact.in_place
+    ]
+    for key, value in artifact.metadata.items():
+        rest = "…" if len(value) > _METADATA_CHARACTERS else ""
+        rows.append(("metadata", f"{key} = {value[:_METADATA_CHARACTERS]}{rest}"))
+    return rows
+
+
+def _page(request: Request, job: Job, model: Model, rows: Sequence[Row]) -> str:
+    feed = {tensor.name: job.feed[tensor.name] for tensor in model.inputs}
+    seconds = [call.seconds for call in measure_kernels(model, feed, None)]
+    inputs = abridged((f"{name} {list(array.shape)}" for name, array in feed.items()), 200)
+    note = f"Measured for {model.target} on {counted(model.threads, 'thread')}. Inputs: {inputs}."
+    return picture.page(os.path.basename(request.address), note, rows, seconds)
+
+
+def _write(path: str | None, page: str) -> None:
+    if path is None:
+        return
+    try:
+        with files.replacing(path) as file:
+            file.write(page.encode())
+    except OSError as error:
+        raise InputError(f"cannot write {quoted(path)}: {files.reason(error)}") from None
+
+
+def _show_rows(rows: Sequence[Row], kernels: Sequence[str], target: str) -> None:
+    shown = [
+        (str(n), "  " * row.depth + row.title, " ".join(row.results), ", ".join(row.nodes))
+        for n, row in enumerate(rows)
+        if not kernels or row.title in kernels
+    ]
+    show_table(("", "kernel", "results", "nodes"), shown, "><<<")
+    titles = [row.title for row in rows if row.is_timed]
+    say()
+    say(f"{counted(len(titles), 'step')} of {counted(len(set(titles)), 'kernel')}, for {target}.")
+
+
+def _show_listing(title: str, text: str) -> None:
+    say()
+    say(f"# {title}")
+    for line in text.rstrip().split("\n"):
+        say(line)

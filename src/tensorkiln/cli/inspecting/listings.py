@@ -1,0 +1,46 @@
+"""A kernel's schedule, loops and assembly, as text."""
+
+from collections.abc import Collection, Iterator
+
+from tensorkiln.codegen import native
+from tensorkiln.codegen.kernels import emit_kernel
+from tensorkiln.codegen.text import Module
+from tensorkiln.errors import InputError, quoted
+from tensorkiln.ir.loops import Function
+from tensorkiln.lowering.steps import Call, every_step
+from tensorkiln.schedule.automatic import schedule_group
+from tensorkiln.schedule.schedule import Schedule
+from tensorkiln.stages.kernels import Kernel, KernelUse
+from tensorkiln.stages.opaque import Plan
+from tensorkiln.target import Target
+
+
+def distinct_kernels(
+    plan: Plan[KernelUse], lowered: Plan[Call], names: Collection[str]
+) -> Iterator[tuple[Function, Kernel | None]]:
+    """Those that are named, or else all. An opaque step has loops, but no stages."""
+    found = {
+        call.function.name: (call.function, use.kernel if isinstance(use, KernelUse) else None)
+        for use, call in zip(every_step(plan), every_step(lowered))
+        if isinstance(call, Call)
+    }
+    for name in names:
+        if name not in found:
+            raise InputError(f"there is no kernel {quoted(name)}; run without --kernel to see them")
+    return (found[name] for name in names or found)
+
+
+def schedule_text(kernel: Kernel | None, target: Target) -> str:
+    if kernel is None:
+        return "# an opaque step, whose loops are written out"
+    schedule = Schedule(kernel.group.outputs)
+    schedule_group(schedule, kernel.group, target)
+    return str(schedule)
+
+
+def assembly_text(function: Function, target: Target) -> str:
+    source = Module(target, {})
+    emit_kernel(source, function)
+    machine, module = native.optimized(str(source), target)
+    with module:
+        return str(machine.emit_assembly(module)).expandtabs()

@@ -1,0 +1,1 @@
+"""`tensorkiln verify`: a comparison with another engine, and the search for what differs."""

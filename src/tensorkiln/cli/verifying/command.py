@@ -1,0 +1,110 @@
+"""Compares a model with a reference, and prints what it finds."""
+
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.cli.job import Job, exact_shapes
+from tensorkiln.cli.onnx_inputs import Declared
+from tensorkiln.cli.terminal import abridged, counted, say, show_table
+from tensorkiln.cli.verifying.parts import Outline
+from tensorkiln.cli.verifying.references import EVALUATOR, engines, run_reference
+from tensorkiln.cli.verifying.search import EXPRESSION, Search, random_outputs
+from tensorkiln.cli.verifying.tolerance import Tolerance, default_rtol
+from tensorkiln.compiling import Shapes
+from tensorkiln.errors import InputError, UnsupportedError, quoted
+from tensorkiln.frontend.topology import node_name
+from tensorkiln.runtime.artifact import Array
+
+_NAMES_WIDTH = 300
+
+
+def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float | None) -> bool:
+    """Whether the results agree, both with the sizes pinned and with the file's left open."""
+    if not isinstance(job.source, str):
+        raise InputError("a .kiln file holds no graph to compare; give the ONNX file")
+    choices, outline = engines(reference), Outline(job.source, job.constants)
+    tolerance = Tolerance(default_rtol(outline.halves()) if rtol is None else rtol, atol)
+    declared = Declared(job.source)
+    ways: dict[str, Shapes] = {"for these sizes": exact_shapes(job.feed)}
+    inputs = (declared.describe(name, array.shape, "") for name, array in job.feed.items())
+    if any(isinstance(size, str) for tensor in inputs for size in tensor.shape):
+        ways["with symbolic sizes"] = declared.open_shapes(job.feed)
+    expected: dict[str, Array] = {}
+    for way, shapes in ways.items():
+        model, _ = job.compile(shapes)
+        results = model.run(job.feed, seed=job.seed)
+        if not expected:
+            random = random_outputs(outline, model, job.feed)
+            _note_random(outline, random)
+            engine, expected = _expected(job, choices, outline.outputs)
+            job.show_inputs()
+        say(f"Compiled {way}, against {engine}:")
+        compared = {name: expected[name] for name in results if name not in random}
+        if not _show_comparison(results, compared, tolerance):
+            _show_cause(job, shapes, outline, engine, tolerance)
+            return False
+    absolute = "by each output's scale" if atol is None else f"{atol:g}"
+    rest = f", but for {counted(len(random), 'random output')}" if random else ""
+    say(f"The results match{rest} (rtol {tolerance.rtol:g}, atol {absolute}).")
+    return True
+
+
+def _note_random(outline: Outline, random: set[str]) -> None:
+    nodes = abridged((quoted(node_name(x)) for x in outline.random_nodes(outline.nodes)), 100)
+    reason = f"random operators ({nodes}) cannot be compared, as each engine draws its own numbers"
+    if random.issuperset(outline.outputs):
+        raise UnsupportedError(f"{reason}, and every output depends on them; scale the noise by 0")
+    if random:
+        say(f"Note: {reason}.")
+
+
+def _expected(
+    job: Job, choices: Sequence[str], outputs: Sequence[str]
+) -> tuple[str, dict[str, Array]]:
+    feed = {**job.feed, **job.constants}
+    for engine in choices[:-1]:
+        try:
+            return engine, run_reference(engine, job.source, outputs, feed)
+        except UnsupportedError as error:
+            say(f"Note: {error}")
+    return choices[-1], run_reference(choices[-1], job.source, outputs, feed)
+
+
+def _show_comparison(
+    results: Mapping[str, Array], expected: Mapping[str, Array], tolerance: Tolerance
+) -> bool:
+    found = {name: tolerance.compare(results[name], want) for name, want in expected.items()}
+    rows = [
+        (name, f"{found[name].largest_error:.1e}", found[name].problem or "matches")
+        if name in found
+        else (name, "", "random, so not compared")
+        for name in results
+    ]
+    show_table(("output", "largest error", "result"), rows, "<><")
+    say()
+    return not any(comparison.problem for comparison in found.values())
+
+
+def _show_cause(
+    job: Job, shapes: Shapes, outline: Outline, engine: str, tolerance: Tolerance
+) -> None:
+    say("The results differ. Searching for the first node and pass that do.")
+    _, expected = _expected(job, [engine], outline.made(0, len(outline.nodes), 0))
+    search = Search(job, shapes, outline, expected, tolerance)
+    if (finding := search.first_nodes()) is None:
+        say("No node differs in a new compilation. Try again with TENSORKILN_CACHE=off.")
+        return
+    *before, node = outline.nodes[finding.start : finding.end]
+    say(f"First node: {quoted(node_name(node))} ({node.op_type})")
+    say(f"  In {quoted(finding.tensor)}, {finding.problem}.")
+    if before:
+        names = abridged((quoted(node_name(x)) for x in before), _NAMES_WIDTH)
+        say(f"  It differs only together with {counted(len(before), 'node')} before it: {names}.")
+    else:
+        say(f"  It differs alone, on the inputs that {engine} gives it.")
+    cause = search.first_pass(finding)
+    say(f"First pass: {cause}")
+    if cause.startswith(EXPRESSION) and before:
+        say("  It needs no optimisation, so rounding may just add up; see --rtol and --atol.")
+    elif cause.startswith(EXPRESSION):
+        advice = "; install onnxruntime for a second opinion" if engine == EVALUATOR else ""
+        say(f"  The two engines compute the operator differently, and either may be wrong{advice}.")

@@ -1,0 +1,60 @@
+"""When two results count as the same."""
+
+import dataclasses
+from collections.abc import Iterable
+
+import numpy as np
+
+from tensorkiln.runtime.artifact import Array
+
+_RELATIVE = {"bfloat16": 1e-1, "float16": 2e-2, "float32": 1e-3}
+# Larger numbers stand for infinity in masks, and say nothing of a tensor's scale.
+_MASKING = 1e30
+
+
+def default_rtol(dtypes: Iterable[str]) -> float:
+    """That of the coarsest type in a model, since its rounding reaches the finer ones."""
+    return max(_RELATIVE.get(dtype, 0.0) for dtype in (*dtypes, "float32"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """`problem` is empty if the results agree."""
+
+    largest_error: float
+    problem: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Tolerance:
+    """Without `atol`, floats get a tenth of `rtol` times their largest, and integers nothing."""
+
+    rtol: float
+    atol: float | None
+
+    def compare(self, got: Array, want: Array) -> Comparison:
+        if (got.dtype, got.shape) != (want.dtype, want.shape):
+            kinds = (f"{x.dtype.name}{list(x.shape)}" for x in (got, want))
+            return Comparison(np.inf, "it is {}, not {}".format(*kinds))
+        a, b = got.astype(np.float64).ravel(), want.astype(np.float64).ravel()
+        is_same = (got == want).ravel() | (np.isnan(a) & np.isnan(b))
+        with np.errstate(all="ignore"):
+            errors = np.where(is_same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
+            is_wrong = ~is_same & ~(np.isfinite(errors) & (errors < self._allowed(b, want)))
+        if not is_wrong.any():
+            return Comparison(float(errors.max(initial=0)), "")
+        worst = int(np.where(is_wrong, errors, -1).argmax())
+        place = list(map(int, np.unravel_index(worst, want.shape)))
+        return Comparison(
+            float(errors.max()),
+            f"{is_wrong.sum()} of {want.size} elements differ; at {place} it is"
+            f" {got.flat[worst]!s}, not {want.flat[worst]!s}",
+        )
+
+    def _allowed(self, wide: Array, want: Array) -> Array | float:
+        """The least error that is too large."""
+        if "float" not in want.dtype.name:
+            return np.floor(self.atol) + 1 if self.atol else 0.0
+        sizes = np.abs(wide)
+        scaled = self.rtol / 10 * sizes[sizes < _MASKING].max(initial=0)
+        return np.asarray((scaled if self.atol is None else self.atol) + self.rtol * sizes)
