@@ -3,9 +3,17 @@
 import math
 
 from tensorkiln import te
-from tensorkiln.ops.elementwise import pointwise
+from tensorkiln.ir import dtypes
+from tensorkiln.ops.elementwise import number, pointwise
 from tensorkiln.te import Expr
 from tensorkiln.te.functions import select
+
+# A minimax fit of log(erfc(a / sqrt(2)) / 2) from 0 to 7. It falls on, and is log(0) by the end.
+_LOG_TAIL = (
+    *(-math.log(2), -0.797896984, -0.318188999, -0.036721145, 0.00535525777),
+    *(-0.000420088348, -6.82427359e-06, 4.17860838e-06, -2.35149926e-07),
+)
+_TAIL_END = 15.0
 
 
 def _logistic(x: Expr) -> Expr:
@@ -32,6 +40,14 @@ softplus = pointwise(_softplus, "softplus")
 @pointwise
 def relu(x: Expr) -> Expr:
     return te.maximum(x, 0)
+
+
+@pointwise
+def clamp(x: Expr, *, low: float, high: float) -> Expr:
+    if dtypes.is_float(x.dtype):
+        return te.clip(x, low, high)
+    least, most = dtypes.integer_range(x.dtype)
+    return te.clip(x, *(int(min(max(bound, least), most)) for bound in (low, high)))
 
 
 @pointwise
@@ -96,12 +112,24 @@ def soft_cap(x: Expr, *, limit: float) -> Expr:
 
 @pointwise
 def shrink(x: Expr, *, bias: float, threshold: float) -> Expr:
-    return select(x < -threshold, x + bias, select(x > threshold, x - bias, 0)).astype(x.dtype)
+    wide = x if dtypes.is_float(x.dtype) else x.astype("float64")
+    below, above = wide < -threshold, wide > threshold
+    if dtypes.is_integer(x.dtype) and bias.is_integer() and abs(bias) < 2**63:
+        step = number(bias, x.astype("int64")).astype(x.dtype)  # a float would lose low bits
+        return select(below, x + step, select(above, x - step, 0))
+    return select(below, wide + bias, select(above, wide - bias, 0)).astype(x.dtype)
 
 
 @pointwise
 def gelu(x: Expr) -> Expr:
-    return x * 0.5 * (1 + te.erf(x * math.sqrt(0.5)))
+    if x.dtype != "float32":
+        return x * 0.5 * (1 + te.erf(x * math.sqrt(0.5)))
+    # From the tail of the normal distribution, since `1 + erf` cancels for a negative `x`.
+    size = te.minimum(abs(x), _TAIL_END)
+    log_tail = number(_LOG_TAIL[-1], x)
+    for coefficient in _LOG_TAIL[-2::-1]:
+        log_tail = log_tail * size + coefficient
+    return te.maximum(x, 0) - size * te.exp(log_tail)
 
 
 @pointwise

@@ -1,10 +1,12 @@
 """Arithmetic, logic and conversions, element by element."""
 
+import functools
 import operator as python
 from collections.abc import Callable
 from typing import Any
 
 from tensorkiln import te
+from tensorkiln.errors import ModelError
 from tensorkiln.ir import dtypes, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ops.registry import operator
@@ -65,6 +67,12 @@ divide = pointwise(quotient, "divide")
 
 
 @pointwise
+def mean(*terms: Expr) -> Expr:
+    total = functools.reduce(python.add, (term.astype("float64") for term in terms))
+    return (total / len(terms)).astype(terms[0].dtype)
+
+
+@pointwise
 def erf(x: Expr) -> Expr:
     return te.erf(x).astype(x.dtype)
 
@@ -93,9 +101,11 @@ def power(base: Expr, exponent: Expr) -> Expr:
     if not dtypes.is_float(base.dtype):
         wide = "float64" if dtypes.is_float(exponent.dtype) else "int64"
         return te.power(base.astype(wide), exponent.astype(wide)).astype(base.dtype)
-    if isinstance(exponent.node, ir.Const):
+    if isinstance(exponent.node, ir.Const) and abs(exponent.node.value) <= 2**24:
         return raised(base, float(exponent.node.value))
-    return te.power(base, exponent.astype(base.dtype))
+    # An exponent that was rounded to the base's type could turn from odd to even.
+    wide = base.dtype if exponent.dtype == base.dtype else "float64"
+    return te.power(base.astype(wide), exponent.astype(wide)).astype(base.dtype)
 
 
 @pointwise
@@ -111,6 +121,20 @@ def shift(x: Expr, count: Expr, *, left: bool) -> Expr:
 @pointwise
 def isinf(x: Expr, *, negative: bool, positive: bool) -> Expr:
     return ((x == float("-inf")) & negative) | ((x == float("inf")) & positive)
+
+
+def from_bits(x: Expr, dtype: str) -> Expr:
+    if dtypes.is_float(x.dtype) == dtypes.is_float(dtype) and dtype not in dtypes.HALVES:
+        return x.astype(dtype)
+    return Expr(scalar.op("bitcast", x.node, dtype=dtype))
+
+
+@pointwise
+def bit_cast(x: Expr, *, dtype: str) -> Expr:
+    """The same bits as another type."""
+    if dtypes.bits(x.dtype) != dtypes.bits(dtype):
+        raise ModelError(f"cannot read the bits of {x.dtype} as {dtype}, whose width differs")
+    return from_bits(x, dtype)
 
 
 @operator

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 
 from tensorkiln import te
-from tensorkiln.errors import ModelError, UnsupportedError
+from tensorkiln.errors import ModelError
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.tensor import Constant
 from tensorkiln.ops.registry import checked, operator, require
@@ -80,11 +80,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int) -> Tensor:
     if not 0 <= batch_axes < min(x.ndim, indices.ndim):
         raise ModelError(f"there cannot be {batch_axes} batch axes: each input needs one more")
     depth = indices.shape[-1]
-    if not isinstance(depth, int):
-        raise UnsupportedError(
-            "the last axis of the indices needs a fixed size; pin it with shapes="
-        )
-    if not 1 <= depth <= x.ndim - batch_axes:
+    if not isinstance(depth, int) or not 1 <= depth <= x.ndim - batch_axes:
         raise ModelError(f"cannot index {x.ndim - batch_axes} axes with {depth} indices")
     pairs = zip(x.shape[:batch_axes], indices.shape)
     batch: list[Size] = [agree(a, b, "the batch sizes") for a, b in pairs]

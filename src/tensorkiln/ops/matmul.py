@@ -2,8 +2,15 @@
 
 from tensorkiln import te
 from tensorkiln.ir import dtypes
-from tensorkiln.ops.registry import operator
-from tensorkiln.ops.sizes import agree, broadcast_read, broadcast_shapes, require_rank, stretched
+from tensorkiln.ops.registry import checked, operator
+from tensorkiln.ops.sizes import (
+    agree,
+    broadcast_read,
+    broadcast_shapes,
+    require_rank,
+    require_shape,
+    stretched,
+)
 from tensorkiln.te import Expr, Tensor
 
 
@@ -29,7 +36,11 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
 def _times(value: Expr, factor: float) -> Expr:
     if factor == 1:
         return value
-    return value * factor if dtypes.is_float(value.dtype) else value.astype("float64") * factor
+    if dtypes.is_float(value.dtype):
+        return value * factor
+    if factor % 1 == 0 and abs(factor) < 2**31:
+        return (value.astype("int64") * int(factor)).astype(value.dtype)
+    return value.astype("float64") * factor
 
 
 @operator
@@ -65,3 +76,31 @@ def gemm(
         return (scaled if bias is None else scaled + _times(bias(*at), beta)).astype(a.dtype)
 
     return te.compute(shape, finish, "biased")
+
+
+@operator
+def grouped_matmul(
+    x: Tensor, weights: Tensor, groups: Tensor, bias: Tensor | None, *, transposed: bool
+) -> Tensor:
+    """Each row of `x` times each of the matrices that its row of `groups` picks."""
+    require_rank(x, "the input", 2, 2)
+    require_rank(weights, "the weights", 3, 3)
+    require_rank(groups, "the group indices", 2, 2)
+    order, count = -1 if transposed else 1, weights.shape[0]
+    depth, columns = weights.shape[1:][::order]
+    k = te.reduce_axis(agree(x.shape[1], depth, "the inner sizes of the product"))
+    rows = agree(x.shape[0], groups.shape[0], "the numbers of rows")
+    if bias is not None:
+        require_shape(bias, (count, columns), "the bias")
+
+    def pick(m: Expr, s: Expr) -> Expr:
+        group, message = groups[m, s].astype("int64"), "group {0} is out of range for {1} groups"
+        return checked((group >= 0) & (group < count), group, message, group, count)
+
+    picked = te.compute((rows, groups.shape[1]), pick, "groups")
+
+    def product(m: Expr, s: Expr, n: Expr) -> Expr:
+        total = te.sum(x[m, k] * weights(picked[m, s], *(k, n)[::order]), k)
+        return total if bias is None else total + bias[picked[m, s], n]
+
+    return te.compute((*picked.shape, columns), product, "grouped_matmul")

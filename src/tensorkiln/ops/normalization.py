@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tensorkiln import te
 from tensorkiln.errors import ModelError
 from tensorkiln.ops.assemble import surround
-from tensorkiln.ops.elementwise import number, raised
+from tensorkiln.ops.elementwise import number, pointwise, raised
 from tensorkiln.ops.reduction import Rows, locate, lp_norm, mapped
 from tensorkiln.ops.registry import operator, require
 from tensorkiln.ops.reshape import regroup
@@ -31,6 +31,29 @@ def softmax(x: Tensor, *, axes: tuple[int, ...], allow_hidden_rows: bool = False
 
 
 @operator
+def half_softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    """For float16, whose powers and their sum are float16 too in ONNX's definition.
+
+    A sum that would overflow is not rounded.
+    """
+    rows = Rows(x.shape, axes)
+    largest = rows.reduce(te.max, x, "max")
+
+    def rounded(value: Expr) -> Expr:
+        return value.astype("float16").astype(x.dtype)
+
+    powers = te.compute(
+        x.shape, lambda *at: rounded(te.exp(x(*at) - rows.read(largest, at))), "exp"
+    )
+    totals = mapped(
+        rows.reduce(te.sum, powers, "sum"),
+        lambda total: select(te.isinf(rounded(total)), total, rounded(total)),
+        "total",
+    )
+    return te.compute(x.shape, lambda *at: powers(*at) / rows.read(totals, at), "softmax")
+
+
+@operator
 def log_softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     rows = Rows(x.shape, axes)
     largest = rows.reduce(te.max, x, "max")
@@ -38,7 +61,12 @@ def log_softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
     def shifted(*at: Expr) -> Expr:
         return x(*at) - rows.read(largest, at)
 
-    logs = mapped(rows.reduce(te.sum, lambda *at: te.exp(shifted(*at)), "sum"), te.log, "log")
+    # The largest elements each add exactly 1, beside which the others would lose their digits.
+    tops = rows.reduce(te.sum, lambda *at: (shifted(*at) == 0).astype(x.dtype), "tops")
+    rest = rows.reduce(
+        te.sum, lambda *at: select(shifted(*at) == 0, 0, te.exp(shifted(*at))), "sum"
+    )
+    logs = te.compute(rest.shape, lambda *at: te.log1p(rest(*at) + (tops(*at) - 1)), "log")
     return te.compute(x.shape, lambda *at: shifted(*at) - rows.read(logs, at), "log_softmax")
 
 
@@ -124,6 +152,20 @@ def batch_norm(
         lambda n, c, *at: ((x(n, c, *at) - mean[c]) * gain[c] + bias[c]).astype(x.dtype),
         "batch_norm",
     )
+
+
+@operator
+def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of each channel, over the batch and all positions."""
+    require_rank(x, "the input", 2)
+    rows = Rows(x.shape, [0, *range(2, x.ndim)], keepdims=False)
+    mean = _mean(x, rows)
+    return mean, _mean(lambda *at: te.square(x(*at) - rows.read(mean, at)), rows)
+
+
+@pointwise
+def moving_average(old: Expr, new: Expr, *, momentum: float) -> Expr:
+    return (old * momentum + new * (1 - momentum)).astype(old.dtype)
 
 
 @operator

@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tensorkiln import te
+from tensorkiln.errors import UnsupportedError
 from tensorkiln.ir import dtypes
 from tensorkiln.ops.elementwise import raised
+from tensorkiln.ops.reduction import magnitude
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.sizes import (
     all_of,
@@ -83,6 +85,12 @@ def _taps_inside(window: Window, place: Expr, count_padding: bool) -> Size:
 @operator
 def average_pool(x: Tensor, *, count_padding: bool, **geometry: Any) -> Tensor:
     windows = slide(x, **geometry)
+    if count_padding and any(w.dilation > 1 and not same(w.overhang, 0) for w in windows):
+        raise UnsupportedError(
+            "a dilated window that overhangs with ceil_mode and count_include_pad has no agreed"
+            " divisor: ONNX's tests count the overhang, and ONNX Runtime does not; put the"
+            " overhang in pads, or turn count_include_pad off"
+        )
     sums = _pool(x, windows, 0, te.sum, "window_sum")
 
     def average(n: Expr, c: Expr, *at: Expr) -> Expr:
@@ -94,6 +102,6 @@ def average_pool(x: Tensor, *, count_padding: bool, **geometry: Any) -> Tensor:
 
 @operator
 def lp_pool(x: Tensor, *, p: int, **geometry: Any) -> Tensor:
-    powers = te.compute(x.shape, lambda *at: raised(abs(x(*at)), p), "powers")
+    powers = te.compute(x.shape, lambda *at: magnitude(x(*at), p), "powers")
     sums = _pool(powers, slide(x, **geometry), 0, te.sum, "window_sum")
-    return te.compute(sums.shape, lambda *at: raised(sums(*at), 1 / p), "lp_pool")
+    return te.compute(sums.shape, lambda *at: raised(sums(*at), 1 / p).astype(x.dtype), "lp_pool")

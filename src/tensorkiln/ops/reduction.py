@@ -48,6 +48,15 @@ def _real(x: Expr) -> Expr:
     return x if dtypes.is_float(x.dtype) else x.astype("float64")
 
 
+def _long(x: Expr) -> Expr:
+    return x.astype("int64") if dtypes.is_integer(x.dtype) and dtypes.bits(x.dtype) < 64 else x
+
+
+def magnitude(x: Expr, p: int) -> Expr:
+    """A term of a norm, in a type where it overflows no sooner than the norm itself."""
+    return abs(x) if p == 1 else raised(abs(x.astype("float64")), p)
+
+
 def _log_sum_exp(x: Tensor, rows: Rows) -> Tensor:
     largest = rows.reduce(te.max, lambda *at: _real(x(*at)), "max")
     shift = mapped(largest, lambda value: select(te.isfinite(value), value, 0), "shift")
@@ -64,23 +73,24 @@ def reduce(x: Tensor, *, kind: str, axes: tuple[int, ...], keepdims: bool) -> Te
         return _log_sum_exp(x, rows)
     if how := {"sum": te.sum, "prod": te.prod, "max": te.max, "min": te.min}.get(kind):
         return rows.reduce(how, x, kind)
-    # The rest are sums, with a function before or after.
+    # The rest are sums, with a function before or after. One that a root or a division will bring
+    # back into range is made in a wider type.
     steps: dict[str, tuple[Callable[[Expr], Expr] | None, Callable[[Expr], Expr] | None]] = {
-        "mean": (None, rows.average),
+        "mean": (_long, rows.average),
         "l1": (te.absolute, None),
         "sum_square": (te.square, None),
-        "l2": (te.square, lambda total: te.sqrt(_real(total)).astype(x.dtype)),
-        "log_sum": (None, lambda total: te.log(_real(total)).astype(x.dtype)),
+        "l2": (lambda value: te.square(value.astype("float64")), te.sqrt),
+        "log_sum": (_real, te.log),
     }
     before, after = steps[kind]
     sums = rows.reduce(te.sum, lambda *at: before(x(*at)) if before else x(*at), "sum")
-    return mapped(sums, after, kind) if after else sums
+    return mapped(sums, lambda total: after(total).astype(x.dtype), kind) if after else sums
 
 
 @operator
 def lp_norm(x: Tensor, *, p: int, axes: tuple[int, ...]) -> Tensor:
-    sums = Rows(x.shape, axes).reduce(te.sum, lambda *at: raised(abs(x(*at)), p), "sum")
-    return mapped(sums, lambda total: raised(total, 1 / p), "norm")
+    sums = Rows(x.shape, axes).reduce(te.sum, lambda *at: magnitude(x(*at), p), "sum")
+    return mapped(sums, lambda total: raised(total, 1 / p).astype(x.dtype), "norm")
 
 
 @operator

@@ -5,9 +5,7 @@ repeating each pixel is a plain view.
 """
 
 import dataclasses
-import math
 from collections.abc import Callable
-from fractions import Fraction
 
 from tensorkiln import te
 from tensorkiln.ir import dtypes
@@ -15,14 +13,26 @@ from tensorkiln.ir.node import Node
 from tensorkiln.ops.elementwise import cast, number
 from tensorkiln.ops.reduction import mapped
 from tensorkiln.ops.registry import operator, require
-from tensorkiln.ops.sizes import ceildiv, larger, replaced, require_sizes, same, simplest
+from tensorkiln.ops.sizes import (
+    ceildiv,
+    larger,
+    late_variables,
+    replaced,
+    require_sizes,
+    same,
+    simplest,
+)
 from tensorkiln.te import Expr, Tensor
-from tensorkiln.te.expr import Size, to_node
+from tensorkiln.te.expr import Size, to_index, to_node
 from tensorkiln.te.functions import select
 
 # A numerator and a positive denominator.
 Ratio = tuple[Size, Size]
-WHOLE = (Fraction(0), Fraction(1))
+# The numerators of a start and an end, as fractions of an axis, and their denominator.
+Region = tuple[Size, Size, Size]
+WHOLE = (0, 1, 1)
+# The rounding of old opsets: up when an axis shrinks, else down.
+BY_DIRECTION = "by_direction"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -33,7 +43,7 @@ class Grid:
     count: Size
     up: Size
     down: Size
-    region: tuple[Fraction, Fraction]
+    region: Region
 
     def half_pixel(self, i: Expr) -> Ratio:
         return (2 * i + 1) * self.down - self.up, 2 * self.up
@@ -47,7 +57,7 @@ class Grid:
         return select(self.count > 1, top, 0), bottom
 
     def tf_half_pixel_for_nn(self, i: Expr) -> Ratio:
-        return (2 * i + 1) * self.down, 2 * self.up
+        return (2 * i + select(self.up == self.down, 0, 1)) * self.down, 2 * self.up
 
     def asymmetric(self, i: Expr) -> Ratio:
         return i * self.down, self.up
@@ -56,8 +66,7 @@ class Grid:
         return i * (self.size - 1), larger(self.count - 1, 1)
 
     def tf_crop_and_resize(self, i: Expr) -> Ratio:
-        unit = math.lcm(*(end.denominator for end in self.region))
-        start, end = (int(end * unit) for end in self.region)
+        start, end, unit = self.region
         steps = larger(self.count - 1, 1)
         twice = select(self.count > 1, 2 * (start * steps + i * (end - start)), start + end)
         return twice * (self.size - 1), 2 * unit * steps
@@ -86,11 +95,14 @@ class Sampling(Node):
     outside: float
 
     def weight(self, distance: Expr) -> Expr:
-        d, a = abs(distance), self.cubic_a
         if self.mode == "linear":
-            return te.maximum(1 - d, 0)
-        near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
-        return select(d <= 1, near, select(d < 2, far, 0))
+            return te.maximum(1 - abs(distance), 0)
+        return cubic_weight(abs(distance), self.cubic_a)
+
+
+def cubic_weight(d: Expr, a: float) -> Expr:
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return select(d <= 1, near, select(d >= 2, 0, far))
 
 
 def _real(size: Size) -> Expr:
@@ -124,7 +136,10 @@ def _weights(grid: Grid, sampling: Sampling, reach: Size, dtype: str) -> Tensor:
 
 def _resample(x: Tensor, axis: int, grid: Grid, sampling: Sampling) -> Tensor:
     radius = 2 if sampling.mode == "cubic" else 1
-    reach = larger(ceildiv(radius * grid.down, grid.up), radius) if sampling.antialias else radius
+    reach: Size = radius
+    if sampling.antialias:
+        up, down = (Expr(to_index(part, "a scale")) for part in (grid.up, grid.down))
+        reach = larger(ceildiv(radius * down, up), radius)
     weights = None if sampling.mode == "nearest" else _weights(grid, sampling, reach, x.dtype)
 
     def sample(*at: Expr) -> Expr:
@@ -132,11 +147,17 @@ def _resample(x: Tensor, axis: int, grid: Grid, sampling: Sampling) -> Tensor:
             return x(*replaced(at, axis, te.clip(i, 0, grid.size - 1)))
 
         top, bottom = COORDINATES[sampling.coordinates](grid, at[axis])
-        if weights is None:
+        if weights is None and sampling.rounding == BY_DIRECTION:
+            value = read(select(grid.up < grid.down, ceildiv(top, bottom), top // bottom))
+        elif weights is None:
             value = read(ROUNDINGS[sampling.rounding](top, bottom))
         else:
             tap = te.reduce_axis(2 * reach, "tap")
-            value = te.sum(read(top // bottom + tap + 1 - reach) * weights[at[axis], tap], tap)
+            weight = weights[at[axis], tap]
+            term = read(top // bottom + tap + 1 - reach) * weight
+            # Data may leave this axis as it is, and a NaN must not then reach its neighbours.
+            is_open = late_variables(grid.up, grid.down, *grid.region)
+            value = te.sum(select(weight == 0, 0, term) if is_open else term, tap)
         if sampling.coordinates == "tf_crop_and_resize":
             inside = (top >= 0) & (top <= (grid.size - 1) * bottom)
             value = select(inside, value, Expr(to_node(sampling.outside)).astype(x.dtype))
@@ -145,13 +166,19 @@ def _resample(x: Tensor, axis: int, grid: Grid, sampling: Sampling) -> Tensor:
     return te.compute(replaced(x.shape, axis, grid.count), sample, "resize")
 
 
+def _saturated(value: Expr, dtype: str) -> Expr:
+    low, high = dtypes.integer_range(dtype)
+    fitted = te.maximum(value, low).astype(dtype)
+    return select(value >= high, number(high, fitted), fitted)
+
+
 @operator
 def resize(
     x: Tensor,
     *,
     counts: tuple[Size, ...],
     scales: tuple[Ratio, ...],
-    regions: tuple[tuple[Fraction, Fraction], ...],
+    regions: tuple[Region, ...],
     sampling: Sampling,
 ) -> Tensor:
     """For each axis: the new size, the scale, and the region to crop to, within 0 to 1."""
@@ -159,11 +186,10 @@ def resize(
     rounds = sampling.mode != "nearest" and not dtypes.is_float(x.dtype)
     result = cast(x, dtype="float64") if rounds else x
     for axis, (size, count, (up, down), region) in enumerate(zip(x.shape, counts, scales, regions)):
-        if not (same(size, count) and same(up, down) and region == WHOLE):
+        if not (same(size, count) and same(up, down) and all(map(same, region, WHOLE))):
             require((size > 0) | (count == 0), f"axis {axis} is empty, so it cannot be resized")
             grid = Grid(size, simplest(count), larger(up, 1), larger(down, 1), region)
             result = _resample(result, axis, grid, sampling)
     if not rounds:
         return result
-    low, high = (number(end, result) for end in dtypes.integer_range(x.dtype))
-    return mapped(result, lambda value: te.clip(te.rint(value), low, high).astype(x.dtype), "round")
+    return mapped(result, lambda value: _saturated(te.rint(value), x.dtype), "round")

@@ -79,4 +79,6 @@ def _eye_like(node: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> 
 def _one_hot(node: Node, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
     size = node.size(node.call(cast, depth, dtype="int64"), "depth")
     pair = node.call(reshape, values, shape=(2,))
-    return node.call(creation.one_hot, indices, pair, depth=size, axis=axis)
+    return node.call(
+        creation.one_hot, indices, pair, depth=size, axis=axis, from_end=node.opset >= 11
+    )

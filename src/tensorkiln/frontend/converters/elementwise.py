@@ -11,6 +11,8 @@ from tensorkiln.ops import activations
 from tensorkiln.ops import elementwise as ops
 from tensorkiln.ops.registry import Operator
 
+_LARGEST_FLOAT = float(np.finfo(np.float32).max)
+
 _PLAIN: dict[str, Operator] = {
     "Abs": ops.absolute,
     "Acos": ops.arccos,
@@ -83,8 +85,7 @@ for _name, _op in {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}.items
 
 @converts("Mean")
 def _mean(node: Node, *inputs: Value) -> Value:
-    total = functools.reduce(functools.partial(node.call, ops.add), inputs)
-    return node.call(ops.divide, total, node.builder.constant(np.array(len(inputs), total.dtype)))
+    return node.call(ops.mean, *inputs)
 
 
 @converts("Identity", keeps_types=True)
@@ -106,9 +107,21 @@ def _cast_like(
 
 
 @converts("Clip")
+def _clip_by_attributes(
+    node: Node, x: Value, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT
+) -> Value:
+    return node.call(activations.clamp, x, low=min, high=max)
+
+
+@converts("Clip", since=11)
 def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = node.call(ops.maximum, x, node.scalar(low, "min")) if low else x
     return node.call(ops.minimum, x, node.scalar(high, "max")) if high else x
+
+
+@converts("BitCast", keeps_types=True)
+def _bit_cast(node: Node, x: Value, *, to: int) -> Value:
+    return node.call(ops.bit_cast, x, dtype=element_type(to, "the result"))
 
 
 @converts("Mod")

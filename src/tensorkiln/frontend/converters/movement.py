@@ -1,9 +1,12 @@
 """Operators that move elements without changing them."""
 
+import numpy as np
+
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.registry import Node, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import assemble, gather, views
+from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.reshape import reshape, settled_shape, squeeze, unsqueeze
 from tensorkiln.ops.sizes import (
     Shape,
@@ -70,6 +73,14 @@ def _tile(node: Node, x: Value, repeats: Value) -> Value:
 
 
 @converts("Slice", keeps_types=True)
+def _slice_by_attributes(
+    node: Node, x: Value, *, starts: Shape, ends: Shape, axes: tuple[int, ...] = ()
+) -> Value:
+    axes, steps = axes or tuple(range(len(starts))), (1,) * len(starts)
+    return node.call(views.strided_slice, x, starts=starts, ends=ends, axes=axes, steps=steps)
+
+
+@converts("Slice", since=10)
 def _slice(
     node: Node,
     x: Value,
@@ -123,6 +134,14 @@ def _concat(node: Node, *parts: Value, axis: int) -> Value:
 
 
 @converts("Pad", keeps_types=True)
+def _pad_by_attributes(
+    node: Node, x: Value, *, pads: tuple[int, ...], mode: str = "constant", value: float = 0.0
+) -> Value:
+    fill = node.call(cast, node.builder.constant(np.array(value, np.float32)), dtype=x.dtype)
+    return _pad(node, x, node.builder.constant(np.array(pads, np.int64)), fill, mode=mode)
+
+
+@converts("Pad", since=11)
 def _pad(
     node: Node,
     x: Value,
@@ -175,4 +194,6 @@ def _gather_elements(node: Node, x: Value, indices: Value, *, axis: int = 0) -> 
 
 @converts("GatherND", keeps_types=True)
 def _gather_nd(node: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    if indices.ndim:
+        node.fixed(indices.shape[-1], "the last axis of the indices")
     return node.call(gather.gather_nd, x, indices, batch_axes=batch_dims)

@@ -2,7 +2,6 @@
 
 from onnx import TensorProto
 
-from tensorkiln.errors import UnsupportedError
 from tensorkiln.frontend.converters.movement import flatten
 from tensorkiln.frontend.registry import Node, choose, converts
 from tensorkiln.frontend.tensors import element_type
@@ -15,18 +14,22 @@ from tensorkiln.ops.reshape import reshape
 from tensorkiln.ops.sizes import normalize_axis
 
 
-def _register_softmax(op_type: str, op: Operator) -> None:
-    @converts(op_type)
+def _register_softmax(op_type: str, op: Operator, for_float16: Operator) -> None:
+    def convert(node: Node, x: Value, axes: tuple[int, ...]) -> Value:
+        y = node.call(for_float16 if x.dtype == "float16" else op, node.widened(x), axes=axes)
+        return node.call(cast, y, dtype=x.dtype)
+
+    @converts(op_type, keeps_types=True)
     def over_trailing_axes(node: Node, x: Value, *, axis: int = 1) -> Value:
-        return node.call(op, x, axes=tuple(range(normalize_axis(axis, x.ndim), x.ndim)))
+        return convert(node, x, tuple(range(normalize_axis(axis, x.ndim), x.ndim)))
 
     @converts(op_type, since=13)
     def over_one_axis(node: Node, x: Value, *, axis: int = -1) -> Value:
-        return node.call(op, x, axes=(axis,))
+        return convert(node, x, (axis,))
 
 
-_register_softmax("Softmax", ops.softmax)
-_register_softmax("LogSoftmax", ops.log_softmax)
+_register_softmax("Softmax", ops.softmax, ops.half_softmax)
+_register_softmax("LogSoftmax", ops.log_softmax, ops.log_softmax)
 
 
 @converts("Hardmax")
@@ -91,14 +94,25 @@ def _batch_norm(
     *parameters: Value,
     epsilon: float = 1e-5,
     momentum: float = 0.9,
+    spatial: int = 1,
     training_mode: int = 0,
-) -> Value:
-    """`momentum` only concerns training, which old opsets ask for by having more outputs."""
-    if training_mode or (node.opset < 14 and len(node.used) > 1):
-        raise UnsupportedError("training mode is not supported; export the model for inference")
+) -> list[Value]:
+    """Old opsets ask for training by having more outputs. Engines disagree about the fifth."""
+    shapes = [parameter.shape for parameter in parameters]
     channels = node.call(reshape, x, shape=(*x.shape, 1)) if x.ndim == 1 else x
-    result = node.call(ops.batch_norm, channels, *parameters, epsilon=epsilon)
-    return node.call(reshape, result, shape=x.shape)
+    if not spatial:
+        channels = flatten(node, channels)
+        parameters = tuple(node.call(reshape, p, shape=channels.shape[1:]) for p in parameters)
+    scale, bias, *statistics = parameters
+    others = []
+    if training_mode or (node.opset < 14 and len(node.used) > 1):
+        current = node.builder.call_many(ops.channel_moments, channels)
+        pairs = zip(statistics, current)
+        others = [node.call(ops.moving_average, *pair, momentum=momentum) for pair in pairs]
+        others = [node.call(reshape, y, shape=shapes[2]) for y in (*others, current[0])]
+        statistics = list(current)
+    result = node.call(ops.batch_norm, channels, scale, bias, *statistics, epsilon=epsilon)
+    return [node.call(reshape, result, shape=x.shape), *others]
 
 
 @converts("InstanceNormalization")

@@ -4,7 +4,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontend.registry import Node, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.einsum import einsum
-from tensorkiln.ops.matmul import gemm, matmul
+from tensorkiln.ops.matmul import gemm, grouped_matmul, matmul
 
 
 @converts("MatMul")
@@ -34,3 +34,17 @@ def _gemm(
     return node.call(
         gemm, a, b, c, alpha=alpha, beta=beta, transpose_a=bool(transA), transpose_b=bool(transB)
     )
+
+
+# ONNX's body copies a matrix for each row, and counts a negative index from the end.
+@converts("GroupedMatMul", since=29)
+def _grouped_matmul(
+    node: Node,
+    x: Value,
+    weights: Value,
+    groups: Value,
+    bias: Value | None = None,
+    *,
+    transB: int = 0,
+) -> Value:
+    return node.call(grouped_matmul, x, weights, groups, bias, transposed=bool(transB))

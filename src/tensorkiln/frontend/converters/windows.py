@@ -5,13 +5,13 @@ from typing import Any
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.registry import Node, choose, converts
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import convolution, pooling, reduction
+from tensorkiln.ops import activations, convolution, pooling, reduction
 from tensorkiln.ops.windows import Padding
 
 Ints = tuple[int, ...]
 
 
-def _padding(auto_pad: str, pads: Ints) -> Padding:
+def padding_of(auto_pad: str, pads: Ints) -> Padding:
     modes: dict[str, Padding] = {
         "NOTSET": pads,
         "VALID": (),
@@ -24,7 +24,7 @@ def _padding(auto_pad: str, pads: Ints) -> Padding:
     return padding
 
 
-def _check_kernel(weights: Value, kernel_shape: Ints) -> None:
+def check_kernel(weights: Value, kernel_shape: Ints) -> None:
     actual = weights.shape[2:]
     differs = any(isinstance(a, int) and a != b for a, b in zip(actual, kernel_shape))
     if kernel_shape and (differs or len(actual) != len(kernel_shape)):
@@ -47,13 +47,13 @@ def _conv(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    _check_kernel(weights, kernel_shape)
+    check_kernel(weights, kernel_shape)
     return node.call(
         convolution.conv,
         *(x, weights, bias),
         strides=strides,
         dilations=dilations,
-        padding=_padding(auto_pad, pads),
+        padding=padding_of(auto_pad, pads),
         groups=group,
     )
 
@@ -74,8 +74,8 @@ def _conv_transpose(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    _check_kernel(weights, kernel_shape)
-    padding = _padding(auto_pad, pads)
+    check_kernel(weights, kernel_shape)
+    padding = padding_of(auto_pad, pads)
     if output_shape and padding != "upper":
         padding = "lower"  # the shape decides the widths, and overrides `pads`
     return node.call(
@@ -97,7 +97,7 @@ def _geometry(
         "kernel": kernel,
         "strides": strides,
         "dilations": dilations,
-        "padding": _padding(auto_pad, pads),
+        "padding": padding_of(auto_pad, pads),
         "round_up": bool(ceil_mode) and auto_pad != "VALID",
     }
 
@@ -184,3 +184,44 @@ def _global_max_pool(node: Node, x: Value) -> Value:
 @converts("GlobalLpPool")
 def _global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
     return node.call(reduction.lp_norm, x, p=_order(p), axes=_spatial_axes(x))
+
+
+@converts("Col2Im")
+def _col2im(
+    node: Node,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    return node.call(
+        convolution.fold_patches,
+        x,
+        image=node.builder.named_shape(node.sizes(image_shape, "image_shape")),
+        kernel=node.builder.named_shape(node.sizes(block_shape, "block_shape")),
+        strides=strides,
+        dilations=dilations,
+        padding=pads,
+    )
+
+
+# ONNX has a body only for a fixed number of channels.
+@converts("CausalConvWithState", since=27)
+def _causal_conv_with_state(
+    node: Node,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Value, Value]:
+    is_gated = choose("activation", activation, {"none": False, "silu": True, "swish": True})
+    y, state = node.builder.call_many(
+        convolution.causal_conv, x, weights, bias, past, dilation=dilation
+    )
+    return node.call(activations.swish, y, alpha=1.0) if is_gated else y, state

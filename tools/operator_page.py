@@ -1,0 +1,112 @@
+"""Writes docs/operators.md from the registry of converters and the installed onnx's schemas."""
+
+import itertools
+from pathlib import Path
+
+import onnx
+
+from tensorkiln.frontend import functions, importer, support  # noqa: F401 (importer registers)
+from tensorkiln.frontend.registry import (
+    CONVERTERS,
+    MICROSOFT,
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    find_converter,
+)
+from tensorkiln.ops.packed import FORMATS
+from tensorkiln.ops.regions import MOST_SAMPLES
+
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
+
+_OLD_RESIZE = (
+    "A scale that is the float32 quotient of a new size by the old gives exactly that size."
+    " `nearest` rounds down when an axis grows and up when it shrinks, as in ONNX Runtime."
+)
+_TRANSFORM = (
+    "A length that is symbolic, or has a prime factor over 256, is slower to compile and to run."
+)
+NOTES = {
+    "AveragePool": "The divisor never counts what a `ceil_mode` window overhangs. With"
+    " `count_include_pad` and a dilation as well, a window that may overhang is refused: ONNX's"
+    " tests and ONNX Runtime disagree.",
+    "BatchNormalization": "Training mode works. The fifth output of opsets 7 to 13, `saved_var`,"
+    " is refused: engines disagree about its meaning.",
+    "Constant": "Strings are refused.",
+    "ConvTranspose": "`output_shape` and `auto_pad` share out padding as opset 11 says, in older"
+    " opsets too, as in ONNX Runtime.",
+    "DeformConv": "Up to 4 spatial axes.",
+    "DequantizeLinear": "The product is float32, rounded once to the result's type.",
+    "DequantizePacked": "Formats: "
+    + ", ".join(f"`{name.removeprefix('gguf:')}`" for name in FORMATS)
+    + ". The `iq1`, `iq2` and `iq3` formats are refused: their codebooks are not included.",
+    "DFT": _TRANSFORM,
+    "GridSample": "A NaN position gives NaN, or 0 in an image of integers.",
+    "QuantizeLinear": "NaN gives the type's lowest value.",
+    "Resize": "Scales from 1/4096 to 4096. From opset 11 their exact float32 values count: 10"
+    " elements scaled by 0.7 are 6. Opset 10 is as Upsample.",
+    "RoiAlign": f"Up to {MOST_SAMPLES} samples along each side of a bin. `max` takes the largest"
+    " weighted corner of any sample, as in ONNX's tests.",
+    "STFT": _TRANSFORM,
+    "TfIdfVectorizer": "Integers only. `weights` follow the order of the pool.",
+    "Upsample": _OLD_RESIZE,
+}
+
+HEAD = """\
+# Operators
+
+`python tools/operator_page.py` writes this page. `tensorkiln check MODEL` lists a model's blockers.
+
+A **converter** turns a node into tensor expressions or generated loops. An operator by **function
+body** is replaced by the nodes with which ONNX defines it. Either way, all of it is compiled.
+
+Every operator refuses strings, complex numbers, floats of 8 bits or fewer and integers of fewer
+than 8. [ONNX models](onnx.md) has the other limits that they share.
+"""
+
+
+def _status(op_type: str, opset: int) -> str:
+    if not onnx.defs.has(op_type, opset):
+        return ""
+    if find_converter(op_type, opset):
+        return "converter"
+    return "function body" if functions.has_standard_body(op_type, opset) else "refused"
+
+
+def _table(header: list[str], rows: list[list[str]]) -> str:
+    lines = [f"| {' | '.join(row)} |" for row in (header, *rows)]
+    return "\n".join([lines[0], "|---" * len(header) + "|", *lines[1:]]) + "\n"
+
+
+def page() -> str:
+    names = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    accepted, refused = [], []
+    for name in sorted(names, key=str.lower):
+        opsets = range(OLDEST_OPSET, NEWEST_OPSET + 1)
+        for status, group in itertools.groupby(opsets, lambda n, name=name: _status(name, n)):
+            run = list(group)
+            span = f"{run[0]} to {run[-1]}" if run[1:] else str(run[0])
+            if status == "refused":
+                reason = support.why_refused(onnx.NodeProto(op_type=name)) or "not implemented"
+                refused.append([f"`{name}`", span, reason])
+            elif status:
+                accepted.append([f"`{name}`", span, status, NOTES.get(name, "")])
+    refused.append(["The `ai.onnx.ml` domain", "all", "classical machine learning is out of scope"])
+    contributed = sorted(name for domain, name in CONVERTERS if domain == MICROSOFT)
+    return "\n".join(
+        [
+            HEAD,
+            "## The standard domain\n",
+            _table(["Operator", "Opsets", "By", "Notes"], accepted),
+            f"## {MICROSOFT}\n",
+            "The rest of this domain is refused, unless an [extension](extensions.md) adds it.\n",
+            _table(
+                ["Operator", "Opset", "By"], [[f"`{n}`", "1", "converter"] for n in contributed]
+            ),
+            "## Refused\n",
+            _table(["Operator", "Opsets", "Why"], refused),
+        ]
+    )
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())
