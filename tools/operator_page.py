@@ -27,7 +27,7 @@ _TRANSFORM = (
 )
 NOTES = {
     "AveragePool": "The divisor never counts what a `ceil_mode` window overhangs. With"
-    " `count_include_pad` and a dilation as well, a window that may overhang is refused: ONNX's"
+    " `count_include_pad` and a dilation as well, a window that overhangs is refused: ONNX's"
     " tests and ONNX Runtime disagree.",
     "BatchNormalization": "Training mode works. The fifth output of opsets 7 to 13, `saved_var`,"
     " is refused: engines disagree about its meaning.",
@@ -41,11 +41,13 @@ NOTES = {
     + ". The `iq1`, `iq2` and `iq3` formats are refused: their codebooks are not included.",
     "DFT": _TRANSFORM,
     "GridSample": "A NaN position gives NaN, or 0 in an image of integers.",
+    "LayerNormalization": "Before opset 17, it is ONNX Runtime's addition.",
     "QuantizeLinear": "NaN gives the type's lowest value.",
     "Resize": "Scales from 1/4096 to 4096. From opset 11 their exact float32 values count: 10"
     " elements scaled by 0.7 are 6. Opset 10 is as Upsample.",
     "RoiAlign": f"Up to {MOST_SAMPLES} samples along each side of a bin. `max` takes the largest"
     " weighted corner of any sample, as in ONNX's tests.",
+    "SimplifiedLayerNormalization": "ONNX Runtime's addition to this domain.",
     "STFT": _TRANSFORM,
     "TfIdfVectorizer": "Integers only. `weights` follow the order of the pool.",
     "Upsample": _OLD_RESIZE,
@@ -65,7 +67,8 @@ than 8. [ONNX models](onnx.md) has the other limits that they share.
 
 
 def _status(op_type: str, opset: int) -> str:
-    if not onnx.defs.has(op_type, opset):
+    is_unofficial = op_type in support.WITHOUT_SCHEMA or op_type in support.USED_EARLY
+    if not onnx.defs.has(op_type, opset) and not is_unofficial:
         return ""
     if find_converter(op_type, opset):
         return "converter"
@@ -80,7 +83,7 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 def page() -> str:
     names = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
     accepted, refused = [], []
-    for name in sorted(names, key=str.lower):
+    for name in sorted(names | support.WITHOUT_SCHEMA, key=str.lower):
         opsets = range(OLDEST_OPSET, NEWEST_OPSET + 1)
         for status, group in itertools.groupby(opsets, lambda n, name=name: _status(name, n)):
             run = list(group)

@@ -1,7 +1,7 @@
 """The converters agree with ONNX's schemas, and with the documentation."""
 
 import inspect
-import re
+import runpy
 from pathlib import Path
 
 import onnx
@@ -10,7 +10,12 @@ import pytest
 from tensorkiln.frontend import importer  # noqa: F401 (it registers the converters)
 from tensorkiln.frontend.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET, find_converter
 
-REFUSED_ATTRIBUTES = {"value_string", "value_strings"}
+REFUSED_ATTRIBUTES = {"value_string", "value_strings", "pool_strings"}
+# These converters work out the default themselves.
+OWN_DEFAULTS = {
+    ("RNN", "activations"),
+    *((op_type, "dtype") for op_type in ("Multinomial", "RandomNormal", "RandomUniform")),
+}
 
 
 def versions(op_type):
@@ -29,14 +34,17 @@ def test_every_version_is_converted_with_its_own_inputs_and_defaults(op_type):
             if name in REFUSED_ATTRIBUTES:
                 continue
             default = signature.parameters[name].default
-            if spec.default_value.type:
+            if spec.default_value.type and (op_type, name) not in OWN_DEFAULTS:
                 value = onnx.helper.get_attribute_value(spec.default_value)
                 value = value.decode() if isinstance(value, bytes) else value
                 assert default == pytest.approx(value), (opset, name)
 
 
-def test_the_documentation_lists_the_registered_operators():
-    page = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text()
-    section = page.split("## Operators")[1].split("\n## ")[0]
-    rows = [line for line in section.splitlines() if line.startswith("|")]
-    assert sorted(re.findall(r"`(\w+)`", "".join(rows))) == sorted(CONVERTERS)
+def test_the_operator_page_is_current():
+    tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "operator_page.py"))
+    if onnx.defs.onnx_opset_version() != NEWEST_OPSET:
+        pytest.skip("the page describes the newest opset that is supported")
+    page = tool["page"]()
+    assert tool["PAGE"].read_text() == page, "run python tools/operator_page.py"
+    for name in (*tool["NOTES"], *(name for _, name in CONVERTERS)):
+        assert f"| `{name}` |" in page

@@ -78,6 +78,7 @@ def test_random_pools(seed):
     kernel, stride, dilation = rng.randint(2, 3), rng.randint(1, 3), rng.randint(1, 2)
     (before, after), ceil_mode = draw(rng, 2, 0, 1), seed % 2
     kind = ("max", "mean", "mean with padding")[seed % 3]
+    dilation = 1 if kind == "mean with padding" and ceil_mode else dilation  # else it is refused
 
     def expect(x):
         size, columns = x.shape[2], []

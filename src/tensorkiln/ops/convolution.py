@@ -92,14 +92,14 @@ def conv(
 def _phase_weights(
     weights: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int
 ) -> Tensor:
-    """The filters of a plain convolution, one for each filter and position within a stride."""
+    """The filters of a plain convolution, for each group, position in a stride and filter."""
     depth, per_group = share(weights.shape[0], groups, "channels"), weights.shape[1]
     kernel = weights.shape[2:]
     taps = [simplest((k - 1) * d // s + 1) for k, d, s in zip(kernel, dilations, strides)]
-    filters = (groups, larger(per_group, 1), *strides)
+    filters = (groups, *strides, larger(per_group, 1))
 
     def pick(channel: Expr, ci: Expr, *at: Expr) -> Expr:
-        group, co, *phases = unflatten(channel, filters)
+        group, *phases, co = unflatten(channel, filters)
         offsets = [(n - 1 - t) * s + p for n, t, s, p in zip(taps, at, strides, phases)]
         used = all_of((o % d == 0) & (o // d < k) for o, d, k in zip(offsets, dilations, kernel))
         weight = weights(group * depth + ci, co, *(o // d for o, d in zip(offsets, dilations)))
@@ -158,7 +158,9 @@ def conv_transpose(
         moved = [i + shift for i, shift in zip(at, shifts)]
         phase = flatten([i % stride for i, stride in zip(moved, strides)], strides)
         places = (i // stride for i, stride in zip(moved, strides))
-        return phases(n, c * math.prod(strides) + phase, *places)
+        width = larger(weights.shape[1], 1)
+        group, co = (0, c) if groups == 1 else (c // width, c % width)
+        return phases(n, (group * math.prod(strides) + phase) * width + co, *places)
 
     shape = (x.shape[0], weights.shape[1] * groups, *sizes)
     return add_bias(te.compute(shape, interleave, "interleaved"), bias)

@@ -8,7 +8,7 @@ from tensorkiln.errors import UnsupportedError
 from tensorkiln.ir import dtypes
 from tensorkiln.ops.elementwise import raised
 from tensorkiln.ops.reduction import magnitude
-from tensorkiln.ops.registry import operator
+from tensorkiln.ops.registry import operator, require
 from tensorkiln.ops.sizes import (
     all_of,
     ceildiv,
@@ -82,15 +82,24 @@ def _taps_inside(window: Window, place: Expr, count_padding: bool) -> Size:
     return larger(smaller(ceildiv(high - start, window.dilation), window.kernel) - first, 1)
 
 
+def _refuse_disputed(w: Window) -> None:
+    if w.dilation == 1 or same(w.overhang, 0):
+        return
+    message = (
+        "a dilated window that overhangs with ceil_mode and count_include_pad has no agreed"
+        " divisor: ONNX's tests count the overhang, and ONNX Runtime does not; put the overhang in"
+        " pads, or turn count_include_pad off"
+    )
+    if isinstance(w.size, int):
+        raise UnsupportedError(message)
+    require(w.position(w.count - 1, w.kernel - 1) < w.before + w.size + w.after, message)
+
+
 @operator
 def average_pool(x: Tensor, *, count_padding: bool, **geometry: Any) -> Tensor:
     windows = slide(x, **geometry)
-    if count_padding and any(w.dilation > 1 and not same(w.overhang, 0) for w in windows):
-        raise UnsupportedError(
-            "a dilated window that overhangs with ceil_mode and count_include_pad has no agreed"
-            " divisor: ONNX's tests count the overhang, and ONNX Runtime does not; put the"
-            " overhang in pads, or turn count_include_pad off"
-        )
+    for window in windows if count_padding else ():
+        _refuse_disputed(window)
     sums = _pool(x, windows, 0, te.sum, "window_sum")
 
     def average(n: Expr, c: Expr, *at: Expr) -> Expr:
