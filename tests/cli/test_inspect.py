@@ -55,7 +55,7 @@ def test_the_picture_shows_control_flow_and_what_never_ran(succeeds):
     control = ["if", "else", "end if", "loop", "end loop"]
     assert [title for title, *_ in rows if title in control] == control
     times = {nodes.split()[0]: time for _, time, _, nodes in rows if nodes}
-    assert times["Neg:b"] == "not run" and " ms " in times["Exp:a"] and " ms " in times["Add:t"]
+    assert times["Neg:b"] == "not run" and "%" in times["Exp:a"] and "%" in times["Add:t"]
 
 
 def test_names_in_the_picture_stay_text(succeeds, network):

@@ -1,6 +1,7 @@
 """The commands on models that specialise, branch, draw numbers or hold 16-bit floats."""
 
 import json
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -89,3 +90,21 @@ def test_the_seed_fixes_random_operators(succeeds):
         succeeds("run", "m.onnx", "--seed", seed, "-o", f"{name}.npy")
     a, b, c = (np.load(f"{name}.npy") for name in "abc")
     assert (a == b).all() and (a != c).all()
+
+
+def test_an_input_without_a_rank(succeeds, fails):
+    save("(float[] x) => (y) { y = Relu(x) }")
+    assert "add: --shape x=<sizes>" in succeeds("check", "m.onnx")
+    assert fails("compile", "m.onnx", "-o", "m.kiln").endswith("add --shape x=<sizes>")
+    succeeds("compile", "m.onnx", "-o", "m.kiln", "--shape", "x=rows,3")
+    assert "results match" in succeeds("verify", "m.onnx", "--shape", "2,3")
+
+
+def test_sizes_that_data_decides(succeeds):
+    save("(float[n] x) => (y) { at = NonZero(x) y = Neg(at) }")
+    np.save("x.npy", np.float32([0, 3, 0, 4]))
+    assert "y int64 [1, 2] -1, -3" in words(succeeds("run", "m.onnx", "x.npy"))
+    assert "NonZero:at" in succeeds("bench", "m.onnx", "x.npy", "--runs", "1", "--threads", "1")
+    assert "results match" in succeeds("verify", "m.onnx", "x.npy")
+    assert "read a value" in succeeds("inspect", "m.onnx", "--schedules", "--html", "m.html")
+    assert 'stroke-dasharray="5 3"' in Path("m.html").read_text()

@@ -6,6 +6,7 @@ runs a range of seeds, each in a process of its own so that a crash is only a fa
 prints its seed and the smallest graph found that still fails.
 """
 
+import ctypes
 import dataclasses
 import multiprocessing
 import sys
@@ -23,6 +24,7 @@ from tensorkiln.frontend.topology import names_read
 from tensorkiln.runtime import host
 
 _MOST_OUTPUTS, _SHOWN_ELEMENTS, _SECONDS = 4, 16, 120
+_M_PERTURB = -6
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,11 +122,18 @@ def fault(case):
     return None
 
 
+def _fault_with_dirty_memory(case):
+    """Fresh pages hold zeros, which an element that nothing writes would often get right."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_PERTURB, 1)
+    return fault(case)
+
+
 def isolated_fault(case):
     """As `fault`, for a case that may crash or hang."""
     context = multiprocessing.get_context("fork")
     receiver, sender = context.Pipe(duplex=False)
-    child = context.Process(target=lambda: sender.send(fault(case)))
+    child = context.Process(target=lambda: sender.send(_fault_with_dirty_memory(case)))
     child.start()
     sender.close()
     try:

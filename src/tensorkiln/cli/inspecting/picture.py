@@ -76,7 +76,8 @@ class _Drawing:
         seconds = self.times[number]
         if not seconds:
             return "not run" if self.rows[number].is_timed else ""
-        return f"{seconds * 1e3:.3f} ms {seconds / self.total:6.1%}"
+        time = f"{seconds * 1e3:.3f} ms" if self.slowest > 1e-3 else f"{seconds * 1e6:.2f} µs"
+        return f"{time} {seconds / self.total:6.1%}"
 
     def _row(self, number: int) -> str:
         row, top = self.rows[number], number * _ROW

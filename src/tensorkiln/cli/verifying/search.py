@@ -92,7 +92,7 @@ class Search:
                 if self._shapes == exact_shapes(self._job.feed):
                     return "the generated code, even as plain loops"
                 return f"{EXPRESSION} for symbolic sizes, or the code generated for it"
-        return "none: the mismatch does not repeat"
+        return "unknown, as the mismatch comes and goes; suspect unwritten memory or a race"
 
     def _first_exposed(self) -> int | None:
         """The first node that differs when every tensor is an output."""
