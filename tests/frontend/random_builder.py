@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import math
 import random
+import re
 import warnings
 
 import numpy as np
@@ -19,6 +20,7 @@ ONE = (1, 1)
 _MOST_ELEMENTS, _LARGEST_VALUE = 400_000, 1e4
 # How far noise may be amplified, and how far beyond the noise a result may lie.
 _WORST_CONDITION, _SLACK = 300, 6
+_BROADCASTING = re.compile(r"Add|Sub|Mul|Div|Max|Min|Where|Less.*|Greater.*|Equal|.*(And|Or|Xor)")
 
 
 class Rejected(Exception):
@@ -95,6 +97,22 @@ def _measured(name, worlds, noise):
             need(magnitude(x) <= _LARGEST_VALUE)
             need(error <= min(_WORST_CONDITION * noise, 0.05) * max(magnitude(x), 0.1))
     return Tensor(name, worlds, noise, errors) if any(errors) else _known(name, plain)
+
+
+def _result_size(op_type, arrays):
+    """Roughly, and before any memory is taken, for the operators whose result can be vast."""
+    shapes = [x.shape for x in arrays]
+    if op_type == "MatMul" and min(map(len, shapes)) > 1:
+        shapes = [(*shapes[0][:-1], 1), (*shapes[1][:-2], 1, shapes[1][-1])]
+    elif op_type == "Expand":
+        shapes[1] = tuple(arrays[1].tolist())
+    elif op_type == "Tile":
+        return arrays[0].size * math.prod(arrays[1].tolist())
+    elif op_type in ("Gather", "Einsum"):
+        return arrays[0].size * arrays[1].size // max(shapes[0], default=1) if arrays[0].size else 0
+    elif not _BROADCASTING.fullmatch(op_type):
+        return 0
+    return math.prod(np.broadcast_shapes(*shapes))
 
 
 class Builder(random.Random):
@@ -193,6 +211,9 @@ class Builder(random.Random):
         feeds = [{x.name: x.worlds[shake][n] for x in read} for n in (0, 1)]
         try:
             with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+                for feed in feeds:
+                    arrays = [feed[name] for name in node.input if name]
+                    need(_result_size(node.op_type, arrays) <= _MOST_ELEMENTS)
                 return list(zip(*(self.oracle.run(node, feed, shake) for feed in feeds)))
         except (ValueError, IndexError, RuntimeError, TypeError, ZeroDivisionError) as error:
             raise Rejected from error
