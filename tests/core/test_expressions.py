@@ -250,3 +250,11 @@ def test_a_long_chain_of_choices_compiles(tested):
     x = np.arange(37, dtype="int32")
     kernel = kiln.build([X, Y], te.compute(X.shape, lambda i: chain(Y[i], i, te.where)))
     np.testing.assert_array_equal(kernel(x, x), chain(x, x, np.where))
+
+
+@pytest.mark.parametrize("shape", [(), (1,), (3,), (40, 2)])
+def test_a_reduction_without_terms_gives_its_identity(shape):
+    X, k = te.placeholder((1,)), te.reduce_axis(0)
+    outputs = [te.compute(shape, lambda *at, f=f: f(X[k], axis=k)) for f in (te.prod, te.max)]
+    product, largest = kiln.build([X], outputs)([5])
+    assert (product == 1).all() and (largest == -np.inf).all()

@@ -165,16 +165,22 @@ def test_invalid_nodes(body, cause):
 @pytest.mark.parametrize(
     ("body", "opset", "cause"),
     [
-        ("a = NonZero(x) y = Det(a)", 21, r'operators "NonZero" \(node "NonZero:a"\), "Det"'),
-        ("y = com.microsoft.Gelu(x)", 21, r'operator "com\.microsoft\.Gelu"'),
-        ("y = Neg(x)", 10, "uses opset 10"),
+        (
+            "a = StringSplit(x) y = ImageDecoder(a)",
+            21,
+            r'"StringSplit:a"; strings .*"ImageDecoder"',
+        ),
+        ("y = ai.onnx.ml.Binarizer(x)", 21, r"the ai\.onnx\.ml domain is not supported"),
+        ("y = Neg(x)", 6, "uses opset 6"),
         ("y = Neg(x)", 99, "uses opset 99"),
-        ("y = Cast<to=10>(x)", 21, "type float16"),
+        ("y = Cast<to=17>(x)", 21, "type float8e4m3fn"),
         ('y = Constant<value_string="a">()', 21, '"value_string" is not supported'),
         ('y = Pad<mode="odd">(x, s)', 21, 'mode is "odd", but must be one of "constant"'),
-        ("y = Reshape(x, s)", 21, "shape depends on run-time data.*constants="),
-        ("z, y, v = BatchNormalization(x, x, x, x, x)", 11, "training mode"),
-        ("z, y, v = BatchNormalization(x, w, w, w, w)", 15, 'output 1, "y", is not supported'),
+        (
+            "z, u, v, t, y = BatchNormalization(x, w, w, w, w)",
+            11,
+            'output 4, "y", is not supported',
+        ),
     ],
 )
 def test_unsupported_models(body, opset, cause):

@@ -52,6 +52,11 @@ _UNROLLED_EPILOGUE = 400
 Guests = Mapping[Axis, Callable[[Statement], Statement]]
 
 
+def _stands_outside(limit: Limit, inner: set[Axis]) -> bool:
+    """Whether it can be tested around a reduction. One without terms must still be stored."""
+    return limit.axis.kind != REDUCED and limit.condition.axes.isdisjoint(inner)
+
+
 class Nest:
     """`hosted` gives, for each tensor that is computed inside one of these loops, that loop."""
 
@@ -77,7 +82,7 @@ class Nest:
             return self._reduce_in_place(reduction)
         inner = {loop.variable for loop in loops[first:]}
         limits = [*limits, *self.domain.idle_tiles()]
-        outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
+        outer_limits = [limit for limit in limits if _stands_outside(limit, inner)]
         body = self._reduce(reduction, loops[first:])
         return self._loops(loops[:first], outer_limits, body, True, shared)
 
@@ -180,9 +185,8 @@ class Nest:
         step, limits = self._step(reduction, tile, loops, cut)
         inner = {loop.variable for loop in loops[cut:]}
         step = self._prefetching(step)
-        update = self._loops(
-            loops[cut:], [c for c in limits if not c.condition.axes.isdisjoint(inner)], step, True
-        )
+        own = [x for x in limits if not (rolled and x.condition.axes.isdisjoint(inner))]
+        update = self._loops(loops[cut:], own, step, True)
         copies = math.prod(loop.variable.extent.high for loop in tile_loops if loop.kind != VECTOR)
         is_light = copies * len(nodes(self.stage.body)) <= _UNROLLED_EPILOGUE or copies == 1
         start = self._loops(tile_loops, (), Store(tile.elements(), identities))
@@ -240,7 +244,7 @@ class Nest:
         if is_plain:
             values |= {load: self._read_in_region(load, clamped, clamps) for load in local}
         limits += domain.idle_tiles()
-        limits = [limit for limit in limits if not limit.condition.axes.isdisjoint(inner)]
+        limits = [limit for limit in limits if not _stands_outside(limit, inner)]
         masks = [limit for limit in limits if limit.condition.lanes > 1]
         operands = list(reduction.values)
         if is_safe:
