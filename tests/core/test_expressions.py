@@ -87,7 +87,9 @@ def test_functions_go_by_numpys_names(dtype):
 
 
 @pytest.mark.parametrize("target", host.levels())
-@pytest.mark.parametrize(("name", "ulps"), [("exp", 2), ("log", 2), ("tanh", 6), ("erf", 7)])
+@pytest.mark.parametrize(
+    ("name", "ulps"), [("exp", 2), ("log", 2), ("tanh", 6), ("erf", 7), ("sin", 3), ("cos", 3)]
+)
 def test_error_bounds_of_the_vector_functions(name, ulps, target):
     every_magnitude = np.arange(0, 2**32, 16411, dtype=np.uint64).astype(np.uint32).view(np.float32)
     x = np.concatenate(

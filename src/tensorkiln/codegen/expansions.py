@@ -39,6 +39,10 @@ _ERF = (
     (1.12837911, 0.19040668, 0.0527487583, 0.00376562751, 0.000284883223, 2.05008905e-06),
     (1.0, 0.502076268, 0.114109203, 0.0149692381, 0.00116253854, 3.80917591e-05),
 )
+# (sin(r) / r - 1) / r**2 for |r| <= pi / 2
+_SINE = (-0.166666666, 0.00833333122, -0.000198408809, 2.75259521e-06, -2.38978356e-08)
+# pi in two parts, as for ln 2, and the angles up to which their products are exact enough.
+_PI_HIGH, _PI_LOW, _LARGEST_ANGLE = 3.1415927410125732, -8.742278000372485e-08, 2.0**24
 
 
 def _bits(x: Expr, dtype: str) -> Expr:
@@ -88,6 +92,26 @@ def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[f
     square = x * x
     ratio = x * (_polynomial(square, above) / _polynomial(square, below))
     return clip(select(abs(x) > limit, x, ratio), -1.0, 1.0)
+
+
+def _sine(x: Expr, lead: float) -> Expr:
+    """`sin(x + lead * pi)`. The angle is reduced in float64."""
+    wide, rounder = x.astype("float64"), 1.5 * 2**52
+    shifted = (wide * (1 / math.pi) + lead) + rounder
+    turns = shifted - rounder - lead
+    r = (wide - turns * _PI_HIGH + turns * -_PI_LOW).astype("float32")
+    r = r if lead else select(x == 0, x, r)
+    value = r * _polynomial(r * r, (1.0, *_SINE))
+    sign = _bits(shifted, "int64").astype("int32") << 31
+    return clip(_bits(_bits(value, "int32") ^ sign, "float32"), -1.0, 1.0)
+
+
+def expand_mostly(node: ir.Op) -> tuple[ir.Expr, ir.Expr] | None:
+    """The node in simpler primitives, and the rare condition under which libm must do instead."""
+    if node.dtype != "float32" or node.name not in ("sin", "cos"):
+        return None
+    x = Expr(node.args[0])
+    return _sine(x, 0.5 if node.name == "cos" else 0.0).node, (abs(x) > _LARGEST_ANGLE).node
 
 
 _FLOAT32: dict[str, Callable[[Expr], Expr]] = {

@@ -207,6 +207,8 @@ class Values:
             )
         if (simpler := expansions.expand(node, self.out.module.target)) is not None:
             return self(simpler, node.lanes)
+        if mostly := expansions.expand_mostly(node):
+            return self._unless_rarely(node, *mostly)
         if (
             node.name == "nonnegative"
             and node.lanes > 1
@@ -214,6 +216,17 @@ class Values:
         ):
             return mask
         return instruction(self.out, node, [self(arg, node.lanes) for arg in node.args])
+
+    def _unless_rarely(self, node: Op, usual: Expr, is_rare: Expr) -> str:
+        out, kind = self.out, value_type(node.dtype, node.lanes)
+        fast, flags = self(usual, node.lanes), self(is_rare, node.lanes)
+        args, before = [self(arg, node.lanes) for arg in node.args], out.block
+        end = out.branch(self.any_lane(flags, node.lanes))
+        slow, mask = instruction(out, node, args), value_type(BOOL, node.lanes)
+        mixed = out.emit(f"select {mask} {flags}, {kind} {slow}, {kind} {fast}")
+        incoming = f"[{mixed}, %{out.block}], [{fast}, %{before}]"
+        out.join(end)
+        return out.emit(f"phi {kind} {incoming}")
 
     def _polynomial(self, node: Poly) -> str:
         """Terms are in the order of their loops, so the sums of the outer ones can be hoisted."""

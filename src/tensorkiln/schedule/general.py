@@ -25,7 +25,7 @@ _STENCIL_READS, _SMALL_BODY = 4, 100
 _WIDEST = 64
 # A reduction with this few outputs is shared among threads, in chunks of about so many terms.
 _FEW_OUTPUTS, _CHUNK, _FEW_CHUNKS = 256, 2**15, 8
-_SLOW = {"exp": 15, "log": 20, "tanh": 15, "erf": 15, "div": 8, "sqrt": 8}
+_SLOW = {"exp": 15, "log": 20, "tanh": 15, "erf": 15, "sin": 20, "cos": 20, "div": 8, "sqrt": 8}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

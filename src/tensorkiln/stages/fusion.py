@@ -11,7 +11,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from tensorkiln.ir import index
+from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.expr import (
     Axis,
     Check,
@@ -164,10 +164,14 @@ def _note_reads(
         pending.extend(zip(node.children, inner))
 
 
+def _is_widening(node: Op) -> bool:
+    return node.name == "cast" and dtypes.bits(node.args[0].dtype) < dtypes.bits(node.dtype)
+
+
 def _is_cheap(body: Expr, readers: Mapping[Tensor, int]) -> bool:
     """Whether computing it again costs less than storing it: a step or two from stored values."""
     found = nodes(body)
-    steps = [node for node in found if isinstance(node, Op) and node.reads]
+    steps = [x for x in found if isinstance(x, Op) and x.reads and not _is_widening(x)]
     if len(steps) > 2 or any(step.name not in _CHEAP for step in steps) or reductions(body):
         return False
     sources = tensors_read(body)
