@@ -22,7 +22,8 @@ static size_t byte_count(const tensorkiln_tensor *tensor) {
   size_t bytes = 4;
   switch (tensor->type) {
     case TENSORKILN_BOOL: case TENSORKILN_INT8: case TENSORKILN_UINT8: bytes = 1; break;
-    case TENSORKILN_INT16: case TENSORKILN_UINT16: bytes = 2; break;
+    case TENSORKILN_INT16: case TENSORKILN_UINT16:
+    case TENSORKILN_FLOAT16: case TENSORKILN_BFLOAT16: bytes = 2; break;
     case TENSORKILN_INT64: case TENSORKILN_UINT64: case TENSORKILN_FLOAT64: bytes = 8; break;
   }
   for (int axis = 0; axis < tensor->rank; axis++) bytes *= (size_t)tensor->shape[axis];
