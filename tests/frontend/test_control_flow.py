@@ -78,6 +78,21 @@ def test_arms_of_different_ranks_specialise(tmp_path):
         by_size.save(tmp_path / "m.kiln")
 
 
+def test_a_wrong_guess_in_an_arm_is_no_error_after_it():
+    proto = model(
+        """(float[n] x, float[m] z, bool flag) => (float[?,?] y) {
+        one = If(flag) <
+            then_branch = yes () => (float[?] p) { p = Slice(x, two, three) },
+            else_branch = no () => (float[?] q) { q = ReduceMax(x) }>
+        a = Unsqueeze(one, first)
+        b = Unsqueeze(z, first)
+        y = Concat<axis=0>(a, b)
+    }""",
+        **{"two": [2], "three": [3], "first": [0]},
+    )
+    assert compiled(proto)(f32(1, 2), f32(), True).shape == (2, 0)
+
+
 GROWING = """(float[n] x, int64 trips, bool go) => (float[?] all, float[?,n] rows, float[n] a) {
     all, a, b, rows = Loop(trips, go, x, x, one) <body = step
         (int64 i, bool on, float[?] old, float[n] a0, float[?] b0)

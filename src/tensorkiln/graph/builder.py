@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 import struct
@@ -82,6 +83,7 @@ class Builder:
         self.captured: dict[Value, Value] = {}
         self.definitions: list[Definition] = []
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
+        self._leans_on_guesses = False
         self._guards: dict[ir.Expr, Guard] = {}
         self._shared: dict[Hashable, tuple[Value, ...]] = {}
         self._named: dict[tuple[ir.Expr, bool], Expr] = dict(outer._named) if outer else {}
@@ -201,11 +203,18 @@ class Builder:
         self._keep(guards)
         return result
 
+    def note_guesses(self, inner: Builder) -> None:
+        """A body's guesses are tested only as it runs, so a later guard may fail in their place."""
+        has_guessed = any(guard.retry is not index.FALSE for guard in inner.guards)
+        self._leans_on_guesses |= has_guessed or inner._leans_on_guesses
+
     def graph(self, inputs: dict[str, Value], outputs: dict[str, Value]) -> Graph:
         return Graph(inputs, outputs, self.guards, definitions=tuple(self.definitions))
 
     def _keep(self, guards: Sequence[Guard]) -> None:
         for guard in guards:
+            if self._leans_on_guesses:
+                guard = dataclasses.replace(guard, retry=index.TRUE)
             self._guards.setdefault(guard.condition, guard)
 
     def call(self, op: Operator, *inputs: Value | None, **attributes: Any) -> Value:

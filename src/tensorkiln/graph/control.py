@@ -109,6 +109,8 @@ def choose(
     valid = [outputs for _, outputs in built if not isinstance(outputs, ModelError)]
     if not valid:
         raise ModelError("; and ".join(str(error) for _, error in built))
+    for inner, _ in built:
+        builder.note_guesses(inner)
     local = {item.variable for inner, _ in built for item in inner.definitions}
     sizes: dict[tuple[ir.Expr, ir.Expr], ir.Var] = {}
 
@@ -184,6 +186,7 @@ def repeat(
         for shape, axis in varying:
             sizes.append(builder.new_size())
             shape[axis] = Expr(sizes[-1])
+    builder.note_guesses(inner)
     local = {*sizes, *(item.variable for item in inner.definitions)}
 
     def row_size(size: Size) -> Size:
