@@ -137,7 +137,7 @@ class _Variants:
         start = max((n for n, x in enumerate(attempts) if n and x in self._compiled), default=0)
         try:
             for attempt in attempts[start:-1]:
-                with contextlib.suppress(WrongGuess):
+                with contextlib.suppress(WrongGuess, ModelError):
                     return call(self._executable(attempt, exact))
             return call(self._executable(attempts[-1], exact))
         except (ModelError, InputError) as error:

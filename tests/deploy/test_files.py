@@ -226,6 +226,24 @@ def test_files_of_format_1_open():
         model(x, [2000])
 
 
+def test_files_of_format_2_open():
+    """They hold a C function, a size from data, a loop, an update in place and random numbers."""
+    paths = sorted(SAMPLES.glob("format-2-*"))
+    artifacts = [container.load(path, verify=True) for path in paths]
+    assert [x.architecture for x in artifacts] == ["aarch64", "x86_64"]
+    assert all([need.function for need in x.needs] == ["cbrtf"] for x in artifacts)
+    [model] = [kiln.load(path) for path, x in zip(paths, artifacts) if x.level_for_host()]
+    cache = np.zeros((1, 4, 2), "f")
+    feed = {"x": [8, -1, 27], "cache": cache, "row": [[[1, 2]]], "at": [2], "trips": 2}
+    results = model.run(feed, out={"updated": cache}, seed=1)
+    np.testing.assert_allclose(results["roots"], [2, 3], 1e-6)
+    assert cache.ravel().tolist() == [0, 0, 0, 0, 1, 2, 0, 0]
+    assert results["doubled"].tolist() == [[16, -2, 54], [32, -4, 108]]
+    draws = [model.run(feed, seed=seed)["drawn"].tolist() for seed in (1, 2)]
+    assert draws[0] == results["drawn"].tolist() != draws[1]
+    assert all(step.seconds >= 0 for step in model.profile(feed))
+
+
 def command(capsys, *arguments):
     with pytest.raises(SystemExit) as ending:
         main(list(map(str, arguments)))

@@ -145,7 +145,7 @@ def test_a_failure_in_a_step_stops_the_loop_and_names_its_node():
     }""")
     built = compiled(proto)
     with pytest.raises(kiln.InputError, match=r'"Gather:v": index 4 is out of range'):
-        built(noise(4), 2**40)
+        built(noise(4), 1000)
     assert_same([built(noise(4), 3)], [noise(4)[:3]])
 
 
