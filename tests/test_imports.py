@@ -22,6 +22,7 @@ ORDER = [
     "target",
     "te",
     "ffi",
+    "gradients",
     "ops",
     "graph",
     "frontend",
@@ -43,8 +44,12 @@ ORDER = [
     "cli",
     "__main__",
 ]
-# `te.Schedule` and the names of `kiln.ir` are imported only when somebody asks for them.
-LATE_EXPORTS = {("te/__init__.py", "schedule"), ("ir/__init__.py", "serial")}
+# `te.Schedule`, `te.grad` and the names of `kiln.ir` are imported only when somebody asks for them.
+LATE_EXPORTS = {
+    ("te/__init__.py", "gradients"),
+    ("te/__init__.py", "schedule"),
+    ("ir/__init__.py", "serial"),
+}
 
 
 def part_of(path):

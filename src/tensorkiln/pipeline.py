@@ -9,10 +9,11 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.codegen import native
 from tensorkiln.ir import index
 from tensorkiln.ir.expr import Const, Expr
-from tensorkiln.ir.opaque import CFunction, Operation, Procedure
+from tensorkiln.ir.opaque import Accumulation, CFunction, Operation, Procedure
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.tensor import Constant, Tensor
 from tensorkiln.lowering import steps
+from tensorkiln.lowering.accumulation import written_out
 from tensorkiln.lowering.assemble import Interface, assemble
 from tensorkiln.lowering.kernel import Lowered, lower_procedure, lower_schedule
 from tensorkiln.lowering.steps import Call
@@ -51,6 +52,8 @@ def lower_automatically(
                 return _call(*lowered[kernel], given, origins)
             case Nested(operation, plans):
                 return Nested(operation, list(map(lower_plan, plans)))
+            case Operation(Accumulation()):
+                return lower_step(written_out(step))
             case Operation(Procedure() as work, inputs, results, origins):
                 function = lower_procedure(work, f"{work.name}{next(numbers)}")
                 updates = tuple((inputs[old], results[new]) for old, new in work.updates)

@@ -55,6 +55,10 @@ class Procedure(Work):
     updates: tuple[tuple[int, int], ...]
 
 
+class Accumulation(Work):
+    """Sums rows of the second input into the rows that the first one numbers from 1; 0 is none."""
+
+
 class Control(Work):
     """Runs bodies on the inputs. It sets `sizes`, which are those of its results that vary."""
 

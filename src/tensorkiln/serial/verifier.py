@@ -124,7 +124,7 @@ class Verifier:
                 "its type or shape is not what its operation gives",
             )
             insist(
-                isinstance(tensor.operation.work, opaque.CFunction),
+                isinstance(tensor.operation.work, opaque.CFunction | opaque.Accumulation),
                 "the opaque stages of operators cannot be proved safe; save the graph instead",
             )
         elif isinstance(tensor, tensors.Constant):
@@ -248,6 +248,14 @@ def _check_fields(node: Any) -> None:
                 insist(not any(part.axes for part in parts), "a guard cannot use an axis")
         case ir.ScalarCall(function=name) | opaque.CFunction(name) | program.InvokeC(name):
             opaque.check_function_name(name)
+        case opaque.Operation(opaque.Accumulation(), inputs, results):
+            insist((len(inputs), len(results)) == (2, 1), "it needs two inputs and one result")
+            (rows, values), [sums] = inputs, results
+            fits = sums.shape and values.shape == (*rows.shape, *sums.shape[1:])
+            insist(
+                fits and (rows.dtype, values.dtype) == ("int64", sums.dtype),
+                "its tensors do not fit",
+            )
         case IndexMap():
             check_type("indices", INDEX, *node.indices)
         case loops.Buffer():

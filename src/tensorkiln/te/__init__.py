@@ -55,6 +55,7 @@ from tensorkiln.te.tensor import (
 )
 
 if TYPE_CHECKING:
+    from tensorkiln.gradients.reverse import grad
     from tensorkiln.schedule.schedule import Schedule
 
 abs = absolute
@@ -89,6 +90,7 @@ __all__ = [
     "extern",
     "floor",
     "fmod",
+    "grad",
     "isfinite",
     "isinf",
     "isnan",
@@ -122,7 +124,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    # Schedules are built on this package, so they cannot be imported along with it.
+    # These are built on this package, so they cannot be imported along with it.
+    if name == "grad":
+        from tensorkiln.gradients.reverse import grad
+
+        return grad
     if name != "Schedule":
         raise AttributeError(f"module 'tensorkiln.te' has no attribute {name!r}")
     from tensorkiln.schedule.schedule import Schedule

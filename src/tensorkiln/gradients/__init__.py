@@ -1,0 +1,1 @@
+"""Reverse-mode gradients of tensor expressions, as tensor expressions."""
