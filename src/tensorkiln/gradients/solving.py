@@ -31,6 +31,15 @@ class _Range:
     factors: frozenset[int]
 
 
+@dataclasses.dataclass(frozen=True)
+class Phases:
+    """Axes that stand for one of a strided read: its position `at` them, if it is `reached`."""
+
+    axes: tuple[Axis, Axis]
+    at: tuple[Expr, Expr]
+    reached: Expr
+
+
 def _factors(value: Expr) -> list[Expr]:
     is_product = is_op(value, "mul") and all(child.reads for child in value.children)
     return list(value.children) if is_product else [value]
@@ -49,14 +58,14 @@ def _simple_tests(gap: Expr) -> Iterator[Expr]:
 
 
 class Solver:
-    """`axes` are those of the result. With `may_split`, a dimension may have two: see `places`.
+    """With `may_split`, an axis of the position may be replaced by two, which `splits` then gives.
 
     It `is_exact` unless an equation was left as a test, which makes the sum far longer.
     """
 
     def __init__(self, use: Use, position: Sequence[Expr], may_split: bool) -> None:
         self.is_exact, self._may_split = True, may_split
-        self.splits: dict[Expr, tuple[Axis, Axis, int]] = {}
+        self.splits: dict[Expr, Phases] = {}
         self._is_box = is_box(use.axes)
         self._unknowns: list[Axis] = []
         self._ragged: set[Axis] = set()
@@ -157,6 +166,10 @@ class Solver:
         self, left: Expr, right: Expr, steps: dict[Axis, Expr], units: Sequence[Axis]
     ) -> bool:
         rest = substitute(left, dict.fromkeys(steps, index.ZERO))
+        main = max(steps, key=lambda axis: bounds.estimate(axis.extent))
+        fixed = {axis: step.low for axis, step in steps.items() if isinstance(step, Const)}
+        if len(fixed) == len(steps) and fixed[main] > 1 and isinstance(rest, Const):
+            right = self._by_phases(right, rest.low, fixed, main)
         for digit in (axis for axis in units if steps[axis] is index.ONE and len(steps) > 1):
             others = index.sub(left, index.add(rest, digit))
             if index.divides(digit.extent, others):
@@ -165,23 +178,34 @@ class Solver:
                 self._equations.append((quotient, index.floordiv(number, base)))
                 self._fix(digit, index.mod(number, base))
                 return True
-        main = max(steps, key=lambda axis: bounds.estimate(axis.extent))
-        fixed = {axis: step.low for axis, step in steps.items() if isinstance(step, Const)}
         if main not in fixed or (main not in units and len(fixed) < len(steps)):
             return False
         period = abs(fixed[main])
         taps = [axis for axis, step in fixed.items() if step % period]
-        if taps and self._may_split and isinstance(right, Axis) and isinstance(rest, Const):
-            shift = -rest.low % period
-            high = Axis(right.name, index.ceildiv(index.add(right.extent, shift), period), SPATIAL)
-            low = Axis(f"{right.name}_phase", index.of(period), SPATIAL)
-            if not any(right in x.axes for x in self._everything()):
-                self.splits[right] = high, low, shift
-                right = index.add(index.mul(positions([high])[0], period), low, -shift)
         if taps:
             left = self._step_by_periods(taps[-1], fixed[taps[-1]], main, period, left, right)
         self._pivot(main, left, right)
         return True
+
+    def _by_phases(self, right: Expr, start: int, steps: Mapping[Axis, int], main: Axis) -> Expr:
+        """A position as whole strides and a phase, over only the phases that a read can have."""
+        if not self._may_split or not isinstance(right, Axis) or right.kind != SPATIAL:
+            return right
+        if any(right in x.axes for x in self._everything()):
+            return right
+        period, common = steps[main], math.gcd(*steps.values())
+        count, shift = period // common, -start % period
+        if all(step > 0 for step in steps.values()):
+            reach = sum(step * axis.high for axis, step in steps.items() if axis is not main)
+            count = min(count, reach // common + 1)
+        high = Axis(right.name, index.ceildiv(index.add(right.extent, shift), period), SPATIAL)
+        low = Axis(f"{right.name}_phase", index.of(count), SPATIAL)
+        whole, phase = index.unflatten(index.add(right, shift), [high.extent, index.of(period)])
+        number = index.floordiv(phase, common)
+        reached = [index.equal(index.mod(phase, common), 0), index.less(number, count)]
+        self.splits[right] = Phases((high, low), (whole, number), scalar.all_of(reached))
+        strides, rest = positions([high, low])
+        return index.add(index.mul(strides, period), index.mul(rest, common), -shift)
 
     def _everything(self) -> list[Expr]:
         sides = (side for pair in self._equations for side in pair)

@@ -23,13 +23,13 @@ def contribution(use: Use, source: Tensor, name: str) -> Tensor:
     at: list[Expr] = []
     for axis in axes:
         if axis in solver.splits:
-            high, low, shift = solver.splits[axis]
-            own += [high, low]
-            at += index.unflatten(index.add(axis, shift), [high.extent, low.extent])
+            own += solver.splits[axis].axes
+            at += solver.splits[axis].at
         else:
             own.append(axis)
             at.append(axis)
-    return tensor_over(axes, Load(tensor_over(own, solver.total(), name), tuple(at)), name)
+    value = Load(tensor_over(own, solver.total(), name), tuple(at))
+    return tensor_over(axes, guarded([x.reached for x in solver.splits.values()], value), name)
 
 
 def _scattered(use: Use, source: Tensor, axes: list[Axis], name: str) -> Expr:
