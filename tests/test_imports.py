@@ -38,6 +38,8 @@ ORDER = [
     "building",
     "specializing",
     "compiling",
+    "composite",
+    "pytorch",
     "session",
     "backend",
     "__init__",

@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from tensorkiln import ir, te
     from tensorkiln.building import auto_schedule, build, lower
     from tensorkiln.compiling import compile
+    from tensorkiln.composite.model import from_composite
     from tensorkiln.ffi import include_dir
     from tensorkiln.ffi.library import load_library
     from tensorkiln.ffi.objects import Object, register_object
     from tensorkiln.ffi.registry import get_global_func, register_func
     from tensorkiln.ffi.tensors import NDArray
     from tensorkiln.ops.custom import register_op
+    from tensorkiln.pytorch.operators import torch_op
     from tensorkiln.runtime.model import Model, load
     from tensorkiln.session.inference import InferenceSession
     from tensorkiln.session.options import (
@@ -65,6 +67,7 @@ __all__ = [
     "build",
     "compile",
     "disable_telemetry_events",
+    "from_composite",
     "get_all_providers",
     "get_available_providers",
     "get_device",
@@ -80,6 +83,7 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "te",
+    "torch_op",
 ]
 
 # Each part is imported when it is first used, so that running a model need not load the compiler.
@@ -99,6 +103,7 @@ _HOMES = {
     "build": "building",
     "compile": "compiling",
     "disable_telemetry_events": "session.options",
+    "from_composite": "composite.model",
     "get_all_providers": "session.options",
     "get_available_providers": "session.options",
     "get_device": "session.options",
@@ -112,6 +117,7 @@ _HOMES = {
     "register_op": "ops.custom",
     "set_default_logger_severity": "session.options",
     "set_default_logger_verbosity": "session.options",
+    "torch_op": "pytorch.operators",
 }
 
 

@@ -8,6 +8,7 @@ import copy
 import dataclasses
 import functools
 import os
+import sys
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -41,7 +42,7 @@ def compile(
     precision: str = "float32",
     threads: int | None = None,
 ) -> Model:
-    """Compile an ONNX model, given as a path, as bytes or as an `onnx.ModelProto`.
+    """Compile an ONNX model (a path, bytes or an `onnx.ModelProto`) or a torch `ExportedProgram`.
 
     `shapes` pins sizes of inputs, and `constants` pins their values. Other sizes stay symbolic.
     `target` defaults to this machine, and `threads` to the CPUs that the process may use.
@@ -49,6 +50,10 @@ def compile(
     if precision != "float32":
         raise UnsupportedError(f'precision {quoted(precision)} is not supported; use "float32"')
     targets, count = resolve_levels(target), thread_count(threads)
+    if (exports := sys.modules.get("torch.export")) and isinstance(source, exports.ExportedProgram):
+        from tensorkiln.frontend.exported import to_onnx
+
+        source = to_onnx(source)
     return Recipe(Source(source), constants, targets).model(shapes, count, quietly)
 
 

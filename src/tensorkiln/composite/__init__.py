@@ -1,0 +1,1 @@
+"""AKG's composite JSON: the fused kernels that MindSpore emits."""
