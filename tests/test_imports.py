@@ -104,7 +104,7 @@ def test_imports_point_down(part):
 def test_importing_the_package_loads_only_its_errors():
     modules = modules_loaded_by("import tensorkiln")
     assert parts_among(modules) == {"errors"}
-    assert not modules & {"onnx", "llvmlite", "numpy"}
+    assert not modules & {"onnx", "llvmlite", "numpy", "torch"}
 
 
 def test_the_runtime_loads_neither_onnx_nor_the_compiler():

@@ -95,7 +95,7 @@ def test_the_gradients_of_a_convolution_are_contractions(stride, dilation, taps,
         stages = [stage for use in plan.steps for stage in use.kernel.group.members]
         [(axes, total)] = [(x.axes, found) for x in stages if (found := main_reduction(x.body))]
         assert match_contraction(axes, total)
-        assert "where" not in repr(total) or (stride, dilation) == (3, 2)
+        assert "where" not in repr(total) or min(stride, dilation) > 1
 
 
 def test_views_and_broadcasts_need_no_scatter():

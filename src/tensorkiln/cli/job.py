@@ -11,6 +11,7 @@ from tensorkiln.cli.made_up import Shape, choose_shapes, make_up
 from tensorkiln.cli.terminal import counted, progress_bar, say, show_table
 from tensorkiln.compiling import Recipe, Shapes
 from tensorkiln.errors import ArtifactError, InputError, quoted
+from tensorkiln.frontend.formats import is_description
 from tensorkiln.frontend.source import Source
 from tensorkiln.runtime import container, feeds, host
 from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
@@ -24,7 +25,10 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """`source` is a loaded model or one to compile. `origins` says where each input comes from."""
+    """`source` is a loaded model or one to compile. `origins` says where each input comes from.
+
+    One that is compiled already took `seconds`.
+    """
 
     source: Any
     feed: dict[str, Array]
@@ -36,11 +40,12 @@ class Job:
     constants: dict[str, Array] = dataclasses.field(default_factory=dict)
     given_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     seed: int = 0
+    seconds: float = 0.0
 
     def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
         """The model, by default for the feed's shapes, and the seconds that it took to compile."""
         if isinstance(self.source, Model):
-            return self.source, 0.0
+            return self.source, self.seconds
         shapes = exact_shapes(self.feed) if shapes is None else shapes
         start = time.perf_counter()
         recipe = Recipe(Source(self.source), self.constants or None, (resolve(self.target),))
@@ -134,7 +139,9 @@ class Request:
     def prepare(self, must_run: bool = True) -> Job:
         if must_run:
             check_machine(self.target, self.threads)
-        source, declared, constants = self._open(locate(self.address))
+        path, start = locate(self.address), time.perf_counter()
+        source, declared, constants = self._open(path)
+        seconds = time.perf_counter() - start if is_description(path) else 0.0
         names = [name for name in declared.input_names if name not in constants]
         given = arguments.given_arrays(self.inputs, names)
         known = arguments.given_shapes(self.shapes, names)
@@ -161,7 +168,9 @@ class Request:
                 feed[name], values = make_up(sized, (self.seed, position))
                 origins[name] = f"{values}, seed {self.seed}" if "random" in values else values
         job = Job(source, feed, origins, chosen, declared.output_names, self.target, self.threads)
-        return dataclasses.replace(job, constants=constants, given_shapes=known, seed=self.seed)
+        return dataclasses.replace(
+            job, constants=constants, given_shapes=known, seed=self.seed, seconds=seconds
+        )
 
     def _open(self, path: str) -> tuple[str | Model, "_Saved | Declared", dict[str, Array]]:
         if container.is_container(path):
@@ -170,6 +179,13 @@ class Request:
             return model, _Saved(model), {}
         if self.verify:
             raise InputError(f"--verify checks a .kiln file's weights, but {quoted(path)} is none")
+        if is_description(path):
+            from tensorkiln.composite.model import from_composite
+
+            if self.constants:
+                raise InputError(f"{quoted(path)} is a composite kernel, which takes no --constant")
+            model = from_composite(path, self.target, self.threads)
+            return model, _Saved(model), {}
         from tensorkiln.cli import onnx_inputs
 
         declared = onnx_inputs.Declared(path)

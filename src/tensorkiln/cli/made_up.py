@@ -67,7 +67,7 @@ def make_up(tensor: TensorInfo, seed: Sequence[int]) -> tuple[Array, str]:
     try:
         if "mask" in name:
             return np.ones(shape, dtype), "all ones"
-        if "float" in dtype.name:
+        if "float" in dtype.name or dtype.kind == "c":
             values = generator.standard_normal(
                 shape, np.float64 if dtype.itemsize == 8 else np.float32
             )

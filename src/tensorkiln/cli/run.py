@@ -29,6 +29,8 @@ def run_job(job: Job, destination: str | None) -> None:
 def _summary(array: Array) -> str:
     if array.dtype.name == "bfloat16":
         array = array.astype(np.float32)
+    if array.dtype.kind == "c":
+        return f"real: {_summary(array.real)}; imaginary: {_summary(array.imag)}"
     if array.size <= _LISTED_VALUES:
         return ", ".join(map(_number, array.flat)) or "empty"
     if array.dtype == np.bool_:

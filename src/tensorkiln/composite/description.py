@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.formats import DESCRIPTION_BYTES
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.tensor import MAX_RANK
 from tensorkiln.lowering.signature import MAX_ELEMENTS
@@ -18,9 +19,8 @@ from tensorkiln.runtime import files
 T = TypeVar("T")
 
 COMPLEX = "complex64"
-MAX_BYTES = 2**26
 _ROW_MAJOR = ("DefaultFormat", "NCHW", "NHWC", "ND", "NCDHW", "NDHWC", "HWCN")
-_KINDS = {list: "a list", dict: "an object", str: "a string"}
+_KINDS: dict[type, str] = {list: "a list", dict: "an object", str: "a string"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,16 +50,6 @@ class Description:
     steps: tuple[Step, ...]
 
 
-def is_description(path: str) -> bool:
-    """Whether a file is meant to be one, by its name or its first character."""
-    try:
-        with open(path, "rb") as file:
-            start = file.read(256).removeprefix(b"\xef\xbb\xbf").lstrip()
-    except OSError:
-        return False
-    return path.endswith((".json", ".info")) or start.startswith(b"{")
-
-
 def load(source: object) -> Mapping[str, Any]:
     if isinstance(source, Mapping):
         return source
@@ -68,11 +58,13 @@ def load(source: object) -> Mapping[str, Any]:
     name = quoted(os.fsdecode(source)[:200])
     try:
         with open(source, "rb") as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(DESCRIPTION_BYTES + 1)
     except (OSError, ValueError) as error:
         raise ModelError(f"cannot read {name}: {files.reason(error)}") from None
-    if len(content) > MAX_BYTES:
-        raise UnsupportedError(f"{name} is over {MAX_BYTES} bytes, the limit for a description")
+    if len(content) > DESCRIPTION_BYTES:
+        raise UnsupportedError(
+            f"{name} is over {DESCRIPTION_BYTES} bytes, the limit for a description"
+        )
     try:
         return _typed(json.loads(content), dict, name)
     except (ValueError, RecursionError) as error:

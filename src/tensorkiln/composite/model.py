@@ -28,7 +28,7 @@ def from_composite(
 ) -> Model:
     """Compile a fused kernel from AKG's composite JSON, given as a dict or a path.
 
-    Its call takes an array for each input, overwrites those that are assigned to, and gives a tuple.
+    A call takes the inputs in order, overwrites any that are assigned to, and gives a tuple.
     """
     targets, count = resolve_levels(target), thread_count(threads)
     parsed = descriptions.parse(descriptions.load(description))

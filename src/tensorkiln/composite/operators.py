@@ -207,8 +207,7 @@ def _one_hot(site: Site, indices: Value, on: Value, off: Value) -> Value:
     values = site.call(
         assemble.concat, *(site.call(reshape, x, shape=(1,)) for x in (off, on)), axis=0
     )
-    places = _unless_negative(site, indices, depth)
-    return site.call(creation.one_hot, places, values, depth=depth, axis=axis)
+    return site.call(creation.one_hot, indices, values, depth=depth, axis=axis, from_end=False)
 
 
 def _unless_negative(site: Site, indices: Value, other: int) -> Value:

@@ -1,5 +1,9 @@
 """Says what a file is when it is no ONNX model, and what to do about it."""
 
+import os
+
+DESCRIPTION_BYTES = 2**26
+
 _EXPORT = "export the model to ONNX first, for example with torch.onnx.export"
 _UNPACK = "unpack it and pass the .onnx file inside"
 
@@ -37,6 +41,24 @@ def other_format(data: bytes) -> str | None:
     text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
     if text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head")):
         return "an HTML or XML page, not the model; download the raw file instead"
+    if text.startswith(b"{") and b'"op_desc"' in data:
+        return (
+            "a composite kernel; open it with kiln.from_composite, or `tensorkiln run` or `bench`"
+        )
     if text.startswith((b"{", b"[")):
         return "JSON text, not a binary ONNX model; pass the .onnx file"
     return _BY_IDENTIFIER.get(head[4:8])
+
+
+def is_description(path: str) -> bool:
+    """Whether a file is meant to be a composite kernel, by its name or its content."""
+    if path.endswith(".info") or not os.path.isfile(path):
+        return path.endswith(".info")
+    try:
+        with open(path, "rb") as file:
+            start = file.read(256)
+            is_json = start.removeprefix(b"\xef\xbb\xbf").lstrip().startswith(b"{")
+            content = start + file.read(DESCRIPTION_BYTES) if is_json else b""
+    except OSError:
+        return False
+    return any(key in content for key in (b'"op_desc"', b'"input_desc"', b'"composite"'))

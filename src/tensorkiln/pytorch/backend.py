@@ -1,5 +1,6 @@
 """`torch.compile(model, backend="tensorkiln")`, for inference."""
 
+import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -40,6 +41,14 @@ class _Inference(torch.autograd.Function):
         )
 
 
+@dataclasses.dataclass(frozen=True)
+class _Number:
+    value: float
+
+    def item(self) -> float:
+        return self.value
+
+
 class _Compiled:
     """Dynamo passes the weights as arguments. With `freeze`, they are compiled in."""
 
@@ -53,7 +62,15 @@ class _Compiled:
         self._graph, self._threads = graph, threads
         places = [node for node in graph.graph.nodes if node.op == "placeholder"]
         traced = [node.meta.get("example_value", x) for node, x in zip(places, examples)]
-        tensors = [n for n, x in enumerate(traced) if isinstance(x, torch.Tensor)]
+        # Dynamo wraps a float that may vary in a tensor. Here it is fixed, like any other number.
+        self._wrapped = [
+            n for n, x in enumerate(places) if {str(user.target) for user in x.users} == {"item"}
+        ]
+        tensors = [
+            n
+            for n, x in enumerate(traced)
+            if isinstance(x, torch.Tensor) and n not in self._wrapped
+        ]
         self._frozen = [n for n in tensors if freeze and _is_weight(examples[n])]
         self._fed = [n for n in tensors if n not in self._frozen]
         self._open = {
@@ -81,6 +98,9 @@ class _Compiled:
         return self._run(arguments)
 
     def _run(self, arguments: Sequence[Any]) -> tuple[Any, ...]:
+        arguments = [
+            _Number(x.item()) if n in self._wrapped else x for n, x in enumerate(arguments)
+        ]
         weights = [arguments[n] for n in self._frozen]
         key = (
             tuple(arguments[n] for n in self._numbers),
@@ -106,7 +126,7 @@ class _Compiled:
                 values = dict(enumerate(arguments)) | dict(zip(owner._fed, tensors))
                 values |= {n: getattr(self, f"weight{n}") for n in owner._frozen}
                 values |= {n: values[at].shape[axis] for n, (at, axis) in owner._sizes.items()}
-                return self.graph(*values.values())  # type: ignore[operator]
+                return self.graph(*values.values())
 
         module = Fed()
         module.graph = self._graph

@@ -108,7 +108,7 @@ class _Operator:
         return tuple(found.get(n) for n in range(len(self._inputs)))
 
     def _differentiated(self, wanted: Sequence[int], given: Sequence[int]) -> _Operator:
-        """Only the gradients that are needed are made, so one that does not exist may not matter."""
+        """Only the needed gradients are made, so one that does not exist may not matter."""
         outputs, varied = [self._outputs[n] for n in given], [self._inputs[n] for n in wanted]
         heads = [te.placeholder(x.shape, x.dtype, f"{x.name}_head") for x in outputs]
         parts = [te.grad(output, varied, head) for output, head in zip(outputs, heads)]
