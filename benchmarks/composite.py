@@ -62,7 +62,7 @@ def torch_step(step: Step) -> Callable[..., torch.Tensor]:
 
 
 def in_torch(kernel: Description) -> Callable[..., tuple[torch.Tensor, ...]]:
-    """Its results are contiguous, as ours are, and each intermediate is freed after its last use."""
+    """Its results are contiguous, as ours are. Each intermediate is freed after its last use."""
     constants, program = {}, []
     last_use = {x.name: step.place for step in kernel.steps for x in step.operands}
     kept = [tensor.name for tensor in kernel.outputs]
@@ -131,9 +131,8 @@ def main() -> None:
         cases = [case for case in map(json.loads, lines) if is_candidate(parse(case["kernel"]))]
     drawn = random.Random(options.seed).sample(cases, options.count)
     for peer, ratios in zip(("eager", "torch.compile"), zip(*(measure(x, options) for x in drawn))):
-        print(
-            f"against {peer}: geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}"
-        )
+        mean = statistics.geometric_mean(ratios)
+        print(f"against {peer}: geometric mean {mean:.2f}, worst {min(ratios):.2f}")
 
 
 if __name__ == "__main__":

@@ -82,6 +82,7 @@ def convolution(X, W, stride, dilation, pad):
         (3, 2, 4, 0, 2),
         (2, 2, 3, 2, 1),
         (4, 1, 2, 0, 1),
+        (10, 1, 12, 3, 1),
         (2, 1, 1, 0, 1),
     ],
 )
@@ -93,9 +94,9 @@ def test_the_gradients_of_a_convolution_are_contractions(stride, dilation, taps,
     for gradient in te.grad(Y, [X, W], head):
         plan = Planner().plan([], Cut.of([gradient.node]), [])
         stages = [stage for use in plan.steps for stage in use.kernel.group.members]
-        [(axes, total)] = [(x.axes, found) for x in stages if (found := main_reduction(x.body))]
-        assert match_contraction(axes, total)
-        assert "where" not in repr(total) or min(stride, dilation) > 1
+        sums = [(x.axes, total) for x in stages if (total := main_reduction(x.body))]
+        assert sums and all(match_contraction(axes, total) for axes, total in sums)
+        assert "where" not in repr(sums) or min(stride, dilation) > 1
 
 
 def test_views_and_broadcasts_need_no_scatter():

@@ -38,6 +38,7 @@ class Phases:
     axes: tuple[Axis, Axis]
     at: tuple[Expr, Expr]
     reached: Expr
+    period: int
 
 
 def _factors(value: Expr) -> list[Expr]:
@@ -203,7 +204,7 @@ class Solver:
         whole, phase = index.unflatten(index.add(right, shift), [high.extent, index.of(period)])
         number = index.floordiv(phase, common)
         reached = [index.equal(index.mod(phase, common), 0), index.less(number, count)]
-        self.splits[right] = Phases((high, low), (whole, number), scalar.all_of(reached))
+        self.splits[right] = Phases((high, low), (whole, number), scalar.all_of(reached), period)
         strides, rest = positions([high, low])
         return index.add(index.mul(strides, period), index.mul(rest, common), -shift)
 
@@ -221,7 +222,8 @@ class Solver:
         first = index.mod(
             index.mul(index.floordiv(gap, common), pow(step // common, -1, every)), every
         )
-        count = self._new(tap.name, index.ceildiv(tap.extent, every), tap)
+        left_over = index.maximum(index.sub(tap.extent, first.low), 0)
+        count = self._new(tap.name, index.ceildiv(left_over, every), tap)
         self._ragged.update(count.axes if tap in self._ragged else ())
         value = index.add(first, index.mul(count, every))
         self._fix(tap, value)
@@ -231,6 +233,10 @@ class Solver:
         """The sum at the position."""
         ranges = [x for x in self._ranges if x.test is not index.TRUE]
         path = [test for test in self._path if test is not index.TRUE]
+        if any(x.test is index.FALSE for x in ranges) or any(
+            x.extent is index.ZERO for x in self._unknowns
+        ):
+            return scalar.const(0, self._factors[0].dtype)
         is_product = len(self._factors) == 2 and self._is_box and not path and self._unknowns
         if is_product and all(x.factors and not x.test.reads for x in ranges):
             # Each operand is padded with zeros, so that the sum is a contraction again.

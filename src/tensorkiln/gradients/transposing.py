@@ -1,14 +1,18 @@
 """What one read adds to the gradient of the tensor that it reads."""
 
+import math
+
 from tensorkiln.errors import literal, quoted
 from tensorkiln.gradients.backward import Use, is_box, tensor_over
 from tensorkiln.gradients.paths import guarded
 from tensorkiln.gradients.solving import Solver
 from tensorkiln.ir import index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load
+from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Load
 from tensorkiln.ir.opaque import Accumulation, Operation, results_of
 from tensorkiln.ir.rewrite import positions
 from tensorkiln.ir.tensor import Placeholder, Tensor
+
+_MOST_PHASES = 9
 
 
 def contribution(use: Use, source: Tensor, name: str) -> Tensor:
@@ -18,6 +22,9 @@ def contribution(use: Use, source: Tensor, name: str) -> Tensor:
         return tensor_over(axes, _scattered(use, source, axes, name), name)
     if not solver.splits:
         return tensor_over(axes, solver.total(), name)
+    periods = {axis: solver.splits[axis].period for axis in axes if axis in solver.splits}
+    if math.prod(periods.values()) <= _MOST_PHASES:
+        return tensor_over(axes, _phase_by_phase(use, axes, periods, {}, name), name)
     # The phases of a stride have axes of their own, and a view interleaves them.
     own: list[Axis] = []
     at: list[Expr] = []
@@ -30,6 +37,32 @@ def contribution(use: Use, source: Tensor, name: str) -> Tensor:
             at.append(axis)
     value = Load(tensor_over(own, solver.total(), name), tuple(at))
     return tensor_over(axes, guarded([x.reached for x in solver.splits.values()], value), name)
+
+
+def _phase_by_phase(
+    use: Use, axes: list[Axis], periods: dict[Axis, int], phases: dict[Axis, int], name: str
+) -> Expr:
+    """A sum of its own for each phase of the strides, over just the taps that reach that phase."""
+    if (axis := next((x for x in periods if x not in phases), None)) is not None:
+        *others, value = (
+            _phase_by_phase(use, axes, periods, phases | {axis: n}, name)
+            for n in range(periods[axis])
+        )
+        for phase, other in reversed(list(enumerate(others))):
+            value = scalar.where(
+                index.less_equal(index.mod(axis, periods[axis]), phase), other, value
+            )
+        return value
+    own = [Axis(x.name, index.ceildiv(x.extent, periods.get(x, 1)), SPATIAL) for x in axes]
+    position = [
+        index.add(index.mul(whole, periods.get(x, 1)), phases.get(x, 0))
+        for x, whole in zip(axes, positions(own))
+    ]
+    total = Solver(use, position, may_split=False).total()
+    if isinstance(total, Const):
+        return total
+    at = tuple(index.floordiv(x, periods.get(x, 1)) for x in axes)
+    return Load(tensor_over(own, total, name), at)
 
 
 def _scattered(use: Use, source: Tensor, axes: list[Axis], name: str) -> Expr:
