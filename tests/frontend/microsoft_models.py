@@ -1,7 +1,7 @@
 """Models of one com.microsoft node, and numpy's version of attention."""
 
 import numpy as np
-from onnx import helper
+from onnx import helper, numpy_helper
 from onnx_models import compiled, compiled_once
 
 
@@ -21,6 +21,16 @@ def one_node(op_type, inputs, outputs=1, domain="com.microsoft", labels=None, **
     opsets = [helper.make_opsetid("", 14), helper.make_opsetid("com.microsoft", 1)]
     graph = helper.make_graph([node], "main", declared, undeclared)
     return helper.make_model(graph, opset_imports=opsets), feed_of(inputs)
+
+
+def with_constants(op_type, inputs, fed, outputs=1, **attributes):
+    """As `one_node`, but only the inputs at the positions `fed` are not initializers."""
+    proto, feed = one_node(op_type, inputs, outputs, **attributes)
+    for info in [x for x in proto.graph.input if int(x.name.removeprefix("in")) not in fed]:
+        array = np.asarray(feed.pop(info.name))
+        proto.graph.initializer.append(numpy_helper.from_array(array, info.name))
+        proto.graph.input.remove(info)
+    return proto, feed
 
 
 def feed_of(inputs):

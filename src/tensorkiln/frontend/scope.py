@@ -10,7 +10,7 @@ from typing import Any
 import onnx
 
 from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
-from tensorkiln.frontend import custom, functions, support
+from tensorkiln.frontend import custom, functions, nibbles, support
 from tensorkiln.frontend.items import Absent, Item, Listed
 from tensorkiln.frontend.registry import (
     KEEPING_TYPES,
@@ -98,6 +98,21 @@ class Scope:
             self.values[name] = captured(self.builder, self.outer.builder, self.outer.item(name))
         return self.values[name]
 
+    def _stored(self, name: str) -> onnx.TensorProto | onnx.SparseTensorProto | None:
+        """The tensor in the file that a name stands for, unless it has a value by now."""
+        if name in self.values:
+            return None
+        if name in self.initializers or self.outer is None:
+            return self.initializers.get(name)
+        return self.outer._stored(name)
+
+    def _input(self, node: onnx.NodeProto, position: int) -> Item | None:
+        name = node.input[position]
+        if not name or not self.has(name):
+            return None
+        array = nibbles.read_by(node, position, self._stored(name), self.setting.file)
+        return self.item(name) if array is None else self.builder.constant(array, str(name))
+
     def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Collection[str]) -> None:
         used = {*outputs, *(name for node in nodes for name in names_read(node))}
         for node in nodes:
@@ -108,6 +123,9 @@ class Scope:
         name = setting.alias or setting.prefix + node_name(node)
         self.builder.origins = (name,)
         node = functions.with_attributes(node, setting.attributes)
+        if (tensor := nibbles.held_by(node)) is not None:
+            self.initializers[node.output[0]] = tensor  # what reads it decides if it is allowed
+            return
         wanted = tuple(bool(output) and output in used for output in node.output)
         place = f"node {quoted(name)} ({node.op_type}): "
         try:
@@ -133,7 +151,7 @@ class Scope:
         self, node: onnx.NodeProto, name: str, wanted: tuple[bool, ...]
     ) -> Sequence[Item | None]:
         setting, domain = self.setting, domain_of(node)
-        inputs = [self.item(x) if x and self.has(x) else None for x in node.input]
+        inputs = [self._input(node, position) for position in range(len(node.input))]
         if function := setting.local.get(functions.key_of(node)):
             named = dataclasses.replace(setting, prefix=f"{name}/")
             return self._inline(function, node, inputs, wanted, named)

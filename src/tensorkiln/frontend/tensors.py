@@ -1,6 +1,7 @@
 """ONNX's element types and tensors, as numpy's."""
 
 import math
+from typing import Any
 
 import numpy as np
 import onnx
@@ -28,6 +29,8 @@ _TYPES: dict[int, tuple[str, str]] = {
     TensorProto.UINT32: ("uint32", "uint64_data"),
     TensorProto.UINT64: ("uint64", "uint64_data"),
 }
+# Integers of 4 bits, which only constants may have.
+NIBBLES = (TensorProto.INT4, TensorProto.UINT4)
 
 
 def element_type(code: int, what: str) -> str:
@@ -35,10 +38,26 @@ def element_type(code: int, what: str) -> str:
         return _TYPES[code][0]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{what} has no valid element type ({code}); export the model again")
+    if code in NIBBLES:
+        raise UnsupportedError(
+            f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is supported only"
+            " for constants that DequantizeLinear or GatherBlockQuantized reads; use 8 bits here"
+        )
     raise UnsupportedError(
         f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is not supported;"
         " export the model with bool tensors, integers of 8 to 64 bits and floats of 16 to 64"
     )
+
+
+def unpack_bits(packed: Array, bits: int) -> Array:
+    """The fields of each byte, from its lowest bits up, along the last axis."""
+    each = 8 // bits
+    if each == 1:
+        return packed
+    fields = np.empty((*packed.shape[:-1], packed.shape[-1] * each), np.uint8)
+    for field in range(each):
+        fields[..., field::each] = (packed >> (field * bits)) & (2**bits - 1)
+    return fields
 
 
 def _shape(dims: list[int], what: str) -> tuple[int, ...]:
@@ -61,18 +80,34 @@ class ModelFile:
         if isinstance(tensor, onnx.SparseTensorProto):
             return self._dense(tensor, shape, what)
         dtype = np.dtype(element_type(tensor.data_type, what))
+        field = _TYPES[tensor.data_type][1]
+        data = self._bytes(tensor, field, dtype, math.prod(shape), what)
+        if dtype == np.bool_:
+            return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    def nibbles(self, tensor: TensorProto, what: str) -> Array:
+        """The values of an int4 or uint4 tensor, in a byte each."""
+        shape = _shape(list(tensor.dims), what)
         count = math.prod(shape)
+        data = self._bytes(tensor, "int32_data", np.dtype("uint8"), (count + 1) // 2, what)
+        values = unpack_bits(np.frombuffer(data, np.uint8), 4)[:count]
+        if tensor.data_type == TensorProto.INT4:
+            values = (values << 4).view(np.int8) >> 4
+        return values.reshape(shape)
+
+    def _bytes(
+        self, tensor: TensorProto, field: str, dtype: np.dtype[Any], count: int, what: str
+    ) -> bytes | memoryview:
         if tensor.data_location == TensorProto.EXTERNAL:
             data: bytes | memoryview = self._external(tensor, count * dtype.itemsize, what)
         elif tensor.HasField("raw_data"):
             data = self._parsed.raw_data(tensor)
         else:
             held = np.dtype("uint16") if dtype.name in HALVES else dtype  # as their bits
-            data = np.array(getattr(tensor, _TYPES[tensor.data_type][1])).astype(held).tobytes()
+            data = np.array(getattr(tensor, field)).astype(held).tobytes()
         _check_length(len(data), count * dtype.itemsize, what)
-        if dtype == np.bool_:
-            return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
-        return np.frombuffer(data, dtype).reshape(shape)
+        return data
 
     def _external(self, tensor: TensorProto, needed: int, what: str) -> bytes | memoryview:
         entries = {entry.key: str(entry.value) for entry in tensor.external_data}

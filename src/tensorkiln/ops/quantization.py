@@ -15,11 +15,12 @@ from tensorkiln.ops.sizes import (
     require_rank,
     require_shape,
     same,
+    simplest,
     smaller,
     stretched,
 )
 from tensorkiln.te import Expr, Tensor
-from tensorkiln.te.expr import to_node
+from tensorkiln.te.expr import Size, to_node
 from tensorkiln.te.functions import select
 
 
@@ -94,6 +95,33 @@ def centred(x: Tensor, zero: Tensor | None) -> Tensor:
     """`x` less a zero point that broadcasts to it, in int32."""
     origin = (lambda *at: 0) if zero is None else stretched(zero, x.shape, "the zero point")
     return te.compute(x.shape, lambda *at: x(*at).astype("int32") - origin(*at), "centred")
+
+
+@operator
+def unpacked(x: Tensor, *, bits: int, count: Size) -> Tensor:
+    """The first `count` fields of each row of bytes, from the lowest bits of a byte up."""
+    each = 8 // bits
+
+    def field(*at: Expr) -> Expr:
+        byte = x(*at[:-1], at[-1] // each).astype("int32")
+        value: Expr = (byte >> (at[-1] % each * bits).astype("int32")) & (2**bits - 1)
+        return value.astype("uint8")
+
+    return te.compute((*x.shape[:-1], count), field, "unpacked")
+
+
+@operator
+def gather_or_zero(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """As `gather`, but an index that is out of range gives zeros."""
+    size, end = x.shape[axis], axis + indices.ndim
+
+    def read(*at: Expr) -> Expr:
+        wanted = indices(*at[axis:end]).astype("int64")
+        i = simplest(wanted)
+        found = x(*at[:axis], select(i < 0, i + size, i), *at[end:])
+        return te.where((wanted >= -size) & (wanted < size), found, 0)
+
+    return te.compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), read, "gather")
 
 
 @pointwise

@@ -19,9 +19,19 @@ F = TypeVar("F", bound=Callable[..., Value | Sequence[Value | None]])
 Cache = Annotated[Value, "cache"]  # not widened, so that it can be updated in place
 AnyFloat = Annotated[Value, "float"]
 Integers = Annotated[Value, "integer"]
+Bytes = Annotated[Value, "byte"]
+Sums = Annotated[Value, "sum"]
+Booleans = Annotated[Value, "boolean"]
+Unchecked = Annotated[Value, "unchecked"]  # by its converter instead
 Refused = Annotated[Value, "refused"]
 
-_FLOATS, _INTEGERS = ("float32", "float16", "bfloat16", "float64"), ("int32", "int64")
+BYTES, _FLOATS = ("int8", "uint8"), ("float32", "float16", "bfloat16", "float64")
+_TYPES: dict[Any, tuple[str, ...]] = {
+    Integers: ("int32", "int64"),
+    Bytes: BYTES,
+    Sums: ("int32",),
+    Booleans: ("bool",),
+}
 _ATTRIBUTE_TYPES = {
     int: "int",
     float: "float",
@@ -56,7 +66,7 @@ def _check_inputs(parameters: Sequence[inspect.Parameter], inputs: Sequence[Valu
                 raise ModelError(f"{what} is required, but left out")
         elif kind == Refused:
             raise UnsupportedError(f"{what} is not supported; export the model without it")
-        elif value.dtype not in (_INTEGERS if kind == Integers else _FLOATS):
+        elif kind != Unchecked and value.dtype not in _TYPES.get(kind, _FLOATS):
             raise ModelError(f"{what} cannot have type {value.dtype}; insert a Cast")
         elif kind in (Value, Cache):
             shared = shared or (what, value.dtype)
@@ -76,7 +86,7 @@ def contributed(
 
     def register(converter: F) -> F:
         parameters = dict(inspect.signature(converter, eval_str=True).parameters)
-        formals = list(parameters.values())[1:]
+        places = [p for p in parameters.values() if p.kind is not p.KEYWORD_ONLY][1:]
 
         @functools.wraps(converter)
         def checking(node: Node, *inputs: Value | None, **attributes: Any) -> list[Value | None]:
@@ -84,6 +94,8 @@ def contributed(
                 if parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY:
                     raise ModelError(f"{name} must be an input, not an attribute")
                 _check_attribute(parameters[name], value)
+            # Only a variadic last parameter lets a node have more inputs than there are places.
+            formals = places + places[-1:] * (len(inputs) - len(places))
             dtype = _check_inputs(formals, inputs)
             given = [
                 node.widened(x) if x and _without_none(formal.annotation) != Cache else x
@@ -126,6 +138,11 @@ def check_shapes(node: Node, shape: Sequence[Size], **inputs: Value | None) -> N
             node.builder.requiring(
                 functools.partial(require_shape, x.tensor, shape, f"input {name}")
             )
+
+
+def check_type(x: Value | None, name: str, *dtypes: str) -> None:
+    if x is not None and x.dtype not in dtypes:
+        raise ModelError(f"input {name} must be {' or '.join(dtypes)}, but is {x.dtype}")
 
 
 def together(**inputs: Value | None) -> None:
