@@ -35,7 +35,8 @@ NOTES = {
     "ConvTranspose": "`output_shape` and `auto_pad` share out padding as opset 11 says, in older"
     " opsets too, as in ONNX Runtime.",
     "DeformConv": "Up to 4 spatial axes.",
-    "DequantizeLinear": "The product is float32, rounded once to the result's type.",
+    "DequantizeLinear": "The product is float32, rounded once to the result's type. The input"
+    " and the zero point may be int4 or uint4 constants.",
     "DequantizePacked": "Formats: "
     + ", ".join(f"`{name.removeprefix('gguf:')}`" for name in FORMATS)
     + ". The `iq1`, `iq2` and `iq3` formats are refused: their codebooks are not included.",
@@ -53,6 +54,21 @@ NOTES = {
     "Upsample": _OLD_RESIZE,
 }
 
+_DYNAMIC = "The input is quantised to uint8 over its whole range, as by DynamicQuantizeLinear."
+MICROSOFT_NOTES = {
+    "DequantizeLinear": "As the standard operator.",
+    "DynamicQuantizeLSTM": "The input is quantised to uint8 once, and the state at every step, each"
+    " over the whole batch.",
+    "DynamicQuantizeMatMul": _DYNAMIC,
+    "GatherBlockQuantized": "uint8 data of 2, 4 or 8 bits, or int4 or uint4 constants. An index out"
+    " of range gives zeros, as the operator's definition says.",
+    "MatMulNBits": "2, 4 or 8 bits. `B` must be a constant, and `weight_prepacked` is refused."
+    " Arithmetic is float32 at every `accuracy_level`.",
+    "QAttention": "`do_rotary` and `past_present_share_buffer` are refused.",
+    "QGemm": "`y_scale` and `y_zero_point` go together. Without them the result is float32.",
+    "QuantizeLinear": "As the standard operator.",
+}
+
 HEAD = """\
 # Operators
 
@@ -62,7 +78,8 @@ A **converter** turns a node into tensor expressions or generated loops. An oper
 body** is replaced by the nodes with which ONNX defines it. Either way, all of it is compiled.
 
 Every operator refuses strings, complex numbers, floats of 8 bits or fewer and integers of fewer
-than 8. [ONNX models](onnx.md) has the other limits that they share.
+than 8, except that DequantizeLinear and GatherBlockQuantized read constants of int4 and uint4.
+[ONNX models](onnx.md) has the other limits that they share.
 """
 
 
@@ -102,8 +119,12 @@ def page() -> str:
             _table(["Operator", "Opsets", "By", "Notes"], accepted),
             f"## {MICROSOFT}\n",
             "The rest of this domain is refused, unless an [extension](extensions.md) adds it.\n",
+            "`QLinearConv` sums integers exactly. The other `QLinear` operators dequantise, compute"
+            " in\nfloat32 and quantise again, so a result next to a tie may be one step from ONNX"
+            " Runtime's.\n",
             _table(
-                ["Operator", "Opset", "By"], [[f"`{n}`", "1", "converter"] for n in contributed]
+                ["Operator", "Opset", "By", "Notes"],
+                [[f"`{n}`", "1", "converter", MICROSOFT_NOTES.get(n, "")] for n in contributed],
             ),
             "## Refused\n",
             _table(["Operator", "Opsets", "Why"], refused),

@@ -6,6 +6,7 @@ from tensorkiln import te
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import dtypes
 from tensorkiln.ops.elementwise import pointwise
+from tensorkiln.ops.reduction import reduce
 from tensorkiln.ops.registry import operator, require
 from tensorkiln.ops.sizes import (
     ceildiv,
@@ -122,6 +123,26 @@ def gather_or_zero(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
         return te.where((wanted >= -size) & (wanted < size), found, 0)
 
     return te.compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), read, "gather")
+
+
+@operator
+def dynamic_range(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The scale and the zero point with which uint8 spans zero and all of `x`."""
+    axes = tuple(range(x.ndim))
+    least, most = (reduce(x, kind=kind, axes=axes, keepdims=False) for kind in ("min", "max"))
+    low = te.minimum(least(), 0)
+    span = te.maximum(most(), 0) - low
+    scale = te.compute((), lambda: select(span == 0, 1, span / 255), "scale")
+    return scale, te.compute((), lambda: _saturate(-low / scale(), 0, "uint8"), "zero_point")
+
+
+@operator
+def rescaled(sums: Tensor, scale: Tensor) -> Tensor:
+    """Sums of int32 as the floats that they stand for."""
+    factor = stretched(scale, sums.shape, "the scales")
+    return te.compute(
+        sums.shape, lambda *at: sums(*at).astype(scale.dtype) * factor(*at), "rescaled"
+    )
 
 
 @pointwise

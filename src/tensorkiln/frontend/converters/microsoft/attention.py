@@ -49,7 +49,7 @@ def in_use(node: Node, cache: Value, length: Size) -> Value:
     return node.widened(node.call(resized, cache, shape=shape))
 
 
-def _attended(
+def attended(
     node: Node,
     heads: tuple[Value, Value, Value],
     mask: Value | None,
@@ -99,10 +99,10 @@ def _projected(
         raise ModelError(f"attribute qkv_hidden_sizes must have 3 entries, but has {len(sizes)}")
     matrices = node.builder.call_many(split, weights, axis=1, sizes=sizes)
     parts = [node.call(matmul, x, matrix) for matrix in matrices]
-    return _with_heads(node, parts, bias, sizes, heads)
+    return with_heads(node, parts, bias, sizes, heads)
 
 
-def _with_heads(
+def with_heads(
     node: Node, parts: list[Value], bias: Value | None, sizes: Shape, heads: int
 ) -> list[Value]:
     """Each part gets its share of the bias. One that has heads already has had its bias too."""
@@ -112,6 +112,20 @@ def _with_heads(
         x if x.ndim == 4 else node.call(ops.split_heads, biased(node, x, share), heads=heads)
         for x, share in zip(parts, shares)
     ]
+
+
+def with_past(
+    node: Node, k: Value, v: Value, past: Value | None, used: Size | None
+) -> tuple[Value | None, Value, Value]:
+    """The cache that holds both keys and values, if it is needed, and all of each."""
+    if not past and not node.wants(1):
+        return None, k, v
+    both = (node.call(reshape, y, shape=(1, *y.shape)) for y in (k, v))
+    present = node.call(concat, *both, axis=0)
+    if past:
+        present, valid = _extended(node, past, present, used)
+        k, v = (node.call(row, valid, axis=0, position=n) for n in range(2))
+    return present, k, v
 
 
 @contributed("Attention")
@@ -153,14 +167,8 @@ def _attention(
             node.call(ops.rotate, y, *angles, features=rotary_embedding_dim, interleaved=False)
             for y in (q, k)
         )
-    present = None
-    if past or node.wants(1):
-        both = (node.call(reshape, y, shape=(1, *y.shape)) for y in (k, v))
-        present = node.call(concat, *both, axis=0)
-        if past:
-            present, valid = _extended(node, past, present, used)
-            k, v = (node.call(row, valid, axis=0, position=n) for n in range(2))
-    result, _ = _attended(
+    present, k, v = with_past(node, k, v, past, used)
+    result, _ = attended(
         *(node, (q, k, v), mask_index, attention_bias, before),
         fill=mask_filter_value,
         scale=scale,
@@ -213,7 +221,7 @@ def _multi_head_attention(
         parts = _unpacked(node, query, "query", num_heads, 3)
     check_rank(parts[0], "query", 3)
     sizes = tuple(x.shape[-1] * (num_heads if x.ndim == 4 else 1) for x in parts)
-    q, k, v = _with_heads(node, parts, bias, sizes, num_heads)
+    q, k, v = with_heads(node, parts, bias, sizes, num_heads)
     before: Size = 0
     present_key, present_value = k, v
     if past_key and past_value:
@@ -225,7 +233,7 @@ def _multi_head_attention(
         before = past_key.shape[2] if used is None else used
         present_key, k = _extended(node, past_key, k, used)
         present_value, v = _extended(node, past_value, v, used)
-    result, scores = _attended(
+    result, scores = attended(
         *(node, (q, k, v), key_padding_mask, attention_bias, before),
         fill=mask_filter_value,
         scale=scale,

@@ -75,8 +75,7 @@ def _check_inputs(parameters: Sequence[inspect.Parameter], inputs: Sequence[Valu
                     f"{shared[0]} is {shared[1]} and {what} is {value.dtype}, but they must have"
                     " the same type; insert a Cast"
                 )
-    assert shared is not None
-    return shared[1]
+    return shared[1] if shared else "float32"
 
 
 def contributed(

@@ -47,11 +47,11 @@ def _number(node: Node, value: float, like: Value) -> Value:
     return node.builder.constant(np.array(value, like.dtype))
 
 
-def _times(node: Node, x: Value, factor: float) -> Value:
+def times(node: Node, x: Value, factor: float) -> Value:
     return x if factor == 1 else node.call(multiply, x, _number(node, factor, x))
 
 
-def _standard(node: Node, op_type: str, *inputs: Value | None, **attributes: object) -> Value:
+def standard(node: Node, op_type: str, *inputs: Value | None, **attributes: object) -> Value:
     converter = find_converter(op_type, NEWEST_OPSET)
     assert converter is not None
     result = converter(Node(node.builder, NEWEST_OPSET, (True,)), *inputs, **attributes)
@@ -65,11 +65,11 @@ def _parameter_names(activation: str) -> tuple[str, ...]:
 
 def _activated(node: Node, x: Value, activation: str, parameters: dict[str, float]) -> Value:
     if activation == "Clip":
-        return _standard(node, "Clip", x, *(_number(node, y, x) for y in parameters.values()))
+        return standard(node, "Clip", x, *(_number(node, y, x) for y in parameters.values()))
     if activation in _SCALED:
-        inner = node.call(_SCALED[activation], _times(node, x, parameters["beta"]))
-        return _times(node, inner, parameters["alpha"])
-    return _standard(node, activation, x, **parameters) if activation else x
+        inner = node.call(_SCALED[activation], times(node, x, parameters["beta"]))
+        return times(node, inner, parameters["alpha"])
+    return standard(node, activation, x, **parameters) if activation else x
 
 
 @contributed("Gelu")
@@ -131,7 +131,7 @@ def _fused_matmul(
 ) -> Value:
     left = _rearranged(node, a, "A", transA, transBatchA)
     right = _rearranged(node, b, "B", transB, transBatchB)
-    return _times(node, node.call(matmul, left, right), alpha)
+    return times(node, node.call(matmul, left, right), alpha)
 
 
 @contributed("FusedGemm")
@@ -186,7 +186,7 @@ def _fused_conv(
             f"the parameters of activation {activation or 'none'} are {list(names)},"
             f" but activation_params has {len(activation_params)}"
         )
-    result = _standard(
+    result = standard(
         *(node, "Conv", x, weights, bias),
         auto_pad=auto_pad,
         dilations=dilations,

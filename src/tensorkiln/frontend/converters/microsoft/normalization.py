@@ -1,5 +1,7 @@
 """Layer normalisation, with the sum or the embeddings before it."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from tensorkiln.frontend.converters.microsoft.checks import (
@@ -86,6 +88,36 @@ def _rms_norm(
     return result, node.call(cast, inverse, dtype=element_type(stash_type, "attribute stash_type"))
 
 
+def embedded(
+    node: Node,
+    rows: Callable[[int, Value], Value],
+    ids: tuple[Value, Value | None, Value | None],
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    epsilon: float,
+) -> tuple[Value, Value, Value]:
+    """`rows` looks `ids` up in table 0, 1 or 2: that of words, of positions or of segments."""
+    input_ids, position_ids, segment_ids = ids
+    check_rank(input_ids, "input_ids", 2)
+    check_shapes(node, input_ids.shape, segment_ids=segment_ids, mask=mask)
+    batch, length = input_ids.shape
+    positions = position_ids or positions_from(node, 0, length)
+    check_rank(positions, "position_ids", 2)
+    total = rows(0, input_ids)
+    for table, wanted in ((1, positions), (2, segment_ids)):
+        if wanted:
+            found = rows(table, wanted)
+            check_shapes(node, (wanted.shape[0], length, total.shape[2]), embeddings=found)
+            total = _plus(node, total, found, "input position_ids")
+    check_shapes(node, total.shape[-1:], gamma=gamma, beta=beta)
+    result, _, _ = node.builder.call_many(layer_norm, total, gamma, beta, axis=-1, epsilon=epsilon)
+    if mask:
+        return result, node.call(cast, node.call(count_ones, mask), dtype="int32"), total
+    zero = node.builder.constant(np.zeros((), "int32"))
+    return result, node.call(full, zero, shape=(batch,)), total
+
+
 @contributed("EmbedLayerNormalization")
 def _embed_layer_norm(
     node: Node,
@@ -104,21 +136,10 @@ def _embed_layer_norm(
 ) -> tuple[Value, Value, Value]:
     """`mask_index_type` only tells shape inference whether the second output is there."""
     flag("mask_index_type", mask_index_type)
-    check_rank(input_ids, "input_ids", 2)
-    check_shapes(node, input_ids.shape, segment_ids=segment_ids, mask=mask)
+    tables = (word_embedding, position_embedding, segment_embedding)
+
+    def rows(table: int, ids: Value) -> Value:
+        return node.call(table_rows, tables[table], ids)
+
     together(segment_ids=segment_ids, segment_embedding=segment_embedding)
-    batch, length = input_ids.shape
-    positions = position_ids or positions_from(node, 0, length)
-    check_rank(positions, "position_ids", 2)
-    total = node.call(table_rows, word_embedding, input_ids)
-    for table, ids in ((position_embedding, positions), (segment_embedding, segment_ids)):
-        if table and ids:
-            rows = node.call(table_rows, table, ids)
-            check_shapes(node, (ids.shape[0], length, total.shape[2]), embeddings=rows)
-            total = _plus(node, total, rows, "input position_ids")
-    check_shapes(node, total.shape[-1:], gamma=gamma, beta=beta)
-    result, _, _ = node.builder.call_many(layer_norm, total, gamma, beta, axis=-1, epsilon=epsilon)
-    if mask:
-        return result, node.call(cast, node.call(count_ones, mask), dtype="int32"), total
-    zero = node.builder.constant(np.zeros((), "int32"))
-    return result, node.call(full, zero, shape=(batch,)), total
+    return embedded(node, rows, (input_ids, position_ids, segment_ids), gamma, beta, mask, epsilon)
