@@ -58,7 +58,7 @@ _DYNAMIC = "The input is quantised to uint8 over its whole range, as by DynamicQ
 MICROSOFT_NOTES = {
     "DequantizeLinear": "As the standard operator.",
     "DynamicQuantizeLSTM": "The input is quantised to uint8 once, and the state at every step, each"
-    " over the whole batch.",
+    " over the whole batch, with the sequences that have ended.",
     "DynamicQuantizeMatMul": _DYNAMIC,
     "GatherBlockQuantized": "uint8 data of 2, 4 or 8 bits, or int4 or uint4 constants. An index out"
     " of range gives zeros, as the operator's definition says.",
@@ -66,6 +66,8 @@ MICROSOFT_NOTES = {
     " Arithmetic is float32 at every `accuracy_level`.",
     "QAttention": "`do_rotary` and `past_present_share_buffer` are refused.",
     "QGemm": "`y_scale` and `y_zero_point` go together. Without them the result is float32.",
+    "QLinearAveragePool": "With `count_include_pad`, the divisor also counts what a `ceil_mode`"
+    " window overhangs, as in ONNX Runtime and unlike AveragePool.",
     "QuantizeLinear": "As the standard operator.",
 }
 

@@ -84,6 +84,11 @@ UNARY = [
         {"kernel_shape": [3, 3], "pads": [1] * 4, "count_include_pad": 1, "channels_last": 1},
         lambda x: windows(padded(x), 3, (1, 2)).mean((4, 5)),
     ),
+    (
+        "QLinearAveragePool",
+        {"kernel_shape": [3, 3], "strides": [2, 2], "ceil_mode": 1, "count_include_pad": 1},
+        lambda x: windows(np.insert(x, 4, 0, axis=2), 3, (2, 3)).mean((4, 5))[:, :, ::2, ::2],
+    ),
 ]
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
 
 from tensorkiln.errors import ModelError
@@ -20,13 +19,11 @@ from tensorkiln.frontend.converters.microsoft.fused import standard
 from tensorkiln.frontend.converters.windows import Ints
 from tensorkiln.frontend.registry import Node
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops import activations, elementwise
+from tensorkiln.ops import elementwise
 from tensorkiln.ops.assemble import concat
-from tensorkiln.ops.normalization import softmax
 from tensorkiln.ops.quantization import dequantize_linear, quantize_linear
-from tensorkiln.ops.reduction import reduce
 from tensorkiln.ops.registry import Operator
-from tensorkiln.ops.sizes import normalize_axis, require_rank
+from tensorkiln.ops.sizes import require_rank
 from tensorkiln.ops.views import transpose
 
 
@@ -50,7 +47,7 @@ def quantized(node: Node, y: Value, scale: Value, zero: Value | None, dtype: str
     )
 
 
-def _on_images(node: Node, x: Value, channels_last: int, work: Callable[[Value], Value]) -> Value:
+def on_images(node: Node, x: Value, channels_last: int, work: Callable[[Value], Value]) -> Value:
     """`work` takes and gives images whose channels come first."""
     if not flag("channels_last", channels_last):
         return work(x)
@@ -157,7 +154,7 @@ def _conv(
     others = (x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias)
     window = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
     options = {"auto_pad": auto_pad, "pads": pads, "group": group, **window}
-    return _on_images(
+    return on_images(
         node, x, channels_last, lambda x: standard(node, "QLinearConv", x, *others, **options)
     )
 
@@ -176,76 +173,4 @@ def _max_pool(
 ) -> Value:
     window = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
     options = {"auto_pad": auto_pad, "pads": pads, "ceil_mode": ceil_mode, **window}
-    return _on_images(node, x, 1, lambda x: standard(node, "MaxPool", x, **options))
-
-
-def _unary(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
-    """Registers a function of a node, one float tensor and attributes as its quantised form."""
-
-    def register(function: Callable[..., Value]) -> Callable[..., Value]:
-        def convert(
-            node: Node,
-            x: Bytes,
-            x_scale: Value,
-            x_zero: Bytes | None,
-            y_scale: Value,
-            y_zero: Bytes | None = None,
-            **attributes: object,
-        ) -> Value:
-            y = function(node, real(node, x, x_scale, x_zero), **attributes)
-            return quantized(node, y, y_scale, y_zero, x.dtype)
-
-        inputs, attributes = (
-            list(inspect.signature(f, eval_str=True).parameters.values())
-            for f in (convert, function)
-        )
-        vars(convert)["__signature__"] = inspect.Signature(inputs[:-1] + attributes[2:])
-        contributed(op_type)(convert)
-        return function
-
-    return register
-
-
-@_unary("QLinearSigmoid")
-def _sigmoid(node: Node, x: Value) -> Value:
-    return node.call(activations.sigmoid, x)
-
-
-@_unary("QLinearLeakyRelu")
-def _leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
-    return node.call(activations.leaky_relu, x, alpha=alpha)
-
-
-@_unary("QLinearSoftmax")
-def _softmax(node: Node, x: Value, *, opset: int, axis: int = -1) -> Value:
-    first = normalize_axis(axis, x.ndim)
-    return node.call(softmax, x, axes=(first,) if opset >= 13 else tuple(range(first, x.ndim)))
-
-
-@_unary("QLinearReduceMean")
-def _reduce_mean(node: Node, x: Value, *, axes: Ints = (), keepdims: int = 1) -> Value:
-    chosen = axes or tuple(range(x.ndim))
-    return node.call(reduce, x, kind="mean", axes=chosen, keepdims=flag("keepdims", keepdims))
-
-
-@_unary("QLinearGlobalAveragePool")
-def _global_average_pool(node: Node, x: Value, *, channels_last: int = 0) -> Value:
-    return _on_images(node, x, channels_last, lambda x: standard(node, "GlobalAveragePool", x))
-
-
-@_unary("QLinearAveragePool")
-def _average_pool(
-    node: Node,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    window = {"kernel_shape": kernel_shape, "strides": strides, "ceil_mode": ceil_mode}
-    options = {"auto_pad": auto_pad, "pads": pads, "count_include_pad": count_include_pad, **window}
-    return _on_images(node, x, channels_last, lambda x: standard(node, "AveragePool", x, **options))
+    return on_images(node, x, 1, lambda x: standard(node, "MaxPool", x, **options))
