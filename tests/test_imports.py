@@ -38,6 +38,7 @@ ORDER = [
     "building",
     "specializing",
     "compiling",
+    "quantizing",
     "composite",
     "pytorch",
     "session",

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from tensorkiln.ffi.tensors import NDArray
     from tensorkiln.ops.custom import register_op
     from tensorkiln.pytorch.operators import torch_op
+    from tensorkiln.quantizing.tool import quantize
     from tensorkiln.runtime.model import Model, load
     from tensorkiln.session.inference import InferenceSession
     from tensorkiln.session.options import (
@@ -77,6 +78,7 @@ __all__ = [
     "load",
     "load_library",
     "lower",
+    "quantize",
     "register_func",
     "register_object",
     "register_op",
@@ -112,6 +114,7 @@ _HOMES = {
     "load": "runtime.model",
     "load_library": "ffi.library",
     "lower": "building",
+    "quantize": "quantizing.tool",
     "register_func": "ffi.registry",
     "register_object": "ffi.objects",
     "register_op": "ops.custom",

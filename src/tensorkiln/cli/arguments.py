@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any, TypeVar
 
-from tensorkiln.cli.array_files import read_arrays
 from tensorkiln.errors import InputError, quoted
+from tensorkiln.runtime.array_files import read_arrays
 from tensorkiln.runtime.artifact import Array
 
 _T = TypeVar("_T")

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from tensorkiln import __version__
+from tensorkiln.cli import quantizing
 from tensorkiln.cli.extensions import load_extensions
 from tensorkiln.cli.options import (
     Constants,
@@ -237,6 +238,30 @@ def inspect(
     files = [*(more_inputs or ()), *(inputs or ())]
     request = Request(model, files, shapes or (), constants or (), seed, target, threads)
     inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html))
+
+
+@app.command()
+def quantize(
+    model: OnnxAddress,
+    output: Annotated[
+        str, typer.Option("--output", "-o", metavar="FILE.onnx", help="The file to write.")
+    ],
+    more_samples: quantizing.MoreSamples = None,
+    samples: quantizing.Samples = None,
+    method: quantizing.Method = "minmax",
+    percentile: quantizing.Percentile = 99.99,
+    weights: quantizing.Weights = None,
+    block: quantizing.Block = 32,
+    exclude: quantizing.Exclude = None,
+    threads: Threads = None,
+    extensions: Extensions = None,
+) -> None:
+    """Write a quantised ONNX model, and report the error of each layer."""
+    from tensorkiln.quantizing.tool import Options
+
+    load_extensions(extensions or ())
+    options = Options(method, percentile, weights, block, exclude or (), threads)
+    quantizing.quantize_to_file(options, model, output, [*(more_samples or ()), *(samples or ())])
 
 
 @app.command()

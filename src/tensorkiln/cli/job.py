@@ -6,7 +6,6 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.cli import arguments, hub
-from tensorkiln.cli.array_files import with_type
 from tensorkiln.cli.made_up import Shape, choose_shapes, make_up
 from tensorkiln.cli.terminal import counted, progress_bar, say, show_table
 from tensorkiln.compiling import Recipe, Shapes
@@ -14,6 +13,7 @@ from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.frontend.formats import is_description
 from tensorkiln.frontend.source import Source
 from tensorkiln.runtime import container, feeds, host
+from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.specializing import SpecializingModel

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from tensorkiln.cli.array_files import check_destination, write_arrays
 from tensorkiln.cli.job import Job, show_arrays, show_compiled
 from tensorkiln.cli.terminal import say
+from tensorkiln.runtime.array_files import check_destination, write_arrays
 from tensorkiln.runtime.artifact import Array
 
 _LISTED_VALUES = 6

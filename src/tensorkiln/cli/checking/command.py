@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 
 from tensorkiln.cli import arguments
-from tensorkiln.cli.array_files import with_type
 from tensorkiln.cli.checking.survey import Blocker, Survey
 from tensorkiln.cli.job import exact_shapes, locate
 from tensorkiln.cli.onnx_inputs import Declared
@@ -11,6 +10,7 @@ from tensorkiln.cli.terminal import abridged, counted, say
 from tensorkiln.errors import quoted
 from tensorkiln.frontend.source import Source
 from tensorkiln.pinning import Pins
+from tensorkiln.runtime.array_files import with_type
 
 _NAMES_WIDTH, _SHOWN_NEEDS = 400, 8
 

@@ -5,11 +5,11 @@ import dataclasses
 import onnx
 
 from tensorkiln.errors import Error
-from tensorkiln.frontend import support
+from tensorkiln.frontend import nibbles, support
 from tensorkiln.frontend.registry import STANDARD, attributes_read, find_converter
 from tensorkiln.frontend.schemas import find_schema
 from tensorkiln.frontend.scope import Scope
-from tensorkiln.frontend.tensors import element_type
+from tensorkiln.frontend.tensors import NIBBLES, element_type
 from tensorkiln.frontend.topology import domain_of, subgraphs
 from tensorkiln.graph.graph import Value
 
@@ -47,9 +47,12 @@ def faults(scope: Scope, node: onnx.NodeProto) -> list[str]:
             lenient.attributes(alone, attributes_read(converter), setting.file)
         except Error as error:
             reasons.append(str(error))
-    for name in (x for x in node.input if x in scope.initializers):
-        tensor = scope.initializers[name]
+    for position, name in enumerate(node.input):
+        if (tensor := scope.initializers.get(name)) is None:
+            continue
         dense = tensor.values if isinstance(tensor, onnx.SparseTensorProto) else tensor
+        if dense.data_type in NIBBLES and nibbles.may_read(node, position):
+            continue
         try:
             element_type(dense.data_type, "an initializer")
         except Error as error:

@@ -133,7 +133,7 @@ class Survey:
                 self.unconverted += not self._look_at(scope, node, False)
             else:
                 self._convert(scope, node, used, is_sure)
-            lacking = [name for name in node.output if name in used and name not in scope.values]
+            lacking = [name for name in node.output if name in used and not scope.has(name)]
             self._stand_in(scope, lacking)
             self._doubtful.update(() if is_sure else node.output)
 

@@ -13,10 +13,12 @@ from tensorkiln.runtime.artifact import Array
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 
 
-def read_arrays(path: str) -> Array | dict[str, Array]:
-    """The array of a .npy file, or those of a .npz file by name."""
+def read_arrays(path: str, mapped: bool = False) -> Array | dict[str, Array]:
+    """The array of a .npy file, or those of a .npz file by name. Only the first can be mapped."""
     try:
         with open(path, "rb") as file:
+            if mapped and file.peek().startswith(_NPY):
+                return np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
             if not file.peek().startswith(_ZIP):
                 return _read_array(file)
             with zipfile.ZipFile(file) as archive:
@@ -28,7 +30,7 @@ def read_arrays(path: str) -> Array | dict[str, Array]:
     except Exception as error:
         # Damage comes out of numpy, zipfile and the decompressors as a dozen unrelated types.
         reason = getattr(error, "strerror", None) or str(error) or "it is truncated"
-        if "allow_pickle" in reason:
+        if "allow_pickle" in reason or "Python objects" in reason:
             reason = "it holds pickled Python objects; save arrays of numbers instead"
         raise InputError(f"cannot read {quoted(path)}: {reason}") from None
 
