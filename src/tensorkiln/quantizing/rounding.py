@@ -114,12 +114,14 @@ def _best_scales(part: Array, bits: int, dtype: np.dtype[np.generic]) -> Array:
     widest = np.where(widest > 0, widest.clip(_SMALLEST_SCALE), 1)
     units = part / widest
     best, least = np.ones_like(widest), np.full_like(widest, np.inf)
+    # Large weights matter more than their share of the squared error, so they count for more.
+    counts = np.abs(units) + np.sqrt(np.square(units).mean(0))
     for factor in _CANDIDATES[bits]:
         numbers = _nearest(units / factor, bits)
-        power = np.einsum("kn,kn->n", numbers, numbers)
-        fitted = np.where(power > 0, np.einsum("kn,kn->n", numbers, units) / power.clip(1), 1)
-        misses = units - numbers * fitted
-        error = np.einsum("kn,kn->n", misses, misses)
+        counted = numbers * counts
+        power, overlap = (np.einsum("kn,kn->n", counted, x) for x in (numbers, units))
+        fitted = np.divide(overlap, power, out=np.ones_like(power), where=power > 0)
+        error = np.einsum("kn,kn->n", np.square(units - numbers * fitted), counts)
         best, least = np.where(error < least, fitted, best), np.minimum(error, least)
     smallest = np.nextafter(np.zeros((), dtype), np.ones((), dtype))
     return np.asarray(np.maximum((best * widest).astype(dtype), smallest), "float32")
