@@ -128,7 +128,7 @@ def _lower(
     interface = Interface(bound, labels_are_guesses=False)
     parameters, cut = [item.tensor for item in bound], cut.mapped(prepared.tensors)
     if schedule is None:
-        plan = Planner().plan(parameters, cut, prepared.guards)
+        plan = Planner(target=targets[-1]).plan(parameters, cut, prepared.guards)
         return interface, {target: pipeline.lower_automatically(plan, target) for target in targets}
     _require_one_kernel(results)
     if not isinstance(schedule, Schedule) or set(schedule.outputs) != set(results):

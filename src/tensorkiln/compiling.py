@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.cache import cached
-from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
+from tensorkiln.errors import InputError, ModelError
 from tensorkiln.frontend.source import Source, require_onnx
 from tensorkiln.pinning import UndecidedError
 from tensorkiln.progress import Progress, quietly
@@ -23,7 +23,7 @@ from tensorkiln.runtime.artifact import LATE, Array, Artifact, TensorInfo
 from tensorkiln.runtime.executable import Executable, WrongGuess
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.specializing import SpecializingModel
-from tensorkiln.target import Target, resolve_levels
+from tensorkiln.target import Target, resolve_levels, with_precision
 
 if TYPE_CHECKING:
     from tensorkiln.graph.graph import Graph
@@ -46,10 +46,9 @@ def compile(
 
     `shapes` pins sizes of inputs, and `constants` pins their values. Other sizes stay symbolic.
     `target` defaults to this machine, and `threads` to the CPUs that the process may use.
+    With `precision="bfloat16"`, products with constant weights round their operands to that type.
     """
-    if precision != "float32":
-        raise UnsupportedError(f'precision {quoted(precision)} is not supported; use "float32"')
-    targets, count = resolve_levels(target), thread_count(threads)
+    targets, count = with_precision(resolve_levels(target), precision), thread_count(threads)
     if (exports := sys.modules.get("torch.export")) and isinstance(source, exports.ExportedProgram):
         from tensorkiln.frontend.exported import to_onnx
 
@@ -91,7 +90,7 @@ class Recipe:
             return self._compiled_model(shapes, threads, progress)
         except UndecidedError as need:
             compiler = functools.partial(self._kept()._pinned_model, copy.deepcopy(shapes), threads)
-            usable = [target.name for target in self.targets if target.name in host.levels()]
+            usable = [target.name for target in self.targets if target.name in host.runnable()]
             best = (usable or [self.targets[-1].name])[-1]
             return SpecializingModel(need.with_traceback(None), compiler, threads, best)
 

@@ -17,16 +17,20 @@ from tensorkiln.stages.planning import Planner
 from tensorkiln.target import Target
 
 
-def plan_graph(graph: Graph, skipped: Collection[str] = ()) -> tuple[Interface, Plan[KernelUse]]:
+def plan_graph(
+    graph: Graph, skipped: Collection[str] = (), target: Target | None = None
+) -> tuple[Interface, Plan[KernelUse]]:
     """`skipped` may hold "optimize", for the graph passes, and any of the planner's passes."""
     body = expand_graph(graph if "optimize" in skipped else optimize(graph))
     inputs = list(map(Input, graph.inputs, body.parameters))
-    plan = Planner(skipped).plan(body.parameters, Cut.of(body.outputs, body.bindings), body.guards)
+    plan = Planner(skipped, target).plan(
+        body.parameters, Cut.of(body.outputs, body.bindings), body.guards
+    )
     return Interface(inputs, labels_are_guesses=True), plan
 
 
 def compile_graph(graph: Graph, targets: Sequence[Target], progress: Progress) -> Artifact:
-    interface, plan = plan_graph(graph)
+    interface, plan = plan_graph(graph, target=targets[-1])
     plans = {target: pipeline.lower_automatically(plan, target, progress) for target in targets}
     artifact = pipeline.make_artifact(interface, plans, list(graph.outputs), progress)
 

@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.codegen import native
-from tensorkiln.ir import index
-from tensorkiln.ir.expr import Const, Expr
+from tensorkiln.ir import index, loops
+from tensorkiln.ir.dots import DOTS
+from tensorkiln.ir.expr import Const, Expr, is_op
+from tensorkiln.ir.node import post_order
 from tensorkiln.ir.opaque import Accumulation, CFunction, Operation, Procedure
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.tensor import Constant, Tensor
@@ -104,6 +106,15 @@ def make_programs(
     return {target: assemble(interface, own, offsets) for target, own in plans.items()}, weights
 
 
+def target_for(program: Program, target: Target) -> Target:
+    """Code for this machine asks for an extension of its level only if it gains by that."""
+    if target.extension is None:
+        return target
+    exprs = (expr for function in program.functions for expr in loops.expressions(function.body))
+    every = post_order(exprs, lambda node: [child for child in node.children if child.reads])
+    return target.extended() if any(is_op(node, *DOTS) for node in every) else target
+
+
 def _summary(step: Call | Operation) -> Step:
     if isinstance(step, Call):
         return Step(step.function.name, step.origins)
@@ -121,10 +132,13 @@ def make_artifact(
     programs, weights = make_programs(interface, plans)
     levels, needs = [], set[str]()
     for target, program in programs.items():
-        advance = functools.partial(progress, "generating code")
-        code, sites, called = native.generate(program, target, advance)
+        advance, fitted = (
+            functools.partial(progress, "generating code"),
+            target_for(program, target),
+        )
+        code, sites, called = native.generate(program, fitted, advance)
         summaries = tuple(map(_summary, steps.timed_steps(plans[target])))
-        levels.append(Level(target.name, code, sites, summaries, program.cells))
+        levels.append(Level(fitted.name, code, sites, summaries, program.cells))
         needs |= called
     target, plan = next(iter(plans.items()))
     return Artifact(

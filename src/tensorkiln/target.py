@@ -2,12 +2,14 @@
 
 import dataclasses
 import re
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from tensorkiln.errors import UnsupportedError, quoted
+from tensorkiln.ir.dots import BFLOAT16, MIXED_BYTES, SIGNED_BYTES, Dot
 from tensorkiln.runtime import host
 
 _KIB = 1024
@@ -25,6 +27,22 @@ class Target:
     l2_bytes: int
     # Where several levels go in one file, the one whose order of weights they all use.
     packs_like: "Target | None" = None
+    # The dot products that are instructions, and what LLVM calls the features that add them.
+    dots: tuple[Dot, ...] = ()
+    features: str = ""
+    # The extension of this level that code with dot products is for, where the host has one.
+    extension: str | None = None
+    precision: str = "float32"
+
+    @property
+    def dot_of_bytes(self) -> Dot:
+        return SIGNED_BYTES if self.architecture == "aarch64" else MIXED_BYTES
+
+    def extended(self) -> "Target":
+        if self.extension is None:
+            return self
+        more = EXTENDED[self.extension]
+        return dataclasses.replace(more, l2_bytes=self.l2_bytes, precision=self.precision)
 
     @property
     def architecture(self) -> str:
@@ -46,6 +64,29 @@ TARGETS = {
         Target("aarch64", _ARM, "generic", 16, 32, True, False, 512 * _KIB),
     )
 }
+
+
+def _extending(base: str, suffix: str, features: str, *dots: Dot) -> Target:
+    return dataclasses.replace(TARGETS[base], name=f"{base}-{suffix}", dots=dots, features=features)
+
+
+EXTENDED = {
+    target.name: target
+    for target in (
+        _extending("x86-64-v3", "vnni", "+avxvnni", MIXED_BYTES),
+        _extending("x86-64-v4", "vnni", "+avx512vnni", MIXED_BYTES),
+        _extending("x86-64-v4", "bf16", "+avx512vnni,+avx512bf16", MIXED_BYTES, BFLOAT16),
+        _extending("aarch64", "dotprod", "+dotprod", SIGNED_BYTES),
+    )
+}
+# The best of an architecture is its last.
+_NAMED = {
+    name: target
+    for base in TARGETS
+    for name, target in (TARGETS | EXTENDED).items()
+    if name.startswith(base)
+}
+PRECISIONS = ("float32", "bfloat16")
 
 # For code that must run on every CPU of an architecture: the thread pool, and the choice of level.
 BASELINES = {
@@ -72,15 +113,19 @@ def resolve(target: str | None) -> Target:
                 f" {', '.join(TARGETS)}"
             )
         best = TARGETS[levels[-1]]
-        return dataclasses.replace(best, l2_bytes=_host_l2_bytes() or best.l2_bytes)
+        extension = [None, *(name for name in host.runnable() if name.startswith(f"{best.name}-"))][
+            -1
+        ]
+        cache = _host_l2_bytes() or best.l2_bytes
+        return dataclasses.replace(best, l2_bytes=cache, extension=extension)
     if re.search("apple|darwin|mac|windows|win32|win64", str(target).lower()):
         raise UnsupportedError(
             f"target {quoted(target)} is not supported: code is generated for {host.SYSTEM} only,"
             f" not for macOS or Windows; use one of {', '.join(TARGETS)}"
         )
-    if not isinstance(target, str) or target not in TARGETS:
-        raise UnsupportedError(f"unknown target {quoted(target)}; use one of {', '.join(TARGETS)}")
-    return TARGETS[target]
+    if not isinstance(target, str) or target not in _NAMED:
+        raise UnsupportedError(f"unknown target {quoted(target)}; use one of {', '.join(_NAMED)}")
+    return _NAMED[target]
 
 
 def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
@@ -88,7 +133,7 @@ def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
     if not isinstance(target, list | tuple):
         return (resolve(target),)  # type: ignore[arg-type]
     names = {resolve(name).name for name in target}
-    levels = [level for level in TARGETS.values() if level.name in names]
+    levels = [level for level in _NAMED.values() if level.name in names]
     if len({level.architecture for level in levels}) != 1:
         raise UnsupportedError(
             f"a list of targets must hold levels of one architecture, not {list(target)};"
@@ -96,3 +141,19 @@ def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
         )
     lead = levels[-1] if len(levels) > 1 else None
     return tuple(dataclasses.replace(level, packs_like=lead) for level in levels)
+
+
+def with_precision(targets: Sequence[Target], precision: str) -> tuple[Target, ...]:
+    """The targets, set to a precision if the best of them has its instruction."""
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise UnsupportedError(
+            f'precision {quoted(precision)} is not supported; use "float32" or "bfloat16"'
+        )
+    if precision == "bfloat16" and BFLOAT16 not in targets[-1].extended().dots:
+        warnings.warn(
+            f"{targets[-1].extended().name} has no bfloat16 instructions, so the model stays in"
+            " float32; x86-64-v4-bf16 has them",
+            stacklevel=3,
+        )
+        precision = "float32"
+    return tuple(dataclasses.replace(target, precision=precision) for target in targets)

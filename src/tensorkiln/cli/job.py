@@ -90,7 +90,7 @@ def show_compiled(model: Model, seconds: float) -> None:
 
 def check_machine(target: str | None, threads: int | None) -> None:
     thread_count(threads)
-    if (name := resolve(target).name) not in host.levels():
+    if (name := resolve(target).name) not in host.runnable():
         raise ArtifactError(
             f"this machine ({host.describe()}) cannot run {name} code; leave --target out"
         )

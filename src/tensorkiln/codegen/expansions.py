@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln.codegen.halves import expand_cast
 from tensorkiln.codegen.instructions import SCALE, SCALED_LANES
-from tensorkiln.ir import dtypes, scalar
+from tensorkiln.ir import dots, dtypes, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.target import Target
 from tensorkiln.te.expr import Expr
@@ -136,6 +136,10 @@ def expand(node: ir.Op, target: Target) -> ir.Expr | None:
     """The node in simpler primitives, if it needs that."""
     if node.name == "cast":
         return expand_cast(node, target)
+    if node.name == "word":
+        return dots.shifted_together(node.args)
+    if node.name in dots.DOTS:
+        return dots.DOTS[node.name].loop(*node.args)
     args = [Expr(arg) for arg in node.args]
     if node.dtype == "float32" and node.name == "exp":
         return _exp(args[0], node.lanes == target.lanes("float32") == SCALED_LANES).node

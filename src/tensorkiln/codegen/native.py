@@ -28,17 +28,17 @@ os.register_at_fork(
 
 
 @functools.cache
-def _machine(triple: str, cpu: str) -> Any:
+def _machine(triple: str, cpu: str, features: str) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, opt=2, reloc="pic", codemodel="small"
+        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
     )
 
 
 def optimized(source: str, target: Target) -> tuple[Any, Any]:
     """The machine for a target, and a module that is ready for it."""
-    machine = _machine(target.triple, target.cpu)
+    machine = _machine(target.triple, target.cpu, target.features)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.data_layout = str(machine.target_data)
     module.verify()

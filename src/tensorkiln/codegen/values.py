@@ -7,11 +7,13 @@ import dataclasses
 from collections.abc import Callable, Collection, Iterator, Sequence
 
 from tensorkiln.codegen import expansions, external
+from tensorkiln.codegen.dots import add_dot, has_instructions
 from tensorkiln.codegen.instructions import instruction
 from tensorkiln.codegen.memory import Memory, along_lanes, is_in_bounds
 from tensorkiln.codegen.text import Writer, element_type, integers, literal, value_type
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.combiners import combine
+from tensorkiln.ir.dots import DOTS, Dot
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import (
     LANE,
@@ -164,9 +166,19 @@ class Values:
             )
         if is_op(node, "nonnegative") and node.lanes > 1:
             return ()
+        if found := self._added_dot(node):
+            return found[1]
         if is_op(node, "where") and not self._needs_guard(node):
             return node.children
         return self._certain(node)
+
+    def _added_dot(self, node: Expr) -> tuple[Dot, Sequence[Expr]] | None:
+        """The dot product and its three operands, if a node adds one that has instructions."""
+        if is_op(node, "add") and isinstance(term := node.children[1], Op) and term.name in DOTS:
+            dot = DOTS[term.name]
+            if has_instructions(dot, node.lanes, self.out.module.target):
+                return dot, (node.children[0], *term.args)
+        return None
 
     def _certain(self, node: Expr) -> Sequence[Expr]:
         """The operands that are evaluated in any case, and what both arms of a choice need."""
@@ -200,6 +212,8 @@ class Values:
         assert isinstance(node, Op), f"{node} is not bound"
         if self._needs_guard(node):
             return self._guarded(node)
+        if found := self._added_dot(node):
+            return add_dot(self.out, found[0], node.lanes, *(self(x, node.lanes) for x in found[1]))
         if node.may_divide_by_zero:
             divisor = node.args[1]
             self.require(

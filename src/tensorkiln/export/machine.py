@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from tensorkiln.export.constants import Constants
+from tensorkiln.runtime import host
 
 # What each level adds to the one before: bits of CPUID 1's ECX, of CPUID 7's EBX, of CPUID
 # 0x80000001's ECX, and of XCR0, which says what registers the system saves.
@@ -12,11 +13,18 @@ _X86_BITS = {
     "x86-64-v4": ((), (16, 17, 28, 30, 31), (), (5, 6, 7)),
 }
 _WORDS = ("%basic", "%extended", "%more", "%saved")
+# What an extension adds to its level: bits of CPUID 7's ECX, and of the EAX of its next subleaf.
+_X86_EXTENSIONS = {
+    "x86-64-v3-vnni": ((), (4,)),
+    "x86-64-v4-vnni": ((11,), ()),
+    "x86-64-v4-bf16": ((11,), (5,)),
+}
+_EXTENSION_WORDS = ("%newer", "%newest")
 
 # LLVM has no intrinsic for CPUID, and llvmlite no assembler for other machines, so these are bytes:
-#   push rbx; mov eax, edi; xor ecx, ecx; cpuid; store eax, ebx, ecx, edx at [rsi]; pop rbx; ret
+#   push rbx; mov eax, edi; mov ecx, edx; cpuid; store eax, ebx, ecx, edx at [rsi]; pop rbx; ret
 #   xor ecx, ecx; xgetbv; ret
-_CPUID = bytes.fromhex("53 89f8 31c9 0fa2 8906 895e04 894e08 89560c 5b c3")
+_CPUID = bytes.fromhex("53 89f8 89d1 0fa2 8906 895e04 894e08 89560c 5b c3")
 _XGETBV = bytes.fromhex("31c9 0f01d0 c3")
 
 
@@ -29,33 +37,53 @@ def _raw_function(signature: str, code: bytes) -> str:
     )
 
 
+def _aarch64_chooser(targets: Sequence[str]) -> str:
+    plain = targets.index("aarch64") if "aarch64" in targets else -1
+    return f"""
+declare i64 @getauxval(i64)
+
+define internal i64 @choose_level() {{
+  %capabilities = call i64 @getauxval(i64 {host.HARDWARE_CAPABILITIES})
+  %bit = and i64 %capabilities, {1 << host.DOT_PRODUCT_BIT}
+  %has.dot = icmp ne i64 %bit, 0
+  %best = select i1 %has.dot, i64 {len(targets) - 1}, i64 {plain}
+  ret i64 %best
+}}
+"""
+
+
 def level_chooser(architecture: str, targets: Sequence[str]) -> str:
     """Defines `i64 @choose_level()`: the place of the best target that runs here, or -1."""
     if architecture != "x86_64":
-        return "define internal i64 @choose_level() { ret i64 0 }"
-    tests, best, usable = [], "-1", "true"
-    for number, (level, bits) in enumerate(_X86_BITS.items()):
-        for word, wanted in zip(_WORDS, bits):
-            mask, tag = sum(1 << bit for bit in wanted), f"{word}.{number}"
-            tests += [
-                f"{tag} = and i32 {word}, u0x{mask:08x}",
-                f"{tag}.has = icmp eq i32 {tag}, u0x{mask:08x}",
-                f"{tag}.all = and i1 {tag}.has, {usable}",
-            ]
-            usable = f"{tag}.all"
-        if level in targets:
-            tests.append(
-                f"%best.{number} = select i1 {usable}, i64 {targets.index(level)}, i64 {best}"
-            )
-            best = f"%best.{number}"
+        return _aarch64_chooser(targets)
+    tests: list[str] = []
+    best, usable = "-1", "true"
+
+    def test(name: str, words: Sequence[str], bits: Sequence[Sequence[int]], given: str) -> str:
+        nonlocal best
+        for word, wanted in zip(words, bits):
+            mask, tag = sum(1 << bit for bit in wanted), f"{word}.{name}"
+            tests.append(f"{tag} = and i32 {word}, u0x{mask:08x}")
+            tests.append(f"{tag}.has = icmp eq i32 {tag}, u0x{mask:08x}")
+            tests.append(f"{tag}.all = and i1 {tag}.has, {given}")
+            given = f"{tag}.all"
+        if name in targets:
+            tests.append(f"%best.{name} = select i1 {given}, i64 {targets.index(name)}, i64 {best}")
+            best = f"%best.{name}"
+        return given
+
+    for level, bits in _X86_BITS.items():
+        usable = test(level, _WORDS, bits, usable)
+        for name in (name for name in _X86_EXTENSIONS if name.startswith(level)):
+            test(name, _EXTENSION_WORDS, _X86_EXTENSIONS[name], usable)
     lines = "\n  ".join(tests)
     return f"""
-{_raw_function("void @kiln.cpuid(i32 %leaf, ptr %words)", _CPUID)}
+{_raw_function("void @kiln.cpuid(i32 %leaf, ptr %words, i32 %subleaf)", _CPUID)}
 {_raw_function("i32 @kiln.xgetbv()", _XGETBV)}
 
-define internal i32 @cpuid_word(i32 %leaf, i64 %place) {{
+define internal i32 @cpuid_word(i32 %leaf, i32 %subleaf, i64 %place) {{
   %words = alloca [4 x i32]
-  call void @kiln.cpuid(i32 %leaf, ptr %words)
+  call void @kiln.cpuid(i32 %leaf, ptr %words, i32 %subleaf)
   %word.at = getelementptr i32, ptr %words, i64 %place
   %word = load i32, ptr %word.at
   ret i32 %word
@@ -63,12 +91,14 @@ define internal i32 @cpuid_word(i32 %leaf, i64 %place) {{
 
 define internal i64 @choose_level() {{
 entry:
-  %leaves = call i32 @cpuid_word(i32 0, i64 0)
-  %basic = call i32 @cpuid_word(i32 1, i64 2)
-  %seventh = call i32 @cpuid_word(i32 7, i64 1)
+  %leaves = call i32 @cpuid_word(i32 0, i32 0, i64 0)
+  %basic = call i32 @cpuid_word(i32 1, i32 0, i64 2)
+  %seventh = call i32 @cpuid_word(i32 7, i32 0, i64 1)
+  %newer = call i32 @cpuid_word(i32 7, i32 0, i64 2)
+  %newest = call i32 @cpuid_word(i32 7, i32 1, i64 0)
   %has.seventh = icmp uge i32 %leaves, 7
   %extended = select i1 %has.seventh, i32 %seventh, i32 0
-  %more = call i32 @cpuid_word(i32 u0x80000001, i64 2)
+  %more = call i32 @cpuid_word(i32 u0x80000001, i32 0, i64 2)
   %osxsave = and i32 %basic, {1 << 27}
   %can.ask = icmp ne i32 %osxsave, 0
   br i1 %can.ask, label %ask, label %test

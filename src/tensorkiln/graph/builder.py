@@ -35,6 +35,7 @@ T = TypeVar("T")
 
 # How many calls back a value that data decides is followed, in search of the sizes in it.
 _FOLLOWED_CALLS = 12
+_FEWEST_KEPT_BYTES = 256
 _SIZE_ARITHMETIC = ("cast", "add", "sub", "mul", "neg", "min", "max", "truncdiv", "mod")
 
 
@@ -254,7 +255,7 @@ class Builder:
         if 0 in shape:
             return self.constant(np.empty(shape, output.dtype))
         tensors = producers_first([output])
-        if any(isinstance(tensor, Result) for tensor in tensors):
+        if any(isinstance(tensor, Result) for tensor in tensors) or _widens_bytes(tensors):
             return None
         leaves = [tensor for tensor in tensors if not isinstance(tensor, Compute | Constant)]
         if not leaves and (array := folding.evaluate(tensors)) is not None:
@@ -266,6 +267,14 @@ class Builder:
             known[leaf] = [value.node for value in elements]
         found = folding.symbolic_elements(tensors, known)
         return None if found is None else self.symbolic(list(map(Expr, found)), shape, output.dtype)
+
+
+def _widens_bytes(tensors: Sequence[Tensor]) -> bool:
+    """Whether the last tensor decodes quantised weights, which a product may use as they are."""
+    output = tensors[-1]
+    sources = [x for x in output.inputs if x.dtype in ("int8", "uint8") and x.shape == output.shape]
+    is_wider = output.dtype in ("int32", "float32")
+    return bool(sources) and is_wider and index.mul(*output.shape).low > _FEWEST_KEPT_BYTES
 
 
 def _require_possible(shape: Sequence[Size]) -> None:

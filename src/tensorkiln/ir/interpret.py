@@ -12,6 +12,7 @@ import numpy as np
 
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import dtypes, primitives
+from tensorkiln.ir.dots import DOTS
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import (
     Axis,
@@ -47,7 +48,8 @@ _UFUNCS: dict[str, np.ufunc] = {
 def work(tensor: Compute) -> int | None:
     """The number of points that `evaluate` visits, or None if it must wait for run time."""
     extents = [*tensor.shape, *(a.extent for r in reductions(tensor.body) for a in r.over)]
-    is_late = any(isinstance(node, Var | ScalarCall) for node in nodes(tensor.body, *extents))
+    every = nodes(tensor.body, *extents)
+    is_late = any(isinstance(node, Var | ScalarCall) or is_op(node, *DOTS) for node in every)
     if is_late or any(extent.reads for extent in extents):
         return None
     return math.prod(max(extent.high, 0) for extent in extents)

@@ -17,6 +17,11 @@ def _erf(x: Array) -> Array:
     return np.asarray(np.vectorize(math.erf, otypes=[np.float64])(x)).astype(x.dtype)
 
 
+def _word(*elements: Array) -> Array:
+    side_by_side = np.stack(np.broadcast_arrays(*elements), -1)
+    return np.ascontiguousarray(side_by_side).view("uint32")[..., 0]
+
+
 def _truncdiv(a: Array, b: Array) -> Any:
     return (a - np.fmod(a, b)) // b
 
@@ -65,6 +70,7 @@ _MEANINGS: dict[str, Callable[..., Any]] = {
     "not": np.invert,
     "shl": np.left_shift,
     "shr": np.right_shift,
+    "word": _word,
     # `select` may evaluate both of its arms; `where` guards the reads in them.
     "select": np.where,
     "where": np.where,

@@ -57,7 +57,7 @@ def op(name: str, *args: Expr, dtype: str | None = None) -> Expr:
         return _choose(name, *args)
     operands = args[0].dtype
     dtype = dtype or (BOOL if name in primitives.COMPARISONS else operands)
-    if operands in dtypes.HALVES and name != "bitcast":
+    if operands in dtypes.HALVES and name not in ("bitcast", "word"):
         return cast(op(name, *(cast(arg, "float32") for arg in args)), dtype)
     if operands == INDEX:
         if name in _INDEX_RULES and (result := _INDEX_RULES[name](*args)) is not None:
@@ -77,7 +77,7 @@ def op(name: str, *args: Expr, dtype: str | None = None) -> Expr:
 
 def _fold(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
     values = [np.asarray(a.value, dtypes.stored(a.dtype)) for a in args if isinstance(a, Const)]
-    if len(values) < len(args):
+    if len(values) < len(args) or name.startswith("dot_"):
         return Op(name, args, dtype)
     if name in primitives.DIVISIONS and dtypes.is_integer(dtype) and values[1] == 0:
         return Op(name, args, dtype)

@@ -18,6 +18,8 @@ from tensorkiln.ir.expr import (
     Expr,
     Load,
     Reduce,
+    Var,
+    by_age,
     is_op,
     may_fail,
 )
@@ -34,8 +36,10 @@ from tensorkiln.ir.loops import (
     Store,
     at,
     block,
+    map_inner,
     when,
 )
+from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.rewrite import nodes, rewrite_all, rewrite_loads, substitute, substitute_all
 from tensorkiln.ir.tensor import Own, Storage, loads, tensors_read
 from tensorkiln.lowering import prefetch
@@ -55,6 +59,12 @@ Guests = Mapping[Axis, Callable[[Statement], Statement]]
 def _stands_outside(limit: Limit, inner: set[Axis]) -> bool:
     """Whether it can be tested around a reduction. One without terms must still be stored."""
     return limit.axis.kind != REDUCED and limit.condition.axes.isdisjoint(inner)
+
+
+def _first_step(statement: Statement, axis: Axis) -> Statement:
+    if isinstance(statement, For) and statement.axis is axis:
+        return dataclasses.replace(statement, extent=index.ONE)
+    return map_inner(statement, lambda inner: _first_step(inner, axis))
 
 
 class Nest:
@@ -186,7 +196,7 @@ class Nest:
         inner = {loop.variable for loop in loops[cut:]}
         step = self._prefetching(step)
         own = [x for x in limits if not (rolled and x.condition.axes.isdisjoint(inner))]
-        update = self._loops(loops[cut:], own, step, True)
+        update = self._sparing_rows(self._loops(loops[cut:], own, step, True), tile_loops)
         copies = math.prod(loop.variable.extent.high for loop in tile_loops if loop.kind != VECTOR)
         is_light = copies * len(nodes(self.stage.body)) <= _UNROLLED_EPILOGUE or copies == 1
         start = self._loops(tile_loops, (), Store(tile.elements(), identities))
@@ -205,6 +215,26 @@ class Nest:
         visit = visit if is_light else Isolate(visit)
         work = self._loops(loops[:cut], outer_limits, visit, hosts=True)
         return resting.around(block([clear, work, self._finish(reduction, resting, plain)]))
+
+    def _sparing_rows(self, update: Statement, tile: Sequence[Loop]) -> Statement:
+        """An open number of rows is often one, as when a model decodes. That gets its own loop."""
+        variables = {loop.variable for loop in tile}
+        for limit in self.domain.limits:
+            rows, terms = by_age(limit.condition.axes & variables), terms_of(limit.axis.extent)
+            is_open = list(terms.values()) == [1] and all(
+                isinstance(x, Var) for x in next(iter(terms))
+            )
+            if (
+                is_open
+                and len(rows) == 1
+                and rows[0].lanes == 1
+                and is_op(limit.condition, "nonnegative")
+            ):
+                [row], [room] = rows, limit.condition.children
+                if limit.axis.kind != REDUCED and index.stride(room, row) is index.of(-1):
+                    has_more = substitute(limit.condition, {row: index.ONE})
+                    return when(has_more, update, _first_step(update, row))
+        return update
 
     def _require_epilogue_inputs(self, loops: Sequence[Loop]) -> None:
         for tensor in tensors_read(self.stage.body):

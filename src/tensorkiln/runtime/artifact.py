@@ -122,7 +122,7 @@ class Artifact:
     origin: Origin | None = None
 
     def level_for_host(self) -> Level | None:
-        usable = host.levels() if self.system == host.SYSTEM else ()
+        usable = host.runnable() if self.system == host.SYSTEM else ()
         return next((level for level in reversed(self.levels) if level.target in usable), None)
 
 

@@ -1,6 +1,7 @@
 """What this machine can run. All that is specific to Linux at run time is here."""
 
 import contextlib
+import ctypes
 import functools
 import math
 import os
@@ -12,7 +13,14 @@ _X86_LEVELS = {
     "x86-64-v3": ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"),
     "x86-64-v4": ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
 }
-
+# What an extension of a level needs beyond it.
+_EXTENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
+    "x86-64-v3": {"vnni": ("avxvnni",)},
+    "x86-64-v4": {"vnni": ("avx512vnni",), "bf16": ("avx512vnni", "avx512bf16")},
+    "aarch64": {"dotprod": ("dotprod",)},
+}
+# Linux's number for the vector of a CPU's capabilities, and the bit of AArch64's dot product.
+HARDWARE_CAPABILITIES, DOT_PRODUCT_BIT = 16, 20
 
 SYSTEM = "Linux"
 
@@ -36,6 +44,26 @@ def levels() -> tuple[str, ...]:
         if not all(features.get(feature) for feature in needed):
             break
         found.append(level)
+    return tuple(found)
+
+
+@functools.cache
+def runnable() -> tuple[str, ...]:
+    """The levels, each followed by those of its extensions that run here."""
+    if levels() == ("aarch64",):
+        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(HARDWARE_CAPABILITIES))
+        features = {"dotprod": capabilities >> DOT_PRODUCT_BIT & 1}
+    elif levels():
+        import llvmlite.binding as llvm
+
+        features = llvm.get_host_cpu_features()
+    found = []
+    for level in levels():
+        more = _EXTENSIONS.get(level, {}).items()
+        found += [
+            level,
+            *(f"{level}-{name}" for name, needed in more if all(map(features.get, needed))),
+        ]
     return tuple(found)
 
 

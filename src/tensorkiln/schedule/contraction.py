@@ -32,6 +32,8 @@ _FEWEST_ROWS = 64
 # An operand that is packed at run time serves at least so many rows.
 _FEWEST_PACKED_ROWS = 24
 _SHORT_LOOP = 3
+# So many steps that take their weights from one word are unrolled.
+_FIELDS = 8
 
 
 def schedule_contraction(stage: Stage, target: Target) -> None:
@@ -99,7 +101,8 @@ class Tiling:
         assert contraction is not None
         contraction = dataclasses.replace(contraction, blocked=next(iter(blocks.values()), None))
         tile, self.across = choose_tile(contraction, shaping.widest_type(*values), target)
-        self.tile, self.counts_positions = tile, bool(axes_used_as_values(*values))
+        counted = axes_used_as_values(*values)
+        self.tile, self.counts_positions = tile, bool(counted) and not tile.wide.companions
         self.batch = [x for x in free if x not in (*tile.columns, *tile.broadcast.axes)]
         self.depth = _reduced_loops(stage, tile)
         columns, self.lane = stage.split(shaping.fuse_all(stage, tile.columns), tile.lanes)
@@ -141,6 +144,9 @@ class Tiling:
         inner = [*self.slabs, *self.depth, *self.strips, self.vector, self.lane]
         packed = shaping.pack(stage, wide.load, [*self.batch, self.panel, *inner])
         self._is_packed = packed is not None
+        for companion in wide.companions:
+            copy = shaping.pack(stage, companion, [*self.batch, self.panel, *inner])
+            self._is_packed = self._is_packed and copy is not None
         if packed and wide.is_known and self._is_shared:
             stage.prefetch(packed, (self.slabs or [self.panel])[-1])
         if packed is None or wide.is_known:
@@ -218,7 +224,10 @@ def _unrolled_depth(
     if not depth:
         return depth, []
     last = depth[-1]
-    if isinstance(last.extent, Const) and last.extent.value <= _SHORT_LOOP:
+    is_field = tile.wide.companions and last not in tile.wide.offset.axes
+    if isinstance(last.extent, Const) and last.extent.value <= (
+        _FIELDS if is_field else _SHORT_LOOP
+    ):
         return depth, [last]
     if target.registers <= 16 and tile.height > 1 and shaping.divides(2, last):
         outer, inner = stage.split(last, 2)

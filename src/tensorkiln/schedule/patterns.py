@@ -150,11 +150,15 @@ def reach(position: Expr, axis: Axis) -> tuple[int, int] | None:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Operand:
-    """One of a contraction's two reads. `axes` are the output's that it alone depends on."""
+    """One of a contraction's two reads. `axes` are the output's that it alone depends on.
+
+    Weights may have `companions`, such as their scales: constants that go along the same axes.
+    """
 
     load: Load
     offset: Expr
     axes: list[Axis]
+    companions: tuple[Load, ...] = ()
 
     @property
     def is_known(self) -> bool:
@@ -178,7 +182,19 @@ class Contraction:
         """The ways to choose an operand for the lanes and one to broadcast."""
         a, b = self.operands
         ways = [(x, y) for x, y in ((b, a), (a, b)) if x.axes and (y.axes or x.is_known)]
-        return [(x, y) for x, y in ways if self.blocked not in x.load.axes]
+        return [(x, y) for x, y in ways if self.blocked not in x.load.axes and not y.companions]
+
+
+def _without_companions(
+    reads: list[Load], reduction: Reduce
+) -> tuple[list[Load], tuple[Load, ...]]:
+    known = sorted((x for x in reads if is_known(x.source)), key=lambda x: -len(x.axes))
+    if len(known) < 2 or len(known) != len(reads) - 1:
+        return reads, ()
+    kept = known[0].axes.difference(reduction.over)
+    if any(not kept <= x.axes <= known[0].axes for x in known):
+        return reads, ()
+    return [*(x for x in reads if x not in known), known[0]], tuple(known[1:])
 
 
 def match_contraction(axes: Sequence[Axis], reduction: Reduce | None) -> Contraction | None:
@@ -186,6 +202,7 @@ def match_contraction(axes: Sequence[Axis], reduction: Reduce | None) -> Contrac
         return None
     every = loads(*reduction.values)
     reads = [load for load in every if not load.axes.isdisjoint(reduction.over)]
+    reads, companions = _without_companions(reads, reduction)
     is_plain = not any(position.reads for load in every for position in load.indices)
     if len(reads) != 2 or not is_plain or any(isinstance(n, Check) for n in nodes(reduction)):
         return None
@@ -194,6 +211,6 @@ def match_contraction(axes: Sequence[Axis], reduction: Reduce | None) -> Contrac
     origins, (a, b, output) = refine(live, [*map(offset, reads), output])
     kept = [axis for axis in origins if axis.kind != REDUCED and axis.extent is not index.ONE]
     first = Operand(reads[0], a, [axis for axis in kept if axis in a.axes - b.axes])
-    second = Operand(reads[1], b, [axis for axis in kept if axis in b.axes - a.axes])
+    second = Operand(reads[1], b, [axis for axis in kept if axis in b.axes - a.axes], companions)
     found = Contraction((first, second), origins, output)
     return found if found.orientations() else None

@@ -107,6 +107,7 @@ def _candidates(contraction: Contraction, dtype: str, target: Target) -> list[Ti
         for lanes, vectors, height in shapes:
             sums = vectors * height
             spare = 1 + (vectors if height > 1 else 0) + (not target.fused_multiply_add)
+            spare += vectors * (1 + len(wide.companions)) if wide.companions else 0
             if sums + spare > target.registers:
                 continue
             # The wide operand streams from the second-level cache, which is never quite free.

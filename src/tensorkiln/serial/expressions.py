@@ -5,7 +5,7 @@ import string
 from typing import Any
 
 from tensorkiln.errors import ModelError, quoted
-from tensorkiln.ir import dtypes, primitives, scalar
+from tensorkiln.ir import dots, dtypes, primitives, scalar
 from tensorkiln.ir.dtypes import BOOL, FLOATS, INDEX, SIGNED, UNSIGNED
 from tensorkiln.ir.expr import Const, Expr, Monomial, Op, Poly, is_op
 from tensorkiln.ir.poly import Terms, accumulate, atom_order, from_terms
@@ -116,6 +116,15 @@ def operation(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
 
 
 def _check_operation(name: str, args: tuple[Expr, ...], dtype: str) -> None:
+    if name in dots.DOTS or name == "word":
+        types = [arg.dtype for arg in args]
+        if name == "word":
+            fits = (
+                len(set(types)) == 1 and sum(map(dtypes.bits, types)) == 32 and dtype == dots.WORD
+            )
+        else:
+            fits = types == [dots.WORD] * 2 and dtype == dots.DOTS[name].result
+        return insist(fits and BOOL not in types, f"{name} does not take or give these types")
     if name not in _SIGNATURES:
         raise ModelError(f"there is no operation {quoted(name)}")
     count, allowed = _SIGNATURES[name]

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Sequence
 
 from tensorkiln.ir import dtypes, index
+from tensorkiln.ir.dots import DOTS
 from tensorkiln.ir.expr import Expr, Op, is_op
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import nodes, reductions
@@ -16,11 +17,13 @@ def _expected_children(node: Expr) -> Sequence[Expr]:
 
 
 def count_flops(tensors: Iterable[Compute]) -> Expr:
-    """The floating-point operations of some stages. A function such as exp counts as one."""
+    """The operations on floats, and in dot products, of some stages. exp counts as one."""
 
     def count(*exprs: Expr) -> int:
         operations = [n for n in nodes(*exprs) if isinstance(n, Op) and dtypes.is_float(n.dtype)]
-        return sum(op.name not in ("cast", "select", "where") for op in operations)
+        products = [DOTS[n.name] for n in nodes(*exprs) if isinstance(n, Op) and n.name in DOTS]
+        more = sum(2 * dot.count - 2 * dtypes.is_float(dot.result) for dot in products)
+        return more + sum(op.name not in ("cast", "select", "where") for op in operations)
 
     terms = []
     for tensor in tensors:

@@ -207,7 +207,9 @@ def _inlined(
 ) -> dict[tuple[_Owner, Load], Expr]:
     """The expression to put in place of each read of a tensor, or none if it is better stored."""
     places = dict.fromkeys((owner, load) for owner, load, _ in uses)
-    if is_recurrent(body) or case_axis(body) or any(context.in_contraction for *_, context in uses):
+    if is_recurrent(body) or case_axis(body) or is_op(body, "word"):
+        return {}
+    if any(context.in_contraction for *_, context in uses):
         return {}
     if any(position.reads for _, load in places for position in load.indices):
         return {}

@@ -2,12 +2,14 @@
 
 A contraction puts the axes of its vectors last, and every other stage follows its largest input.
 So an image turns channels-last in its first convolution and stays so. Inputs and outputs are
-row-major, and so is a stage that is written out case by case.
+row-major, and so is a stage that is written out case by case. What is read in words has their
+dimension last.
 """
 
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.ir import bounds, index
+from tensorkiln.ir.dots import same_bytes
 from tensorkiln.ir.expr import Expr, Load
 from tensorkiln.ir.rewrite import main_reduction
 from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_known, is_recurrent, loads
@@ -26,10 +28,33 @@ class Layouts(dict[Storage, Order]):
 
 def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> Layouts:
     layouts, kept = Layouts(), set(outputs)
+    words = {x: found for x, stage in fused.items() if (found := same_bytes(x, stage.body))}
+    innermost = dict(words.values())
     for tensor, stage in fused.items():
         if tensor not in kept and not is_recurrent(stage.body) and not case_axis(stage.body):
-            layouts[tensor] = _order(tensor, stage.body, layouts)
+            order = (
+                layouts[words[tensor][0]]
+                if tensor in words
+                else _order(tensor, stage.body, layouts)
+            )
+            last = words[tensor][1] if tensor in words else innermost.get(tensor)
+            layouts[tensor] = tuple(sorted(order, key=[last].count))
     return layouts
+
+
+def aliases(fused: Mapping[Compute, Fused], layouts: Layouts) -> dict[Tensor, Tensor]:
+    """The tensors of words that are just the memory of another tensor, and so need no kernel."""
+    found: dict[Tensor, Tensor] = {}
+    for tensor, stage in fused.items():
+        if same := same_bytes(tensor, stage.body):
+            source, last = same
+            own, theirs = (
+                [n for n in layouts[x] if n == last or x.shape[n] is not index.ONE]
+                for x in (tensor, source)
+            )
+            if own == theirs and own[-1] == last:
+                found[tensor] = source
+    return found
 
 
 def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections import defaultdict
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Control, Operation
@@ -12,18 +13,21 @@ from tensorkiln.ir.tensor import Compute, Tensor, producers_first
 from tensorkiln.schedule.groups import SINGLE, Group
 from tensorkiln.stages import normalize
 from tensorkiln.stages.chains import chain_groups
+from tensorkiln.stages.dot_products import Arithmetic, rewrite_products
 from tensorkiln.stages.fusion import Fused, fuse
 from tensorkiln.stages.grouping import group_stages
 from tensorkiln.stages.kernels import Kernel, KernelUse, cut_kernels
-from tensorkiln.stages.layout import Layouts, choose_layouts
+from tensorkiln.stages.layout import Layouts, aliases, choose_layouts
 from tensorkiln.stages.narrowing import narrow_tensors
 from tensorkiln.stages.opaque import Anchor, Cut, Nested, Plan
 from tensorkiln.stages.winograd import rewrite_convolutions
+from tensorkiln.target import Target
 
-STAGE_PASSES = (
+STAGE_PASSES: tuple[Callable[..., Sequence[Tensor]], ...] = (
     narrow_tensors,
     normalize.hoist_reductions,
     normalize.hoist_operands,
+    rewrite_products,
     normalize.fold_constants,
     rewrite_convolutions,
 )
@@ -38,8 +42,11 @@ def pass_names() -> list[str]:
 class Planner:
     """Equal kernels are found across all the bodies that it plans."""
 
-    def __init__(self, skipped: Collection[str] = ()) -> None:
-        self._skipped = skipped
+    def __init__(self, skipped: Collection[str] = (), target: Target | None = None) -> None:
+        """Of a target, only what all the levels of one file share may count."""
+        self._skipped, self._arithmetic = skipped, Arithmetic()
+        if target is not None:
+            self._arithmetic = Arithmetic(target.dot_of_bytes, target.precision == "bfloat16")
         self._kernels: dict[Hashable, Kernel] = {}
 
     def plan(
@@ -47,25 +54,43 @@ class Planner:
     ) -> Plan[KernelUse]:
         for rewrite in STAGE_PASSES:
             if rewrite.__name__ not in self._skipped:
-                cut = cut.rewritten(rewrite)
+                options = {"arithmetic": self._arithmetic} if rewrite is rewrite_products else {}
+                cut = cut.rewritten(functools.partial(rewrite, **options))
         outputs = normalize.distinct_outputs(cut.outputs, cut.placeable)
         cut = dataclasses.replace(cut, outputs=outputs)
         stored, epochs = cut.stored, cut.epochs()
         fused = _unfused(stored) if "fuse" in self._skipped else fuse(stored)
         layouts = Layouts() if "choose_layouts" in self._skipped else choose_layouts(fused, stored)
+        uses = defaultdict(list)
+        for use in self._kernel_uses(fused, layouts, stored, epochs):
+            uses[epochs[use.arguments[-1]]].append(use)
+        steps: list[KernelUse | Anchor | Nested[KernelUse]] = []
+        for number, anchor in enumerate(cut.anchors):
+            steps += [*uses[number], self._nested(anchor)]
+        return Plan(parameters, outputs, guards, [*steps, *uses[len(cut.anchors)]])
+
+    def _kernel_uses(
+        self,
+        fused: Mapping[Compute, Fused],
+        layouts: Layouts,
+        stored: Sequence[Tensor],
+        epochs: Mapping[Tensor, int],
+    ) -> list[KernelUse]:
+        same = {x: source for x, source in aliases(fused, layouts).items() if x not in stored}
+        # An alias stays in a group of its own, which is then dropped.
+        stored = [*stored, *same, *same.values()]
+        epochs = {**epochs, **{x: -1 - number for number, x in enumerate(same)}}
         if "group_stages" in self._skipped:
             groups = [Group(SINGLE, {tensor: ()}) for tensor in fused]
         else:
             groups = group_stages(fused, stored, epochs)
         if "chain_groups" not in self._skipped:
             groups = chain_groups(groups, fused, layouts, stored)
-        uses = defaultdict(list)
-        for use in cut_kernels(fused, groups, layouts, self._kernels):
-            uses[epochs[use.arguments[-1]]].append(use)
-        steps: list[KernelUse | Anchor | Nested[KernelUse]] = []
-        for number, anchor in enumerate(cut.anchors):
-            steps += [*uses[number], self._nested(anchor)]
-        return Plan(parameters, outputs, guards, [*steps, *uses[len(cut.anchors)]])
+        groups = [group for group in groups if group.outputs[0] not in same]
+        return [
+            dataclasses.replace(use, arguments=tuple(same.get(x, x) for x in use.arguments))
+            for use in cut_kernels(fused, groups, layouts, self._kernels)
+        ]
 
     def _nested(self, anchor: Anchor) -> Anchor | Nested[KernelUse]:
         if not isinstance(anchor, Operation) or not isinstance(anchor.work, Control):
