@@ -1,4 +1,4 @@
-"""Whole models against ONNX Runtime, and against OpenVINO in float32 if it is installed.
+"""Whole models against ONNX Runtime, and against OpenVINO in the same precision if it is installed.
 
 A ratio is the peer's time over tensorkiln's, so above 1 tensorkiln is faster. The error is
 relative to ONNX Runtime's result. The share of peak counts the arithmetic that really runs.
@@ -42,8 +42,8 @@ class Row:
     error: float
 
 
-def read_feed(path: Path) -> peers.Feed:
-    saved = path.with_suffix(".npz")
+def read_feed(path: Path, saved: Path | None = None) -> peers.Feed:
+    saved = saved or path.with_suffix(".npz")
     return prepare(str(path), [str(saved)] if saved.exists() else [], [], 0, None, None).feed
 
 
@@ -56,9 +56,11 @@ def weight_bytes(path: Path) -> int:
     )
 
 
-def compile_for(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> kiln.Model:
+def compile_for(
+    path: Path, feed: peers.Feed, threads: int, dynamic: bool, precision: str = "float32"
+) -> kiln.Model:
     shapes = None if dynamic else {name: array.shape for name, array in feed.items()}
-    return kiln.compile(path, shapes=shapes, threads=threads)
+    return kiln.compile(path, shapes=shapes, threads=threads, precision=precision)
 
 
 def resized(feed: peers.Feed, batch: int | None, length: int | None) -> peers.Feed:
@@ -111,15 +113,23 @@ def show_costs(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> Non
     )
 
 
-def measure(path: Path, feed: peers.Feed, threads: int, options: argparse.Namespace) -> Row:
-    model = compile_for(path, feed, threads, options.dynamic)
+def measure(path: Path, model: kiln.Model, feed: peers.Feed, options: argparse.Namespace) -> Row:
+    threads = model.threads
     calls = {
         "tensorkiln": lambda: list(model.run(feed).values()),
         "ONNX Runtime": peers.onnxruntime_call(str(path), feed, threads),
     }
-    if peers.has_openvino():
-        calls["OpenVINO"] = peers.openvino_call(str(path), feed, threads, options.dynamic)
-    error = peers.relative_error(calls["tensorkiln"](), calls["ONNX Runtime"]())
+    expected, notes = calls["ONNX Runtime"](), []
+    if options.reference:
+        expected = peers.onnxruntime_call(str(options.reference), feed, threads)()
+    if peers.has_openvino() and not options.no_openvino:
+        settings = threads, options.dynamic, options.precision
+        calls["OpenVINO"] = peers.openvino_call(str(path), feed, *settings)
+    if options.error > peers.TOLERANCE:
+        notes = [
+            f"{name} {peers.typical_error(call(), expected):.4f}" for name, call in calls.items()
+        ]
+    error = peers.relative_error(calls["tensorkiln"](), expected)
     times = peers.race(calls, options.rounds, turn_seconds=0.25)
     own, *others = times.values()
     peak = max(measure_peak(resolve(None), threads) for _ in range(3))
@@ -130,6 +140,7 @@ def measure(path: Path, feed: peers.Feed, threads: int, options: argparse.Namesp
         f"{path.stem:14}{threads} thread(s)",
         *(f"{name} {ms:7.2f} ms" for name, ms in milliseconds.items()),
         f"speed-up {row.speed_up:.2f}  {share:.0%} of peak  error {error:.0e}",
+        *([f"(root mean square: {', '.join(notes)})"] if notes else []),
         sep="  ",
         flush=True,
     )
@@ -144,6 +155,11 @@ def main() -> None:
     parser.add_argument("--batch", type=int, help="the size of each input's first axis")
     parser.add_argument("--length", type=int, help="the size of each input's second axis")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each engine (default: 7)")
+    parser.add_argument("--precision", default="float32", help="for tensorkiln and OpenVINO")
+    parser.add_argument("--inputs", type=Path, nargs="+", help=".npz files to run in turn")
+    parser.add_argument("--reference", type=Path, help="the float model that errors are against")
+    parser.add_argument("--error", type=float, default=peers.TOLERANCE, help="the most allowed")
+    parser.add_argument("--no-openvino", action="store_true", help="only ONNX Runtime")
     parser.add_argument("--costs", action="store_true", help="measure compile time and memory")
     parser.add_argument("--json", type=Path, help="also write the rows here, for chart.py")
     options = parser.parse_args()
@@ -153,19 +169,21 @@ def main() -> None:
     rows = []
     try:
         for path in options.models:
-            feed = resized(read_feed(path), options.batch, options.length)
+            given = (read_feed(path, saved) for saved in options.inputs or [None])
+            feeds = [resized(feed, options.batch, options.length) for feed in given]
             for threads in options.threads:
                 if options.costs:
-                    show_costs(path, feed, threads, options.dynamic)
+                    show_costs(path, feeds[0], threads, options.dynamic)
                 else:
-                    rows.append(measure(path, feed, threads, options))
+                    model = compile_for(path, feeds[0], threads, options.dynamic, options.precision)
+                    rows += [measure(path, model, feed, options) for feed in feeds]
     except kiln.Error as error:
         sys.exit(f"error: {error}")
     if each := [row.speed_up for row in rows]:
         print(f"geometric mean {statistics.geometric_mean(each):.2f}, worst {min(each):.2f}")
     if options.json:
         options.json.write_text(json.dumps(list(map(dataclasses.asdict, rows)), indent=1))
-    if any(row.error > peers.TOLERANCE for row in rows):
+    if any(row.error > options.error for row in rows):
         sys.exit("error: some results are wrong")
 
 

@@ -31,7 +31,9 @@ def has_openvino() -> bool:
     return importlib.util.find_spec("openvino") is not None
 
 
-def openvino_call(path: str, feed: Feed, threads: int, dynamic: bool) -> Call:
+def openvino_call(
+    path: str, feed: Feed, threads: int, dynamic: bool, precision: str = "float32"
+) -> Call:
     # OpenVINO reports its use over the network if it can import this.
     sys.modules["openvino_telemetry"] = None
     import openvino
@@ -41,7 +43,8 @@ def openvino_call(path: str, feed: Feed, threads: int, dynamic: bool) -> Call:
     if not dynamic:
         model.reshape({name: list(array.shape) for name, array in feed.items()})
     # Without the hint it computes in bfloat16 where the CPU can.
-    settings = {"INFERENCE_PRECISION_HINT": "f32", "INFERENCE_NUM_THREADS": threads}
+    hint = {"float32": "f32", "bfloat16": "bf16"}[precision]
+    settings = {"INFERENCE_PRECISION_HINT": hint, "INFERENCE_NUM_THREADS": threads}
     request = core.compile_model(model, "CPU", settings).create_infer_request()
     return lambda: request.infer(feed, share_inputs=True, share_outputs=True).to_tuple()
 
@@ -60,6 +63,12 @@ def relative_error(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]
         scale = np.abs(values).max(initial=0) or 1
         worst = max(worst, np.abs(result[finite] - values).max(initial=0) / scale)
     return worst
+
+
+def typical_error(results: Sequence[np.ndarray], expected: Sequence[np.ndarray]) -> float:
+    """The first output's root-mean-square difference, over its own root mean square."""
+    wanted = expected[0].astype(np.float64)
+    return float(np.linalg.norm(results[0] - wanted) / np.linalg.norm(wanted))
 
 
 def _wait_until_idle() -> None:
