@@ -24,7 +24,7 @@ import onnx
 import peers
 
 import tensorkiln as kiln
-from tensorkiln.cli.job import prepare
+from tensorkiln.cli.job import Request
 from tensorkiln.codegen.peak import measure_peak
 from tensorkiln.frontend.source import Source
 from tensorkiln.target import resolve
@@ -44,7 +44,8 @@ class Row:
 
 def read_feed(path: Path, saved: Path | None = None) -> peers.Feed:
     saved = saved or path.with_suffix(".npz")
-    return prepare(str(path), [str(saved)] if saved.exists() else [], [], 0, None, None).feed
+    given = [str(saved)] if saved.exists() else []
+    return Request(str(path), given, [], [], 0, None, None).prepare().feed
 
 
 def weight_bytes(path: Path) -> int:
