@@ -106,11 +106,11 @@ def make_programs(
     return {target: assemble(interface, own, offsets) for target, own in plans.items()}, weights
 
 
-def target_for(program: Program, target: Target) -> Target:
+def target_for(functions: Sequence[loops.Function], target: Target) -> Target:
     """Code for this machine asks for an extension of its level only if it gains by that."""
     if target.extension is None:
         return target
-    exprs = (expr for function in program.functions for expr in loops.expressions(function.body))
+    exprs = (expr for function in functions for expr in loops.expressions(function.body))
     every = post_order(exprs, lambda node: [child for child in node.children if child.reads])
     return target.extended() if any(is_op(node, *DOTS) for node in every) else target
 
@@ -134,7 +134,7 @@ def make_artifact(
     for target, program in programs.items():
         advance, fitted = (
             functools.partial(progress, "generating code"),
-            target_for(program, target),
+            target_for(program.functions, target),
         )
         code, sites, called = native.generate(program, fitted, advance)
         summaries = tuple(map(_summary, steps.timed_steps(plans[target])))

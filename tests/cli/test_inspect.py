@@ -90,3 +90,13 @@ def test_a_saved_model(succeeds, fails, network):
     assert "--loops cannot apply" in fails("inspect", "m.kiln", "--loops")
     assert "the model itself" in fails("inspect", "m.kiln", "--html", "m.kiln")
     assert "folder does not exist" in fails("inspect", "m.onnx", "--html", "absent/m.html")
+
+
+def test_precision_reaches_the_code_or_says_why_not(succeeds, fails):
+    save("(float[8, 64] x) => (y) { y = MatMul(x, w) }", w=noise(64, 32))
+    options = ("m.onnx", "--target", "x86-64-v4-bf16")
+    assert "vdpbf16ps" in succeeds("inspect", *options, "--assembly", "--precision", "bfloat16")
+    assert "vdpbf16ps" not in succeeds("inspect", *options, "--assembly")
+    assert "half" in fails("run", "m.onnx", "--precision", "half")
+    succeeds("compile", *options, "--precision", "bfloat16", "-o", "m.kiln")
+    assert "--precision cannot apply" in fails("inspect", "m.kiln", "--precision", "bfloat16")

@@ -15,6 +15,7 @@ from tensorkiln.cli.options import (
     MoreInputs,
     OnnxAddress,
     PinnedShapes,
+    Precision,
     Seed,
     Shapes,
     TargetName,
@@ -58,6 +59,7 @@ def run(
     seed: Seed = 0,
     threads: Threads = None,
     target: TargetName = None,
+    precision: Precision = None,
     verify: Verify = False,
     extensions: Extensions = None,
     output: Annotated[
@@ -76,7 +78,9 @@ def run(
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
-    request = Request(model, files, shapes or (), constants or (), seed, target, threads, verify)
+    request = Request(
+        model, files, shapes or (), constants or (), seed, target, threads, verify, precision
+    )
     run_job(request.prepare(), output)
 
 
@@ -90,6 +94,7 @@ def bench(
     seed: Seed = 0,
     threads: Threads = None,
     target: TargetName = None,
+    precision: Precision = None,
     verify: Verify = False,
     extensions: Extensions = None,
     runs: Annotated[
@@ -104,7 +109,9 @@ def bench(
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
-    request = Request(model, files, shapes or (), constants or (), seed, target, threads, verify)
+    request = Request(
+        model, files, shapes or (), constants or (), seed, target, threads, verify, precision
+    )
     bench_job(request.prepare(), runs, as_json)
 
 
@@ -117,13 +124,14 @@ def compile(
     shapes: PinnedShapes = None,
     constants: Constants = None,
     targets: TargetNames = None,
+    precision: Precision = None,
     extensions: Extensions = None,
 ) -> None:
     """Compile a model to one file, for kiln.load."""
     from tensorkiln.cli.ship import compile_to_file
 
     load_extensions(extensions or ())
-    compile_to_file(model, output, shapes or (), constants or (), targets or ())
+    compile_to_file(model, output, shapes or (), constants or (), targets or (), precision)
 
 
 @app.command()
@@ -143,13 +151,14 @@ def export(
     shapes: PinnedShapes = None,
     constants: Constants = None,
     targets: TargetNames = None,
+    precision: Precision = None,
     extensions: Extensions = None,
 ) -> None:
     """Write a model as a C library: libNAME.so, NAME.h and NAME.weights."""
     from tensorkiln.cli.ship import export_to_folder
 
     load_extensions(extensions or ())
-    export_to_folder(model, output, name, shapes or (), constants or (), targets or ())
+    export_to_folder(model, output, name, shapes or (), constants or (), targets or (), precision)
 
 
 @app.command()
@@ -217,6 +226,7 @@ def inspect(
     seed: Seed = 0,
     threads: Threads = None,
     target: TargetName = None,
+    precision: Precision = None,
     extensions: Extensions = None,
     schedules: Annotated[bool, typer.Option("--schedules", help="Show the schedules.")] = False,
     loops: Annotated[bool, typer.Option("--loops", help="Show the loops.")] = False,
@@ -236,7 +246,9 @@ def inspect(
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
-    request = Request(model, files, shapes or (), constants or (), seed, target, threads)
+    request = Request(
+        model, files, shapes or (), constants or (), seed, target, threads, precision=precision
+    )
     inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html))
 
 

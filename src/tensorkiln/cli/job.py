@@ -1,7 +1,9 @@
 """A model with its inputs, checked as far as they can be before any compiling."""
 
 import dataclasses
+import sys
 import time
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +19,7 @@ from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.specializing import SpecializingModel
-from tensorkiln.target import resolve
+from tensorkiln.target import Target, resolve, resolve_levels, with_precision
 
 if TYPE_CHECKING:
     from tensorkiln.cli.onnx_inputs import Declared
@@ -41,6 +43,7 @@ class Job:
     given_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     seed: int = 0
     seconds: float = 0.0
+    precision: str | None = None
 
     def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
         """The model, by default for the feed's shapes, and the seconds that it took to compile."""
@@ -48,7 +51,8 @@ class Job:
             return self.source, self.seconds
         shapes = exact_shapes(self.feed) if shapes is None else shapes
         start = time.perf_counter()
-        recipe = Recipe(Source(self.source), self.constants or None, (resolve(self.target),))
+        levels = levels_for(self.target, self.precision)
+        recipe = Recipe(Source(self.source), self.constants or None, levels)
         with progress_bar() as progress:
             model = recipe.model(shapes, thread_count(self.threads), progress)
             if isinstance(model, SpecializingModel):
@@ -62,6 +66,15 @@ class Job:
             sizes = ", ".join(f"{label}={size}" for label, size in self.chosen_sizes.items())
             say(f"Default sizes: {sizes}. Set others with --shape.")
         say()
+
+
+def levels_for(target: str | Sequence[str] | None, precision: str | None) -> tuple[Target, ...]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        levels = with_precision(resolve_levels(target), precision or "float32")
+    for warning in caught:
+        print(f"warning: {warning.message}", file=sys.stderr)
+    return levels
 
 
 def exact_shapes(feed: Mapping[str, Array]) -> dict[str, Shape]:
@@ -135,6 +148,7 @@ class Request:
     target: str | None
     threads: int | None
     verify: bool = False
+    precision: str | None = None
 
     def prepare(self, must_run: bool = True) -> Job:
         if must_run:
@@ -169,12 +183,21 @@ class Request:
                 origins[name] = f"{values}, seed {self.seed}" if "random" in values else values
         job = Job(source, feed, origins, chosen, declared.output_names, self.target, self.threads)
         return dataclasses.replace(
-            job, constants=constants, given_shapes=known, seed=self.seed, seconds=seconds
+            job,
+            constants=constants,
+            given_shapes=known,
+            seed=self.seed,
+            seconds=seconds,
+            precision=self.precision,
         )
+
+    def refuse_compiling(self, path: str) -> None:
+        options = {"--target": self.target, "--constant": self.constants}
+        refuse_options(path, options | {"--precision": self.precision})
 
     def _open(self, path: str) -> tuple[str | Model, "_Saved | Declared", dict[str, Array]]:
         if container.is_container(path):
-            refuse_options(path, {"--target": self.target, "--constant": self.constants})
+            self.refuse_compiling(path)
             model = load(path, self.threads, verify=self.verify)
             return model, _Saved(model), {}
         if self.verify:
@@ -182,8 +205,9 @@ class Request:
         if is_description(path):
             from tensorkiln.composite.model import from_composite
 
-            if self.constants:
-                raise InputError(f"{quoted(path)} is a composite kernel, which takes no --constant")
+            if self.constants or self.precision:
+                option = "--constant" if self.constants else "--precision"
+                raise InputError(f"{quoted(path)} is a composite kernel, which takes no {option}")
             model = from_composite(path, self.target, self.threads)
             return model, _Saved(model), {}
         from tensorkiln.cli import onnx_inputs

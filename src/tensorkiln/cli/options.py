@@ -62,6 +62,14 @@ TargetNames = Annotated[
         " Default: the best for this machine.",
     ),
 ]
+Precision = Annotated[
+    str | None,
+    typer.Option(
+        "--precision",
+        metavar="TYPE",
+        help="bfloat16 rounds the operands of products with constant weights. Default: float32.",
+    ),
+]
 Extensions = Annotated[
     list[str] | None,
     typer.Option(

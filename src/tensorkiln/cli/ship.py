@@ -6,17 +6,17 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensorkiln.cli import arguments
-from tensorkiln.cli.job import locate, refuse_options, show_signature
+from tensorkiln.cli.job import levels_for, locate, refuse_options, show_signature
 from tensorkiln.cli.terminal import progress_bar, say
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.pinning import UndecidedError
 from tensorkiln.runtime import container, files
 from tensorkiln.runtime.artifact import Artifact
-from tensorkiln.target import Target, resolve_levels
+from tensorkiln.target import Target
 
 
-def _levels(targets: Sequence[str]) -> tuple[Target, ...]:
-    return resolve_levels([name for given in targets for name in given.split(",")] or None)
+def _levels(targets: Sequence[str], precision: str | None) -> tuple[Target, ...]:
+    return levels_for([name for given in targets for name in given.split(",")] or None, precision)
 
 
 def _compiled(
@@ -56,8 +56,9 @@ def compile_to_file(
     shapes: Sequence[str],
     constants: Sequence[str],
     targets: Sequence[str],
+    precision: str | None,
 ) -> None:
-    levels, path = _levels(targets), locate(address)
+    levels, path = _levels(targets, precision), locate(address)
     if problem := files.why_unwritable(output):
         raise ArtifactError(f"cannot write {quoted(output)}: {problem}")
     if os.path.realpath(output) == os.path.realpath(path):
@@ -74,17 +75,19 @@ def export_to_folder(
     shapes: Sequence[str],
     constants: Sequence[str],
     targets: Sequence[str],
+    precision: str | None,
 ) -> None:
     from tensorkiln.export.library import check_name, export_library
     from tensorkiln.export.linker import find_linkers
 
-    levels, path = _levels(targets), locate(address)
+    levels, path = _levels(targets, precision), locate(address)
     name = re.sub("[^A-Za-z0-9]", "_", Path(path).stem) if name is None else name
     check_name(name)
     if os.path.exists(output) and not os.path.isdir(output):
         raise ArtifactError(f"cannot write to {quoted(output)}: it is not a folder")
     if container.is_container(path):
-        refuse_options(path, {"--shape": shapes, "--constant": constants, "--target": targets})
+        options = {"--shape": shapes, "--constant": constants, "--target": targets}
+        refuse_options(path, options | {"--precision": precision})
         artifact = container.load(path, verify=True)
         linkers = find_linkers(artifact.architecture)
     else:

@@ -91,7 +91,7 @@ def _items(
     owner: Mapping[str, Any], key: str, place: str, may_lack: bool = False
 ) -> list[tuple[Any, str]]:
     """The objects in a list, or in a list of lists, each with its place."""
-    if may_lack and owner.get(key) is None:
+    if may_lack and owner.get(key) in (None, {}):
         return []
     found = []
     for number, item in enumerate(_field(owner, key, list, place)):

@@ -8,7 +8,7 @@ from tensorkiln import pipeline
 from tensorkiln.cli.graphs import with_graph
 from tensorkiln.cli.inspecting import listings, picture
 from tensorkiln.cli.inspecting.rows import KERNEL, Row, rows_of
-from tensorkiln.cli.job import Job, Request, locate, refuse_options, show_signature
+from tensorkiln.cli.job import Job, Request, levels_for, locate, refuse_options, show_signature
 from tensorkiln.cli.onnx_inputs import Declared
 from tensorkiln.cli.terminal import abridged, counted, progress_bar, say, show_table
 from tensorkiln.cli.timing import measure_kernels
@@ -22,7 +22,6 @@ from tensorkiln.runtime.artifact import Artifact, TensorInfo
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.stages.kernels import KernelUse
 from tensorkiln.stages.opaque import Plan
-from tensorkiln.target import resolve
 
 _METADATA_CHARACTERS = 100
 
@@ -61,11 +60,12 @@ def inspect_model(request: Request, wanted: Wanted) -> None:
 
 
 def _inspect_onnx(request: Request, wanted: Wanted) -> None:
-    job, target = request.prepare(must_run=wanted.html is not None), resolve(request.target)
+    job = request.prepare(must_run=wanted.html is not None)
+    [target] = levels_for(request.target, request.precision)
     shapes = Declared(job.source).open_shapes(job.feed) | job.given_shapes
 
     def work(graph: Graph) -> _Compiled:
-        interface, plan = plan_graph(graph)
+        interface, plan = plan_graph(graph, target=target)
         with progress_bar() as progress:
             lowered = pipeline.lower_automatically(plan, target, progress)
             rows, page = rows_of(plan, lowered, graph.inputs, graph.outputs), ""
@@ -105,7 +105,8 @@ def _described(graph: Graph, values: Mapping[str, Value]) -> list[TensorInfo]:
 def _inspect_saved(request: Request, wanted: Wanted) -> None:
     path = request.address
     options = {f"--{x}": getattr(wanted, x) for x in ("schedules", "loops", "assembly")}
-    refuse_options(path, options | {"--target": request.target, "--constant": request.constants})
+    refuse_options(path, options)
+    request.refuse_compiling(path)
     artifact = container.load(path, verify=True)
     level = artifact.level_for_host() or artifact.levels[-1]
     rows = [Row(KERNEL, step.kernel, step.nodes) for step in level.steps]

@@ -8,6 +8,7 @@ from tensorkiln.codegen.text import Module
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.ir.loops import Function
 from tensorkiln.lowering.steps import Call, every_step
+from tensorkiln.pipeline import target_for
 from tensorkiln.schedule.automatic import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages.kernels import Kernel, KernelUse
@@ -39,6 +40,7 @@ def schedule_text(kernel: Kernel | None, target: Target) -> str:
 
 
 def assembly_text(function: Function, target: Target) -> str:
+    target = target_for([function], target)
     source = Module(target, {})
     emit_kernel(source, function)
     machine, module = native.optimized(str(source), target)

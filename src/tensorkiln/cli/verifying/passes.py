@@ -69,7 +69,7 @@ def _with_plain_loops(plan: Plan[Any], target: Target, number: Callable[[], int]
 
 
 def build(graph: Graph, stage: Stage, target: Target, threads: int) -> Model:
-    interface, plan = plan_graph(graph, stage.skipped)
+    interface, plan = plan_graph(graph, stage.skipped, target)
     if not stage.is_scheduled:
         plan = _with_plain_loops(plan, target, itertools.count().__next__)
     plans = {target: pipeline.lower_automatically(plan, target)}

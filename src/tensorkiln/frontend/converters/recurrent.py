@@ -21,7 +21,7 @@ from tensorkiln.ops.sizes import replaced, require_rank, require_shape, same, si
 from tensorkiln.te.expr import Size
 
 # Whether each direction runs backwards.
-_DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,14 +32,14 @@ class _Kind:
     states: tuple[str, ...] = ("initial_h",)
 
 
-_KINDS = {
+KINDS = {
     "RNN": _Kind(recurrent.rnn_cell, 1, ("Tanh",)),
     "GRU": _Kind(recurrent.gru_cell, 3, ("Sigmoid", "Tanh")),
     "LSTM": _Kind(recurrent.lstm_cell, 4, ("Sigmoid", "Tanh", "Tanh"), ("initial_h", "initial_c")),
 }
 
 
-def _functions(
+def named_functions(
     kind: _Kind, ways: int, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
 ) -> list[tuple[Activation, ...]]:
     """Those of each direction. Only a function that has a parameter uses up a value."""
@@ -60,7 +60,9 @@ def _functions(
     return [tuple(found[way * each : (way + 1) * each]) for way in range(ways)]
 
 
-def _biases(node: Node, both: Value, hidden: Size, reset_after: bool) -> tuple[Value, Value | None]:
+def gate_biases(
+    node: Node, both: Value, hidden: Size, reset_after: bool
+) -> tuple[Value, Value | None]:
     """What is added to the input's product, and what must wait for the reset gate."""
     width = simplest(both.shape[0] // 2)
     first, second = node.builder.call_many(views.split, both, axis=0, sizes=(width, width))
@@ -72,7 +74,7 @@ def _biases(node: Node, both: Value, hidden: Size, reset_after: bool) -> tuple[V
 
 
 @dataclasses.dataclass(frozen=True)
-class _Sweep:
+class Sweep:
     """One direction of a layer. Its values belong to `owner`. A sequence that ends stands still."""
 
     owner: Builder
@@ -150,9 +152,9 @@ def _layer(kind: _Kind) -> Converter:
         layout: int = 0,
         linear_before_reset: int = 0,
     ) -> list[Value | None]:
-        builder, ways = node.builder, choose("direction", direction, _DIRECTIONS)
+        builder, ways = node.builder, choose("direction", direction, DIRECTIONS)
         batch_first, count = choose("layout", layout, {0: False, 1: True}), len(ways)
-        functions = _functions(kind, count, activations, activation_alpha, activation_beta)
+        functions = named_functions(kind, count, activations, activation_alpha, activation_beta)
         if clip is not None and not clip > 0:
             raise ModelError(f"attribute clip must be positive, but is {clip}")
         require_rank(x.tensor, "input X", 3, 3)
@@ -189,7 +191,7 @@ def _layer(kind: _Kind) -> Converter:
             w, r = (node.call(views.transpose, matrix, order=(1, 0)) for matrix in (w, r))
             inputs, late = node.call(matmul, x, w), None
             if b:
-                b, late = _biases(node, b, hidden, bool(linear_before_reset))
+                b, late = gate_biases(node, b, hidden, bool(linear_before_reset))
                 inputs = node.call(elementwise.add, inputs, b)
             extras, options = {
                 recurrent.gru_cell: ([late], {"reset_after": bool(linear_before_reset)}),
@@ -202,22 +204,22 @@ def _layer(kind: _Kind) -> Converter:
                 )
 
             states = [node.call(views.row, s, axis=state_axis, position=way) for s in initial]
-            return _Sweep(
+            return Sweep(
                 builder, cell, inputs, [r, *extras], states, lengths, ways[way], node.wants(0)
             ).results()
 
         rows, *finals = zip(*map(one_way, range(count)))
-        y = rows[0] and _stack(node, rows, 1)
+        y = rows[0] and stack_directions(node, rows, 1)
         y = node.call(views.transpose, y, order=(2, 0, 1, 3)) if y and batch_first else y
-        return [y, *(_stack(node, states, state_axis) for states in finals)]
+        return [y, *(stack_directions(node, states, state_axis) for states in finals)]
 
     return convert
 
 
-def _stack(node: Node, values: Sequence[Value], axis: int) -> Value:
+def stack_directions(node: Node, values: Sequence[Value], axis: int) -> Value:
     parts = (node.call(unsqueeze, value, axes=(axis,)) for value in values)
     return node.call(assemble.concat, *parts, axis=axis)
 
 
-for _name, _kind in _KINDS.items():
+for _name, _kind in KINDS.items():
     converts(_name)(_layer(_kind))

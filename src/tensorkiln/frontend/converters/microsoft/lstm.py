@@ -77,11 +77,11 @@ def _lstm(
 ) -> list[Value | None]:
     """Unlike LSTM's, the weights have a column for each gate's element."""
     ways, coupled = (
-        choose("direction", direction, layers._DIRECTIONS),
+        choose("direction", direction, layers.DIRECTIONS),
         flag("input_forget", input_forget),
     )
-    count, kind = len(ways), layers._KINDS["LSTM"]
-    functions = layers._functions(kind, count, activations, activation_alpha, activation_beta)
+    count, kind = len(ways), layers.KINDS["LSTM"]
+    functions = layers.named_functions(kind, count, activations, activation_alpha, activation_beta)
     if clip is not None and not clip > 0:
         raise ModelError(f"attribute clip must be positive, but is {clip}")
     check_rank(x, "X", 3)
@@ -116,8 +116,8 @@ def _lstm(
         w, w_scale, w_zero, *recurrence = map(part, given)
         inputs = float_product(node, dynamically_quantized(node, x), (w, w_scale, w_zero))
         if bias:
-            inputs = node.call(add, inputs, layers._biases(node, part(bias), hidden, False)[0])
-        return layers._Sweep(
+            inputs = node.call(add, inputs, layers.gate_biases(node, part(bias), hidden, False)[0])
+        return layers.Sweep(
             node.builder,
             functools.partial(step, functions[way]),
             inputs,
@@ -129,4 +129,7 @@ def _lstm(
         ).results()
 
     rows, *finals = zip(*map(one_way, range(count)))
-    return [rows[0] and layers._stack(node, rows, 1), *(layers._stack(node, s, 0) for s in finals)]
+    return [
+        rows[0] and layers.stack_directions(node, rows, 1),
+        *(layers.stack_directions(node, s, 0) for s in finals),
+    ]
