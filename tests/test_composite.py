@@ -157,6 +157,13 @@ def test_assignments_overwrite_their_inputs(tmp_path):
         kernel.save(tmp_path / "m.kiln")
 
 
+@pytest.mark.parametrize("nothing", [None, [], {}])
+def test_every_spelling_of_no_attributes(nothing):
+    description = single("Neg", [A], -A)
+    description["op_desc"][0]["attr"] = nothing
+    np.testing.assert_array_equal(kiln.from_composite(description)(A)[0], -A)
+
+
 @pytest.mark.parametrize("command", ["run", "bench"])
 def test_files_as_windows_writes_them(command, tmp_path, capsys):
     text = json.dumps(momentum(), indent=1, sort_keys=True).replace("\n", "\r\n")
