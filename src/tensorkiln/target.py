@@ -9,10 +9,11 @@ from pathlib import Path
 import numpy as np
 
 from tensorkiln.errors import UnsupportedError, quoted
-from tensorkiln.ir.dots import BFLOAT16, MIXED_BYTES, SIGNED_BYTES, Dot
 from tensorkiln.runtime import host
 
 _KIB = 1024
+# Keys of `ir.dots.DOTS`, which a model that comes from the cache must not have to import.
+MIXED_BYTES, SIGNED_BYTES, BFLOAT16 = "dot_u8_s8", "dot_s8_s8", "dot_bf16"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,14 +29,14 @@ class Target:
     # Where several levels go in one file, the one whose order of weights they all use.
     packs_like: "Target | None" = None
     # The dot products that are instructions, and what LLVM calls the features that add them.
-    dots: tuple[Dot, ...] = ()
+    dots: tuple[str, ...] = ()
     features: str = ""
     # The extension of this level that code with dot products is for, where the host has one.
     extension: str | None = None
     precision: str = "float32"
 
     @property
-    def dot_of_bytes(self) -> Dot:
+    def dot_of_bytes(self) -> str:
         return SIGNED_BYTES if self.architecture == "aarch64" else MIXED_BYTES
 
     def extended(self) -> "Target":
@@ -66,7 +67,7 @@ TARGETS = {
 }
 
 
-def _extending(base: str, suffix: str, features: str, *dots: Dot) -> Target:
+def _extending(base: str, suffix: str, features: str, *dots: str) -> Target:
     return dataclasses.replace(TARGETS[base], name=f"{base}-{suffix}", dots=dots, features=features)
 
 
@@ -113,9 +114,8 @@ def resolve(target: str | None) -> Target:
                 f" {', '.join(TARGETS)}"
             )
         best = TARGETS[levels[-1]]
-        extension = [None, *(name for name in host.runnable() if name.startswith(f"{best.name}-"))][
-            -1
-        ]
+        extensions = [name for name in host.runnable() if name.startswith(f"{best.name}-")]
+        extension = extensions[-1] if extensions else None
         cache = _host_l2_bytes() or best.l2_bytes
         return dataclasses.replace(best, l2_bytes=cache, extension=extension)
     if re.search("apple|darwin|mac|windows|win32|win64", str(target).lower()):

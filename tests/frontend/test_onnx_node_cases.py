@@ -17,8 +17,8 @@ from tensorkiln.frontend.registry import OLDEST_OPSET
 from tensorkiln.pinning import UndecidedError
 
 REFUSALS = re.compile(
-    r"has type \w+, which is not|has the \w+ type|uses opset|no agreed divisor"
-    r"|(strings|images) are not supported"
+    r"has type \w+, which is (not|supported only for constants)|has the \w+ type"
+    r"|uses opset|no agreed divisor|(strings|images) are not supported"
 )
 # Their expected values are one draw of a generator.
 RANDOM = re.compile("bernoulli|random|training_dropout(?!_zero_ratio)")

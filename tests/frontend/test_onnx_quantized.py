@@ -55,6 +55,7 @@ def test_integer_products_with_a_zero_point_for_each_row_and_column():
         {"x": codes("uint8", 2, 5, 300)},
         {"x": np.full((1, 5, 300), 255, np.uint8)},
         expect=lambda x: (np.int32(x) - a_zero[:, None]) @ (np.int32(b) - b_zero),
+        folds=False,
     )
 
 
@@ -63,7 +64,7 @@ def test_quantised_product_with_a_scale_for_each_column(shape):
     text = f"(uint8{list(shape)} x) => (y) {{ y = QLinearMatMul(x, s, z, b, t, u, r, z) }}"
     scales = {"s": 0.02, "t": noise(9) + 2, "r": 20.0}
     proto = model(text, b=codes("int8", 33, 9), z=np.uint8(131), u=codes("int8", 9) // 9, **scales)
-    check(proto, {"x": codes("uint8", *shape)})
+    check(proto, {"x": codes("uint8", *shape)}, folds=False)
 
 
 def test_quantised_convolution_pads_with_the_zero_point():

@@ -9,8 +9,11 @@ from networks import seeds
 
 from tensorkiln.frontend.registry import CONVERTERS
 
+# Sizes that an If decides, an empty reduction, and a choice that every lane makes alike.
+RARE_SEEDS = [147, 1033, 3775]
 
-@pytest.mark.parametrize("seed", seeds(60))
+
+@pytest.mark.parametrize("seed", sorted({*seeds(60), *RARE_SEEDS}))
 def test_random_graphs(seed):
     if failure := random_graphs.report(seed):
         pytest.fail(failure, pytrace=False)

@@ -16,12 +16,12 @@ _PAIRS = {
 def has_instructions(dot: Dot, lanes: int, target: Target) -> bool:
     is_vector = lanes in _PAIRS and lanes <= target.lanes(dots.WORD)
     is_x86 = target.architecture == "x86_64"
-    return is_vector and (dot in target.dots or (is_x86 and dot is dots.MIXED_BYTES))
+    return is_vector and (dot.name in target.dots or (is_x86 and dot is dots.MIXED_BYTES))
 
 
 def add_dot(out: Writer, dot: Dot, lanes: int, total: str, a: str, b: str) -> str:
     """`total + dot(a, b)`"""
-    if dot not in out.module.target.dots:
+    if dot.name not in out.module.target.dots:
         return _by_pairs(out, lanes, total, a, b)
     sums, words = value_type(dot.result, lanes), value_type(dots.WORD, lanes)
     narrow = vector_type("bfloat" if dot is dots.BFLOAT16 else "i8", lanes * dot.count)

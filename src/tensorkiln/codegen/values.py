@@ -281,7 +281,7 @@ class Values:
         test, out = self(condition), self.out
         if condition.lanes > 1:
             results = []
-            for arm, taken in zip(arms, (test, self(scalar.op("not", condition)))):
+            for arm, taken in zip(arms, (test, self(scalar.op("not", condition), node.lanes))):
                 results.append(self._masked(arm, self.narrowed(taken, node.lanes)))
             return instruction(out, node, [test, *results])
         starts, end, incoming = (None, out.branch(test)), out.fresh(), []

@@ -7,6 +7,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
+from tensorkiln.ir.dots import DOTS
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Control, Operation
 from tensorkiln.ir.tensor import Compute, Tensor, producers_first
@@ -46,7 +47,7 @@ class Planner:
         """Of a target, only what all the levels of one file share may count."""
         self._skipped, self._arithmetic = skipped, Arithmetic()
         if target is not None:
-            self._arithmetic = Arithmetic(target.dot_of_bytes, target.precision == "bfloat16")
+            self._arithmetic = Arithmetic(DOTS[target.dot_of_bytes], target.precision == "bfloat16")
         self._kernels: dict[Hashable, Kernel] = {}
 
     def plan(
