@@ -106,6 +106,33 @@ def test_dequantised_operands_are_multiplied_as_integers(kind):
     assert built._artifact.weights.size < 2 * (q1.size + q2.size)
 
 
+@pytest.mark.parametrize("target", host.runnable())
+@pytest.mark.parametrize(("kind", "zero"), [("uint8", 0), ("uint8", 181), ("int8", -7)])
+@pytest.mark.parametrize(("rows", "width"), [(1, 128), (13, 128), (13, 70)])
+def test_a_residual_layer_rounds_twice_exactly(target, kind, zero, rows, width):
+    text = f"""({kind}[{rows},64] x, float[{rows},{width}] skip) => (y) {{
+        a = DequantizeLinear(x, s, z)
+        w = DequantizeLinear(q, s)
+        c = MatMul(a, w)
+        r = QuantizeLinear(c, t, z)
+        b = DequantizeLinear(r, t, z)
+        sum = Add(b, skip)
+        y = QuantizeLinear(sum, u, z)
+    }}"""
+    q, x, ends = random_bytes("int8", 64, width), random_bytes(kind, rows, 64), np.iinfo(kind)
+    proto = model(text, q=q, s=0.5, t=256.0, u=384.0, z=np.array(zero, kind))
+    skip = np.float32(np.rint(noise(rows, width) * 20) * 64)
+    skip[0, :3] = np.inf, -np.inf, np.nan
+
+    def rounded(steps):
+        return np.nan_to_num(np.rint(steps) + zero, nan=ends.min).clip(ends.min, ends.max)
+
+    first = rounded((x.astype(int) - zero) @ q / 1024) - zero
+    built = compiled(proto, target=target)
+    np.testing.assert_array_equal(built(x, skip), rounded((first * 256 + skip) / 384))
+    assert built._artifact.weights.size < 3 * q.size
+
+
 def test_a_sum_too_long_for_int32_stays_in_floats():
     text = """(uint8[2,70000] x) => (y) {
         a = DequantizeLinear(x, one)

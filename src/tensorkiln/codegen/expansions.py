@@ -11,14 +11,13 @@ from tensorkiln.codegen.halves import expand_cast
 from tensorkiln.codegen.instructions import SCALE, SCALED_LANES
 from tensorkiln.ir import dots, dtypes, scalar
 from tensorkiln.ir import expr as ir
+from tensorkiln.ir.rounding import ROUNDER, without_round_trip
 from tensorkiln.target import Target
 from tensorkiln.te.expr import Expr
 from tensorkiln.te.functions import clip, floor, fmod, minimum, select, truncdiv
 
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
-# Adding this leaves a float32's nearest integer in its low bits.
-_ROUNDER = 1.5 * 2**23
 _MANTISSA_BITS, _BIAS = 23, 127
 
 # (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
@@ -64,12 +63,12 @@ def _exp(x: Expr, can_scale: bool) -> Expr:
     # Masked attention scores are hugely negative; an underflow on each would be slow.
     vanishes = x < -104.0
     x = minimum(x if can_scale else select(vanishes, 0.0, x), 89.0)
-    shifted = x * math.log2(math.e) + _ROUNDER
-    n = shifted - _ROUNDER
+    shifted = x * math.log2(math.e) + ROUNDER
+    n = shifted - ROUNDER
     result = _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, (1.0, 1.0, *_EXP))
     if can_scale:
         return Expr(ir.Op(SCALE, (result.node, n.node, (~vanishes).node), "float32"))
-    whole = _bits(shifted, "int32") - _bits(Expr(scalar.const(_ROUNDER, "float32")), "int32")
+    whole = _bits(shifted, "int32") - _bits(Expr(scalar.const(ROUNDER, "float32")), "int32")
     # Two factors, since the exponent alone may be out of range where the result is not.
     half = whole >> 1
     return select(vanishes, 0.0, result * _power_of_two(half) * _power_of_two(whole - half))
@@ -135,7 +134,7 @@ def _floored(name: str, a: Expr, b: Expr) -> Expr:
 def expand(node: ir.Op, target: Target) -> ir.Expr | None:
     """The node in simpler primitives, if it needs that."""
     if node.name == "cast":
-        return expand_cast(node, target)
+        return without_round_trip(node) or expand_cast(node, target)
     if node.name == "word":
         return dots.shifted_together(node.args)
     if node.name in dots.DOTS:

@@ -49,7 +49,7 @@ class Lowered:
 
 def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
     lowering = _Lowering(schedule, target)
-    body, scratch = passes.place_buffers(passes.unroll(lowering.body()))
+    body, scratch = passes.place_buffers(passes.widen_narrow_stores(passes.unroll(lowering.body())))
     buffers = tuple(lowering.placements[tensor].buffer for tensor in lowering.parameters)
     function = _function(name, buffers, body, scratch)
     return Lowered(function, tuple(lowering.parameters), lowering.packed)

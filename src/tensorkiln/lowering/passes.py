@@ -3,7 +3,7 @@
 import dataclasses
 
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.expr import THREADS, Axis, Const, Expr
+from tensorkiln.ir.expr import LANE, THREADS, Axis, Const, Expr
 from tensorkiln.ir.loops import (
     PARALLEL,
     SERIAL,
@@ -48,6 +48,37 @@ def _at_step(body: Statement, axis: Axis, step: int) -> Statement:
     return map_expressions(
         body, lambda expr: rewrite_all([expr], None, done, lambda node: axis in node.axes)[0]
     )
+
+
+def widen_narrow_stores(statement: Statement) -> Statement:
+    """Join a short loop with the vector loop inside it, if that stores bytes.
+
+    Rounding to bytes is a long chain of slow steps. In a wider vector, several chains overlap.
+    """
+    statement = map_inner(statement, widen_narrow_stores)
+    match statement:
+        case For(outer, Const(2 | 4 as count), kind, For(lane, _, inner, Store() as store)):
+            pass
+        case _:
+            return statement
+    is_whole = kind == SERIAL and inner == VECTOR and statement.start is index.ZERO
+    written = {loads(target)[-1].source for target in store.targets}
+    if (
+        not is_whole
+        or any(target.dtype not in ("uint8", "int8") for target in store.targets)
+        or not written.isdisjoint(load.source for load in loads(*store.values))
+    ):
+        return statement
+
+    def along(position: Expr) -> Statement:
+        return map_expressions(store, lambda x: substitute(x, {outer: index.ZERO, lane: position}))
+
+    if own_expressions(along(index.add(index.mul(outer, lane.lanes), lane))) != own_expressions(
+        store
+    ):
+        return statement
+    wide = Axis(lane.name, index.of(int(count) * lane.lanes), LANE)
+    return For(wide, wide.extent, VECTOR, along(wide))
 
 
 def place_buffers(body: Statement) -> tuple[Statement, Expr]:

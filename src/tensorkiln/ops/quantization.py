@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
-from tensorkiln.ir import dtypes
+from tensorkiln.ir import dtypes, rounding
 from tensorkiln.ops.elementwise import pointwise
 from tensorkiln.ops.reduction import reduce
 from tensorkiln.ops.registry import operator, require
@@ -49,7 +49,11 @@ def _spread(
 def _saturate(steps: Expr, zero: Expr | int, dtype: str) -> Expr:
     """Ties round to even before the zero point is added. NaN gives the lowest value."""
     low, high = dtypes.integer_range(dtype)
-    value = te.rint(steps.astype(dtypes.computed(steps.dtype))) + zero
+    steps = steps.astype(dtypes.computed(steps.dtype))
+    if steps.dtype == "float32" and dtypes.bits(dtype) <= 16:
+        origin = Expr(to_node(zero)).astype("int32")
+        return Expr(rounding.saturated(steps.node, origin.node, dtype))
+    value = te.rint(steps) + zero
     return select(value > low, te.minimum(value, high), low).astype("int32").astype(dtype)
 
 

@@ -65,7 +65,7 @@ class _Rewriter:
 
     def __call__(self, tensor: Tensor) -> Tensor:
         self._statics.note(tensor)
-        found = operands.product_of(tensor) if isinstance(tensor, Compute) else None
+        found = operands.product_of(tensor, self._statics) if isinstance(tensor, Compute) else None
         if not isinstance(tensor, Compute) or found is None:
             return tensor
         reduction, factors = found[0], sorted(found[1], key=self._statics.__contains__)

@@ -49,7 +49,7 @@ class Decoded:
         return found[0] if self.axes[found[0]].extent is axis.extent else None
 
 
-def product_of(tensor: Compute) -> tuple[Reduce, Sequence[Expr]] | None:
+def product_of(tensor: Compute, statics: Statics) -> tuple[Reduce, Sequence[Expr]] | None:
     """A stage's sum of products and the two factors, if it is a contraction."""
     reduction = main_reduction(tensor.body)
     if (
@@ -58,11 +58,13 @@ def product_of(tensor: Compute) -> tuple[Reduce, Sequence[Expr]] | None:
         or not is_op(reduction.values[0], "mul")
     ):
         return None
-    return (
-        (reduction, reduction.values[0].children)
-        if match_contraction(tensor.axes, reduction)
-        else None
+    factors = reduction.values[0].children
+    # A product of one row counts only with known weights, which these are once they are folded.
+    is_one_row = any(
+        row.axes <= set(reduction.over) < weights.axes and weights in statics
+        for row, weights in (factors, factors[::-1])
     )
+    return (reduction, factors) if is_one_row or match_contraction(tensor.axes, reduction) else None
 
 
 def tensor_of(axes: Sequence[Axis], body: Expr, like: Compute, label: str) -> Compute:
