@@ -138,7 +138,7 @@ def measure(path: Path, model: kiln.Model, feed: peers.Feed, options: argparse.N
     milliseconds = {name: seconds * 1e3 for name, seconds in times.items()}
     row = Row(path.stem, threads, milliseconds, min(others) / own, share, float(error))
     print(
-        f"{path.stem:14}{threads} thread(s)",
+        f"{path.stem:14} {threads} thread(s)",
         *(f"{name} {ms:7.2f} ms" for name, ms in milliseconds.items()),
         f"speed-up {row.speed_up:.2f}  {share:.0%} of peak  error {error:.0e}",
         *([f"(root mean square: {', '.join(notes)})"] if notes else []),
