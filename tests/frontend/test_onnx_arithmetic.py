@@ -183,3 +183,12 @@ def test_causal_attention_with_a_growing_cache():
         given = feed(s, p)
         wide = given | {"mask": np.repeat(given["mask"], s, 2)}
         assert_same(list(run.run(given).values()), ReferenceEvaluator(proto).run(None, wide))
+
+
+@pytest.mark.parametrize("sizes", ["300,300", "h,w"])
+@pytest.mark.parametrize("keepdims", [0, 1])
+def test_a_mean_over_a_large_image_keeps_its_digits(sizes, keepdims):
+    text = f"(float[{sizes},32] x) => (y) {{ y = ReduceMean<{keepdims=}>(x, axes) }}"
+    y = compiled(model(text, axes=np.int64([0, 1])))(np.full((300, 300, 32), 0.1, np.float32))
+    assert y.shape == (1, 1, 32)[-1 - 2 * keepdims :]
+    np.testing.assert_allclose(y, 0.1, rtol=1e-5)

@@ -11,6 +11,9 @@ from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size, to_node
 from tensorkiln.te.functions import select
 
+# A float32 sum of 30,000 similar terms is off by 1e-4, so one over several axes goes by parts.
+_LONGEST_PLAIN_SUM, _SHORTEST_PART = 4096, 16
+
 
 class Rows:
     """A shape's elements in rows along some axes, and tensors with a value for each row."""
@@ -23,6 +26,10 @@ class Rows:
 
     def reduce(self, how: Callable[..., Expr], element: Callable[..., Expr], name: str) -> Tensor:
         """`how` is a reduction like `te.sum`, and `element` takes a position in the whole shape."""
+        if how is te.sum and (parts := self._parts()):
+            sums = parts.reduce(how, element, f"partial_{name}")
+            rest = Rows(sums.shape, self.axes, len(self._kept) == len(self.shape))
+            return rest.reduce(how, sums, name)
 
         def row(*at: Expr) -> Expr:
             over = {axis: te.reduce_axis(self.shape[axis]) for axis in self.axes}
@@ -30,6 +37,14 @@ class Rows:
             return how(element(*(place[a] for a in range(len(self.shape)))), list(over.values()))
 
         return te.compute([1 if a in self.axes else self.shape[a] for a in self._kept], row, name)
+
+    def _parts(self) -> "Rows | None":
+        """Shorter rows, along all but the first of the axes, if these are long."""
+        axes = [axis for axis in self.axes if to_node(self.shape[axis]).high > 1]
+        if len(axes) < 2 or to_node(self.length).high <= _LONGEST_PLAIN_SUM:
+            return None
+        parts = Rows(self.shape, axes[1:])
+        return parts if to_node(parts.length).high >= _SHORTEST_PART else None
 
     def read(self, statistic: Tensor, at: Sequence[Size]) -> Expr:
         """The value for the row that holds a position."""
