@@ -31,6 +31,10 @@ class ExtensionError(Error):
     """An extension cannot be loaded, registered, found or called."""
 
 
+class DelegateError(Error):
+    """An accelerator's driver is missing, or has failed."""
+
+
 def quoted(name: object) -> str:
     """A name from a model, in quotes and with control characters escaped."""
     return json.dumps(str(name), ensure_ascii=False)

@@ -1,0 +1,1 @@
+"""The delegate for MediaTek's Neuron Adapter."""
