@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import (
     ArtifactError,
+    DelegateError,
     Error,
     ExtensionError,
     InputError,
@@ -23,9 +24,11 @@ if TYPE_CHECKING:
     from tensorkiln.ffi.objects import Object, register_object
     from tensorkiln.ffi.registry import get_global_func, register_func
     from tensorkiln.ffi.tensors import NDArray
+    from tensorkiln.neuron.delegate import NeuronDelegate
     from tensorkiln.ops.custom import register_op
     from tensorkiln.pytorch.operators import torch_op
     from tensorkiln.quantizing.tool import quantize
+    from tensorkiln.runtime.delegate import Delegate, Runner
     from tensorkiln.runtime.model import Model, load
     from tensorkiln.session.inference import InferenceSession
     from tensorkiln.session.options import (
@@ -47,6 +50,8 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ArtifactError",
+    "Delegate",
+    "DelegateError",
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
@@ -58,9 +63,11 @@ __all__ = [
     "ModelError",
     "ModelMetadata",
     "NDArray",
+    "NeuronDelegate",
     "NodeArg",
     "Object",
     "RunOptions",
+    "Runner",
     "ScheduleError",
     "SessionOptions",
     "UnsupportedError",
@@ -90,6 +97,8 @@ __all__ = [
 
 # Each part is imported when it is first used, so that running a model need not load the compiler.
 _HOMES = {
+    "Delegate": "runtime.delegate",
+    "Runner": "runtime.delegate",
     "ExecutionMode": "session.options",
     "ExecutionOrder": "session.options",
     "GraphOptimizationLevel": "session.options",
@@ -97,6 +106,7 @@ _HOMES = {
     "Model": "runtime.model",
     "ModelMetadata": "session.signature",
     "NDArray": "ffi.tensors",
+    "NeuronDelegate": "neuron.delegate",
     "NodeArg": "session.signature",
     "Object": "ffi.objects",
     "RunOptions": "session.options",

@@ -20,6 +20,7 @@ from tensorkiln.pinning import UndecidedError
 from tensorkiln.progress import Progress, quietly
 from tensorkiln.runtime import host
 from tensorkiln.runtime.artifact import LATE, Array, Artifact, TensorInfo
+from tensorkiln.runtime.delegate import Delegate, is_built_in, resolve_delegate
 from tensorkiln.runtime.executable import Executable, WrongGuess
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.specializing import SpecializingModel
@@ -41,19 +42,22 @@ def compile(
     target: str | Sequence[str] | None = None,
     precision: str = "float32",
     threads: int | None = None,
+    delegate: str | Delegate | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or an `onnx.ModelProto`) or a torch `ExportedProgram`.
 
     `shapes` pins sizes of inputs, and `constants` pins their values. Other sizes stay symbolic.
     `target` defaults to this machine, and `threads` to the CPUs that the process may use.
     With `precision="bfloat16"`, products with constant weights round their operands to that type.
+    A `delegate`, such as "neuron", runs what it can on an accelerator.
     """
     targets, count = with_precision(resolve_levels(target), precision), thread_count(threads)
     if (exports := sys.modules.get("torch.export")) and isinstance(source, exports.ExportedProgram):
         from tensorkiln.frontend.exported import to_onnx
 
         source = to_onnx(source)
-    return Recipe(Source(source), constants, targets).model(shapes, count, quietly)
+    chosen = None if delegate is None else resolve_delegate(delegate)
+    return Recipe(Source(source), constants, targets, chosen).model(shapes, count, quietly)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,27 +67,38 @@ class Recipe:
     source: Source
     constants: Mapping[str, Any] | None
     targets: Sequence[Target]
+    delegate: Delegate | None = None
     guesses_about_data: bool = True
 
     def artifact(self, shapes: Shapes | None, progress: Progress) -> Artifact:
         def compile_anew() -> Artifact:
             progress("reading", 0, 1)
             require_onnx()
-            from tensorkiln.graph_pipeline import compile_graph
+            from tensorkiln.graph_pipeline import compile_delegated, compile_graph
             from tensorkiln.ops.sizes import guessing_about_data
 
             guessing_about_data.set(self.guesses_about_data)
-            artifact = compile_graph(self.graph(shapes), self.targets, progress)
+            graph = self.graph(shapes)
+            if self.delegate is None:
+                artifact = compile_graph(graph, self.targets, progress)
+            else:
+                artifact = compile_delegated(graph, self.targets, progress, self.delegate)
             self.source.check_mapped_files()
             return dataclasses.replace(artifact, origin=self.source.origin)
 
-        options = [shapes, self.constants, repr(self.targets), self.guesses_about_data]
-        return cached(self.source, options, lambda: contextvars.copy_context().run(compile_anew))
+        delegate = self.delegate
+        if delegate and any(target.name in host.runnable() for target in self.targets):
+            delegate.connect()
+        # The code of somebody else's delegate is no part of a key, so it gives none.
+        known = repr(delegate) if delegate and is_built_in(delegate) else delegate
+        options = [shapes, self.constants, repr(self.targets), self.guesses_about_data, known]
+        found = cached(self.source, options, lambda: contextvars.copy_context().run(compile_anew))
+        return found.using(delegate)
 
     def graph(self, shapes: Shapes | None) -> Graph:
         from tensorkiln.frontend.importer import import_onnx
 
-        return import_onnx(self.source, shapes, self.constants)
+        return import_onnx(self.source, shapes, self.constants, self.delegate is not None)
 
     def model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
         try:

@@ -3,14 +3,19 @@
 import dataclasses
 from collections.abc import Collection, Sequence
 
+import numpy as np
+
 from tensorkiln import pipeline
+from tensorkiln.delegates.cutting import split_graph
 from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.passes import optimize
 from tensorkiln.lowering.assemble import Interface
 from tensorkiln.lowering.signature import Input
 from tensorkiln.progress import Progress
+from tensorkiln.runtime import abi, container
 from tensorkiln.runtime.artifact import Artifact, TensorInfo
+from tensorkiln.runtime.delegate import Delegate, Delegation, Part
 from tensorkiln.stages.kernels import KernelUse
 from tensorkiln.stages.opaque import Cut, Plan
 from tensorkiln.stages.planning import Planner
@@ -50,4 +55,23 @@ def compile_graph(graph: Graph, targets: Sequence[Target], progress: Progress) -
         inputs=tuple(map(labelled, artifact.inputs)),
         outputs=tuple(map(labelled, artifact.outputs)),
         metadata=dict(graph.metadata),
+    )
+
+
+def compile_delegated(
+    graph: Graph, targets: Sequence[Target], progress: Progress, delegate: Delegate
+) -> Artifact:
+    """Each part also gets code for the CPU, since the driver may reject it on another machine."""
+    split = split_graph(optimize(graph), delegate)
+    parts = []
+    for subgraph, alone in split.parts:
+        content = b"".join(container.encode(compile_graph(alone, targets, progress)))
+        parts.append(Part(subgraph, np.frombuffer(content, np.uint8)))
+    artifact = compile_graph(split.rest, targets, progress)
+    own = {abi.part_function(number) for number in range(len(parts))}
+    options = dataclasses.asdict(delegate)
+    return dataclasses.replace(
+        artifact,
+        needs=tuple(need for need in artifact.needs if need.function not in own),
+        delegation=Delegation(delegate.name, options, tuple(parts), split.placements),
     )

@@ -14,6 +14,7 @@ from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.pinning import Pins, UndecidedError
 from tensorkiln.runtime import buffers, feeds
 from tensorkiln.runtime.artifact import Array, Origin, TensorInfo
+from tensorkiln.runtime.delegate import Placement
 from tensorkiln.runtime.model import KernelTime, Model
 
 # Each holds its own packed weights, so the oldest are dropped beyond this many, or these bytes.
@@ -53,6 +54,11 @@ class SpecializingModel(Model):
     @property
     def target(self) -> str:
         return self._target
+
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """Those of the model that was compiled last."""
+        return next((model.placements for model in reversed(self._models.values())), ())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         raise UnsupportedError(

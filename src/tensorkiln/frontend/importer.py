@@ -28,6 +28,7 @@ def import_onnx(
     source: Source,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     constants: Mapping[str, Any] | None = None,
+    needs_sizes: bool = False,
 ) -> Graph:
     """`shapes` pins or relabels the sizes of inputs, and `constants` pins their values."""
     scope, nodes = open_model(source)
@@ -43,6 +44,9 @@ def import_onnx(
             unknown = UndecidedError(f"the shape of input {quoted(unranked[0])}", (), ())
             unknown.pins = Pins(ranks=unranked)
             raise unknown
+        sizes = [size for value in inputs.values() for size in value.tensor.node.shape]
+        if needs_sizes and (free := [size.name for size in sizes if isinstance(size, Var)]):
+            raise UndecidedError("every size that a delegate works on", (), free)
         scope.convert(nodes, [info.name for info in model.graph.output])
     except UndecidedError as need:
         _describe(need, model.graph, inputs, labels)

@@ -24,6 +24,7 @@ from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.opaque import Result
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
+from tensorkiln.ops.quantization import centred, dequantize_linear, scale_ratio
 from tensorkiln.ops.registry import Operator, expand, operator, require, with_guards
 from tensorkiln.ops.sizes import Shape, late_variables, require_sizes, same
 from tensorkiln.ops.views import resized
@@ -36,6 +37,7 @@ T = TypeVar("T")
 # How many calls back a value that data decides is followed, in search of the sizes in it.
 _FOLLOWED_CALLS = 12
 _FEWEST_KEPT_BYTES = 256
+_TRACED = (dequantize_linear, centred, scale_ratio)
 _SIZE_ARITHMETIC = ("cast", "add", "sub", "mul", "neg", "min", "max", "truncdiv", "mod")
 
 
@@ -241,6 +243,8 @@ class Builder:
             value = given.get(output.node) or self._fold(output.node, given)
             if value is None:
                 value = Value(te.placeholder(output.shape, output.dtype), None, call, position)
+            elif call.op in _TRACED and value.array is not None:
+                value = dataclasses.replace(value, folded=call)
             if value.call is call and (self.definitions or self.outer):
                 named = self.named_shape(value.shape)
                 if not all(map(same, named, value.shape)):

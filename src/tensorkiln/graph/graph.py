@@ -18,13 +18,15 @@ from tensorkiln.te.expr import Size
 class Value(Node):
     """A tensor in the graph: an input, a constant, or output number `position` of `call`.
 
-    `tensor` stands for it when an operator is expanded to learn its shape.
+    `tensor` stands for it when an operator is expanded to learn its shape. Quantised weights and
+    scales keep the call that they were `folded` from, which a delegate needs.
     """
 
     tensor: Tensor
     array: Array | None = None
     call: Call | None = None
     position: int = 0
+    folded: Call | None = None
 
     @property
     def shape(self) -> tuple[Size, ...]:

@@ -21,6 +21,11 @@ def extern_symbol(function: str) -> str:
     return f"kiln.extern.{function}"
 
 
+def part_function(number: int) -> str:
+    """The C function by which the code runs a part that a delegate has. The runtime defines it."""
+    return f"kiln_delegated_{number}"
+
+
 # Values that an error reports. The last says whether compiling for these sizes may help.
 DETAILS = 8
 # The `position` with which `allocate` is asked for the arena, not an output.

@@ -1,15 +1,20 @@
 """All that the compiler hands to the runtime: code, weights and a signature."""
 
+from __future__ import annotations
+
 import dataclasses
 import importlib
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import numpy.typing as npt
 
-from tensorkiln.errors import UnsupportedError, literal, quoted
+from tensorkiln.errors import InputError, UnsupportedError, literal, quoted
 from tensorkiln.runtime import abi, host
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.delegate import Delegate, Delegation
 
 Array = npt.NDArray[Any]
 
@@ -18,7 +23,7 @@ Array = npt.NDArray[Any]
 BAD_INPUT, ANONYMOUS, NO_MEMORY, EXTERNAL = "input", "anonymous", "memory", "external"
 # A late one tests a size that data decides.
 LATE = "late"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 _NAMED_NODES = 8
 
 
@@ -120,6 +125,15 @@ class Artifact:
     in_place: tuple[tuple[int, int], ...] = ()
     version: int = FORMAT_VERSION
     origin: Origin | None = None
+    delegation: Delegation | None = None
+
+    def using(self, delegate: Delegate | None) -> Artifact:
+        """The same, with this delegate for the parts that need one."""
+        if delegate is None:
+            return self
+        if self.delegation is None:
+            raise InputError("the model is compiled without a delegate; compile it again with one")
+        return dataclasses.replace(self, delegation=self.delegation.using(delegate))
 
     def level_for_host(self) -> Level | None:
         usable = host.runnable() if self.system == host.SYSTEM else ()

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import mmap
@@ -9,14 +10,16 @@ import os
 import stat
 import struct
 import zlib
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, quoted
-from tensorkiln.runtime import files
+from tensorkiln.runtime import abi, files, part_files
 from tensorkiln.runtime.artifact import (
     FORMAT_VERSION,
+    Array,
     Artifact,
     Level,
     Need,
@@ -24,6 +27,7 @@ from tensorkiln.runtime.artifact import (
     Site,
     Step,
     TensorInfo,
+    aligned_buffer,
 )
 
 MAGIC = b"\x89KILN\r\n\x1a"
@@ -37,14 +41,23 @@ _PAGE = 4096
 
 
 def encode(artifact: Artifact) -> list[bytes | memoryview]:
-    """The content of a file, in pieces. The last is the weights, not copied."""
+    """The content of a file, in pieces. The weights are not copied."""
     code = bytearray()
+    weights: list[bytes | memoryview] = [artifact.weights.data]
+    length = artifact.weights.size
+
+    def attached(array: Array) -> tuple[int, int]:
+        nonlocal length
+        gap, content = -length % abi.CACHE_LINE, np.ascontiguousarray(array).ravel().view(np.uint8)
+        weights.extend((bytes(gap), content.data))
+        length += gap + content.size
+        return length - content.size, content.size
 
     def placed(piece: bytes) -> tuple[int, int]:
         code.extend(piece)
         return len(code) - len(piece), len(piece)
 
-    description = {
+    description: dict[str, Any] = {
         "system": artifact.system,
         "architecture": artifact.architecture,
         "inputs": [dataclasses.asdict(tensor) for tensor in artifact.inputs],
@@ -60,25 +73,27 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
             for level in artifact.levels
         ],
     }
+    if artifact.delegation:
+        description["delegation"] = part_files.describe(artifact.delegation, placed, attached)
+        description["own_weights"] = artifact.weights.size
     header = json.dumps(description, separators=(",", ":")).encode()
     body = header + code
     body += bytes(-(_HEADER_START + len(body)) % _PAGE)
-    weights = artifact.weights.data
     fields = _FIELDS.pack(
         MAGIC,
         artifact.version,
-        zlib.crc32(weights),
+        functools.reduce(lambda checksum, piece: zlib.crc32(piece, checksum), weights, 0),
         len(header),
         _HEADER_START + len(body),
-        len(weights),
+        length,
     )
-    return [fields, hashlib.sha256(fields + body).digest(), body, weights]
+    return [fields, hashlib.sha256(fields + body).digest(), body, *weights]
 
 
-def decode(content: bytes | mmap.mmap, name: str, verify: bool) -> Artifact:
+def decode(content: bytes | mmap.mmap | memoryview, name: str, verify: bool) -> Artifact:
     """The artifact in a file's content. Its weights are a view of that."""
     again = "copy or compile it again"
-    start = content[:_HEADER_START]
+    start = bytes(content[:_HEADER_START])
     if not MAGIC.startswith(start[: len(MAGIC)]):
         hint = "pass an ONNX model to kiln.compile" if start.startswith(b"\x08") else again
         raise ArtifactError(f"{name} is no .kiln file, or its start is damaged; {hint}")
@@ -94,7 +109,7 @@ def decode(content: bytes | mmap.mmap, name: str, verify: bool) -> Artifact:
         raise ArtifactError(
             f"{name} is truncated or damaged: it has {len(content)} bytes, not {length}; {again}"
         )
-    body = content[_HEADER_START:weights_start]
+    body = bytes(content[_HEADER_START:weights_start])
     if hashlib.sha256(start[: _FIELDS.size] + body).digest() != start[_FIELDS.size :]:
         raise ArtifactError(f"{name} is damaged: its header or code fails the checksum; {again}")
     weights = np.frombuffer(content, np.uint8)[weights_start:]
@@ -116,10 +131,14 @@ def _origin(entry: dict[str, Any]) -> Origin:
     return Origin(**fields)
 
 
-def _artifact(header: dict[str, Any], code: bytes, weights: Any, version: int) -> Artifact:
-    def piece(place: list[int]) -> bytes:
+def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int) -> Artifact:
+    def piece(place: Sequence[int]) -> bytes:
         return code[place[0] : place[0] + place[1]]
 
+    def attachment(place: Sequence[int]) -> Array:
+        return weights[place[0] : place[0] + place[1]]
+
+    delegation = header.get("delegation")
     levels = tuple(
         Level(
             level["target"],
@@ -137,7 +156,7 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Any, version: int) -
         architecture=header["architecture"],
         levels=levels,
         pool_code=piece(header["pool_code"]),
-        weights=weights,
+        weights=weights[: header.get("own_weights")],
         inputs=_tensors(header["inputs"]),
         outputs=_tensors(header["outputs"]),
         metadata=header["metadata"],
@@ -146,7 +165,17 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Any, version: int) -
         in_place=tuple((old, new) for old, new in header.get("in_place", ())),
         version=version,
         origin=_origin(header["origin"]) if header.get("origin") else None,
+        delegation=delegation and part_files.restore(delegation, piece, attachment),
     )
+
+
+def from_memory(content: bytes | Array, name: str) -> Artifact:
+    """Generated code needs its weights aligned, so content that is not is copied."""
+    array = np.frombuffer(content, np.uint8)
+    if array.ctypes.data % abi.CACHE_LINE:
+        array, source = aligned_buffer(array.size), array
+        array[:] = source
+    return decode(array.data, name, verify=False)
 
 
 def _name(path: object) -> str:

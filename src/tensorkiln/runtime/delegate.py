@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import abc
 import dataclasses
-from collections.abc import Sequence
+import importlib
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from tensorkiln.errors import DelegateError, InputError, UnsupportedError, quoted
 from tensorkiln.runtime.artifact import Array
+
+CPU = "cpu"
+# Each is imported when it is first asked for.
+BUILT_IN = {"neuron": ("tensorkiln.neuron.delegate", "NeuronDelegate")}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -44,6 +50,10 @@ class Subgraph:
     layers: tuple[Layer, ...]
     inputs: tuple[Operand, ...]
     outputs: tuple[Operand, ...]
+
+    @property
+    def nodes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(node for layer in self.layers for node in layer.nodes))
 
 
 class Runner(abc.ABC):
@@ -83,3 +93,77 @@ class Delegate(abc.ABC):
     @abc.abstractmethod
     def prepare(self, subgraph: Subgraph, stored: bytes | None) -> Runner:
         """Restore a subgraph, or else compile it. After `DelegateError`, it runs on the CPU."""
+
+
+def resolve_delegate(
+    delegate: str | Delegate, options: Mapping[str, Any] | None = None
+) -> Delegate:
+    if isinstance(delegate, Delegate):
+        return delegate
+    if not isinstance(delegate, str) or delegate not in BUILT_IN:
+        raise UnsupportedError(
+            f"unknown delegate {quoted(delegate)}; use {', '.join(map(quoted, BUILT_IN))}, or an"
+            " instance of a subclass of kiln.Delegate"
+        )
+    module, name = BUILT_IN[delegate]
+    kind: type[Delegate] = getattr(importlib.import_module(module), name)
+    known = [field.name for field in dataclasses.fields(kind)]
+    for option in options or ():
+        if option not in known:
+            raise InputError(
+                f"delegate {quoted(delegate)} has no option {quoted(option)}; it has"
+                f" {', '.join(known)}"
+            )
+    return kind(**options or {})
+
+
+def is_built_in(delegate: Delegate) -> bool:
+    return (type(delegate).__module__, type(delegate).__name__) in BUILT_IN.values()
+
+
+def place_of(delegate: str, part: int) -> str:
+    return f"{delegate} {part}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Placement:
+    """Where a node runs: on the "cpu", for a `reason`, or in a subgraph such as "neuron 0"."""
+
+    node: str
+    place: str
+    reason: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Part:
+    """`fallback` is the content of a `.kiln` file that does the same on the CPU."""
+
+    subgraph: Subgraph
+    fallback: Array
+    stored: bytes | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Delegation:
+    """What a model has given to a delegate. A file holds only that one's name and options."""
+
+    name: str
+    options: dict[str, Any]
+    parts: tuple[Part, ...]
+    placements: tuple[Placement, ...]
+    delegate: Delegate | None = None
+
+    def using(self, delegate: Delegate) -> Delegation:
+        if delegate.name != self.name:
+            raise InputError(
+                f"the model is compiled for the delegate {quoted(self.name)}, not for"
+                f" {quoted(delegate.name)}"
+            )
+        return dataclasses.replace(self, options=dataclasses.asdict(delegate), delegate=delegate)
+
+    def instance(self) -> Delegate:
+        if self.delegate is None and self.name not in BUILT_IN:
+            raise DelegateError(
+                f"the model needs the delegate {quoted(self.name)}; pass one to kiln.load"
+            )
+        return self.delegate or resolve_delegate(self.name, self.options)

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
-from tensorkiln.runtime import abi, host, seeds
+from tensorkiln.runtime import abi, container, host, seeds
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
     EXTERNAL,
@@ -26,6 +26,7 @@ from tensorkiln.runtime.artifact import (
 from tensorkiln.runtime.buffers import Buffers, address, misshapen
 from tensorkiln.runtime.loader import Library
 from tensorkiln.runtime.needs import resolve_needs
+from tensorkiln.runtime.parts import Parts
 from tensorkiln.runtime.pool import shared_pool
 from tensorkiln.runtime.recycling import SMALLEST, recycled
 
@@ -122,7 +123,11 @@ class Executable:
         self.artifact, self.level, self.threads = artifact, level, threads
         make_known([tensor.dtype for tensor in (*artifact.inputs, *artifact.outputs)])
         entry = abi.entry_symbol(level.target)
-        self._library = Library(level.code, [entry], resolve_needs(artifact.needs))
+        imports, self.parts = resolve_needs(artifact.needs), None
+        if artifact.delegation:
+            self.parts = Parts(artifact.delegation, functools.partial(_open_fallback, threads))
+            imports |= self.parts.imports
+        self._library = Library(level.code, [entry], imports)
         self._entry = _Entry(self._library.address(entry))
         # These are made before the call, which is quicker than being asked for them.
         self._small_outputs = [
@@ -181,7 +186,7 @@ class Executable:
             context.profile = None if profile is None else address(profile)
             context.seed = seeds.fresh_bits(64) if seed is None else seed
             if self._entry(caller.address, given.address, made.address):
-                failure = caller.interruption or self._failure(context, inputs)
+                failure = caller.interruption or Parts.failure() or self._failure(context, inputs)
                 raise self._final(failure, buffers, results) if buffers else failure
             return results.copy()
         finally:
@@ -215,3 +220,7 @@ class Executable:
         guess = WrongGuess(message)
         guess.is_about_data = site.kind == LATE
         return guess
+
+
+def _open_fallback(threads: int, content: Array) -> Executable:
+    return Executable(container.from_memory(content, "the CPU code of a delegated part"), threads)

@@ -13,8 +13,9 @@ import numpy as np
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import abi, container, feeds, host, seeds
-from tensorkiln.runtime.artifact import Array, Artifact, Origin, TensorInfo, aligned_buffer
+from tensorkiln.runtime.artifact import Array, Artifact, Origin, TensorInfo
 from tensorkiln.runtime.buffers import BufferChecker, no_output
+from tensorkiln.runtime.delegate import Delegate, Placement, resolve_delegate
 from tensorkiln.runtime.executable import Executable, WrongGuess, wrong_machine
 
 # Given inputs that break a guess, and what broke, makes the call on code compiled for them.
@@ -74,6 +75,8 @@ class Model:
         self._reader = feeds.Reader(artifact.inputs)
         # Code for another machine can be compiled and saved here; running it says why it cannot.
         self._executable = Executable(artifact, threads) if artifact.level_for_host() else None
+        if self._executable and (parts := self._executable.parts):
+            self._artifact = dataclasses.replace(artifact, delegation=parts.finished())
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
@@ -101,13 +104,21 @@ class Model:
         """The level that runs here, or else the best one."""
         return (self._artifact.level_for_host() or self._artifact.levels[-1]).target
 
+    @property
+    def placements(self) -> tuple[Placement, ...]:
+        """Where each node runs, if the model has a delegate."""
+        if self._executable and self._executable.parts:
+            return self._executable.parts.placements()
+        return self._artifact.delegation.placements if self._artifact.delegation else ()
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `kiln.load`. It replaces an old one only once it is complete."""
         container.save(self._artifact, path)
 
     def __reduce__(self) -> tuple[Any, ...]:
         content = b"".join(container.encode(self._artifact))
-        return _unpickle, (content, self._threads, self._variants)
+        delegate = self._artifact.delegation and self._artifact.delegation.delegate
+        return _unpickle, (content, self._threads, self._variants, delegate)
 
     def run(
         self,
@@ -170,28 +181,35 @@ class Model:
 
 
 def load(
-    path: str | os.PathLike[str], threads: int | None = None, *, verify: bool = False
+    path: str | os.PathLike[str],
+    threads: int | None = None,
+    *,
+    verify: bool = False,
+    delegate: str | Delegate | None = None,
 ) -> Model:
     """Open a saved model. The file is a program: load only what you would run.
 
     The header and the code are always checked for damage, and with `verify` the weights too.
+    `delegate` replaces the one that the model was compiled with, and so its options.
     """
     count, artifact = thread_count(threads), container.load(path, verify)
     try:
         if artifact.level_for_host() is None:
             raise ArtifactError(wrong_machine(artifact))
-        return Model(artifact, count)
+        return Model(
+            artifact.using(None if delegate is None else resolve_delegate(delegate)), count
+        )
     except ArtifactError as error:
         raise ArtifactError(f"cannot load {quoted(os.fsdecode(path))}: {error}") from None
 
 
-def _unpickle(content: bytes, threads: int, variants: Variants | None) -> Model:
-    return from_bytes(content, "the pickled model", threads, variants)
+def _unpickle(
+    content: bytes, threads: int, variants: Variants | None, delegate: Delegate | None = None
+) -> Model:
+    artifact = container.from_memory(content, "the pickled model")
+    return Model(artifact.using(delegate), threads, variants)
 
 
-def from_bytes(content: bytes, name: str, threads: int, variants: Variants | None = None) -> Model:
+def from_bytes(content: bytes, name: str, threads: int) -> Model:
     """A model from the content of a `.kiln` file."""
-    artifact = container.decode(content, name, verify=False)
-    weights = aligned_buffer(artifact.weights.size)
-    weights[:] = artifact.weights
-    return Model(dataclasses.replace(artifact, weights=weights), threads, variants)
+    return Model(container.from_memory(content, name), threads)

@@ -1,0 +1,1 @@
+"""Finds the parts of a Graph that a delegate can run, and cuts them out."""
