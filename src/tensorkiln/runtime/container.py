@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, quoted
-from tensorkiln.runtime import abi, files, part_files
+from tensorkiln.runtime import abi, files
 from tensorkiln.runtime.artifact import (
     FORMAT_VERSION,
     Array,
@@ -74,6 +74,8 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         ],
     }
     if artifact.delegation:
+        from tensorkiln.runtime import part_files
+
         description["delegation"] = part_files.describe(artifact.delegation, placed, attached)
         description["own_weights"] = artifact.weights.size
     header = json.dumps(description, separators=(",", ":")).encode()
@@ -138,7 +140,11 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
     def attachment(place: Sequence[int]) -> Array:
         return weights[place[0] : place[0] + place[1]]
 
-    delegation = header.get("delegation")
+    delegation = None
+    if "delegation" in header:
+        from tensorkiln.runtime import part_files
+
+        delegation = part_files.restore(header["delegation"], piece, attachment)
     levels = tuple(
         Level(
             level["target"],
@@ -165,7 +171,7 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
         in_place=tuple((old, new) for old, new in header.get("in_place", ())),
         version=version,
         origin=_origin(header["origin"]) if header.get("origin") else None,
-        delegation=delegation and part_files.restore(delegation, piece, attachment),
+        delegation=delegation,
     )
 
 

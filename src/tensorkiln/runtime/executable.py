@@ -26,7 +26,6 @@ from tensorkiln.runtime.artifact import (
 from tensorkiln.runtime.buffers import Buffers, address, misshapen
 from tensorkiln.runtime.loader import Library
 from tensorkiln.runtime.needs import resolve_needs
-from tensorkiln.runtime.parts import Parts
 from tensorkiln.runtime.pool import shared_pool
 from tensorkiln.runtime.recycling import SMALLEST, recycled
 
@@ -125,6 +124,8 @@ class Executable:
         entry = abi.entry_symbol(level.target)
         imports, self.parts = resolve_needs(artifact.needs), None
         if artifact.delegation:
+            from tensorkiln.runtime.parts import Parts
+
             self.parts = Parts(artifact.delegation, functools.partial(_open_fallback, threads))
             imports |= self.parts.imports
         self._library = Library(level.code, [entry], imports)
@@ -186,7 +187,8 @@ class Executable:
             context.profile = None if profile is None else address(profile)
             context.seed = seeds.fresh_bits(64) if seed is None else seed
             if self._entry(caller.address, given.address, made.address):
-                failure = caller.interruption or Parts.failure() or self._failure(context, inputs)
+                raised = self.parts.failure() if self.parts else None
+                failure = caller.interruption or raised or self._failure(context, inputs)
                 raise self._final(failure, buffers, results) if buffers else failure
             return results.copy()
         finally:

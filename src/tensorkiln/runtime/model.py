@@ -7,7 +7,7 @@ import functools
 import numbers
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -15,8 +15,11 @@ from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import abi, container, feeds, host, seeds
 from tensorkiln.runtime.artifact import Array, Artifact, Origin, TensorInfo
 from tensorkiln.runtime.buffers import BufferChecker, no_output
-from tensorkiln.runtime.delegate import Delegate, Placement, resolve_delegate
 from tensorkiln.runtime.executable import Executable, WrongGuess, wrong_machine
+
+# Importing what delegates need would slow the loading of every model.
+if TYPE_CHECKING:
+    from tensorkiln.runtime.delegate import Delegate, Placement
 
 # Given inputs that break a guess, and what broke, makes the call on code compiled for them.
 Variants = Callable[[Sequence[Array], WrongGuess, Callable[[Executable], Any]], Any]
@@ -196,9 +199,11 @@ def load(
     try:
         if artifact.level_for_host() is None:
             raise ArtifactError(wrong_machine(artifact))
-        return Model(
-            artifact.using(None if delegate is None else resolve_delegate(delegate)), count
-        )
+        if delegate is not None:
+            from tensorkiln.runtime.delegate import resolve_delegate
+
+            artifact = artifact.using(resolve_delegate(delegate))
+        return Model(artifact, count)
     except ArtifactError as error:
         raise ArtifactError(f"cannot load {quoted(os.fsdecode(path))}: {error}") from None
 
