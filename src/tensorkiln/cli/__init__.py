@@ -3,11 +3,12 @@
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from typing import NoReturn
 
-from tensorkiln.cli.terminal import printable
-from tensorkiln.errors import Error
+from tensorkiln.cli.terminal import printable, show_warning
+from tensorkiln.errors import DelegateError, Error
 
 _INTERRUPTED = 130
 
@@ -20,7 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         try:
             from tensorkiln.cli.commands import app
 
-            app(args=arguments, prog_name="tensorkiln")
+            with warnings.catch_warnings():
+                warnings.showwarning = show_warning
+                app(args=arguments, prog_name="tensorkiln")
         finally:
             _flush()
     except KeyboardInterrupt:
@@ -29,6 +32,9 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(1)
     except MemoryError:
         _fail("out of memory; try smaller inputs")
+    except DelegateError as error:
+        # It may list the places where a library was looked for.
+        _fail(*str(error).split("\n"))
     except (Error, OSError) as error:
         _fail(str(error))
 
@@ -42,6 +48,6 @@ def _flush() -> None:
         raise
 
 
-def _fail(message: str) -> NoReturn:
-    print(f"error: {printable(message)}", file=sys.stderr)
+def _fail(message: str, *details: str) -> NoReturn:
+    print(f"error: {printable(message)}", *map(printable, details), sep="\n", file=sys.stderr)
     sys.exit(1)

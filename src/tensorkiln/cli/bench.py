@@ -44,6 +44,8 @@ def bench_job(job: Job, runs: int | None, as_json: bool) -> None:
             for call in calls
         ],
     }
+    if model.placements:
+        report["placements"] = [dataclasses.asdict(x) for x in model.placements]
     print(json.dumps(report, indent=2))
 
 

@@ -9,6 +9,8 @@ from tensorkiln.cli import quantizing
 from tensorkiln.cli.extensions import load_extensions
 from tensorkiln.cli.options import (
     Constants,
+    DelegateName,
+    DelegateOptions,
     Extensions,
     Inputs,
     ModelAddress,
@@ -61,6 +63,8 @@ def run(
     target: TargetName = None,
     precision: Precision = None,
     verify: Verify = False,
+    delegate: DelegateName = None,
+    delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
     output: Annotated[
         str | None,
@@ -73,13 +77,24 @@ def run(
     ] = None,
 ) -> None:
     """Compile or load a model, run it once, and summarise its outputs."""
+    from tensorkiln.cli.delegate_choice import DelegateChoice
     from tensorkiln.cli.job import Request
     from tensorkiln.cli.run import run_job
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
+    choice = DelegateChoice.parse(delegate, delegate_options)
     request = Request(
-        model, files, shapes or (), constants or (), seed, target, threads, verify, precision
+        model,
+        files,
+        shapes or (),
+        constants or (),
+        seed,
+        target,
+        threads,
+        verify,
+        precision,
+        choice,
     )
     run_job(request.prepare(), output)
 
@@ -96,6 +111,8 @@ def bench(
     target: TargetName = None,
     precision: Precision = None,
     verify: Verify = False,
+    delegate: DelegateName = None,
+    delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
     runs: Annotated[
         int | None,
@@ -105,19 +122,30 @@ def bench(
 ) -> None:
     """Time a model, as a whole and kernel by kernel."""
     from tensorkiln.cli.bench import bench_job
+    from tensorkiln.cli.delegate_choice import DelegateChoice
     from tensorkiln.cli.job import Request
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
+    choice = DelegateChoice.parse(delegate, delegate_options)
     request = Request(
-        model, files, shapes or (), constants or (), seed, target, threads, verify, precision
+        model,
+        files,
+        shapes or (),
+        constants or (),
+        seed,
+        target,
+        threads,
+        verify,
+        precision,
+        choice,
     )
     bench_job(request.prepare(), runs, as_json)
 
 
 @app.command()
 def compile(
-    model: OnnxAddress,
+    model: ModelAddress,
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE.kiln", help="The file to write.")
     ],
@@ -125,13 +153,17 @@ def compile(
     constants: Constants = None,
     targets: TargetNames = None,
     precision: Precision = None,
+    delegate: DelegateName = None,
+    delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
 ) -> None:
-    """Compile a model to one file, for kiln.load."""
+    """Compile a model to one file, for kiln.load, or finish a delegated file on its device."""
+    from tensorkiln.cli.delegate_choice import DelegateChoice
     from tensorkiln.cli.ship import compile_to_file
 
     load_extensions(extensions or ())
-    compile_to_file(model, output, shapes or (), constants or (), targets or (), precision)
+    choice = DelegateChoice.parse(delegate, delegate_options)
+    compile_to_file(model, output, shapes or (), constants or (), targets or (), precision, choice)
 
 
 @app.command()
@@ -189,6 +221,8 @@ def verify(
     seed: Seed = 0,
     threads: Threads = None,
     target: TargetName = None,
+    delegate: DelegateName = None,
+    delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
     rtol: Annotated[
         float | None,
@@ -206,12 +240,16 @@ def verify(
     ] = None,
 ) -> None:
     """Compare a model's results with ONNX Runtime's, and trace a mismatch to its node and pass."""
+    from tensorkiln.cli.delegate_choice import DelegateChoice
     from tensorkiln.cli.job import Request
     from tensorkiln.cli.verifying.command import verify_job
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
-    request = Request(model, files, shapes or (), constants or (), seed, target, threads)
+    choice = DelegateChoice.parse(delegate, delegate_options)
+    request = Request(
+        model, files, shapes or (), constants or (), seed, target, threads, delegate=choice
+    )
     if not verify_job(request.prepare(), reference, rtol, atol):
         raise typer.Exit(1)
 
@@ -227,6 +265,8 @@ def inspect(
     threads: Threads = None,
     target: TargetName = None,
     precision: Precision = None,
+    delegate: DelegateName = None,
+    delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
     schedules: Annotated[bool, typer.Option("--schedules", help="Show the schedules.")] = False,
     loops: Annotated[bool, typer.Option("--loops", help="Show the loops.")] = False,
@@ -241,13 +281,15 @@ def inspect(
     ] = None,
 ) -> None:
     """Show a model's signature and fused kernels, or what a .kiln file holds."""
+    from tensorkiln.cli.delegate_choice import DelegateChoice
     from tensorkiln.cli.inspecting.command import Wanted, inspect_model
     from tensorkiln.cli.job import Request
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
+    choice = DelegateChoice.parse(delegate, delegate_options)
     request = Request(
-        model, files, shapes or (), constants or (), seed, target, threads, precision=precision
+        model, files, shapes or (), constants or (), seed, target, threads, False, precision, choice
     )
     inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html))
 
@@ -274,6 +316,14 @@ def quantize(
     load_extensions(extensions or ())
     options = Options(method, percentile, weights, block, exclude or (), threads)
     quantizing.quantize_to_file(options, model, output, [*(more_samples or ()), *(samples or ())])
+
+
+@app.command()
+def devices() -> None:
+    """List this machine's processor and accelerators, with their drivers' versions."""
+    from tensorkiln.cli.devices import show_devices
+
+    show_devices()
 
 
 @app.command()

@@ -8,7 +8,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.cli import arguments, hub
+from tensorkiln.cli.delegate_choice import DelegateChoice
 from tensorkiln.cli.made_up import Shape, choose_shapes, make_up
+from tensorkiln.cli.placements import show_summary
 from tensorkiln.cli.terminal import counted, progress_bar, say, show_table
 from tensorkiln.compiling import Recipe, Shapes
 from tensorkiln.errors import ArtifactError, InputError, quoted
@@ -17,6 +19,7 @@ from tensorkiln.frontend.source import Source
 from tensorkiln.runtime import container, feeds, host
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
+from tensorkiln.runtime.delegate import Delegate
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.specializing import SpecializingModel
 from tensorkiln.target import Target, resolve, resolve_levels, with_precision
@@ -44,6 +47,7 @@ class Job:
     seed: int = 0
     seconds: float = 0.0
     precision: str | None = None
+    delegate: Delegate | None = None
 
     def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
         """The model, by default for the feed's shapes, and the seconds that it took to compile."""
@@ -52,7 +56,7 @@ class Job:
         shapes = exact_shapes(self.feed) if shapes is None else shapes
         start = time.perf_counter()
         levels = levels_for(self.target, self.precision)
-        recipe = Recipe(Source(self.source), self.constants or None, levels)
+        recipe = Recipe(Source(self.source), self.constants or None, levels, self.delegate)
         with progress_bar() as progress:
             model = recipe.model(shapes, thread_count(self.threads), progress)
             if isinstance(model, SpecializingModel):
@@ -99,6 +103,8 @@ def show_arrays(title: str, arrays: Mapping[str, Array], notes: Mapping[str, str
 def show_compiled(model: Model, seconds: float) -> None:
     origin = f"Compiled in {seconds:.2f} s" if seconds else "Loaded"
     say(f"{origin} for {model.target}, {counted(model.threads, 'thread')}.")
+    if model.placements:
+        show_summary(model.placements)
 
 
 def check_machine(target: str | None, threads: int | None) -> None:
@@ -149,6 +155,7 @@ class Request:
     threads: int | None
     verify: bool = False
     precision: str | None = None
+    delegate: DelegateChoice = dataclasses.field(default_factory=DelegateChoice)
 
     def prepare(self, must_run: bool = True) -> Job:
         if must_run:
@@ -189,6 +196,7 @@ class Request:
             seed=self.seed,
             seconds=seconds,
             precision=self.precision,
+            delegate=None if isinstance(source, Model) else self.delegate.for_onnx(),
         )
 
     def refuse_compiling(self, path: str) -> None:
@@ -198,16 +206,19 @@ class Request:
     def _open(self, path: str) -> tuple[str | Model, "_Saved | Declared", dict[str, Array]]:
         if container.is_container(path):
             self.refuse_compiling(path)
-            model = load(path, self.threads, verify=self.verify)
+            model = load(
+                path, self.threads, verify=self.verify, delegate=self.delegate.for_saved(path)
+            )
             return model, _Saved(model), {}
         if self.verify:
             raise InputError(f"--verify checks a .kiln file's weights, but {quoted(path)} is none")
         if is_description(path):
             from tensorkiln.composite.model import from_composite
 
-            if self.constants or self.precision:
-                option = "--constant" if self.constants else "--precision"
-                raise InputError(f"{quoted(path)} is a composite kernel, which takes no {option}")
+            options = {"--constant": self.constants, "--precision": self.precision}
+            given = [x for x, value in {**options, "--delegate": self.delegate}.items() if value]
+            if given:
+                raise InputError(f"{quoted(path)} is a composite kernel, which takes no {given[0]}")
             model = from_composite(path, self.target, self.threads)
             return model, _Saved(model), {}
         from tensorkiln.cli import onnx_inputs

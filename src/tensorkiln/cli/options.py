@@ -70,6 +70,20 @@ Precision = Annotated[
         help="bfloat16 rounds the operands of products with constant weights. Default: float32.",
     ),
 ]
+DelegateName = Annotated[
+    str | None,
+    typer.Option(
+        "--delegate", metavar="NAME", help="Run what it can on an accelerator, such as neuron."
+    ),
+]
+DelegateOptions = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--delegate-option",
+        metavar="KEY=VALUE",
+        help="An option of the delegate, such as float16=true. VALUE is JSON or text. Repeatable.",
+    ),
+]
 Extensions = Annotated[
     list[str] | None,
     typer.Option(

@@ -2,16 +2,21 @@
 
 import os
 import re
+import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
 from tensorkiln.cli import arguments
+from tensorkiln.cli.delegate_choice import DelegateChoice
 from tensorkiln.cli.job import levels_for, locate, refuse_options, show_signature
+from tensorkiln.cli.placements import show_summary, stored_networks
 from tensorkiln.cli.terminal import progress_bar, say
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.pinning import UndecidedError
 from tensorkiln.runtime import container, files
 from tensorkiln.runtime.artifact import Artifact
+from tensorkiln.runtime.delegate import Delegate
+from tensorkiln.runtime.model import Model, load
 from tensorkiln.target import Target
 
 
@@ -20,7 +25,11 @@ def _levels(targets: Sequence[str], precision: str | None) -> tuple[Target, ...]
 
 
 def _compiled(
-    path: str, shapes: Sequence[str], constants: Sequence[str], levels: Sequence[Target]
+    path: str,
+    shapes: Sequence[str],
+    constants: Sequence[str],
+    levels: Sequence[Target],
+    delegate: Delegate | None = None,
 ) -> Artifact:
     from tensorkiln.compiling import Recipe
     from tensorkiln.frontend.source import Source
@@ -34,7 +43,7 @@ def _compiled(
         values = declared.constants(constants) or None
     try:
         with progress_bar() as progress:
-            return Recipe(Source(path), values, levels).artifact(sizes, progress)
+            return Recipe(Source(path), values, levels, delegate).artifact(sizes, progress)
     except UndecidedError as need:
         from tensorkiln.cli.checking.survey import Survey
 
@@ -57,15 +66,42 @@ def compile_to_file(
     constants: Sequence[str],
     targets: Sequence[str],
     precision: str | None,
+    choice: DelegateChoice,
 ) -> None:
     levels, path = _levels(targets, precision), locate(address)
     if problem := files.why_unwritable(output):
         raise ArtifactError(f"cannot write {quoted(output)}: {problem}")
     if os.path.realpath(output) == os.path.realpath(path):
         raise InputError(f"{quoted(output)} is the model itself; give -o another name")
-    artifact = _compiled(path, shapes, constants, levels)
-    container.save(artifact, output)
-    _report(artifact, [Path(output)])
+    if container.is_container(path):
+        if container.load(path, verify=False).delegation is None:
+            raise InputError(
+                f"{quoted(path)} is compiled already, and has no delegate to finish it for; give"
+                " the ONNX file"
+            )
+        options = {"--shape": shapes, "--constant": constants, "--target": targets}
+        refuse_options(path, options | {"--precision": precision})
+        _save_delegated(load(path, 1, verify=True, delegate=choice.for_saved(path)), output)
+        return
+    artifact = _compiled(path, shapes, constants, levels, choice.for_onnx())
+    if artifact.delegation:
+        _save_delegated(Model(artifact, 1), output)
+    else:
+        container.save(artifact, output)
+        _report(artifact, [Path(output)])
+
+
+def _save_delegated(model: Model, output: str) -> None:
+    """A model that runs here has been through the driver, and saves what that compiled."""
+    model.save(output)
+    saved = container.load(output, verify=False)
+    assert saved.delegation is not None
+    _report(saved, [Path(output)])
+    show_summary(model.placements)
+    if saved.delegation.parts:
+        say(f"The file holds {stored_networks(saved.delegation)}.")
+        if saved.level_for_host() is None:
+            say(f"Finish it on the device: tensorkiln compile {shlex.quote(output)} -o FILE.kiln")
 
 
 def export_to_folder(
@@ -77,7 +113,7 @@ def export_to_folder(
     targets: Sequence[str],
     precision: str | None,
 ) -> None:
-    from tensorkiln.export.library import check_name, export_library
+    from tensorkiln.export.library import check_name, export_library, refuse_delegated
     from tensorkiln.export.linker import find_linkers
 
     levels, path = _levels(targets, precision), locate(address)
@@ -89,6 +125,7 @@ def export_to_folder(
         options = {"--shape": shapes, "--constant": constants, "--target": targets}
         refuse_options(path, options | {"--precision": precision})
         artifact = container.load(path, verify=True)
+        refuse_delegated(artifact)
         linkers = find_linkers(artifact.architecture)
     else:
         linkers = find_linkers(levels[0].architecture)

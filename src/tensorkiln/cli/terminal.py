@@ -14,6 +14,11 @@ def say(line: str = "") -> None:
     print(printable(line), flush=True)
 
 
+def show_warning(message: Warning | str, *where: object, **more: object) -> None:
+    """For `warnings.showwarning`: the place in our source means nothing to the user."""
+    print(f"warning: {printable(str(message))}", file=sys.stderr)
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}{'s' * (number != 1)}"
 

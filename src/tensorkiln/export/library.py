@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensorkiln.codegen.native import object_code
-from tensorkiln.errors import ArtifactError, InputError, quoted
+from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.export.api import api_source
 from tensorkiln.export.header import FUNCTIONS, c_header
 from tensorkiln.export.linker import Linker, link
@@ -29,6 +29,14 @@ def check_name(name: str) -> None:
         )
 
 
+def refuse_delegated(artifact: Artifact) -> None:
+    if artifact.delegation:
+        raise UnsupportedError(
+            f"cannot export a model that uses the delegate {quoted(artifact.delegation.name)},"
+            " which only Python can run; export its ONNX file for the CPU, or use kiln.load"
+        )
+
+
 def _pointers_to_needs(artifact: Artifact) -> bytes:
     target = BASELINES[artifact.architecture]
     lines = [f'target triple = "{target.triple}"']
@@ -42,6 +50,7 @@ def export_library(
 ) -> list[Path]:
     """The files written. None of them is replaced until all are complete."""
     check_name(name)
+    refuse_delegated(artifact)
     weights = artifact.weights.data
     seal = hashlib.sha256(weights).digest()
     api = object_code(api_source(artifact, name, seal), BASELINES[artifact.architecture])

@@ -1,6 +1,7 @@
 """Prints what a model is compiled to, or what a saved one holds."""
 
 import dataclasses
+import json
 import os
 from collections.abc import Mapping, Sequence
 
@@ -8,17 +9,29 @@ from tensorkiln import pipeline
 from tensorkiln.cli.graphs import with_graph
 from tensorkiln.cli.inspecting import listings, picture
 from tensorkiln.cli.inspecting.rows import KERNEL, Row, rows_of
-from tensorkiln.cli.job import Job, Request, levels_for, locate, refuse_options, show_signature
+from tensorkiln.cli.job import (
+    Job,
+    Request,
+    exact_shapes,
+    levels_for,
+    locate,
+    refuse_options,
+    show_signature,
+)
 from tensorkiln.cli.onnx_inputs import Declared
+from tensorkiln.cli.placements import show_places, stored_networks
 from tensorkiln.cli.terminal import abridged, counted, progress_bar, say, show_table
 from tensorkiln.cli.timing import measure_kernels
+from tensorkiln.delegates.cutting import split_graph
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.frontend.source import Source
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.graph_pipeline import plan_graph
+from tensorkiln.graph.passes import optimize
+from tensorkiln.graph_pipeline import compile_delegated, plan_graph
 from tensorkiln.lowering.steps import Call
 from tensorkiln.runtime import container, files
 from tensorkiln.runtime.artifact import Artifact, TensorInfo
+from tensorkiln.runtime.delegate import Placement
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.stages.kernels import KernelUse
 from tensorkiln.stages.opaque import Plan
@@ -44,6 +57,7 @@ class _Compiled:
     lowered: Plan[Call]
     rows: Sequence[Row]
     page: str
+    placements: Sequence[Placement]
 
 
 def inspect_model(request: Request, wanted: Wanted) -> None:
@@ -63,17 +77,25 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
     job = request.prepare(must_run=wanted.html is not None)
     [target] = levels_for(request.target, request.precision)
     shapes = Declared(job.source).open_shapes(job.feed) | job.given_shapes
+    if delegate := job.delegate:
+        shapes = exact_shapes(job.feed)
 
     def work(graph: Graph) -> _Compiled:
-        interface, plan = plan_graph(graph, target=target)
+        split = split_graph(optimize(graph), delegate) if delegate else None
+        placements = split.placements if split else ()
+        interface, plan = plan_graph(split.rest if split else graph, target=target)
         with progress_bar() as progress:
             lowered = pipeline.lower_automatically(plan, target, progress)
             rows, page = rows_of(plan, lowered, graph.inputs, graph.outputs), ""
             if wanted.html is not None:
-                names = list(graph.outputs)
-                artifact = pipeline.make_artifact(interface, {target: lowered}, names, progress)
-                page = _page(request, job, Model(artifact, thread_count(job.threads)), rows)
-        return _Compiled(graph, plan, lowered, rows, page)
+                if delegate:
+                    artifact = compile_delegated(graph, [target], progress, delegate)
+                else:
+                    names = list(graph.outputs)
+                    artifact = pipeline.make_artifact(interface, {target: lowered}, names, progress)
+                model = Model(artifact.using(delegate), thread_count(job.threads))
+                page, placements = _page(request, job, model, rows), model.placements
+        return _Compiled(graph, plan, lowered, rows, page, placements)
 
     found = with_graph(Source(job.source), shapes, job.constants, job.feed, work)
     _write(wanted.html, found.page)
@@ -82,6 +104,9 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
     show_signature(_described(graph, graph.inputs), _described(graph, graph.outputs))
     if pinned := [name for name in job.feed if name not in graph.inputs]:
         say(f"Specialised for {abridged((f'{x}={job.feed[x].tolist()}' for x in pinned), 200)}.")
+    if delegate:
+        show_places(found.placements)
+        say()
     _show_rows(found.rows, wanted.kernels, target.name)
     for function, kernel in kernels:
         if wanted.schedules:
@@ -107,15 +132,20 @@ def _inspect_saved(request: Request, wanted: Wanted) -> None:
     options = {f"--{x}": getattr(wanted, x) for x in ("schedules", "loops", "assembly")}
     refuse_options(path, options)
     request.refuse_compiling(path)
-    artifact = container.load(path, verify=True)
+    artifact = container.load(path, verify=True).using(request.delegate.for_saved(path))
+    placements = artifact.delegation.placements if artifact.delegation else ()
     level = artifact.level_for_host() or artifact.levels[-1]
     rows = [Row(KERNEL, step.kernel, step.nodes) for step in level.steps]
     if wanted.html is not None:
         job = request.prepare()
         _write(wanted.html, _page(request, job, job.source, rows))
+        placements = job.source.placements
     show_signature(artifact.inputs, artifact.outputs)
     show_table(("holds", ""), _contents(artifact), "<<")
     say()
+    if artifact.delegation:
+        show_places(placements)
+        say()
     _show_rows(rows, wanted.kernels, level.target)
 
 
@@ -126,6 +156,9 @@ def _contents(artifact: Artifact) -> list[tuple[str, str]]:
         runs = ", which runs here" if level is here else ""
         rows.append(("code", f"{sum(map(len, level.code)):,} bytes for {level.target}{runs}"))
     rows.append(("weights", f"{artifact.weights.size:,} bytes, undamaged"))
+    if delegation := artifact.delegation:
+        rows.append(("delegate", f"{delegation.name}, with {stored_networks(delegation)}"))
+        rows += [("option", f"{key}={json.dumps(x)}") for key, x in delegation.options.items()]
     rows += [("needs", f"{need.function} from {need.library}") for need in artifact.needs]
     rows += [
         ("in place", f"{artifact.inputs[old].name} as {artifact.outputs[new].name}")

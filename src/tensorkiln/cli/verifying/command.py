@@ -1,10 +1,12 @@
 """Compares a model with a reference, and prints what it finds."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.cli.job import Job, exact_shapes
 from tensorkiln.cli.onnx_inputs import Declared
 from tensorkiln.cli.terminal import abridged, counted, say, show_table
+from tensorkiln.cli.verifying.delegated import reloaded, uses_device
 from tensorkiln.cli.verifying.parts import Outline
 from tensorkiln.cli.verifying.references import EVALUATOR, engines, run_reference
 from tensorkiln.cli.verifying.search import EXPRESSION, Search, random_outputs
@@ -13,6 +15,7 @@ from tensorkiln.compiling import Shapes
 from tensorkiln.errors import InputError, UnsupportedError, quoted
 from tensorkiln.frontend.topology import node_name
 from tensorkiln.runtime.artifact import Array
+from tensorkiln.specializing import SpecializingModel
 
 _NAMES_WIDTH = 300
 
@@ -22,11 +25,13 @@ def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float 
     if not isinstance(job.source, str):
         raise InputError("a .kiln file holds no graph to compare; give the ONNX file")
     choices, outline = engines(reference), Outline(job.source, job.constants)
-    tolerance = Tolerance(default_rtol(outline.halves()) if rtol is None else rtol, atol)
+    halves = outline.halves() | ({"float16"} if getattr(job.delegate, "float16", False) else set())
+    tolerance = Tolerance(default_rtol(halves) if rtol is None else rtol, atol)
     declared = Declared(job.source)
     ways: dict[str, Shapes] = {"for these sizes": exact_shapes(job.feed)}
     inputs = (declared.describe(name, array.shape, "") for name, array in job.feed.items())
-    if any(isinstance(size, str) for tensor in inputs for size in tensor.shape):
+    # With a delegate, symbolic sizes are pinned on first use: that would be the same code again.
+    if not job.delegate and any(isinstance(size, str) for x in inputs for size in x.shape):
         ways["with symbolic sizes"] = declared.open_shapes(job.feed)
     expected: dict[str, Array] = {}
     for way, shapes in ways.items():
@@ -37,10 +42,21 @@ def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float 
             _note_random(outline, random)
             engine, expected = _expected(job, choices, outline.outputs)
             job.show_inputs()
+        if job.delegate and not uses_device(model):
+            return False
         say(f"Compiled {way}, against {engine}:")
         compared = {name: expected[name] for name in results if name not in random}
         if not _show_comparison(results, compared, tolerance):
-            _show_cause(job, shapes, outline, engine, tolerance)
+            suspect = _suspect(job, compared, tolerance) if job.delegate else job
+            _show_cause(suspect, shapes, outline, engine, tolerance)
+            return False
+    if job.delegate and not isinstance(model, SpecializingModel):
+        model, stored = reloaded(job, model)
+        say(f"Saved with {stored}, and loaded again:")
+        if not uses_device(model):
+            return False
+        if not _show_comparison(model.run(job.feed, seed=job.seed), compared, tolerance):
+            say("The results differ only after saving and loading. Suspect the stored networks.")
             return False
     absolute = "by each output's scale" if atol is None else f"{atol:g}"
     rest = f", but for {counted(len(random), 'random output')}" if random else ""
@@ -84,10 +100,22 @@ def _show_comparison(
     return not any(comparison.problem for comparison in found.values())
 
 
+def _suspect(job: Job, expected: Mapping[str, Array], tolerance: Tolerance) -> Job:
+    """The job in which to search: without its delegate, if that is not needed to differ."""
+    plain = dataclasses.replace(job, delegate=None)
+    results = plain.compile()[0].run(job.feed, seed=job.seed)
+    if any(tolerance.compare(results[name], want).problem for name, want in expected.items()):
+        say("The model also differs without the delegate, so the search is on the CPU.")
+        return plain
+    say("The model matches without the delegate, so the search is on the device.")
+    return job
+
+
 def _show_cause(
     job: Job, shapes: Shapes, outline: Outline, engine: str, tolerance: Tolerance
 ) -> None:
-    say("The results differ. Searching for the first node and pass that do.")
+    what = "node that does" if job.delegate else "node and pass that do"
+    say(f"The results differ. Searching for the first {what}.")
     _, expected = _expected(job, [engine], outline.made(0, len(outline.nodes), 0))
     search = Search(job, shapes, outline, expected, tolerance)
     if (finding := search.first_nodes()) is None:
@@ -101,6 +129,9 @@ def _show_cause(
         say(f"  It differs only together with {counted(len(before), 'node')} before it: {names}.")
     else:
         say(f"  It differs alone, on the inputs that {engine} gives it.")
+    if job.delegate:
+        say("  Suspect the translation or the driver. For rounding, see --rtol and --atol.")
+        return
     cause = search.first_pass(finding)
     say(f"First pass: {cause}")
     if cause.startswith(EXPRESSION) and before:

@@ -8,10 +8,12 @@ from typing import Any
 from tensorkiln import pipeline
 from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Graph
-from tensorkiln.graph_pipeline import plan_graph
+from tensorkiln.graph_pipeline import compile_delegated, plan_graph
 from tensorkiln.ir import interpret
 from tensorkiln.ir.tensor import Compute, Constant, is_recurrent, producers_first
+from tensorkiln.progress import quietly
 from tensorkiln.runtime.artifact import Array
+from tensorkiln.runtime.delegate import Delegate
 from tensorkiln.runtime.model import Model
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages.kernels import KernelUse
@@ -74,6 +76,12 @@ def build(graph: Graph, stage: Stage, target: Target, threads: int) -> Model:
         plan = _with_plain_loops(plan, target, itertools.count().__next__)
     plans = {target: pipeline.lower_automatically(plan, target)}
     return Model(pipeline.make_artifact(interface, plans, list(graph.outputs)), threads)
+
+
+def build_delegated(graph: Graph, delegate: Delegate, target: Target, threads: int) -> Model:
+    # A node that is cut out of its model would be too small to go over.
+    eager = dataclasses.replace(delegate, min_flops_per_byte=0)
+    return Model(compile_delegated(graph, [target], quietly, eager).using(eager), threads)
 
 
 def interpreted(graph: Graph, feed: Mapping[str, Array]) -> Results | None:

@@ -125,7 +125,11 @@ class Search:
         job, feed = self._job, self._feed(part)
 
         def work(graph: Graph) -> Results:
-            model = passes.build(graph, stage, resolve(job.target), thread_count(job.threads))
+            target, threads = resolve(job.target), thread_count(job.threads)
+            if job.delegate:
+                model = passes.build_delegated(graph, job.delegate, target, threads)
+            else:
+                model = passes.build(graph, stage, target, threads)
             own = {name: feed[name] for name in graph.inputs}
             return run(model, own) if run else model.run(own, seed=job.seed)
 

@@ -1,0 +1,30 @@
+"""What `verify` also checks of a model that has a delegate."""
+
+import os
+import tempfile
+
+from tensorkiln.cli.job import Job
+from tensorkiln.cli.placements import show_reasons, stored_networks, subgraphs_in
+from tensorkiln.cli.terminal import say
+from tensorkiln.runtime import container
+from tensorkiln.runtime.model import Model, load
+
+
+def uses_device(model: Model) -> bool:
+    """A model that falls back gives the right results too, so they alone prove nothing."""
+    show_reasons(model.placements)
+    say()
+    if subgraphs_in(model.placements):
+        return True
+    say("Nothing ran on the device, so the delegate is not verified.")
+    return False
+
+
+def reloaded(job: Job, model: Model) -> tuple[Model, str]:
+    """The model after a save and a load, in which the driver restores it, and what was stored."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = os.path.join(folder, "model.kiln")
+        model.save(path)
+        delegation = container.load(path, verify=False).delegation
+        assert delegation is not None
+        return load(path, job.threads), stored_networks(delegation)
