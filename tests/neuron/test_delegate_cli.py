@@ -2,6 +2,7 @@
 
 import json
 import platform
+import re
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -221,3 +222,13 @@ def test_devices(cli, stand_in):
 def test_devices_says_where_it_looked(cli, no_library):
     out = cli("devices").out
     assert "neuron: not available" in out and "absent.so" in out
+
+
+def test_the_delegate_in_the_manual_works():
+    page = (Path(__file__).parents[2] / "docs/delegates.md").read_text()
+    names = {}
+    Path("m.onnx").rename("model.onnx")
+    exec(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1], names)
+    model, x = names["model"], np.ones((32, 32), np.float32)
+    assert [p.place for p in model.placements] == ["numpy 0", "cpu", "numpy 1", "cpu"]
+    np.testing.assert_allclose(model(x), kiln.compile("model.onnx")(x), atol=1e-5)
