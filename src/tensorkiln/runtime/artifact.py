@@ -69,14 +69,38 @@ class Step:
 
 
 @dataclasses.dataclass(frozen=True)
+class DeviceKernel:
+    """Its arguments are 64-bit words, and the first so many are `pointers`.
+
+    In OpenCL a pointer is two parameters: a buffer, and an offset in bytes.
+    """
+
+    name: str
+    module: int
+    threads: tuple[int, int, int]
+    pointers: int
+    shared_bytes: int
+
+
+@dataclasses.dataclass(frozen=True)
+class DeviceCode:
+    """Each module has its forms by name: "sm_80", "sm_90" and "ptx" for CUDA, or "opencl"."""
+
+    kernels: tuple[DeviceKernel, ...]
+    modules: tuple[dict[str, bytes], ...]
+    may_fail: bool
+
+
+@dataclasses.dataclass(frozen=True)
 class Level:
-    """The code for one target, as object files."""
+    """The code for one target, as object files. For a GPU, they queue the `device`'s kernels."""
 
     target: str
     code: tuple[bytes, ...]
     sites: tuple[Site, ...]
     steps: tuple[Step, ...]
     cells: int = 0
+    device: DeviceCode | None = None
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Runs models on a GPU, through CUDA's driver or OpenCL."""
