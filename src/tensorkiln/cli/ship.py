@@ -76,8 +76,8 @@ def compile_to_file(
     if container.is_container(path):
         if container.load(path, verify=False).delegation is None:
             raise InputError(
-                f"{quoted(path)} is compiled already, and has no delegate to finish it for; give"
-                " the ONNX file"
+                f"{quoted(path)} is a compiled model already, with no delegate to finish it for;"
+                " give the ONNX file"
             )
         options = {"--shape": shapes, "--constant": constants, "--target": targets}
         refuse_options(path, options | {"--precision": precision})
