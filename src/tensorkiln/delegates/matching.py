@@ -158,6 +158,8 @@ class Matcher:
         source, scale, zero = value.call.inputs
         if source and source.dtype != "float32":
             raise Stays(f"it quantises {source.dtype}, not float32")
+        if (precision := value.call.attributes["precision"]) not in ("float32", "float64"):
+            raise Stays(f"it divides by its scale in {precision}")
         return self.operands.on_grid(value, scale, zero)
 
     def _conversion(self, kind: str, value: Value, floats: Value) -> Match:
@@ -175,7 +177,10 @@ class Matcher:
             raise Stays(_NO_LAYER)
         output = self.operands.on_grid(value, *found.result)
         x = self.operands.quantized(*found.operands[0], axis=-2)
-        weights = self.operands.quantized(*found.operands[1], axis=0 if product.op is conv else -1)
+        right, scale, zero = found.operands[1]
+        weights = self.operands.quantized(right, scale, zero, axis=0 if product.op is conv else -1)
+        if product.op is not conv and math.prod(known(scale, "a scale").shape[:-1]) > 1:
+            raise Stays("its right operand's scales are not one for each column")
         if len(x.scales) > 1:
             raise Stays("its left operand has more than one scale")
 

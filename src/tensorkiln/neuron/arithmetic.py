@@ -20,6 +20,7 @@ from tensorkiln.neuron.tensors import (
     real,
     require,
     same_encoding,
+    single,
     tensor_of,
     with_type,
     zeros,
@@ -107,6 +108,7 @@ def hard_sigmoid(builder: Builder, layer: Layer) -> None:
         (Code.ADD, 6 * layer.attributes["beta"], "relu6"),
         (Code.MUL, 1 / 6, "none"),
     ]:
+        require(math.isfinite(single(number)), "six times its alpha or beta does not fit float32")
         constant = dataclasses.replace(like(x, (1,)), value=np.array([number], np.float32))
         x = builder.emit(code, [x, constant, integer(FUSE_CODES[activation])], like(x))
     builder.define(layer.output, x, order)

@@ -56,8 +56,15 @@ def bias_of(layer: Layer, x: Tensor, weights: Tensor, channels: int) -> Tensor:
     if x.type == Type.TENSOR_FLOAT32:
         return Tensor(x.type, (channels,), value=given.astype(np.float32))
     units = x.scale * np.array(weights.channel_scales or [weights.scale])
-    require(single(units.min()) > 0, "the product of the scales is too small for float32")
+    require(
+        all(0 < single(unit) < np.inf for unit in (units.min(), units.max())),
+        "the product of the scales does not fit float32",
+    )
     steps = np.rint(given / units)
     require(np.all(np.abs(steps) < 2**31), "the bias does not fit int32 in the units of the sums")
+    require(
+        np.all(np.abs(steps * units - given) <= layer.output.scales[0] / 2),
+        "the units of the sums are too coarse for the bias",
+    )
     scale = single(x.scale * weights.scale)
     return Tensor(Type.TENSOR_INT32, (channels,), scale, value=steps.astype(np.int32))

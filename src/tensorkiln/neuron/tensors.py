@@ -32,7 +32,8 @@ def require(condition: object, reason: str) -> None:
 
 def single(value: float) -> float:
     """The number that the driver will see."""
-    return float(np.float32(value))
+    with np.errstate(over="ignore"):
+        return float(np.float32(value))
 
 
 def tensor_of(operand: Operand) -> Tensor:
