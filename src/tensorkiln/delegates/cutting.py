@@ -64,7 +64,7 @@ def split_graph(graph: Graph, delegate: Delegate) -> Split:
 def _alone(region: Region) -> Graph:
     given = {x: Value(te.placeholder(x.shape, x.dtype)) for x in region.inputs}
     new = _rebuilt(region.outputs, given)
-    inputs = {f"input {n}": new[x] for n, x in enumerate(region.inputs)}
+    inputs = {f"input {n}": given[x] for n, x in enumerate(region.inputs)}
     return Graph(inputs, {f"output {n}": new[x] for n, x in enumerate(region.outputs)}, ())
 
 

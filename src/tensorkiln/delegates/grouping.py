@@ -1,35 +1,44 @@
 """Joins neighbours in a DAG into the largest groups that leave it without cycles."""
 
-from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Container, Hashable, Mapping, Sequence
 from typing import TypeVar
 
 T = TypeVar("T", bound=Hashable)
 
 
-def join_neighbours(sources: Mapping[T, Sequence[T]], teams: Mapping[T, int]) -> list[list[T]]:
-    """`sources` lists each node after those that it reads. Only nodes of one team are joined."""
+def join_neighbours(sources: Mapping[T, Sequence[T]], chosen: Container[T]) -> list[list[T]]:
+    """`sources` lists each node after those that it reads. Only `chosen` nodes are joined."""
     group = {node: node for node in sources}
     members = {node: [node] for node in sources}
-    readers: dict[T, list[T]] = defaultdict(list)
+    position = {node: number for number, node in enumerate(sources)}
+    # By group, the nodes outside it that read it.
+    readers: dict[T, set[T]] = {node: set() for node in sources}
     for node, read in sources.items():
         for source in read:
-            readers[source].append(node)
+            readers[source].add(node)
+    # No node beyond this position is joined yet, so no path comes back from there.
+    horizon = 0
 
     def has_detour(start: T, end: T) -> bool:
         """Whether a path leaves the first group, and reaches the second through a third."""
-        seen, pending = {start}, [start]
+        seen, pending = {start, end}, deque([start])
         while pending:
-            here = pending.pop()
-            for there in (group[x] for member in members[here] for x in readers[member]):
-                if there == end and here not in (start, end):
-                    return True
-                if there not in seen and there != end:
-                    seen.add(there)
-                    pending.append(there)
+            here = pending.popleft()
+            found = {group[x] for x in readers[here] if position[x] <= horizon}
+            if end in found and here != start:
+                return True
+            pending += found - seen
+            seen |= found
         return False
 
-    edges = [(a, b) for b in sources for a in sources[b] if b in teams and teams.get(a) == teams[b]]
+    def join(first: T, second: T) -> None:
+        small, large = sorted((first, second), key=lambda x: len(members[x]))
+        group.update(dict.fromkeys(members[small], large))
+        members[large] += members.pop(small)
+        readers[large] = {x for x in readers[large] | readers.pop(small) if group[x] != large}
+
+    edges = [(a, b) for b in sources for a in sources[b] if a in chosen and b in chosen]
     # A join may remove the detour that barred an earlier one.
     while True:
         barred = []
@@ -37,16 +46,16 @@ def join_neighbours(sources: Mapping[T, Sequence[T]], teams: Mapping[T, int]) ->
             first, second = (group[node] for node in edge)
             if first == second:
                 continue
+            horizon = max(horizon, position[edge[1]])
             if has_detour(first, second):
                 barred.append(edge)
             else:
-                group |= dict.fromkeys(members[second], first)
-                members[first] += members.pop(second)
+                join(first, second)
         if len(barred) == len(edges):
             break
         edges = barred
     joined = defaultdict(list)
     for node in sources:
-        if node in teams:
+        if node in chosen:
             joined[group[node]].append(node)
     return list(joined.values())

@@ -53,17 +53,20 @@ class _Cover:
         self.matches: dict[Value, Match] = {}
         self.reasons: dict[Call, str] = {}
         self.sources: dict[Value, list[Value]] = {}
-        # A size that data decides is bound between two epochs, so no subgraph may span them.
-        self.epochs: dict[Value, int] = {}
+        # Data decides sizes in turn, and any later call on the CPU may use them. So each turn is
+        # a node, a number, which follows the value that decides and precedes those calls.
+        self.after: dict[Value | int, list[Value | int]] = {-1: []}
         waves = [*([x.source] for x in graph.definitions if x.source), graph.outputs.values()]
-        for epoch, roots in enumerate(waves):
-            found = post_order([x for x in roots if x not in self.epochs], self._new_sources)
-            self.epochs |= dict.fromkeys(found, epoch)
+        for turn, roots in enumerate(waves):
+            for value in post_order([x for x in roots if x not in self.after], self._new_sources):
+                is_on_cpu = value.call is not None and value not in self.matches
+                self.after[value] = [*self.sources[value], *([turn - 1] if is_on_cpu else [])]
+            self.after[turn] = [turn - 1, *roots]
 
     def _new_sources(self, value: Value) -> list[Value]:
         if value not in self.sources:
             self.sources[value] = self._choose(value) if value.call else []
-        return [x for x in self.sources[value] if x not in self.epochs]
+        return [x for x in self.sources[value] if x not in self.after]
 
     def _choose(self, value: Value) -> list[Value]:
         call = value.call
@@ -89,8 +92,8 @@ class _Cover:
         }
 
     def regions(self) -> list[Region]:
-        sources = {value: self.sources[value] for value in self.epochs}
-        groups = join_neighbours(sources, {value: self.epochs[value] for value in self.matches})
+        sources, joined = self.sources, join_neighbours(self.after, self.matches)
+        groups = [[x for x in group if isinstance(x, Value)] for group in joined]
         homes = {value: number for number, group in enumerate(groups) for value in group}
         exported = {x for y in sources for x in sources[y] if homes.get(x) != homes.get(y)}
         exported.update(self.ends)
