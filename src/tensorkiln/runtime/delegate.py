@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import importlib
+import json
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -99,6 +100,7 @@ def resolve_delegate(
     delegate: str | Delegate, options: Mapping[str, Any] | None = None
 ) -> Delegate:
     if isinstance(delegate, Delegate):
+        _check(delegate)
         return delegate
     if not isinstance(delegate, str) or delegate not in BUILT_IN:
         raise UnsupportedError(
@@ -115,6 +117,20 @@ def resolve_delegate(
                 f" {', '.join(known)}"
             )
     return kind(**options or {})
+
+
+def _check(delegate: Delegate) -> None:
+    """What a saved model keeps of a delegate is checked before any time is spent on compiling."""
+    kind, name = type(delegate).__name__, getattr(delegate, "name", None)
+    if not isinstance(name, str) or not name:
+        raise InputError(f"the delegate {kind} has no name; give its class a `name` string")
+    for field in dataclasses.fields(delegate):
+        try:
+            json.dumps(getattr(delegate, field.name))
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"the option {quoted(field.name)} of the delegate {kind} must fit JSON: {error}"
+            ) from None
 
 
 def is_built_in(delegate: Delegate) -> bool:

@@ -59,8 +59,10 @@ def restore(
     return Delegation(entry["name"], entry["options"], parts, placements)
 
 
-def _with_tuples(fields: dict[str, Any]) -> dict[str, Any]:
-    return {key: tuple(x) if isinstance(x, list) else x for key, x in fields.items()}
+def _with_tuples(item: Any) -> Any:
+    if isinstance(item, dict):
+        return {key: _with_tuples(x) for key, x in item.items()}
+    return tuple(map(_with_tuples, item)) if isinstance(item, list) else item
 
 
 def _subgraph(entry: dict[str, Any], weights: Callable[[Place], Array]) -> Subgraph:

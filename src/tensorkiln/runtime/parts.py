@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import dataclasses
-import functools
 import math
+import operator
 import os
 import threading
 import warnings
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import numpy as np
@@ -28,7 +29,8 @@ from tensorkiln.runtime.delegate import (
     place_of,
 )
 
-_Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p), ctypes.c_int64)
+# The second argument, the number of tensors, is known already.
+_Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
 # A DLTensor is this many pointers long, and starts with its data.
 _TENSOR_POINTERS = 6
 _FAILED = ctypes.create_string_buffer(b"see the delegate")
@@ -51,57 +53,101 @@ class _OnCpu(Runner):
         del self._function
 
 
-def _close(runner: Runner, owner: int) -> None:
-    if os.getpid() == owner:
-        runner.close()
+class _Slot:
+    """One process's runner for a part. A forked child must not touch its parent's handles."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()
+        self.runner: Runner | None = None
+
+
+def _close(slots: dict[int, _Slot]) -> None:
+    slot = slots.get(os.getpid())
+    # When the program ends, a daemon thread may still be in the driver.
+    if slot and slot.lock.acquire(blocking=False):
+        runner, slot.runner = slot.runner, None
+        slot.lock.release()
+        if runner is not None:
+            runner.close()
 
 
 class _ReadyPart:
-    """A forked child must not touch its parent's handles, so each process prepares its own."""
-
     def __init__(self, delegate: Delegate, part: Part, place: str, opener: Opener) -> None:
         self.delegate, self.part, self.place, self.opener = delegate, part, place, opener
-        self.rejection = ""
-        self._runners: dict[int, Runner] = {}
-        self._locks: dict[int, threading.Lock] = {}
-        self.closers: list[Callable[[], object]] = []
-        self.part = dataclasses.replace(part, stored=self._runner().stored or part.stored)
+        self.rejection: str | None = None
+        self._slots: dict[int, _Slot] = {}
+        self.close = weakref.finalize(self, _close, self._slots)
 
-    def _runner(self) -> Runner:
-        process = os.getpid()
-        if process not in self._runners:
+    def prepare(self) -> Runner:
+        slot = self._slot()
+        if slot.runner is None:
             try:
-                runner = self.delegate.prepare(self.part.subgraph, self.part.stored)
+                slot.runner = self.delegate.prepare(self.part.subgraph, self.part.stored)
             except DelegateError as error:
-                self.rejection, nodes = str(error), Step("", self.part.subgraph.nodes).where()
-                message = f"{nodes}{self.place} runs on the CPU instead: {error}"
+                self.rejection = str(error)
+                message = f"{self._where()}{self.place} runs on the CPU instead: {error}"
                 warnings.warn(message, RuntimeWarning, stacklevel=2)
-                runner = _OnCpu(self.opener(self.part.fallback))
-            self._runners[process] = runner
-            self.closers.append(weakref.finalize(self, _close, runner, process))
-        return self._runners[process]
+                slot.runner = _OnCpu(self.opener(self.part.fallback))
+            else:
+                self.rejection = None
+                self.part = dataclasses.replace(self.part, stored=slot.runner.stored)
+        return slot.runner
 
-    def call(self, table: ctypes.Array[ctypes.c_void_p], _: int) -> int | None:
+    def run(self, table: ctypes.Array[ctypes.c_void_p]) -> None:
         subgraph = self.part.subgraph
+        arrays = [
+            _array_at(table[position * _TENSOR_POINTERS] or 0, x.dtype, x.shape)
+            for position, x in enumerate((*subgraph.inputs, *subgraph.outputs))
+        ]
+        count = len(subgraph.inputs)
+        for array in arrays[:count]:
+            array.flags.writeable = False
         try:
-            arrays = [
-                _array_at(table[position * _TENSOR_POINTERS] or 0, x.dtype, x.shape)
-                for position, x in enumerate((*subgraph.inputs, *subgraph.outputs))
-            ]
-            count = len(subgraph.inputs)
-            with self._locks.setdefault(os.getpid(), threading.Lock()):
-                self._runner().run(arrays[:count], arrays[count:])
-            return None
+            with self._slot().lock:
+                self.prepare().run(arrays[:count], arrays[count:])
         except DelegateError as error:
-            _raised.error = DelegateError(f"{Step('', subgraph.nodes).where()}{error}")
-        except BaseException as error:
-            _raised.error = error
-        return ctypes.addressof(_FAILED)
+            raise DelegateError(f"{self._where()}{error}") from error.__cause__
+
+    def _slot(self) -> _Slot:
+        return self._slots.get(os.getpid()) or self._slots.setdefault(os.getpid(), _Slot())
+
+    def _where(self) -> str:
+        return Step("", self.part.subgraph.nodes).where()
 
 
 def _array_at(address: int, dtype: str, shape: tuple[int, ...]) -> Array:
     memory = (ctypes.c_char * (math.prod(shape) * np.dtype(dtype).itemsize)).from_address(address)
     return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+
+
+def _serve(part: _ReadyPart) -> Generator[int | None, Any, None]:
+    """Is sent each table of tensors, and gives what the C function returns."""
+    message = None
+    while True:
+        try:
+            while True:
+                table = yield message
+                part.run(table)
+                message = None
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            _raised.error, message = error, ctypes.addressof(_FAILED)
+
+
+class _Callback(threading.local):
+    """Resumes this thread's generator, with no Python function on the way.
+
+    Ctrl-C during generated code is raised at the next bytecode. At the start of a function, no
+    `try` covers that: ctypes would drop it, and the model would go on without the part's results.
+    """
+
+    __call__: Any = property(operator.attrgetter("send"))
+
+    def __init__(self, part: _ReadyPart) -> None:
+        server = _serve(part)
+        next(server)
+        self.send = server.send
 
 
 class Parts:
@@ -110,20 +156,18 @@ class Parts:
     def __init__(self, delegation: Delegation, opener: Opener) -> None:
         self._delegation, delegate = delegation, delegation.instance()
         delegate.connect()
-        self._ready: list[_ReadyPart] = []
-        try:
-            for number, part in enumerate(delegation.parts):
-                place = place_of(delegate.name, number)
-                self._ready.append(_ReadyPart(delegate, part, place, opener))
-        except BaseException:
-            # The traceback would keep the handles for as long as anybody keeps it.
-            for close in (close for ready in self._ready for close in ready.closers):
-                close()
-            raise
-        # No cycle, so the handles go when the model does.
-        self._functions = [
-            _Function(functools.partial(_ReadyPart.call, weakref.proxy(x))) for x in self._ready
+        self._ready = [
+            _ReadyPart(delegate, part, place_of(delegate.name, number), opener)
+            for number, part in enumerate(delegation.parts)
         ]
+        # After an error, its traceback would keep the handles for as long as anybody keeps it.
+        with contextlib.ExitStack() as undo:
+            for ready in self._ready:
+                undo.callback(ready.close)
+                ready.prepare()
+            undo.pop_all()
+        # No cycle, so the handles go when the model does.
+        self._functions = [_Function(_Callback(weakref.proxy(x))) for x in self._ready]
         self.imports = {
             abi.extern_symbol(abi.part_function(n)): ctypes.c_void_p(_address(function))
             for n, function in enumerate(self._functions)
@@ -140,7 +184,7 @@ class Parts:
         return dataclasses.replace(self._delegation, parts=tuple(x.part for x in self._ready))
 
     def placements(self) -> tuple[Placement, ...]:
-        rejections = {x.place: x.rejection for x in self._ready if x.rejection}
+        rejections = {x.place: x.rejection for x in self._ready if x.rejection is not None}
         return tuple(
             Placement(x.node, CPU, f"the driver rejects {quoted(x.place)}: {rejections[x.place]}")
             if x.place in rejections
