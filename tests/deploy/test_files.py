@@ -209,7 +209,21 @@ model.save(sys.argv[2])
     assert ending < 0 or ("ArtifactError" in done.stderr and os.listdir(tmp_path) == ["m.kiln"])
 
 
-def test_files_of_format_1_open():
+@pytest.fixture(params=["as it is", "saved again"])
+def reopened(request, tmp_path):
+    """Old code that is saved again must keep its version, which says how to call it."""
+
+    def load(path, **options):
+        if request.param == "saved again":
+            kiln.load(path).save(tmp_path / "again.kiln")
+            assert (tmp_path / "again.kiln").read_bytes()[:12] == path.read_bytes()[:12]
+            path = tmp_path / "again.kiln"
+        return kiln.load(path, verify=True, **options)
+
+    return load
+
+
+def test_files_of_format_1_open(reopened):
     """The samples are never written again: each later version must run them as they are."""
     for architecture in ("x86_64", "aarch64"):
         artifact = container.load(SAMPLES / f"format-1-{architecture}.kiln", verify=True)
@@ -218,7 +232,7 @@ def test_files_of_format_1_open():
     [usable] = [
         path for path in SAMPLES.glob("format-1-*") if container.load(path, False).level_for_host()
     ]
-    model, x = kiln.load(usable, threads=2), np.arange(16_000, dtype="f").reshape(-1, 8) % 5
+    model, x = reopened(usable, threads=2), np.arange(16_000, dtype="f").reshape(-1, 8) % 5
     product, picked = model(x, [3, -1])
     np.testing.assert_array_equal(product, (x @ (np.arange(160).reshape(8, 20) - 80)).clip(0))
     np.testing.assert_array_equal(picked, x[[3, -1]])
@@ -226,13 +240,15 @@ def test_files_of_format_1_open():
         model(x, [2000])
 
 
-def test_files_of_format_2_open():
+@pytest.mark.parametrize("version", [2, 3])
+def test_files_of_later_formats_open(version, reopened):
     """They hold a C function, a size from data, a loop, an update in place and random numbers."""
-    paths = sorted(SAMPLES.glob("format-2-*"))
+    paths = sorted(SAMPLES.glob(f"format-{version}-*"))
     artifacts = [container.load(path, verify=True) for path in paths]
     assert [x.architecture for x in artifacts] == ["aarch64", "x86_64"]
+    assert all(x.version == version for x in artifacts)
     assert all([need.function for need in x.needs] == ["cbrtf"] for x in artifacts)
-    [model] = [kiln.load(path) for path, x in zip(paths, artifacts) if x.level_for_host()]
+    [model] = [reopened(path) for path, x in zip(paths, artifacts) if x.level_for_host()]
     cache = np.zeros((1, 4, 2), "f")
     feed = {"x": [8, -1, 27], "cache": cache, "row": [[[1, 2]]], "at": [2], "trips": 2}
     results = model.run(feed, out={"updated": cache}, seed=1)
