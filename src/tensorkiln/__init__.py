@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.errors import (
     ArtifactError,
     DelegateError,
+    DeviceError,
     Error,
     ExtensionError,
     InputError,
@@ -29,6 +30,8 @@ if TYPE_CHECKING:
     from tensorkiln.pytorch.operators import torch_op
     from tensorkiln.quantizing.tool import quantize
     from tensorkiln.runtime.delegate import Delegate, Runner
+    from tensorkiln.runtime.gpu.arrays import DeviceArray
+    from tensorkiln.runtime.gpu.feeds import to_device
     from tensorkiln.runtime.model import Model, load
     from tensorkiln.session.inference import InferenceSession
     from tensorkiln.session.options import (
@@ -52,6 +55,8 @@ __all__ = [
     "ArtifactError",
     "Delegate",
     "DelegateError",
+    "DeviceArray",
+    "DeviceError",
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
@@ -92,6 +97,7 @@ __all__ = [
     "set_default_logger_severity",
     "set_default_logger_verbosity",
     "te",
+    "to_device",
     "torch_op",
 ]
 
@@ -99,6 +105,7 @@ __all__ = [
 _HOMES = {
     "Delegate": "runtime.delegate",
     "Runner": "runtime.delegate",
+    "DeviceArray": "runtime.gpu.arrays",
     "ExecutionMode": "session.options",
     "ExecutionOrder": "session.options",
     "GraphOptimizationLevel": "session.options",
@@ -130,6 +137,7 @@ _HOMES = {
     "register_op": "ops.custom",
     "set_default_logger_severity": "session.options",
     "set_default_logger_verbosity": "session.options",
+    "to_device": "runtime.gpu.feeds",
     "torch_op": "pytorch.operators",
 }
 

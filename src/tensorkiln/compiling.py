@@ -14,14 +14,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.cache import cached
-from tensorkiln.errors import InputError, ModelError
+from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.source import Source, require_onnx
 from tensorkiln.pinning import UndecidedError
 from tensorkiln.progress import Progress, quietly
 from tensorkiln.runtime import host
-from tensorkiln.runtime.artifact import LATE, Array, Artifact, TensorInfo
+from tensorkiln.runtime.artifact import GPU_TARGETS, LATE, Array, Artifact, TensorInfo
 from tensorkiln.runtime.delegate import Delegate, is_built_in, resolve_delegate
-from tensorkiln.runtime.executable import Executable, WrongGuess
+from tensorkiln.runtime.executable import Executable, WrongGuess, kind_for
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.specializing import SpecializingModel
 from tensorkiln.target import Target, resolve_levels, with_precision
@@ -87,6 +87,11 @@ class Recipe:
             return dataclasses.replace(artifact, origin=self.source.origin)
 
         delegate = self.delegate
+        if delegate and (name := self.targets[-1].name) in GPU_TARGETS:
+            raise UnsupportedError(
+                f"a delegate works beside the CPU, not with target {quoted(name)}; leave out one"
+                " of the two"
+            )
         if delegate and any(target.name in host.runnable() for target in self.targets):
             delegate.connect()
         # The code of somebody else's delegate is no part of a key, so it gives none.
@@ -183,7 +188,7 @@ class _Variants:
                 self._recipe.graph(dict(zip(names, exact)))
                 recipe = dataclasses.replace(self._recipe, guesses_about_data=guesses)
                 artifact = recipe.artifact(dict(zip(names, shapes)), quietly)
-                self._compiled[key] = Executable(artifact, self._threads)
+                self._compiled[key] = kind_for(artifact)(artifact, self._threads)
             executable = self._compiled[key] = self._compiled.pop(key)
             if len(self._compiled) > _KEPT_VARIANTS:
                 del self._compiled[next(iter(self._compiled))]

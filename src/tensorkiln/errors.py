@@ -35,6 +35,10 @@ class DelegateError(Error):
     """An accelerator's driver is missing, or has failed."""
 
 
+class DeviceError(Error):
+    """A GPU, or what it needs, is missing, is too small for the work, or has failed."""
+
+
 def quoted(name: object) -> str:
     """A name from a model, in quotes and with control characters escaped."""
     return json.dumps(str(name), ensure_ascii=False)

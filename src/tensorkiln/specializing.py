@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import os
 import threading
@@ -12,10 +13,10 @@ import numpy as np
 
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.pinning import Pins, UndecidedError
-from tensorkiln.runtime import buffers, feeds
+from tensorkiln.runtime import buffers
 from tensorkiln.runtime.artifact import Array, Origin, TensorInfo
 from tensorkiln.runtime.delegate import Placement
-from tensorkiln.runtime.model import KernelTime, Model
+from tensorkiln.runtime.model import KernelTime, Model, reader_for
 
 # Each holds its own packed weights, so the oldest are dropped beyond this many, or these bytes.
 _KEPT_MODELS, _KEPT_BYTES = 64, 2**31
@@ -27,7 +28,7 @@ Compiler = Callable[[Mapping[str, Array], Mapping[str, Sequence[int | None]]], M
 
 class SpecializingModel(Model):
     def __init__(self, need: UndecidedError, compiler: Compiler, threads: int, target: str) -> None:
-        self._reader = feeds.Reader(need.inputs)
+        self._reader = reader_for(need.inputs, target)
         self._need, self._compiler, self._threads, self._target = need, compiler, threads, target
         self._pins = need.pins
         self._models: dict[Hashable, Model] = {}
@@ -83,7 +84,7 @@ class SpecializingModel(Model):
             given = dict(zip((x.name for x in self.inputs), self._reader.views(values)))
             rest = {name: given.pop(name) for name in rest}
             for (pinned, array), (name, buffer) in itertools.product(given.items(), out.items()):
-                if np.shares_memory(array, buffers.as_buffer(buffer, name)):
+                if buffers.shares_memory(array, self._reader.buffer(buffer, name)):
                     raise buffers.overlapping(name, f"input {quoted(pinned)}")
         return model.run(rest, outputs, out, seed)
 
@@ -107,15 +108,16 @@ class SpecializingModel(Model):
     def _arrays(self, values: Sequence[Any]) -> dict[str, Array]:
         if not (ranks := self._pins.ranks) or len(values) != len(self.inputs):
             return {x.name: array for x, array in zip(self.inputs, self._reader.arrays(values))}
-        return {
-            x.name: (feeds.of_any_rank if x.name in ranks else feeds.as_array)(value, x)
-            for value, x in zip(values, self.inputs)
-        }
+        arrays = {}
+        for array, x in zip(self._reader.views(values), self.inputs):
+            wanted = dataclasses.replace(x, shape=array.shape) if x.name in ranks else x
+            arrays[x.name] = self._reader.fit(array, wanted)
+        return arrays
 
     def _compile(self, arrays: Mapping[str, Array]) -> Model:
         while True:
             pins = self._pins
-            constants = {name: arrays[name] for name in pins.values}
+            constants = {name: _on_host(arrays[name]) for name in pins.values}
             for name, array in constants.items():
                 if array.size > _LARGEST_PINNED_INPUT:
                     raise InputError(
@@ -149,8 +151,13 @@ class SpecializingModel(Model):
         self._models = kept
 
 
+def _on_host(array: Any) -> Array:
+    found: Array = array if isinstance(array, np.ndarray) else array.numpy()
+    return found
+
+
 def _key(pins: Pins, arrays: Mapping[str, Array]) -> Hashable:
-    values = tuple((arrays[name].shape, arrays[name].tobytes()) for name in pins.values)
+    values = tuple((arrays[name].shape, _on_host(arrays[name]).tobytes()) for name in pins.values)
     ranks = tuple(arrays[name].ndim for name in pins.ranks)
     # An input of any rank may lack an axis that was pinned for another.
     sizes = tuple(arrays[name].shape[axis : axis + 1] for name, axis in pins.axes)

@@ -24,6 +24,7 @@ BAD_INPUT, ANONYMOUS, NO_MEMORY, EXTERNAL = "input", "anonymous", "memory", "ext
 # A late one tests a size that data decides.
 LATE = "late"
 FORMAT_VERSION = 3
+GPU_TARGETS = ("cuda", "opencl")
 _NAMED_NODES = 8
 
 
@@ -160,7 +161,10 @@ class Artifact:
         return dataclasses.replace(self, delegation=self.delegation.using(delegate))
 
     def level_for_host(self) -> Level | None:
+        """For a GPU, this tells only that the entry point runs here."""
         usable = host.runnable() if self.system == host.SYSTEM else ()
+        if usable and self.architecture == host.architecture():
+            usable += GPU_TARGETS
         return next((level for level in reversed(self.levels) if level.target in usable), None)
 
 

@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.errors import InputError, quoted
-from tensorkiln.runtime import dlpack
 from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, make_known
-from tensorkiln.runtime.feeds import describe
+from tensorkiln.runtime.feeds import Reader, describe
 
 # In numpy's C ABI an array's data pointer is the first field after the object's header. This reads
 # that field of the object at `8 * index`, many times faster than `.ctypes.data` does.
@@ -25,6 +24,19 @@ _data_field = (
 
 def address(array: Array) -> int:
     return _data_field(id(array) >> 3)
+
+
+def _any_address(array: Any) -> int:
+    """No address on a device is also one in main memory."""
+    return address(array) if isinstance(array, np.ndarray) else array.address
+
+
+def shares_memory(first: Any, second: Any) -> bool:
+    """Each is an array, or a contiguous tensor on a device."""
+    if isinstance(first, np.ndarray) and isinstance(second, np.ndarray):
+        return np.shares_memory(first, second)
+    starts = _any_address(first), _any_address(second)
+    return bool(max(starts) < min(starts[0] + first.nbytes, starts[1] + second.nbytes))
 
 
 class Buffers(NamedTuple):
@@ -53,19 +65,6 @@ def overlapping(name: str, other: str) -> InputError:
     )
 
 
-def as_buffer(value: Any, name: str) -> Array:
-    """Never a copy, since nobody would see what is written to one."""
-    if isinstance(value, np.ndarray):
-        return np.asarray(value)
-    what = f"the buffer for output {quoted(name)}"
-    if not hasattr(value, "__dlpack__"):
-        raise InputError(f"{what} must be an array or a DLPack tensor, not {type(value).__name__}")
-    try:
-        return dlpack.view(value)
-    except BufferError as error:
-        raise InputError(f"cannot use {what}: {error}") from None
-
-
 def _unfit(buffer: Array, tensor: TensorInfo) -> InputError:
     flags = buffer.flags
     if buffer.dtype != tensor.dtype:
@@ -83,7 +82,9 @@ def _unfit(buffer: Array, tensor: TensorInfo) -> InputError:
 class BufferChecker:
     """Checks all but the sizes that vary. Those are known only while the model runs."""
 
-    def __init__(self, artifact: Artifact) -> None:
+    def __init__(self, artifact: Artifact, reader: Reader) -> None:
+        self._reader = reader
+        self._address = _any_address if artifact.levels[-1].device else address
         self._inputs, self._outputs = artifact.inputs, artifact.outputs
         make_known([tensor.dtype for tensor in artifact.outputs])
         self._in_place = set(artifact.in_place)
@@ -104,7 +105,7 @@ class BufferChecker:
                 raise no_output(name, self._outputs)
             position, dtype, rank, fixed, sizes = self._wanted[name]
             if type(buffer) is not np.ndarray:
-                buffer = as_buffer(buffer, name)
+                buffer = self._reader.buffer(buffer, name)
             if buffer.dtype != dtype or not buffer.flags.carray:
                 raise _unfit(buffer, self._outputs[position])
             if buffer.ndim != rank or fixed(buffer.shape) != sizes:
@@ -116,13 +117,14 @@ class BufferChecker:
         self, buffers: Mapping[int, Array], inputs: Sequence[Array]
     ) -> list[tuple[int, int]]:
         """One sweep over all the memory by address. An input is numbered `~position`."""
+        address = self._address
         spans = [(address(x), n, x) for n, x in buffers.items()]
         for position, array in enumerate(inputs):
             if array.flags.c_contiguous:
                 spans.append((address(array), ~position, array))
             else:
                 for n, buffer in buffers.items():
-                    if np.shares_memory(array, buffer):
+                    if shares_memory(array, buffer):
                         raise self._overlap(n, ~position)
         spans.sort()
         shared = []
@@ -152,7 +154,7 @@ class BufferChecker:
     def _culprit(self, position: int, buffer: Array, inputs: Sequence[Array], default: int) -> int:
         """An input that overlaps a buffer, and if possible one that may never do so."""
         for n, array in enumerate(inputs):
-            if (n, position) not in self._in_place and np.shares_memory(array, buffer):
+            if (n, position) not in self._in_place and shares_memory(array, buffer):
                 return ~n
         return default
 

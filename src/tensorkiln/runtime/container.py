@@ -21,6 +21,8 @@ from tensorkiln.runtime.artifact import (
     FORMAT_VERSION,
     Array,
     Artifact,
+    DeviceCode,
+    DeviceKernel,
     Level,
     Need,
     Origin,
@@ -57,6 +59,14 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         code.extend(piece)
         return len(code) - len(piece), len(piece)
 
+    def described(level: Level) -> dict[str, Any]:
+        entry = dataclasses.asdict(level)
+        entry["code"] = list(map(placed, level.code))
+        if device := entry.pop("device"):
+            modules = [{form: placed(x) for form, x in m.items()} for m in device["modules"]]
+            entry["device"] = device | {"modules": modules}
+        return entry
+
     description: dict[str, Any] = {
         "system": artifact.system,
         "architecture": artifact.architecture,
@@ -68,10 +78,7 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         "in_place": artifact.in_place,
         "origin": artifact.origin and dataclasses.asdict(artifact.origin),
         "pool_code": placed(artifact.pool_code),
-        "levels": [
-            dataclasses.asdict(level) | {"code": list(map(placed, level.code))}
-            for level in artifact.levels
-        ],
+        "levels": list(map(described, artifact.levels)),
     }
     if artifact.delegation:
         from tensorkiln.runtime import part_files
@@ -140,6 +147,13 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
     def attachment(place: Sequence[int]) -> Array:
         return weights[place[0] : place[0] + place[1]]
 
+    def device_code(entry: dict[str, Any]) -> DeviceCode:
+        return DeviceCode(
+            tuple(DeviceKernel(**x | {"threads": tuple(x["threads"])}) for x in entry["kernels"]),
+            tuple({form: piece(at) for form, at in module.items()} for module in entry["modules"]),
+            entry["may_fail"],
+        )
+
     delegation = None
     if "delegation" in header:
         from tensorkiln.runtime import part_files
@@ -154,6 +168,7 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
             ),
             tuple(Step(s["kernel"], tuple(s["nodes"])) for s in level["steps"]),
             level.get("cells", 0),
+            device_code(level["device"]) if "device" in level else None,
         )
         for level in header["levels"]
     )

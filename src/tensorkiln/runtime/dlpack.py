@@ -9,11 +9,14 @@ import numpy as np
 from tensorkiln.runtime.artifact import Array, make_known
 
 UNSIGNED, BFLOAT = 1, 4
+# Memory on a CUDA device, and memory that CUDA moves there when it is used.
+CUDA, CUDA_DEVICES = 2, (2, 13)
 # The CPU, and main memory that CUDA or ROCm has pinned.
 _HOST_DEVICES = (1, 3, 11)
 _DEVICE_NAMES = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
-# Where the element type's code lies in what each kind of capsule points to. Its bits follow.
-_CODE_OFFSETS = {b"dltensor": 20, b"dltensor_versioned": 52}
+# Where the tensor lies in what each kind of capsule points to. Flags come just before it.
+_OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
+_READ_ONLY, _COPIED = 1, 2
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(
     ("PyCapsule_GetName", ctypes.pythonapi)
@@ -23,15 +26,39 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
+class _Described(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("device_type", ctypes.c_int32),
+        ("device_id", ctypes.c_int32),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+def described(capsule: object) -> tuple[_Described, bool]:
+    """The tensor in a capsule, and whether its owner would see what is written to it."""
+    name = _capsule_name(capsule)
+    if name not in _OFFSETS:
+        raise BufferError("its __dlpack__ gives no DLPack capsule")
+    start = _capsule_pointer(capsule, name) + _OFFSETS[name]
+    flags = ctypes.c_uint64.from_address(start - 8).value if _OFFSETS[name] else 0
+    return _Described.from_address(start), not flags & (_READ_ONLY | _COPIED)
+
+
 def relabel(capsule: object, old: int, new: int) -> bool:
     """Change the code of a 16-bit type, if it is `old`. numpy itself knows no bfloat16."""
-    name = _capsule_name(capsule)
-    if name not in _CODE_OFFSETS:
+    if _capsule_name(capsule) not in _OFFSETS:
         return False
-    kind = (ctypes.c_uint8 * 2).from_address(_capsule_pointer(capsule, name) + _CODE_OFFSETS[name])
-    if kind[:] != [old, 16]:
+    tensor = described(capsule)[0]
+    if (tensor.code, tensor.bits) != (old, 16):
         return False
-    kind[0] = new
+    tensor.code = new
     return True
 
 

@@ -40,6 +40,8 @@ class WrongGuess(InputError):
 
 def wrong_machine(artifact: Artifact) -> str:
     targets = ", ".join(level.target for level in artifact.levels)
+    if artifact.levels[-1].device:
+        targets = f"{artifact.architecture} with {targets}"
     return (
         f"the code is for {artifact.system} on {targets}, which this machine ({host.describe()})"
         " cannot run; compile the model with a target that it can"
@@ -72,7 +74,7 @@ def _free_cells(table: ctypes.Array[ctypes.c_void_p]) -> None:
         free(ctypes.c_void_p(pointer))
 
 
-class _Caller:
+class Caller:
     """A context with its arena. It serves one call at a time."""
 
     def __init__(self, artifact: Artifact, cells: int) -> None:
@@ -90,7 +92,7 @@ class _Caller:
             self.context.cells = ctypes.addressof(table)
             weakref.finalize(self, _free_cells, table).atexit = False
         this = weakref.proxy(self)  # no cycle, so the arena goes when the model does
-        self.context.allocate = abi.Allocator(functools.partial(_Caller.allocate, this))
+        self.context.allocate = abi.Allocator(functools.partial(type(self).allocate, this))
 
     def allocate(self, _: int, position: int, size: int) -> None:
         try:
@@ -130,19 +132,26 @@ class Executable:
             imports |= self.parts.imports
         self._library = Library(level.code, [entry], imports)
         self._entry = _Entry(self._library.address(entry))
+        self._nulls = np.zeros(len(artifact.outputs), np.int64).data
+        self._in_place = set(artifact.in_place)
+        self._idle: list[Caller] = []
+        self._prepare()
+
+    def _prepare(self) -> None:
         # These are made before the call, which is quicker than being asked for them.
         self._small_outputs = [
             (position, shape, np.dtype(tensor.dtype))
-            for position, tensor in enumerate(artifact.outputs)
+            for position, tensor in enumerate(self.artifact.outputs)
             if (shape := _small_shape(tensor)) is not None
         ]
-        self._nulls = np.zeros(len(artifact.outputs), np.int64).data
-        self._in_place = set(artifact.in_place)
-        self._pool = shared_pool(artifact.pool_code)
-        self._idle: list[_Caller] = []
+        self._pool = shared_pool(self.artifact.pool_code)
 
-    def _new_caller(self) -> _Caller:
-        caller = _Caller(self.artifact, self.level.cells)
+    def open(self) -> object:
+        """Get the device ready, if the code needs one."""
+        return None
+
+    def _new_caller(self) -> Caller:
+        caller = Caller(self.artifact, self.level.cells)
         context = caller.context
         context.threads, context.launch = self.threads, self._pool.launch
         context.pool = self._pool.address
@@ -222,6 +231,14 @@ class Executable:
         guess = WrongGuess(message)
         guess.is_about_data = site.kind == LATE
         return guess
+
+
+def kind_for(artifact: Artifact) -> type[Executable]:
+    if artifact.levels[-1].device is None:
+        return Executable
+    from tensorkiln.runtime.gpu.executable import DeviceExecutable
+
+    return DeviceExecutable
 
 
 def _open_fallback(threads: int, content: Array) -> Executable:

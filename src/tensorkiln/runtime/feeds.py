@@ -52,6 +52,10 @@ def view(value: Any, tensor: TensorInfo) -> Array:
         raise InputError(f"cannot read input {quoted(tensor.name)}: {error}") from None
 
 
+def wrong_rank(shape: Sequence[int], tensor: TensorInfo) -> InputError:
+    return InputError(f"an array of shape {list(shape)} does not fit {describe(tensor)}")
+
+
 def as_array(value: Any, tensor: TensorInfo) -> Array:
     """A contiguous, aligned array of the input's type and rank; a copy only if need be."""
     array = view(value, tensor)
@@ -63,7 +67,7 @@ def as_array(value: Any, tensor: TensorInfo) -> Array:
             )
         array = array.astype(tensor.dtype)  # the other byte order
     if array.ndim != len(tensor.shape):
-        raise InputError(f"an array of shape {list(array.shape)} does not fit {describe(tensor)}")
+        raise wrong_rank(array.shape, tensor)
     flags = array.flags
     return array if flags.c_contiguous and flags.aligned else np.array(array, order="C")
 
@@ -73,8 +77,24 @@ def of_any_rank(value: Any, tensor: TensorInfo) -> Array:
     return as_array(array, dataclasses.replace(tensor, shape=array.shape))
 
 
+def as_buffer(value: Any, name: str) -> Array:
+    """Never a copy, since nobody would see what is written to one."""
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    what = f"the buffer for output {quoted(name)}"
+    if not hasattr(value, "__dlpack__"):
+        raise InputError(f"{what} must be an array or a DLPack tensor, not {type(value).__name__}")
+    try:
+        return dlpack.view(value)
+    except BufferError as error:
+        raise InputError(f"cannot use {what}: {error}") from None
+
+
 class Reader:
     """Reads the feeds of one model. An array that fits as it is takes the short way."""
+
+    # A reader for a GPU has its own, which also take tensors on the device.
+    view, fit, buffer = staticmethod(view), staticmethod(as_array), staticmethod(as_buffer)
 
     def __init__(self, inputs: Sequence[TensorInfo]) -> None:
         make_known([tensor.dtype for tensor in inputs])
@@ -89,6 +109,7 @@ class Reader:
         raise mismatch(feed, self._inputs)
 
     def views(self, values: Sequence[Any]) -> list[Array]:
+        view = self.view
         return [x if type(x) is np.ndarray else view(x, t) for x, t in zip(values, self._inputs)]
 
     def arrays(self, values: Sequence[Any]) -> list[Array]:
@@ -99,5 +120,5 @@ class Reader:
             if type(x) is ndarray and x.dtype is dtype and x.ndim == rank and x.flags.carray:
                 arrays.append(x)
             else:
-                arrays.append(as_array(x, tensor))
+                arrays.append(self.fit(x, tensor))
         return arrays

@@ -25,6 +25,10 @@ HARDWARE_CAPABILITIES, DOT_PRODUCT_BIT = 16, 20
 SYSTEM = "Linux"
 
 
+def architecture() -> str:
+    return platform.machine()
+
+
 def describe() -> str:
     return f"{platform.system()} on {levels()[-1] if levels() else platform.machine()}"
 

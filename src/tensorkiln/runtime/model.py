@@ -13,9 +13,9 @@ import numpy as np
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import abi, container, feeds, host, seeds
-from tensorkiln.runtime.artifact import Array, Artifact, Origin, TensorInfo
+from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact, Origin, TensorInfo
 from tensorkiln.runtime.buffers import BufferChecker, no_output
-from tensorkiln.runtime.executable import Executable, WrongGuess, wrong_machine
+from tensorkiln.runtime.executable import Executable, WrongGuess, kind_for, wrong_machine
 
 # Importing what delegates need would slow the loading of every model.
 if TYPE_CHECKING:
@@ -42,6 +42,14 @@ def thread_count(threads: int | None) -> int:
     if not is_count or not 1 <= threads <= abi.MAX_THREADS:
         raise InputError(f"threads must be from 1 to {abi.MAX_THREADS}, or None; not {threads!r}")
     return int(threads)
+
+
+def reader_for(inputs: Sequence[TensorInfo], target: str) -> feeds.Reader:
+    if target not in GPU_TARGETS:
+        return feeds.Reader(inputs)
+    from tensorkiln.runtime.gpu.feeds import DeviceReader
+
+    return DeviceReader(inputs, target)
 
 
 def profile_run(executable: Executable, arrays: Sequence[Array]) -> list[KernelTime]:
@@ -75,9 +83,10 @@ class Model:
         self._artifact, self._threads, self._variants = artifact, threads, variants
         self._output_names = [tensor.name for tensor in artifact.outputs]
         self._known_outputs = set(self._output_names)
-        self._reader = feeds.Reader(artifact.inputs)
+        self._reader = reader_for(artifact.inputs, artifact.levels[-1].target)
+        self._kind = kind_for(artifact)
         # Code for another machine can be compiled and saved here; running it says why it cannot.
-        self._executable = Executable(artifact, threads) if artifact.level_for_host() else None
+        self._executable = self._kind(artifact, threads) if artifact.level_for_host() else None
         if self._executable and (parts := self._executable.parts):
             self._artifact = dataclasses.replace(artifact, delegation=parts.finished())
 
@@ -143,7 +152,7 @@ class Model:
         if out is not None:
             values = self._reader.views(values)
             buffers = self._buffers(out, values)
-        arrays = self._execute(Executable.__call__, self._reader.arrays(values), buffers, seed)
+        arrays = self._execute(self._kind.__call__, self._reader.arrays(values), buffers, seed)
         results = dict(zip(self._output_names, arrays))
         if out:
             results.update(out)
@@ -151,7 +160,7 @@ class Model:
 
     def __call__(self, *values: Any) -> Any:
         """Run on inputs in order. One output comes as an array, and several as a tuple."""
-        results = self._execute(Executable.__call__, self._reader.arrays(values))
+        results = self._execute(self._kind.__call__, self._reader.arrays(values))
         return tuple(results) if self._artifact.returns_tuple else results[0]
 
     def profile(self, feed: Mapping[str, Any]) -> list[KernelTime]:
@@ -162,10 +171,10 @@ class Model:
 
     @functools.cached_property
     def _buffers(self) -> BufferChecker:
-        return BufferChecker(self._artifact)
+        return BufferChecker(self._artifact, self._reader)
 
     def _execute(self, call: Callable[..., Any], arrays: Sequence[Array], *options: Any) -> Any:
-        executable = self._executable or Executable(self._artifact, self._threads)
+        executable = self._executable or self._kind(self._artifact, self._threads)
         try:
             return call(executable, arrays, *options)
         except WrongGuess as guess:
@@ -203,9 +212,16 @@ def load(
             from tensorkiln.runtime.delegate import resolve_delegate
 
             artifact = artifact.using(resolve_delegate(delegate))
-        return Model(artifact, count)
+        return _opened(Model(artifact, count))
     except ArtifactError as error:
         raise ArtifactError(f"cannot load {quoted(os.fsdecode(path))}: {error}") from None
+
+
+def _opened(model: Model) -> Model:
+    """What is loaded is meant to run, so a device that is missing shows now."""
+    if model._executable:
+        model._executable.open()
+    return model
 
 
 def _unpickle(
@@ -217,4 +233,4 @@ def _unpickle(
 
 def from_bytes(content: bytes, name: str, threads: int) -> Model:
     """A model from the content of a `.kiln` file."""
-    return Model(container.from_memory(content, name), threads)
+    return _opened(Model(container.from_memory(content, name), threads))

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
@@ -16,11 +16,30 @@ _KEPT_BLOCKS = 3
 _MOST_SLACK = 2
 
 
-def _references(blocks: list[Array], position: int) -> int:
+class _Sized(Protocol):
+    @property
+    def size(self) -> int: ...
+
+
+_Block = TypeVar("_Block", bound=_Sized)
+
+
+def _references(blocks: Sequence[object], position: int) -> int:
     return sys.getrefcount(blocks[position])
 
 
 _UNUSED = _references([np.empty(0)], 0)
+
+
+def unused(blocks: list[_Block], size: int) -> _Block | None:
+    """Take a block that fits and that nothing else refers to, or else make room for a new one."""
+    for position in reversed(range(len(blocks))):
+        if _references(blocks, position) == _UNUSED:
+            block = blocks.pop(position)
+            if size <= block.size <= _MOST_SLACK * size:
+                return block
+    del blocks[: 1 - _KEPT_BLOCKS]
+    return None
 
 
 def recycled(blocks: list[Array], shape: Sequence[int], dtype: np.dtype[Any], size: int) -> Array:
@@ -32,14 +51,9 @@ def recycled(blocks: list[Array], shape: Sequence[int], dtype: np.dtype[Any], si
         blocks.clear()
         return np.empty(shape, dtype)
     needed = size + CACHE_LINE
-    unused = [n for n in range(len(blocks)) if _references(blocks, n) == _UNUSED]
-    for position in reversed(unused):
-        block = blocks.pop(position)
-        if needed <= block.size <= _MOST_SLACK * needed:
-            break
-    else:
+    block = unused(blocks, needed)
+    if block is None:
         # A key-value cache grows a little with every call. Pages that stay untouched cost nothing.
         block = np.empty(needed + needed // 4, np.uint8)
-        del blocks[: 1 - _KEPT_BLOCKS]
     blocks.append(block)
     return np.ndarray(shape, dtype, block, -address(block) % CACHE_LINE)

@@ -1,0 +1,96 @@
+"""`DeviceArray`: what a model for CUDA gives for inputs on the device that are not torch's."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.runtime import dlpack
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.runtime.gpu.device import Block, Device
+from tensorkiln.runtime.gpu.tensors import Tensor
+
+# The number of CUDA's legacy default stream, in the driver and in both protocols.
+DEFAULT_STREAM = 1
+_NO_STREAM = -1
+
+
+class DeviceArray:
+    """A row-major array on a CUDA device, which is ready in the legacy default stream.
+
+    Other libraries take it without a copy, through DLPack or the CUDA array interface.
+    """
+
+    def __init__(
+        self, device: Device, block: Block, shape: Sequence[int], dtype: np.dtype[Any]
+    ) -> None:
+        self._device, self._block, self._shape, self._dtype = device, block, tuple(shape), dtype
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self._shape
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return self._dtype
+
+    def numpy(self) -> Array:
+        """A copy in main memory, once the content is ready."""
+        place = self._device, DEFAULT_STREAM, self._block.address
+        return Tensor(*place, self._shape, self._dtype, self, None).numpy()
+
+    def _interface(self, dtype: np.dtype[Any]) -> dict[str, Any]:
+        data = self._block.address if all(self._shape) else 0, False
+        return {"version": 3, "shape": self._shape, "typestr": dtype.str, "data": data}
+
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]:
+        if self._dtype.name == "bfloat16":
+            raise AttributeError("the CUDA array interface has no bfloat16; use DLPack")
+        self._block.is_lent = True
+        return self._interface(self._dtype) | {"strides": None, "stream": DEFAULT_STREAM}
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return dlpack.CUDA, 0
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if copy or dl_device not in (None, self.__dlpack_device__()):
+            raise BufferError("a DeviceArray is shared only as it is; copy it with .numpy()")
+        if stream not in (None, 0, DEFAULT_STREAM):
+            self._block.is_lent = True
+            if stream != _NO_STREAM:
+                with self._device:
+                    self._device.follow(stream, self._device.mark(DEFAULT_STREAM))
+        # numpy makes the capsule and its deleter, and never reads the memory.
+        is_bfloat16 = self._dtype.name == "bfloat16"
+        interface = self._interface(np.dtype("uint16") if is_bfloat16 else self._dtype)
+        interface["data"] = self._block.address, False
+        owner = types.SimpleNamespace(__array_interface__=interface, block=self._block)
+        options: dict[str, Any] = {"max_version": max_version} if max_version else {}
+        capsule = np.asarray(owner).__dlpack__(**options)
+        described = dlpack.described(capsule)[0]
+        described.device_type, described.device_id = self.__dlpack_device__()
+        if is_bfloat16:
+            described.code = dlpack.BFLOAT
+        return capsule
+
+    def __array__(self, *_: object, **__: object) -> Array:
+        raise TypeError("a DeviceArray is on the GPU; copy it to main memory with .numpy()")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from tensorkiln.runtime.gpu.feeds import to_device
+
+        return to_device, (self.numpy(), "cuda")
+
+    def __repr__(self) -> str:
+        return f"<DeviceArray {self._dtype}{list(self._shape)} on {self._device.name}>"

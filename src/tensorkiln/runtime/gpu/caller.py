@@ -1,0 +1,215 @@
+"""A context on a device: its memory, and the answers to what the entry point asks for."""
+
+from __future__ import annotations
+
+import collections
+import ctypes
+import weakref
+from collections.abc import Generator, Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.artifact import Array, Artifact, DeviceCode
+from tensorkiln.runtime.buffers import address, misshapen
+from tensorkiln.runtime.executable import Caller
+from tensorkiln.runtime.gpu import commands
+from tensorkiln.runtime.gpu.commands import ANSWER, FAILURE, HEADER, USED
+from tensorkiln.runtime.gpu.device import Block, Device, Launcher, Mark, Stream
+from tensorkiln.runtime.gpu.plans import Planner
+from tensorkiln.runtime.gpu.tensors import Tensor
+from tensorkiln.runtime.recycling import recycled
+
+_Flush = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+# A status that stops the entry point, and is no site's.
+_INTERRUPTED = -1
+
+
+def _flushes(caller: DeviceCaller) -> Generator[None, int | None, None]:
+    """Unlike a function, this is already inside its `try` when a signal's handler can first run."""
+    while True:
+        try:
+            while True:
+                yield
+                caller.flush()
+        except GeneratorExit:
+            return
+        except BaseException as error:
+            caller.interruption, caller.context.status = error, _INTERRUPTED
+
+
+class DeviceCaller(Caller):
+    """Its blocks only grow, so that runs with the same sizes queue the same addresses."""
+
+    def __init__(
+        self, artifact: Artifact, code: DeviceCode, device: Device, launcher: Launcher, weights: int
+    ) -> None:
+        super().__init__(artifact, 0)
+        self.device, self.own_stream = device, device.new_stream(self)
+        self.stream: Stream = self.own_stream
+        self._plan = Planner(device, code.kernels, launcher, self.own_stream)
+        # By their use: the arena, a cell's address, or a copy of an input or output.
+        self._blocks: dict[object, Block] = {}
+        self._output_blocks: list[list[Block]] = [[] for _ in artifact.outputs]
+        self._cells = np.zeros((artifact.levels[-1].cells, 2), np.int64)
+        queue = np.zeros(commands.QUEUE_WORDS, np.int64)
+        self._queue = queue.data
+        flushes = _flushes(weakref.proxy(self))
+        next(flushes)
+        self._flush = _Flush(flushes.send)
+        context = self.context
+        context.threads, context.launch = 1, ctypes.cast(self._flush, ctypes.c_void_p)
+        context.pool, context.weights, context.cells = address(queue), weights, address(self._cells)
+        self._may_fail, self._is_clean = code.may_fail, False
+        self.failure = np.zeros(commands.FAILURE_WORDS, np.int64)
+        self._queue[FAILURE] = self._block("failure", self.failure.nbytes)
+        # Of the present run.
+        self.pattern: Tensor | None = None
+        self.kept: list[object] = []
+        self.uploads: list[tuple[int, Array]] = []
+        self.downloads: list[tuple[int, Array]] = []
+        self.written: list[Tensor] = []
+        # What earlier runs, which nobody has waited for, may still use.
+        self._unfinished: collections.deque[tuple[Mark, list[object]]] = collections.deque()
+        device.dispose_with(self, self._unfinished.clear)
+
+    def _block(self, use: object, size: int) -> int:
+        block = self._blocks.get(use)
+        if block is None or block.size < size:
+            # Sizes that have grown once tend to grow again.
+            slack = size // 4 if self._blocks.pop(use, None) else 0
+            del block
+            block = self._blocks[use] = Block(self.device, size, slack)
+        return block.address
+
+    def begin(self, stream: Stream) -> None:
+        device, unfinished = self.device, self._unfinished
+        while unfinished and device.is_reached(unfinished[0][0]):
+            unfinished.popleft()
+        if unfinished and stream != self.stream:
+            device.follow(stream, unfinished[-1][0])
+        self.stream, self._queue[USED] = stream, HEADER
+        if self._may_fail and not self._is_clean:
+            self.failure.fill(0)
+            device.zero(stream, self._queue[FAILURE], self.failure.nbytes)
+            self._is_clean = True
+
+    def place(self, position: int, given: Array | Tensor, must_copy: bool) -> int:
+        """The address from which kernels read an input."""
+        if isinstance(given, Tensor):
+            if given.address and not given.address % commands.ALIGNMENT and not must_copy:
+                return given.address
+            start = self._block(("input", position), given.nbytes)
+            if given.nbytes:
+                self.device.copy(self.stream, given.address, start, given.nbytes)
+            return start
+        start = self._block(("input", position), given.nbytes)
+        if given.nbytes:
+            # If the call returns before the work is done, its caller may change the array.
+            array = given.copy() if must_copy else given
+            self.kept.append(self.device.upload(self.stream, start, array))
+            self.uploads.append((start, array))
+        return start
+
+    def allocate(self, _: int, position: int, size: int) -> None:
+        try:
+            if position == abi.ARENA:
+                self.flush()
+                self.context.arena_bytes = 0
+                self.context.arena = self._block("arena", size)
+                self.context.arena_bytes = size
+            else:
+                self.outputs.data[position] = self._output(position, size)
+        except MemoryError:
+            pass  # generated code reports how much it wanted
+        except BaseException as error:
+            self.interruption = error
+
+    def _output(self, position: int, size: int) -> int:
+        shape, dtype = self.outputs.shapes[position].tolist(), self.dtypes[position]
+        made: Any = self.offered.get(position)
+        if made is not None and made.shape != tuple(shape):
+            raise misshapen(made, self.artifact.outputs[position].name, shape)
+        if made is None and self.pattern:
+            made = self.pattern.like(shape, dtype, self._output_blocks[position])
+        if isinstance(made, Tensor):
+            self.results[position] = made.value
+            self.written.append(made)
+            return made.address if size else self._block(("output", position), 0)
+        start = self._block(("output", position), size)
+        if made is None:
+            made = recycled(self.blocks[position], shape, dtype, size)
+        self.results[position] = made
+        if size:
+            self.downloads.append((start, made))
+        return start
+
+    def flush(self) -> None:
+        queue, stream = self._queue, self.stream
+        used, queue[USED] = queue[USED], HEADER
+        if used == HEADER:
+            return
+        work, request = self._plan(queue[HEADER:used].tobytes())
+        if work:
+            self._is_clean = False
+        for command in work:
+            command(stream)
+        if not request:
+            return
+        queue[ANSWER] = 0
+        if request[0] == commands.READ:
+            queue[ANSWER] = self._read(*request[2:])
+        elif request[0] == commands.RESERVE:
+            queue[ANSWER] = self._reserve(*request[2:])
+        else:
+            self.device.wait(stream)
+
+    def _read(self, start: int, size: int) -> int:
+        # No kernel changes the copy of an input, so that needs no wait.
+        for place, array in self.uploads:
+            if place <= start <= place + array.nbytes - size:
+                return address(array) + start - place
+        answer = np.empty(size, np.uint8)
+        self.kept.append(answer)
+        if self.fetch([(start, answer)] if size else []):
+            self.context.status = int(self.failure[0])
+        return address(answer)
+
+    def _reserve(self, cell: int, size: int, kept: int) -> int:
+        """A cell that must keep its content doubles, so that adding rows takes linear time."""
+        old, block = int(self._cells[cell, 0]), Block(self.device, size + 1, kept)
+        if old and kept:
+            self.device.copy(self.stream, old, block.address, kept)
+        self._blocks[block.address] = block
+        self._cells[cell] = block.address, block.size
+        self._blocks.pop(old, None)
+        return block.address
+
+    def fetch(self, downloads: Sequence[tuple[int, Array]]) -> bool:
+        """Wait for the work and these copies, and tell whether a kernel has failed."""
+        device, stream = self.device, self.stream
+        if self._may_fail and not self._is_clean:
+            device.download(stream, self.failure, self._queue[FAILURE])
+        for start, array in downloads:
+            device.download(stream, array, start)
+        device.wait(stream)
+        self._is_clean = not self.failure[0]
+        return not self._is_clean
+
+    def end(self, is_finished: bool, others: Sequence[Stream]) -> None:
+        """If work is still queued, the streams of the call's `others` tensors go on after it."""
+        try:
+            if is_finished:
+                self._unfinished.clear()
+                return
+            mark = self.device.mark(self.stream)
+            self._unfinished.append((mark, self.kept))
+            for stream in others:
+                self.device.follow(stream, mark)
+            for tensor in self.written:
+                tensor.written(mark)
+        finally:
+            self.kept, self.pattern, self.interruption = [], None, None
+            for done in (self.uploads, self.downloads, self.written, self.results, self.offered):
+                done.clear()

@@ -1,0 +1,132 @@
+"""The kinds of tensor on a CUDA device: torch's, our own, and any other through DLPack."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tensorkiln.runtime import dlpack, recycling
+from tensorkiln.runtime.artifact import Array, make_known
+from tensorkiln.runtime.gpu.arrays import DEFAULT_STREAM, DeviceArray
+from tensorkiln.runtime.gpu.device import GRANULE, Block, Device
+from tensorkiln.runtime.gpu.tensors import STRIDED, Tensor
+
+_KINDS = {0: "int", dlpack.UNSIGNED: "uint", 2: "float", dlpack.BFLOAT: "bfloat", 5: "complex"}
+_BOOL = 6
+
+
+def tensor(device: Device, value: Any, is_written: bool) -> Tensor:
+    if isinstance(value, DeviceArray):
+        return _own(value)
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):
+        return _from_torch(device, torch, value, is_written)
+    return _from_dlpack(device, value, is_written)
+
+
+def uploaded(device: Device, content: Array) -> DeviceArray:
+    block = Block(device, content.nbytes)
+    if content.nbytes:
+        device.upload(DEFAULT_STREAM, block.address, content)
+        device.wait(DEFAULT_STREAM)
+    return DeviceArray(device, block, content.shape, content.dtype)
+
+
+@functools.cache
+def _dtype(name: str) -> np.dtype[Any]:
+    make_known([name])
+    try:
+        return np.dtype(name)
+    except TypeError:
+        raise BufferError(f"its type, {name}, is not supported") from None
+
+
+def _require_first(number: int) -> None:
+    if number:
+        raise BufferError(
+            f"it is on CUDA device {number}, but models run on device 0; move it, or choose the"
+            " device with CUDA_VISIBLE_DEVICES"
+        )
+
+
+class _Plain(Tensor):
+    def like(self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[Block]) -> Tensor:
+        device, size = self.device, math.prod(shape) * dtype.itemsize
+        block = recycling.unused(blocks, max(size, GRANULE))
+        if block is None:
+            block = Block(device, size, size // 4 if blocks else 0)
+        elif block.is_lent:
+            # The stream that read it may be gone by now, so that no event can be put there.
+            with device.exclusive:
+                device.finish()
+            device.dispose()
+            block.is_lent = False
+        blocks.append(block)
+        return _own(DeviceArray(device, block, shape, dtype))
+
+
+def _own(array: DeviceArray) -> Tensor:
+    """It needs no owner: its block is used again only in the same stream, and freed after it."""
+    place = array._device, DEFAULT_STREAM, array._block.address
+    return _Plain(*place, array.shape, array.dtype, array, None)
+
+
+def _from_dlpack(device: Device, value: Any, is_written: bool) -> Tensor:
+    _require_first(value.__dlpack_device__()[1])
+    try:
+        capsule = value.__dlpack__(stream=DEFAULT_STREAM, max_version=(1, 0))
+    except TypeError:
+        capsule = value.__dlpack__(stream=DEFAULT_STREAM)
+    found, is_writable = dlpack.described(capsule)
+    if is_written and not is_writable:
+        raise BufferError("it is read-only")
+    name = "bool" if found.code == _BOOL else f"{_KINDS.get(found.code, 'unknown')}{found.bits}"
+    dtype = _dtype(name if found.lanes == 1 else f"{name}x{found.lanes}")
+    shape = found.shape[: found.ndim]
+    if found.strides and all(shape):
+        for axis, stride in enumerate(found.strides[: found.ndim]):
+            if shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]):
+                raise BufferError(STRIDED)
+    # A capsule that nobody has taken over keeps the memory, and gives it back when it goes.
+    address = (found.data or 0) + found.byte_offset
+    return _Plain(device, DEFAULT_STREAM, address, shape, dtype, value, capsule)
+
+
+class _Torch(Tensor):
+    """Outputs come from torch's allocator, so that its rules for streams hold for them."""
+
+    precedence = 1
+
+    def like(self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[Block]) -> Tensor:
+        torch = sys.modules["torch"]
+        try:
+            made = torch.empty(shape, dtype=_torch_dtype(dtype), device=self.value.device)
+        except torch.OutOfMemoryError:
+            raise self.device.exhausted(f"{math.prod(shape) * dtype.itemsize} more bytes") from None
+        return _Torch(self.device, self.stream, made.data_ptr(), shape, dtype, made, None)
+
+
+@functools.cache
+def _torch_dtype(dtype: np.dtype[Any]) -> Any:
+    return getattr(sys.modules["torch"], dtype.name)
+
+
+def _from_torch(device: Device, torch: Any, value: Any, is_written: bool) -> Tensor:
+    """What `__dlpack__` would tell, at a fraction of its cost."""
+    _require_first(value.get_device())
+    if torch.cuda.is_current_stream_capturing():
+        raise BufferError("torch is capturing a CUDA graph; call the model outside the capture")
+    if value.is_neg():
+        raise BufferError("its negation is pending; call .resolve_neg() first")
+    if not value.is_contiguous():
+        if is_written:
+            raise BufferError(STRIDED)
+        value = value.detach().contiguous()
+    stream = torch.cuda.current_stream(0).cuda_stream or DEFAULT_STREAM
+    dtype = _dtype(str(value.dtype).removeprefix("torch."))
+    return _Torch(device, stream, value.data_ptr(), value.shape, dtype, value, value)

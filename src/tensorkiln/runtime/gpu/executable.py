@@ -1,0 +1,129 @@
+"""Calls the entry point of a model for a GPU, and moves its inputs and outputs."""
+
+import contextlib
+import operator
+import os
+import threading
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from tensorkiln.errors import DeviceError
+from tensorkiln.runtime import seeds
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.runtime.buffers import Buffers, address
+from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.gpu.caller import DeviceCaller
+from tensorkiln.runtime.gpu.device import Block, Device, Launcher, open_device
+from tensorkiln.runtime.gpu.tensors import Tensor
+
+_precedence = operator.attrgetter("precedence")
+
+
+class DeviceExecutable(Executable):
+    """It needs no device until it is opened, which the first call does."""
+
+    _idle: list[Any]
+
+    def _prepare(self) -> None:
+        assert self.level.device
+        self._code = self.level.device
+        self._opened: tuple[Device, Launcher, Block] | None = None
+        # A forked child may have inherited a lock that is held, so each process has its own.
+        self._locks: dict[int, threading.Lock] = {}
+
+    def open(self) -> tuple[Device, Launcher, Block]:
+        """Load the kernels and the weights, once."""
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
+            if self._opened is None:
+                with (device := open_device(self.level.target)):
+                    launcher, weights = device.load(self._code), self.artifact.weights
+                    block = Block(device, weights.size)
+                    caller = DeviceCaller(
+                        self.artifact, self._code, device, launcher, block.address
+                    )
+                    if weights.size:
+                        device.upload(caller.stream, block.address, weights)
+                        device.wait(caller.stream)
+                self._idle.append(caller)
+                self._opened = device, launcher, block
+            return self._opened
+
+    def __call__(
+        self,
+        inputs: Sequence[Any],
+        buffers: Buffers | None = None,
+        seed: int | None = None,
+        profile: Array | None = None,
+    ) -> list[Any]:
+        """Inputs and buffers are arrays in main memory, or tensors on the device."""
+        device, launcher, weights = self._opened or self.open()
+        with device:
+            try:
+                caller = self._idle.pop()
+            except IndexError:
+                caller = DeviceCaller(self.artifact, self._code, device, launcher, weights.address)
+            try:
+                caller.context.profile = None if profile is None else address(profile)
+                caller.context.seed = seeds.fresh_bits(64) if seed is None else seed
+                return self._in_stream(caller, inputs, buffers or Buffers({}, []))
+            finally:
+                self._idle.append(caller)
+
+    def _in_stream(self, caller: DeviceCaller, inputs: Sequence[Any], out: Buffers) -> list[Any]:
+        """Run after the work that makes the call's tensors, and before what uses them next."""
+        device, tensors = caller.device, [x for x in inputs if isinstance(x, Tensor)]
+        gives_tensors = bool(tensors)
+        buffers: Iterable[Any] = out.arrays.values()
+        tensors += [x for x in buffers if isinstance(x, Tensor)]
+        lead = max(tensors, key=_precedence, default=None)
+        stream = lead.stream if lead else caller.own_stream
+        others = list({x.stream for x in tensors if x.stream != stream})
+        caller.begin(stream)
+        try:
+            caller.pattern = lead if gives_tensors else None
+            caller.kept += [x.owner for x in tensors]
+            for other in others:
+                device.follow(stream, device.mark(other))
+            is_finished = self._run(caller, inputs, out, is_detached=bool(lead))
+            results = caller.results.copy()
+        except BaseException:
+            with contextlib.suppress(DeviceError):
+                caller.end(False, others)
+            raise
+        caller.end(is_finished, others)
+        return results
+
+    def _run(
+        self, caller: DeviceCaller, inputs: Sequence[Any], out: Buffers, is_detached: bool
+    ) -> bool:
+        """Tells whether it has waited for the device."""
+        context, given, made = caller.context, caller.inputs, caller.outputs
+        # An input in main memory is safe from the kernels, which only see its copy.
+        shared = [(old, new) for old, new in out.shared if isinstance(inputs[old], Tensor)]
+        # A variant may read an input for longer than the model's own code does.
+        copied = {old for old, new in shared if (old, new) not in self._in_place}
+        sizes: list[int] = []
+        for position, x in enumerate(inputs):
+            must_copy = position in copied if isinstance(x, Tensor) else is_detached
+            given.data[position] = caller.place(position, x, must_copy)
+            sizes += x.shape
+        given.pack_sizes(given.sizes, 0, *sizes)
+        made.data[:] = self._nulls
+        caller.results += [None] * len(made.data)
+        caller.offered.update(out.arrays)
+        if context.profile:
+            caller.device.wait(caller.stream)
+        has_failed = self._entry(caller.address, given.address, made.address)
+        if caller.interruption:
+            raise caller.interruption
+        if self._code.may_fail or not has_failed:
+            caller.flush()
+        downloads = [] if has_failed else caller.downloads
+        must_wait = bool(downloads) or self._code.may_fail or not is_detached
+        # A kernel's failure counts first, as it was queued before the entry point could fail.
+        if must_wait and caller.fetch(downloads):
+            context.status, context.step, *context.details[:] = caller.failure.tolist()
+        if context.status:
+            failure = self._failure(context, inputs)
+            raise self._final(failure, Buffers({}, shared), caller.results)
+        return must_wait

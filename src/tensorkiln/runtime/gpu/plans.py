@@ -1,0 +1,90 @@
+"""Turns the records of a queue into commands, and remembers those of queues that come again."""
+
+import array
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tensorkiln.errors import DeviceError, quoted
+from tensorkiln.runtime.artifact import DeviceKernel
+from tensorkiln.runtime.gpu.commands import COPY, LAUNCH
+from tensorkiln.runtime.gpu.device import Command, Device, Launcher, Stream
+
+# CUDA's limits hold for OpenCL too, so that a model fails alike on both.
+_MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+# Queues that came once are kept apart, so that a loop with a counter pushes out no graph.
+_KEPT_PLANS, _KEPT_HASHES = 32, 64
+
+
+class Plan(NamedTuple):
+    """The `request` is the last record, if that one wants an answer."""
+
+    commands: list[Command]
+    request: Sequence[int]
+
+
+class Planner:
+    """It serves one context. `idle` is a stream that only the context's caller uses."""
+
+    def __init__(
+        self, device: Device, kernels: Sequence[DeviceKernel], launcher: Launcher, idle: Stream
+    ) -> None:
+        self._device, self._kernels, self._launcher, self._idle = device, kernels, launcher, idle
+        self._plans: dict[bytes, Plan] = {}
+        self._seen: dict[int, bool] = {}
+
+    def __call__(self, records: bytes) -> Plan:
+        plans, seen = self._plans, self._seen
+        plan = plans.pop(records, None)
+        if plan is None:
+            if not seen.pop(hash(records), False):
+                seen[hash(records)] = True
+                if len(seen) > _KEPT_HASHES:
+                    del seen[next(iter(seen))]
+                return self._plan(records, is_repeated=False)
+            plan = self._plan(records, is_repeated=True)
+            if len(plans) == _KEPT_PLANS:
+                del plans[next(iter(plans))]
+        plans[records] = plan
+        return plan
+
+    def _plan(self, content: bytes, is_repeated: bool) -> Plan:
+        words, records, at = array.array("q", content).tolist(), [], 0
+        while at < len(words):
+            records.append(words[at : at + words[at + 1]])
+            at += words[at + 1]
+        request = () if records[-1][0] in (LAUNCH, COPY) else records.pop()
+        commands: list[Command] = []
+        for kind, run in itertools.groupby(records, lambda record: record[0]):
+            # A graph would tie a copy to an allocation, and not just to its address.
+            if kind == COPY:
+                commands += [functools.partial(_copy, self._device, *x[2:]) for x in run]
+            else:
+                launches = list(map(self._launch, run))
+                commands += self._device.recorded(launches, self._idle) if is_repeated else launches
+        return Plan(commands, request)
+
+    def _launch(self, record: list[int]) -> Command:
+        number, blocks = record[2], record[3:6]
+        for count, most, axis in zip(blocks, _MOST_BLOCKS, "xyz"):
+            if count > most:
+                raise DeviceError(
+                    f"kernel {quoted(self._kernels[number].name)} is past the limits of"
+                    f" {self._device.name}: it needs {count} blocks along {axis}, and may have"
+                    f" {most}; use smaller inputs, or give each block more work"
+                )
+        return self._launcher(number, blocks, record[6:])
+
+
+def _copy(
+    device: Device, source: int, target: int, rows: int, size: int, room: int, stream: Stream
+) -> None:
+    if source == target or not rows:
+        return
+    if room > size:
+        device.zero(stream, target, rows * room)
+    if size and (room == size or rows == 1):
+        device.copy(stream, source, target, rows * size)
+    elif size:
+        device.copy_rows(stream, source, target, rows, size, room)
