@@ -35,7 +35,7 @@ class InferenceSession:
         provider_options: Sequence[Mapping[str, Any]] | None = None,
         **settings: Any,
     ) -> None:
-        options.check_providers(providers)
+        names, reasons = options.provider_names(providers), dict[str, str]()
         self.__options = SessionOptions() if sess_options is None else sess_options
         if not hasattr(self.__options, "intra_op_num_threads"):
             raise InputError(f"sess_options must be SessionOptions or None, not {sess_options!r}")
@@ -44,8 +44,12 @@ class InferenceSession:
             path_or_bytes,
             getattr(self.__options, "pinned_sizes", {}),
             thread_count(threads if threads > 0 else None),
+            names,
+            reasons,
         )
         model = self.__models.model
+        self.__provider = options.provider_of(model.target)
+        options.warn_of_others(names, self.__provider, reasons)
         self.__names = {tensor.name for tensor in model.inputs}
         self.__scalars = [tensor for tensor in model.inputs if not tensor.shape]
         self.__defaults = model.origin.defaults if model.origin else ()
@@ -69,8 +73,9 @@ class InferenceSession:
             # ONNX Runtime does not check the rank of a scalar, and much code passes a list of one.
             value = feed[tensor.name]
             if type(value) is not np.ndarray or value.ndim:
-                array = feeds.view(value, tensor)
-                feed = {**feed, tensor.name: array.reshape(()) if array.size == 1 else array}
+                array = model._reader.view(value, tensor)
+                is_listed = isinstance(array, np.ndarray) and array.size == 1
+                feed = {**feed, tensor.name: array.reshape(()) if is_listed else array}
         if output_names is None or not len(output_names):
             return list(model.run(feed).values())
         results = model.run(feed, output_names)
@@ -103,20 +108,21 @@ class InferenceSession:
         return self.__options
 
     def get_providers(self) -> list[str]:
-        return options.get_available_providers()
+        return [self.__provider]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        return {name: {} for name in options.get_available_providers()}
+        return {self.__provider: {}}
 
     def set_providers(
         self,
         providers: Providers | None = None,
         provider_options: Sequence[Mapping[str, Any]] | None = None,
     ) -> None:
-        options.check_providers(providers)
+        """A session keeps the provider that it was opened with."""
+        options.warn_of_others(options.provider_names(providers), self.__provider, {})
 
     def disable_fallback(self) -> None:
-        """There is only one provider, so a run never falls back."""
+        """A session has only one provider, so a run never falls back."""
 
     def enable_fallback(self) -> None:
-        """There is only one provider, so a run never falls back."""
+        """A session has only one provider, so a run never falls back."""

@@ -6,14 +6,15 @@ import dataclasses
 import hashlib
 import os
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-from tensorkiln.errors import InputError, UnsupportedError, quoted
+from tensorkiln.errors import DeviceError, InputError, UnsupportedError, quoted
 from tensorkiln.progress import quietly
 from tensorkiln.runtime import container, feeds
 from tensorkiln.runtime.artifact import Array, TensorInfo
 from tensorkiln.runtime.model import Model, from_bytes, load
+from tensorkiln.session.options import CPU_PROVIDER, GPU_PROVIDERS
 
 # Each holds its own packed weights.
 _KEPT_MODELS = 4
@@ -36,14 +37,16 @@ class Saved:
 
 
 class Compiled:
-    def __init__(self, content: object, pinned: Mapping[str, int], threads: int) -> None:
+    def __init__(
+        self, content: object, pinned: Mapping[str, int], threads: int, target: str | None
+    ) -> None:
         from tensorkiln.compiling import Recipe
         from tensorkiln.frontend.source import Source
         from tensorkiln.target import resolve_levels
 
         # ONNX Runtime needs no file once a session is open, so its users delete theirs.
         source = Source(content, holds_files=True)
-        self._recipe, self._threads = Recipe(source, None, resolve_levels(None)), threads
+        self._recipe, self._threads = Recipe(source, None, resolve_levels(target)), threads
         self._shapes = None
         if pinned:
             from tensorkiln.frontend.origin import origin_of
@@ -77,9 +80,29 @@ def _constant(value: Any, tensor: TensorInfo) -> Array:
     return feeds.as_array(value, tensor) if tensor.shape else feeds.of_any_rank(value, tensor)
 
 
-def open_models(source: object, pinned: Mapping[str, int], threads: int) -> Saved | Compiled:
+def open_models(
+    source: object,
+    pinned: Mapping[str, int],
+    threads: int,
+    providers: Sequence[str],
+    reasons: dict[str, str],
+) -> Saved | Compiled:
+    """Compiles for the first provider that works. `reasons` gets why those before it do not."""
     if isinstance(source, str | os.PathLike) and container.is_container(os.fsdecode(source)):
         return Saved(load(source, threads), pinned)
     if isinstance(source, bytes | bytearray) and source.startswith(container.MAGIC):
         return Saved(from_bytes(bytes(source), "the .kiln file in memory", threads), pinned)
-    return Compiled(source, pinned, threads)
+    known = [name for name in providers if name in (*GPU_PROVIDERS, CPU_PROVIDER)]
+    for number, name in enumerate(known):
+        if name == CPU_PROVIDER:
+            break
+        from tensorkiln.runtime.gpu.device import open_device
+
+        try:
+            open_device(GPU_PROVIDERS[name])
+            return Compiled(source, pinned, threads, GPU_PROVIDERS[name])
+        except (DeviceError, UnsupportedError) as error:
+            if number == len(known) - 1:
+                raise
+            reasons[name] = str(error)
+    return Compiled(source, pinned, threads, None)

@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 from tensorkiln.errors import InputError, UnsupportedError, quoted
 
 CPU_PROVIDER = "CPUExecutionProvider"
+# These are used only on request, so `get_available_providers` does not list them.
+GPU_PROVIDERS = {"CUDAExecutionProvider": "cuda", "OpenCLExecutionProvider": "opencl"}
 
 Providers = Sequence[str | tuple[str, Mapping[str, Any]]]
 
@@ -110,7 +112,7 @@ def get_available_providers() -> list[str]:
 
 
 def get_all_providers() -> list[str]:
-    return [CPU_PROVIDER]
+    return [*GPU_PROVIDERS, CPU_PROVIDER]
 
 
 def get_device() -> str:
@@ -129,13 +131,27 @@ def disable_telemetry_events() -> None:
     """tensorkiln sends none."""
 
 
-def check_providers(providers: Providers | None) -> None:
-    """Everything runs on the CPU, with a warning for each other provider that is asked for."""
+def provider_names(providers: Providers | None) -> list[str]:
+    names = []
     for provider in [providers] if isinstance(providers, str) else providers or ():
         is_pair = isinstance(provider, tuple | list) and len(provider) == 2
         name = provider[0] if is_pair else provider
         if not isinstance(name, str):
             raise InputError(f"a provider is a name, or a name and its options; not {provider!r}")
-        if name != CPU_PROVIDER:
-            message = f"provider {quoted(name)} is not available; the model runs on the CPU"
+        names.append(name)
+    return names
+
+
+def provider_of(target: str) -> str:
+    return next((name for name, x in GPU_PROVIDERS.items() if x == target), CPU_PROVIDER)
+
+
+def warn_of_others(names: Sequence[str], used: str, reasons: Mapping[str, str]) -> None:
+    """A warning for each provider that is unknown, or that was preferred to the one in use."""
+    place = "on the CPU" if used == CPU_PROVIDER else f"with {quoted(used)}"
+    preferred = names[: names.index(used)] if used in names else names
+    for name in names:
+        if name in preferred or name not in get_all_providers():
+            why = f" ({reasons[name]})" if name in reasons else ""
+            message = f"provider {quoted(name)} is not available{why}; the model runs {place}"
             warnings.warn(message, stacklevel=3)
