@@ -1,0 +1,103 @@
+"""Builds the stand-in for the CUDA driver, and builds CUDA kernels for the host."""
+
+import functools
+import hashlib
+import re
+import subprocess
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+SOURCES = Path(__file__).parent / "stand_in"
+COMMON = ["g++", "-std=c++20", "-fPIC", "-fvisibility=hidden", "-fno-strict-aliasing", "-pipe"]
+DRIVER_FLAGS = ["-Wall", "-Wextra", "-Werror", "-fcf-protection=none"]
+# The other files build faster together, and need not be fast.
+HOT = ["threads.cpp", "tensor_cores.cpp"]
+KERNEL_FLAGS = [
+    "-O1",
+    "-fno-math-errno",
+    "-fno-exceptions",
+    "-ftrivial-auto-var-init=pattern",
+    "-fsanitize=alignment,bounds-strict",
+    "-fno-sanitize-recover=all",
+]
+
+KERNEL = re.compile(r'extern "C" __global__ void (?:__launch_bounds__\((\d+).*?\) )?(\w+)\((.*?)\)')
+SHARED = re.compile(r"__shared__ (?:__align__\(\d+\) )?([\w ]+) (\w+)((?:\[[^\]]+\])+);")
+DYNAMIC_SHARED = re.compile(r"extern __shared__ (?:__align__\(\d+\) )?([\w ]+) (\w+)\[\];")
+
+
+@functools.cache
+def _folder(cache: Path) -> Path:
+    digest = hashlib.sha256(subprocess.check_output(["g++", "--version"]))
+    for path in [Path(__file__), *sorted(SOURCES.iterdir())]:
+        digest.update(path.read_bytes())
+    folder = cache.absolute() / digest.hexdigest()[:12]
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+def _make(target: Path, *arguments: str | Path) -> Path:
+    """Other threads and processes may be making the same file, so it appears whole."""
+    if not target.exists():
+        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
+            made = Path(scratch, target.name)
+            done = subprocess.run([*COMMON, *arguments, "-o", made], capture_output=True, text=True)
+            if done.returncode:
+                raise RuntimeError(f"g++ cannot build {target.name}:\n{done.stderr[:4000]}")
+            made.replace(target)
+    return target
+
+
+def build_driver(cache: Path) -> Path:
+    folder = _folder(cache)
+
+    def unit(name: str, level: str, files: list[str]) -> Path:
+        included = [word for file in files for word in ("-include", SOURCES / file)]
+        return _make(folder / name, *DRIVER_FLAGS, level, *included, "-c", "-xc++", "/dev/null")
+
+    cold = sorted(path.name for path in SOURCES.glob("*.cpp") if path.name not in HOT)
+    with ThreadPoolExecutor() as pool:
+        objects = list(pool.map(unit, ["cold.o", "hot.o"], ["-O0", "-O3"], [cold, HOT]))
+    return _make(folder / "libcuda.so.1", "-shared", "-Wl,-soname,libcuda.so.1", *objects)
+
+
+def _for_host(source: str) -> str:
+    """The kernels without their prelude, and a table of them. Line numbers are kept."""
+    prelude, marker, kernels = source.partition("// kernels\n")
+    if not marker:
+        raise ValueError("the source has no line '// kernels'")
+    rows = []
+    pieces = KERNEL.split(kernels)
+    for bound, name, listed, body in zip(*(pieces[i::4] for i in range(1, 5))):
+        shared = "".join(f" + sizeof({kind}{extents})" for kind, _, extents in SHARED.findall(body))
+        kinds = "".join("p" if "*" in each else "s" for each in listed.split(",") if each.strip())
+        arguments = ", ".join(f"stand_in::Argument{{words[{i}]}}" for i in range(len(kinds)))
+        rows.append(
+            f'{{"{name}", "{kinds}", {bound or 1024}, 0{shared}, '
+            "[](stand_in::Machine* m, const u64* words) "
+            f"{{ stand_in::machine = m; ::{name}({arguments}); }}}},\n"
+        )
+    kernels = DYNAMIC_SHARED.sub(r"DYNAMIC_SHARED(\1, \2);", kernels)
+    return (
+        "\n" * (prelude.count("\n") + 1)
+        + SHARED.sub(r"SHARED(\1, \2, \3);", kernels).replace('extern "C" __global__', "static")
+        + '\nextern "C" __attribute__((visibility("default")))\n'
+        + f"const stand_in::Kernel stand_in_kernels[] = {{\n{''.join(rows)}{{}}}};\n"
+    )
+
+
+def build_kernels(cache: Path, source: str) -> Path:
+    """A library of the kernels. The source, whose lines faults refer to, is kept beside it."""
+    folder = _folder(cache)
+    library = folder / f"{hashlib.sha256(source.encode()).hexdigest()[:24]}.so"
+    if library.exists():
+        return library
+    library.with_suffix(".cu").write_text(source)
+    _make(folder / "shim.h.gch", *KERNEL_FLAGS, "-xc++-header", SOURCES / "shim.h")
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        text, code = Path(scratch, "kernels.cpp"), Path(scratch, "kernels.o")
+        text.write_text('#include "shim.h"\n#line 1\n' + _for_host(source))
+        _make(code, *KERNEL_FLAGS, "-I", folder, "-I", SOURCES, "-c", text)
+        # Linked apart, or g++ would add the sanitiser's library.
+        return _make(library, "-shared", "-nodefaultlibs", code, "-lm", "-lc", "-lgcc")

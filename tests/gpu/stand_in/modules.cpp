@@ -1,0 +1,128 @@
+// Modules and launches. An image names an architecture and a library of kernels built for the host.
+#include <dlfcn.h>
+
+#include <cstdio>
+
+#include "driver.h"
+
+namespace stand_in {
+
+constexpr u32 STATIC_SHARED = 48 << 10;
+enum Attribute { MOST_THREADS = 0, SHARED_BYTES = 1, MOST_DYNAMIC = 8 };
+
+struct Module : Object {
+    static constexpr auto KIND = "module";
+    const Kernel* kernels;
+    std::map<std::string, Handle> functions;
+};
+struct Loaded : Object {
+    static constexpr auto KIND = "function";
+    const Kernel* kernel;
+    u32 most_dynamic;
+};
+
+API(cuModuleLoadData, CONTEXT, Handle* module, const char* image) {
+    forbid_in_capture();
+    require(image, INVALID_VALUE, "no image");
+    bool binary = !strcmp(image, "\177ELF");
+    int built;
+    char path[4096];
+    if (sscanf(image + (binary ? 5 : 0), "// stand-in sm_%d %4095[^\n]", &built, path) != 2)
+        throw Error{INVALID_IMAGE};
+    // A cubin suits later devices of the same major version only, and PTX suits any later one.
+    if (built > settings.capability || (binary && built / 10 != settings.capability / 10))
+        throw Error{binary ? NO_BINARY_FOR_GPU : INVALID_PTX};
+    void* library = dlopen(path, RTLD_NOW);
+    if (!library) throw Error{INVALID_IMAGE, dlerror()};
+    auto kernels = (const Kernel*)dlsym(library, "stand_in_kernels");
+    for (const Kernel* kernel = kernels; kernel->name; kernel++)
+        require(kernel->shared_bytes <= STATIC_SHARED, INVALID_PTX,
+                "a kernel declares more than 48 KiB of shared memory");
+    create<Module>(module)->kernels = kernels;
+}
+
+API(cuModuleUnload, CONTEXT, Handle handle) {
+    auto module = find<Module>(handle);
+    require(module->context == &current(), INVALID_CONTEXT, "a module of another context");
+    synchronise_context(current());
+    for (auto& [name, function] : module->functions) objects.erase(function);
+    objects.erase(handle);
+}
+
+API(cuModuleGetFunction, CONTEXT, Handle* function, Handle handle, const char* name) {
+    auto module = find<Module>(handle);
+    require(module->context == &current(), INVALID_CONTEXT, "a module of another context");
+    const Kernel* kernel = module->kernels;
+    while (kernel->name && strcmp(kernel->name, name)) kernel++;
+    require(kernel->name, NOT_FOUND, "the module has no such kernel");
+    Handle& known = module->functions[name];
+    if (!known) {
+        auto loaded = create<Loaded>(&known);
+        loaded->kernel = kernel, loaded->most_dynamic = STATIC_SHARED - kernel->shared_bytes;
+    }
+    *function = known;
+}
+
+API(cuFuncGetAttribute, CONTEXT, int* value, int attribute, Handle function) {
+    const Kernel* kernel = find<Loaded>(function)->kernel;
+    require(attribute == MOST_THREADS || attribute == SHARED_BYTES, INVALID_VALUE,
+            "the stand-in lacks this attribute");
+    *value = attribute == MOST_THREADS ? kernel->most_threads : kernel->shared_bytes;
+}
+
+API(cuFuncSetAttribute, CONTEXT, Handle function, int attribute, int value) {
+    auto loaded = find<Loaded>(function);
+    require(attribute == MOST_DYNAMIC, INVALID_VALUE, "the stand-in lacks this attribute");
+    require(0 <= value && value <= most_shared() - int(loaded->kernel->shared_bytes), INVALID_VALUE,
+            "more shared memory than the device has");
+    loaded->most_dynamic = value;
+}
+
+static std::vector<u64> read_arguments(size_t count, void** pointers, void** extra) {
+    require(!(pointers && extra), INVALID_VALUE, "the arguments are given twice");
+    require(pointers || extra || !count, INVALID_VALUE, "no arguments");
+    std::vector<u64> words(count);
+    for (size_t i = 0; pointers && i < count; i++) memcpy(&words[i], pointers[i], 8);
+    if (extra) {
+        std::map<u64, void*> given;  // 1 marks the buffer, and 2 its size
+        for (; *extra; extra += 2) given[u64(extra[0])] = extra[1];
+        require(given.size() == 2 && given[1] && given[2] && *(size_t*)given[2] == 8 * count,
+                INVALID_VALUE, "the buffer of arguments does not fit the kernel");
+        memcpy(words.data(), given[1], 8 * count);
+    }
+    return words;
+}
+
+static void execute(Handle function, const Kernel& kernel, Dim blocks, Dim threads,
+                    u32 shared_bytes, const std::vector<u64>& words) try {
+    require(objects.count(function), LAUNCH_FAILED, "its module was unloaded");
+    std::vector<u64> addresses;
+    for (size_t i = 0; i < words.size(); i++) {
+        if (kernel.parameters[i] != 'p' || !words[i]) continue;
+        if (!open_memory(words[i], *find<Loaded>(function)->context))
+            throw Error{ILLEGAL_ADDRESS, "argument " + std::to_string(i) + " is not in a live allocation"};
+        addresses.push_back(words[i]);
+    }
+    run_grid(kernel, blocks, threads, shared_bytes, words.data());
+    for (u64 address : addresses) check_margins(address);
+} catch (const Error& error) {
+    throw Error{error.code, kernel.name + (": " + error.misuse)};
+}
+
+API(cuLaunchKernel, CONTEXT, Handle function, u32 gx, u32 gy, u32 gz, u32 x, u32 y, u32 z,
+    u32 shared_bytes, Handle stream, void** pointers, void** extra) {
+    auto loaded = find<Loaded>(function);
+    const Kernel* kernel = loaded->kernel;
+    require(loaded->context == &current(), INVALID_HANDLE, "a kernel of another context");
+    require(gx && gy && gz && gx <= 0x7fffffff && gy <= 65535 && gz <= 65535, INVALID_VALUE,
+            "the grid is empty or too large");
+    require(x && y && z && x <= 1024 && y <= 1024 && z <= 64 && x * y * z <= 1024, INVALID_VALUE,
+            "the block is empty or too large");
+    require(x * y * z <= kernel->most_threads, INVALID_VALUE, "the block exceeds the launch bounds");
+    require(shared_bytes <= loaded->most_dynamic, INVALID_VALUE, "too much dynamic shared memory");
+    auto words = read_arguments(strlen(kernel->parameters), pointers, extra);
+    require(words.size() * 8 <= 32764, INVALID_VALUE, "too many arguments");
+    enqueue(stream, [=] { execute(function, *kernel, {gx, gy, gz}, {x, y, z}, shared_bytes, words); });
+}
+
+}  // namespace stand_in
