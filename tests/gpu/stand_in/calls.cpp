@@ -9,7 +9,10 @@ namespace stand_in {
 
 Settings settings;
 
-struct Function { void* address; i64 calls = 0, code = 0, after = 0, times = 0; };
+struct Function {
+    void* address;
+    i64 calls = 0, code = 0, after = 0, times = 0;
+};
 
 // Never destroyed, since finalisers may call while the process exits.
 static auto& functions() {
@@ -43,21 +46,6 @@ int call(const char* name, Needs needs, const std::function<void()>& body) {
     close_memory();
     return code;
 }
-
-static const char* error_name(int code) {
-    switch (code) {
-#define NAME(code) case code: return "CUDA_ERROR_" #code;
-        NAME(INVALID_VALUE) NAME(OUT_OF_MEMORY) NAME(NOT_INITIALIZED) NAME(STUB_LIBRARY)
-        NAME(NO_DEVICE) NAME(INVALID_DEVICE) NAME(INVALID_IMAGE) NAME(INVALID_CONTEXT)
-        NAME(NO_BINARY_FOR_GPU) NAME(INVALID_PTX) NAME(INVALID_HANDLE) NAME(ILLEGAL_STATE)
-        NAME(NOT_FOUND) NAME(NOT_READY) NAME(NOT_SUPPORTED) NAME(ILLEGAL_ADDRESS)
-        NAME(MISALIGNED_ADDRESS) NAME(LAUNCH_FAILED)
-    }
-    return code ? "CUDA_ERROR_UNKNOWN" : "CUDA_SUCCESS";
-}
-
-API(cuGetErrorName, NOTHING, int code, const char** text) { *text = error_name(code); }
-API(cuGetErrorString, NOTHING, int code, const char** text) { *text = error_name(code); }
 
 // The only symbol that cuda-bindings looks up. It asks for the rest by their unversioned names.
 EXPORT int cuGetProcAddress_v2(const char* name, void** address, int, u64, int* status) {

@@ -43,7 +43,8 @@ void reset_contexts() {
 }
 
 static Context& primary(int device) {
-    require(0 <= device && device < settings.devices && device < 16, INVALID_DEVICE, "no such device");
+    require(0 <= device && device < settings.devices && device < 16, INVALID_DEVICE,
+            "no such device");
     contexts[device].device = device;
     return contexts[device];
 }
@@ -74,17 +75,19 @@ API(cuDeviceGetName, INIT, char* name, int room, int device) {
     snprintf(name, room, "Stand-in GPU %d", primary(device).device);
 }
 
-API(cuDeviceTotalMem, INIT, size_t* bytes, int device) { primary(device), *bytes = settings.memory; }
+API(cuDeviceTotalMem, INIT, size_t* bytes, int device) {
+    primary(device), *bytes = settings.memory;
+}
 
 API(cuDeviceGetAttribute, INIT, int* value, int attribute, int device) {
     primary(device);
     const std::map<int, i64> values = {
-        {1, 1024}, {2, 1024}, {3, 1024}, {4, 64},    // threads in a block, and along each axis
-        {5, 0x7fffffff}, {6, 65535}, {7, 65535},     // blocks along each axis
-        {8, 49152}, {10, 32}, {11, 0x7fffffff},      // shared memory, warp, pitch
-        {12, 65536}, {16, 108}, {38, 40 << 20},      // registers, multiprocessors, L2
-        {39, 2048}, {41, 1},                         // resident threads, unified addresses
-        {75, settings.capability / 10}, {76, settings.capability % 10}, {97, most_shared()},
+        {2, 1024},  // threads along x
+        {3, 1024},  // y
+        {4, 64},    // z
+        {75, settings.capability / 10},
+        {76, settings.capability % 10},
+        {97, most_shared()},
     };
     require(values.count(attribute), INVALID_VALUE, "the stand-in lacks this attribute");
     *value = values.at(attribute);

@@ -13,16 +13,33 @@
 namespace stand_in {
 
 enum {
-    INVALID_VALUE = 1, OUT_OF_MEMORY = 2, NOT_INITIALIZED = 3, STUB_LIBRARY = 34, NO_DEVICE = 100,
-    INVALID_DEVICE = 101, INVALID_IMAGE = 200, INVALID_CONTEXT = 201, NO_BINARY_FOR_GPU = 209,
-    INVALID_PTX = 218, INVALID_HANDLE = 400, ILLEGAL_STATE = 401, NOT_FOUND = 500, NOT_READY = 600,
-    NOT_SUPPORTED = 801, CAPTURE_UNSUPPORTED = 900, CAPTURE_INVALIDATED = 901,
-    CAPTURE_ISOLATION = 905, CAPTURE_IMPLICIT = 906, CAPTURED_EVENT = 907,
+    INVALID_VALUE = 1,
+    OUT_OF_MEMORY = 2,
+    NOT_INITIALIZED = 3,
+    STUB_LIBRARY = 34,
+    NO_DEVICE = 100,
+    INVALID_DEVICE = 101,
+    INVALID_IMAGE = 200,
+    INVALID_CONTEXT = 201,
+    NO_BINARY_FOR_GPU = 209,
+    INVALID_PTX = 218,
+    INVALID_HANDLE = 400,
+    ILLEGAL_STATE = 401,
+    NOT_FOUND = 500,
+    NOT_READY = 600,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED = 901,
+    CAPTURE_ISOLATION = 905,
+    CAPTURE_IMPLICIT = 906,
+    CAPTURED_EVENT = 907,
     CAPTURE_WRONG_THREAD = 908,
 };
 
 // Thrown to end a call. With a `misuse`, it is the caller's doing, and is recorded as a violation.
-struct Error { int code; std::string misuse = ""; };
+struct Error {
+    int code;
+    std::string misuse = "";
+};
 
 inline void require(bool condition, int code, const char* misuse) {
     if (!condition) throw Error{code, misuse};
@@ -30,7 +47,9 @@ inline void require(bool condition, int code, const char* misuse) {
 
 // calls.cpp
 
-struct Settings { i64 active = 1, devices = 1, memory = 1LL << 32, capability = 80, version = 13000; };
+struct Settings {
+    i64 active = 1, devices = 1, memory = 1LL << 32, capability = 80, version = 13000;
+};
 extern Settings settings;
 
 // The most that a block can ask for.
@@ -43,11 +62,15 @@ int call(const char* name, Needs, const std::function<void()>& body);
 bool publish(const char* name, void* function);
 void record_violation(const std::string&);
 
-template <auto body> struct Entry;
-template <class... A, void (*body)(A...)> struct Entry<body> {
+template <auto body>
+struct Entry;
+template <class... A, void (*body)(A...)>
+struct Entry<body> {
     static inline const char* name;
     static inline Needs needs;
-    static int enter(A... a) { return call(name, needs, [&] { body(a...); }); }
+    static int enter(A... a) {
+        return call(name, needs, [&] { body(a...); });
+    }
     static bool add(const char* as, Needs given) {
         needs = given;
         return publish(name = as, (void*)enter);
@@ -84,7 +107,8 @@ struct Object {
 extern std::map<Handle, std::shared_ptr<Object>>& objects;
 Handle new_handle();
 
-template <class T> std::shared_ptr<T> create(Handle* handle) {
+template <class T>
+std::shared_ptr<T> create(Handle* handle) {
     require(handle, INVALID_VALUE, "nowhere to put the handle");
     auto object = std::make_shared<T>();
     object->kind = T::KIND, object->context = &current();
@@ -92,14 +116,18 @@ template <class T> std::shared_ptr<T> create(Handle* handle) {
     return object;
 }
 
-template <class T> std::shared_ptr<T> find(Handle handle) {
+template <class T>
+std::shared_ptr<T> find(Handle handle) {
     auto found = objects.find(handle);
     if (found == objects.end() || strcmp(found->second->kind, T::KIND))
         throw Error{INVALID_HANDLE, std::string("not a live ") + T::KIND};
     return std::static_pointer_cast<T>(found->second);
 }
 
-template <class T> void destroy(Handle handle) { find<T>(handle), objects.erase(handle); }
+template <class T>
+void destroy(Handle handle) {
+    find<T>(handle), objects.erase(handle);
+}
 
 // streams.cpp
 

@@ -12,15 +12,22 @@ typedef unsigned long long u64;
 
 namespace stand_in {
 
-struct Dim { u32 x, y, z; };
+struct Dim {
+    u32 x, y, z;
+};
 
 // Where a thread waits for others. The operations after BARRIER involve one warp.
 enum Wait { DONE, BARRIER, SHUFFLE, MMA_BF16, MMA_F16, MMA_U8_S8 };
 
 // One thread's part in an operation of its warp.
 union Operands {
-    struct { u64 value; u32 members, flip; } shuffle;
-    struct { u32 d[4], a[4], b[2]; } mma;
+    struct {
+        u64 value;
+        u32 members, flip;
+    } shuffle;
+    struct {
+        u32 d[4], a[4], b[2];
+    } mma;
 };
 
 // The device, as the running thread sees it.
@@ -41,7 +48,8 @@ struct Kernel {
 
 enum { ILLEGAL_ADDRESS = 700, MISALIGNED_ADDRESS = 716, LAUNCH_FAILED = 719 };
 
-template <class To, class From> inline To bits(From from) {
+template <class To, class From>
+inline To bits(From from) {
     static_assert(sizeof(To) == sizeof(From));
     To to;
     __builtin_memcpy(&to, &from, sizeof to);

@@ -139,16 +139,19 @@ static void copy(Span to, Span from, u64 width, u64 rows, Handle stream) {
     // Pageable memory is staged before the call returns, but reaches the device only later.
     std::shared_ptr<std::string> staged;
     if (from.pageable() && !is_capturing(stream)) {
-        staged = std::make_shared<std::string>((char*)from.address, (rows - 1) * from.pitch + width);
+        staged =
+            std::make_shared<std::string>((char*)from.address, (rows - 1) * from.pitch + width);
         from.address = u64(staged->data());
     }
     enqueue(stream, [to, from, width, rows, staged] {
         u8 *target = to.reach(width, rows), *source = from.reach(width, rows);
-        for (u64 i = 0; i < rows; i++) memcpy(target + i * to.pitch, source + i * from.pitch, width);
+        for (u64 i = 0; i < rows; i++)
+            memcpy(target + i * to.pitch, source + i * from.pitch, width);
     });
 }
 
-template <class T> static void fill(u64 address, T value, u64 count, Handle stream) {
+template <class T>
+static void fill(u64 address, T value, u64 count, Handle stream) {
     if (!count) return;
     Span to = {address, true};
     to.check(count * sizeof(T), 1);
@@ -158,7 +161,6 @@ template <class T> static void fill(u64 address, T value, u64 count, Handle stre
 
 API(cuMemAlloc, CONTEXT, u64* address, size_t bytes) { *address = allocate(bytes, false); }
 API(cuMemAllocHost, CONTEXT, u64* address, size_t bytes) { *address = allocate(bytes, true); }
-API(cuMemHostAlloc, CONTEXT, u64* address, size_t bytes, u32) { *address = allocate(bytes, true); }
 API(cuMemFree, CONTEXT, u64 address) { release(address, false); }
 API(cuMemFreeHost, CONTEXT, u64 address) { release(address, true); }
 
@@ -175,8 +177,12 @@ API(cuMemcpyDtoHAsync, CONTEXT, u64 to, u64 from, size_t bytes, Handle stream) {
 API(cuMemcpyDtoDAsync, CONTEXT, u64 to, u64 from, size_t bytes, Handle stream) {
     copy({to, true}, {from, true}, bytes, 1, stream);
 }
-API(cuMemsetD8Async, CONTEXT, u64 to, u8 value, size_t n, Handle stream) { fill(to, value, n, stream); }
-API(cuMemsetD32Async, CONTEXT, u64 to, u32 value, size_t n, Handle stream) { fill(to, value, n, stream); }
+API(cuMemsetD8Async, CONTEXT, u64 to, u8 value, size_t n, Handle stream) {
+    fill(to, value, n, stream);
+}
+API(cuMemsetD32Async, CONTEXT, u64 to, u32 value, size_t n, Handle stream) {
+    fill(to, value, n, stream);
+}
 
 // The calls without a stream use the legacy one, and wait only where the API says that they do.
 API(cuMemcpyHtoD, CONTEXT, u64 to, u64 from, size_t bytes) {
@@ -188,7 +194,9 @@ API(cuMemcpyDtoH, CONTEXT, u64 to, u64 from, size_t bytes) {
     cuMemcpyDtoHAsync(to, from, bytes, 0);
     synchronise(0);
 }
-API(cuMemcpyDtoD, CONTEXT, u64 to, u64 from, size_t bytes) { cuMemcpyDtoDAsync(to, from, bytes, 0); }
+API(cuMemcpyDtoD, CONTEXT, u64 to, u64 from, size_t bytes) {
+    cuMemcpyDtoDAsync(to, from, bytes, 0);
+}
 API(cuMemsetD8, CONTEXT, u64 to, u8 value, size_t n) { fill(to, value, n, 0); }
 API(cuMemsetD32, CONTEXT, u64 to, u32 value, size_t n) { fill(to, value, n, 0); }
 
@@ -199,12 +207,17 @@ struct Rectangle {
     size_t pitch;
 
     Span span(u64 width, u64 rows) const {
-        require(memory_type == 1 || memory_type == 2, INVALID_VALUE, "neither host nor device memory");
-        require(pitch <= 0x7fffffff && (pitch >= x + width || rows < 2), INVALID_VALUE, "a bad pitch");
+        require(memory_type == 1 || memory_type == 2, INVALID_VALUE,
+                "neither host nor device memory");
+        require(pitch <= 0x7fffffff && (pitch >= x + width || rows < 2), INVALID_VALUE,
+                "a bad pitch");
         return {(memory_type == 2 ? device : host) + y * pitch + x, memory_type == 2, pitch};
     }
 };
-struct Copy2D { Rectangle from, to; size_t width, rows; };
+struct Copy2D {
+    Rectangle from, to;
+    size_t width, rows;
+};
 
 API(cuMemcpy2DAsync, CONTEXT, const Copy2D* c, Handle stream) {
     copy(c->to.span(c->width, c->rows), c->from.span(c->width, c->rows), c->width, c->rows, stream);

@@ -100,7 +100,8 @@ static void execute(Handle function, const Kernel& kernel, Dim blocks, Dim threa
     for (size_t i = 0; i < words.size(); i++) {
         if (kernel.parameters[i] != 'p' || !words[i]) continue;
         if (!open_memory(words[i], *find<Loaded>(function)->context))
-            throw Error{ILLEGAL_ADDRESS, "argument " + std::to_string(i) + " is not in a live allocation"};
+            throw Error{ILLEGAL_ADDRESS,
+                        "argument " + std::to_string(i) + " is not in a live allocation"};
         addresses.push_back(words[i]);
     }
     run_grid(kernel, blocks, threads, shared_bytes, words.data());
@@ -118,11 +119,13 @@ API(cuLaunchKernel, CONTEXT, Handle function, u32 gx, u32 gy, u32 gz, u32 x, u32
             "the grid is empty or too large");
     require(x && y && z && x <= 1024 && y <= 1024 && z <= 64 && x * y * z <= 1024, INVALID_VALUE,
             "the block is empty or too large");
-    require(x * y * z <= kernel->most_threads, INVALID_VALUE, "the block exceeds the launch bounds");
+    require(x * y * z <= kernel->most_threads, INVALID_VALUE,
+            "the block exceeds the launch bounds");
     require(shared_bytes <= loaded->most_dynamic, INVALID_VALUE, "too much dynamic shared memory");
     auto words = read_arguments(strlen(kernel->parameters), pointers, extra);
     require(words.size() * 8 <= 32764, INVALID_VALUE, "too many arguments");
-    enqueue(stream, [=] { execute(function, *kernel, {gx, gy, gz}, {x, y, z}, shared_bytes, words); });
+    enqueue(stream,
+            [=] { execute(function, *kernel, {gx, gy, gz}, {x, y, z}, shared_bytes, words); });
 }
 
 }  // namespace stand_in

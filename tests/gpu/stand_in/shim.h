@@ -9,10 +9,14 @@ static Machine* machine;
 
 struct Argument {
     u64 word;
-    template <class T> operator T() const { return bits<T>(word); }
+    template <class T>
+    operator T() const {
+        return bits<T>(word);
+    }
 };
 
-template <class T> inline T shuffle(int site, u32 members, T value, int flip) {
+template <class T>
+inline T shuffle(int site, u32 members, T value, int flip) {
     static_assert(sizeof(T) == 4 || sizeof(T) == 8);
     Operands mine = {.shuffle = {0, members, u32(flip)}};
     __builtin_memcpy(&mine.shuffle.value, &value, sizeof value);
@@ -22,17 +26,22 @@ template <class T> inline T shuffle(int site, u32 members, T value, int flip) {
 }
 
 template <class T>
-__attribute__((noinline, no_sanitize("undefined"))) void
-mma(Wait kind, int site, T& d0, T& d1, T& d2, T& d3, u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+__attribute__((noinline, no_sanitize("undefined"))) void mma(Wait kind, int site, T& d0, T& d1,
+                                                             T& d2, T& d3, u32 a0, u32 a1, u32 a2,
+                                                             u32 a3, u32 b0, u32 b1) {
     Operands mine = {.mma = {{bits<u32>(d0), bits<u32>(d1), bits<u32>(d2), bits<u32>(d3)},
-                             {a0, a1, a2, a3}, {b0, b1}}};
+                             {a0, a1, a2, a3},
+                             {b0, b1}}};
     machine->wait(kind, site, &mine);
     const u32* d = mine.mma.d;
     d0 = bits<T>(d[0]), d1 = bits<T>(d[1]), d2 = bits<T>(d[2]), d3 = bits<T>(d[3]);
 }
 
 // What the compiler's checks pass first.
-struct Place { const char* file; u32 line; };
+struct Place {
+    const char* file;
+    u32 line;
+};
 
 }  // namespace stand_in
 
@@ -84,13 +93,25 @@ inline int atomicCAS(int* address, int expected, int value) {
 #define ORDERED(T)                                   \
     inline T min(T a, T b) { return a < b ? a : b; } \
     inline T max(T a, T b) { return a > b ? a : b; }
-ORDERED(i32) ORDERED(u32) ORDERED(i64) ORDERED(u64)
+ORDERED(i32)
+ORDERED(u32)
+ORDERED(i64)
+ORDERED(u64)
 
-#define PAIR(name, T)                                \
-    struct alignas(2 * sizeof(T)) name { T x, y; }; \
+#define PAIR(name, T)                    \
+    struct alignas(2 * sizeof(T)) name { \
+        T x, y;                          \
+    };                                   \
     inline name make_##name(T x, T y) { return {x, y}; }
-#define QUAD(name, T)                                      \
-    struct alignas(4 * sizeof(T)) name { T x, y, z, w; }; \
+#define QUAD(name, T)                    \
+    struct alignas(4 * sizeof(T)) name { \
+        T x, y, z, w;                    \
+    };                                   \
     inline name make_##name(T x, T y, T z, T w) { return {x, y, z, w}; }
-PAIR(float2, float) PAIR(uint2, u32) PAIR(int2, i32) PAIR(double2, double)
-QUAD(float4, float) QUAD(uint4, u32) QUAD(int4, i32)
+PAIR(float2, float)
+PAIR(uint2, u32)
+PAIR(int2, i32)
+PAIR(double2, double)
+QUAD(float4, float)
+QUAD(uint4, u32)
+QUAD(int4, i32)

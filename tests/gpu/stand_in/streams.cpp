@@ -81,7 +81,8 @@ void enqueue(Handle handle, Work work) {
     for (auto& other : streams) {
         if (other->context != stream->context || other->legacy == stream->legacy) continue;
         if (!other->blocking || !stream->blocking) continue;
-        if (other->status) other->invalidate(CAPTURE_IMPLICIT, "the legacy stream would join a capture");
+        if (other->status)
+            other->invalidate(CAPTURE_IMPLICIT, "the legacy stream would join a capture");
         if (!other->queue.empty()) stream->queue.push_back(wait_for(other));
     }
     stream->queue.push_back(work);
@@ -127,7 +128,8 @@ API(cuStreamCreate, CONTEXT, Handle* handle, u32 flags) {
 API(cuStreamDestroy, CONTEXT, Handle handle) {
     require(!find<Stream>(handle)->status, ILLEGAL_STATE, "the stream is capturing");
     destroy<Stream>(handle);
-    std::erase_if(streams, [](auto& stream) { return stream.use_count() == 1 && stream->queue.empty(); });
+    std::erase_if(streams,
+                  [](auto& stream) { return stream.use_count() == 1 && stream->queue.empty(); });
 }
 
 API(cuStreamSynchronize, CONTEXT, Handle stream) { synchronise(stream); }
@@ -171,7 +173,8 @@ API(cuStreamWaitEvent, CONTEXT, Handle stream, Handle handle, u32 flags) {
     if (!event->stream) return (void)stream_of(stream);
     if (is_capturing(stream))
         stream_of(stream)->invalidate(CAPTURE_ISOLATION, "a capture waits for work outside it");
-    enqueue(stream, [other = event->stream, position = event->position] { other->run_until(position); });
+    enqueue(stream,
+            [other = event->stream, position = event->position] { other->run_until(position); });
 }
 
 API(cuEventSynchronize, CONTEXT, Handle handle) {
@@ -197,11 +200,19 @@ API(cuEventElapsedTime, CONTEXT, float* milliseconds, Handle first, Handle secon
 }
 
 typedef std::shared_ptr<const std::vector<Work>> Nodes;
-struct Graph : Object { static constexpr auto KIND = "graph"; Nodes nodes; };
-struct Executable : Object { static constexpr auto KIND = "executable graph"; Nodes nodes; };
+struct Graph : Object {
+    static constexpr auto KIND = "graph";
+    Nodes nodes;
+};
+struct Executable : Object {
+    static constexpr auto KIND = "executable graph";
+    Nodes nodes;
+};
 
 API(cuThreadExchangeStreamCaptureMode, INIT, int* mode) { std::swap(*mode, thread_mode); }
-API(cuStreamIsCapturing, CONTEXT, Handle stream, int* status) { *status = stream_of(stream)->status; }
+API(cuStreamIsCapturing, CONTEXT, Handle stream, int* status) {
+    *status = stream_of(stream)->status;
+}
 
 API(cuStreamBeginCapture, CONTEXT, Handle handle, int mode) {
     auto stream = stream_of(handle);
@@ -234,7 +245,9 @@ API(cuGraphLaunch, CONTEXT, Handle handle, Handle stream) {
     require(executable->context == &current(), INVALID_VALUE, "a graph of another context");
     if (is_capturing(stream))
         stream_of(stream)->invalidate(CAPTURE_UNSUPPORTED, "not allowed during a capture");
-    enqueue(stream, [nodes = executable->nodes] { for (const Work& work : *nodes) work(); });
+    enqueue(stream, [nodes = executable->nodes] {
+        for (const Work& work : *nodes) work();
+    });
 }
 
 API(cuGraphDestroy, CONTEXT, Handle graph) { destroy<Graph>(graph); }

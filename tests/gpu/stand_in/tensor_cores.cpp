@@ -4,7 +4,8 @@
 
 namespace stand_in {
 
-template <class Element> static Element element(const u32* registers, int i) {
+template <class Element>
+static Element element(const u32* registers, int i) {
     constexpr int EACH = 4 / sizeof(Element);
     return Element(registers[i / EACH] >> (i % EACH * 8 * sizeof(Element)));
 }
@@ -14,7 +15,8 @@ static void accumulate(Operands* const lanes[32], const T (&a)[16][K], const T (
     T product[16][8] = {};
     for (int row = 0; row < 16; row++)
         for (int k = 0; k < K; k++)
-            for (int column = 0; column < 8; column++) product[row][column] += a[row][k] * b[k][column];
+            for (int column = 0; column < 8; column++)
+                product[row][column] += a[row][k] * b[k][column];
     for (int lane = 0; lane < 32; lane++)
         for (int i = 0; i < 4; i++) {
             u32& d = lanes[lane]->mma.d[i];
@@ -29,10 +31,12 @@ static void m16n8k16(Operands* const lanes[32], bool half) {
         int group = lane / 4, member = lane % 4;
         for (int i = 0; i < 8; i++) {
             int row = i < 2 || (4 <= i && i < 6) ? group : group + 8;
-            a[row][member * 2 + (i & 1) + (i < 4 ? 0 : 8)] = widen(element<u16>(lanes[lane]->mma.a, i));
+            a[row][member * 2 + (i & 1) + (i < 4 ? 0 : 8)] =
+                widen(element<u16>(lanes[lane]->mma.a, i));
         }
         for (int i = 0; i < 4; i++)
-            b[member * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] = widen(element<u16>(lanes[lane]->mma.b, i));
+            b[member * 2 + (i & 1) + (i < 2 ? 0 : 8)][group] =
+                widen(element<u16>(lanes[lane]->mma.b, i));
     }
     accumulate(lanes, a, b);
 }

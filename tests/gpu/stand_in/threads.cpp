@@ -22,7 +22,10 @@ struct Thread {
     int line;
     Operands* operands;
 };
-struct SharedArray { int site; char* start; };
+struct SharedArray {
+    int site;
+    char* start;
+};
 
 static Machine machine;
 static Thread threads[1024], *running;
@@ -80,7 +83,8 @@ static void* shared(int site, u64 bytes) {
     for (SharedArray& array : shared_arrays)
         if (array.site == site) return array.start;
     bytes = (bytes + 15) / 16 * 16;
-    if (shared_slots.size() == shared_arrays.size()) shared_slots.push_back(map_between_guards(GAP));
+    if (shared_slots.size() == shared_arrays.size())
+        shared_slots.push_back(map_between_guards(GAP));
     char* start = shared_slots[shared_arrays.size()] + GAP - bytes;
     fill_with_garbage(start, bytes);
     shared_arrays.push_back({site, start});
@@ -109,8 +113,10 @@ static void require_together(Thread* group, u32 count) {
         if (group[i].wait == group->wait && group[i].line == group->line) continue;
         Thread& waiter = group[i].wait > group->wait ? group[i] : *group;
         machine.thread = waiter.index;
-        fault(LAUNCH_FAILED, waiter.wait == BARRIER ? "a barrier that not all threads reach"
-                             : "a warp operation that not all threads reach", waiter.line);
+        fault(LAUNCH_FAILED,
+              waiter.wait == BARRIER ? "a barrier that not all threads reach"
+                                     : "a warp operation that not all threads reach",
+              waiter.line);
     }
 }
 
@@ -121,7 +127,8 @@ static void shuffle(Thread* lanes, u32 count) {
         auto& mine = lanes[i].operands->shuffle;
         machine.thread = lanes[i].index;
         if (mine.members != ~0u) fault(LAUNCH_FAILED, "a shuffle in part of a warp", lanes->line);
-        if ((i ^ mine.flip) >= count) fault(LAUNCH_FAILED, "a shuffle with a missing lane", lanes->line);
+        if ((i ^ mine.flip) >= count)
+            fault(LAUNCH_FAILED, "a shuffle with a missing lane", lanes->line);
         mine.value = values[i ^ mine.flip];
     }
 }
