@@ -7,12 +7,15 @@ import itertools
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.codegen import native
+from tensorkiln.codegen.gpu import program as gpu
+from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.ir import index, loops
 from tensorkiln.ir.dots import DOTS
-from tensorkiln.ir.expr import Const, Expr, is_op
+from tensorkiln.ir.expr import Const, Expr, ScalarCall, is_op
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.opaque import Accumulation, CFunction, Operation, Procedure
 from tensorkiln.ir.program import Program
+from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import Constant, Tensor
 from tensorkiln.lowering import steps
 from tensorkiln.lowering.accumulation import written_out
@@ -57,7 +60,7 @@ def lower_automatically(
             case Operation(Accumulation()):
                 return lower_step(written_out(step))
             case Operation(Procedure() as work, inputs, results, origins):
-                function = lower_procedure(work, f"{work.name}{next(numbers)}")
+                function = lower_procedure(work, f"{work.name}{next(numbers)}", target)
                 updates = tuple((inputs[old], results[new]) for old, new in work.updates)
                 return Call(function, (*inputs, *results), index.ZERO, origins, results, updates)
         return step
@@ -122,6 +125,20 @@ def _summary(step: Call | Operation) -> Step:
     return Step(step.work.name, step.origins)
 
 
+def _refuse_host_functions(timed: Sequence[Call | Operation], target: Target) -> None:
+    calls: dict[loops.Function, list[str]] = {}
+    for step in timed:
+        if isinstance(step, Call) and step.function not in calls:
+            found = nodes(*loops.expressions(step.function.body))
+            calls[step.function] = [x.function for x in found if isinstance(x, ScalarCall)]
+        for name in calls[step.function] if isinstance(step, Call) else [_summary(step).kernel]:
+            raise UnsupportedError(
+                f"{_summary(step).where()}the C function {quoted(name)} has no schedule for target"
+                f" {quoted(target.name)}, and nothing falls back to the CPU; write it as a tensor"
+                " expression, or compile for the CPU"
+            )
+
+
 def make_artifact(
     interface: Interface,
     plans: Mapping[Target, Plan[Call]],
@@ -136,8 +153,14 @@ def make_artifact(
             functools.partial(progress, "generating code"),
             target_for(program.functions, target),
         )
+        timed = steps.timed_steps(plans[target])
+        summaries = tuple(map(_summary, timed))
+        if target.gpu:
+            _refuse_host_functions(timed, target)
+            code, sites, device = gpu.generate(program, target, advance)
+            levels.append(Level(target.name, code, sites, summaries, program.cells, device))
+            continue
         code, sites, called = native.generate(program, fitted, advance)
-        summaries = tuple(map(_summary, steps.timed_steps(plans[target])))
         levels.append(Level(fitted.name, code, sites, summaries, program.cells))
         needs |= called
     target, plan = next(iter(plans.items()))
@@ -145,7 +168,7 @@ def make_artifact(
         system=host.SYSTEM,
         architecture=target.architecture,
         levels=tuple(levels),
-        pool_code=native.pool_code(target.architecture),
+        pool_code=b"" if target.gpu else native.pool_code(target.architecture),
         weights=weights,
         inputs=tuple(_describe(item.name, item.tensor) for item in interface.inputs),
         outputs=tuple(map(_describe, output_names, plan.outputs)),

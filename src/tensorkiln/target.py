@@ -17,6 +17,15 @@ MIXED_BYTES, SIGNED_BYTES, BFLOAT16 = "dot_u8_s8", "dot_s8_s8", "dot_bf16"
 
 
 @dataclasses.dataclass(frozen=True)
+class Gpu:
+    """What one block of threads may have. With `has_warps` come shuffles and tensor cores."""
+
+    has_warps: bool
+    threads: int = 1024
+    shared_bytes: int = 48 * _KIB
+
+
+@dataclasses.dataclass(frozen=True)
 class Target:
     name: str
     triple: str
@@ -34,6 +43,8 @@ class Target:
     # The extension of this level that code with dot products is for, where the host has one.
     extension: str | None = None
     precision: str = "float32"
+    # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
+    gpu: Gpu | None = None
 
     @property
     def dot_of_bytes(self) -> str:
@@ -96,6 +107,14 @@ BASELINES = {
 }
 
 
+GPUS = {"cuda": Gpu(has_warps=True), "opencl": Gpu(has_warps=False)}
+
+
+def _on_gpu(name: str) -> Target:
+    gpu, base = GPUS[name], BASELINES[resolve(None).architecture]
+    return dataclasses.replace(base, name=name, gpu=gpu, dots=(BFLOAT16,) if gpu.has_warps else ())
+
+
 def _host_l2_bytes() -> int | None:
     try:
         text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
@@ -123,9 +142,10 @@ def resolve(target: str | None) -> Target:
             f"target {quoted(target)} is not supported: code is generated for {host.SYSTEM} only,"
             f" not for macOS or Windows; use one of {', '.join(TARGETS)}"
         )
-    if not isinstance(target, str) or target not in _NAMED:
-        raise UnsupportedError(f"unknown target {quoted(target)}; use one of {', '.join(_NAMED)}")
-    return _NAMED[target]
+    if not isinstance(target, str) or target not in _NAMED | GPUS:
+        known = ", ".join(_NAMED | GPUS)
+        raise UnsupportedError(f"unknown target {quoted(target)}; use one of {known}")
+    return _on_gpu(target) if target in GPUS else _NAMED[target]
 
 
 def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
@@ -134,7 +154,9 @@ def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
         return (resolve(target),)  # type: ignore[arg-type]
     names = {resolve(name).name for name in target}
     levels = [level for level in _NAMED.values() if level.name in names]
-    if len({level.architecture for level in levels}) != 1:
+    if len(names) == 1 and not levels:
+        return (resolve(*names),)
+    if len({level.architecture for level in levels}) != 1 or len(levels) < len(names):
         raise UnsupportedError(
             f"a list of targets must hold levels of one architecture, not {list(target)};"
             " compile a file for each architecture"
@@ -152,7 +174,7 @@ def with_precision(targets: Sequence[Target], precision: str) -> tuple[Target, .
     if precision == "bfloat16" and BFLOAT16 not in targets[-1].extended().dots:
         warnings.warn(
             f"{targets[-1].extended().name} has no bfloat16 instructions, so the model stays in"
-            " float32; x86-64-v4-bf16 has them",
+            " float32; x86-64-v4-bf16 and cuda have them",
             stacklevel=3,
         )
         precision = "float32"

@@ -13,6 +13,7 @@ from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import SEED, THREADS, Expr, Var, is_late
 from tensorkiln.ir.guard import Guard
+from tensorkiln.ir.loops import Buffer
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import loads
 from tensorkiln.runtime import abi
@@ -26,9 +27,9 @@ _FROM_CONTEXT = {THREADS: "threads", SEED: "seed"}
 _CELL = "{ptr, i64}"
 
 
-def emit_entry(module: Module, program: ir.Program) -> None:
+def emit_entry(module: Module, program: ir.Program, kind: type[Part] | None = None) -> None:
     binds = [x for x in ir.every_instruction(program.instructions) if isinstance(x, ir.Bind)]
-    frame = _Frame(module, {bind.variable: bind.value for bind in binds})
+    frame = _Frame(module, {bind.variable: bind.value for bind in binds}, kind or Part)
     lines = [
         f"define i64 @{abi.entry_symbol(module.target.name)}"
         "(ptr %context, ptr %inputs, ptr %outputs) nounwind {",
@@ -50,14 +51,14 @@ def emit_entry(module: Module, program: ir.Program) -> None:
 class _Frame:
     """Variables live in the entry point's frame, a slot for each."""
 
-    def __init__(self, module: Module, bound_from: Mapping[Var, Expr]) -> None:
-        self.module, self.bound_from = module, bound_from
+    def __init__(self, module: Module, bound_from: Mapping[Var, Expr], kind: type[Part]) -> None:
+        self.module, self.bound_from, self._kind = module, bound_from, kind
         self.slots = {variable: slot for slot, variable in enumerate(bound_from)}
         self._numbers = itertools.count()
 
     def function(self, instructions: Sequence[ir.Instruction]) -> str:
         """The name of a new function that runs some instructions."""
-        part, name = _Part(self), f"part{next(self._numbers)}"
+        part, name = self._kind(self), f"part{next(self._numbers)}"
         if len(instructions) <= _PART:
             for instruction in instructions:
                 part.emit(instruction)
@@ -68,7 +69,7 @@ class _Frame:
         return name
 
 
-class _Part:
+class Part:
     """A run of instructions."""
 
     def __init__(self, frame: _Frame) -> None:
@@ -78,9 +79,11 @@ class _Part:
 
     def run(self, instructions: Sequence[ir.Instruction]) -> None:
         """Run instructions in a function of their own, and stop if they fail."""
-        out = self.out
-        out.do(f"call void @{self.frame.function(instructions)}({_PARAMETERS})")
-        self._stop_if(out.emit(f"icmp ne i64 {out.context_field('status', 'i64')}, 0"))
+        self.out.do(f"call void @{self.frame.function(instructions)}({_PARAMETERS})")
+        self._stop_if_failed()
+
+    def _stop_if_failed(self) -> None:
+        self._stop_if(self.out.emit(f"icmp ne i64 {self.out.context_field('status', 'i64')}, 0"))
 
     def _stop_if(self, condition: str) -> None:
         passed = self.out.branch(condition)
@@ -104,9 +107,14 @@ class _Part:
         for source in (load.source for load in loads(*exprs)):
             if isinstance(source, ir.Argument) and source not in self.values.pointers:
                 at = self._descriptor("%inputs", source.position, source.is_shape)
-                self.values.pointers[source] = out.emit(f"load ptr, ptr {at}")
+                data = out.emit(f"load ptr, ptr {at}")
+                self.values.pointers[source] = data if source.is_shape else self._read(data, source)
             elif isinstance(source, ir.Held):
-                self.values.pointers[source] = self._pointer(source.address)
+                self.values.pointers[source] = self._read(self._pointer(source.address), source)
+
+    def _read(self, pointer: str, buffer: Buffer) -> str:
+        """Where the entry point can read a tensor."""
+        return pointer
 
     def _value(self, expr: Expr) -> str:
         self._prepare(expr)
@@ -144,14 +152,16 @@ class _Part:
                 for place, content in zip(places, reversed(contents)):
                     self.out.do(f"store {_CELL} {content}, ptr {place}")
             case ir.Copy(source, target, rows, size, room):
-                self.out.module.declare("copy_rows", support.COPY_ROWS)
-                ends = [f"ptr {self._pointer(address)}" for address in (source, target)]
-                counts = [f"i64 {self._value(count)}" for count in (rows, size, room)]
-                self.out.do(f"call void @copy_rows({', '.join([*ends, *counts])})")
+                ends = [("ptr", self._pointer(address)) for address in (source, target)]
+                self._copy([*ends, *(("i64", self._value(x)) for x in (rows, size, room))])
             case ir.Branch():
                 self._branch(instruction)
             case ir.Repeat():
                 self._repeat(instruction)
+
+    def _copy(self, arguments: Sequence[tuple[str, str]]) -> None:
+        self.out.module.declare("copy_rows", support.COPY_ROWS)
+        self.out.do(f"call void @copy_rows({', '.join(map(' '.join, arguments))})")
 
     def _branch(self, branch: ir.Branch) -> None:
         out = self.out
@@ -177,11 +187,16 @@ class _Part:
 
     def _reserve_cell(self, cell: int, size: str, kept: str) -> None:
         out = self.out
-        out.module.declare("reserve_cell", support.RESERVE_CELL)
-        got = out.emit(f"call i1 @reserve_cell(ptr {self._cell(cell)}, i64 {size}, i64 {kept})")
-        enough = out.branch(out.emit(f"xor i1 {got}, true"))
+        enough = out.branch(out.emit(f"xor i1 {self._grow(cell, size, kept)}, true"))
         self.values.fail(_NO_MEMORY, [size])
         out.start(enough)
+
+    def _grow(self, cell: int, size: str, kept: str) -> str:
+        """Whether the cell is now large enough."""
+        self.out.module.declare("reserve_cell", support.RESERVE_CELL)
+        return self.out.emit(
+            f"call i1 @reserve_cell(ptr {self._cell(cell)}, i64 {size}, i64 {kept})"
+        )
 
     def _require(self, guard: Guard) -> None:
         unused = [index.ZERO] * (abi.DETAILS - 1 - len(guard.details))

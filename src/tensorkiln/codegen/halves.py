@@ -52,7 +52,7 @@ def _from_float16(bits: Expr) -> Expr:
 
 
 def expand_cast(node: ir.Op, target: Target) -> ir.Expr | None:
-    x, is_native = Expr(node.args[0]), target.name not in _WITHOUT_FLOAT16
+    x, is_native = Expr(node.args[0]), target.name not in _WITHOUT_FLOAT16 and not target.gpu
     if node.dtype in dtypes.HALVES and x.dtype == "float64":
         return _to_odd(x).astype(node.dtype).node
     if node.dtype == "bfloat16" or (node.dtype == "float16" and not is_native):

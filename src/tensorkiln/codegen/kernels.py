@@ -37,15 +37,15 @@ from tensorkiln.lowering.passes import ALIGNMENT
 _TRAITS = 'noinline nounwind "no-builtins"'
 
 
-def emit_kernel(module: Module, function: Function) -> None:
+def emit_kernel(module: Module, function: Function, kind: type[Body] | None = None) -> None:
     """Define `void name(context, scratch, buffers..., variables...)`."""
     name = module.symbol(function.name)
-    body = _Body(module, name, function.buffers, function.variables, {})
+    body = (kind or Body)(module, name, function.buffers, function.variables, {})
     body.statement(function.body)
     body.out.finish(f"void @{name}({', '.join(body.parameters)}) {_TRAITS}")
 
 
-class _Body:
+class Body:
     def __init__(
         self,
         module: Module,
@@ -188,12 +188,12 @@ class _Body:
         self.buffers.pop()
 
     def _outline(
-        self, fill: Callable[[_Body], None], extra: Sequence[str] = ()
+        self, fill: Callable[[Body], None], extra: Sequence[str] = ()
     ) -> tuple[str, list[tuple[str, str]]]:
         """A function that is given all that is in scope, and the (type, value) pairs for it."""
         self.outlined += 1
         name = f"{self.name}.{self.outlined}"
-        body = _Body(self.out.module, name, self.buffers, self.scalars, self.divisions)
+        body = Body(self.out.module, name, self.buffers, self.scalars, self.divisions)
         fill(body)
         body.out.finish(f"internal void @{name}({', '.join([*body.parameters, *extra])}) {_TRAITS}")
         captured = [("ptr", "%context"), ("ptr", "%scratch")]
@@ -202,7 +202,7 @@ class _Body:
         return name, captured
 
     def _launch(self, loop: For) -> None:
-        def run_share(body: _Body) -> None:
+        def run_share(body: Body) -> None:
             body.values.known[THREAD] = "%thread"
             body.scalars.append(THREAD)
             first = body.values(loop.start)

@@ -31,13 +31,13 @@ from tensorkiln.ir.expr import (
 )
 from tensorkiln.ir.loops import Buffer
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.rewrite import certain_children
+from tensorkiln.ir.rewrite import needed_children
 from tensorkiln.ir.tensor import Storage
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import ANONYMOUS, Site
 
 FAIL = "kiln.fail"
-_DIVISION_BY_ZERO = Site("an integer is divided by zero", kind=ANONYMOUS)
+DIVISION_BY_ZERO = Site("an integer is divided by zero", kind=ANONYMOUS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _is_written(node: Expr) -> bool:
     return isinstance(node, Load) and isinstance(node.source, Buffer) and node.source.written
 
 
-class _Contains:
+class Contains:
     """Remembers which expressions hold a node that passes a test. Only those that read can."""
 
     def __init__(self, test: Callable[[Expr], bool]) -> None:
@@ -90,8 +90,8 @@ class Values:
         self._shared: dict[Expr, list[Expr]] = {}
         self._perishable: set[Expr] = set()
         self._sources: dict[Expr, frozenset[Storage]] = {}
-        self._is_risky, self._may_change = _Contains(_is_risky), _Contains(_is_written)
-        self._is_long = _Contains(lambda node: isinstance(node, Reduce))
+        self._is_risky, self._may_change = Contains(_is_risky), Contains(_is_written)
+        self._is_long = Contains(lambda node: isinstance(node, Reduce))
 
     def __call__(self, expr: Expr, lanes: int = 1) -> str:
         """The register with the value, repeated across `lanes` if it has fewer."""
@@ -170,7 +170,7 @@ class Values:
             return found[1]
         if is_op(node, "where") and not self._needs_guard(node):
             return node.children
-        return self._certain(node)
+        return needed_children(node, self._shared)
 
     def _added_dot(self, node: Expr) -> tuple[Dot, Sequence[Expr]] | None:
         """The dot product and its three operands, if a node adds one that has instructions."""
@@ -180,23 +180,13 @@ class Values:
                 return dot, (node.children[0], *term.args)
         return None
 
-    def _certain(self, node: Expr) -> Sequence[Expr]:
-        """The operands that are evaluated in any case, and what both arms of a choice need."""
-        if not is_op(node, "where"):
-            return certain_children(node)
-        if node not in self._shared:
-            yes, no = (post_order([arm], self._certain) for arm in node.children[1:])
-            both = set(yes).intersection(no)
-            self._shared[node] = [node.children[0], *(x for x in yes if x in both and x.reads)]
-        return self._shared[node]
-
     def _compute(self, node: Expr) -> str:
         match node:
             case Const(value):
                 return literal(value, node.dtype)
             case Axis(kind=kind) if kind == LANE:
                 return integers(range(node.lanes), "i64")
-            case _Register(name):
+            case Register(name):
                 return name
             case Poly():
                 return self._polynomial(node)
@@ -216,9 +206,7 @@ class Values:
             return add_dot(self.out, found[0], node.lanes, *(self(x, node.lanes) for x in found[1]))
         if node.may_divide_by_zero:
             divisor = node.args[1]
-            self.require(
-                scalar.op("ne", divisor, scalar.const(0, divisor.dtype)), _DIVISION_BY_ZERO
-            )
+            self.require(scalar.op("ne", divisor, scalar.const(0, divisor.dtype)), DIVISION_BY_ZERO)
         if (simpler := expansions.expand(node, self.out.module.target)) is not None:
             return self(simpler, node.lanes)
         if mostly := expansions.expand_mostly(node):
@@ -336,7 +324,7 @@ class Values:
                 self.loop(axes[0], "0", self(axes[0].extent), lambda: run(axes[1:]))
                 return
             loaded = [out.emit(f"load {kind}, ptr {slot}") for kind, slot in zip(kinds, slots)]
-            totals = [_Register(name, v.dtype, lanes) for name, v in zip(loaded, combiner.left)]
+            totals = [Register(name, v.dtype, lanes) for name, v in zip(loaded, combiner.left)]
             merged = [self(value, lanes) for value in combine(combiner, totals, node.values)]
             for kind, slot, value in zip(kinds, slots, merged):
                 out.do(f"store {kind} {value}, ptr {slot}")
@@ -374,7 +362,7 @@ class Values:
             self.out.do("ret void")
 
 
-class _Register(Expr):
+class Register(Expr):
     """Stands in an expression for a value that is computed already."""
 
     name: str

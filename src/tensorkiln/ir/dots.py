@@ -49,7 +49,23 @@ class Dot:
 MIXED_BYTES = Dot("dot_u8_s8", "uint8", "int8", "int32")
 SIGNED_BYTES = Dot("dot_s8_s8", "int8", "int8", "int32")
 BFLOAT16 = Dot("dot_bf16", "bfloat16", "bfloat16", "float32")
-DOTS = {dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, BFLOAT16)}
+FLOAT16 = Dot("dot_f16", "float16", "float16", "float32")
+DOTS = {dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, BFLOAT16, FLOAT16)}
+OF_HALVES = {dot.left: dot for dot in (BFLOAT16, FLOAT16)}
+
+# A tensor core does these dot products for a tile at once, by the threads of a warp:
+#
+#     for g, t in lanes(8, 4):
+#       for k in range(8):
+#         for i, j in unrolled(2, 2):
+#           sums[g, i, t, j] += dot(a[g, i, k], b[t, j, k])
+TILE_GROUPS, TILE_QUAD, TILE_WORDS = 8, 4, 8
+WARP = TILE_GROUPS * TILE_QUAD
+TENSOR_CORES = {
+    BFLOAT16.name: "m16n8k16.row.col.f32.bf16.bf16.f32",
+    FLOAT16.name: "m16n8k16.row.col.f32.f16.f16.f32",
+    MIXED_BYTES.name: "m16n8k32.row.col.s32.u8.s8.s32",
+}
 
 
 def per_word(dtype: str) -> int:

@@ -6,13 +6,17 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Axis, Expr, Load, Var
+from tensorkiln.ir.expr import Axis, Combiner, Expr, Load, Var
 from tensorkiln.ir.index import FALSE, TRUE, ZERO
 from tensorkiln.ir.node import Node
 from tensorkiln.ir.printer import show
-from tensorkiln.ir.tensor import Storage
+from tensorkiln.ir.tensor import Storage, loads
 
 SERIAL, PARALLEL, UNROLLED, VECTOR = "serial", "parallel", "unrolled", "vector"
+# The kinds of loop that only a GPU has.
+BLOCK_AXES, THREAD_AXES = ("block.x", "block.y", "block.z"), ("thread.x", "thread.y", "thread.z")
+BOUND, TENSORIZED = (*BLOCK_AXES, *THREAD_AXES), "tensorized"
+CONCURRENT = (PARALLEL, *BOUND)
 
 THREAD = Var("%thread", INDEX, True)
 
@@ -83,6 +87,47 @@ class Isolate(Statement):
     body: Statement
 
 
+class AllocateShared(Allocate):
+    """A buffer in the shared memory of a block of threads."""
+
+
+class Cooperate(Isolate):
+    """All the threads of a block run the body once, together, whichever loops stand around it.
+
+    If it `is_doubled`, they do so a step ahead of the loop that it is in.
+    """
+
+    is_doubled: bool
+
+
+class Combine(Store):
+    """Gives the first thread `along` an axis the combination of the values of them all."""
+
+    combiner: Combiner
+    along: str
+
+
+class MultiplyTiles(Store):
+    """Adds to four targets a product of tiles, whose words a warp's threads hold as the values."""
+
+    dot: str
+
+
+class Barrier(Statement):
+    """Each thread of a block waits for the others, and then sees what they wrote."""
+
+
+class Launch(Statement):
+    """Runs the body on a GPU. Each of `indices` is an axis, and the one of `BOUND` that it is."""
+
+    name: str
+    blocks: tuple[Expr, ...]
+    threads: tuple[int, ...]
+    indices: tuple[tuple[Axis, str], ...]
+    shared: tuple[Buffer, ...]
+    body: Statement
+
+
 class Function(Node):
     """A kernel. It needs `scratch` bytes to work in."""
 
@@ -124,6 +169,8 @@ def inner_statements(statement: Statement) -> tuple[Statement, ...]:
             return statements
         case For(body=body) | While(body=body) | Allocate(body=body) | Isolate(body):
             return (body,)
+        case Launch(body=body):
+            return (body,)
         case If(_, then, otherwise):
             return (then, otherwise)
     return ()
@@ -139,6 +186,8 @@ def own_expressions(statement: Statement) -> tuple[Expr, ...]:
             return (*targets, *values)
         case Allocate(offset=Expr() as offset):
             return (offset,)
+        case Launch(blocks=blocks):
+            return blocks
     return ()
 
 
@@ -150,6 +199,24 @@ def walk(statement: Statement) -> Iterator[Statement]:
 
 def expressions(statement: Statement) -> list[Expr]:
     return [expr for inner in walk(statement) for expr in own_expressions(inner)]
+
+
+def accesses(statement: Statement) -> tuple[list[Buffer], list[Buffer]]:
+    """The buffers that are read, and those that are written."""
+    read: list[Expr] = []
+    written: list[Expr] = []
+    for inner in walk(statement):
+        if isinstance(inner, Store):
+            read += [*inner.values, *(x for target in inner.targets for x in target.children)]
+            written += inner.targets
+        else:
+            read += own_expressions(inner)
+
+    def sources(elements: Iterable[Expr]) -> list[Buffer]:
+        found = dict.fromkeys(x.source for x in elements if isinstance(x, Load))
+        return [source for source in found if isinstance(source, Buffer)]
+
+    return sources(loads(*read)), sources(written)
 
 
 def map_inner(statement: Statement, change: Callable[[Statement], Statement]) -> Statement:
@@ -176,7 +243,8 @@ def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Sta
             case If(condition, then, otherwise):
                 return when(change(condition), visit(then), visit(otherwise))
             case Store(targets, values):
-                return Store(tuple(map(change, targets)), tuple(map(change, values)))
+                targets, values = tuple(map(change, targets)), tuple(map(change, values))
+                return dataclasses.replace(inner, targets=targets, values=values)
             case Prefetch(element):
                 return Prefetch(change(element))
         return map_inner(inner, visit)
@@ -200,7 +268,16 @@ def _lines(statement: Statement) -> list[str]:
             rest = [] if otherwise is NOTHING else ["else:", *_indented(otherwise)]
             return [f"if {show(condition)}:", *_indented(then), *rest]
         case Store(targets, values):
-            return [f"{', '.join(map(show, targets))} = {', '.join(map(show, values))}"]
+            value = ", ".join(map(show, values))
+            value = f"mma({value})" if isinstance(statement, MultiplyTiles) else value
+            return [f"{', '.join(map(show, targets))} = {value}"]
+        case Barrier():
+            return ["barrier()"]
+        case Launch(_, blocks, threads, indices, shared, body):
+            sizes = f"blocks=({', '.join(map(show, blocks))}), threads={threads}"
+            head = [f"  {axis.name} = {kind}" for axis, kind in indices]
+            head += [f"  {x.name} = shared({x.dtype}[{show(x.size)}])" for x in shared]
+            return [f"with launch({sizes}):", *head, *_indented(body)]
         case Prefetch(element):
             return [f"prefetch({show(element)})"]
         case Allocate(buffer, body, offset):

@@ -150,6 +150,18 @@ def certain_children(node: Expr) -> tuple[Expr, ...]:
     return () if isinstance(node, Reduce) else node.children
 
 
+def needed_children(node: Expr, known: dict[Expr, list[Expr]]) -> Sequence[Expr]:
+    """The certain operands, and what both arms of a choice need. `known` remembers the latter."""
+    if not is_op(node, "where"):
+        return certain_children(node)
+    if node not in known:
+        arms = node.children[1:]
+        yes, no = (post_order([arm], lambda x: needed_children(x, known)) for arm in arms)
+        both = set(yes).intersection(no)
+        known[node] = [node.children[0], *(x for x in yes if x in both and x.reads)]
+    return known[node]
+
+
 def main_reduction(body: Expr) -> Reduce | None:
     """The reduction whose loops a stage owns: its only unguarded one, over a box.
 

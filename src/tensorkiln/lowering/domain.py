@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Sequence
 
+from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.expr import LANE, REDUCED, SPATIAL, Axis, Const, Expr, is_op
-from tensorkiln.ir.loops import PARALLEL, SERIAL, UNROLLED, VECTOR
+from tensorkiln.ir.loops import BOUND, CONCURRENT, SERIAL, TENSORIZED, THREAD_AXES, UNROLLED, VECTOR
 from tensorkiln.ir.rewrite import positions, reductions
 from tensorkiln.schedule import axes as relations
 from tensorkiln.schedule.stage import Stage
@@ -53,6 +54,10 @@ class Loop:
     def is_reduced(self) -> bool:
         return self.axis.kind == REDUCED
 
+    @property
+    def is_across_threads(self) -> bool:
+        return self.is_reduced and self.kind in THREAD_AXES
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Limit:
@@ -68,7 +73,7 @@ class Domain:
     def __init__(
         self, stage: Stage, region: Sequence[Span], outside: frozenset[Axis], target: Target
     ) -> None:
-        self.stage, self.region, self.outside = stage, region, outside
+        self.stage, self.region, self.outside, self.target = stage, region, outside, target
         self.relations = list(stage.relations)
         roots = {axis: axis.extent for axis in stage.roots}
         roots |= {axis: span.extent for axis, span in zip(stage.tensor.axes, region)}
@@ -102,14 +107,34 @@ class Domain:
                     loops.append(self._loop(outer, SERIAL, None, axis))
                 copies *= max(extent.high if loops[-1].given else _PARTIAL_UNROLL, 1)
             else:
-                is_parallel = kind == PARALLEL and axis.kind != REDUCED
-                loops.append(self._loop(axis, PARALLEL if is_parallel else SERIAL, axis, axis))
+                loops.append(self._loop(axis, self._rolled_kind(axis, kind), axis, axis))
+        loops.reverse()
+        # Threads that share a reduction each do their part of all its other loops.
+        first = next((n for n, loop in enumerate(loops) if loop.is_reduced), 0)
+        loops[first:] = sorted(loops[first:], key=lambda loop: not loop.is_across_threads)
         # Outer variables must be the older ones, so that their terms come first in an address.
-        ordered = (*reversed(loops), *lanes)
+        ordered = (*loops, *lanes)
         return [
             dataclasses.replace(x, variable=Axis(x.name, x.variable.extent, x.variable.kind))
             for x in ordered
         ]
+
+    def _rolled_kind(self, axis: Axis, kind: str) -> str:
+        gpu, subject = self.target.gpu, f"loop {axis.name} of {self.stage.name} is bound to {kind}"
+        if kind in BOUND and gpu is None:
+            raise ScheduleError(
+                f'{subject}, which a CPU does not have; build for target "cuda" or "opencl"'
+            )
+        if gpu and kind in THREAD_AXES and self.extents[axis].high > gpu.threads:
+            raise ScheduleError(
+                f"{subject}, but has {self.extents[axis]} steps, and a block has at most"
+                f" {gpu.threads} threads; split it, and bind the inner loop"
+            )
+        if kind == TENSORIZED:
+            return kind if gpu and gpu.has_warps else SERIAL
+        if axis.kind == REDUCED:
+            return kind if kind in THREAD_AXES and not self.stage.has_mixed_loops else SERIAL
+        return kind if kind in CONCURRENT else SERIAL
 
     def _can_vectorize(self, axis: Axis) -> bool:
         """Lanes cannot differ in the length of a reduction, nor in the element that they add to."""
@@ -128,7 +153,7 @@ class Domain:
 
     def _loop(self, axis: Axis, kind: str, given: Axis | None, named: Axis) -> Loop:
         extent = self.extents[axis]
-        kind = UNROLLED if extent is index.ONE else kind
+        kind = UNROLLED if extent is index.ONE and kind not in BOUND else kind
         return Loop(
             axis, Axis(named.name, extent, LANE if kind == VECTOR else axis.kind), kind, given
         )
@@ -161,6 +186,8 @@ class Domain:
 
     def idle_tiles(self) -> list[Limit]:
         """Limits that skip the tiles which lie wholly outside the tensor, as a last block has."""
+        if self.target.gpu:
+            return []  # their threads would only wait for the others
         stage = self.stage
         blocked = {
             relation.replaced[0]

@@ -12,8 +12,11 @@ from tensorkiln.ir import index, interpret
 from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.loops import (
     THREAD,
+    THREAD_AXES,
     Allocate,
+    AllocateShared,
     Buffer,
+    Cooperate,
     Function,
     Statement,
     block,
@@ -25,6 +28,7 @@ from tensorkiln.ir.rewrite import substitute_all, variables, with_body
 from tensorkiln.ir.tensor import Storage, Tensor, is_known, is_recurrent, loads
 from tensorkiln.lowering import legality, passes, sharing
 from tensorkiln.lowering.domain import Domain, needed_span
+from tensorkiln.lowering.gpu.launches import as_launches
 from tensorkiln.lowering.nest import Nest
 from tensorkiln.lowering.placement import Placement, place, whole
 from tensorkiln.lowering.weights import Packing
@@ -49,14 +53,16 @@ class Lowered:
 
 def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
     lowering = _Lowering(schedule, target)
-    body, scratch = passes.place_buffers(passes.widen_narrow_stores(passes.unroll(lowering.body())))
+    body = passes.unroll(lowering.body())
+    body = as_launches(body, name, target.gpu) if target.gpu else passes.widen_narrow_stores(body)
     buffers = tuple(lowering.placements[tensor].buffer for tensor in lowering.parameters)
-    function = _function(name, buffers, body, scratch)
+    function = _function(name, buffers, *passes.place_buffers(body))
     return Lowered(function, tuple(lowering.parameters), lowering.packed)
 
 
-def lower_procedure(procedure: Procedure, name: str) -> Function:
-    return _function(name, procedure.buffers, *passes.place_buffers(procedure.body))
+def lower_procedure(procedure: Procedure, name: str, target: Target) -> Function:
+    body = as_launches(procedure.body, name, target.gpu) if target.gpu else procedure.body
+    return _function(name, procedure.buffers, *passes.place_buffers(body))
 
 
 def _function(name: str, buffers: tuple[Buffer, ...], body: Statement, scratch: Expr) -> Function:
@@ -72,6 +78,7 @@ def _is_packing(stage: Stage) -> bool:
     """Whether a stage only rearranges constants."""
     return (
         stage.reduction is None
+        and stage.scope != "shared"
         and stage.tensor not in stage.schedule.outputs
         and len(stage.inputs) == 1
         and is_known(stage.inputs[0])
@@ -107,6 +114,9 @@ class _Lowering:
             if own and tensor not in computed:
                 self._pack(tensor, own)
         self.domains: dict[Stage, Domain] = {}
+        # The stages that the threads of a block compute together, and the variables of threads.
+        self.cooperative = {stage for stage in self.stages if stage.scope == "shared"}
+        self.threads: set[Axis] = set()
         for stage in reversed(self.stages):
             self._resolve(stage)
 
@@ -137,6 +147,11 @@ class _Lowering:
                         f" Compute {reader.name} in that loop too, or choose a loop further out."
                     )
             outside = self.domains[host].enclosing(axis)
+            nests = (x for reader in readers for x in _nest_of(reader, host))
+            if self.threads & outside and not self.cooperative.isdisjoint(nests):
+                self.cooperative.add(stage)
+            if stage in self.cooperative:
+                outside -= self.threads
             reads = [
                 substitute_all(indices, values)
                 for reader in readers
@@ -149,7 +164,13 @@ class _Lowering:
             for number, own in enumerate(stage.tensor.axes):
                 if own not in pinned and not is_recurrent(stage.body):
                     region[number] = needed_span(own.extent, [at[number] for at in reads], outside)
-        self.domains[stage] = Domain(stage, region, outside, self.target)
+        if stage.scope == "shared" and not self.target.gpu:
+            raise ScheduleError(
+                f'the CPU has no scope "shared", which {stage.name} has; use "local" or "global",'
+                ' or build for target "cuda" or "opencl"'
+            )
+        domain = self.domains[stage] = Domain(stage, region, outside, self.target)
+        self.threads.update(loop.variable for loop in domain.loops if loop.kind in THREAD_AXES)
         if stage.tensor not in self.placements:
             self.placements[stage.tensor] = place(stage.tensor, stage, region, written=True)
 
@@ -170,11 +191,8 @@ class _Lowering:
     def _is_inside(self, reader: Stage, host: Stage, axis: Axis) -> bool:
         if reader is host:
             return True
-        while reader.attachment and reader.attachment[0] is not host:
-            reader = reader.attachment[0]
-        return bool(
-            reader.attachment and host.loops.index(reader.attachment[1]) >= host.loops.index(axis)
-        )
+        place, enclosing = _nest_of(reader, host)[-1].attachment, self.domains[host].enclosing
+        return place is not None and enclosing(place[1]) >= enclosing(axis)
 
     def body(self) -> Statement:
         return self._computing([team for team in self.teams if not team[0].attachment], block([]))
@@ -185,7 +203,8 @@ class _Lowering:
         for stage in reversed([stage for team in teams for stage in team]):
             if stage.tensor not in self.schedule.outputs:
                 offset = index.ZERO if stage.scope == "global" else None
-                body = Allocate(self.placements[stage.tensor].buffer, body, offset)
+                allocate = AllocateShared if stage.scope == "shared" else Allocate
+                body = allocate(self.placements[stage.tensor].buffer, body, offset)
         return body
 
     def _team(self, team: sharing.Team) -> Statement:
@@ -199,7 +218,10 @@ class _Lowering:
                         self.domains[stage], self.domains[reader], depth, parallel
                     )
         bodies = {self.domains[stage]: self._nest(stage).build(depth) for stage in team}
-        return sharing.share_loops(bodies, depth, parallel)
+        body = sharing.share_loops(bodies, depth, parallel)
+        if self.cooperative.isdisjoint(team):
+            return body
+        return Cooperate(body, any(stage.is_doubled for stage in team))
 
     def _nest(self, stage: Stage) -> Nest:
         at_loop: dict[Axis, list[sharing.Team]] = defaultdict(list)
@@ -210,6 +232,14 @@ class _Lowering:
                 hosted |= dict.fromkeys((guest.tensor for guest in team), attachment[1])
         guests = {axis: functools.partial(self._computing, some) for axis, some in at_loop.items()}
         return Nest(self.domains[stage], self.placements, guests, hosted)
+
+
+def _nest_of(stage: Stage, host: Stage) -> list[Stage]:
+    """A stage and those that it is computed in, from the inside out, that are not yet the host."""
+    found = [] if stage is host else [stage]
+    while found and (place := found[-1].attachment) and place[0] is not host:
+        found.append(place[0])
+    return found
 
 
 def _between(indices: Sequence[Expr], reader: Stage) -> list[Sequence[Expr]]:

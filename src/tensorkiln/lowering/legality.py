@@ -8,7 +8,7 @@ from typing import Any
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index
 from tensorkiln.ir.expr import REDUCED, Const
-from tensorkiln.ir.loops import PARALLEL, VECTOR
+from tensorkiln.ir.loops import CONCURRENT, VECTOR
 from tensorkiln.ir.polyhedra import Formula, Space
 from tensorkiln.ir.tensor import is_recurrent
 from tensorkiln.lowering.domain import Domain, Loop
@@ -113,7 +113,7 @@ def _broken(
     """What is wrong with the outermost loop that breaks a dependence, if one does."""
     first, second = (domain.stage for domain in timing.domains)
     for depth, loop in enumerate(loops):
-        is_parallel = depth in parallel or loop.kind == PARALLEL
+        is_parallel = depth in parallel or loop.kind in CONCURRENT
         for comparison in (">", "<") if is_parallel or loop.kind == VECTOR else (">",):
             wrong = timing.pairs(depth, comparison)
             for dependence in dependences:
@@ -194,7 +194,8 @@ def _check_reduction(domain: Domain) -> None:
     """The terms of a reduction may come in any order, but not two at once."""
     stage, space = domain.stage, Space()
     for depth, loop in enumerate(domain.loops):
-        if loop.axis.kind != REDUCED or stage.kinds.get(loop.given or loop.axis) != PARALLEL:
+        is_at_once = stage.kinds.get(loop.given or loop.axis) in CONCURRENT
+        if loop.axis.kind != REDUCED or not is_at_once or loop.is_across_threads:
             continue
         timing = _Timing(space, domain, domain, with_reduced=True)
         same = [" = ".join(side.names[axis] for side in timing.sides) for axis in stage.tensor.axes]

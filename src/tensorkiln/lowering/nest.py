@@ -24,12 +24,14 @@ from tensorkiln.ir.expr import (
     may_fail,
 )
 from tensorkiln.ir.loops import (
+    BOUND,
     PARALLEL,
     SERIAL,
     UNROLLED,
     VECTOR,
     Allocate,
     Buffer,
+    Combine,
     For,
     Isolate,
     Statement,
@@ -49,7 +51,8 @@ from tensorkiln.lowering.placement import Placement
 from tensorkiln.schedule.axes import Skew, ancestors, derive_coordinates
 
 # An epilogue of more operations than this, over a whole tile, is a loop and is not unrolled.
-_UNROLLED_EPILOGUE = 400
+# On a GPU, a loop would move the tile from registers to memory.
+_UNROLLED_EPILOGUE, _UNROLLED_GPU_EPILOGUE = 400, 4000
 
 
 # Wraps the body of a loop in the stages that are computed there.
@@ -90,6 +93,7 @@ class Nest:
             )
         if self.stage.has_mixed_loops:
             return self._reduce_in_place(reduction)
+        first += sum(loop.is_across_threads for loop in loops)
         inner = {loop.variable for loop in loops[first:]}
         limits = [*limits, *self.domain.idle_tiles()]
         outer_limits = [limit for limit in limits if _stands_outside(limit, inner)]
@@ -143,7 +147,7 @@ class Nest:
             body = when(scalar.all_of(own), body)
             if hosts and loop.given in self.stage.partitioned:
                 body = partition(body, self._unlikely())
-            if loop.value is not index.ZERO and depth >= shared:
+            if (loop.value is not index.ZERO or loop.kind in BOUND) and depth >= shared:
                 body = split_range(For(loop.variable, extent, loop.kind, body, start))
         return when(scalar.all_of(conditions), body)
 
@@ -187,7 +191,7 @@ class Nest:
         """
         self._require_epilogue_inputs(loops)
         wide = [loop for loop in loops if not loop.is_reduced or loop.kind == VECTOR]
-        rolled = [loop for loop in wide if loop.kind in (SERIAL, PARALLEL)]
+        rolled = [loop for loop in wide if loop.kind not in (UNROLLED, VECTOR)]
         cut = loops.index(rolled[-1]) + 1 if rolled else 0
         tile_loops = [loop for loop in wide if loop in loops[cut:]]
         identities = reduction.combiner.identities
@@ -198,7 +202,8 @@ class Nest:
         own = [x for x in limits if not (rolled and x.condition.axes.isdisjoint(inner))]
         update = self._sparing_rows(self._loops(loops[cut:], own, step, True), tile_loops)
         copies = math.prod(loop.variable.extent.high for loop in tile_loops if loop.kind != VECTOR)
-        is_light = copies * len(nodes(self.stage.body)) <= _UNROLLED_EPILOGUE or copies == 1
+        most = _UNROLLED_GPU_EPILOGUE if self.domain.target.gpu else _UNROLLED_EPILOGUE
+        is_light = copies * len(nodes(self.stage.body)) <= most or copies == 1
         start = self._loops(tile_loops, (), Store(tile.elements(), identities))
         if not rolled and is_light:
             return tile.around(block([start, update, self._finish(reduction, tile, wide)]))
@@ -219,7 +224,7 @@ class Nest:
     def _sparing_rows(self, update: Statement, tile: Sequence[Loop]) -> Statement:
         """An open number of rows is often one, as when a model decodes. That gets its own loop."""
         variables = {loop.variable for loop in tile}
-        for limit in self.domain.limits:
+        for limit in () if self.domain.target.gpu else self.domain.limits:
             rows, terms = by_age(limit.condition.axes & variables), terms_of(limit.axis.extent)
             is_open = list(terms.values()) == [1] and all(
                 isinstance(x, Var) for x in next(iter(terms))
@@ -333,7 +338,12 @@ class Nest:
                 low, high = totals.elements(value), totals.elements(index.add(value, width))
                 fold = Store(low, tuple(combine(reduction.combiner, low, high)))
                 folds.append(For(lane, lane.extent, VECTOR, fold) if width > 1 else fold)
-        store = self._store(self.domain.values, totals.elements(first_lane)[reduction.pick])
+        sums = totals.elements(first_lane)
+        store = self._store(self.domain.values, sums[reduction.pick])
+        for loop in self.domain.loops:
+            if loop.is_across_threads:
+                folds.append(Combine(sums, sums, reduction.combiner, loop.kind))
+                store = when(index.less(loop.value, 1), store)
         own = {loop.variable for loop in loops}
         limits = [
             limit

@@ -14,6 +14,7 @@ from tensorkiln.ir.loops import (
     Buffer,
     For,
     Function,
+    Launch,
     Statement,
     Store,
     block,
@@ -40,10 +41,10 @@ def unroll(statement: Statement) -> Statement:
     if not isinstance(statement, For) or statement.kind != UNROLLED:
         return statement
     steps = range(statement.extent.high)
-    return block(_at_step(statement.body, statement.axis, step) for step in steps)
+    return block(at_step(statement.body, statement.axis, step) for step in steps)
 
 
-def _at_step(body: Statement, axis: Axis, step: int) -> Statement:
+def at_step(body: Statement, axis: Axis, step: int) -> Statement:
     done: dict[Expr, Expr] = {axis: index.of(step)}
     return map_expressions(
         body, lambda expr: rewrite_all([expr], None, done, lambda node: axis in node.axes)[0]
@@ -137,6 +138,8 @@ def verify(function: Function) -> None:
             scope |= {statement.axis}
         elif isinstance(statement, Allocate):
             scope |= {statement.buffer}
+        elif isinstance(statement, Launch):
+            scope |= {*statement.shared, *(axis for axis, _ in statement.indices)}
         for inner in inner_statements(statement):
             visit(inner, scope)
 

@@ -49,7 +49,8 @@ def whole(tensor: Tensor) -> list[Span]:
 
 def _storage_order(stage: Stage) -> IndexMap | None:
     if (folding := folding_of(stage)) is None:
-        return stage.index_map
+        plain = IndexMap(stage.tensor.axes, stage.tensor.axes) if stage.padding else None
+        return stage.index_map or plain
     axes, step = stage.tensor.axes, index.mod(folding.position, folding.factor)
     if len(folding.position.axes) > 1:
         return IndexMap(axes, (step, *(axis for axis in axes if axis is not folding.replaced)))
@@ -63,6 +64,7 @@ def place(tensor: Tensor, stage: Stage | None, region: Sequence[Span], written: 
         indices = order.apply(positions(local))
         indices = [index.sub(i, bounds.lower_bound(i, local)) for i in indices]
         shape = [index.maximum(index.add(bounds.upper_bound(i, local), 1), 0) for i in indices]
+        shape[-1:] = [index.add(size, stage.padding) for size in shape[-1:]]
         if stage.folding and len(shape) > 1 and shape[0].high == stage.folding[1]:
             step = index.add(index.mul(*shape[1:]), _STAGGER_BYTES // dtypes.itemsize(tensor.dtype))
             indices, shape = [indices[0], index.flatten(indices[1:], shape[1:])], [shape[0], step]

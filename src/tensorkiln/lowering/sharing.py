@@ -9,7 +9,7 @@ from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.expr import SPATIAL, Axis, Expr
 from tensorkiln.ir.loops import (
-    PARALLEL,
+    CONCURRENT,
     SERIAL,
     VECTOR,
     For,
@@ -79,11 +79,15 @@ def shared_depth(team: Team, domains: Mapping[Stage, Domain]) -> int:
     return min(depths) if len(team) > 1 else 0
 
 
-def parallel_depths(team: Team, domains: Mapping[Stage, Domain], depth: int) -> set[int]:
-    return {n for stage in team for n in range(depth) if domains[stage].loops[n].kind == PARALLEL}
+def parallel_depths(team: Team, domains: Mapping[Stage, Domain], depth: int) -> dict[int, str]:
+    """The kinds of the shared loops whose steps run at once."""
+    kinds = ((n, domains[stage].loops[n].kind) for stage in team for n in range(depth))
+    return {n: kind for n, kind in kinds if kind in CONCURRENT}
 
 
-def share_loops(bodies: Mapping[Domain, Statement], depth: int, parallel: set[int]) -> Statement:
+def share_loops(
+    bodies: Mapping[Domain, Statement], depth: int, parallel: Mapping[int, str]
+) -> Statement:
     """Loops as long as the longest stage's, around what each has inside its own."""
     shared = []
     for n in range(depth):
@@ -98,5 +102,5 @@ def share_loops(bodies: Mapping[Domain, Statement], depth: int, parallel: set[in
 
     result = block(joined(domain, body) if shared else body for domain, body in bodies.items())
     for n in reversed(range(depth)):
-        result = For(shared[n], shared[n].extent, PARALLEL if n in parallel else SERIAL, result)
+        result = For(shared[n], shared[n].extent, parallel.get(n, SERIAL), result)
     return result

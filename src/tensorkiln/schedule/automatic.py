@@ -6,7 +6,8 @@ from tensorkiln.schedule import together
 from tensorkiln.schedule.blocks import by_blocks
 from tensorkiln.schedule.contraction import schedule_contraction
 from tensorkiln.schedule.general import schedule_general
-from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, TILES, Group
+from tensorkiln.schedule.gpu.groups import schedule_on_gpu
+from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group
 from tensorkiln.schedule.patterns import is_window, match_contraction
 from tensorkiln.schedule.recurrence import schedule_recurrence
 from tensorkiln.schedule.schedule import Schedule
@@ -19,6 +20,11 @@ _TOGETHER = {ROWS: together.by_rows, TILES: together.by_tiles, ABREAST: together
 def schedule_group(schedule: Schedule, group: Group, target: Target) -> str:
     """Schedule a kernel's stages, and give a word for its kind."""
     stages = {schedule[t]: [t.axes[n] for n in dims] for t, dims in group.members.items()}
+    if target.gpu:
+        *_, last = stages
+        kind = _kind_of(last) if group.kind == SINGLE else group.kind
+        schedule_on_gpu(stages, group, target)
+        return kind
     if group.blocking:
         by_blocks(stages, group.blocking, target)
         return group.kind
@@ -32,15 +38,20 @@ def schedule_group(schedule: Schedule, group: Group, target: Target) -> str:
     return "recurrence" if others else kind
 
 
-def _schedule_stage(stage: Stage, target: Target) -> str:
+def _kind_of(stage: Stage) -> str:
     if is_recurrent(stage.body):
-        schedule_recurrence(stage, [], target)
         return "recurrence"
     if match_contraction(stage.tensor.axes, stage.reduction):
-        schedule_contraction(stage, target)
         return "contraction"
-    kind = "copy" if isinstance(stage.body, Load) else "elementwise"
     if stage.reduction:
-        kind = "window" if is_window(stage.reduction) else "reduction"
-    schedule_general(stage, target)
+        return "window" if is_window(stage.reduction) else "reduction"
+    return "copy" if isinstance(stage.body, Load) else "elementwise"
+
+
+def _schedule_stage(stage: Stage, target: Target) -> str:
+    kind = _kind_of(stage)
+    if kind == "recurrence":
+        schedule_recurrence(stage, [], target)
+    else:
+        (schedule_contraction if kind == "contraction" else schedule_general)(stage, target)
     return kind

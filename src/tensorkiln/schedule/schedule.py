@@ -17,7 +17,7 @@ from tensorkiln.schedule.trace import PRIMITIVES, IndexMap, LoopOf, Step, Trace,
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis, Tensor
 
-SCOPES = ("local", "global")
+SCOPES = ("local", "shared", "global")
 
 
 def tensor_nodes(tensors: Any) -> list[nodes.Tensor]:
@@ -194,7 +194,7 @@ class Schedule:
 
 def _check_scope(scope: str) -> None:
     if scope not in SCOPES:
-        raise ScheduleError(f"the CPU has no scope {scope!r}; use one of {', '.join(SCOPES)}")
+        raise ScheduleError(f"there is no scope {scope!r}; use one of {', '.join(SCOPES)}")
 
 
 def _tensors_in(result: Any) -> Sequence[nodes.Tensor | None]:

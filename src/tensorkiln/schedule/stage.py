@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import index
 from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Reduce, Var, is_op
-from tensorkiln.ir.loops import PARALLEL, UNROLLED, VECTOR
+from tensorkiln.ir.loops import BOUND, CONCURRENT, PARALLEL, TENSORIZED, UNROLLED, VECTOR
 from tensorkiln.ir.rewrite import (
     element,
     main_reduction,
@@ -52,6 +52,7 @@ class Stage:
         self.index_map: IndexMap | None = None
         self.folding: tuple[Axis, int] | None = None
         self.scope, self.inlined = "local", False
+        self.padding, self.is_doubled = 0, False
         self.reduction: Reduce | None = None
         self.result = Var("%result", tensor.dtype, False)
         self.body = tensor.body
@@ -168,7 +169,7 @@ class Stage:
         place = self.loops.index(relation.replaced[0])
         self.loops[place : place + len(relation.replaced)] = relation.made
         for old in relation.replaced:
-            if self.kinds.get(old) == PARALLEL:
+            if self.kinds.get(old) in CONCURRENT:
                 self.kinds[relation.made[0]] = self.kinds.pop(old)
             self._hand_over(old, relation.made[-1])
         return relation.made
@@ -261,6 +262,25 @@ class Stage:
     def parallel(self, axis: Any) -> None:
         """Share a loop's steps among the threads."""
         self.kinds[self.loop(axis)] = PARALLEL
+
+    @primitive
+    def bind(self, axis: Any, index: str) -> None:
+        """Give each step of a loop to a GPU's block, as "block.x", or thread, as "thread.x"."""
+        loop = self.loop(axis)
+        if index not in BOUND:
+            raise ScheduleError(f"cannot bind a loop to {index!r}; use one of {', '.join(BOUND)}")
+        for other, kind in self.kinds.items():
+            if kind == index and other is not loop:
+                raise ScheduleError(
+                    f"loop {other.name} of {self.name} is bound to {index} already; fuse it with"
+                    f" loop {loop.name}, or choose another axis"
+                )
+        self.kinds[loop] = index
+
+    @primitive
+    def tensorize(self, axis: Any) -> None:
+        """Do a reduced loop, and the tile of 2 by 2 inside it, on tensor cores if there are any."""
+        self.kinds[self.loop(axis)] = TENSORIZED
 
     @primitive
     def vectorize(self, axis: Any) -> None:
@@ -365,6 +385,21 @@ class Stage:
                 " reduced nor the result of a split or a fusion"
             )
         self.index_map, self.folding = None, (loop, int(factor))
+
+    @primitive
+    def pad_storage(self, count: int) -> None:
+        """Leave so many elements free after each row, so that a column lies in different banks."""
+        self._require_intermediate("padded")
+        if not isinstance(count, numbers.Integral) or not 0 <= count <= 2**20:
+            raise ScheduleError(f"cannot pad {self.name} by {count!r}; give a small whole number")
+        self.padding = int(count)
+
+    @primitive
+    def double_buffer(self) -> None:
+        """Fetch a shared tensor's next part while the loop that it is computed in uses this one."""
+        if self.scope != "shared":
+            raise ScheduleError(f'only a tensor of scope "shared" has two buffers, not {self.name}')
+        self.is_doubled = True
 
     def lineage(self, axis: Axis) -> list[relations.Relation]:
         """The relations that an axis came by, the last first."""

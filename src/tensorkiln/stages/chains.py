@@ -37,6 +37,9 @@ _TILE_ROWS = 24
 # or tasks of fewer than this many cycles.
 _FEWEST_TASKS, _SHORT_TASK = 48, 60_000
 
+# A block of threads works alone on its rows, so wider ones are better cut both ways.
+_WIDEST_GPU_ROW = 4096
+
 _Uses = Sequence[tuple[Compute, Load]]
 
 
@@ -60,16 +63,18 @@ def chain_groups(
     fused: Mapping[Compute, Fused],
     layouts: Layouts,
     outputs: Sequence[Tensor],
+    on_gpu: bool = False,
 ) -> list[Group]:
     """The kernels, still in an order in which they can run."""
     finder = _Finder(groups, fused, set(outputs))
+    plan = finder.plan_for_gpu if on_gpu else finder.plan
     best: dict[Compute, Group] = {}
     # What a chain saves beyond those that it displaces, which end in its other members.
     gains: dict[Compute, float] = defaultdict(float)
     for group in groups:
         root = group.outputs[0]
         chains = finder.chains(root, layouts[root]) if group.kind == SINGLE else ()
-        for saving, chained in filter(None, map(finder.plan, chains)):
+        for saving, chained in filter(None, map(plan, chains)):
             gain = saving - sum(gains[tensor] for tensor in chained.members if tensor is not root)
             if gain > gains[root]:
                 gains[root], best[root] = gain, chained
@@ -227,6 +232,19 @@ class _Finder:
                 if width == 1:
                     unit = math.lcm(unit, (_TILE_ROWS / link.rate).numerator)
         return unit
+
+    def plan_for_gpu(self, chain: _Chain) -> tuple[float, Group] | None:
+        """Only chains like attention: products without weights, whose rows go one to one."""
+        links = {tensor: link for tensor, link in chain.items() if link.dimensions}
+        root, *inner = links
+        products = [x for x in links if x in self.products]
+        is_plain = all(link.rate == 1 and not link.halo for link in links.values())
+        if len(products) < 2 or root not in products or not is_plain or self._weight_bytes(chain):
+            return None
+        if any(_size(x, links[x].dimensions) > _WIDEST_GPU_ROW for x in links):
+            return None
+        members = sorted(chain, key=self.place.__getitem__)
+        return sum(map(_size, inner)), Group(BLOCKS, {x: chain[x].dimensions for x in members})
 
     def plan(self, chain: _Chain) -> tuple[float, Group] | None:
         """The cycles that a chain saves, and its kernel; None if it is better left apart."""

@@ -29,15 +29,20 @@ _SHORTEST_ROUNDED = 64
 
 @dataclasses.dataclass(frozen=True)
 class Arithmetic:
-    """The dot product that bytes are arranged for, and whether floats may be rounded for theirs."""
+    """The dot product that bytes are arranged for, and whether floats may be rounded for theirs.
+
+    Products of halves are exact in float32, so they may be dot products wherever that pays.
+    """
 
     of_bytes: Dot = dots.MIXED_BYTES
     rounds_floats: bool = False
+    joins_halves: bool = False
 
 
 def rewrite_products(outputs: Sequence[Tensor], arithmetic: Arithmetic) -> list[Tensor]:
-    has_bytes = any(tensor.dtype in BYTES for tensor in producers_first(outputs))
-    if not has_bytes and not arithmetic.rounds_floats:
+    narrow = (*BYTES, *dtypes.HALVES) if arithmetic.joins_halves else BYTES
+    has_narrow = any(tensor.dtype in narrow for tensor in producers_first(outputs))
+    if not has_narrow and not arithmetic.rounds_floats:
         return list(outputs)
     new = map_tensors(outputs, _Rewriter(arithmetic))
     return [new[output] for output in outputs]
@@ -73,6 +78,8 @@ class _Rewriter:
             return tensor
         a, b = map(operands.quantized, factors)
         value = self._of_bytes(tensor, reduction, a, b) if a and b else None
+        if value is None and reduction.dtype == "float32" and self._arithmetic.joins_halves:
+            value = self._of_halves(tensor, reduction, factors)
         if value is None and reduction.dtype == "float32" and factors[1] in self._statics:
             value = unpacking(tensor, reduction, factors[0], b) if b else None
             if value is None and self._arithmetic.rounds_floats:
@@ -82,6 +89,13 @@ class _Rewriter:
             if value is None
             else with_body(tensor, substitute(tensor.body, {reduction: value}))
         )
+
+    def _of_halves(self, like: Compute, reduction: Reduce, factors: Sequence[Expr]) -> Expr | None:
+        a = operands.halved(factors[0])
+        b = a and (operands.halved(factors[1]) or operands.exactly(factors[1], a.value.dtype))
+        if not a or not b or b.value.dtype not in (a.value.dtype, "float32"):
+            return None
+        return self._product(dots.OF_HALVES[a.value.dtype], like, reduction, a, b)
 
     def _of_floats(self, like: Compute, reduction: Reduce, factors: Sequence[Expr]) -> Expr | None:
         a, b = map(operands.padded, factors)

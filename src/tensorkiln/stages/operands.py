@@ -5,6 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
+import numpy as np
+
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Load, Reduce, is_op
 from tensorkiln.ir.rewrite import (
@@ -23,7 +25,7 @@ from tensorkiln.stages.normalize import is_padding
 
 BYTES = ("uint8", "int8")
 _DEEPEST = 12
-_ONE = scalar.const(1, "float32")
+_ONE, _NO_ZERO = scalar.const(1, "float32"), scalar.const(0, "int32")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,6 +113,25 @@ def quantized(factor: Expr) -> Decoded | None:
     return dataclasses.replace(decoded, zero=zero, scale=scale, axes=found[1], at=found[2])
 
 
+def halved(factor: Expr) -> Decoded | None:
+    """A factor whose value is a float16 or a bfloat16."""
+    found = _over_own_axes(factor)
+    decoded = found and _decode(found[0], _DEEPEST, dtypes.HALVES)
+    if not found or not decoded or decoded.scale is not _ONE or decoded.zero is not _NO_ZERO:
+        return None
+    return dataclasses.replace(decoded, axes=found[1], at=found[2])
+
+
+def exactly(factor: Expr, dtype: str) -> Decoded | None:
+    """A constant factor that a narrower type holds without loss, as weights that were widened."""
+    found = padded(factor)
+    source = found and found.value.source
+    if not isinstance(source, Constant):
+        return None
+    with np.errstate(over="ignore"):
+        return found if np.array_equal(source.array.astype(dtype), source.array) else None
+
+
 def padded(factor: Expr) -> Decoded | None:
     """Any factor that is a read, with its padding taken apart."""
     found = _over_own_axes(factor)
@@ -131,36 +152,40 @@ def _uniform(load: Load) -> Expr | None:
     return scalar.const(array.flat[0].item(), load.dtype)
 
 
-def _decode(expr: Expr, depth: int) -> Decoded | None:
-    if not depth or expr.dtype not in (*BYTES, "int32", "float32"):
+def _decode(expr: Expr, depth: int, narrow: tuple[str, ...] = BYTES) -> Decoded | None:
+    if not depth or expr.dtype not in (*narrow, "int32", "float32"):
         return None
     if isinstance(expr, Load):
         source = expr.source
         if any(position.reads for position in expr.indices):
             return None
-        if expr.dtype in BYTES:
-            return Decoded(expr, scalar.const(0, "int32"))
+        if expr.dtype in narrow:
+            return Decoded(expr, _NO_ZERO)
         if not isinstance(source, Compute) or is_recurrent(source.body) or reductions(source.body):
             return None
-        return _decode(element(source.axes, source.body, expr.indices), depth - 1)
+        return _decode(element(source.axes, source.body, expr.indices), depth - 1, narrow)
     if (
         is_op(expr, "cast")
-        and expr.dtype not in BYTES
-        and dtypes.is_integer(expr.children[0].dtype)
+        and expr.dtype not in narrow
+        and (
+            dtypes.is_integer(expr.children[0].dtype)
+            if narrow is BYTES
+            else expr.dtype == "float32"
+        )
     ):
-        return _decode(expr.children[0], depth - 1)
+        return _decode(expr.children[0], depth - 1, narrow)
     if is_op(expr, "where") and not expr.children[0].reads:
         test, yes, no = expr.children
-        inner = _decode(yes, depth - 1) if isinstance(no, Const) and no.value == 0 else None
+        inner = _decode(yes, depth - 1, narrow) if isinstance(no, Const) and no.value == 0 else None
         if inner is None or inner.zero.axes or inner.scale.axes:
             return None  # they could not be read outside the test
         return dataclasses.replace(inner, inside=scalar.all_of([test, inner.inside]))
     if is_op(expr, "sub") and expr.dtype not in BYTES:
-        inner = _decode(expr.children[0], depth - 1)
-        is_bare = inner and inner == Decoded(inner.value, scalar.const(0, "int32"))
+        inner = _decode(expr.children[0], depth - 1, narrow)
+        is_bare = inner and inner == Decoded(inner.value, _NO_ZERO)
         return dataclasses.replace(inner, zero=expr.children[1]) if inner and is_bare else None
     if is_op(expr, "mul") and expr.dtype == "float32":
         for value, scale in (expr.children, expr.children[::-1]):
-            if (inner := _decode(value, depth - 1)) and inner.inside is index.TRUE:
+            if (inner := _decode(value, depth - 1, narrow)) and inner.inside is index.TRUE:
                 return dataclasses.replace(inner, scale=scalar.op("mul", inner.scale, scale))
     return None

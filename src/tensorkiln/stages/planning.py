@@ -46,8 +46,12 @@ class Planner:
     def __init__(self, skipped: Collection[str] = (), target: Target | None = None) -> None:
         """Of a target, only what all the levels of one file share may count."""
         self._skipped, self._arithmetic = skipped, Arithmetic()
+        self._on_gpu = bool(target and target.gpu)
         if target is not None:
-            self._arithmetic = Arithmetic(DOTS[target.dot_of_bytes], target.precision == "bfloat16")
+            rounds = target.precision == "bfloat16"
+            self._arithmetic = Arithmetic(DOTS[target.dot_of_bytes], rounds, self._on_gpu)
+        if self._on_gpu:  # Winograd's costs are known only for CPUs
+            self._skipped = {*skipped, rewrite_convolutions.__name__}
         self._kernels: dict[Hashable, Kernel] = {}
 
     def plan(
@@ -86,7 +90,7 @@ class Planner:
         else:
             groups = group_stages(fused, stored, epochs)
         if "chain_groups" not in self._skipped:
-            groups = chain_groups(groups, fused, layouts, stored)
+            groups = chain_groups(groups, fused, layouts, stored, self._on_gpu)
         groups = [group for group in groups if group.outputs[0] not in same]
         return [
             dataclasses.replace(use, arguments=tuple(same.get(x, x) for x in use.arguments))

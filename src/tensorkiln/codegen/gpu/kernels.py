@@ -1,0 +1,177 @@
+"""A launch's body as a kernel in CUDA C or OpenCL C."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tensorkiln.codegen.gpu import operations
+from tensorkiln.codegen.gpu.dialects import DIALECTS, memory_type
+from tensorkiln.codegen.gpu.values import Values
+from tensorkiln.codegen.values import Register
+from tensorkiln.ir.expr import Axis, Expr, Load, Reduce, Var, is_op, may_fail
+from tensorkiln.ir.loops import (
+    BLOCK_AXES,
+    BOUND,
+    NOTHING,
+    Allocate,
+    Barrier,
+    Block,
+    Buffer,
+    For,
+    If,
+    Isolate,
+    Launch,
+    MultiplyTiles,
+    Statement,
+    Store,
+    While,
+    accesses,
+    expressions,
+    walk,
+)
+from tensorkiln.ir.rewrite import nodes
+from tensorkiln.lowering.gpu.threads import SHUFFLE
+from tensorkiln.runtime.artifact import Site
+from tensorkiln.target import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameters:
+    """What a kernel is given, in order. One that `reports` has the failure record before its
+    buffers, and the number of its step before its scalars.
+    """
+
+    buffers: Sequence[Buffer]
+    scalars: Sequence[Expr]
+    reports: bool
+
+    @classmethod
+    def of(cls, launch: Launch) -> Parameters:
+        statements, found = list(walk(launch.body)), nodes(*expressions(launch.body))
+        own: set[object] = {*launch.shared, *(axis for axis, _ in launch.indices)}
+        own.update(x.buffer for x in statements if isinstance(x, Allocate))
+        own.update(x.axis for x in statements if isinstance(x, For))
+        own.update(axis for x in found if isinstance(x, Reduce) for axis in x.over)
+        read, written = accesses(launch.body)
+        buffers = [x for x in dict.fromkeys((*read, *written)) if x not in own]
+        scalars = [x for x in found if isinstance(x, Var | Axis) and x not in own]
+        fails = any(may_fail(x) and not isinstance(x, Reduce) for x in found)
+        return cls(buffers, scalars, fails or _trusts_data(found))
+
+
+def _trusts_data(found: Sequence[Expr]) -> bool:
+    """Whether data decides an address. An earlier kernel may have been the one to check it."""
+    return any(isinstance(node, Load) and node.indices[0].reads for node in found)
+
+
+def module_source(target: Target, kernels: Sequence[str]) -> str:
+    return "\n".join([DIALECTS[target.name].prelude, "// kernels", *kernels])
+
+
+def kernel_source(
+    launch: Launch, target: Target, sites: dict[Site, int], is_aligned: bool = True
+) -> str:
+    """`sites` numbers the failures. Only buffers that are aligned allow wide accesses."""
+    return _Printer(launch, target, sites).source(is_aligned)
+
+
+class _Printer:
+    def __init__(self, launch: Launch, target: Target, sites: dict[Site, int]) -> None:
+        self.launch, self.sites = launch, sites
+        self.read, self.written = map(set, accesses(launch.body))
+        self.values = Values(target, self.written, self._fail)
+        self.dialect = self.values.dialect
+        # A thread that others wait for cannot stop at a failure, so it goes on with a zero.
+        self.can_stop = not any(
+            isinstance(x, Barrier | MultiplyTiles) for x in walk(launch.body)
+        ) and not any(is_op(x, SHUFFLE) for x in nodes(*expressions(launch.body)))
+
+    def source(self, is_aligned: bool) -> str:
+        launch, dialect, values = self.launch, self.dialect, self.values
+        given, parameters = Parameters.of(launch), []
+        if given.reports:
+            parameters.append(self._pointer("failure", "i64", ""))
+        for buffer in given.buffers:
+            name = values.arrays[buffer] = values.fresh("b")
+            kind = ("" if buffer in self.written else "const ") + memory_type(buffer.dtype)
+            is_both = buffer in self.read and buffer in self.written
+            parameters.append(self._pointer(name, kind, "" if is_both else dialect.restrict))
+            # A wide access has another type than its elements, which C takes for another object.
+            if is_aligned and not is_both:
+                values.spaces[buffer] = dialect.in_global
+        parameters += ["i64 step"] * given.reports
+        for scalar in given.scalars:
+            name, kind = values.fresh("s"), operations.type_of(scalar)
+            parameters.append(f"i64 {name}")
+            values.known[scalar] = values.declare(kind, operations.from_bits(name, scalar.dtype))
+        for buffer in launch.shared:
+            name = values.arrays[buffer] = values.fresh("shared")
+            kind, size = memory_type(buffer.dtype), max(buffer.size.high, 1)
+            values.line(dialect.shared_array.format(type=kind, name=name, size=size))
+            values.spaces[buffer] = dialect.in_shared
+        for axis, kind in launch.indices:
+            template = dialect.block_index if kind in BLOCK_AXES else dialect.thread_index
+            position = template.format(letter=kind[-1], number=BOUND.index(kind) % 3)
+            values.known[axis] = values.declare("i32", position)
+        if given.reports and self.can_stop and _trusts_data(nodes(*expressions(launch.body))):
+            values.line("if (failure[0]) return;")
+        self._statement(launch.body)
+        head = dialect.kernel.format(
+            name=launch.name,
+            parameters=", ".join(parameters),
+            count=math.prod(launch.threads),
+            sizes=", ".join(map(str, launch.threads)),
+        )
+        return "\n".join([f"{head} {{", *values.lines, "}", ""])
+
+    def _pointer(self, name: str, kind: str, restrict: str) -> str:
+        if self.dialect.pointer:
+            self.values.line(self.dialect.pointer.format(type=kind, name=name, restrict=restrict))
+        return self.dialect.parameter.format(type=kind, name=name, restrict=restrict)
+
+    def _fail(self, site: Site, details: Sequence[str]) -> None:
+        values, dialect = self.values, self.dialect
+        status = self.sites.setdefault(site, len(self.sites) + 1)
+        with values.scope(f"if (!{dialect.swap}(({dialect.in_global}int*)failure, 0, {status}))"):
+            for number, value in enumerate(["step", *details], 1):
+                values.line(f"failure[{number}] = {value};")
+        if self.can_stop:
+            values.line("return;")
+
+    def _statement(self, statement: Statement) -> None:
+        values = self.values
+        match statement:
+            case Block(statements):
+                for inner in statements:
+                    self._statement(inner)
+            case For(axis, extent, _, body, start):
+                ends = [Register(values(x), x.dtype, 1) if x.reads else x for x in (start, extent)]
+                values.forget_written()
+                values.loop(axis, ends[0], ends[1], lambda: self._statement(body))
+            case While(condition, body):
+                with values.scope("for (;;)"):
+                    values.line(f"if (!{values(condition)}) break;")
+                    self._statement(body)
+            case If(condition, then, otherwise):
+                test = values(condition)
+                values.forget_written()
+                for head, arm in ((f"if ({test})", then), ("else", otherwise)):
+                    if arm is then or arm is not NOTHING:
+                        with values.scope(head):
+                            self._statement(arm)
+            case MultiplyTiles(targets, words, dot):
+                sums = [values.element(x) for x in targets if isinstance(x, Load)]
+                values.line(f"mma_{dot}({', '.join([*sums, *values.all(words)])});")
+                values.forget_written()
+            case Store(targets, stored):
+                values.store(targets, stored)
+            case Barrier():
+                values.line(self.dialect.barrier)
+            case Allocate(buffer, body):
+                name = values.arrays[buffer] = values.fresh("own")
+                values.line(f"{memory_type(buffer.dtype)} {name}[{max(buffer.size.high, 1)}];")
+                self._statement(body)
+            case Isolate(body):
+                self._statement(body)

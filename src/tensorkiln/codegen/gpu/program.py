@@ -1,0 +1,79 @@
+"""A Program for a GPU to code: modules of kernels, and the object that queues them."""
+
+import concurrent.futures
+from collections.abc import Callable, Sequence
+
+from tensorkiln.codegen import native
+from tensorkiln.codegen.entry import emit_entry
+from tensorkiln.codegen.gpu import nvrtc
+from tensorkiln.codegen.gpu.host import HostBody, HostModule, HostPart
+from tensorkiln.codegen.gpu.kernels import Parameters, kernel_source, module_source
+from tensorkiln.codegen.kernels import emit_kernel
+from tensorkiln.ir import index
+from tensorkiln.ir import program as ir
+from tensorkiln.ir.loops import Function, Launch, walk
+from tensorkiln.lowering.gpu.memory import byte_count
+from tensorkiln.runtime import host
+from tensorkiln.runtime.artifact import DeviceCode, DeviceKernel, Site
+from tensorkiln.runtime.gpu.commands import ALIGNMENT
+from tensorkiln.target import Target
+
+_KERNELS_PER_MODULE = 8
+
+
+def launches_of(function: Function) -> list[Launch]:
+    return list(dict.fromkeys(x for x in walk(function.body) if isinstance(x, Launch)))
+
+
+def _misaligned(program: ir.Program) -> set[Function]:
+    """The kernels that may be given a row of a stack, which can start anywhere."""
+    return {
+        call.function
+        for call in ir.every_instruction(program.instructions)
+        if isinstance(call, ir.Invoke)
+        for address in call.buffers
+        if address.space == ir.CELL and index.mod(address.place, ALIGNMENT) is not index.ZERO
+    }
+
+
+def _module(target: Target, kernels: Sequence[str]) -> dict[str, bytes]:
+    source = module_source(target, kernels)
+    return nvrtc.compile_module(source) if target.name == "cuda" else {"opencl": source.encode()}
+
+
+def generate(
+    program: ir.Program, target: Target, advance: Callable[[int, int], None]
+) -> tuple[tuple[bytes, ...], tuple[Site, ...], DeviceCode]:
+    """The host's objects, the failure sites, and the device's code."""
+    sites: dict[Site, int] = {}
+    misaligned = _misaligned(program)
+    aligned = {x: f not in misaligned for f in program.functions for x in launches_of(f)}
+    launches, modules = list(aligned), []
+    # NVRTC works without the GIL, so it takes some modules while the next is written.
+    with concurrent.futures.ThreadPoolExecutor(host.usable_cpus()) as compiler:
+        for start in range(0, len(launches), _KERNELS_PER_MODULE):
+            some = launches[start : start + _KERNELS_PER_MODULE]
+            kernels = [kernel_source(x, target, sites, aligned[x]) for x in some]
+            modules.append(compiler.submit(_module, target, kernels))
+        entry = HostModule(target, sites, launches)
+        for function in program.functions:
+            emit_kernel(entry, function, HostBody)
+        main = HostModule(target, sites, launches)
+        emit_entry(main, program, HostPart)
+        objects = tuple(native.object_code(str(module), target) for module in (entry, main))
+        for number, module in enumerate(modules):
+            advance(number, len(modules))
+            module.result()
+    given = list(map(Parameters.of, launches))
+    described = tuple(
+        DeviceKernel(
+            launch.name,
+            number // _KERNELS_PER_MODULE,
+            (launch.threads[0], launch.threads[1], launch.threads[2]),
+            len(own.buffers) + own.reports,
+            sum(map(byte_count, launch.shared)),
+        )
+        for number, (launch, own) in enumerate(zip(launches, given))
+    )
+    forms = tuple(module.result() for module in modules)
+    return objects, tuple(sites), DeviceCode(described, forms, any(x.reports for x in given))

@@ -1,0 +1,231 @@
+"""Expressions to C variables, each shared node once. No name from a model enters the text."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
+
+from tensorkiln.codegen import expansions
+from tensorkiln.codegen.gpu import operations
+from tensorkiln.codegen.gpu.dialects import DIALECTS, value_type
+from tensorkiln.codegen.gpu.operations import type_of
+from tensorkiln.codegen.memory import split_constant
+from tensorkiln.codegen.values import DIVISION_BY_ZERO, Contains, Register
+from tensorkiln.ir import dtypes, index, scalar
+from tensorkiln.ir.combiners import combine
+from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.primitives import FLOAT_FUNCTIONS
+from tensorkiln.ir.rewrite import needed_children
+from tensorkiln.ir.tensor import Storage
+from tensorkiln.runtime.artifact import Site
+from tensorkiln.runtime.gpu.commands import ALIGNMENT
+from tensorkiln.target import Target
+
+_FIELDS = "xyzw"
+
+
+class Values:
+    """Call it on an expression. `known` must hold its variables, and `arrays` its buffers.
+
+    `spaces` has the qualifier of each buffer that starts aligned, and so allows wide accesses.
+    `fail` writes what records a failure.
+    """
+
+    def __init__(
+        self, target: Target, written: Set[Storage], fail: Callable[[Site, Sequence[str]], None]
+    ) -> None:
+        self.target, self.dialect, self._fail = target, DIALECTS[target.name], fail
+        self._may_change = Contains(lambda node: isinstance(node, Load) and node.source in written)
+        self.known: dict[Expr, str] = {}
+        self.arrays: dict[Storage, str] = {}
+        self.spaces: dict[Storage, str] = {}
+        self.lines: list[str] = []
+        self._depth, self._numbers = 1, itertools.count()
+        self._perishable: set[Expr] = set()
+        self._needed: dict[Expr, list[Expr]] = {}
+
+    def line(self, text: str) -> None:
+        self.lines.append("  " * self._depth + text)
+
+    def fresh(self, letter: str = "v") -> str:
+        return f"{letter}{next(self._numbers)}"
+
+    def declare(self, kind: str, value: str) -> str:
+        name = self.fresh()
+        self.line(f"{kind} {name} = {value};")
+        return name
+
+    @contextlib.contextmanager
+    def scope(self, head: str) -> Iterator[None]:
+        """A block of C. Its values do not outlive it."""
+        self.line(f"{head} {{".lstrip())
+        outer, self._depth = dict(self.known), self._depth + 1
+        yield
+        self.known, self._depth = outer, self._depth - 1
+        self.line("}")
+
+    def forget_written(self) -> None:
+        """Drop the values that a store may have changed."""
+        for node in self._perishable:
+            self.known.pop(node, None)
+        self._perishable.clear()
+
+    def __call__(self, expr: Expr) -> str:
+        return self.all([expr])[0]
+
+    def all(self, exprs: Sequence[Expr]) -> list[str]:
+        """Values that are needed together, so that neighbouring reads can be one."""
+        order = [x for x in post_order(exprs, self._operands) if x not in self.known]
+        runs = {x: run for run in self._runs(order) for x in run}
+        for node in order:
+            if node not in self.known and node in runs:
+                self._load_wide(runs[node])
+            elif node not in self.known:
+                self._note(node, self._compute(node))
+        return [self.known[expr] for expr in exprs]
+
+    def _note(self, node: Expr, name: str) -> None:
+        self.known[node] = name
+        if self._may_change(node):
+            self._perishable.add(node)
+
+    def _operands(self, node: Expr) -> Sequence[Expr]:
+        if node in self.known:
+            return ()
+        if isinstance(node, Load):
+            return node.indices if node.indices[0].reads else split_constant(node.indices[0])[:1]
+        return needed_children(node, self._needed)
+
+    def _compute(self, node: Expr) -> str:
+        match node:
+            case Const(value):
+                return operations.literal(value, node.dtype)
+            case Register(name):
+                return name
+            case Poly():
+                names = [self.known[child] for child in node.children]
+                return self.declare(type_of(node), operations.polynomial(node, names))
+            case Load():
+                return self.declare(type_of(node), self.element(node))
+            case Check(condition, value, message, details):
+                name = self.declare(type_of(node), "0")
+                self._require(condition, Site(message), details)
+                with self.scope("else"):
+                    self.line(f"{name} = {self(value)};")
+                return name
+            case Reduce():
+                return self._reduce(node)
+        assert isinstance(node, Op), f"{node} is not bound"
+        if node.name == "where":
+            name = self.declare(type_of(node), "0")
+            for head, arm in zip((f"if ({self(node.args[0])})", "else"), node.args[1:]):
+                with self.scope(head):
+                    self.line(f"{name} = {self(arm)};")
+            return name
+        if node.may_divide_by_zero:
+            is_safe = scalar.op("ne", node.args[1], scalar.const(0, node.dtype))
+            self._require(is_safe, DIVISION_BY_ZERO, ())
+        if not self._is_native(node) and (simpler := expansions.expand(node, self.target)):
+            return self(simpler)
+        args = [self.known[arg] for arg in node.args]
+        return self.declare(type_of(node), operations.operation(node, args, self.dialect))
+
+    def _is_native(self, node: Op) -> bool:
+        types = {node.dtype, node.args[0].dtype}
+        is_half = node.name == "cast" and types == {"float16", "float32"}
+        return node.name in FLOAT_FUNCTIONS or (is_half and self.dialect.converts_float16)
+
+    def _require(self, condition: Expr, site: Site, details: Sequence[Expr]) -> None:
+        with self.scope(f"if (!{self(condition)})"):
+            self._fail(site, self.all(details))
+
+    def loop(self, axis: Axis, start: Expr, extent: Expr, body: Callable[[], None]) -> None:
+        (first, end), name = self.all([start, extent]), self.fresh("i")
+        kind = "i32" if type_of(start) == type_of(extent) == "i32" else "i64"
+        with self.scope(f"for ({kind} {name} = {first}; {name} < {end}; ++{name})"):
+            self.known[axis] = name
+            body()
+
+    def _reduce(self, node: Reduce) -> str:
+        """A reduction that no stage owns is a plain loop, where its value is needed."""
+        combiner = node.combiner
+        names = [self.declare(value_type(x.dtype), self(x)) for x in combiner.identities]
+
+        def run(axes: Sequence[Axis]) -> None:
+            if axes:
+                self.loop(axes[0], index.ZERO, axes[0].extent, lambda: run(axes[1:]))
+                return
+            totals = [
+                Register(self.declare(value_type(x.dtype), name), x.dtype, 1)
+                for name, x in zip(names, combiner.left)
+            ]
+            for name, value in zip(names, self.all(combine(combiner, totals, node.values))):
+                self.line(f"{name} = {value};")
+
+        run(node.over)
+        return names[node.pick]
+
+    def element(self, load: Load) -> str:
+        if load.indices[0].reads:
+            return f"{self.arrays[load.source]}[{self(load.indices[0])}]"
+        base, constant = split_constant(load.indices[0])
+        is_short = type_of(base) == type_of(load.indices[0])
+        offset = self(base) if is_short else f"(i64){self(base)}"
+        rest = f" + {operations.literal(constant, base.dtype)}" if constant else ""
+        return f"{self.arrays[load.source]}[{offset}{rest}]"
+
+    def _runs(self, exprs: Iterable[Expr]) -> list[list[Load]]:
+        """Neighbouring elements that one aligned access of 4, 8 or 16 bytes covers."""
+        rows: dict[tuple[Storage, Expr], dict[int, Load]] = defaultdict(dict)
+        for load in exprs:
+            if isinstance(load, Load) and load.source in self.spaces and not load.indices[0].reads:
+                [offset] = load.indices
+                base, step = split_constant(offset)
+                base, step = (index.ZERO, offset.low) if isinstance(offset, Const) else (base, step)
+                rows[load.source, base][step] = load
+        found = []
+        for (source, base), row in rows.items():
+            size = dtypes.itemsize(source.dtype)
+            for count in (n // size for n in (ALIGNMENT, 8, 4) if size <= 4 and n > size):
+                if len(row) >= count and index.mod(base, count) is index.ZERO:
+                    for start in [step for step in row if step % count == 0]:
+                        if all(start + n in row for n in range(count)):
+                            found.append([row.pop(start + n) for n in range(count)])
+        return found
+
+    def _wide(self, run: Sequence[Load]) -> tuple[str, str, int]:
+        """The type of a run's access, its place, and how many elements a word of it holds."""
+        dtype = run[0].dtype
+        per_word = 4 // dtypes.itemsize(dtype)
+        words, word = len(run) // per_word, "float" if dtype == "float32" else "uint"
+        kind = f"{word}{words}" if words > 1 else "u32"
+        return kind, f"*({self.spaces[run[0].source]}{kind}*)&{self.element(run[0])}", per_word
+
+    def _load_wide(self, run: Sequence[Load]) -> None:
+        kind, place, per_word = self._wide(run)
+        whole, dtype = self.declare(kind, place), run[0].dtype
+        for number, load in enumerate(run):
+            value = whole if kind == "u32" else f"{whole}.{_FIELDS[number // per_word]}"
+            if dtype != "float32":
+                shift = number % per_word * dtypes.bits(dtype)
+                value = operations.from_bits(f"({value} >> {shift})", dtype)
+            self._note(load, self.declare(type_of(load), value))
+
+    def store(self, targets: Sequence[Expr], values: Sequence[Expr]) -> None:
+        pending = dict(zip(targets, self.all(values)))
+        for run in self._runs(targets):
+            (kind, place, per_word), dtype = self._wide(run), run[0].dtype
+            fields = [pending.pop(load) for load in run]
+            if dtype != "float32":
+                bits = [f"(u32){operations.to_bits(x, dtype)}" for x in fields]
+                bits = [f"{x} << {n % per_word * dtypes.bits(dtype)}" for n, x in enumerate(bits)]
+                fields = [" | ".join(bits[n : n + per_word]) for n in range(0, len(run), per_word)]
+            vector = self.dialect.vector.format(type=kind, fields=", ".join(fields))
+            self.line(f"{place} = {fields[0] if kind == 'u32' else vector};")
+        places = [self.element(target) for target in pending if isinstance(target, Load)]
+        for place, value in zip(places, pending.values()):
+            self.line(f"{place} = {value};")
+        self.forget_written()

@@ -1,0 +1,80 @@
+"""Double buffering: a step fetches the next tile into registers, works, and then shares it."""
+
+import dataclasses
+
+from tensorkiln.errors import ScheduleError, quoted
+from tensorkiln.ir import index
+from tensorkiln.ir.expr import Expr
+from tensorkiln.ir.loops import (
+    NOTHING,
+    Allocate,
+    Barrier,
+    Block,
+    Buffer,
+    Cooperate,
+    For,
+    If,
+    Statement,
+    Store,
+    accesses,
+    at,
+    block,
+    map_expressions,
+    map_inner,
+    walk,
+    when,
+)
+from tensorkiln.ir.rewrite import substitute
+from tensorkiln.lowering.gpu.barriers import Region
+from tensorkiln.lowering.gpu.memory import Memory, Moves, aligned_size, moved
+
+
+def fetching_ahead(loop: For, memory: Memory) -> Statement:
+    """The loop, with the work that asks for it a step ahead. Its body is made of regions."""
+    parts = loop.body.statements if isinstance(loop.body, Block) else (loop.body,)
+    ahead = [part.body for part in parts if isinstance(part, Cooperate)]
+    if not ahead:
+        return loop
+    rest = block(part for part in parts if not isinstance(part, Cooperate))
+    work = block(part.body if isinstance(part, Region) else part for part in ahead)
+    read, written = accesses(work)
+    own = {inner.buffer for inner in walk(work) if isinstance(inner, Allocate)}
+    tiles = [buffer for buffer in written if buffer not in own]
+    changing = set(accesses(loop.body)[1]) - own
+    if not changing.isdisjoint(read) or not all(isinstance(part, Region) for part in ahead):
+        raise ScheduleError(
+            f"cannot fetch {quoted(tiles[-1].name)} a step ahead in loop {loop.axis.name}: it reads"
+            " what that loop computes, or its threads wait for each other; leave out double_buffer"
+        )
+    moves: Moves = {
+        tile: (memory.doubled(tile), index.mul(aligned_size(tile), index.mod(loop.axis, 2)))
+        for tile in tiles
+    }
+
+    def at_step(statement: Statement, step: Expr) -> Statement:
+        statement = map_expressions(moved(statement, moves), lambda x: substitute(x, {axis: step}))
+        return Region(when(index.less(step, loop.extent), statement))
+
+    axis, following = loop.axis, index.add(loop.axis, 1)
+    fetch, share, registers = _through_registers(work)
+    steps = [at_step(fetch, following), moved(rest, moves), at_step(share, following), Barrier()]
+    body = block(steps)
+    for register in registers:
+        body = Allocate(register, body)
+    return block([at_step(work, loop.start), Barrier(), dataclasses.replace(loop, body=body)])
+
+
+def _through_registers(work: Statement) -> tuple[Statement, Statement, list[Buffer]]:
+    """The reads of some work, its writes, and the registers in between. Loops stay in one piece."""
+    if not all(isinstance(inner, Block | If | Store) for inner in walk(work)):
+        return work, NOTHING, []
+    targets = (x for inner in walk(work) if isinstance(inner, Store) for x in inner.targets)
+    registers = {x: Buffer("ahead", x.dtype, index.ONE, True) for x in dict.fromkeys(targets)}
+
+    def half(statement: Statement, is_fetch: bool) -> Statement:
+        if not isinstance(statement, Store):
+            return map_inner(statement, lambda inner: half(inner, is_fetch))
+        held = tuple(at(registers[target], index.ZERO) for target in statement.targets)
+        return Store(held, statement.values) if is_fetch else Store(statement.targets, held)
+
+    return half(work, True), half(work, False), list(registers.values())

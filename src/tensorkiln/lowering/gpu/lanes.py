@@ -1,0 +1,93 @@
+"""Writes vector loops out. Lanes that run together make one store, which can then be a wide one."""
+
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir.expr import Axis, Expr, Load, is_op
+from tensorkiln.ir.loops import (
+    NOTHING,
+    VECTOR,
+    Block,
+    Combine,
+    For,
+    If,
+    Prefetch,
+    Statement,
+    Store,
+    block,
+    expressions,
+    map_inner,
+    walk,
+    when,
+)
+from tensorkiln.ir.rewrite import substitute, substitute_all
+from tensorkiln.ir.tensor import loads
+from tensorkiln.lowering.passes import at_step
+
+
+def without_vectors(statement: Statement) -> Statement:
+    if isinstance(statement, For) and statement.kind == VECTOR:
+        return _together(statement.body, statement.axis)
+    return NOTHING if isinstance(statement, Prefetch) else map_inner(statement, without_vectors)
+
+
+def _together(statement: Statement, lane: Axis) -> Statement:
+    match statement:
+        case Block(statements):
+            return block(_together(inner, lane) for inner in statements)
+        case Prefetch():
+            return NOTHING
+        case If(condition, then, otherwise) if lane not in condition.axes:
+            return If(condition, _together(then, lane), _together(otherwise, lane))
+        case If(condition, then) if _is_plain(then) and _can_be_wide(expressions(then), lane):
+            whole = _in_every_lane(condition, lane)
+            return when(whole, _together(then, lane), _apart(statement, lane))
+        case Store() if _is_plain(statement):
+            return _one_store(statement, lane)
+    return _apart(statement, lane)
+
+
+def _is_plain(statement: Statement) -> bool:
+    return not any(isinstance(inner, Combine) for inner in walk(statement))
+
+
+def _apart(statement: Statement, lane: Axis) -> Statement:
+    return without_vectors(block(at_step(statement, lane, n) for n in range(lane.lanes)))
+
+
+def _one_store(store: Store, lane: Axis) -> Statement:
+    steps = [
+        substitute_all((*store.targets, *store.values), {lane: index.of(n)})
+        for n in range(lane.lanes)
+    ]
+    count = len(store.targets)
+    targets = tuple(x for step in steps for x in step[:count])
+    joined = Store(targets, tuple(x for step in steps for x in step[count:]))
+    if count > 1 or not is_op(store.values[0], "where"):
+        return joined
+    # A guard that holds in every lane is tested once, so the reads behind it can be one.
+    condition, yes, no = store.values[0].children
+    if condition.reads or not _can_be_wide([yes], lane):
+        return joined
+    rest = joined if lane in condition.axes else _one_store(Store(store.targets, (no,)), lane)
+    return when(
+        _in_every_lane(condition, lane), _one_store(Store(store.targets, (yes,)), lane), rest
+    )
+
+
+def _can_be_wide(exprs: list[Expr], lane: Axis) -> bool:
+    def is_wide(load: Load) -> bool:
+        return index.mod(index.sub(load.indices[0], lane), 2) is index.ZERO
+
+    return any(
+        index.stride(load.indices[0], lane) is index.ONE and is_wide(load) for load in loads(*exprs)
+    )
+
+
+def _in_every_lane(condition: Expr, lane: Axis) -> Expr:
+    tests: list[Expr] = []
+    for part in scalar.conjuncts(condition):
+        step = index.stride(part.children[0], lane) if is_op(part, "nonnegative") else None
+        steps = range(lane.lanes)
+        if step is not None and (step.low >= 0 or step.high <= 0):
+            steps = steps[:1] if step.low >= 0 else steps[-1:]
+        tests += [substitute(part, {lane: index.of(n)}) for n in steps]
+    return scalar.all_of(dict.fromkeys(tests))

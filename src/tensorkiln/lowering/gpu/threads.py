@@ -1,0 +1,213 @@
+"""Rewrites loops over threads as what each thread does.
+
+Every thread must reach every barrier. So a test around work that threads do together sinks into
+the regions inside it, and a loop whose ends differ from thread to thread runs for all its steps.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Sequence
+
+from tensorkiln.errors import ScheduleError
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir.combiners import combine
+from tensorkiln.ir.dots import WARP
+from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Op, by_age
+from tensorkiln.ir.loops import (
+    NOTHING,
+    SERIAL,
+    TENSORIZED,
+    THREAD_AXES,
+    Allocate,
+    Block,
+    Buffer,
+    Combine,
+    Cooperate,
+    For,
+    If,
+    Isolate,
+    Statement,
+    Store,
+    accesses,
+    at,
+    block,
+    expressions,
+    walk,
+    when,
+)
+from tensorkiln.lowering.gpu.barriers import Region
+from tensorkiln.lowering.gpu.doubling import fetching_ahead
+from tensorkiln.lowering.gpu.memory import Memory
+from tensorkiln.lowering.gpu.tensor_cores import on_tensor_cores
+from tensorkiln.target import Gpu
+
+# `SHUFFLE(value, n)` is the value that the thread has whose lane differs by the bits of `n`.
+SHUFFLE = "shuffle"
+# How many partial results one thread combines between two barriers.
+_RADIX = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class _Place:
+    """The loops over threads around a statement, and the tests that stand for all around it."""
+
+    loops: tuple[For, ...] = ()
+    uniform: tuple[Expr, ...] = ()
+    varying: tuple[Expr, ...] = ()
+
+
+def _is_joint(statement: Statement) -> bool:
+    """Whether it holds anything that one thread cannot do alone."""
+    return any(
+        isinstance(inner, Cooperate | Combine)
+        or (isinstance(inner, For) and inner.kind in (*THREAD_AXES, TENSORIZED))
+        for inner in walk(statement)
+    )
+
+
+class Threads:
+    """`axes` number all the threads of a block, of which a loop may use fewer."""
+
+    def __init__(self, gpu: Gpu, sizes: Sequence[int], memory: Memory) -> None:
+        self.gpu, self.memory, self.sizes = gpu, memory, dict(zip(THREAD_AXES, sizes))
+        self.axes = {
+            kind: Axis(kind.replace(".", "_"), index.of(size), SPATIAL)
+            for kind, size in self.sizes.items()
+            if size > 1
+        }
+        self._exchanges: dict[tuple[int, str], Buffer] = {}
+
+    def flattened(self, body: Statement) -> Statement:
+        return self._flatten(body, _Place())
+
+    def _position(self, kind: str) -> Expr:
+        return self.axes.get(kind, index.ZERO)
+
+    def _running(self, place: _Place) -> Expr:
+        """Along an axis that no loop is bound to, only the first thread works."""
+        unbound = [x for x in THREAD_AXES if all(loop.kind != x for loop in place.loops)]
+        firsts = (index.less(self._position(kind), 1) for kind in unbound)
+        return scalar.all_of([*firsts, *place.uniform, *place.varying])
+
+    def _varies(self, expr: Expr, place: _Place) -> bool:
+        return not expr.axes.isdisjoint([*self.axes.values(), *(x.axis for x in place.loops)])
+
+    def _under(self, place: _Place, *conditions: Expr) -> _Place:
+        parts = [part for condition in conditions for part in scalar.conjuncts(condition)]
+        uniform = (*place.uniform, *(x for x in parts if not self._varies(x, place)))
+        varying = (*place.varying, *(x for x in parts if self._varies(x, place)))
+        return _Place(place.loops, uniform, varying)
+
+    def _flatten(self, statement: Statement, place: _Place) -> Statement:
+        if not _is_joint(statement):
+            return statement if statement is NOTHING else self._region(statement, place)
+        match statement:
+            case Block(statements):
+                runs = itertools.groupby(statements, _is_joint)
+                parts = (x for is_joint, run in runs for x in (run if is_joint else [block(run)]))
+                return block(self._flatten(part, place) for part in parts)
+            case If(condition, then, otherwise):
+                arms = (then, condition), (otherwise, scalar.op("not", condition))
+                return block(self._flatten(arm, self._under(place, test)) for arm, test in arms)
+            case For(_, extent, kind, body) if kind in THREAD_AXES:
+                inside = dataclasses.replace(place, loops=(*place.loops, statement))
+                is_needed = index.less(self._position(kind), extent)
+                return self._flatten(body, self._under(inside, is_needed))
+            case For(kind=kind) if kind == TENSORIZED:
+                return self._tensorized(statement, place)
+            case For():
+                return self._loop(statement, place)
+            case Cooperate(body):
+                used = {axis for expr in expressions(body) for axis in expr.axes}
+                for axis in by_age(used.intersection(loop.axis for loop in place.loops)):
+                    raise ScheduleError(
+                        f"a shared tensor depends on loop {axis.name}, which is bound to threads"
+                        " only through compute_with; bind that loop in each of its stages"
+                    )
+                flat = self._flatten(body, _Place(uniform=place.uniform))
+                return dataclasses.replace(statement, body=flat) if statement.is_doubled else flat
+            case Combine():
+                return self._combined(statement, place)
+            case Isolate(body):
+                return self._flatten(body, place)
+        assert isinstance(statement, Allocate), statement
+        return dataclasses.replace(statement, body=self._flatten(statement.body, place))
+
+    def _region(self, statement: Statement, place: _Place) -> Statement:
+        return Region(when(self._running(place), statement))
+
+    def _loop(self, loop: For, place: _Place) -> Statement:
+        axis = loop.axis
+        if self._varies(loop.start, place) or self._varies(loop.extent, place):
+            ends = index.less_equal(loop.start, axis), index.less(axis, loop.extent)
+            loop, place = For(axis, axis.extent, SERIAL, loop.body), self._under(place, *ends)
+        body = self._flatten(loop.body, place)
+        if isinstance(body, Region):
+            read, written = accesses(body)
+            own = {inner.buffer for inner in walk(body) if isinstance(inner, Allocate)}
+            if own.issuperset(set(read).intersection(written)):
+                return Region(dataclasses.replace(loop, body=body.body))
+        return fetching_ahead(dataclasses.replace(loop, body=body), self.memory)
+
+    def _tensorized(self, loop: For, place: _Place) -> Statement:
+        lanes = [x.axis for x in place.loops if x.kind == THREAD_AXES[0]]
+        is_warp = bool(lanes) and lanes[0].extent.low == self.sizes[THREAD_AXES[0]] == WARP
+        if not is_warp or lanes[0] in self._running(place).axes:
+            raise ScheduleError(
+                f"cannot tensorize loop {loop.axis.name}: all {WARP} threads of a warp must reach"
+                f" it, so bind a loop of {WARP} steps around it to thread.x, and no longer one"
+            )
+        return self._region(on_tensor_cores(loop, lanes[0]), place)
+
+    def _combined(self, statement: Combine, place: _Place) -> Statement:
+        """Threads that are not running take part with the identity."""
+        combiner, count = statement.combiner, self.sizes[statement.along]
+        buffers = [Buffer("total", x.dtype, index.ONE, True) for x in statement.values]
+        own = tuple(at(buffer, index.ZERO) for buffer in buffers)
+        steps = [
+            Region(Store(own, combiner.identities)),
+            self._region(Store(own, statement.values), place),
+        ]
+        in_warp = statement.along == THREAD_AXES[0] and WARP % count == 0
+        if self.gpu.has_warps and in_warp and math.prod(self.sizes.values()) % WARP == 0:
+            while count := count // 2:
+                others = [Op(SHUFFLE, (x, index.of(count)), x.dtype) for x in own]
+                steps.append(Region(Store(own, tuple(combine(combiner, own, others)))))
+        else:
+            steps += self._through_shared_memory(statement, own)
+        body = block([*steps, self._region(Store(statement.targets, own), place)])
+        for buffer in buffers:
+            body = Allocate(buffer, body)
+        return body
+
+    def _through_shared_memory(self, statement: Combine, own: tuple[Expr, ...]) -> list[Statement]:
+        kinds, combiner = THREAD_AXES[::-1], statement.combiner
+        shape = [index.of(self.sizes[kind]) for kind in kinds]
+        position, count = self._position(statement.along), self.sizes[statement.along]
+        for key in enumerate(x.dtype for x in own):
+            if key not in self._exchanges:
+                buffer = Buffer("exchange", key[1], index.mul(*shape), True)
+                self._exchanges[key] = self.memory.share(buffer)
+
+        def slots(ahead: int) -> tuple[Expr, ...]:
+            spot = [index.add(self._position(x), ahead * (x == statement.along)) for x in kinds]
+            keys = enumerate(x.dtype for x in own)
+            return tuple(at(self._exchanges[key], index.flatten(spot, shape)) for key in keys)
+
+        steps: list[Statement] = []
+        while count > 1:
+            left = -(-count // _RADIX)
+            merges = (
+                when(
+                    index.less(position, count - ahead) if ahead + left > count else index.TRUE,
+                    Store(own, tuple(combine(combiner, own, slots(ahead)))),
+                )
+                for ahead in range(left, count, left)
+            )
+            steps.append(Region(when(index.less(position, count), Store(slots(0), own))))
+            steps.append(Region(when(index.less(position, left), block(merges))))
+            count = left
+        return steps

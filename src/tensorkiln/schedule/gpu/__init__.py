@@ -1,0 +1,1 @@
+"""The automatic schedules for a GPU, through the public primitives alone."""
