@@ -145,7 +145,7 @@ class SpecializingModel(Model):
     def _keep(self, key: Hashable, model: Model) -> None:
         kept = self._models | {key: model}
         while len(kept) > _KEPT_MODELS or (
-            len(kept) > 2 and sum(x._artifact.weights.size for x in kept.values()) > _KEPT_BYTES
+            len(kept) > 2 and sum(x._artifact.bytes_held() for x in kept.values()) > _KEPT_BYTES
         ):
             del kept[next(iter(kept))]
         self._models = kept

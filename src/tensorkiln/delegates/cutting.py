@@ -53,7 +53,8 @@ def split_graph(graph: Graph, delegate: Delegate) -> Split:
         for number, region in enumerate(regions)
         for node in region.subgraph.nodes
     ]
-    stayed = {node: reason for call, reason in reasons.items() for node in call.origins}
+    # A node's last call comes first, and its reason covers the others.
+    stayed = {node: why for call, why in reversed(reasons.items()) for node in call.origins}
     placements += [Placement(node, CPU, reason) for node, reason in stayed.items()]
     names = dict.fromkeys(node for call in graph.calls() for node in call.origins)
     order = {name: number for number, name in enumerate(names)}

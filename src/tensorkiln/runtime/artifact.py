@@ -160,6 +160,11 @@ class Artifact:
             raise InputError("the model is compiled without a delegate; compile it again with one")
         return dataclasses.replace(self, delegation=self.delegation.using(delegate))
 
+    def bytes_held(self) -> int:
+        """Roughly. A delegated part has its weights in its layers, its fallback and its driver."""
+        parts = self.delegation.parts if self.delegation else ()
+        return self.weights.size + 3 * sum(part.fallback.size for part in parts)
+
     def level_for_host(self) -> Level | None:
         """For a GPU, this tells only that the entry point runs here."""
         usable = host.runnable() if self.system == host.SYSTEM else ()
