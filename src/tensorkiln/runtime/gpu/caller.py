@@ -148,7 +148,7 @@ class DeviceCaller(Caller):
     def flush(self) -> None:
         queue, stream = self._queue, self.stream
         used, queue[USED] = queue[USED], HEADER
-        if used == HEADER:
+        if used == HEADER or self.interruption:
             return
         work, request = self._plan(queue[HEADER:used].tobytes())
         if work:

@@ -102,7 +102,7 @@ class Cuda(Device):
         return int(self._call(driver.cuDeviceGetAttribute, attribute, self._device))
 
     def __enter__(self) -> None:
-        super().__enter__()
+        self.check_process()
         self._call(driver.cuCtxPushCurrent, self._context)
 
     def __exit__(self, *_: object) -> None:

@@ -106,7 +106,7 @@ class _Torch(Tensor):
         torch = sys.modules["torch"]
         try:
             made = torch.empty(shape, dtype=_torch_dtype(dtype), device=self.value.device)
-        except torch.OutOfMemoryError:
+        except torch.cuda.OutOfMemoryError:
             raise self.device.exhausted(f"{math.prod(shape) * dtype.itemsize} more bytes") from None
         return _Torch(self.device, self.stream, made.data_ptr(), shape, dtype, made, None)
 

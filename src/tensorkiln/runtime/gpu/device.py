@@ -31,7 +31,7 @@ GRANULE = 256
 
 
 class Device(abc.ABC):
-    """Any thread may use one, inside `with device`. Only `wait` and `finish` need block."""
+    """Any thread may use one, inside `with device`."""
 
     name: str
 
@@ -42,13 +42,16 @@ class Device(abc.ABC):
         self._disposals: collections.deque[Callable[[], object]] = collections.deque()
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))
 
-    def __enter__(self) -> None:
+    def check_process(self) -> None:
         if self.is_forked:
             raise DeviceError(
                 f"{self.name} was opened before this process was forked, and its driver does not"
                 ' survive that; start processes with the "spawn" method, or fork before the first'
                 " run or load"
             )
+
+    def __enter__(self) -> None:
+        self.check_process()
 
     def __exit__(self, *_: object) -> None:
         return None
@@ -107,7 +110,7 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def tensor(self, value: Any, is_written: bool) -> Tensor:
-        """A caller's tensor on this device. Raises BufferError, with the reason, if it is unfit."""
+        """A caller's tensor, or BufferError with the reason. This needs no `with`."""
 
     @abc.abstractmethod
     def array(self, content: Array) -> Any:

@@ -13,6 +13,8 @@ from tensorkiln.runtime.gpu.commands import ALIGNMENT
 from tensorkiln.runtime.gpu.device import open_device
 from tensorkiln.runtime.gpu.tensors import Tensor
 
+_ANY = TensorInfo("array", "", ())
+
 
 def _target_of(value: Any) -> str | None:
     """The target on whose device a value lies, if any."""
@@ -45,8 +47,9 @@ class DeviceReader(feeds.Reader):
                     f"it is on a device for {quoted(target)}, but the model is for"
                     f" {quoted(self._target)}; move it to the CPU"
                 )
-            with (device := open_device(target)):
-                tensor = device.tensor(value, is_written)
+            device = open_device(target)
+            device.check_process()
+            tensor = device.tensor(value, is_written)
             if is_written and tensor.nbytes and tensor.address % ALIGNMENT:
                 raise BufferError(f"it does not start at a multiple of {ALIGNMENT} bytes")
             return tensor
@@ -77,11 +80,8 @@ def to_device(array: Any, target: str) -> Any:
     """A copy of an array on a target's device: a `DeviceArray`, or a `pyopencl.array.Array`."""
     if target not in GPU_TARGETS:
         raise InputError(f'target must be "cuda" or "opencl", not {target!r}')
-    content = feeds.view(np.asarray(array) if not hasattr(array, "dtype") else array, _ANY)
+    content = feeds.view(array if hasattr(array, "__dlpack__") else np.asarray(array), _ANY)
     if content.dtype.kind not in "biuf" and content.dtype.name != "bfloat16":
         raise InputError(f"an array of type {content.dtype} cannot go to a device")
     with (device := open_device(target)):
         return device.array(np.asarray(content, content.dtype.name, order="C"))
-
-
-_ANY = TensorInfo("array", "", ())
