@@ -143,7 +143,7 @@ class Values:
             self._fail(site, self.all(details))
 
     def loop(self, axis: Axis, start: Expr, extent: Expr, body: Callable[[], None]) -> None:
-        (first, end), name = self.all([start, extent]), self.fresh("i")
+        (first, end), name = self.all([start, extent]), self.fresh("n")
         kind = "i32" if type_of(start) == type_of(extent) == "i32" else "i64"
         with self.scope(f"for ({kind} {name} = {first}; {name} < {end}; ++{name})"):
             self.known[axis] = name
