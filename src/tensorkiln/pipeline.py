@@ -125,7 +125,7 @@ def _summary(step: Call | Operation) -> Step:
     return Step(step.work.name, step.origins)
 
 
-def _refuse_host_functions(timed: Sequence[Call | Operation], target: Target) -> None:
+def refuse_host_functions(timed: Sequence[Call | Operation], target: Target) -> None:
     calls: dict[loops.Function, list[str]] = {}
     for step in timed:
         if isinstance(step, Call) and step.function not in calls:
@@ -156,7 +156,7 @@ def make_artifact(
         timed = steps.timed_steps(plans[target])
         summaries = tuple(map(_summary, timed))
         if target.gpu:
-            _refuse_host_functions(timed, target)
+            refuse_host_functions(timed, target)
             code, sites, device = gpu.generate(program, target, advance)
             levels.append(Level(target.name, code, sites, summaries, program.cells, device))
             continue
