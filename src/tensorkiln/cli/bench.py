@@ -4,7 +4,7 @@ import dataclasses
 import json
 from collections.abc import Sequence
 
-from tensorkiln.cli.job import Job, show_compiled
+from tensorkiln.cli.job import Job, runs_on, show_compiled
 from tensorkiln.cli.terminal import abridged, say, show_table
 from tensorkiln.cli.timing import measure_kernels, measure_latency
 from tensorkiln.codegen.peak import measure_peak
@@ -18,14 +18,18 @@ def bench_job(job: Job, runs: int | None, as_json: bool) -> None:
     model, seconds = job.compile()
     latency = measure_latency(model, job.feed, runs, job.seed)
     calls = measure_kernels(model, job.feed, runs)
-    peak = measure_peak(resolve(model.target), model.threads) / 1e9
+    target = resolve(model.target)
+    peak = None if target.gpu else measure_peak(target, model.threads) / 1e9
     total = sum(call.seconds for call in calls)
     if not as_json:
         job.show_inputs()
         _show_kernels(calls, total, peak)
         say()
         show_compiled(model, seconds)
-        say(f"Measured peak: {peak:.1f} GFLOP/s in float32.")
+        if peak:
+            say(f"Measured peak: {peak:.1f} GFLOP/s in float32.")
+        else:
+            say("Each step's time includes a wait for the device; the latency, copies both ways.")
         say(f"Latency: {latency}.")
         return
     report = {
@@ -44,12 +48,16 @@ def bench_job(job: Job, runs: int | None, as_json: bool) -> None:
             for call in calls
         ],
     }
+    if target.gpu:
+        report["device"] = runs_on(model)
     if model.placements:
         report["placements"] = [dataclasses.asdict(x) for x in model.placements]
     print(json.dumps(report, indent=2))
 
 
-def _figures(calls: Sequence[KernelTime], total: float, peak: float) -> dict[str, float]:
+def _figures(
+    calls: Sequence[KernelTime], total: float, peak: float | None
+) -> dict[str, float | None]:
     seconds, flops = sum(call.seconds for call in calls), sum(call.flops for call in calls)
     rate = flops / seconds / 1e9 if seconds else 0.0
     return {
@@ -57,24 +65,28 @@ def _figures(calls: Sequence[KernelTime], total: float, peak: float) -> dict[str
         "share_of_time": seconds / total if total else 0.0,
         "flops": flops,
         "gflops": rate,
-        "share_of_peak": rate / peak,
+        "share_of_peak": rate / peak if peak else None,
     }
 
 
-def _show_kernels(calls: Sequence[KernelTime], total: float, peak: float) -> None:
+def _show_kernels(calls: Sequence[KernelTime], total: float, peak: float | None) -> None:
+    columns = {"ms": "{ms:.3f}", "of time": "{share_of_time:.1%}", "GFLOP/s": "{gflops:.1f}"}
+    if peak:
+        columns["of peak"] = "{share_of_peak:.0%}"
+
     def row(name: str, group: Sequence[KernelTime], nodes: str) -> list[str]:
-        cells = "{ms:.3f} {share_of_time:.1%} {gflops:.1f} {share_of_peak:.0%}"
-        figures = cells.format(**_figures(group, total, peak)).split()
-        has_run = any(call.seconds for call in group)
-        return [name, str(len(group)), *(figures if has_run else ["not run", "", "", ""]), nodes]
+        figures = [cell.format(**_figures(group, total, peak)) for cell in columns.values()]
+        if not any(call.seconds for call in group):
+            figures = ["not run", *[""] * (len(columns) - 1)]
+        return [name, str(len(group)), *figures, nodes]
 
     groups: dict[str, list[KernelTime]] = {}
     for call in calls:
         groups.setdefault(call.kernel, []).append(call)
     slowest_first = sorted(groups.values(), key=lambda group: -sum(c.seconds for c in group))
     rows = [row(group[0].kernel, group, _node_names(group)) for group in slowest_first]
-    header = ("kernel", "steps", "ms", "of time", "GFLOP/s", "of peak", "nodes")
-    show_table(header, [*rows, row("total", calls, "")], "<>>>>><")
+    header = ("kernel", "steps", *columns, "nodes")
+    show_table(header, [*rows, row("total", calls, "")], f"<>{'>' * len(columns)}<")
 
 
 def _node_names(calls: Sequence[KernelTime]) -> str:

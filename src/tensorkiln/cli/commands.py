@@ -200,6 +200,7 @@ def check(
     inputs: Inputs = None,
     shapes: PinnedShapes = None,
     constants: Constants = None,
+    target: TargetName = None,
     extensions: Extensions = None,
 ) -> None:
     """List all that keeps a model from compiling, and what it needs pinned."""
@@ -207,7 +208,7 @@ def check(
 
     load_extensions(extensions or ())
     files = [*(more_inputs or ()), *(inputs or ())]
-    if not check_model(model, files, shapes or (), constants or ()):
+    if not check_model(model, files, shapes or (), constants or (), target):
         raise typer.Exit(1)
 
 
@@ -270,7 +271,9 @@ def inspect(
     extensions: Extensions = None,
     schedules: Annotated[bool, typer.Option("--schedules", help="Show the schedules.")] = False,
     loops: Annotated[bool, typer.Option("--loops", help="Show the loops.")] = False,
-    assembly: Annotated[bool, typer.Option("--assembly", help="Show the assembly.")] = False,
+    assembly: Annotated[
+        bool, typer.Option("--assembly", help="Show the assembly, or for a GPU the source.")
+    ] = False,
     kernels: Annotated[
         list[str] | None,
         typer.Option("--kernel", metavar="NAME", help="Show only this kernel. Repeatable."),
@@ -320,7 +323,7 @@ def quantize(
 
 @app.command()
 def devices() -> None:
-    """List this machine's processor and accelerators, with their drivers' versions."""
+    """List this machine's processor, accelerators and GPUs, with their drivers' versions."""
     from tensorkiln.cli.devices import show_devices
 
     show_devices()

@@ -18,8 +18,9 @@ from tensorkiln.frontend.formats import is_description
 from tensorkiln.frontend.source import Source
 from tensorkiln.runtime import container, feeds, host
 from tensorkiln.runtime.array_files import with_type
-from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
+from tensorkiln.runtime.artifact import GPU_TARGETS, Array, TensorInfo, make_known
 from tensorkiln.runtime.delegate import Delegate
+from tensorkiln.runtime.gpu.device import open_device
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.specializing import SpecializingModel
 from tensorkiln.target import Target, resolve, resolve_levels, with_precision
@@ -100,16 +101,23 @@ def show_arrays(title: str, arrays: Mapping[str, Array], notes: Mapping[str, str
     show_table((title, "type", "shape", "values"), rows, "<<<<")
 
 
+def runs_on(model: Model) -> str:
+    is_gpu = model.target in GPU_TARGETS
+    return open_device(model.target).name if is_gpu else counted(model.threads, "thread")
+
+
 def show_compiled(model: Model, seconds: float) -> None:
     origin = f"Compiled in {seconds:.2f} s" if seconds else "Loaded"
-    say(f"{origin} for {model.target}, {counted(model.threads, 'thread')}.")
+    say(f"{origin} for {model.target}, {runs_on(model)}.")
     if model.placements:
         show_summary(model.placements)
 
 
 def check_machine(target: str | None, threads: int | None) -> None:
     thread_count(threads)
-    if (name := resolve(target).name) not in host.runnable():
+    if (name := resolve(target).name) in GPU_TARGETS:
+        open_device(name)
+    elif name not in host.runnable():
         raise ArtifactError(
             f"this machine ({host.describe()}) cannot run {name} code; leave --target out"
         )

@@ -42,7 +42,10 @@ Threads = Annotated[
 ]
 TargetName = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="Such as x86-64-v3. Default: the best for this machine."),
+    typer.Option(
+        metavar="NAME",
+        help="Such as x86-64-v3, cuda or opencl. Default: the best for this machine.",
+    ),
 ]
 Verify = Annotated[bool, typer.Option("--verify", help="Check a .kiln file's weights for damage.")]
 PinnedShapes = Annotated[
@@ -58,8 +61,8 @@ TargetNames = Annotated[
     typer.Option(
         "--target",
         metavar="NAME",
-        help="Such as aarch64. Repeat it, or use commas, for several levels of one architecture."
-        " Default: the best for this machine.",
+        help="Such as aarch64 or cuda. Repeat it, or use commas, for several levels of one"
+        " architecture. Default: the best for this machine.",
     ),
 ]
 Precision = Annotated[

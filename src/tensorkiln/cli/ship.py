@@ -113,7 +113,7 @@ def export_to_folder(
     targets: Sequence[str],
     precision: str | None,
 ) -> None:
-    from tensorkiln.export.library import check_name, export_library, refuse_delegated
+    from tensorkiln.export.library import check_name, export_library, refuse_delegated, refuse_gpu
     from tensorkiln.export.linker import find_linkers
 
     levels, path = _levels(targets, precision), locate(address)
@@ -126,8 +126,10 @@ def export_to_folder(
         refuse_options(path, options | {"--precision": precision})
         artifact = container.load(path, verify=True)
         refuse_delegated(artifact)
+        refuse_gpu(artifact.levels[-1].target)
         linkers = find_linkers(artifact.architecture)
     else:
+        refuse_gpu(levels[-1].name)
         linkers = find_linkers(levels[0].architecture)
         artifact = _compiled(path, shapes, constants, levels)
     _report(artifact, export_library(artifact, Path(output), name, linkers))

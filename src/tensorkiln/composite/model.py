@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from tensorkiln.graph_pipeline import compile_graph
 from tensorkiln.progress import quietly
 from tensorkiln.runtime import feeds
 from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo
-from tensorkiln.runtime.model import KernelTime, Model, selected, thread_count
+from tensorkiln.runtime.model import KernelTime, Model, reader_for, selected, thread_count
 from tensorkiln.target import resolve_levels
 
 
@@ -31,7 +32,14 @@ def from_composite(
     A call takes the inputs in order, overwrites any that are assigned to, and gives a tuple.
     """
     targets, count = resolve_levels(target), thread_count(threads)
-    parsed = descriptions.parse(descriptions.load(description))
+    loaded = descriptions.load(description)
+    parsed = descriptions.parse(loaded)
+    if target is None and loaded.get("process") == "cuda":
+        warnings.warn(
+            'the description\'s "process" is "cuda", but with no target it is compiled for the CPU;'
+            f' give the target "cuda", or "{targets[-1].name}" to keep the CPU',
+            stacklevel=2,
+        )
     graph, effects = import_composite(parsed)
     artifact = dataclasses.replace(compile_graph(graph, targets, quietly), returns_tuple=True)
     return CompositeModel(artifact, count, parsed, effects)
@@ -50,7 +58,9 @@ class CompositeModel(Model):
         super().__init__(artifact, threads)
         self._described, self._effects = described, effects
         self._inputs, self._outputs = _infos(described.inputs), _infos(described.outputs)
-        self._arguments = feeds.Reader(self._inputs)
+        self._arguments = reader_for(self._inputs, self.target)
+        is_complex = any(x.dtype == COMPLEX for x in (*self._inputs, *self._outputs))
+        self._needs_numpy = is_complex or bool(effects.assigned)
         self._read = {tensor.name for tensor in artifact.inputs}
 
     @property
@@ -88,7 +98,12 @@ class CompositeModel(Model):
         """What the code reads, and the arrays that are assigned to."""
         feed, targets = {}, {}
         for value, tensor in zip(values, self._inputs):
-            array = feeds.as_array(value, tensor)
+            array = self._arguments.fit(value, tensor)
+            if self._needs_numpy and not isinstance(array, np.ndarray):
+                raise InputError(
+                    f"input {quoted(tensor.name)} is on the device, but a composite kernel with"
+                    " assignments or complex tensors takes only arrays in main memory"
+                )
             if array.shape != tensor.shape:
                 raise InputError(
                     f"an array of shape {list(array.shape)} does not fit {feeds.describe(tensor)}"

@@ -14,7 +14,7 @@ from tensorkiln.export.header import FUNCTIONS, c_header
 from tensorkiln.export.linker import Linker, link
 from tensorkiln.ir.opaque import check_function_name
 from tensorkiln.runtime import abi, files
-from tensorkiln.runtime.artifact import Artifact
+from tensorkiln.runtime.artifact import GPU_TARGETS, Artifact
 from tensorkiln.target import BASELINES
 
 # The library would hide one of the system's, or its functions would.
@@ -37,6 +37,14 @@ def refuse_delegated(artifact: Artifact) -> None:
         )
 
 
+def refuse_gpu(target: str) -> None:
+    if target in GPU_TARGETS:
+        raise UnsupportedError(
+            f"cannot export a model for target {quoted(target)}, which only Python can run; export"
+            " its ONNX file for the CPU, or use `tensorkiln compile` and kiln.load"
+        )
+
+
 def _pointers_to_needs(artifact: Artifact) -> bytes:
     target = BASELINES[artifact.architecture]
     lines = [f'target triple = "{target.triple}"']
@@ -51,6 +59,7 @@ def export_library(
     """The files written. None of them is replaced until all are complete."""
     check_name(name)
     refuse_delegated(artifact)
+    refuse_gpu(artifact.levels[-1].target)
     weights = artifact.weights.data
     seal = hashlib.sha256(weights).digest()
     api = object_code(api_source(artifact, name, seal), BASELINES[artifact.architecture])

@@ -9,7 +9,7 @@ import torch
 from tensorkiln.compiling import compile
 from tensorkiln.errors import Error, InputError, UnsupportedError, quoted
 from tensorkiln.frontend.exported import first_cause
-from tensorkiln.pytorch.tensors import to_torch
+from tensorkiln.pytorch.tensors import require_cpu, to_torch
 from tensorkiln.runtime.model import Model
 
 _OPTIONS = ("freeze", "threads")
@@ -24,6 +24,7 @@ def compile_graph(
         raise InputError(
             f"there is no option {quoted(name)}; the options are {', '.join(_OPTIONS)}"
         )
+    require_cpu(examples, 'the backend "tensorkiln"', "kiln.compile on an exported program")
     return _Compiled(graph, examples, **options)
 
 

@@ -14,7 +14,7 @@ from tensorkiln import te
 from tensorkiln.building import build
 from tensorkiln.ir import dtypes
 from tensorkiln.pytorch.shapes import Shapes
-from tensorkiln.pytorch.tensors import to_torch, torch_type
+from tensorkiln.pytorch.tensors import require_cpu, to_torch, torch_type
 from tensorkiln.serial.equality import fingerprint
 
 # Torch keeps an operator for ever, and caches traced graphs by its name. So the name is a digest.
@@ -81,9 +81,11 @@ class _Operator:
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run(self, *arguments: Any) -> Any:
+        require_cpu(arguments, "kiln.torch_op", "kiln.build")
         return self._packed(list(map(to_torch, self._kernel(*arguments))))
 
     def _fake(self, *arguments: Any) -> Any:
+        require_cpu(arguments, "kiln.torch_op", "kiln.build")
         kinds = zip(self._shapes(arguments), self._outputs)
         return self._packed(
             [torch.empty(s, dtype=torch_type(x.dtype), device="cpu") for s, x in kinds]

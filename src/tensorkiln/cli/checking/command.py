@@ -7,18 +7,26 @@ from tensorkiln.cli.checking.survey import Blocker, Survey
 from tensorkiln.cli.job import exact_shapes, locate
 from tensorkiln.cli.onnx_inputs import Declared
 from tensorkiln.cli.terminal import abridged, counted, say
-from tensorkiln.errors import quoted
+from tensorkiln.compiling import Recipe
+from tensorkiln.errors import ScheduleError, UnsupportedError, quoted
 from tensorkiln.frontend.source import Source
 from tensorkiln.pinning import Pins
+from tensorkiln.progress import quietly
 from tensorkiln.runtime.array_files import with_type
+from tensorkiln.target import resolve
 
 _NAMES_WIDTH, _SHOWN_NEEDS = 400, 8
 
 
 def check_model(
-    address: str, inputs: Sequence[str], shapes: Sequence[str], constants: Sequence[str]
+    address: str,
+    inputs: Sequence[str],
+    shapes: Sequence[str],
+    constants: Sequence[str],
+    target: str | None,
 ) -> bool:
     """Whether nothing blocks the model."""
+    gpu = resolve(target) if target is not None and resolve(target).gpu else None
     path = locate(address)
     source, declared = Source(path), Declared(path)
     given, values = (
@@ -33,6 +41,14 @@ def check_model(
             values[name] = with_type(given[name], declared.describe(name, None, "").dtype)
         last = Survey(source, sizes, values)
         first.pins |= last.pins
+    if gpu and not last.blockers and not last.needs:
+        # What a GPU refuses shows only in the kernels.
+        try:
+            Recipe(source, values or None, [gpu]).artifact(sizes or None, quietly)
+        except (UnsupportedError, ScheduleError) as error:
+            last.blockers.append(Blocker(f"target {gpu.name}", str(error)))
+    elif gpu:
+        say(f"The kernels for {gpu.name} are checked only once the whole model converts.")
     _show_blockers(last.blockers)
     if first.needs:
         say("The model specialises: it compiles on first use, and again for each new value of")

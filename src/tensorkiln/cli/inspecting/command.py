@@ -16,6 +16,7 @@ from tensorkiln.cli.job import (
     levels_for,
     locate,
     refuse_options,
+    runs_on,
     show_signature,
 )
 from tensorkiln.cli.onnx_inputs import Declared
@@ -28,9 +29,9 @@ from tensorkiln.frontend.source import Source
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.passes import optimize
 from tensorkiln.graph_pipeline import compile_delegated, plan_graph
-from tensorkiln.lowering.steps import Call
+from tensorkiln.lowering.steps import Call, timed_steps
 from tensorkiln.runtime import container, files
-from tensorkiln.runtime.artifact import Artifact, TensorInfo
+from tensorkiln.runtime.artifact import Artifact, DeviceCode, TensorInfo
 from tensorkiln.runtime.delegate import Placement
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.stages.kernels import KernelUse
@@ -78,6 +79,8 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
     [target] = levels_for(request.target, request.precision)
     shapes = Declared(job.source).open_shapes(job.feed) | job.given_shapes
     if delegate := job.delegate:
+        if target.gpu:
+            raise InputError(f"a delegate works beside the CPU, not with --target {target.name}")
         shapes = exact_shapes(job.feed)
 
     def work(graph: Graph) -> _Compiled:
@@ -86,6 +89,8 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
         interface, plan = plan_graph(split.rest if split else graph, target=target)
         with progress_bar() as progress:
             lowered = pipeline.lower_automatically(plan, target, progress)
+            if target.gpu:
+                pipeline.refuse_host_functions(timed_steps(lowered), target)
             rows, page = rows_of(plan, lowered, graph.inputs, graph.outputs), ""
             if wanted.html is not None:
                 if delegate:
@@ -113,7 +118,9 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
             _show_listing(f"schedule of {function.name}", listings.schedule_text(kernel, target))
         if wanted.loops:
             _show_listing(f"loops of {function.name}", repr(function))
-        if wanted.assembly:
+        if wanted.assembly and target.gpu:
+            _show_listing(f"source of {function.name}", listings.source_text(function, target))
+        elif wanted.assembly:
             _show_listing(f"assembly of {function.name}", listings.assembly_text(function, target))
 
 
@@ -153,6 +160,9 @@ def _contents(artifact: Artifact) -> list[tuple[str, str]]:
     here = artifact.level_for_host()
     rows = [("format", f"version {artifact.version}, for {artifact.system}")]
     for level in artifact.levels:
+        if level.device:
+            rows += _device_contents(level.device, level.target, artifact.architecture)
+            continue
         runs = ", which runs here" if level is here else ""
         rows.append(("code", f"{sum(map(len, level.code)):,} bytes for {level.target}{runs}"))
     rows.append(("weights", f"{artifact.weights.size:,} bytes, undamaged"))
@@ -170,11 +180,19 @@ def _contents(artifact: Artifact) -> list[tuple[str, str]]:
     return rows
 
 
+def _device_contents(code: DeviceCode, target: str, architecture: str) -> list[tuple[str, str]]:
+    size = sum(len(form) for module in code.modules for form in module.values())
+    forms = ", ".join(dict.fromkeys(name for module in code.modules for name in module))
+    about = f"{size:,} bytes for {target} ({forms or 'no kernels'}), launched from {architecture}"
+    launches = (f"{x.name}: {listings.block_text(x.threads, x.shared_bytes)}" for x in code.kernels)
+    return [("code", about), *(("launch", text) for text in launches)]
+
+
 def _page(request: Request, job: Job, model: Model, rows: Sequence[Row]) -> str:
     feed = {tensor.name: job.feed[tensor.name] for tensor in model.inputs}
     seconds = [call.seconds for call in measure_kernels(model, feed, None)]
     inputs = abridged((f"{name} {list(array.shape)}" for name, array in feed.items()), 200)
-    note = f"Measured for {model.target} on {counted(model.threads, 'thread')}. Inputs: {inputs}."
+    note = f"Measured for {model.target} on {runs_on(model)}. Inputs: {inputs}."
     return picture.page(os.path.basename(request.address), note, rows, seconds)
 
 

@@ -1,12 +1,15 @@
-"""A kernel's schedule, loops and assembly, as text."""
+"""A kernel's schedule, loops, and assembly or source, as text."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 
 from tensorkiln.codegen import native
+from tensorkiln.codegen.gpu.kernels import kernel_source
+from tensorkiln.codegen.gpu.program import launches_of
 from tensorkiln.codegen.kernels import emit_kernel
 from tensorkiln.codegen.text import Module
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.ir.loops import Function
+from tensorkiln.lowering.gpu.memory import byte_count
 from tensorkiln.lowering.steps import Call, every_step
 from tensorkiln.pipeline import target_for
 from tensorkiln.schedule.automatic import schedule_group
@@ -37,6 +40,20 @@ def schedule_text(kernel: Kernel | None, target: Target) -> str:
     schedule = Schedule(kernel.group.outputs)
     schedule_group(schedule, kernel.group, target)
     return str(schedule)
+
+
+def block_text(threads: Sequence[int], shared_bytes: int) -> str:
+    sizes = " x ".join(map(str, threads))
+    return f"blocks of {sizes} threads, with {shared_bytes:,} bytes of shared memory"
+
+
+def source_text(function: Function, target: Target) -> str:
+    """Each launch's CUDA C or OpenCL C, without the definitions that all kernels share."""
+    return "\n".join(
+        f"// {block_text(launch.threads, sum(map(byte_count, launch.shared)))}\n"
+        + kernel_source(launch, target, {})
+        for launch in launches_of(function)
+    )
 
 
 def assembly_text(function: Function, target: Target) -> str:
