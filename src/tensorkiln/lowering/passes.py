@@ -15,6 +15,7 @@ from tensorkiln.ir.loops import (
     For,
     Function,
     Launch,
+    MultiplyTiles,
     Statement,
     Store,
     block,
@@ -130,7 +131,8 @@ def verify(function: Function) -> None:
             for target, value in zip(statement.targets, statement.values):
                 source = loads(target)[-1].source
                 writable = isinstance(source, Buffer) and source.written
-                if target.dtype != value.dtype or not writable:
+                is_typed = target.dtype == value.dtype or isinstance(statement, MultiplyTiles)
+                if not is_typed or not writable:
                     raise AssertionError(f"bad store in {function.name}: {statement}")
         elif isinstance(statement, For):
             if (statement.kind == VECTOR) != (statement.axis.lanes > 1):

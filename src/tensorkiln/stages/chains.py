@@ -236,15 +236,16 @@ class _Finder:
     def plan_for_gpu(self, chain: _Chain) -> tuple[float, Group] | None:
         """Only chains like attention: products without weights, whose rows go one to one."""
         links = {tensor: link for tensor, link in chain.items() if link.dimensions}
-        root, *inner = links
-        products = [x for x in links if x in self.products]
+        root, products = next(iter(links)), [x for x in links if x in self.products]
         is_plain = all(link.rate == 1 and not link.halo for link in links.values())
         if len(products) < 2 or root not in products or not is_plain or self._weight_bytes(chain):
             return None
         if any(_size(x, links[x].dimensions) > _WIDEST_GPU_ROW for x in links):
             return None
         members = sorted(chain, key=self.place.__getitem__)
-        return sum(map(_size, inner)), Group(BLOCKS, {x: chain[x].dimensions for x in members})
+        return sum(map(_size, members[:-1])), Group(
+            BLOCKS, {x: chain[x].dimensions for x in members}
+        )
 
     def plan(self, chain: _Chain) -> tuple[float, Group] | None:
         """The cycles that a chain saves, and its kernel; None if it is better left apart."""

@@ -1,5 +1,6 @@
 """CUDA C to code for GPUs, through NVRTC. That needs neither a driver nor a device."""
 
+import re
 from typing import Any
 
 from tensorkiln.errors import UnsupportedError
@@ -20,8 +21,7 @@ def _library() -> Any:
     return nvrtc
 
 
-def compile_for(source: str, architecture: str, *options: str) -> tuple[bytes, bytes, str]:
-    """The cubin, the PTX and the log."""
+def _compile(source: str, architecture: str) -> tuple[bytes, bytes, str]:
     nvrtc = _library()
     _, program = nvrtc.nvrtcCreateProgram(source.encode(), b"kernels.cu", 0, [], [])
 
@@ -31,7 +31,7 @@ def compile_for(source: str, architecture: str, *options: str) -> tuple[bytes, b
         return bytes(content)
 
     try:
-        flags = [flag.encode() for flag in (f"--gpu-architecture={architecture}", "-w", *options)]
+        flags = [f"--gpu-architecture={architecture}".encode(), b"-w", b"--ptxas-options=-v"]
         [status] = nvrtc.nvrtcCompileProgram(program, len(flags), flags)
         log = result("ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
@@ -39,6 +39,24 @@ def compile_for(source: str, architecture: str, *options: str) -> tuple[bytes, b
         return result("CUBIN"), result("PTX").rstrip(b"\0"), log
     finally:
         nvrtc.nvrtcDestroyProgram(program)
+
+
+def spills(log: str) -> dict[str, int]:
+    """The bytes that each kernel moves from its registers to memory, if it does."""
+    found = re.findall(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores", log)
+    return {name: int(size) for name, size in found if int(size)}
+
+
+def compile_for(source: str, architecture: str) -> tuple[bytes, bytes, str]:
+    """The cubin, the PTX and the assembler's log.
+
+    The assembler spills so that more blocks fit at once. Then it is told that one will do.
+    """
+    result = _compile(source, architecture)
+    if names := spills(result[2]):
+        bounds = rf"\) (?=(?:{'|'.join(names)})\()"
+        return _compile(re.sub(bounds, ", 1) ", source), architecture)
+    return result
 
 
 def compile_module(source: str) -> dict[str, bytes]:

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Array, Artifact, DeviceCode
 from tensorkiln.runtime.buffers import address, misshapen
@@ -61,7 +62,7 @@ class DeviceCaller(Caller):
         context = self.context
         context.threads, context.launch = 1, ctypes.cast(self._flush, ctypes.c_void_p)
         context.pool, context.weights, context.cells = address(queue), weights, address(self._cells)
-        self._may_fail, self._is_clean = code.may_fail, False
+        self._may_fail, self._is_clean, self._is_exhausted = code.may_fail, False, False
         self.failure = np.zeros(commands.FAILURE_WORDS, np.int64)
         self._queue[FAILURE] = self._block("failure", self.failure.nbytes)
         # Of the present run.
@@ -80,7 +81,11 @@ class DeviceCaller(Caller):
             # Sizes that have grown once tend to grow again.
             slack = size // 4 if self._blocks.pop(use, None) else 0
             del block
-            block = self._blocks[use] = Block(self.device, size, slack)
+            try:
+                block = self._blocks[use] = Block(self.device, size, slack)
+            except DeviceError:
+                self._is_exhausted = True
+                raise
         return block.address
 
     def begin(self, stream: Stream) -> None:
@@ -203,6 +208,7 @@ class DeviceCaller(Caller):
             if is_finished:
                 self._unfinished.clear()
                 return
+            self.kept += self.downloads  # if a wait has failed, they may yet be written
             mark = self.device.mark(self.stream)
             self._unfinished.append((mark, self.kept))
             for stream in others:
@@ -213,3 +219,7 @@ class DeviceCaller(Caller):
             self.kept, self.pattern, self.interruption = [], None, None
             for done in (self.uploads, self.downloads, self.written, self.results, self.offered):
                 done.clear()
+            if self._is_exhausted:  # what grew for this run would leave no room for a smaller one
+                self._is_exhausted, self.context.arena_bytes = False, 0
+                for use in [x for x in self._blocks if x == "arena" or isinstance(x, tuple)]:
+                    del self._blocks[use]

@@ -136,6 +136,9 @@ class Device(abc.ABC):
                     self.finish()
                     while due:
                         due.pop(0)()
+                if due:  # the next disposal tries again
+                    waiting.extend(due)
+                    return
             finally:
                 self.exclusive.release()
 
