@@ -17,6 +17,8 @@ SERIAL, PARALLEL, UNROLLED, VECTOR = "serial", "parallel", "unrolled", "vector"
 BLOCK_AXES, THREAD_AXES = ("block.x", "block.y", "block.z"), ("thread.x", "thread.y", "thread.z")
 BOUND, TENSORIZED = (*BLOCK_AXES, *THREAD_AXES), "tensorized"
 CONCURRENT = (PARALLEL, *BOUND)
+# `SHUFFLE(value, n)` is the value that the thread has whose lane differs by the bits of `n`.
+SHUFFLE = "shuffle"
 
 THREAD = Var("%thread", INDEX, True)
 

@@ -78,6 +78,8 @@ class Domain:
         roots = {axis: axis.extent for axis in stage.roots}
         roots |= {axis: span.extent for axis, span in zip(stage.tensor.axes, region)}
         self.extents = relations.derive_extents(self.relations, roots)
+        # What is computed in a loop that has moved outward stays behind, in another.
+        self.sites = {axis: axis for axis in stage.loops}
         self.loops = self._plan_loops(target)
         self.values, self.limits = self.resolve(lambda limit: False)
 
@@ -107,10 +109,21 @@ class Domain:
                     loops.append(self._loop(outer, SERIAL, None, axis))
                 copies *= max(extent.high if loops[-1].given else _PARTIAL_UNROLL, 1)
             else:
-                loops.append(self._loop(axis, self._rolled_kind(axis, kind), axis, axis))
+                loop = self._loop(axis, self._rolled_kind(axis, kind), axis, axis)
+                if loop.is_across_threads and extent.low < 1:
+                    # Without terms, the first thread must still be there to store the identity.
+                    outer, inner = self._split(axis, max(extent.high, 1))
+                    loops.append(self._loop(inner, kind, None, axis))
+                    loop = self._loop(outer, SERIAL, axis, axis)
+                loops.append(loop)
         loops.reverse()
         # Threads that share a reduction each do their part of all its other loops.
         first = next((n for n, loop in enumerate(loops) if loop.is_reduced), 0)
+        site = None
+        for loop in loops[first:]:
+            if loop.given:
+                site = site if loop.is_across_threads else loop.given
+                self.sites[loop.given] = site or loop.given
         loops[first:] = sorted(loops[first:], key=lambda loop: not loop.is_across_threads)
         # Outer variables must be the older ones, so that their terms come first in an address.
         ordered = (*loops, *lanes)
@@ -225,7 +238,7 @@ class Domain:
 
     def enclosing(self, axis: Axis) -> frozenset[Axis]:
         """The variables that are fixed inside one of the loops."""
-        count = [loop.given for loop in self.loops].index(axis) + 1
+        count = [loop.given for loop in self.loops].index(self.sites[axis]) + 1
         return self.outside | {outer.variable for outer in self.loops[:count]}
 
 

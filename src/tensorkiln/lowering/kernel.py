@@ -115,7 +115,9 @@ class _Lowering:
                 self._pack(tensor, own)
         self.domains: dict[Stage, Domain] = {}
         # The stages that the threads of a block compute together, and the variables of threads.
-        self.cooperative = {stage for stage in self.stages if stage.scope == "shared"}
+        self.cooperative = {
+            stage for team in self.teams if any(x.scope == "shared" for x in team) for stage in team
+        }
         self.threads: set[Axis] = set()
         for stage in reversed(self.stages):
             self._resolve(stage)
@@ -210,7 +212,9 @@ class _Lowering:
     def _team(self, team: sharing.Team) -> Statement:
         depth = sharing.shared_depth(team, self.domains)
         parallel = sharing.parallel_depths(team, self.domains, depth)
+        across = [n for n, kind in parallel.items() if kind in THREAD_AXES]
         for stage in team:
+            self.threads.update(self.domains[stage].loops[n].variable for n in across)
             legality.check_stage(self.domains[stage], self.readers[stage.tensor], parallel)
             for reader in self.readers[stage.tensor]:
                 if reader in team and depth:
@@ -228,10 +232,11 @@ class _Lowering:
         hosted: dict[Storage, Axis] = {}
         for team in self.teams:
             if (attachment := team[0].attachment) and attachment[0] is stage:
-                at_loop[attachment[1]].append(team)
-                hosted |= dict.fromkeys((guest.tensor for guest in team), attachment[1])
+                site = self.domains[stage].sites[attachment[1]]
+                at_loop[site].append(team)
+                hosted |= dict.fromkeys((guest.tensor for guest in team), site)
         guests = {axis: functools.partial(self._computing, some) for axis, some in at_loop.items()}
-        return Nest(self.domains[stage], self.placements, guests, hosted)
+        return Nest(self.domains[stage], self.placements, guests, hosted, self.threads)
 
 
 def _nest_of(stage: Stage, host: Stage) -> list[Stage]:

@@ -8,7 +8,7 @@ from typing import Any
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index
 from tensorkiln.ir.expr import REDUCED, Const
-from tensorkiln.ir.loops import CONCURRENT, VECTOR
+from tensorkiln.ir.loops import CONCURRENT, THREAD_AXES, VECTOR
 from tensorkiln.ir.polyhedra import Formula, Space
 from tensorkiln.ir.tensor import is_recurrent
 from tensorkiln.lowering.domain import Domain, Loop
@@ -194,8 +194,9 @@ def _check_reduction(domain: Domain) -> None:
     """The terms of a reduction may come in any order, but not two at once."""
     stage, space = domain.stage, Space()
     for depth, loop in enumerate(domain.loops):
-        is_at_once = stage.kinds.get(loop.given or loop.axis) in CONCURRENT
-        if loop.axis.kind != REDUCED or not is_at_once or loop.is_across_threads:
+        kind = stage.kinds.get(loop.given or loop.axis)
+        is_combined = kind in THREAD_AXES and not stage.has_mixed_loops
+        if loop.axis.kind != REDUCED or kind not in CONCURRENT or is_combined:
             continue
         timing = _Timing(space, domain, domain, with_reduced=True)
         same = [" = ".join(side.names[axis] for side in timing.sides) for axis in stage.tensor.axes]

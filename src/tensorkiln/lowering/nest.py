@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from tensorkiln.errors import ScheduleError
@@ -27,11 +27,13 @@ from tensorkiln.ir.loops import (
     BOUND,
     PARALLEL,
     SERIAL,
+    TENSORIZED,
     UNROLLED,
     VECTOR,
     Allocate,
     Buffer,
     Combine,
+    Cooperate,
     For,
     Isolate,
     Statement,
@@ -39,6 +41,7 @@ from tensorkiln.ir.loops import (
     at,
     block,
     map_inner,
+    walk,
     when,
 )
 from tensorkiln.ir.poly import terms_of
@@ -64,6 +67,11 @@ def _stands_outside(limit: Limit, inner: set[Axis]) -> bool:
     return limit.axis.kind != REDUCED and limit.condition.axes.isdisjoint(inner)
 
 
+def _unites(statement: Statement) -> bool:
+    is_tensorized = isinstance(statement, For) and statement.kind == TENSORIZED
+    return is_tensorized or isinstance(statement, Cooperate | Combine)
+
+
 def _first_step(statement: Statement, axis: Axis) -> Statement:
     if isinstance(statement, For) and statement.axis is axis:
         return dataclasses.replace(statement, extent=index.ONE)
@@ -71,7 +79,10 @@ def _first_step(statement: Statement, axis: Axis) -> Statement:
 
 
 class Nest:
-    """`hosted` gives, for each tensor that is computed inside one of these loops, that loop."""
+    """`hosted` gives, for each tensor that is computed inside one of these loops, that loop.
+
+    `threads` are the kernel's variables that are bound to threads.
+    """
 
     def __init__(
         self,
@@ -79,8 +90,9 @@ class Nest:
         placements: Mapping[Storage, Placement],
         guests: Guests,
         hosted: Mapping[Storage, Axis],
+        threads: Set[Axis],
     ) -> None:
-        self.domain, self.stage = domain, domain.stage
+        self.domain, self.stage, self.threads = domain, domain.stage, threads
         self.placements, self.guests, self.hosted = placements, guests, hosted
 
     def build(self, shared: int = 0) -> Statement:
@@ -145,10 +157,13 @@ class Nest:
             if depth >= shared and loop.kind in (SERIAL, PARALLEL):
                 start, extent, own = bounded(loop.variable, own)
             body = when(scalar.all_of(own), body)
+            # Threads that work together must all take the same copy of a body.
+            united = self.threads if self.threads and any(map(_unites, walk(body))) else set()
             if hosts and loop.given in self.stage.partitioned:
-                body = partition(body, self._unlikely())
+                body = partition(body, self._unlikely(), united)
             if (loop.value is not index.ZERO or loop.kind in BOUND) and depth >= shared:
-                body = split_range(For(loop.variable, extent, loop.kind, body, start))
+                whole = For(loop.variable, extent, loop.kind, body, start)
+                body = split_range(whole) if united.isdisjoint(start.axes | extent.axes) else whole
         return when(scalar.all_of(conditions), body)
 
     def _unlikely(self) -> set[Expr]:

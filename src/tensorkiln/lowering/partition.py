@@ -22,13 +22,15 @@ from tensorkiln.ir.rewrite import nodes, rewrite_all, substitute
 _SHORTEST_SPLIT = 8
 
 
-def partition(body: Statement, unlikely: Collection[Expr]) -> Statement:
+def partition(body: Statement, unlikely: Collection[Expr], threads: Collection[Axis]) -> Statement:
     """A choice between the body and a copy for the interior.
 
     There no clamp takes effect, and every test of an index passes but for the `unlikely` ones.
+    The choice is the same for all values of `threads`.
     """
     every = nodes(*expressions(body))
     inner: set[Axis] = {statement.axis for statement in walk(body) if isinstance(statement, For)}
+    inner.update(threads)
     inner.update(axis for node in every if isinstance(node, Reduce) for axis in node.over)
     loop_ends = set(
         nodes(

@@ -280,7 +280,9 @@ class Stage:
     @primitive
     def tensorize(self, axis: Any) -> None:
         """Do a reduced loop, and the tile of 2 by 2 inside it, on tensor cores if there are any."""
-        self.kinds[self.loop(axis)] = TENSORIZED
+        if (loop := self.loop(axis)).kind != REDUCED:
+            raise ScheduleError(f"cannot tensorize loop {loop.name}: it must be a reduced one")
+        self.kinds[loop] = TENSORIZED
 
     @primitive
     def vectorize(self, axis: Any) -> None:

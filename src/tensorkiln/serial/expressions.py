@@ -7,7 +7,8 @@ from typing import Any
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.ir import dots, dtypes, primitives, scalar
 from tensorkiln.ir.dtypes import BOOL, FLOATS, INDEX, SIGNED, UNSIGNED
-from tensorkiln.ir.expr import Const, Expr, Monomial, Op, Poly, is_op
+from tensorkiln.ir.expr import Const, Expr, Load, Monomial, Op, Poly, is_op
+from tensorkiln.ir.loops import SHUFFLE, Buffer
 from tensorkiln.ir.poly import Terms, accumulate, atom_order, from_terms
 from tensorkiln.runtime import abi
 
@@ -104,6 +105,13 @@ def polynomial(terms: tuple[tuple[Monomial, int], ...], offset: int) -> Expr:
 
 
 def operation(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
+    if name == SHUFFLE:
+        # Only a kernel reads buffers, so no tensor can hold this.
+        match args:
+            case Load(Buffer()) as value, Const() as lanes if value.dtype == dtype:
+                insist(lanes.dtype == INDEX and 0 < lanes.value < dots.WARP, "it leaves the warp")
+                return Op(name, args, dtype)
+        raise ModelError(f"{name} takes an element of a buffer, of its own type, and a number")
     _check_operation(name, args, dtype)
     if args[0].dtype == INDEX and not all(isinstance(arg, Const) for arg in args):
         # Simplifying these a second time could go further, and what is loaded must be the same.

@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.errors import quoted
 from tensorkiln.graph.graph import Call, Graph, Value
-from tensorkiln.ir import bounds, dtypes, loops, opaque, program, registry
+from tensorkiln.ir import bounds, dots, dtypes, loops, opaque, program, registry
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.dtypes import BOOL, INDEX
@@ -263,15 +263,29 @@ def _check_fields(node: Any) -> None:
             check_type("the size", INDEX, node.size)
         case loops.For():
             kinds = (loops.SERIAL, loops.PARALLEL, loops.UNROLLED, loops.VECTOR)
-            check_choice("kind", node.kind, kinds)
+            check_choice("kind", node.kind, (*kinds, *loops.BOUND, loops.TENSORIZED))
             check_type("the ends of a loop", INDEX, node.start, node.extent)
         case loops.If() | loops.While() | program.Branch() | program.Repeat():
             check_type("the condition", BOOL, node.condition)
+        case loops.MultiplyTiles(targets, words, dot):
+            check_choice("dot", dot, tuple(dots.TENSOR_CORES))
+            insist((len(targets), len(words)) == (4, 6), "it needs four targets and six words")
+            insist(all(isinstance(x, ir.Load) for x in targets), "a target must be an element")
+            check_type("the targets", dots.DOTS[dot].result, *targets)
+            check_type("the words", dots.WORD, *words)
         case loops.Store(targets, values):
             insist(len(targets) == len(values), "it needs a value for each target")
             for target, value in zip(targets, values):
                 insist(isinstance(target, ir.Load), "a target must be an element of a buffer")
                 check_type("the value", target.dtype, value)
+            if isinstance(node, loops.Combine):
+                check_choice("along", node.along, loops.THREAD_AXES)
+        case loops.Launch(_, blocks, threads, indices):
+            insist(len(blocks) == len(threads) == 3, "it needs three counts of blocks and threads")
+            insist(min(threads) > 0, "a count of threads is not positive")
+            check_type("counts of blocks", INDEX, *blocks)
+            for _, kind in indices:
+                check_choice("an index", kind, loops.BOUND)
         case loops.Prefetch(element):
             insist(isinstance(element, ir.Load), "it needs an element of a buffer")
         case loops.Allocate(offset=ir.Expr() as size) | loops.Function(scratch=size):

@@ -15,6 +15,7 @@ from tensorkiln.ir.loops import (
     BLOCK_AXES,
     BOUND,
     NOTHING,
+    SHUFFLE,
     Allocate,
     Barrier,
     Block,
@@ -32,7 +33,6 @@ from tensorkiln.ir.loops import (
     walk,
 )
 from tensorkiln.ir.rewrite import nodes
-from tensorkiln.lowering.gpu.threads import SHUFFLE
 from tensorkiln.runtime.artifact import Site
 from tensorkiln.target import Target
 

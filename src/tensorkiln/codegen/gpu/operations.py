@@ -14,8 +14,8 @@ from tensorkiln.codegen.gpu.dialects import Dialect, value_type
 from tensorkiln.ir import bounds, dtypes
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Const, Expr, Op, Poly
+from tensorkiln.ir.loops import SHUFFLE
 from tensorkiln.ir.poly import from_terms
-from tensorkiln.lowering.gpu.threads import SHUFFLE
 
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "==", "ne": "!="}
 _ARITHMETIC = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}

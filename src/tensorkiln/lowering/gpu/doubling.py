@@ -1,5 +1,6 @@
 """Double buffering: a step fetches the next tile into registers, works, and then shares it."""
 
+import collections
 import dataclasses
 
 from tensorkiln.errors import ScheduleError, quoted
@@ -31,15 +32,26 @@ from tensorkiln.lowering.gpu.memory import Memory, Moves, aligned_size, moved
 
 def fetching_ahead(loop: For, memory: Memory) -> Statement:
     """The loop, with the work that asks for it a step ahead. Its body is made of regions."""
-    parts = loop.body.statements if isinstance(loop.body, Block) else (loop.body,)
-    ahead = [part.body for part in parts if isinstance(part, Cooperate)]
+    ahead: list[Statement] = []
+    writers = collections.Counter(
+        tile for x in walk(loop.body) if isinstance(x, Cooperate) for tile in _tiles(x)
+    )
+
+    def remaining(part: Statement) -> Statement:
+        if not isinstance(part, Cooperate):
+            return map_inner(part, remaining) if isinstance(part, Block | Allocate) else part
+        # Unrolling may have put several turns of a tile in one step. They keep their order.
+        if any(writers[tile] > 1 for tile in _tiles(part)):
+            return part.body
+        ahead.append(part.body)
+        return NOTHING
+
+    rest = remaining(loop.body)
     if not ahead:
-        return loop
-    rest = block(part for part in parts if not isinstance(part, Cooperate))
+        return dataclasses.replace(loop, body=rest)
     work = block(part.body if isinstance(part, Region) else part for part in ahead)
-    read, written = accesses(work)
+    read, tiles = accesses(work)[0], _tiles(work)
     own = {inner.buffer for inner in walk(work) if isinstance(inner, Allocate)}
-    tiles = [buffer for buffer in written if buffer not in own]
     changing = set(accesses(loop.body)[1]) - own
     if not changing.isdisjoint(read) or not all(isinstance(part, Region) for part in ahead):
         raise ScheduleError(
@@ -62,6 +74,11 @@ def fetching_ahead(loop: For, memory: Memory) -> Statement:
     for register in registers:
         body = Allocate(register, body)
     return block([at_step(work, loop.start), Barrier(), dataclasses.replace(loop, body=body)])
+
+
+def _tiles(work: Statement) -> list[Buffer]:
+    own = {inner.buffer for inner in walk(work) if isinstance(inner, Allocate)}
+    return [buffer for buffer in accesses(work)[1] if buffer not in own]
 
 
 def _through_registers(work: Statement) -> tuple[Statement, Statement, list[Buffer]]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import ScheduleError, quoted
-from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import Axis, Const, Expr, Load
 from tensorkiln.ir.loops import (
     THREAD_AXES,
@@ -69,6 +69,7 @@ class Memory:
     def __init__(self, gpu: Gpu, blocks: Sequence[Axis]) -> None:
         self.gpu, self.blocks = gpu, blocks
         self.scratch: list[Buffer] = []
+        self.private: set[Buffer] = set()
         self._shared: dict[Buffer, None] = {}
         self._doubled: set[Buffer] = set()
         self._moves: dict[Storage, tuple[Buffer, Expr]] = {}
@@ -92,7 +93,9 @@ class Memory:
             owners = ()
         elif isinstance(statement, For) and statement.kind in THREAD_AXES:
             owners = (*owners, statement.axis)
-        elif isinstance(statement, Allocate) and not self._is_private(statement):
+        elif isinstance(statement, Allocate) and self._is_private(statement):
+            self.private.add(statement.buffer)
+        elif isinstance(statement, Allocate):
             buffer = statement.buffer
             if buffer not in self._shared and buffer not in self._moves:
                 together = [x for x in walk(statement.body) if isinstance(x, Cooperate)]
@@ -120,7 +123,9 @@ class Memory:
 
         def copies(axes: Sequence[Axis]) -> tuple[Buffer, Expr]:
             extents = [axis.extent for axis in axes]
-            whole = Buffer(buffer.name, buffer.dtype, index.mul(size, *extents), True)
+            total = index.mul(size, *extents)
+            # The count of blocks may change with the host's loops, but scratch is reserved once.
+            whole = Buffer(buffer.name, buffer.dtype, bounds.upper_bound(total, total.axes), True)
             return whole, index.mul(size, index.flatten(axes, extents))
 
         found = copies(owners)

@@ -1,6 +1,6 @@
 """Recognises the loop that `ir/dots.py` declares a tensor core by, and gives the instruction."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import dots, index
@@ -8,6 +8,7 @@ from tensorkiln.ir.dots import TILE_GROUPS, TILE_QUAD, TILE_WORDS
 from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Op, is_op
 from tensorkiln.ir.loops import Block, Buffer, For, MultiplyTiles, Store, at, walk
 from tensorkiln.ir.rewrite import substitute
+from tensorkiln.ir.tensor import loads
 
 
 def _term(target: Expr, value: Expr) -> tuple[dots.Dot, Sequence[Expr]] | None:
@@ -28,7 +29,9 @@ def _term(target: Expr, value: Expr) -> tuple[dots.Dot, Sequence[Expr]] | None:
     return None
 
 
-def on_tensor_cores(loop: For, lane: Axis) -> MultiplyTiles:
+def on_tensor_cores(loop: For, lane: Axis, private: Set[Buffer]) -> MultiplyTiles:
+    """A thread reads operands for the others, so they cannot lie in `private` buffers."""
+
     def refusal(reason: str) -> ScheduleError:
         return ScheduleError(f"cannot tensorize loop {loop.axis.name}: {reason}")
 
@@ -37,7 +40,11 @@ def on_tensor_cores(loop: For, lane: Axis) -> MultiplyTiles:
     terms = [term for pair in pairs if (term := _term(*pair))]
     if len(pairs) != 4 or not all(isinstance(x, Block | Store) for x in inside):
         raise refusal("it must hold just two unrolled loops of 2 steps, with no tests in them")
-    if len(terms) != 4 or not all(isinstance(x, Load) for _, reads in terms for x in reads):
+    if len({target for target, _ in pairs if loop.axis not in target.axes}) != 4:
+        raise refusal("all its steps must add to the same 2 by 2 elements")
+    operands = [x for _, reads in terms for x in reads]
+    is_shared = private.isdisjoint(x.source for x in loads(*operands))
+    if len(terms) != 4 or not is_shared or not all(isinstance(x, Load) for x in operands):
         raise refusal(
             "it must add products of two shared tensors of float16 or bfloat16, each converted to"
             " float32"

@@ -19,6 +19,7 @@ from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Op, by_age
 from tensorkiln.ir.loops import (
     NOTHING,
     SERIAL,
+    SHUFFLE,
     TENSORIZED,
     THREAD_AXES,
     Allocate,
@@ -44,8 +45,6 @@ from tensorkiln.lowering.gpu.memory import Memory
 from tensorkiln.lowering.gpu.tensor_cores import on_tensor_cores
 from tensorkiln.target import Gpu
 
-# `SHUFFLE(value, n)` is the value that the thread has whose lane differs by the bits of `n`.
-SHUFFLE = "shuffle"
 # How many partial results one thread combines between two barriers.
 _RADIX = 8
 
@@ -160,7 +159,7 @@ class Threads:
                 f"cannot tensorize loop {loop.axis.name}: all {WARP} threads of a warp must reach"
                 f" it, so bind a loop of {WARP} steps around it to thread.x, and no longer one"
             )
-        return self._region(on_tensor_cores(loop, lanes[0]), place)
+        return self._region(on_tensor_cores(loop, lanes[0], self.memory.private), place)
 
     def _combined(self, statement: Combine, place: _Place) -> Statement:
         """Threads that are not running take part with the identity."""
