@@ -19,8 +19,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 import tensorkiln as kiln
 from tensorkiln.cli.arguments import given_shapes
-from tensorkiln.cli.made_up import choose_shapes
 from tensorkiln.codegen.peak import measure_peak
+from tensorkiln.made_up import choose_shapes
 from tensorkiln.runtime import host
 from tensorkiln.runtime.artifact import TensorInfo
 from tensorkiln.target import TARGETS

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.cli import arguments, hub
 from tensorkiln.cli.delegate_choice import DelegateChoice
-from tensorkiln.cli.made_up import Shape, choose_shapes, make_up
 from tensorkiln.cli.placements import show_summary
 from tensorkiln.cli.terminal import counted, progress_bar, say, show_table
 from tensorkiln.compiling import Recipe, Shapes
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.frontend.formats import is_description
 from tensorkiln.frontend.source import Source
+from tensorkiln.made_up import Shape, choose_shapes, make_up
 from tensorkiln.runtime import container, feeds, host
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, TensorInfo, make_known

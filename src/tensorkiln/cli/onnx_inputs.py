@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 
 from tensorkiln.cli.arguments import given_constants
-from tensorkiln.cli.made_up import Shape
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.frontend import signature
 from tensorkiln.frontend.source import Source
+from tensorkiln.made_up import Shape
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import Array, TensorInfo
 
