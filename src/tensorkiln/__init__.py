@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import (
     ArtifactError,
+    ClusterError,
     DelegateError,
     DeviceError,
     Error,
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from tensorkiln.building import auto_schedule, build, lower
     from tensorkiln.compiling import compile
     from tensorkiln.composite.model import from_composite
+    from tensorkiln.distributed.predictor import Predictor
     from tensorkiln.ffi import include_dir
     from tensorkiln.ffi.library import load_library
     from tensorkiln.ffi.objects import Object, register_object
@@ -48,11 +50,13 @@ if TYPE_CHECKING:
         set_default_logger_verbosity,
     )
     from tensorkiln.session.signature import ModelMetadata, NodeArg
+    from tensorkiln.tuning.tool import tune
 
 __version__ = "0.1.0"
 
 __all__ = [
     "ArtifactError",
+    "ClusterError",
     "Delegate",
     "DelegateError",
     "DeviceArray",
@@ -71,6 +75,7 @@ __all__ = [
     "NeuronDelegate",
     "NodeArg",
     "Object",
+    "Predictor",
     "RunOptions",
     "Runner",
     "ScheduleError",
@@ -99,6 +104,7 @@ __all__ = [
     "te",
     "to_device",
     "torch_op",
+    "tune",
 ]
 
 # Each part is imported when it is first used, so that running a model need not load the compiler.
@@ -116,6 +122,7 @@ _HOMES = {
     "NeuronDelegate": "neuron.delegate",
     "NodeArg": "session.signature",
     "Object": "ffi.objects",
+    "Predictor": "distributed.predictor",
     "RunOptions": "session.options",
     "SessionOptions": "session.options",
     "auto_schedule": "building",
@@ -132,6 +139,7 @@ _HOMES = {
     "load_library": "ffi.library",
     "lower": "building",
     "quantize": "quantizing.tool",
+    "tune": "tuning.tool",
     "register_func": "ffi.registry",
     "register_object": "ffi.objects",
     "register_op": "ops.custom",

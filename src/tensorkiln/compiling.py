@@ -25,6 +25,7 @@ from tensorkiln.runtime.executable import Executable, WrongGuess, kind_for
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.specializing import SpecializingModel
 from tensorkiln.target import Target, resolve_levels, with_precision
+from tensorkiln.tuning_log import Log, with_tuning
 
 if TYPE_CHECKING:
     from tensorkiln.graph.graph import Graph
@@ -43,6 +44,7 @@ def compile(
     precision: str = "float32",
     threads: int | None = None,
     delegate: str | Delegate | None = None,
+    tuning: Log | Sequence[Log] | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or an `onnx.ModelProto`) or a torch `ExportedProgram`.
 
@@ -50,14 +52,20 @@ def compile(
     `target` defaults to this machine, and `threads` to the CPUs that the process may use.
     With `precision="bfloat16"`, products with constant weights round their operands to that type.
     A `delegate`, such as "neuron", runs what it can on an accelerator.
+    `tuning` is a log that `kiln.tune` wrote, or a list of them.
     """
     targets, count = with_precision(resolve_levels(target), precision), thread_count(threads)
-    if (exports := sys.modules.get("torch.export")) and isinstance(source, exports.ExportedProgram):
+    targets = with_tuning(targets, tuning, count)
+    chosen = None if delegate is None else resolve_delegate(delegate)
+    return Recipe(as_source(source), constants, targets, chosen).model(shapes, count, quietly)
+
+
+def as_source(model: Any) -> Source:
+    if (exports := sys.modules.get("torch.export")) and isinstance(model, exports.ExportedProgram):
         from tensorkiln.frontend.exported import to_onnx
 
-        source = to_onnx(source)
-    chosen = None if delegate is None else resolve_delegate(delegate)
-    return Recipe(Source(source), constants, targets, chosen).model(shapes, count, quietly)
+        model = to_onnx(model)
+    return Source(model)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -16,6 +16,7 @@ from tensorkiln.progress import Progress
 from tensorkiln.runtime import abi, container
 from tensorkiln.runtime.artifact import Artifact, TensorInfo
 from tensorkiln.runtime.delegate import Delegate, Delegation, Part
+from tensorkiln.schedule.choices import Decisions
 from tensorkiln.stages.kernels import KernelUse
 from tensorkiln.stages.opaque import Cut, Plan
 from tensorkiln.stages.planning import Planner
@@ -23,12 +24,15 @@ from tensorkiln.target import Target
 
 
 def plan_graph(
-    graph: Graph, skipped: Collection[str] = (), target: Target | None = None
+    graph: Graph,
+    skipped: Collection[str] = (),
+    target: Target | None = None,
+    decisions: Decisions | None = None,
 ) -> tuple[Interface, Plan[KernelUse]]:
     """`skipped` may hold "optimize", for the graph passes, and any of the planner's passes."""
     body = expand_graph(graph if "optimize" in skipped else optimize(graph))
     inputs = list(map(Input, graph.inputs, body.parameters))
-    plan = Planner(skipped, target).plan(
+    plan = Planner(skipped, target, decisions).plan(
         body.parameters, Cut.of(body.outputs, body.bindings), body.guards
     )
     return Interface(inputs, labels_are_guesses=True), plan

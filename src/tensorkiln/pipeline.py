@@ -28,23 +28,36 @@ from tensorkiln.runtime import host
 from tensorkiln.runtime.artifact import Array, Artifact, Level, Step, TensorInfo
 from tensorkiln.runtime.needs import describe_need
 from tensorkiln.schedule.automatic import schedule_group
+from tensorkiln.schedule.choices import Decisions, decisions_for
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.stages.flops import count_flops
-from tensorkiln.stages.kernels import KernelUse
+from tensorkiln.stages.kernels import Kernel, KernelUse
 from tensorkiln.stages.opaque import Anchor, Nested, Plan
 from tensorkiln.target import Target
 
 
+def schedule_kernel(
+    kernel: Kernel, target: Target, decisions: Decisions | None = None
+) -> tuple[Schedule, str]:
+    """Its automatic schedule, with the choices that are tuned, and a word for its kind."""
+    schedule = Schedule(kernel.group.outputs)
+    if (decisions := decisions_for(target, decisions)) is not None:
+        schedule._choices = decisions[kernel.key]
+    return schedule, schedule_group(schedule, kernel.group, target)
+
+
 def lower_automatically(
-    plan: Plan[KernelUse], target: Target, progress: Progress = quietly
+    plan: Plan[KernelUse],
+    target: Target,
+    progress: Progress = quietly,
+    decisions: Decisions | None = None,
 ) -> Plan[Call]:
     uses = [step for step in steps.every_step(plan) if isinstance(step, KernelUse)]
     kernels = list(dict.fromkeys(use.kernel for use in uses))
     lowered, numbers = {}, itertools.count(len(kernels))
     for number, kernel in enumerate(kernels):
         progress("scheduling", number, len(kernels))
-        schedule = Schedule(kernel.group.outputs)
-        kind = schedule_group(schedule, kernel.group, target)
+        schedule, kind = schedule_kernel(kernel, target, decisions)
         lowered[kernel] = (
             lower_schedule(schedule, f"{kind}{number}", target),
             count_flops(kernel.group.members),

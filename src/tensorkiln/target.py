@@ -15,6 +15,10 @@ _KIB = 1024
 # Keys of `ir.dots.DOTS`, which a model that comes from the cache must not have to import.
 MIXED_BYTES, SIGNED_BYTES, BFLOAT16 = "dot_u8_s8", "dot_s8_s8", "dot_bf16"
 
+Choice = str | int | bool
+# By the key of a kernel or a rewrite, the choices that differ from the default, each by its name.
+Tuned = tuple[tuple[str, tuple[tuple[str, Choice], ...]], ...]
+
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
@@ -45,6 +49,7 @@ class Target:
     precision: str = "float32"
     # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
     gpu: Gpu | None = None
+    tuned: Tuned = ()
 
     @property
     def dot_of_bytes(self) -> str:

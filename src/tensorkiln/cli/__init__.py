@@ -20,10 +20,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         try:
             from tensorkiln.cli.commands import app
+            from tensorkiln.cli.tuning import with_ray_address
 
             with warnings.catch_warnings():
                 warnings.showwarning = show_warning
-                app(args=arguments, prog_name="tensorkiln")
+                given = with_ray_address(sys.argv[1:] if arguments is None else arguments)
+                app(args=given, prog_name="tensorkiln")
         finally:
             _flush()
     except KeyboardInterrupt:

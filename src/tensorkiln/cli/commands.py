@@ -5,7 +5,8 @@ from typing import Annotated
 import typer
 
 from tensorkiln import __version__
-from tensorkiln.cli import quantizing
+from tensorkiln.cli import quantizing, tuning
+from tensorkiln.cli.batch import batch
 from tensorkiln.cli.extensions import load_extensions
 from tensorkiln.cli.options import (
     Constants,
@@ -23,6 +24,7 @@ from tensorkiln.cli.options import (
     TargetName,
     TargetNames,
     Threads,
+    Tuning,
     Verify,
 )
 
@@ -66,6 +68,7 @@ def run(
     delegate: DelegateName = None,
     delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
+    logs: Tuning = None,
     output: Annotated[
         str | None,
         typer.Option(
@@ -95,6 +98,7 @@ def run(
         verify,
         precision,
         choice,
+        logs or (),
     )
     run_job(request.prepare(), output)
 
@@ -114,6 +118,7 @@ def bench(
     delegate: DelegateName = None,
     delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
+    logs: Tuning = None,
     runs: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Timed runs. Default: about a second's worth."),
@@ -139,6 +144,7 @@ def bench(
         verify,
         precision,
         choice,
+        logs or (),
     )
     bench_job(request.prepare(), runs, as_json)
 
@@ -156,14 +162,22 @@ def compile(
     delegate: DelegateName = None,
     delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
+    logs: Tuning = None,
 ) -> None:
     """Compile a model to one file, for kiln.load, or finish a delegated file on its device."""
     from tensorkiln.cli.delegate_choice import DelegateChoice
-    from tensorkiln.cli.ship import compile_to_file
+    from tensorkiln.cli.ship import Levels, compile_to_file
 
     load_extensions(extensions or ())
     choice = DelegateChoice.parse(delegate, delegate_options)
-    compile_to_file(model, output, shapes or (), constants or (), targets or (), precision, choice)
+    compile_to_file(
+        model,
+        output,
+        shapes or (),
+        constants or (),
+        Levels(targets or (), precision, logs or ()),
+        choice,
+    )
 
 
 @app.command()
@@ -185,12 +199,20 @@ def export(
     targets: TargetNames = None,
     precision: Precision = None,
     extensions: Extensions = None,
+    logs: Tuning = None,
 ) -> None:
     """Write a model as a C library: libNAME.so, NAME.h and NAME.weights."""
-    from tensorkiln.cli.ship import export_to_folder
+    from tensorkiln.cli.ship import Levels, export_to_folder
 
     load_extensions(extensions or ())
-    export_to_folder(model, output, name, shapes or (), constants or (), targets or (), precision)
+    export_to_folder(
+        model,
+        output,
+        name,
+        shapes or (),
+        constants or (),
+        Levels(targets or (), precision, logs or ()),
+    )
 
 
 @app.command()
@@ -225,6 +247,7 @@ def verify(
     delegate: DelegateName = None,
     delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
+    logs: Tuning = None,
     rtol: Annotated[
         float | None,
         typer.Option(min=0, metavar="X", help="The relative tolerance. Default: by the types."),
@@ -249,7 +272,15 @@ def verify(
     files = [*(more_inputs or ()), *(inputs or ())]
     choice = DelegateChoice.parse(delegate, delegate_options)
     request = Request(
-        model, files, shapes or (), constants or (), seed, target, threads, delegate=choice
+        model,
+        files,
+        shapes or (),
+        constants or (),
+        seed,
+        target,
+        threads,
+        delegate=choice,
+        tuning=logs or (),
     )
     if not verify_job(request.prepare(), reference, rtol, atol):
         raise typer.Exit(1)
@@ -269,6 +300,7 @@ def inspect(
     delegate: DelegateName = None,
     delegate_options: DelegateOptions = None,
     extensions: Extensions = None,
+    logs: Tuning = None,
     schedules: Annotated[bool, typer.Option("--schedules", help="Show the schedules.")] = False,
     loops: Annotated[bool, typer.Option("--loops", help="Show the loops.")] = False,
     assembly: Annotated[
@@ -292,7 +324,17 @@ def inspect(
     files = [*(more_inputs or ()), *(inputs or ())]
     choice = DelegateChoice.parse(delegate, delegate_options)
     request = Request(
-        model, files, shapes or (), constants or (), seed, target, threads, False, precision, choice
+        model,
+        files,
+        shapes or (),
+        constants or (),
+        seed,
+        target,
+        threads,
+        False,
+        precision,
+        choice,
+        logs or (),
     )
     inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html))
 
@@ -319,6 +361,36 @@ def quantize(
     load_extensions(extensions or ())
     options = Options(method, percentile, weights, block, exclude or (), threads)
     quantizing.quantize_to_file(options, model, output, [*(more_samples or ()), *(samples or ())])
+
+
+@app.command()
+def tune(
+    model: OnnxAddress,
+    output: tuning.Output,
+    more_inputs: MoreInputs = None,
+    budget: tuning.Budget = 300,
+    inputs: Inputs = None,
+    shapes: Shapes = None,
+    constants: Constants = None,
+    seed: Seed = 0,
+    threads: Threads = None,
+    target: TargetName = None,
+    precision: Precision = None,
+    ray: tuning.Ray = None,
+    extensions: Extensions = None,
+) -> None:
+    """Search for faster schedules for this machine, and add them to a log."""
+    from tensorkiln.cli.job import Request
+
+    load_extensions(extensions or ())
+    files = [*(more_inputs or ()), *(inputs or ())]
+    request = Request(
+        model, files, shapes or (), constants or (), seed, target, threads, precision=precision
+    )
+    tuning.tune_to_log(request, output, budget, ray, extensions or ())
+
+
+app.command()(batch)
 
 
 @app.command()

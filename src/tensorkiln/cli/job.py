@@ -24,6 +24,7 @@ from tensorkiln.runtime.gpu.device import open_device
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.specializing import SpecializingModel
 from tensorkiln.target import Target, resolve, resolve_levels, with_precision
+from tensorkiln.tuning_log import with_tuning
 
 if TYPE_CHECKING:
     from tensorkiln.cli.onnx_inputs import Declared
@@ -49,6 +50,7 @@ class Job:
     seconds: float = 0.0
     precision: str | None = None
     delegate: Delegate | None = None
+    tuning: Sequence[str] = ()
 
     def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
         """The model, by default for the feed's shapes, and the seconds that it took to compile."""
@@ -56,7 +58,7 @@ class Job:
             return self.source, self.seconds
         shapes = exact_shapes(self.feed) if shapes is None else shapes
         start = time.perf_counter()
-        levels = levels_for(self.target, self.precision)
+        levels = levels_for(self.target, self.precision, self.tuning, self.threads)
         recipe = Recipe(Source(self.source), self.constants or None, levels, self.delegate)
         with progress_bar() as progress:
             model = recipe.model(shapes, thread_count(self.threads), progress)
@@ -73,10 +75,16 @@ class Job:
         say()
 
 
-def levels_for(target: str | Sequence[str] | None, precision: str | None) -> tuple[Target, ...]:
+def levels_for(
+    target: str | Sequence[str] | None,
+    precision: str | None,
+    tuning: Sequence[str] = (),
+    threads: int | None = None,
+) -> tuple[Target, ...]:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         levels = with_precision(resolve_levels(target), precision or "float32")
+        levels = with_tuning(levels, list(tuning), thread_count(threads))
     for warning in caught:
         print(f"warning: {warning.message}", file=sys.stderr)
     return levels
@@ -164,6 +172,7 @@ class Request:
     verify: bool = False
     precision: str | None = None
     delegate: DelegateChoice = dataclasses.field(default_factory=DelegateChoice)
+    tuning: Sequence[str] = ()
 
     def prepare(self, must_run: bool = True) -> Job:
         if must_run:
@@ -204,12 +213,13 @@ class Request:
             seed=self.seed,
             seconds=seconds,
             precision=self.precision,
+            tuning=self.tuning,
             delegate=None if isinstance(source, Model) else self.delegate.for_onnx(),
         )
 
     def refuse_compiling(self, path: str) -> None:
         options = {"--target": self.target, "--constant": self.constants}
-        refuse_options(path, options | {"--precision": self.precision})
+        refuse_options(path, options | {"--precision": self.precision, "--tuning": self.tuning})
 
     def _open(self, path: str) -> tuple[str | Model, "_Saved | Declared", dict[str, Array]]:
         if container.is_container(path):
@@ -224,7 +234,8 @@ class Request:
             from tensorkiln.composite.model import from_composite
 
             options = {"--constant": self.constants, "--precision": self.precision}
-            given = [x for x, value in {**options, "--delegate": self.delegate}.items() if value]
+            more = {"--delegate": self.delegate, "--tuning": self.tuning}
+            given = [x for x, value in {**options, **more}.items() if value]
             if given:
                 raise InputError(f"{quoted(path)} is a composite kernel, which takes no {given[0]}")
             model = from_composite(path, self.target, self.threads)

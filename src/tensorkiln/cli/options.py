@@ -73,6 +73,10 @@ Precision = Annotated[
         help="bfloat16 rounds the operands of products with constant weights. Default: float32.",
     ),
 ]
+Tuning = Annotated[
+    list[str] | None,
+    typer.Option("--tuning", metavar="LOG", help="A log that `tune` wrote. Repeatable."),
+]
 DelegateName = Annotated[
     str | None,
     typer.Option(

@@ -1,5 +1,6 @@
 """`tensorkiln compile` and `tensorkiln export`."""
 
+import dataclasses
 import os
 import re
 import shlex
@@ -20,11 +21,23 @@ from tensorkiln.runtime.model import Model, load
 from tensorkiln.target import Target
 
 
-def _levels(targets: Sequence[str], precision: str | None) -> tuple[Target, ...]:
-    return levels_for([name for given in targets for name in given.split(",")] or None, precision)
+@dataclasses.dataclass(frozen=True)
+class Levels:
+    """What the command line says of the code to make."""
+
+    targets: Sequence[str]
+    precision: str | None
+    tuning: Sequence[str]
+
+    def resolve(self, threads: int | None = None) -> tuple[Target, ...]:
+        names = [name for given in self.targets for name in given.split(",")]
+        return levels_for(names or None, self.precision, self.tuning, threads)
+
+    def options(self) -> dict[str, object]:
+        return {"--target": self.targets, "--precision": self.precision, "--tuning": self.tuning}
 
 
-def _compiled(
+def compiled(
     path: str,
     shapes: Sequence[str],
     constants: Sequence[str],
@@ -64,11 +77,10 @@ def compile_to_file(
     output: str,
     shapes: Sequence[str],
     constants: Sequence[str],
-    targets: Sequence[str],
-    precision: str | None,
+    wanted: Levels,
     choice: DelegateChoice,
 ) -> None:
-    levels, path = _levels(targets, precision), locate(address)
+    levels, path = wanted.resolve(), locate(address)
     if problem := files.why_unwritable(output):
         raise ArtifactError(f"cannot write {quoted(output)}: {problem}")
     if os.path.realpath(output) == os.path.realpath(path):
@@ -79,11 +91,10 @@ def compile_to_file(
                 f"{quoted(path)} is a compiled model already, with no delegate to finish it for;"
                 " give the ONNX file"
             )
-        options = {"--shape": shapes, "--constant": constants, "--target": targets}
-        refuse_options(path, options | {"--precision": precision})
+        refuse_options(path, {"--shape": shapes, "--constant": constants, **wanted.options()})
         _save_delegated(load(path, 1, verify=True, delegate=choice.for_saved(path)), output)
         return
-    artifact = _compiled(path, shapes, constants, levels, choice.for_onnx())
+    artifact = compiled(path, shapes, constants, levels, choice.for_onnx())
     if artifact.delegation:
         _save_delegated(Model(artifact, 1), output)
     else:
@@ -110,20 +121,18 @@ def export_to_folder(
     name: str | None,
     shapes: Sequence[str],
     constants: Sequence[str],
-    targets: Sequence[str],
-    precision: str | None,
+    wanted: Levels,
 ) -> None:
     from tensorkiln.export.library import check_name, export_library, refuse_delegated, refuse_gpu
     from tensorkiln.export.linker import find_linkers
 
-    levels, path = _levels(targets, precision), locate(address)
+    levels, path = wanted.resolve(), locate(address)
     name = re.sub("[^A-Za-z0-9]", "_", Path(path).stem) if name is None else name
     check_name(name)
     if os.path.exists(output) and not os.path.isdir(output):
         raise ArtifactError(f"cannot write to {quoted(output)}: it is not a folder")
     if container.is_container(path):
-        options = {"--shape": shapes, "--constant": constants, "--target": targets}
-        refuse_options(path, options | {"--precision": precision})
+        refuse_options(path, {"--shape": shapes, "--constant": constants, **wanted.options()})
         artifact = container.load(path, verify=True)
         refuse_delegated(artifact)
         refuse_gpu(artifact.levels[-1].target)
@@ -131,5 +140,5 @@ def export_to_folder(
     else:
         refuse_gpu(levels[-1].name)
         linkers = find_linkers(levels[0].architecture)
-        artifact = _compiled(path, shapes, constants, levels)
+        artifact = compiled(path, shapes, constants, levels)
     _report(artifact, export_library(artifact, Path(output), name, linkers))

@@ -150,6 +150,11 @@ class Executable:
         """Get the device ready, if the code needs one."""
         return None
 
+    def read_weights_at(self, copy: int) -> None:
+        """For a measurement: the next call reads a copy of the weights, at this address."""
+        self._idle[:] = self._idle or [self._new_caller()]
+        self._idle[-1].context.weights = copy
+
     def _new_caller(self) -> Caller:
         caller = Caller(self.artifact, self.level.cells)
         context = caller.context

@@ -6,6 +6,7 @@ for what stands still, share of the blocks:     one parallel loop
     each stage in turn, on just the rows that the block needs
 """
 
+import dataclasses
 from collections.abc import Mapping
 
 from tensorkiln.ir import index
@@ -14,7 +15,7 @@ from tensorkiln.schedule import shaping
 from tensorkiln.schedule.contraction import shape_block
 from tensorkiln.schedule.general import schedule_general, shape_inner_loops
 from tensorkiln.schedule.groups import Blocking
-from tensorkiln.schedule.patterns import match_contraction
+from tensorkiln.schedule.patterns import match_contraction, points
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
 
@@ -24,6 +25,11 @@ _MOST_BLOCKS = 2**20
 def by_blocks(stages: Mapping[Stage, list[Axis]], blocking: Blocking, target: Target) -> None:
     *members, root = stages
     *fixed, cut = stages[root]
+    sizes = [n for n in (2, 1, 4, 3, 8, 16) if (n - 1) * blocking.unit < points([cut])]
+    units = shaping.choose(root, "block", blocking.units, *sizes)
+    if units != blocking.units:
+        lengths = tuple(-(-length * units // blocking.units) for length in blocking.lengths)
+        blocking = dataclasses.replace(blocking, units=units, lengths=lengths)
     blocks, steps = shaping.split(root, cut, _block_length(cut, fixed, blocking))
     for stage in members:
         if stages[stage]:
@@ -43,7 +49,7 @@ def by_blocks(stages: Mapping[Stage, list[Axis]], blocking: Blocking, target: Ta
         outer[-1], *inner = shaping.split(root, blocks, size)
     shaping.arrange(root, *outer, *inner, *(x for x in root.loops if x not in (*outer, *inner)))
     task = shaping.fuse_all(root, outer)
-    if blocking.cycles > shaping.PARALLEL_CYCLES:
+    if shaping.is_parallel(root, blocking.cycles):
         root.parallel(task)
     for copy in filter(None, copies):
         copy.compute_at(root, task)

@@ -10,6 +10,7 @@ for batch, row block, panel of columns:     one parallel loop
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from tensorkiln.ir import dtypes, index
@@ -29,6 +30,8 @@ from tensorkiln.target import Target
 
 _STREAMED_ROWS = 256
 _FEWEST_ROWS = 64
+# What a search may try.
+_ROWS_OF_A_TASK, _SLAB_SHARES = (64, 128, 32, 512, 1024, 4096), (3, 10, 20, 40, 5)
 # An operand that is packed at run time serves at least so many rows.
 _FEWEST_PACKED_ROWS = 24
 _SHORT_LOOP = 3
@@ -42,10 +45,10 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
     tile, outer = tiling.tile, [*tiling.batch, tiling.panel]
     is_streamed = _is_streamed(tile, tiling.panel_bytes * points([tiling.panel]), target)
     row_loops = tiling.cut_rows(tile.broadcast.axes)
+    is_streamed = shaping.either(stage, "streamed", is_streamed) if row_loops else is_streamed
     if row_loops and is_streamed:
-        row_loops = [
-            *shaping.split(stage, row_loops[0], _tiles_per_task(tile, row_loops[0], outer))
-        ]
+        size = _tiles_per_task(stage, tile, row_loops[0], outer)
+        row_loops = [*shaping.split(stage, row_loops[0], size)]
     outer[-1:-1] = row_loops[:1]
     tiles = row_loops[1:]
     tiling.arrange(outer, tiles)
@@ -56,10 +59,12 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
         shaping.pack(stage, tile.broadcast.load, order)
 
     has_tasks_enough = not is_streamed and points(outer[:-1]) >= shaping.ENOUGH_TASKS
+    if len(outer) > 1:
+        has_tasks_enough = shaping.either(stage, "tasks", has_tasks_enough)
     task = shaping.fuse_all(stage, outer[:-1] if has_tasks_enough else outer)
     if packed:
-        packed.compute_at(stage, (tiling.slabs or [task])[-1])
-    if tile.cycles > shaping.PARALLEL_CYCLES:
+        packed.compute_at(stage, (tiling.slabs or [tiling.panel if has_tasks_enough else task])[-1])
+    if shaping.is_parallel(stage, tile.cycles):
         stage.parallel(task)
     tiling.finish(tiling.panel if has_tasks_enough else task, (tiles or [task])[0])
 
@@ -100,7 +105,8 @@ class Tiling:
         contraction = match_contraction(free, reduction)
         assert contraction is not None
         contraction = dataclasses.replace(contraction, blocked=next(iter(blocks.values()), None))
-        tile, self.across = choose_tile(contraction, shaping.widest_type(*values), target)
+        pick = functools.partial(shaping.choose, stage, "tile")
+        tile, self.across = choose_tile(contraction, shaping.widest_type(*values), target, pick)
         counted = axes_used_as_values(*values)
         self.tile, self.counts_positions = tile, bool(counted) and not tile.wide.companions
         self.batch = [x for x in free if x not in (*tile.columns, *tile.broadcast.axes)]
@@ -128,9 +134,14 @@ class Tiling:
         """Order the loops. A panel, or a slab of it, stays in the cache for all the `tiles`."""
         stage, cache = self.stage, self.target.l2_bytes
         self._is_shared = bool(tiles) and points(self.tile.broadcast.axes) > self.tile.height
-        if self._is_shared and self.panel_bytes > cache // 3:
-            steps = cache // 5 // self.step_bytes
-            self.slabs, self.depth = _slabs(stage, self.depth, steps, self.target)
+        if self._is_shared:
+            smaller = [n for n in _SLAB_SHARES if cache // n < self.panel_bytes]
+            # A slab takes one part in so many of the cache.
+            if share := shaping.choose(
+                stage, "slab", 5 * (self.panel_bytes > cache // 3), 0, *smaller
+            ):
+                steps = max(cache // share // self.step_bytes, 1)
+                self.slabs, self.depth = _slabs(stage, self.depth, steps, self.target)
         self.depth, self._repeated = _unrolled_depth(stage, self.depth, self.tile, self.target)
         inner = [*self.strips, *self.depth, *self.rows, self.vector, self.lane]
         shaping.arrange(stage, *outer, *self.slabs, *tiles, *inner)
@@ -139,7 +150,7 @@ class Tiling:
         """Pack the wide operand. Gives the copy's stage, if that must run."""
         stage, wide = self.stage, self.tile.wide
         is_contiguous = step_size(wide.offset, self.tile.columns[-1]) == 1
-        if is_contiguous and not is_reused and not wide.is_known:
+        if is_contiguous and not wide.is_known and not shaping.either(stage, "packed", is_reused):
             return None
         inner = [*self.slabs, *self.depth, *self.strips, self.vector, self.lane]
         packed = shaping.pack(stage, wide.load, [*self.batch, self.panel, *inner])
@@ -147,7 +158,7 @@ class Tiling:
         for companion in wide.companions:
             copy = shaping.pack(stage, companion, [*self.batch, self.panel, *inner])
             self._is_packed = self._is_packed and copy is not None
-        if packed and wide.is_known and self._is_shared:
+        if packed and wide.is_known and shaping.either(stage, "prefetch", self._is_shared):
             stage.prefetch(packed, (self.slabs or [self.panel])[-1])
         if packed is None or wide.is_known:
             return None
@@ -187,9 +198,11 @@ def _reduced_loops(stage: Stage, tile: Tile) -> list[Axis]:
     ]
 
 
-def _tiles_per_task(tile: Tile, tiles: Axis, others: Sequence[Axis]) -> Expr:
+def _tiles_per_task(stage: Stage, tile: Tile, tiles: Axis, others: Sequence[Axis]) -> Expr:
     """How many tiles of rows a panel serves once it is packed, or fetched from memory."""
     most, least = (_STREAMED_ROWS, 1) if tile.wide.is_known else (PACKED_ROWS, _FEWEST_PACKED_ROWS)
+    sizes = [n for n in _ROWS_OF_A_TASK if n // 2 < points(tile.broadcast.axes)]
+    most = shaping.choose(stage, "rows", most, *sizes)
     most, least = (max(rows // tile.height, 1) for rows in (most, least))
     if tile.broadcast.is_known:  # packed in this order, so the size must be a constant
         parts = min(-(-shaping.ENOUGH_TASKS // points(others)), points([tiles]))
@@ -229,8 +242,10 @@ def _unrolled_depth(
         _FIELDS if is_field else _SHORT_LOOP
     ):
         return depth, [last]
-    if target.registers <= 16 and tile.height > 1 and shaping.divides(2, last):
-        outer, inner = stage.split(last, 2)
+    is_paired = target.registers <= 16 and tile.height > 1 and shaping.divides(2, last)
+    counts = [n for n in (4, 1, 2, 8) if shaping.divides(n, last)]
+    if (count := shaping.choose(stage, "unroll", 1 + is_paired, *counts)) > 1:
+        outer, inner = stage.split(last, count)
         return [*depth[:-1], outer, inner], [inner]
     return depth, []
 

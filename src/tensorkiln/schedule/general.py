@@ -146,11 +146,14 @@ def shape_inner_loops(
     lanes = analysis.lanes(best)
     if along.kind == REDUCED:
         wider = [lanes * n for n in (_ACCUMULATORS, 2) if lanes * n * 4 <= points(best)]
-        lanes = min(wider[0], _WIDEST) if wider else lanes
+        widths = [lanes * n for n in (1, 2, 4, 8) if lanes * n <= min(_WIDEST, points(best))]
+        lanes = shaping.choose(stage, "lanes", min(wider[0], _WIDEST) if wider else lanes, *widths)
         steps, lane = stage.split(along, lanes)
         shaping.arrange(stage, *(loop for loop in reduced if loop is not along), steps, lane)
         _finish_vectors(stage, analysis, best[-1], steps, lane, shaping.divides(lanes, along))
         return spatial
+    widths = [n for n in (2 * lanes, 4 * lanes) if n <= min(_WIDEST, points(best))]
+    lanes = shaping.choose(stage, "lanes", lanes, *widths)
     steps, lane = stage.split(along, lanes)
     is_exact = shaping.divides(lanes, along)
     spatial = [loop for loop in spatial if loop is not along]
@@ -161,11 +164,14 @@ def shape_inner_loops(
         # Neighbouring windows share their weights and most of their reads.
         last = spatial[-1]
         factor = next((n for n in (4, 7, 5, 6, 3) if shaping.divides(n, last)), _ACCUMULATORS)
+        factor = shaping.choose(stage, "neighbours", factor, 7, 4, 8, 2, 6, 3)
+        taps = shaping.choose(stage, "taps", _MOST_TAPS, _MOST_TAPS // 3)
         spatial[-1], neighbour = stage.split(last, min(factor, max(last.extent.high, 1)))
-        unrolled = [*_short_loops(reduced, _MOST_TAPS // factor), neighbour]
+        unrolled = [*_short_loops(reduced, taps // factor), neighbour]
     elif stage.reduction and points([steps]) >= _ACCUMULATORS:
-        steps, neighbour = stage.split(steps, _ACCUMULATORS)
-        unrolled, is_exact = [neighbour], shaping.divides(lanes * _ACCUMULATORS, along)
+        count = shaping.choose(stage, "sums", _ACCUMULATORS, 8, 2)
+        steps, neighbour = stage.split(steps, count)
+        unrolled, is_exact = [neighbour], shaping.divides(lanes * count, along)
     elif not stage.reduction and (across := _transposed_loop(analysis, best[-1], spatial, loops)):
         place = spatial.index(across)
         spatial[place], neighbour = stage.split(across, shaping.TRANSPOSED_READS)
@@ -272,11 +278,12 @@ def schedule_general(stage: Stage, target: Target) -> None:
         return
     cycles = Analysis(stage, target).total_cycles()
     outer = shape_inner_loops(stage, target)
-    if cycles < shaping.PARALLEL_CYCLES or not outer:
+    if not outer or not shaping.is_parallel(stage, cycles):
         return
-    chosen = [outer.pop(0)]
+    loops, chosen = list(outer), [outer.pop(0)]
     while outer and points(chosen) < shaping.ENOUGH_TASKS and outer[0] not in stage.partitioned:
         if cycles / points([*chosen, outer[0]]) < _TASK_CYCLES and points(chosen) > 1:
             break
         chosen.append(outer.pop(0))
-    stage.parallel(shaping.fuse_all(stage, chosen))
+    count = shaping.choose(stage, "tasks", len(chosen), *range(1, len(loops) + 1))
+    stage.parallel(shaping.fuse_all(stage, loops[:count]))

@@ -11,6 +11,7 @@ from tensorkiln.ir import tensor as nodes
 from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.node import post_order
 from tensorkiln.schedule import staging
+from tensorkiln.schedule.choices import Choices
 from tensorkiln.schedule.listing import Listing
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.trace import PRIMITIVES, IndexMap, LoopOf, Step, Trace, primitive
@@ -35,7 +36,7 @@ class Schedule:
 
     def __init__(self, outputs: Any) -> None:
         self.outputs = tensor_nodes(outputs)
-        self.trace = Trace()
+        self.trace, self._choices = Trace(), Choices()
         self._defined = nodes.producers_first(self.outputs)
         self._stages: dict[nodes.Storage, Stage] = {
             tensor: Stage(self, tensor)

@@ -8,6 +8,7 @@ from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.expr import THREADS, Axis, Const, Expr, Load, Var
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.schedule.axes import ancestors
+from tensorkiln.schedule.choices import T
 from tensorkiln.schedule.patterns import offset, points, refine
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.staging import unguarded_loads
@@ -22,6 +23,22 @@ _FEWEST_TASKS = 8
 TRANSPOSED_READS = 4
 # Padding and repeats may make a packed constant this many times larger.
 _MOST_GROWTH = 4
+
+
+def choose(stage: Stage, name: str, default: T, *others: T) -> T:
+    """The default, unless a search has found one of the others to be faster."""
+    place = stage.schedule.stages.index(stage)
+    return stage.schedule._choices.pick(f"{place}.{name}" if place else name, default, *others)
+
+
+def either(stage: Stage, name: str, default: bool) -> bool:
+    return choose(stage, name, default, not default)
+
+
+def is_parallel(stage: Stage, cycles: float) -> bool:
+    is_worthwhile = cycles > PARALLEL_CYCLES
+    is_close = PARALLEL_CYCLES / 8 < cycles < PARALLEL_CYCLES * 32
+    return either(stage, "parallel", is_worthwhile) if is_close else is_worthwhile
 
 
 def refine_loops(stage: Stage, whole: Sequence[Axis] = ()) -> None:

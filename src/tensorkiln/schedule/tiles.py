@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 
 from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr
@@ -66,8 +67,13 @@ def _heights(broadcast: Operand, target: Target) -> range:
     return range(1, max(min(most, _extent(broadcast.axes).high), 1) + 1)
 
 
-def choose_tile(contraction: Contraction, dtype: str, target: Target) -> tuple[Tile, int]:
-    """The fastest tile, and how many of them span a panel of the packed weights."""
+def choose_tile(
+    contraction: Contraction, dtype: str, target: Target, pick: Callable[..., str]
+) -> tuple[Tile, int]:
+    """The tile, and how many of them span a panel of the packed weights.
+
+    `pick` is given the names of those that fit, the likeliest to be fastest first.
+    """
     tiles = _candidates(contraction, dtype, target)
     if target.packs_like and any(operand.is_known for operand in contraction.operands):
         sharing = dataclasses.replace(target.packs_like, packs_like=target.packs_like)
@@ -76,7 +82,11 @@ def choose_tile(contraction: Contraction, dtype: str, target: Target) -> tuple[T
         if lead.wide.is_known:
             tile = next(tile for tile in tiles if lead.width % tile.width == 0)
             return tile, lead.width // tile.width
-    return tiles[0], 1
+    named = {
+        f"{x.height}x{x.vectors}x{x.lanes}{'t' * (x.wide is contraction.operands[0])}": x
+        for x in tiles
+    }
+    return named[pick(*named)], 1
 
 
 def _candidates(contraction: Contraction, dtype: str, target: Target) -> list[Tile]:

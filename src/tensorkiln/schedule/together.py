@@ -49,7 +49,7 @@ def by_rows(rows: Stages, target: Target) -> None:
             shape_inner_loops(stage, target, rows[stage])
     shaping.arrange(root, *outer, *(loop for loop in root.loops if loop not in outer))
     task = shaping.fuse_all(root, outer)
-    if cycles > shaping.PARALLEL_CYCLES:
+    if shaping.is_parallel(root, cycles):
         root.parallel(task)
     for stage in members:
         stage.compute_at(root, task)

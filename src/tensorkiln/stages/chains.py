@@ -17,9 +17,11 @@ from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, is_op
 from tensorkiln.ir.rewrite import main_reduction, reductions
 from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_recurrent, loads, tensors_read
+from tensorkiln.schedule.choices import Decisions
 from tensorkiln.schedule.groups import BLOCKS, ROWS, SINGLE, Blocking, Group
 from tensorkiln.schedule.patterns import Contraction, case_axis, match_contraction, points
 from tensorkiln.stages.fusion import Fused
+from tensorkiln.stages.kernels import group_key, structure_key
 from tensorkiln.stages.layout import Layouts
 from tensorkiln.stages.normalize import CACHED_ELEMENTS
 
@@ -64,6 +66,7 @@ def chain_groups(
     layouts: Layouts,
     outputs: Sequence[Tensor],
     on_gpu: bool = False,
+    decisions: Decisions | None = None,
 ) -> list[Group]:
     """The kernels, still in an order in which they can run."""
     finder = _Finder(groups, fused, set(outputs))
@@ -82,7 +85,13 @@ def chain_groups(
     taken: set[Compute] = set()
     for group in reversed(groups):
         if group.outputs[0] not in taken:
-            chosen.append(best.get(group.outputs[0], group))
+            chain = best.get(group.outputs[0])
+            if chain and decisions is not None:
+                key = group_key(chain, {x: fused[x].body for x in chain.members})
+                choices = decisions[structure_key(("chain", key))]
+                choices.origins.update(name for x in chain.members for name in fused[x].origins)
+                chain = chain if choices.pick("chained", True, False) else None
+            chosen.append(chain or group)
             taken.update(chosen[-1].members)
     return chosen[::-1]
 

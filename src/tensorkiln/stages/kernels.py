@@ -3,11 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import hashlib
+import json
 from collections.abc import Hashable, Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import SPATIAL, Axis, Check, Expr, Load, Op, Poly, Reduce, ScalarCall
-from tensorkiln.ir.rewrite import nodes, rewrite_all
+from tensorkiln.ir.expr import (
+    SPATIAL,
+    Axis,
+    Check,
+    Combiner,
+    Expr,
+    Load,
+    Op,
+    Poly,
+    Reduce,
+    ScalarCall,
+    Var,
+)
+from tensorkiln.ir.rewrite import nodes, rewrite_all, substitute, variables
 from tensorkiln.ir.tensor import (
     Compute,
     Own,
@@ -29,6 +44,11 @@ class Kernel:
 
     parameters: tuple[Tensor, ...]
     group: Group
+
+    @functools.cached_property
+    def key(self) -> str:
+        """The same in any process and any model, for a tuning log."""
+        return group_key(self.group, {tensor: tensor.body for tensor in self.group.members})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -52,8 +72,7 @@ def cut_kernels(
         if all(index.mul(*output.shape) is index.ZERO for output in group.outputs):
             continue
         bodies = {tensor: fused[tensor].body for tensor in group.members}
-        read = dict.fromkeys(tensor for body in bodies.values() for tensor in tensors_read(body))
-        inputs = [tensor for tensor in read if tensor not in bodies]
+        inputs = _inputs(bodies)
         plan = group.kind, tuple(group.members.values()), group.blocking
         key = _fingerprint(inputs, bodies, layouts), plan
         if key not in kernels:
@@ -61,6 +80,30 @@ def cut_kernels(
         origins = dict.fromkeys(name for tensor in bodies for name in fused[tensor].origins)
         uses.append(KernelUse(kernels[key], (*inputs, *group.outputs), tuple(origins)))
     return uses
+
+
+def _inputs(bodies: Mapping[Compute, Expr]) -> list[Tensor]:
+    read = dict.fromkeys(tensor for body in bodies.values() for tensor in tensors_read(body))
+    return [tensor for tensor in read if tensor not in bodies]
+
+
+def structure_key(structure: object) -> str:
+    """A digest of numbers, text and sizes in tuples. The names of variables play no part."""
+    names: dict[Var, Expr] = {}
+
+    def plain(item: object) -> str:
+        if not isinstance(item, Expr):
+            return item.name if isinstance(item, Combiner) else repr(item)
+        for x in variables(item):
+            names.setdefault(x, Var(f"%{len(names)}", x.dtype, x.is_size))
+        return f"{substitute(item, names)!r} {item.dtype}"
+
+    return hashlib.sha256(json.dumps(structure, default=plain).encode()).hexdigest()[:32]
+
+
+def group_key(group: Group, bodies: Mapping[Compute, Expr]) -> str:
+    dimensions = tuple(group.members.values())
+    return structure_key((_fingerprint(_inputs(bodies), bodies, Layouts()), group.kind, dimensions))
 
 
 def _fingerprint(

@@ -11,6 +11,7 @@ from tensorkiln.ir.dots import DOTS
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Control, Operation
 from tensorkiln.ir.tensor import Compute, Tensor, producers_first
+from tensorkiln.schedule.choices import Decisions, decisions_for
 from tensorkiln.schedule.groups import SINGLE, Group
 from tensorkiln.stages import normalize
 from tensorkiln.stages.chains import chain_groups
@@ -43,9 +44,15 @@ def pass_names() -> list[str]:
 class Planner:
     """Equal kernels are found across all the bodies that it plans."""
 
-    def __init__(self, skipped: Collection[str] = (), target: Target | None = None) -> None:
+    def __init__(
+        self,
+        skipped: Collection[str] = (),
+        target: Target | None = None,
+        decisions: Decisions | None = None,
+    ) -> None:
         """Of a target, only what all the levels of one file share may count."""
         self._skipped, self._arithmetic = skipped, Arithmetic()
+        self._decisions = decisions_for(target, decisions)
         self._on_gpu = bool(target and target.gpu)
         if target is not None:
             rounds = target.precision == "bfloat16"
@@ -57,10 +64,13 @@ class Planner:
     def plan(
         self, parameters: Sequence[Tensor], cut: Cut, guards: Sequence[Guard]
     ) -> Plan[KernelUse]:
+        options: dict[str, dict[str, object]] = {
+            rewrite_products.__name__: {"arithmetic": self._arithmetic},
+            rewrite_convolutions.__name__: {"decisions": self._decisions},
+        }
         for rewrite in STAGE_PASSES:
             if rewrite.__name__ not in self._skipped:
-                options = {"arithmetic": self._arithmetic} if rewrite is rewrite_products else {}
-                cut = cut.rewritten(functools.partial(rewrite, **options))
+                cut = cut.rewritten(functools.partial(rewrite, **options.get(rewrite.__name__, {})))
         outputs = normalize.distinct_outputs(cut.outputs, cut.placeable)
         cut = dataclasses.replace(cut, outputs=outputs)
         stored, epochs = cut.stored, cut.epochs()
@@ -90,7 +100,7 @@ class Planner:
         else:
             groups = group_stages(fused, stored, epochs)
         if "chain_groups" not in self._skipped:
-            groups = chain_groups(groups, fused, layouts, stored, self._on_gpu)
+            groups = chain_groups(groups, fused, layouts, stored, self._on_gpu, self._decisions)
         groups = [group for group in groups if group.outputs[0] not in same]
         return [
             dataclasses.replace(use, arguments=tuple(same.get(x, x) for x in use.arguments))

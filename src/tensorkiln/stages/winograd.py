@@ -22,6 +22,8 @@ from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, is_op
 from tensorkiln.ir.rewrite import element, main_reduction, positions, substitute, with_body
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
+from tensorkiln.schedule.choices import Decisions
+from tensorkiln.stages.kernels import structure_key
 from tensorkiln.stages.normalize import each_compute, is_padding
 
 _TAPS, _FLOAT = 3, "float32"
@@ -60,11 +62,22 @@ class _Convolution:
         return scalar.where(is_inside, value, scalar.const(0, _FLOAT))
 
 
-def rewrite_convolutions(outputs: Sequence[Tensor]) -> list[Tensor]:
+def rewrite_convolutions(
+    outputs: Sequence[Tensor], decisions: Decisions | None = None
+) -> list[Tensor]:
     def change(tensor: Compute) -> Compute:
         convolution = _match(tensor)
-        size = convolution and _best_tile(convolution)
-        if not convolution or not size or not np.isfinite(convolution.weights).all():
+        if convolution is None:
+            return tensor
+        size = _best_tile(convolution) or 1
+        if decisions is not None:
+            extents = [axis.extent for axis in (*convolution.batch, *convolution.places)]
+            choices = decisions[structure_key(("winograd", extents, convolution.weights.shape))]
+            choices.origins.update(tensor.origins)
+            size = choices.pick(
+                "winograd", size, *sorted((1, *_POINTS), key=lambda n: abs(n - size))
+            )
+        if size == 1 or not np.isfinite(convolution.weights).all():
             return tensor
         fast = _transformed(convolution, size, tensor)
         is_finite = scalar.op("lt", scalar.op("abs", fast), scalar.const(math.inf, _FLOAT))

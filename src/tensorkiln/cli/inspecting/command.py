@@ -76,7 +76,7 @@ def inspect_model(request: Request, wanted: Wanted) -> None:
 
 def _inspect_onnx(request: Request, wanted: Wanted) -> None:
     job = request.prepare(must_run=wanted.html is not None)
-    [target] = levels_for(request.target, request.precision)
+    [target] = levels_for(request.target, request.precision, request.tuning, request.threads)
     shapes = Declared(job.source).open_shapes(job.feed) | job.given_shapes
     if delegate := job.delegate:
         if target.gpu:

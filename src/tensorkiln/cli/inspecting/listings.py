@@ -11,9 +11,7 @@ from tensorkiln.errors import InputError, quoted
 from tensorkiln.ir.loops import Function
 from tensorkiln.lowering.gpu.memory import byte_count
 from tensorkiln.lowering.steps import Call, every_step
-from tensorkiln.pipeline import target_for
-from tensorkiln.schedule.automatic import schedule_group
-from tensorkiln.schedule.schedule import Schedule
+from tensorkiln.pipeline import schedule_kernel, target_for
 from tensorkiln.stages.kernels import Kernel, KernelUse
 from tensorkiln.stages.opaque import Plan
 from tensorkiln.target import Target
@@ -37,9 +35,7 @@ def distinct_kernels(
 def schedule_text(kernel: Kernel | None, target: Target) -> str:
     if kernel is None:
         return "# an opaque step, whose loops are written out"
-    schedule = Schedule(kernel.group.outputs)
-    schedule_group(schedule, kernel.group, target)
-    return str(schedule)
+    return str(schedule_kernel(kernel, target)[0])
 
 
 def block_text(threads: Sequence[int], shared_bytes: int) -> str:

@@ -17,6 +17,7 @@ from tensorkiln.graph.graph import Graph
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.target import resolve
+from tensorkiln.tuning_log import with_tuning
 
 EXPRESSION = "the operator's own expression"
 _SEEDS, _SAME = 24, Tolerance(0, 0)
@@ -125,7 +126,8 @@ class Search:
         job, feed = self._job, self._feed(part)
 
         def work(graph: Graph) -> Results:
-            target, threads = resolve(job.target), thread_count(job.threads)
+            threads = thread_count(job.threads)
+            [target] = with_tuning([resolve(job.target)], list(job.tuning), threads)
             if job.delegate:
                 model = passes.build_delegated(graph, job.delegate, target, threads)
             else:

@@ -1,0 +1,1 @@
+"""The optional search for better schedules, among the choices that the scheduler offers."""

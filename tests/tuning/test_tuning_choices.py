@@ -1,0 +1,88 @@
+"""Whatever a search may choose must be right. TENSORKILN_TEST_SEEDS=N tries more settings."""
+
+import dataclasses
+import random
+
+import networks
+import numpy as np
+import pytest
+from faulty_trials import dense
+from networks import parse, seeds, weights
+
+import tensorkiln as kiln
+from tensorkiln import pipeline
+from tensorkiln.compiling import Recipe
+from tensorkiln.frontend.source import Source
+from tensorkiln.graph_pipeline import plan_graph
+from tensorkiln.progress import quietly
+from tensorkiln.schedule.choices import Decisions
+from tensorkiln.target import resolve
+from tensorkiln.tuning_log import setting
+
+
+def bottleneck():
+    text = """(float[n,16,h,w] x) => (float[n,32,h,w] y, float[n,32] means) {
+        wide = Conv(x, expand)
+        spread = Conv<group=96, pads=[1,1,1,1]>(wide, each)
+        narrow = Conv(spread, project)
+        y = Conv<pads=[1,1,1,1]>(narrow, dense)
+        means = ReduceMean<keepdims=0>(y, places)
+    }"""
+    shapes = {"expand": (96, 16, 1, 1), "each": (96, 1, 3, 3), "project": (32, 96, 1, 1)}
+    return parse(text, **weights(**shapes, dense=(32, 32, 3, 3)), places=np.int64([2, 3]))
+
+
+CASES = [
+    (bottleneck, lambda: weights(x=(1, 16, 56, 56))),
+    (networks.transformer, lambda: networks.tokens(2, 60)),
+    (networks.convolutional, lambda: weights(image=(2, 3, 37, 30))),
+]
+
+
+def decisions_of(model, shapes=None, tuned=()):
+    target, decisions = resolve(None), Decisions(tuned)
+    _, plan = plan_graph(Recipe(Source(model), None, [target]).graph(shapes), (), target, decisions)
+    pipeline.lower_automatically(plan, target, decisions=decisions)
+    return decisions
+
+
+def at_random(decisions, choose):
+    return {
+        key: setting({x: choose.choice(y) for x, y in own.offered.items() if choose.random() < 0.7})
+        for key, own in decisions.items()
+    }
+
+
+@pytest.mark.parametrize("seed", seeds(6))
+def test_any_choices_give_the_same_result(seed):
+    (model, feed), choose = (make() for make in CASES[seed % 3]), random.Random(seed)
+    shapes = None if seed // 3 % 2 else {name: x.shape for name, x in feed.items()}
+    # The rewrites decide which kernels there are, so a second round chooses for those.
+    tuned = at_random(decisions_of(model, shapes), choose)
+    tuned = at_random(decisions_of(model, shapes, tuple(tuned.items())), choose) | tuned
+    target = dataclasses.replace(resolve(None), tuned=tuple(tuned.items()))
+    chosen = Recipe(Source(model), None, [target]).model(shapes, 2, quietly)
+    default = kiln.compile(model, shapes)
+    assert chosen._artifact.levels[0].code != default._artifact.levels[0].code
+    for got, want in zip(chosen.run(feed).values(), default.run(feed).values()):
+        np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4 * np.abs(want).max())
+
+
+def test_what_is_offered():
+    decisions = decisions_of(bottleneck(), {"x": (1, 16, 56, 56)})
+    names = {name.rpartition(".")[2] for own in decisions.values() for name in own.offered}
+    assert {"winograd", "chained", "tile", "block", "unroll", "tasks"} <= names
+
+
+def test_a_key_follows_structure_and_not_names():
+    def keys(*arguments):
+        return set(decisions_of(dense(*arguments)))
+
+    assert keys(96) == keys(96, "other") != keys(97)
+    assert keys("batch") == keys("rows") != keys(96)
+
+
+def test_a_choice_that_is_not_offered_is_not_taken():
+    [key] = decisions_of(dense())
+    decisions = decisions_of(dense(), tuned=((key, (("tile", "99x9x9"), ("unroll", 4))),))
+    assert decisions[key].taken == {"unroll": 4}
