@@ -136,10 +136,6 @@ def winners(records: Iterable[Record]) -> dict[str, Record]:
     return {x.key: x for x in sorted(standing, key=lambda x: (x.ratio, x.line()), reverse=True)}
 
 
-def as_tuned(best: Mapping[str, Record]) -> Tuned:
-    return tuple(sorted((key, record.choices) for key, record in best.items()))
-
-
 def _best(records: Sequence[Record], threads: int) -> Tuned:
     """A key that was never tried with so many threads takes the nearest number's other choices."""
     by_threads = defaultdict(list)

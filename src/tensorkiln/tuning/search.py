@@ -29,7 +29,7 @@ class Search:
         winner = winners(earlier).get(subject.key)
         self.best: Setting = winner.choices if winner else ()
         self.ratio = self.first_ratio = (winner and winner.ratio) or 1.0
-        self.tried = {(), *(record.choices for record in earlier)}
+        self.tried = {self.best, *(record.choices for record in earlier)}
         self.seconds, self.is_finished, self._failures = 0.0, False, 0
         self._is_guessing, self._random = False, random.Random(f"{subject.key}{len(earlier)}")
 

@@ -64,7 +64,7 @@ class Session:
             timings = tuple(map(self._final_timing, self.examples, self.found))
         changes = tuple(
             f"{self.subjects[key].name}: {_described(x.choices)} takes {x.ratio:.0%} of the time"
-            for key, x in tuning_log.winners(self.records).items()
+            for key, x in self._standing().items()
             if key in self.subjects
         )
         return Report(timings, self.trials, self._elapsed(), changes, tuple(self.dropped))
@@ -87,8 +87,11 @@ class Session:
         text = f"{phase}, {1 / (1 - saved) - 1:.1%} gained"
         self.progress(text, min(int(self._elapsed()), int(self.budget)), int(self.budget))
 
+    def _standing(self) -> dict[str, Record]:
+        return {key: x for key, x in tuning_log.winners(self.records).items() if x.choices}
+
     def _tuned(self) -> Tuned:
-        return tuning_log.as_tuned(tuning_log.winners(self.records))
+        return tuple(sorted((key, record.choices) for key, record in self._standing().items()))
 
     def _write(self, key: str, choices: Setting, outcome: str, *ratio: float) -> None:
         machine = tuning_log.cpu_model(), self.target.name, self.threads
@@ -210,7 +213,7 @@ class Session:
     def _confirm(self, example: Example, subjects: Sequence[Subject]) -> None:
         """A kernel that has won by itself must also be faster among its neighbours."""
         self._show("confirming")
-        best = tuning_log.winners(self.records)
+        best = self._standing()
         confirmed = {(x.key, x.choices) for x in self.records if x.outcome == CONFIRMED}
         new = [x.key for x in subjects if x.problem and x.key in best]
         new = [key for key in new if (key, best[key].choices) not in confirmed]
@@ -242,7 +245,7 @@ class Session:
 
     def _final_timing(self, example: Example, subjects: Sequence[Subject]) -> Timing:
         self._show("timing")
-        best = tuning_log.winners(self.records)
+        best = self._standing()
         keys = [subject.key for subject in subjects if subject.key in best]
         found = self._checked(example, (), self._tuned(), keys) if keys else None
         if found and found.whole.value > 1 + found.whole.noise:

@@ -1,0 +1,96 @@
+"""What a search gains, measured apart from the search, and how it recovers from a poor start.
+
+For each model, it tunes, and then races the default against the result. With --poor it starts the
+model's longest kernels from the last option of every choice, shuffles the options so that the
+default has no place of honour, and gives the default's time over that of what the search finds.
+"""
+
+import argparse
+import contextlib
+import random
+import time
+from pathlib import Path
+
+import peers
+from models import read_feed
+
+import tensorkiln as kiln
+from tensorkiln.compiling import Recipe
+from tensorkiln.frontend.source import Source
+from tensorkiln.target import resolve
+from tensorkiln.tuning.benches import LocalBench
+from tensorkiln.tuning.examples import Example, Survey
+from tensorkiln.tuning.search import Search
+from tensorkiln.tuning.trials import Trial
+from tensorkiln.tuning_log import setting
+
+PATIENCE = 600
+
+
+def gain(path, arguments):
+    feed, log = read_feed(path), arguments.logs / f"{path.stem}.jsonl"
+    shapes, threads = {name: x.shape for name, x in feed.items()}, arguments.threads
+    if arguments.budget:
+        print(kiln.tune(path, log, arguments.budget, inputs=feed, threads=threads))
+    default, tuned = (kiln.compile(path, shapes, threads=threads, tuning=x) for x in (None, log))
+    error = peers.relative_error(*([*x.run(feed).values()] for x in (tuned, default)))
+    times = peers.race(
+        {"default": lambda: default.run(feed), "tuned": lambda: tuned.run(feed)}, 25, 0.1
+    )
+    before, after = times.values()
+    print(
+        f"{path.stem}: default {before * 1e3:.2f} ms, tuned {after * 1e3:.2f} ms,"
+        f" speed-up {before / after:.3f}, difference {error:.1e}\n",
+        flush=True,
+    )
+
+
+class BlindSearch(Search):
+    def _options(self):
+        options = super()._options()
+        return {x: random.Random(x).sample(list(y), len(y)) for x, y in options.items()}
+
+
+def recovery(path, arguments):
+    feed = read_feed(path)
+    shapes = {name: x.shape for name, x in feed.items()}
+    example = Example(Recipe(Source(path), None, [resolve(None)]), shapes, feed, arguments.threads)
+    subjects = sorted(
+        (x for x in Survey(example, ()).run()[0] if x.problem), key=lambda x: -x.share
+    )
+    with contextlib.closing(LocalBench()) as bench:
+        for subject in subjects[: arguments.poor]:
+
+            def trial(old, new, problem=subject.problem):
+                return bench.measure(Trial(problem, old, new, PATIENCE))
+
+            search, count = BlindSearch(subject, [], arguments.threads), 0
+            search.best = setting({x: y[-1] for x, y in subject.offered.items() if len(y) > 1})
+            search.tried = {(), search.best}  # the default itself is never proposed
+            poor, deadline = trial((), search.best), time.monotonic() + arguments.budget
+            search.offered = poor.offered
+            while time.monotonic() < deadline and (candidate := search.propose()) is not None:
+                search.hear(candidate, trial(search.best, candidate))
+                count += 1
+            found = sorted(trial((), search.best).ratio.value for _ in range(5))[2]
+            print(
+                f"{path.stem} {subject.name.rpartition(' ')[2]}: from {1 / poor.ratio.value:.0%} of"
+                f" the default's speed to {1 / found:.0%}, in {count} trials",
+                flush=True,
+            )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="+", type=Path)
+    parser.add_argument("--budget", type=float, default=300, help="seconds; 0 only uses the logs")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--logs", type=Path, default=Path(), help="the folder for the logs")
+    parser.add_argument("--poor", type=int, metavar="KERNELS", help="recover this many kernels")
+    arguments = parser.parse_args()
+    for path in arguments.models:
+        (recovery if arguments.poor else gain)(path, arguments)
+
+
+if __name__ == "__main__":
+    main()
