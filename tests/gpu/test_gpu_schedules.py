@@ -80,6 +80,8 @@ def tiled_product(m, n, depth, *options, slab=8):
         s[tile].compute_at(sums, slabs)
         s[tile].pad_storage(1)
         spread(s[tile], (4, 8))
+        if "registers" in options:
+            s[tile].unroll(s[tile].axes[0])
         if "double_buffer" in options:
             s[tile].double_buffer()
         if "registers" in options:

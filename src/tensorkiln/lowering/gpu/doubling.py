@@ -49,14 +49,14 @@ def fetching_ahead(loop: For, memory: Memory) -> Statement:
     rest = remaining(loop.body)
     if not ahead:
         return dataclasses.replace(loop, body=rest)
-    work = block(part.body if isinstance(part, Region) else part for part in ahead)
+    work = _as_one_region(block(ahead))
     read, tiles = accesses(work)[0], _tiles(work)
     own = {inner.buffer for inner in walk(work) if isinstance(inner, Allocate)}
     changing = set(accesses(loop.body)[1]) - own
-    if not changing.isdisjoint(read) or not all(isinstance(part, Region) for part in ahead):
+    if not changing.isdisjoint(read):
         raise ScheduleError(
             f"cannot fetch {quoted(tiles[-1].name)} a step ahead in loop {loop.axis.name}: it reads"
-            " what that loop computes, or its threads wait for each other; leave out double_buffer"
+            " what that loop computes, or what other threads do; leave out double_buffer"
         )
     moves: Moves = {
         tile: (memory.doubled(tile), index.mul(aligned_size(tile), index.mod(loop.axis, 2)))
@@ -74,6 +74,11 @@ def fetching_ahead(loop: For, memory: Memory) -> Statement:
     for register in registers:
         body = Allocate(register, body)
     return block([at_step(work, loop.start), Barrier(), dataclasses.replace(loop, body=body)])
+
+
+def _as_one_region(work: Statement) -> Statement:
+    """Its threads need not wait for each other, so long as it reads nothing that it shares."""
+    return work.body if isinstance(work, Region) else map_inner(work, _as_one_region)
 
 
 def _tiles(work: Statement) -> list[Buffer]:
