@@ -39,6 +39,10 @@ class DeviceError(Error):
     """A GPU, or what it needs, is missing, is too small for the work, or has failed."""
 
 
+class ClusterError(Error):
+    """Ray cannot be started or joined, or has no worker that can do the work."""
+
+
 def quoted(name: object) -> str:
     """A name from a model, in quotes and with control characters escaped."""
     return json.dumps(str(name), ensure_ascii=False)
