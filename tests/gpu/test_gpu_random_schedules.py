@@ -114,6 +114,8 @@ class GpuTrial(Trial):
 
     def build(self, inputs, outputs, schedule):
         text = str(kiln.lower(inputs, outputs, schedule, self.target))
+        if self.target == "opencl" and text.count("barrier()") > 12:
+            pytest.skip("PoCL can take minutes over a kernel with so many barriers")
         signs = {
             "barriers": "barrier()" in text,
             "reductions across threads": "total = " in text,

@@ -262,6 +262,39 @@ def test_a_wavefront(in_one_block, gpu):
     np.testing.assert_array_equal(kiln.build(*problem, target=gpu)(x), count_paths(x))
 
 
+@pytest.mark.parametrize("index", ["thread.x", "block.x"])
+def test_a_folded_wavefront_inside_a_block(index, gpu):
+    [X], T, _ = paths(9, 13)
+    corner = te.compute((2,), lambda copy: T[8, 12] + copy.astype("int32"), name="corner")
+    s = te.Schedule(corner)
+    i, diagonal = s[T].skew(*s[T].axes, 1)
+    s[T].reorder(diagonal, i)
+    s[T].fold_storage(diagonal, 2)
+    s[T].bind(i, index)
+    s[corner].bind(s[corner].axes[0], "block.y")
+    s[T].compute_at(corner, s[corner].axes[0])
+    x = whole_numbers(9, 13, dtype="int32")
+    result = kiln.build([X], corner, s, target=gpu)(x)
+    np.testing.assert_array_equal(result, count_paths(x)[8, 12] + np.arange(2))
+
+
+def test_stages_that_share_bound_loops_share_a_launch(gpu):
+    [X], Y, _ = stencil(100)
+    Z = te.compute((70,), lambda i: X[i] * 2, name="Z")
+    s = te.Schedule([Y, Z])
+    (bx, tx), _ = (s[T].split(s[T].axes[0], n) for T, n in ((Y, 32), (Z, 8)))
+    bind(s[Y], bx=bx, tx=tx)
+    s[Z].compute_with(Y, tx)
+    s[s.cache_read(X, Z, "shared")].compute_at(Z, s[Z].axes[1])
+    assert "bind that loop in each of its stages" in refusal([X], [Y, Z], s)
+    bind(s[Z], tx=s[Z].axes[1])
+    assert lowered([X], [Y, Z], s).count("launch") == 1
+    x = whole_numbers(102)
+    y, z = kiln.build([X], [Y, Z], s, target=gpu)(x)
+    np.testing.assert_array_equal(y, x[:-2] + 2 * x[1:-1] + 3 * x[2:])
+    np.testing.assert_array_equal(z, 2 * x[:70])
+
+
 def test_a_parallel_wavefront_with_scratch_for_each_thread(gpu):
     [X], T, s = paths(te.var("n"), te.var("m"))
     i, diagonal = s[T].skew(*s[T].axes, 1)
