@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -10,6 +11,7 @@ from tensorkiln.codegen.gpu import operations
 from tensorkiln.codegen.gpu.dialects import DIALECTS, memory_type
 from tensorkiln.codegen.gpu.values import Values
 from tensorkiln.codegen.values import Register
+from tensorkiln.ir import dtypes
 from tensorkiln.ir.expr import Axis, Expr, Load, Reduce, Var, is_op, may_fail
 from tensorkiln.ir.loops import (
     BLOCK_AXES,
@@ -29,7 +31,9 @@ from tensorkiln.ir.loops import (
     Store,
     While,
     accesses,
+    block,
     expressions,
+    inner_statements,
     walk,
 )
 from tensorkiln.ir.rewrite import nodes
@@ -64,6 +68,19 @@ class Parameters:
 def _trusts_data(found: Sequence[Expr]) -> bool:
     """Whether data decides an address. An earlier kernel may have been the one to check it."""
     return any(isinstance(node, Load) and node.indices[0].reads for node in found)
+
+
+def _is_reread(buffer: Buffer, statement: Statement) -> bool:
+    """Whether it is both read and written between two barriers."""
+
+    def waits(part: Statement) -> bool:
+        return any(isinstance(inner, Barrier) for inner in walk(part))
+
+    if not waits(statement):
+        return all(buffer in some for some in accesses(statement))
+    runs = itertools.groupby(inner_statements(statement), waits)
+    parts = (x for is_waiting, run in runs for x in (run if is_waiting else [block(run)]))
+    return any(_is_reread(buffer, part) for part in parts)
 
 
 def module_source(target: Target, kernels: Sequence[str]) -> str:
@@ -110,7 +127,8 @@ class _Printer:
             name = values.arrays[buffer] = values.fresh("shared")
             kind, size = memory_type(buffer.dtype), max(buffer.size.high, 1)
             values.line(dialect.shared_array.format(type=kind, name=name, size=size))
-            values.spaces[buffer] = dialect.in_shared
+            if dtypes.itemsize(buffer.dtype) >= 4 or not _is_reread(buffer, launch.body):
+                values.spaces[buffer] = dialect.in_shared
         for axis, kind in launch.indices:
             template = dialect.block_index if kind in BLOCK_AXES else dialect.thread_index
             position = template.format(letter=kind[-1], number=BOUND.index(kind) % 3)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.dots import WARP
-from tensorkiln.ir.expr import Axis, Expr
+from tensorkiln.ir.expr import Axis, Expr, Load
 from tensorkiln.ir.tensor import Tensor, loads
 from tensorkiln.schedule import patterns, shaping
 from tensorkiln.schedule.general import Analysis
@@ -22,10 +22,10 @@ _THREADS = WARPS * WARP
 # With fewer elements than this, vectors would leave part of the GPU idle.
 _VECTORS_FROM = 2 * MULTIPROCESSORS * _THREADS
 # A warp takes a row of up to so many elements, and a block a longer one.
-LONG_ROW = 2048
+_LONG_ROW = 1536
 # A reduction with this few outputs is cut into chunks of about so many terms.
 _FEW_OUTPUTS, _CHUNK = 64, 2**14
-_SHORTEST_SIDE = 16
+_SHORTEST_SIDE, _MOST_TILES = 16, 4
 
 
 def schedule_general(stage: Stage, target: Target) -> None:
@@ -91,14 +91,18 @@ def rows_to_blocks(stage: Stage, rows: Sequence[Axis], threads: int) -> Axis:
     if threads > WARP:
         stage.bind(row, "block.x")
         return row
-    outer, inner = stage.split(row, min(WARPS // 2, max(row.extent.high, 1)))
+    outer, inner = stage.split(row, min(rows_of_block(threads), max(row.extent.high, 1)))
     stage.bind(outer, "block.x")
     stage.bind(inner, "thread.y")
     return inner
 
 
+def rows_of_block(threads: int) -> int:
+    return 1 if threads > WARP else WARPS // 2
+
+
 def threads_of_row(length: int, rows: int) -> int:
-    is_long = length > LONG_ROW or (rows < MULTIPROCESSORS and length >= 2 * _THREADS)
+    is_long = length > _LONG_ROW or (rows < MULTIPROCESSORS and length >= 2 * _THREADS)
     return _THREADS if is_long else WARP
 
 
@@ -125,36 +129,39 @@ def _reduce_across_threads(stage: Stage, target: Target) -> bool:
     return True
 
 
+def _across(load: Load, loops: Sequence[Axis]) -> Axis | None:
+    """The loop along which a large read is contiguous, if that is not the stores' one."""
+    assert isinstance(load.source, Tensor)
+    offset, size = patterns.offset(load), bounds.estimate(index.mul(*load.source.shape))
+    if offset.reads or size < points(loops) or step_size(offset, loops[-1]) < _SHORTEST_SIDE:
+        return None
+    long = (loop for loop in loops[:-1] if points([loop]) >= _SHORTEST_SIDE)
+    return next((loop for loop in long if step_size(offset, loop) == 1), None)
+
+
 def _transpose(stage: Stage) -> bool:
-    """Take a read that goes across the stores through a tile in shared memory."""
+    """Take the reads that go across the stores through tiles in shared memory."""
     loops = long_loops(stage.spatial_loops)
     if stage.reduction or len(loops) < 2 or points(loops[-1:]) < _SHORTEST_SIDE:
         return False
-    for load in loads(stage.body):
-        assert isinstance(load.source, Tensor)
-        offset = patterns.offset(load)
-        is_large = bounds.estimate(index.mul(*load.source.shape)) >= points(loops)
-        across = [
-            x for x in loops[:-1] if step_size(offset, x) == 1 and points([x]) >= _SHORTEST_SIDE
-        ]
-        is_plain = not offset.reads and load in unguarded_loads(stage)
-        if across and is_large and is_plain and step_size(offset, loops[-1]) >= _SHORTEST_SIDE:
-            break
-    else:
+    reads = {x: loop for x in unguarded_loads(stage) if (loop := _across(x, loops))}
+    if not reads:
         return False
-    *tiles, row, column = stage.tile(across[0], loops[-1], WARP, WARP)
-    outer = [x for x in loops if x not in (across[0], loops[-1])] + tiles
-    copy = steps.shared_copy(stage, load, [*outer, row, column])
-    assert copy is not None
+    across = next(iter(reads.values()))
+    *tiles, row, column = stage.tile(across, loops[-1], WARP, WARP)
+    outer = [x for x in loops if x not in (across, loops[-1])] + tiles
+    staged = [load for load, loop in reads.items() if loop is across][:_MOST_TILES]
+    copies = [steps.shared_copy(stage, load, [*outer, row, column]) for load in staged]
     turn, warp = stage.split(row, WARPS)
     shaping.arrange(stage, *outer, warp, column, turn)
     task = shaping.fuse_all(stage, outer)
     for loop, kind in ((task, "block.x"), (warp, "thread.y"), (column, "thread.x")):
         stage.bind(loop, kind)
     stage.unroll(turn)
-    copy.compute_at(stage, task)
-    copy.pad_storage(max(4 // dtypes.itemsize(load.dtype), 1))
-    steps.fill_tile(copy, copy.axes[-1], copy.axes[-2], _THREADS)
+    for copy in filter(None, copies):
+        copy.compute_at(stage, task)
+        copy.pad_storage(max(4 // dtypes.itemsize(copy.tensor.dtype), 1))
+        steps.fill_tile(copy, copy.axes[-1], copy.axes[-2], _THREADS)
     return True
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Mapping
 
-from tensorkiln.ir import index
+from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dots import WARP
 from tensorkiln.ir.expr import Axis
 from tensorkiln.ir.polyhedra import Space
 from tensorkiln.ir.rewrite import reductions
-from tensorkiln.ir.tensor import is_recurrent
+from tensorkiln.ir.tensor import is_known, is_recurrent, loads
 from tensorkiln.schedule import shaping
 from tensorkiln.schedule.dependences import reads_of, union
 from tensorkiln.schedule.gpu import contraction, general
@@ -22,6 +22,7 @@ Stages = Mapping[Stage, list[Axis]]
 
 # Blocks whose rows may not fit in shared memory take turns at so many places in scratch memory.
 _MOST_BLOCKS = 1024
+_HELD_BYTES = 24 * 1024
 # Fewer independent steps do not repay a launch.
 _FEWEST_STEPS = 256
 
@@ -54,9 +55,12 @@ def _by_rows(stages: Stages, target: Target) -> None:
     length = points(leader.reduced_loops) if leader else 0
     if leader and length >= WARP // 2 and general.runs_along_memory(leader):
         threads = general.threads_of_row(length, points(rows))
-        for stage in live:
-            shaping.refine_loops(stage, stages[stage])
-            general.along_lanes(stage, target, stages[stage], threads)
+        own = {stage: stages[stage] for stage in live}
+        own = _held_rows(own, general.rows_of_block(threads)) | own
+        for stage, axes in own.items():
+            shaping.refine_loops(stage, axes)
+            general.along_lanes(stage, target, axes, threads)
+        live = list(own)
         row = general.rows_to_blocks(root, rows, threads)
     else:
         shaping.arrange(root, *rows, *(loop for loop in root.loops if loop not in rows))
@@ -65,6 +69,33 @@ def _by_rows(stages: Stages, target: Target) -> None:
         root.bind(row, "thread.x")
     for stage in live[:-1]:
         stage.compute_at(root, row)
+
+
+def _held_rows(stages: Stages, count: int) -> dict[Stage, list[Axis]]:
+    """Copies, with their rows, of the inputs that several stages go through, if those fit."""
+    schedule, room, copies = next(iter(stages)).schedule, _HELD_BYTES, {}
+    for tensor in dict.fromkeys(x for stage in stages for x in stage.inputs):
+        readers = [stage for stage in stages if tensor in stage.inputs]
+        places = {
+            tuple(load.indices.index(x) if x in load.indices else -1 for x in stages[stage])
+            for stage in readers
+            for load in loads(stage.definition)
+            if load.source is tensor
+        }
+        rows = places.pop()
+        if (
+            places
+            or -1 in rows
+            or len(readers) < 2
+            or schedule.stage_of(tensor)
+            or is_known(tensor)
+        ):
+            continue
+        row = index.mul(*(size for n, size in enumerate(tensor.shape) if n not in rows))
+        if row.low >= WARP and (size := count * row.high * dtypes.itemsize(tensor.dtype)) <= room:
+            copy, room = schedule[schedule.cache_read(tensor, readers)], room - size
+            copies[copy] = [copy.axes[n] for n in rows]
+    return copies
 
 
 def _by_blocks(stages: Stages, target: Target) -> None:
