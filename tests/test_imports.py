@@ -43,6 +43,7 @@ ORDER = [
     "specializing",
     "compiling",
     "tuning",
+    "distributed",
     "quantizing",
     "composite",
     "pytorch",

@@ -1,20 +1,29 @@
 """Runs what starts Ray in a network namespace that has only loopback."""
 
 import functools
-import os
 import shutil
 import socket
 import subprocess
 import sys
 
-# With its own process ids too, nothing that starts in it outlives it.
-_UNSHARE = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# With its own process ids too, nothing that starts in it outlives it. Containers may forbid that.
+_OWN_PROCESSES = ["--pid", "--fork", "--kill-child", "--mount-proc"]
 _RAISE_LOOPBACK = ["sh", "-c", 'PATH="$PATH:/usr/sbin:/sbin" ip link set lo up && "$@"', "sh"]
 
 
+@functools.cache
+def _unshare():
+    ways = [
+        ["unshare", "--net", *user, *processes]
+        for processes in (_OWN_PROCESSES, [])
+        for user in ([], ["--map-root-user"])
+    ]
+    working = (x for x in ways if not subprocess.run([*x, "true"], capture_output=True).returncode)
+    return next(working, ways[-1])
+
+
 def isolated(*command):
-    as_root = [] if os.geteuid() == 0 else ["--map-root-user"]
-    return [*_UNSHARE, *as_root, *_RAISE_LOOPBACK, *map(str, command)]
+    return [*_unshare(), *_RAISE_LOOPBACK, *map(str, command)]
 
 
 def require_loopback_only():

@@ -12,6 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from batch_data import KillsItsActorOnce, Sleeps, check_results, noise, onnx_model, write_shards
 from loopback import require_loopback_only
@@ -82,6 +84,8 @@ class TestCluster:
         node, out = joined.add_node(**NODE), tmp_path / "out"
         model, x = kiln.compile(slow_model(), threads=1), noise(4000, 6)
         write_shards(tmp_path / "in", x, 2)
+        bad = {"id": [0, 1], "x": [x[0], None]}  # only a worker reads as far as the null
+        pq.write_table(pa.table(bad), tmp_path / "in" / "bad.parquet")
         options = Options(address=joined.address)
         with concurrent.futures.ThreadPoolExecutor() as pool:
             job = pool.submit(run_batch, model._artifact, f"{tmp_path}/in", str(out), options)
@@ -90,7 +94,7 @@ class TestCluster:
             for pid in writers:
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-            assert job.result().rows == 4000
+            assert str(job.exception()).startswith('shard "bad.parquet": column "x" holds nulls')
         check_results(out, model(x))
         assert not list(out.glob(".*")) and ray.is_initialized()
 

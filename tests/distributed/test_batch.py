@@ -162,6 +162,15 @@ def test_rows_are_read_in_any_order(monkeypatch):
             )
 
 
+def test_a_closed_shard_holds_no_buffers():
+    pq.write_table(pa.table({"x": list(X)}), "in.parquet")
+    before, reader = pa.total_allocated_bytes(), Shard("in", ("in.parquet",)).open()
+    with reader.files:
+        reader.read(["x"], [], 0, 1)
+    del reader
+    assert pa.total_allocated_bytes() <= before
+
+
 @pytest.mark.parametrize(
     ("columns", "message"),
     [

@@ -17,12 +17,17 @@ TRACE = ["strace", "-f", "-qq", "--seccomp-bpf", "-s", "200", "-e", "signal=none
 CALLS = "trace=bind,connect,sendto,sendmsg,sendmmsg,execve"
 
 
+def skip(reason):
+    """CI sets the variable where it has seen that these tests can run."""
+    (pytest.fail if os.environ.get("TENSORKILN_TEST_RAY") else pytest.skip)(reason)
+
+
 @pytest.fixture
 def scenario(tmp_path):
     if not importlib.util.find_spec("ray"):
-        pytest.skip("the extra `ray` is not installed")
+        skip("the extra `ray` is not installed")
     if reason := loopback.why_not():
-        pytest.skip(f"cannot make a network namespace: {reason}")
+        skip(f"cannot make a network namespace: {reason}")
 
     def run(name, *wrapper):
         (home := tmp_path / "home").mkdir()
@@ -62,7 +67,7 @@ def strays(trace):
 
 def test_a_ray_that_we_start_keeps_to_loopback(scenario, tmp_path):
     if not shutil.which("strace"):
-        pytest.skip("there is no strace")
+        skip("there is no strace")
     scenario("test_local", *TRACE, "-e", CALLS, "-o", tmp_path / "trace")
     trace = (tmp_path / "trace").read_text()
     # The process that would ask for metadata and send reports was watched.

@@ -185,7 +185,7 @@ class _Job:
         done = total - _rows_in(pieces)
         reason = "they die; if they run out of memory, try fewer of them or a smaller batch size"
         try:
-            with _quiet_context():
+            with _quiet_context(), contextlib.ExitStack() as stack:
                 numbers = [{"piece": number} for number in range(len(pieces))]
                 results = ray.data.from_items(numbers, override_num_blocks=len(pieces)).map_batches(
                     _Actor,
@@ -198,7 +198,10 @@ class _Job:
                     num_gpus=gpus,
                     max_restarts=0,
                 )
-                for batch in results.iter_batches(batch_size=None, prefetch_batches=0):
+                batches = iter(results.iter_batches(batch_size=None, prefetch_batches=0))
+                # After Ctrl-C too, Ray Data's threads must end before Ray does.
+                stack.callback(batches.close)
+                for batch in batches:
                     for number, fault in zip(batch["piece"], batch["fault"]):
                         piece = pieces[number]
                         if fault:

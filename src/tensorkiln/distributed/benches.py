@@ -1,13 +1,13 @@
 """The tuner's benches on a Ray cluster: one for each node that is like this machine."""
 
 import contextlib
+import sys
 import threading
 import time
 import warnings
 from collections.abc import Iterator
 from typing import Any
 
-import tensorkiln
 from tensorkiln.distributed import cluster
 from tensorkiln.errors import ClusterError, quoted
 from tensorkiln.tuning.benches import Bench, BenchLost, LocalBench
@@ -45,6 +45,11 @@ def ray_benches(address: str | None, threads: int) -> Iterator[list[Bench]]:
         yield benches
 
 
+def _version() -> str:
+    """That of the code which runs: a package that Ray ships to its nodes has no metadata."""
+    return str(sys.modules["tensorkiln"].__version__)
+
+
 class _Actor:
     """Its worker process ends when it does."""
 
@@ -52,7 +57,7 @@ class _Actor:
         self._bench = LocalBench()
 
     def identity(self) -> tuple[str, str]:
-        return tensorkiln.__version__, cpu_model()
+        return _version(), cpu_model()
 
     def measure(self, trial: Trial) -> Verdict:
         return self._bench.measure(trial)
@@ -82,8 +87,8 @@ class RayBench:
             return f"has not had all its CPUs free in {_PATIENCE_SECONDS:.0f} s"
         except ray.exceptions.RayError as error:
             return f"cannot run this version of tensorkiln ({cluster.last_line(error)})"
-        if version != tensorkiln.__version__:
-            return f"has tensorkiln {version}, not {tensorkiln.__version__}"
+        if version != _version():
+            return f"has tensorkiln {version}, not {_version()}"
         return None if cpu == cpu_model() else f"has another CPU model, {quoted(cpu)}"
 
     def measure(self, trial: Trial) -> Verdict:

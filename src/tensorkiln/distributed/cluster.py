@@ -104,6 +104,8 @@ def private_environment(home: Path) -> Iterator[None]:
         "XDG_CACHE_HOME": os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"),
         # Otherwise it swaps loopback for the address that routes to a public DNS server.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        # At Ray's own priority, workers starve beside any other busy program.
+        "RAY_worker_niceness": os.environ.get("RAY_worker_niceness", "0"),  # noqa: SIM112
         "RAY_USAGE_STATS_ENABLED": "0",
         # Some ways of starting it report even that reports are off. This is no URL.
         "RAY_USAGE_STATS_REPORT_URL": "nowhere",

@@ -144,7 +144,7 @@ class _ParquetReader(Reader):
     ) -> tuple[dict[str, Array], dict[str, Any]]:
         group = bisect.bisect_right(self._starts, start) - 1
         if self._batches is None or not self._starts[group] <= self._position <= start:
-            self._batches = self._stream(list(dict.fromkeys((*columns, *ids))), group)
+            self._batches = _stream(self._file, list(dict.fromkeys((*columns, *ids))), group)
             self._held, self._position = (), self._starts[group]
         parts = []
         while True:
@@ -159,13 +159,15 @@ class _ParquetReader(Reader):
         arrays = {x: arrow.to_numpy(table[x].combine_chunks(), table.field(x)) for x in columns}
         return arrays, {name: table[name] for name in ids}
 
-    def _stream(self, columns: list[str], first: int) -> Iterator[Any]:
-        for number in range(first, self._file.num_row_groups):
-            group = self._file.metadata.row_group(number)
-            # Values are counted, since their bytes in the file may be compressed to nothing.
-            values = sum(group.column(n).num_values for n in range(group.num_columns))
-            size = max(group.num_rows * _READ_BYTES // (4 * values or 1), 1)
-            yield from self._file.iter_batches(size, [number], columns, use_threads=False)
+
+def _stream(file: Any, columns: list[str], first: int) -> Iterator[Any]:
+    """No method: a cycle with its reader would keep Arrow's buffers until a collection."""
+    for number in range(first, file.num_row_groups):
+        group = file.metadata.row_group(number)
+        # Values are counted, since their bytes in the file may be compressed to nothing.
+        values = sum(group.column(n).num_values for n in range(group.num_columns))
+        size = max(group.num_rows * _READ_BYTES // (4 * values or 1), 1)
+        yield from file.iter_batches(size, [number], columns, use_threads=False)
 
 
 class _NumpyReader(Reader):
