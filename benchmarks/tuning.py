@@ -1,8 +1,8 @@
 """What a search gains, measured apart from the search, and how it recovers from a poor start.
 
 For each model, it tunes, and then races the default against the result. With --poor it starts the
-model's longest kernels from the last option of every choice, shuffles the options so that the
-default has no place of honour, and gives the default's time over that of what the search finds.
+model's longest kernels from the last option of every choice, and gives the default's time over that
+of what the search finds. --blind also shuffles the options, so that the cost model is of no help.
 """
 
 import argparse
@@ -22,6 +22,7 @@ from tensorkiln.tuning.benches import LocalBench
 from tensorkiln.tuning.examples import Example, Survey
 from tensorkiln.tuning.search import Search
 from tensorkiln.tuning.trials import Trial
+from tensorkiln.tuning.worker import Worker
 from tensorkiln.tuning_log import setting
 
 PATIENCE = 600
@@ -55,16 +56,17 @@ def recovery(path, arguments):
     feed = read_feed(path)
     shapes = {name: x.shape for name, x in feed.items()}
     example = Example(Recipe(Source(path), None, [resolve(None)]), shapes, feed, arguments.threads)
-    subjects = sorted(
-        (x for x in Survey(example, ()).run()[0] if x.problem), key=lambda x: -x.share
-    )
+    with contextlib.closing(Worker()) as worker:
+        found, _ = worker.ask(Survey(example, ()), None)
+    subjects = sorted((x for x in found if x.problem), key=lambda x: -x.share)
     with contextlib.closing(LocalBench()) as bench:
         for subject in subjects[: arguments.poor]:
 
             def trial(old, new, problem=subject.problem):
                 return bench.measure(Trial(problem, old, new, PATIENCE))
 
-            search, count = BlindSearch(subject, [], arguments.threads), 0
+            kind = BlindSearch if arguments.blind else Search
+            search, count = kind(subject, [], arguments.threads), 0
             search.best = setting({x: y[-1] for x, y in subject.offered.items() if len(y) > 1})
             search.tried = {(), search.best}  # the default itself is never proposed
             poor, deadline = trial((), search.best), time.monotonic() + arguments.budget
@@ -87,6 +89,7 @@ def main():
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--logs", type=Path, default=Path(), help="the folder for the logs")
     parser.add_argument("--poor", type=int, metavar="KERNELS", help="recover this many kernels")
+    parser.add_argument("--blind", action="store_true")
     arguments = parser.parse_args()
     for path in arguments.models:
         (recovery if arguments.poor else gain)(path, arguments)

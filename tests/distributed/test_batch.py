@@ -248,7 +248,7 @@ def test_bad_arguments(run, line, message):
 def test_a_missing_extra(run, monkeypatch):
     monkeypatch.undo()
     monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    assert "pip install 'tensorkiln[ray]'" in run("m.kiln in out", 1)
+    assert 'pip install ".[ray]"' in run("m.kiln in out", 1)
 
 
 @pytest.mark.parametrize(

@@ -102,7 +102,7 @@ def test_random_graphs(gpu, seed):
 @pytest.mark.parametrize("network", [networks.convolutional, networks.transformer])
 def test_every_cuda_kernel_compiles_without_spills(network, monkeypatch):
     pytest.importorskip("cuda.bindings.nvrtc")
-    logs, compile_for = {name: "" for name in ("sm_80", "sm_90")}, nvrtc.compile_for
+    logs, compile_for = dict.fromkeys(("sm_80", "sm_90"), ""), nvrtc.compile_for
 
     def verbose(source, architecture):
         result = compile_for(source, architecture)

@@ -39,8 +39,8 @@ CASES = [
 ]
 
 
-def decisions_of(model, shapes=None, tuned=()):
-    target, decisions = resolve(None), Decisions(tuned)
+def decisions_of(model, shapes=None, tuned=(), level=None):
+    target, decisions = resolve(level), Decisions(tuned)
     _, plan = plan_graph(Recipe(Source(model), None, [target]).graph(shapes), (), target, decisions)
     pipeline.lower_automatically(plan, target, decisions=decisions)
     return decisions
@@ -74,6 +74,19 @@ def test_what_is_offered():
     assert {"winograd", "chained", "tile", "block", "unroll", "tasks"} <= names
 
 
+@pytest.mark.parametrize("width", [28, 55, 112])
+def test_a_shallow_tile_stays_within_a_line(width):
+    text = """(float[1,3,h,w] x) => (float[1,32,a,b] y) {
+        shallow = Conv<strides=[2,2]>(x, stem)
+        y = Conv(shallow, mix)
+    }"""
+    model = parse(text, **weights(stem=(32, 3, 2, 2), mix=(32, 32, 1, 1)))
+    decisions = decisions_of(model, {"x": (1, 3, 60, 2 * width)}, level="x86-64-v3")
+    tile = next(own.offered["tile"][0] for own in decisions.values() if "tile" in own.offered)
+    height = int(tile.partition("x")[0])
+    assert height > 1 and width % height == 0
+
+
 def test_a_key_follows_structure_and_not_names():
     def keys(*arguments):
         return set(decisions_of(dense(*arguments)))
@@ -84,5 +97,5 @@ def test_a_key_follows_structure_and_not_names():
 
 def test_a_choice_that_is_not_offered_is_not_taken():
     [key] = decisions_of(dense())
-    decisions = decisions_of(dense(), tuned=((key, (("tile", "99x9x9"), ("unroll", 4))),))
-    assert decisions[key].taken == {"unroll": 4}
+    decisions = decisions_of(dense(), tuned=((key, (("tile", "99x9x9"), ("unroll", 8))),))
+    assert decisions[key].taken == {"unroll": 8}

@@ -38,7 +38,7 @@ def require(*packages: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise UnsupportedError(
-                f"this needs the {package} package: pip install 'tensorkiln[ray]'"
+                f'this needs the {package} package, from the extra `ray`: pip install ".[ray]"'
             )
 
 

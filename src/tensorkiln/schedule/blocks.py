@@ -30,6 +30,9 @@ def by_blocks(stages: Mapping[Stage, list[Axis]], blocking: Blocking, target: Ta
     if units != blocking.units:
         lengths = tuple(-(-length * units // blocking.units) for length in blocking.lengths)
         blocking = dataclasses.replace(blocking, units=units, lengths=lengths)
+    if blocking.overlap:
+        # LLVM keeps a window's zero in a register throughout, and spills a tile that fills them.
+        target = dataclasses.replace(target, registers=target.registers - 1)
     blocks, steps = shaping.split(root, cut, _block_length(cut, fixed, blocking))
     for stage in members:
         if stages[stage]:
@@ -62,7 +65,7 @@ def by_blocks(stages: Mapping[Stage, list[Axis]], blocking: Blocking, target: Ta
 
 
 def _block_length(cut: Axis, fixed: list[Axis], blocking: Blocking) -> Expr:
-    """Blocks that overlap are as long as the cache allows, and as keeps every thread busy."""
+    """Blocks that overlap are as long as the plan allows, and as keeps every thread busy."""
     if not blocking.overlap:
         return index.of(blocking.unit * blocking.units)
     units = index.ceildiv(cut.extent, blocking.unit)

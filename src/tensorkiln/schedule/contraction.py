@@ -242,9 +242,9 @@ def _unrolled_depth(
         _FIELDS if is_field else _SHORT_LOOP
     ):
         return depth, [last]
-    is_paired = target.registers <= 16 and tile.height > 1 and shaping.divides(2, last)
-    counts = [n for n in (4, 1, 2, 8) if shaping.divides(n, last)]
-    if (count := shaping.choose(stage, "unroll", 1 + is_paired, *counts)) > 1:
+    counts = [n for n in (4, 2, 1, 8) if shaping.divides(n, last)]
+    is_small = target.registers <= 16 and tile.height > 1
+    if (count := shaping.choose(stage, "unroll", counts[0] if is_small else 1, *counts)) > 1:
         outer, inner = stage.split(last, count)
         return [*depth[:-1], outer, inner], [inner]
     return depth, []

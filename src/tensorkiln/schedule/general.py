@@ -163,7 +163,8 @@ def shape_inner_loops(
     elif spatial and _has_neighbours(stage):
         # Neighbouring windows share their weights and most of their reads.
         last = spatial[-1]
-        factor = next((n for n in (4, 7, 5, 6, 3) if shaping.divides(n, last)), _ACCUMULATORS)
+        liked = (7, 4, 5, 6, 3) if target.registers <= 16 else (4, 7, 5, 6, 3)
+        factor = next((n for n in liked if shaping.divides(n, last)), _ACCUMULATORS)
         factor = shaping.choose(stage, "neighbours", factor, 7, 4, 8, 2, 6, 3)
         taps = shaping.choose(stage, "taps", _MOST_TAPS, _MOST_TAPS // 3)
         spatial[-1], neighbour = stage.split(last, min(factor, max(last.extent.high, 1)))

@@ -20,6 +20,8 @@ _MOST_ROWS, _MOST_PACKED_ROWS = 8, 14
 _MOST_VECTORS = 8
 _PANELS_OF_ONE_ROW = 64
 _NARROWEST_BYTES = 16
+# Finding a row's address by division, in a tile that may straddle two lines of an image.
+_DIVISION = 12
 # A packed panel serves about this many rows before it is packed again.
 PACKED_ROWS = 512
 
@@ -65,6 +67,14 @@ def _extent(axes: list[Axis]) -> Expr:
 def _heights(broadcast: Operand, target: Target) -> range:
     most = _MOST_PACKED_ROWS if broadcast.is_known and not target.packs_like else _MOST_ROWS
     return range(1, max(min(most, _extent(broadcast.axes).high), 1) + 1)
+
+
+def _straddles(contraction: Contraction, broadcast: Operand, height: int) -> bool:
+    """Whether the rows of a tile may lie unevenly: across the end of a line, or of a block."""
+    lines = runs(broadcast.axes, [broadcast.offset, contraction.output_offset])
+    line = [axis for run in lines[-1:] for axis in run if axis is not contraction.blocked]
+    is_broken = 0 < len(line) < len(broadcast.axes) and not broadcast.is_known
+    return is_broken and not index.divides(index.of(height), _extent(line))
 
 
 def choose_tile(
@@ -113,7 +123,8 @@ def _candidates(contraction: Contraction, dtype: str, target: Target) -> list[Ti
         if not broadcast.axes and depth * outputs * dtypes.itemsize(dtype) > target.l2_bytes:
             # One row waits for memory at any width, so narrow panels cost nothing and make tasks.
             most = min(max(outputs // (full * _PANELS_OF_ONE_ROW), 2), most)
-        shapes = itertools.product(widths, range(1, most + 1), _heights(broadcast, target))
+        straddles = {n: _straddles(contraction, broadcast, n) for n in _heights(broadcast, target)}
+        shapes = itertools.product(widths, range(1, most + 1), straddles)
         for lanes, vectors, height in shapes:
             sums = vectors * height
             spare = 1 + (vectors if height > 1 else 0) + (not target.fused_multiply_add)
@@ -124,6 +135,7 @@ def _candidates(contraction: Contraction, dtype: str, target: Target) -> list[Ti
             step_cycles = max(sums / _PORTS, (vectors + height) / _PORTS, _LATENCY)
             step_cycles += 0.15 * vectors + 0.05 * height + 0.2 * lanes / full
             finish = 20 + sums * (1.5 if is_stored_whole else 1.5 * lanes)
+            finish += _DIVISION * height * straddles[height]
             count = _steps(row_count, height) * _steps(column_count, lanes * vectors)
             cycles = repeats * (count * (depth * step_cycles + finish) + packing)
             tiles.append(Tile(wide, broadcast, columns, lanes, vectors, height, cycles))

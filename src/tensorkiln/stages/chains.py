@@ -33,6 +33,8 @@ _BLOCK_BYTES, _WEIGHT_BYTES = 448 * 1024, 640 * 1024
 _SPILL, _REREAD, _MULTIPLY_ADD, _BARRIER = 0.05, 0.01, 1 / 20, 3000
 # A block that overflows the cache, as long rows of attention do, still stays out of main memory.
 _OVERFLOWING = 0.8
+# A block is no longer than makes the work that each one repeats this share of it.
+_NEGLIGIBLE = 0.005
 # A product's block has a multiple of this many rows, which the heights of most tiles divide.
 _TILE_ROWS = 24
 # Apart, products with weights can be cut both ways. So a chain of them must make this many tasks,
@@ -295,9 +297,11 @@ class _Finder:
         if self.products.keys().isdisjoint(links):
             saving -= task / 2  # the wait for the last task, which finer kernels would not have
         halo = sum(max(links[x].halo, 0) * widths[x] * self._cycles(x) for x in inner)
-        saving -= batch * (-(-count // units) - 1) * (halo + weights * _REREAD)
+        repeated = halo + weights * _REREAD
+        saving -= batch * (-(-count // units) - 1) * repeated
         if saving <= 0:
             return None
+        units = min(units, max(math.ceil(repeated / (_NEGLIGIBLE * task)), 1))
         typical = round(cycles * points(fixed) / batch)
         members = sorted(chain, key=self.place.__getitem__)
         lengths = tuple(chain[x].length(min(unit * units, cut.extent.high)) for x in members)

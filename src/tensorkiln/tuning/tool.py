@@ -99,13 +99,14 @@ def tune_with(
     elif any(isinstance(size, str) for x in declared if x.name in feed for size in x.shape):
         examples.append(dataclasses.replace(pinned, shapes=None))
     session = Session(examples, options.output, options.budget, progress)
-    session.start = start
+    preparing = time.monotonic() - start
     with contextlib.ExitStack() as stack:
         benches = []
         if options.ray is not False:
             distributed = importlib.import_module("tensorkiln.distributed.benches")
             address = None if options.ray is True else options.ray
             benches = stack.enter_context(distributed.ray_benches(address, options.threads))
+        session.start = time.monotonic() - preparing  # a cluster's start is not of the budget
         with contextlib.suppress(OSError), open(options.output, "ab"):
             pass  # a model with nothing to tune still has a log
         return session.run(benches)
