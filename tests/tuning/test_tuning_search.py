@@ -8,6 +8,7 @@ import subprocess
 import sys
 import time
 
+import networks
 import numpy as np
 import pytest
 from faulty_trials import Faulty, dense
@@ -16,12 +17,15 @@ from networks import weights
 import tensorkiln as kiln
 from tensorkiln import tuning_log
 from tensorkiln.cli.tuning import with_ray_address
+from tensorkiln.compiling import Recipe
+from tensorkiln.frontend.source import Source
+from tensorkiln.target import resolve
 from tensorkiln.tuning import session
 from tensorkiln.tuning.benches import LocalBench
-from tensorkiln.tuning.examples import Compared, Subject
+from tensorkiln.tuning.examples import Compared, Example, Subject, Survey
 from tensorkiln.tuning.search import Search
 from tensorkiln.tuning.timing import Ratio, difference
-from tensorkiln.tuning.trials import Verdict
+from tensorkiln.tuning.trials import Trial, Verdict
 
 BUDGET = 600
 
@@ -45,6 +49,15 @@ def test_a_search_writes_a_log_and_resumes_from_it(tmp_path, stop_after):
     assert len({key for key, _ in trials}) == 2
     got, want = (kiln.compile(dense("n"), tuning=given).run(x)["y"] for given in (log, None))
     np.testing.assert_allclose(got, want, atol=1e-5)
+
+
+def test_every_kernel_of_open_sizes_can_be_tried():
+    recipe = Recipe(Source(networks.convolutional()), None, [resolve(None)])
+    example = Example(recipe, None, weights(image=(2, 3, 37, 30)), 2)
+    subjects, _ = Survey(example, ()).run()
+    problems = [x.problem for x in subjects if x.problem]
+    assert len(problems) > 3
+    assert {Trial(x, (), (), BUDGET).run().ratio for x in problems} == {Ratio(1.0, 0.0)}
 
 
 def test_candidates_that_crash_hang_or_are_wrong_are_dropped(tmp_path, stop_after, monkeypatch):

@@ -57,15 +57,22 @@ def _parse(text: str | bytes) -> Any:
 @collector_paused()
 def load_json(text: str | bytes) -> Any:
     """The node that `save_json` was given. Text that is at fault raises ArtifactError."""
-    reader = _Reader()
+    reader = _Reader(Verifier())
+    with reader.reporting():
+        return reader.read(_parse(text))
+
+
+def load_kernel(text: str) -> Any:
+    """Tensors from within a model, whose placeholders stand for results of any size."""
+    reader = _Reader(Verifier(has_inputs=False))
     with reader.reporting():
         return reader.read(_parse(text))
 
 
 class _Reader:
-    def __init__(self) -> None:
+    def __init__(self, verifier: Verifier) -> None:
         self._nodes: list[Any] = []
-        self._verifier = Verifier()
+        self._verifier = verifier
         self._place, self._field = "the text", ""
         self._referred: list[Any] = []
 

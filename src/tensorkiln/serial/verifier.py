@@ -31,7 +31,8 @@ _CANONICAL: dict[Any, Any] = {
 class Verifier:
     """Sees the nodes of one text, each after those that it refers to."""
 
-    def __init__(self) -> None:
+    def __init__(self, has_inputs: bool = True) -> None:
+        self._has_inputs = has_inputs
         self._reduced: set[ir.Axis] = set()
         self._expansions: dict[Call, Expansion] = {}
         self._stand_ins: set[int] = set()
@@ -129,7 +130,7 @@ class Verifier:
             )
         elif isinstance(tensor, tensors.Constant):
             _check_array(tensor.array, tensor)
-        elif isinstance(tensor, tensors.Placeholder):
+        elif isinstance(tensor, tensors.Placeholder) and self._has_inputs:
             derived = [size for size in tensor.shape if not isinstance(size, ir.Var)]
             if any(variable.is_size for variable in variables(*derived)):
                 self._stand_ins.add(id(tensor))

@@ -25,6 +25,7 @@ from tensorkiln.runtime.buffers import Buffers, address
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.schedule.choices import Choices, Decisions
 from tensorkiln.schedule.groups import Blocking, Group
+from tensorkiln.serial.reader import load_kernel
 from tensorkiln.stages.kernels import Kernel, KernelUse
 from tensorkiln.stages.opaque import Plan
 from tensorkiln.target import Choice, Target
@@ -75,7 +76,7 @@ class Problem:
         return cls(kernel.key, text, *fields)
 
     def kernel(self) -> Kernel:
-        tensors, count = list(serial.load_json(self.tensors)), len(self.dimensions)
+        tensors, count = list(load_kernel(self.tensors)), len(self.dimensions)
         members = dict(zip(tensors[-count:], self.dimensions))
         return Kernel(tuple(tensors[:-count]), Group(self.kind, members, self.blocking))
 
