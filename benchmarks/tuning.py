@@ -7,7 +7,9 @@ of what the search finds. --blind also shuffles the options, so that the cost mo
 
 import argparse
 import contextlib
+import functools
 import random
+import statistics
 import time
 from pathlib import Path
 
@@ -26,6 +28,8 @@ from tensorkiln.tuning.worker import Worker
 from tensorkiln.tuning_log import setting
 
 PATIENCE = 600
+# Where a model lies in memory moves its time by a few percent, so several of each take turns.
+COPIES = 3
 
 
 def gain(path, arguments):
@@ -33,15 +37,15 @@ def gain(path, arguments):
     shapes, threads = {name: x.shape for name, x in feed.items()}, arguments.threads
     if arguments.budget:
         print(kiln.tune(path, log, arguments.budget, inputs=feed, threads=threads))
-    default, tuned = (kiln.compile(path, shapes, threads=threads, tuning=x) for x in (None, log))
-    error = peers.relative_error(*([*x.run(feed).values()] for x in (tuned, default)))
-    times = peers.race(
-        {"default": lambda: default.run(feed), "tuned": lambda: tuned.run(feed)}, 25, 0.1
-    )
-    before, after = times.values()
+    models = [kiln.compile(path, shapes, threads=threads, tuning=x) for x in (None, log) * COPIES]
+    error = peers.relative_error(*([*x.run(feed).values()] for x in models[:2]))
+    calls = {str(n): functools.partial(model.run, feed) for n, model in enumerate(models)}
+    times = list(peers.race(calls, 24, 0.05).values())
+    before, after = statistics.mean(times[::2]), statistics.mean(times[1::2])
     print(
         f"{path.stem}: default {before * 1e3:.2f} ms, tuned {after * 1e3:.2f} ms,"
-        f" speed-up {before / after:.3f}, difference {error:.1e}\n",
+        f" speed-up {before / after:.3f}, difference {error:.1e};"
+        f" the default's copies differ by {max(times[::2]) / min(times[::2]) - 1:.1%}\n",
         flush=True,
     )
 

@@ -94,6 +94,9 @@ class Analysis:
         longest = max(math.prod(axis.extent.high for axis in run), 1)
         return min(self.full_width, 1 << (longest - 1).bit_length())
 
+    def is_dense(self, axis: Axis) -> bool:
+        return all(step_size(access.offset, axis) <= 1 for access in self.accesses)
+
     def _traffic(self, axis: Axis | None, lanes: int, is_inner: bool) -> float:
         total = 0.0
         for access in self.accesses:
@@ -153,7 +156,11 @@ def shape_inner_loops(
         _finish_vectors(stage, analysis, best[-1], steps, lane, shaping.divides(lanes, along))
         return spatial
     widths = [n for n in (2 * lanes, 4 * lanes) if n <= min(_WIDEST, points(best))]
-    lanes = shaping.choose(stage, "lanes", lanes, *widths)
+    is_plain = not (cases or stage.reduction or _has_neighbours(stage))
+    if rows and is_plain and target.registers <= 16 and analysis.is_dense(best[-1]):
+        # The loop's own cost shows in a short body over cached rows.
+        lanes = max(n for n in (lanes, *widths) if n == lanes or shaping.divides(n, along))
+    lanes = shaping.choose(stage, "lanes", lanes, analysis.lanes(best), *widths)
     steps, lane = stage.split(along, lanes)
     is_exact = shaping.divides(lanes, along)
     spatial = [loop for loop in spatial if loop is not along]
@@ -163,8 +170,7 @@ def shape_inner_loops(
     elif spatial and _has_neighbours(stage):
         # Neighbouring windows share their weights and most of their reads.
         last = spatial[-1]
-        liked = (7, 4, 5, 6, 3) if target.registers <= 16 else (4, 7, 5, 6, 3)
-        factor = next((n for n in liked if shaping.divides(n, last)), _ACCUMULATORS)
+        factor = _neighbours(stage, last, target)
         factor = shaping.choose(stage, "neighbours", factor, 7, 4, 8, 2, 6, 3)
         taps = shaping.choose(stage, "taps", _MOST_TAPS, _MOST_TAPS // 3)
         spatial[-1], neighbour = stage.split(last, min(factor, max(last.extent.high, 1)))
@@ -195,6 +201,16 @@ def _has_neighbours(stage: Stage) -> bool:
     return (
         max(reads.values(), default=0) >= _STENCIL_READS and len(nodes(stage.body)) <= _SMALL_BODY
     )
+
+
+def _neighbours(stage: Stage, along: Axis, target: Target) -> int:
+    """With few registers, many neighbours pay only where they share weights, unlike a pool's."""
+    counts = (4, 7, 5, 6, 3)
+    if target.registers <= 16 and stage.reduction:
+        if len(loads(*stage.reduction.values)) == 1:
+            return 2
+        counts = (7, 4, 5, 6, 3)
+    return next((n for n in counts if shaping.divides(n, along)), _ACCUMULATORS)
 
 
 def _short_loops(loops: Sequence[Axis], budget: int) -> list[Axis]:
