@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -6,6 +7,14 @@ from tensorkiln import graph_pipeline
 
 # Tests, and the processes that they start, neither read nor fill the user's cache.
 os.environ["TENSORKILN_CACHE"] = "off"
+# Many tests start Python, which would compile the package each time, and BLAS's threads spin.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
+def pytest_collection_finish():
+    """Spares each garbage collection a walk through PyTorch and all the collected tests."""
+    gc.freeze()
 
 
 @pytest.fixture

@@ -94,7 +94,9 @@ def test_a_fault_in_a_stage_pass(cause, monkeypatch, position):
     passes = list(planning.STAGE_PASSES)
     right = passes[position]
     passes[position] = functools.wraps(right)(
-        lambda outputs: each_compute(right(outputs), lambda x: with_body(x, without_tanh(x.body)))
+        lambda outputs, **options: each_compute(
+            right(outputs, **options), lambda x: with_body(x, without_tanh(x.body))
+        )
     )
     monkeypatch.setattr(planning, "STAGE_PASSES", passes)
     save_network()

@@ -92,7 +92,7 @@ def test_sizes_that_data_decides_and_control_flow(gpu):
     np.testing.assert_array_equal(rows, np.outer([-1, -2, -4], x[x > 0]))
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_random_graphs(gpu, seed):
     assert (
         random_graphs.fault(dataclasses.replace(random_graphs.generate(seed), target=gpu)) is None

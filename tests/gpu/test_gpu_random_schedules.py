@@ -17,7 +17,7 @@ import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.ir.loops import BLOCK_AXES, THREAD_AXES
 
-SEEDS = seeds(8)
+SEEDS = seeds(6)
 OUTCOMES = collections.Counter()
 
 

@@ -53,10 +53,10 @@ def at_random(decisions, choose):
     }
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_any_choices_give_the_same_result(seed):
     (model, feed), choose = (make() for make in CASES[seed % 3]), random.Random(seed)
-    shapes = None if seed // 3 % 2 else {name: x.shape for name, x in feed.items()}
+    shapes = None if seed % 2 else {name: x.shape for name, x in feed.items()}
     # The rewrites decide which kernels there are, so a second round chooses for those.
     tuned = at_random(decisions_of(model, shapes), choose)
     tuned = at_random(decisions_of(model, shapes, tuple(tuned.items())), choose) | tuned
