@@ -12,6 +12,11 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
+def pytest_collection_modifyitems(items):
+    """The longest files go first, so that no worker is left to finish one alone."""
+    items.sort(key=lambda item: item.path.stem not in ("test_ray", "test_tuning_search"))
+
+
 def pytest_collection_finish():
     """Spares each garbage collection a walk through PyTorch and all the collected tests."""
     gc.freeze()

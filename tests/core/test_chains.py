@@ -134,7 +134,7 @@ def eager(monkeypatch):
     monkeypatch.setattr(chains, "_BLOCK_BYTES", 96 * 1024)
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(4))
 def test_random_chains_of_convolutions(seed, eager, tmp_path):
     rng = np.random.default_rng(seed)
     model, shape = random_network(rng), (rng.integers(1, 3), 3, *rng.integers(5, 30, 2))

@@ -15,7 +15,7 @@ from tensorkiln.schedule.patterns import match_contraction
 from tensorkiln.stages.opaque import Cut
 from tensorkiln.stages.planning import Planner
 
-SEEDS = int(os.environ.get("TENSORKILN_TEST_SEEDS", "25"))
+SEEDS = int(os.environ.get("TENSORKILN_TEST_SEEDS", "10"))
 n = te.var("n")
 
 

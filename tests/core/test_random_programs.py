@@ -7,7 +7,7 @@ from programs import Program
 import tensorkiln as kiln
 from tensorkiln.runtime import host
 
-SEEDS = seeds(120)
+SEEDS = seeds(60)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

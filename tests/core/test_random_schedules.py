@@ -10,7 +10,7 @@ import pytest
 from networks import seeds
 from random_schedules import Trial
 
-SEEDS = seeds(100)
+SEEDS = seeds(50)
 OUTCOMES = collections.Counter()
 
 

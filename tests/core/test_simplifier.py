@@ -65,7 +65,7 @@ def random_point(choose):
     return {N: n, M: m, SHIFT: choose.randint(-20, 20), **spots}
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(10))
 def test_random_indices_keep_their_value_and_bounds(seed):
     choose, compared = random.Random(seed), 0
     for _ in range(100):

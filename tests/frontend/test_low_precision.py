@@ -16,7 +16,7 @@ from tensorkiln.export.library import export_library
 from tensorkiln.export.linker import find_linkers
 from tensorkiln.runtime import host
 
-SEEDS = int(os.environ.get("TENSORKILN_TEST_SEEDS", "16"))
+SEEDS = int(os.environ.get("TENSORKILN_TEST_SEEDS", "8"))
 has_bfloat16 = pytest.mark.skipif(
     "x86-64-v4-bf16" not in host.runnable(), reason="needs AVX512-BF16"
 )

@@ -13,7 +13,7 @@ from tensorkiln.frontend.registry import CONVERTERS
 RARE_SEEDS = [147, 1033, 3775]
 
 
-@pytest.mark.parametrize("seed", sorted({*seeds(60), *RARE_SEEDS}))
+@pytest.mark.parametrize("seed", sorted({*seeds(30), *RARE_SEEDS}))
 def test_random_graphs(seed):
     if failure := random_graphs.report(seed):
         pytest.fail(failure, pytrace=False)

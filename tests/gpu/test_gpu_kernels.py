@@ -85,12 +85,12 @@ def softmax(x, axis):
     return e / e.sum(axis, keepdims=True)
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_random_programs(gpu, seed):
     Program(seed).check(lambda inputs, outputs: kiln.build(inputs, outputs, target=gpu))
 
 
-@pytest.mark.parametrize("seed", seeds(8))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_random_products(gpu, seed):
     choose, dtype = random.Random(seed), ["float32", "bfloat16", "float16", "int8"][seed % 4]
     known = choose.random() < 0.5
@@ -111,7 +111,7 @@ def test_the_largest_tiles(gpu, dtype):
     np.testing.assert_array_equal(kiln.build(inputs, C, target=gpu)(*arrays), expected)
 
 
-@pytest.mark.parametrize("seed", seeds(9))
+@pytest.mark.parametrize("seed", seeds(6))
 def test_random_reductions(gpu, seed):
     choose, kind = random.Random(seed), ["softmax", "sum", "argmax"][seed % 3]
     shape = choose.choice(

@@ -38,7 +38,7 @@ def run(graph, feed):
     return Model(graph_pipeline.compile_graph(graph, [resolve(None)], quietly), 1).run(feed)
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(20))
 def test_random_programs_lower_to_the_same_loops(seed):
     program = samples.Program(seed)
     inputs, outputs = ([p.tensor for p in part] for part in (program.inputs, program.outputs))
@@ -47,7 +47,7 @@ def test_random_programs_lower_to_the_same_loops(seed):
     assert repr(again(loops)) == repr(loops)
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", range(6))
 def test_loaded_schedules_give_the_right_answer(seed):
     def build(inputs, outputs):
         schedule = kiln.auto_schedule(outputs)

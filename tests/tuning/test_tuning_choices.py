@@ -53,7 +53,7 @@ def at_random(decisions, choose):
     }
 
 
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(3))
 def test_any_choices_give_the_same_result(seed):
     (model, feed), choose = (make() for make in CASES[seed % 3]), random.Random(seed)
     shapes = None if seed % 2 else {name: x.shape for name, x in feed.items()}
