@@ -60,6 +60,19 @@ def test_every_kernel_of_open_sizes_can_be_tried():
     assert {Trial(x, (), (), BUDGET).run().ratio for x in problems} == {Ratio(1.0, 0.0)}
 
 
+@pytest.mark.parametrize(("small", "outcome"), [(1.0, "wins"), (1.2, "loses")])
+def test_a_winner_for_open_sizes_must_hold_at_small_ones(monkeypatch, small, outcome):
+    def compare(rig, old, new):
+        [(_, rows)] = rig.problem.sizes
+        assert len(rig.results(new)[0]) == rows
+        return {160: (Ratio(0.9, 0.01), True), 20: (Ratio(small, 0.01), False)}[rows]
+
+    monkeypatch.setattr("tensorkiln.tuning.trials._Rig.compare", compare)
+    recipe = Recipe(Source(dense("n")), None, [resolve(None)])
+    [subject], _ = Survey(Example(recipe, {"x": ("n", 128)}, weights(x=(160, 128)), 2), ()).run()
+    assert Trial(subject.problem, (), (("unroll", 8),), BUDGET).run().outcome == outcome
+
+
 def test_candidates_that_crash_hang_or_are_wrong_are_dropped(tmp_path, stop_after, monkeypatch):
     faults = iter(["crashed", "hung", "wrong", ""])
 

@@ -243,7 +243,7 @@ def _unrolled_depth(
     ):
         return depth, [last]
     counts = [n for n in (4, 2, 1, 8) if shaping.divides(n, last)]
-    is_small = target.registers <= 16 and tile.height > 1
+    is_small = target.registers <= 16 and (tile.height > 1 or not tile.wide.companions)
     if (count := shaping.choose(stage, "unroll", counts[0] if is_small else 1, *counts)) > 1:
         outer, inner = stage.split(last, count)
         return [*depth[:-1], outer, inner], [inner]

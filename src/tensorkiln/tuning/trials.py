@@ -39,6 +39,8 @@ _USUAL_CACHE, _LARGEST_RING = 32 * 2**20, 256 * 2**20
 # A candidate this much slower in its first turns gets no more.
 _HOPELESS = 1.25
 _MOST_ROUNDS = 4
+# Below this, an image might be too small for its model's windows.
+_SMALL_SIZE = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -74,6 +76,11 @@ class Problem:
         plain, text = dataclasses.replace(target, tuned=()), serial.save_json(tensors)
         fields = group.kind, dimensions, group.blocking, known, model_bytes, plain, threads
         return cls(kernel.key, text, *fields)
+
+    def smaller(self) -> Problem:
+        """At an eighth of its open sizes, where a winner must not be slower."""
+        sizes = tuple((name, max(n // 8, min(n, _SMALL_SIZE))) for name, n in self.sizes)
+        return dataclasses.replace(self, sizes=sizes)
 
     def kernel(self) -> Kernel:
         tensors, count = list(load_kernel(self.tensors)), len(self.dimensions)
@@ -114,6 +121,9 @@ class Trial:
         if fault := difference(rig.results(new), rig.expected):
             return dataclasses.replace(verdict, outcome=WRONG, reason=fault)
         ratio, is_winner = rig.compare(old, new)
+        if is_winner and (smaller := self.problem.smaller()) != self.problem:
+            other, _ = _Rig(smaller).compare(old, new)
+            is_winner = other.value < 1 + MARGIN
         return dataclasses.replace(verdict, outcome=WINS if is_winner else LOSES, ratio=ratio)
 
 
