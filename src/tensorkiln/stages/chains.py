@@ -301,7 +301,7 @@ class _Finder:
         saving -= batch * (-(-count // units) - 1) * repeated
         if saving <= 0:
             return None
-        units = min(units, max(math.ceil(repeated / (_NEGLIGIBLE * task)), 1))
+        units = min(units, max(math.ceil(repeated / (_NEGLIGIBLE * max(task, 1))), 1))
         typical = round(cycles * points(fixed) / batch)
         members = sorted(chain, key=self.place.__getitem__)
         lengths = tuple(chain[x].length(min(unit * units, cut.extent.high)) for x in members)
