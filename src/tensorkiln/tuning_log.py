@@ -7,10 +7,11 @@ import functools
 import json
 import math
 import os
+import re
 import stat
 import warnings
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,10 @@ WINS, LOSES, CRASHED, HUNG, WRONG = "wins", "loses", "crashed", "hung", "wrong"
 CONFIRMED, WITHDRAWN = "confirmed", "withdrawn"
 # The choices that hold only for the number of threads that they were measured with.
 ABOUT_THREADS = ("parallel", "tasks")
-_START = b'{"version":'
+_OUTCOMES = (WINS, LOSES, CRASHED, HUNG, WRONG, CONFIRMED, WITHDRAWN)
+_START = '{"version":'
+# Where logs were joined, one line may run into the next, or a byte order mark stand between them.
+_JOINT = re.compile(f"(?={re.escape(_START)})|\ufeff")
 _LONGEST_LINE = 2**16
 _CPU_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
 
@@ -74,6 +78,7 @@ def _record(entry: Any) -> Record:
     if (
         any(type(entry[name]) is not kind for name, kind in kinds.items())
         or any(type(value) not in (str, int, bool) for value in choices.values())
+        or entry["outcome"] not in _OUTCOMES
         or (entry["outcome"] in (WINS, CONFIRMED) and not 0 < ratio < math.inf)
     ):
         raise ValueError
@@ -81,37 +86,44 @@ def _record(entry: Any) -> Record:
     return Record(**fields, choices=setting(choices), ratio=ratio, noise=entry["noise"])
 
 
+def _entries(log: Log) -> Iterator[tuple[int, str]]:
+    """The text of each record, whole or not, with the number of its line."""
+    if not stat.S_ISREG(os.stat(log).st_mode):
+        raise OSError("it is not a regular file")
+    with open(log, encoding="utf-8", errors="surrogateescape") as file:
+        for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), ""), 1):
+            yield from ((number, text.strip()) for text in _JOINT.split(line) if text.strip())
+
+
 def read(log: Log) -> list[Record]:
-    """The records of a file. A line that a kill has cut short is left out."""
+    """The records of a file. One that is damaged or cut short is left out, with a warning."""
     if not isinstance(log, str | os.PathLike):
         raise InputError(f"a tuning log is given by its path, not by a {type(log).__name__}")
-    name, records, damaged = quoted(os.fsdecode(log)), [], []
+    name, records, damaged = quoted(os.fsdecode(log)), list[Record](), list[int]()
     try:
-        if not stat.S_ISREG(os.stat(log).st_mode):
-            raise OSError("it is not a regular file")
-        with open(log, "rb") as file:
-            for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), b""), 1):
-                # Where logs were joined, a cut line runs into the next.
-                cut, start, rest = line.rpartition(_START)
-                try:
-                    entry = json.loads(start + rest)
-                    if entry["version"] > VERSION:
-                        raise ArtifactError(
-                            f"{name} is a tuning log of version {entry['version']}, and this"
-                            f" tensorkiln reads up to {VERSION}; upgrade it, or tune again"
-                        )
-                    records.append(_record(entry))
-                except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
-                    is_cut = _START.startswith(line.strip()[: len(_START)]) and b"}\n" not in line
-                    if not records and not (cut or line).startswith(_START) and not is_cut:
-                        raise ArtifactError(
-                            f"{name} is no tuning log; give a file that `tensorkiln tune` wrote"
-                        ) from None
-                    damaged += [] if is_cut else [number]
+        for number, text in _entries(log):
+            try:
+                entry = json.loads(text.encode())  # which fails for bytes that were no UTF-8
+                if entry["version"] > VERSION:
+                    raise ArtifactError(
+                        f"{name} is a tuning log of version {entry['version']}, and this"
+                        f" tensorkiln reads up to {VERSION}; upgrade it, or tune again"
+                    )
+                records.append(_record(entry))
+            except (ValueError, KeyError, TypeError, AttributeError, RecursionError):
+                if not records and not damaged and not _START.startswith(text[: len(_START)]):
+                    raise ArtifactError(
+                        f"{name} is no tuning log, as line {number} is no record in UTF-8; give a"
+                        " file as `tensorkiln tune` wrote it"
+                    ) from None
+                damaged.append(number)
     except (OSError, ValueError) as error:
         raise ArtifactError(f"cannot read the tuning log {name}: {files.reason(error)}") from None
     if damaged:
-        message = f"{len(damaged)} damaged lines of {name} are ignored, from line {damaged[0]} on"
+        message = (
+            f"{len(damaged)} damaged lines of {name} are ignored, from line {damaged[0]} on;"
+            " mend or delete them"
+        )
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     return records
 
@@ -119,7 +131,7 @@ def read(log: Log) -> list[Record]:
 def append(log: Log, record: Record) -> None:
     """One write for each line, so a kill loses no other, and several searches may share a file."""
     try:
-        with open(log, "a+b", buffering=0) as file:
+        with open(log, "a+b") as file:
             end = file.seek(0, os.SEEK_END)
             is_cut = end > 0 and os.pread(file.fileno(), 1, end - 1) != b"\n"
             file.write(b"\n" * is_cut + record.line())

@@ -79,18 +79,40 @@ def test_the_released_sample_loads_whole():
     assert winner.key in decisions_of(dense())
 
 
-@pytest.mark.filterwarnings("ignore:1 damaged line")
 def test_a_line_may_be_cut_anywhere(tmp_path):
     first, last, path = record("a", tile="x"), record("b", tile="y"), tmp_path / "log"
-    for length in range(len(last.line()) - 1):
+
+    def read():
+        with pytest.warns(RuntimeWarning, match="1 damaged line"):
+            return tuning_log.read(path)
+
+    for length in range(1, len(last.line()) - 1):
         for before in (b"", first.line()):
             path.write_bytes(before + last.line()[:length])
-            assert tuning_log.read(path) == [first] * bool(before)
+            assert read() == [first] * bool(before)
         path.write_bytes(path.read_bytes() + last.line())  # as `cat` would join two logs
-        assert tuning_log.read(path) == [first, last]
+        assert read() == [first, last]
         path.write_bytes(last.line()[:length])
         tuning_log.append(path, first)
-        assert tuning_log.read(path) == [first]
+        assert read() == [first]
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("end", [b"\r", b"\r\n", b"\r\r\n", b"", b" \n\n", b"\n\xef\xbb\xbf"])
+def test_no_line_is_lost_however_lines_end(tmp_path, end):
+    records, path = [record(key, tile=key) for key in "abcd"], tmp_path / "log"
+    path.write_bytes(end + b"".join(x.line().strip() + end for x in records[:3]))
+    assert tuning_log.read(path) == records[:3]
+    tuning_log.append(path, records[3])
+    assert tuning_log.read(path) == records
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"wins", b"Wins"), (b'"k"', b'"\xe9"'), (b"}\n", b"\n")])
+def test_a_line_that_cannot_count_is_reported(tmp_path, old, new):
+    good = record().line()
+    (tmp_path / "log").write_bytes((good + good.replace(old, new) + good).replace(b"\n", b"\r"))
+    with pytest.warns(RuntimeWarning, match="from line 2 on"):
+        assert tuning_log.read(tmp_path / "log") == [record()] * 2
 
 
 def test_logs_merge_in_any_order(tmp_path):
