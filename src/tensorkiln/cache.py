@@ -21,7 +21,7 @@ import numpy as np
 
 from tensorkiln.errors import Error, quoted
 from tensorkiln.frontend.source import Source
-from tensorkiln.runtime import container, files
+from tensorkiln.runtime import container, files, temporaries
 from tensorkiln.runtime.artifact import Artifact
 
 _OFF = ("off", "0", "false", "no", "none")
@@ -29,7 +29,6 @@ _DEFAULT_MEGABYTES = 4096
 _BLOCK = 4096
 # A file this fresh could change again without changing its times.
 _SETTLED_SECONDS = 2
-_ABANDONED_SECONDS = 3600
 
 
 def _folder() -> Path | None:
@@ -173,10 +172,8 @@ def _evict(folder: Path, room: float) -> None:
     for path in folder.iterdir():
         with contextlib.suppress(OSError):
             status = path.stat()
-            if not path.name.startswith(files.TEMPORARY_PREFIX):
+            if not path.name.startswith(temporaries.PREFIX):
                 found.append((status.st_mtime_ns, max(status.st_size, _BLOCK), path))
-            elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
-                path.unlink()
     for _, size, path in sorted(found, reverse=True):
         room -= size
         if room < 0:

@@ -15,7 +15,7 @@ from typing import Any
 
 from tensorkiln.distributed.shards import Shard
 from tensorkiln.errors import InputError, quoted
-from tensorkiln.runtime import files
+from tensorkiln.runtime import files, temporaries
 
 # Readers of Parquet folders pass over names that start with an underscore or a dot.
 RECORD = "_tensorkiln.json"
@@ -121,5 +121,4 @@ def opened(folder: Path, settings: Mapping[str, Any]) -> Iterator[Ledger]:
         try:
             yield ledger
         finally:
-            for path in folder.glob(f"{files.TEMPORARY_PREFIX}*.tmp"):
-                path.unlink(missing_ok=True)
+            temporaries.sweep(folder, patience=0)

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import re
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -13,7 +12,7 @@ from tensorkiln.export.api import api_source
 from tensorkiln.export.header import FUNCTIONS, c_header
 from tensorkiln.export.linker import Linker, link
 from tensorkiln.ir.opaque import check_function_name
-from tensorkiln.runtime import abi, files
+from tensorkiln.runtime import abi, files, temporaries
 from tensorkiln.runtime.artifact import GPU_TARGETS, Artifact
 from tensorkiln.target import BASELINES
 
@@ -69,8 +68,8 @@ def export_library(
     paths = [folder / f"lib{name}.so", folder / f"{name}.h", folder / f"{name}.weights"]
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=files.TEMPORARY_PREFIX, dir=folder) as scratch:
-            linked = Path(scratch, paths[0].name)
+        with temporaries.scratch_folder() as scratch:
+            linked = scratch / paths[0].name
             exported = [f"{name}_{function}" for function in FUNCTIONS]
             link(linkers, objects, exported, linked, is_complete=not artifact.needs)
             contents: list[list[bytes | memoryview]] = [

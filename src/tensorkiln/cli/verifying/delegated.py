@@ -1,12 +1,9 @@
 """What `verify` also checks of a model that has a delegate."""
 
-import os
-import tempfile
-
 from tensorkiln.cli.job import Job
 from tensorkiln.cli.placements import show_reasons, stored_networks, subgraphs_in
 from tensorkiln.cli.terminal import say
-from tensorkiln.runtime import container
+from tensorkiln.runtime import container, temporaries
 from tensorkiln.runtime.model import Model, load
 
 
@@ -22,8 +19,8 @@ def uses_device(model: Model) -> bool:
 
 def reloaded(job: Job, model: Model) -> tuple[Model, str]:
     """The model after a save and a load, in which the driver restores it, and what was stored."""
-    with tempfile.TemporaryDirectory() as folder:
-        path = os.path.join(folder, "model.kiln")
+    with temporaries.scratch_folder() as folder:
+        path = folder / "model.kiln"
         model.save(path)
         delegation = container.load(path, verify=False).delegation
         assert delegation is not None
