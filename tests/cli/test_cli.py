@@ -180,6 +180,9 @@ def test_summaries_of_scalars_empty_tensors_and_faults(succeeds):
         ("rankless.onnx", "give --input or --shape"),
         ("hf://owner/model.onnx", "hf://OWNER/REPO/FILE"),
         ("hf://owner/repo/../model.onnx", "hf://OWNER/REPO/FILE"),
+        ("hf://owner/repo@/model.onnx", "hf://OWNER/REPO@REVISION/FILE"),
+        ("hf://owner/repo@refs/pr/1", "hf://OWNER/REPO@REVISION/FILE"),
+        ("hf://owner/repo@..%2Fx/model.onnx", "hf://OWNER/REPO@REVISION/FILE"),
     ],
 )
 def test_mistakes_are_named_before_compiling(fails, never_compiles, hub, arguments, message):
@@ -278,7 +281,7 @@ def hub(monkeypatch):
     """Serves the folder `remote`, through the folder `cache`."""
     state = SimpleNamespace(requests=[], failure=None)
 
-    def download(repository, file):
+    def download(repository, file, revision):
         state.requests.append((repository, file))
         if state.failure:
             raise state.failure
@@ -311,6 +314,7 @@ def test_external_data_outside_the_folder_is_not_fetched(fails, hub):
     [
         (hub_errors.RepositoryNotFoundError, 'no repository "owner/repo"'),
         (hub_errors.GatedRepoError, "gated"),
+        (hub_errors.RevisionNotFoundError, "no branch, tag or commit"),
         (hub_errors.EntryNotFoundError, "no such file"),
         (hub_errors.LocalEntryNotFoundError, "cannot be reached"),
         (hub_errors.HFValidationError, "no valid name"),

@@ -1,63 +1,58 @@
-"""Models on the Hugging Face Hub, addressed as `hf://OWNER/REPO/FILE`."""
+"""Models on the Hugging Face Hub, addressed as `hf://OWNER/REPO[@REVISION]/FILE`."""
 
 import posixpath
-from collections.abc import Iterator
-from typing import Any
+import re
+import urllib.parse
+from pathlib import Path
 
 from tensorkiln.errors import ModelError, quoted
+from tensorkiln.frontend.locations import location_entries
 from tensorkiln.frontend.source import Source
 from tensorkiln.runtime import container
 
 SCHEME = "hf://"
+# A revision such as refs/pr/1 has three parts. Any other slash in one is written %2F.
+_ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|(?!refs/)[^/]+))?/(.+)")
 
 
 def fetch(address: str) -> str:
     """The path of the model in the download cache, with its external data beside it."""
-    parts = address.removeprefix(SCHEME).split("/")
-    if len(parts) < 3 or any(part in ("", ".", "..") for part in parts):
+    found = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
+    parts = urllib.parse.unquote("/".join(filter(None, found.groups()))) if found else ""
+    if not found or any(part in ("", ".", "..") for part in parts.split("/")):
         raise ModelError(
-            f"{quoted(address)} is not of the form hf://OWNER/REPO/FILE,"
-            " as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+            f"{quoted(address)} is not of the form hf://OWNER/REPO/FILE or"
+            " hf://OWNER/REPO@REVISION/FILE, as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
         )
-    repository, file = "/".join(parts[:2]), "/".join(parts[2:])
-    path = _download(repository, file)
+    repository, revision, file = found.groups()
+    path = _download(repository, revision and urllib.parse.unquote(revision), file)
     if container.is_container(path):
         return path
-    locations = map(posixpath.normpath, _external_locations(Source(path).parse().proto))
-    for location in dict.fromkeys(locations):
+    # A branch may move between two downloads. The file lies in snapshots/COMMIT.
+    commit = Path(path).parents[file.count("/")].name
+    entries = location_entries(Source(path).parse().proto)
+    for location in dict.fromkeys(posixpath.normpath(str(entry.value)) for entry in entries):
         # The importer refuses a place outside the model's folder, and says so.
         if location.split("/")[0] not in ("", ".", ".."):
-            _download(repository, posixpath.join(posixpath.dirname(file), location))
+            _download(repository, commit, posixpath.join(posixpath.dirname(file), location))
     return path
 
 
-def _external_locations(message: Any) -> Iterator[str]:
-    import onnx
-    from google.protobuf.message import Message
-
-    if isinstance(message, onnx.TensorProto):
-        if message.data_location == onnx.TensorProto.EXTERNAL:
-            yield from (str(e.value) for e in message.external_data if e.key == "location")
-        return
-    for field, value in message.ListFields():
-        if field.message_type is not None:
-            for child in [value] if isinstance(value, Message) else value:
-                yield from _external_locations(child)
-
-
-def _download(repository: str, file: str) -> str:
+def _download(repository: str, revision: str | None, file: str) -> str:
     import huggingface_hub
     from huggingface_hub import errors
 
     name = quoted(repository)
     try:
-        return str(huggingface_hub.hf_hub_download(repository, file))
+        return str(huggingface_hub.hf_hub_download(repository, file, revision=revision))
     except errors.HFValidationError:
         problem = f"{name} is no valid name for a repository"
     except errors.GatedRepoError:
         problem = f"repository {name} is gated; ask for access on its page, and set HF_TOKEN"
     except errors.RepositoryNotFoundError:
         problem = f"there is no repository {name}; check its name, or set HF_TOKEN if it is private"
+    except errors.RevisionNotFoundError:
+        problem = f"repository {name} has no branch, tag or commit {quoted(revision)}"
     except errors.LocalEntryNotFoundError as error:
         status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
         problem = (
@@ -71,4 +66,5 @@ def _download(repository: str, file: str) -> str:
     except Exception as error:
         # A failed transfer raises the errors of whichever HTTP library this version uses.
         problem = " ".join(str(error).split()) or type(error).__name__
-    raise ModelError(f"cannot fetch {quoted(f'{SCHEME}{repository}/{file}')}: {problem}")
+    place = f"{repository}@{revision}" if revision else repository
+    raise ModelError(f"cannot fetch {quoted(f'{SCHEME}{place}/{file}')}: {problem}")

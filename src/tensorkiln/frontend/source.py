@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.formats import other_format
+from tensorkiln.frontend.locations import is_in_folder
 
 if TYPE_CHECKING:
     from tensorkiln.frontend.wire import ParsedModel
@@ -38,10 +39,6 @@ def require_onnx() -> None:
             "compiling needs the onnx package, and this install can only load saved models;"
             " install tensorkiln with its dependencies"
         )
-
-
-def _real(path: Path) -> Path:
-    return Path(os.path.realpath(path))
 
 
 class Source:
@@ -143,17 +140,9 @@ class Source:
             raise ModelError(
                 f"{what} cannot be found from a model in memory; pass the model's path"
             )
-        path = self.content.parent / location
-        # In a download cache the model and its data are both links into one other folder.
-        folders = (_real(self.content.parent), _real(self.content).parent)
-        if (
-            "\0" in location
-            or os.path.isabs(location)
-            or os.path.normpath(location).split(os.sep)[0] == os.pardir
-            or not any(map(_real(path).is_relative_to, folders))
-        ):
+        if not is_in_folder(self.content, location):
             raise ModelError(f"{what} is outside the model's folder; put it beside the model")
-        return path
+        return self.content.parent / location
 
     def _read_file(self, path: Path, what: str, offset: int, length: int | None) -> bytes:
         with self.open(path, what) as file:

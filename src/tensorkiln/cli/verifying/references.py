@@ -12,6 +12,8 @@ import onnx
 
 from tensorkiln.cli.verifying.parts import set_outputs
 from tensorkiln.errors import InputError, UnsupportedError, quoted
+from tensorkiln.frontend.locations import location_entries
+from tensorkiln.frontend.source import Source
 from tensorkiln.runtime.artifact import Array
 
 RUNTIME, EVALUATOR = "onnxruntime", "onnx.reference"
@@ -53,6 +55,16 @@ def engines(chosen: str | None) -> list[str]:
     raise InputError(f"--reference takes {RUNTIME} or {EVALUATOR}, not {quoted(chosen)}")
 
 
+def _resolve_links(model: onnx.ModelProto, source: Source) -> str:
+    """The engines refuse a download cache's links, so name the real files, from this folder."""
+    entries = list(location_entries(model))
+    paths = [source.external_path(entry.value).resolve() for entry in entries]
+    folder = os.path.commonpath([path.parent for path in paths]) if paths else os.curdir
+    for entry, path in zip(entries, paths):
+        entry.value = os.path.relpath(path, folder)
+    return folder
+
+
 def run_reference(
     engine: str, path: str, outputs: Sequence[str], feed: Mapping[str, Array]
 ) -> dict[str, Array]:
@@ -60,7 +72,7 @@ def run_reference(
     try:
         model = onnx.load(path, format="protobuf", load_external_data=False)
         set_outputs(model.graph, outputs)
-        results = _ENGINES[engine](model, os.path.dirname(os.path.abspath(path)), feed)
+        results = _ENGINES[engine](model, _resolve_links(model, Source(path)), feed)
     except MemoryError:
         raise
     except Exception as error:
