@@ -1,6 +1,7 @@
 """Exported libraries, from C, and both kinds of deployment on CPUs that qemu imitates."""
 
 import ctypes
+import dataclasses
 import importlib.util
 import os
 import platform
@@ -17,7 +18,7 @@ from networks import parse
 
 import tensorkiln as kiln
 from tensorkiln.cli import main
-from tensorkiln.export import library, linker
+from tensorkiln.export import header, library, linker
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parent.parent / "examples/c/run_model.c"
@@ -119,6 +120,23 @@ def test_each_kind_of_linker_will_do(encoder, tmp_path, wanted):
     path, *_ = library.export_library(encoder.model._artifact, tmp_path, f"by_{wanted}", linkers)
     create, context = getattr(ctypes.CDLL(path), f"by_{wanted}_create"), ctypes.c_void_p()
     assert create(None, 1, ctypes.byref(context)) == 0 and context
+
+
+@needs("cc")
+def test_a_library_finds_any_damaged_byte_of_its_weights(tmp_path):
+    model = kiln.compile(parse("(float[1] x) => (float[1] y) { y = Neg(x) }"))
+    weights = np.random.default_rng(0).integers(0, 256, 87, np.uint8)
+    artifact = dataclasses.replace(model._artifact, weights=weights)
+    linkers = linker.find_linkers(platform.machine())
+    path, _, stored = library.export_library(artifact, tmp_path, "checked", linkers)
+    create, context = ctypes.CDLL(path).checked_create, ctypes.c_void_p()
+    assert create(None, 1, ctypes.byref(context)) == 0
+    for place in range(stored.stat().st_size):
+        damaged = bytearray(stored.read_bytes())
+        damaged[place] ^= 1 << place % 8
+        (tmp_path / "damaged").write_bytes(damaged)
+        status = create(bytes(tmp_path / "damaged"), 1, ctypes.byref(context))
+        assert status == header.status("WEIGHTS_MISMATCH") and not context
 
 
 def test_export_says_what_stops_it(encoder, tmp_path, monkeypatch, capsys):

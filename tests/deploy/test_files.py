@@ -159,13 +159,24 @@ def test_500_truncations_and_changed_bytes_give_500_errors(encoder, tmp_path):
             kiln.load(path)
 
 
-def test_weights_are_checked_on_request(encoder, tmp_path):
-    damaged = bytearray(encoder.path.read_bytes())
+@pytest.mark.parametrize("is_old", [False, True])
+def test_weights_are_checked_by_default(tmp_path, capsys, is_old):
+    path = tmp_path / "m.kiln"
+    kiln.compile(scaling(1)).save(path)
+    whole = SAMPLES / f"format-1-{host.architecture()}.kiln" if is_old else path
+    damaged = bytearray(whole.read_bytes())
     damaged[-100] ^= 1
-    (tmp_path / "m.kiln").write_bytes(damaged)
-    kiln.load(tmp_path / "m.kiln")
-    with pytest.raises(kiln.ArtifactError, match="weights"):
-        kiln.load(tmp_path / "m.kiln", verify=True)
+    path.write_bytes(damaged)
+    openers = (kiln.load, kiln.InferenceSession, lambda _: kiln.InferenceSession(damaged))
+    for opener in (*openers, lambda path: kiln.load(path, verify=True)):
+        with pytest.raises(kiln.ArtifactError, match="weights fail the checksum"):
+            opener(path)
+    for words in (["run"], ["run", "--verify"], ["bench"], ["inspect"]):
+        status, text = command(capsys, *words, path)
+        assert status == 1 and "weights fail the checksum" in text
+    kiln.load(path, verify=False)
+    shapes = ["--shape", "picks=0"] * is_old
+    assert command(capsys, "run", "--no-verify", path, *shapes)[0] == 0
 
 
 def test_other_files_are_named_for_what_they_are(encoder, tmp_path):

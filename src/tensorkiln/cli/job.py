@@ -169,7 +169,7 @@ class Request:
     seed: int
     target: str | None
     threads: int | None
-    verify: bool = False
+    verify: bool | None = None
     precision: str | None = None
     delegate: DelegateChoice = dataclasses.field(default_factory=DelegateChoice)
     tuning: Sequence[str] = ()
@@ -224,9 +224,8 @@ class Request:
     def _open(self, path: str) -> tuple[str | Model, "_Saved | Declared", dict[str, Array]]:
         if container.is_container(path):
             self.refuse_compiling(path)
-            model = load(
-                path, self.threads, verify=self.verify, delegate=self.delegate.for_saved(path)
-            )
+            verify, delegate = self.verify is not False, self.delegate.for_saved(path)
+            model = load(path, self.threads, verify=verify, delegate=delegate)
             return model, _Saved(model), {}
         if self.verify:
             raise InputError(f"--verify checks a .kiln file's weights, but {quoted(path)} is none")

@@ -5,10 +5,13 @@ from typing import Annotated
 import typer
 
 OnnxAddress = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO/FILE.")
+    str, typer.Argument(metavar="MODEL", help="An ONNX file, or hf://OWNER/REPO[@REVISION]/FILE.")
 ]
 ModelAddress = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An ONNX or .kiln file, or hf://OWNER/REPO/FILE.")
+    str,
+    typer.Argument(
+        metavar="MODEL", help="An ONNX or .kiln file, or hf://OWNER/REPO[@REVISION]/FILE."
+    ),
 ]
 MoreInputs = Annotated[
     list[str] | None, typer.Argument(metavar="INPUT", help="The same as --input.")
@@ -47,7 +50,12 @@ TargetName = Annotated[
         help="Such as x86-64-v3, cuda or opencl. Default: the best for this machine.",
     ),
 ]
-Verify = Annotated[bool, typer.Option("--verify", help="Check a .kiln file's weights for damage.")]
+Verify = Annotated[
+    bool | None,
+    typer.Option(
+        "--verify/--no-verify", help="Check a .kiln file's weights for damage. Default: check."
+    ),
+]
 PinnedShapes = Annotated[
     list[str] | None,
     typer.Option(

@@ -5,9 +5,10 @@ one run's outputs can be the next one's inputs.
 """
 
 import ctypes
+import zlib
 
 from tensorkiln.errors import quoted
-from tensorkiln.export import machine, reports
+from tensorkiln.export import checksum, machine, reports
 from tensorkiln.export.constants import Constants
 from tensorkiln.export.header import TYPE_CODES, status
 from tensorkiln.runtime import abi
@@ -84,6 +85,7 @@ def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
         *(f"declare i64 @{abi.entry_symbol(target)}(ptr, ptr, ptr)" for target in targets),
         machine.level_chooser(artifact.architecture, targets),
         machine.cpu_counter(constants),
+        checksum.crc32(constants),
         reports.descriptions(artifact, name, constants),
         *(reports.explainer(artifact, level, constants) for level in artifact.levels),
         _start_up(name, constants),
@@ -173,7 +175,11 @@ compare:
   %seal = getelementptr i8, ptr %mapped, i64 {artifact.weights.size}
   %order = call i32 @memcmp(ptr %seal, ptr {constants.data(seal)}, i64 {len(seal)})
   %is.ours = icmp eq i32 %order, 0
-  br i1 %is.ours, label %make, label %mismatch
+  br i1 %is.ours, label %verify, label %mismatch
+verify:
+  %checksum = call i32 @crc32(ptr %mapped, i64 {artifact.weights.size})
+  %is.sound = icmp eq i32 %checksum, u0x{zlib.crc32(artifact.weights.data):08x}
+  br i1 %is.sound, label %make, label %mismatch
 make:
   %end = getelementptr %whole, ptr null, i64 1
   %bytes = ptrtoint ptr %end to i64

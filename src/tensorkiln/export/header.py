@@ -19,7 +19,7 @@ STATUSES = {
     "BAD_INPUT": "the inputs do not fit the model",
     "NO_MEMORY": "there is not enough memory",
     "WEIGHTS_UNREADABLE": "the weights file cannot be opened; check its path",
-    "WEIGHTS_MISMATCH": "the weights file is truncated, or belongs to another library",
+    "WEIGHTS_MISMATCH": "the weights file is truncated or damaged, or belongs to another library",
     "UNSUPPORTED_CPU": "this CPU cannot run the model's code; export it for a lower target too",
 }
 
@@ -107,6 +107,7 @@ typedef struct {name}_context {name}_context;
 
 /* With NULL for weights_path, the weights are "{name}.weights" beside the library.
  * With 0 for threads, a run uses the CPUs that the process may use.
+ * This reads all the weights to check them, so keep a context for many runs.
  * Returns a status. On failure, *context is NULL. */
 int {name}_create(const char *weights_path, int threads, {name}_context **context);
 void {name}_destroy({name}_context *context);

@@ -196,7 +196,7 @@ def from_memory(content: bytes | Array, name: str) -> Artifact:
     if array.ctypes.data % abi.CACHE_LINE:
         array, source = aligned_buffer(array.size), array
         array[:] = source
-    return decode(array.data, name, verify=False)
+    return decode(array.data, name, verify=True)
 
 
 def _name(path: object) -> str:

@@ -196,12 +196,12 @@ def load(
     path: str | os.PathLike[str],
     threads: int | None = None,
     *,
-    verify: bool = False,
+    verify: bool = True,
     delegate: str | Delegate | None = None,
 ) -> Model:
     """Open a saved model. The file is a program: load only what you would run.
 
-    The header and the code are always checked for damage, and with `verify` the weights too.
+    All of it is checked for damage. `verify=False` spares the time to read the weights for that.
     `delegate` replaces the one that the model was compiled with, and so its options.
     """
     count, artifact = thread_count(threads), container.load(path, verify)
