@@ -90,6 +90,23 @@ def test_attention_takes_memory_in_proportion_to_the_length(mask):
     assert arena(16384) <= 4.1 * arena(4096) < 4096**2
 
 
+@pytest.mark.parametrize("taken", ["Gather<axis=1>(mixed, first)", "Slice(mixed, last, end, one)"])
+def test_one_token_of_attention_at_any_length(taken):
+    """A block of one row is no contraction, though its stage was one."""
+    text = f"""(float[b,n,64] x) => (float[] y) {{
+        q = MatMul(x, w)
+        k = Transpose<perm=[0,2,1]>(x)
+        scores = MatMul(q, k)
+        shares = Softmax(scores)
+        mixed = MatMul(shares, x)
+        y = {taken}
+    }}"""
+    model = parse(text, **weights(w=(64, 64)), first=0, last=[-1], end=[2**62], one=[1])
+    compiled = kiln.compile(model)
+    for b, n in [(2, 9), (1, 1), (3, 70)]:
+        assert_agrees(compiled, model, weights(x=(b, n, 64)))
+
+
 def random_network(rng):
     """Convolutions, pools and residual sums, with random strides, padding and channels."""
     channels, lines, learned = 3, ["x0 = Identity(x)"], {}

@@ -8,6 +8,7 @@ from tensorkiln.schedule.contraction import schedule_contraction
 from tensorkiln.schedule.general import schedule_general
 from tensorkiln.schedule.gpu.groups import schedule_on_gpu
 from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group
+from tensorkiln.schedule.matching import match_stage
 from tensorkiln.schedule.patterns import is_window, match_contraction
 from tensorkiln.schedule.recurrence import schedule_recurrence
 from tensorkiln.schedule.schedule import Schedule
@@ -39,6 +40,7 @@ def schedule_group(schedule: Schedule, group: Group, target: Target) -> str:
 
 
 def _kind_of(stage: Stage) -> str:
+    """A word for the name of a kernel."""
     if is_recurrent(stage.body):
         return "recurrence"
     if match_contraction(stage.tensor.axes, stage.reduction):
@@ -52,6 +54,8 @@ def _schedule_stage(stage: Stage, target: Target) -> str:
     kind = _kind_of(stage)
     if kind == "recurrence":
         schedule_recurrence(stage, [], target)
+    elif match := match_stage(stage):
+        schedule_contraction(stage, target, match)
     else:
-        (schedule_contraction if kind == "contraction" else schedule_general)(stage, target)
+        schedule_general(stage, target)
     return kind

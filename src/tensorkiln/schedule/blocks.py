@@ -15,7 +15,8 @@ from tensorkiln.schedule import shaping
 from tensorkiln.schedule.contraction import shape_block
 from tensorkiln.schedule.general import schedule_general, shape_inner_loops
 from tensorkiln.schedule.groups import Blocking
-from tensorkiln.schedule.patterns import match_contraction, points
+from tensorkiln.schedule.matching import Block, match_stage
+from tensorkiln.schedule.patterns import points
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
 
@@ -42,8 +43,8 @@ def by_blocks(stages: Mapping[Stage, list[Axis]], blocking: Blocking, target: Ta
         if not axes:
             continue
         *still, loop = (*fixed, blocks, steps) if stage is root else axes
-        if match_contraction(stage.tensor.axes, stage.reduction):
-            copies.append(shape_block(stage, target, still, axes[-1], loop, length))
+        if match := match_stage(stage, still, [Block(axes[-1], loop, length)]):
+            copies.append(shape_block(stage, target, match))
         else:
             shape_inner_loops(stage, target, [*still, loop, axes[-1]])
     outer, inner = [*fixed, blocks], list[Axis]()

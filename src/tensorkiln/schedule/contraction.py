@@ -9,17 +9,15 @@ for batch, row block, panel of columns:     one parallel loop
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Reduce
-from tensorkiln.ir.rewrite import substitute_all
+from tensorkiln.ir.expr import Axis, Const, Expr
 from tensorkiln.schedule import shaping
+from tensorkiln.schedule.matching import Match
 from tensorkiln.schedule.patterns import (
     axes_used_as_values,
-    match_contraction,
     points,
     runs,
     step_size,
@@ -39,9 +37,8 @@ _SHORT_LOOP = 3
 _FIELDS = 8
 
 
-def schedule_contraction(stage: Stage, target: Target) -> None:
-    shaping.refine_loops(stage)
-    tiling = Tiling(stage, target, stage.spatial_loops, {})
+def schedule_contraction(stage: Stage, target: Target, match: Match) -> None:
+    tiling = Tiling(stage, target, match)
     tile, outer = tiling.tile, [*tiling.batch, tiling.panel]
     is_streamed = _is_streamed(tile, tiling.panel_bytes * points([tiling.panel]), target)
     row_loops = tiling.cut_rows(tile.broadcast.axes)
@@ -69,20 +66,10 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
     tiling.finish(tiling.panel if has_tasks_enough else task, (tiles or [task])[0])
 
 
-def shape_block(
-    stage: Stage, target: Target, fixed: Sequence[Axis], axis: Axis, loop: Axis, length: int
-) -> Stage | None:
-    """Tile one block: `length` steps of an axis, made by `loop`, while `fixed` loops stand still.
-
-    Gives the copy of an operand that must be packed at run time, for the caller to place.
-    """
-    shaping.refine_loops(stage, [*fixed, loop])
-    block = Axis(axis.name, index.of(length), SPATIAL)
-    fixed = [*fixed, loop] if length == 1 else fixed
-    free = [block if x is loop else x for x in stage.spatial_loops if x not in fixed]
-    tiling = Tiling(stage, target, free, {axis: block})
-    tiles = tiling.cut_rows([loop if x is block else x for x in tiling.tile.broadcast.axes])
-    tiling.batch[:0] = fixed
+def shape_block(stage: Stage, target: Target, match: Match) -> Stage | None:
+    """Tile one block. Gives the copy of an operand that is packed at run time, to be placed."""
+    tiling = Tiling(stage, target, match)
+    tiles = tiling.cut_rows([match.blocks.get(x, x) for x in tiling.tile.broadcast.axes])
     tiling.arrange([*tiling.batch, tiling.panel], tiles)
     packed = tiling.pack(is_reused=True)
     tiling.finish(tiling.panel, (tiles or [tiling.panel])[0])
@@ -90,26 +77,17 @@ def shape_block(
 
 
 class Tiling:
-    """The steps that give a stage its register tile, to be taken in order.
+    """The steps that give a stage its register tile, to be taken in order."""
 
-    The tile is chosen for some `free` loops, in which a short axis may stand for a blocked one.
-    """
-
-    def __init__(
-        self, stage: Stage, target: Target, free: Sequence[Axis], blocks: dict[Axis, Axis]
-    ) -> None:
+    def __init__(self, stage: Stage, target: Target, match: Match) -> None:
         self.stage, self.target = stage, target
-        assert stage.reduction is not None
-        values = tuple(substitute_all(stage.reduction.values, blocks))
-        reduction = Reduce(stage.reduction.combiner, values, (*stage.reduced_loops,), 0)
-        contraction = match_contraction(free, reduction)
-        assert contraction is not None
-        contraction = dataclasses.replace(contraction, blocked=next(iter(blocks.values()), None))
+        contraction, values = match.contraction, match.terms
         pick = functools.partial(shaping.choose, stage, "tile")
         tile, self.across = choose_tile(contraction, shaping.widest_type(*values), target, pick)
         counted = axes_used_as_values(*values)
         self.tile, self.counts_positions = tile, bool(counted) and not tile.wide.companions
-        self.batch = [x for x in free if x not in (*tile.columns, *tile.broadcast.axes)]
+        others = [x for x in match.free if x not in (*tile.columns, *tile.broadcast.axes)]
+        self.batch = [*match.fixed, *(match.blocks.get(x, x) for x in others)]
         self.depth = _reduced_loops(stage, tile)
         columns, self.lane = stage.split(shaping.fuse_all(stage, tile.columns), tile.lanes)
         self.panel, self.vector = stage.split(columns, tile.vectors)

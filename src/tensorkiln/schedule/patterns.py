@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.expr import REDUCED, Axis, Check, Expr, Load, Reduce, is_op
@@ -170,19 +170,21 @@ class Contraction:
     """A reduction over two reads, each of which serves many outputs, so that tiles pay.
 
     Its axes are refined ones: `origins` gives them in order, with the stage's axis for each.
-    If it is computed in blocks along an axis, that is `blocked`, and cannot serve for the lanes.
+    The axes along which it is computed in blocks are `blocked`, and cannot serve for the lanes.
     """
 
     operands: tuple[Operand, Operand]
     origins: dict[Axis, Axis]
     output_offset: Expr
-    blocked: Axis | None = None
+    blocked: frozenset[Axis] = frozenset()
 
     def orientations(self) -> list[tuple[Operand, Operand]]:
         """The ways to choose an operand for the lanes and one to broadcast."""
         a, b = self.operands
         ways = [(x, y) for x, y in ((b, a), (a, b)) if x.axes and (y.axes or x.is_known)]
-        return [(x, y) for x, y in ways if self.blocked not in x.load.axes and not y.companions]
+        return [
+            (x, y) for x, y in ways if self.blocked.isdisjoint(x.load.axes) and not y.companions
+        ]
 
 
 def _without_companions(
@@ -197,7 +199,8 @@ def _without_companions(
     return [*(x for x in reads if x not in known), known[0]], tuple(known[1:])
 
 
-def match_contraction(axes: Sequence[Axis], reduction: Reduce | None) -> Contraction | None:
+def operand_reads(reduction: Reduce | None) -> tuple[list[Load], tuple[Load, ...]] | None:
+    """The two reads that a reduction combines, and the companions of the second."""
     if reduction is None or len(reduction.values) > 1 or reductions(reduction.values[0]):
         return None
     every = loads(*reduction.values)
@@ -206,11 +209,27 @@ def match_contraction(axes: Sequence[Axis], reduction: Reduce | None) -> Contrac
     is_plain = not any(position.reads for load in every for position in load.indices)
     if len(reads) != 2 or not is_plain or any(isinstance(n, Check) for n in nodes(reduction)):
         return None
+    return reads, companions
+
+
+def match_contraction(
+    axes: Sequence[Axis],
+    reduction: Reduce | None,
+    blocked: Collection[Axis] = (),
+    is_refined: bool = False,
+) -> Contraction | None:
+    """If the axes are refined already, the match splits none, and so speaks of just these."""
+    if reduction is None or (found := operand_reads(reduction)) is None:
+        return None
+    reads, companions = found
     output = index.flatten(axes, [axis.extent for axis in axes])
     live = [axis for axis in (*axes, *reduction.over) if axis.extent is not index.ONE]
-    origins, (a, b, output) = refine(live, [*map(offset, reads), output])
+    offsets = [*map(offset, reads), output]
+    origins, (a, b, output) = (
+        ({x: x for x in live}, offsets) if is_refined else refine(live, offsets)
+    )
     kept = [axis for axis in origins if axis.kind != REDUCED and axis.extent is not index.ONE]
     first = Operand(reads[0], a, [axis for axis in kept if axis in a.axes - b.axes])
     second = Operand(reads[1], b, [axis for axis in kept if axis in b.axes - a.axes], companions)
-    found = Contraction((first, second), origins, output)
-    return found if found.orientations() else None
+    match = Contraction((first, second), origins, output, frozenset(blocked))
+    return match if match.orientations() else None

@@ -72,7 +72,7 @@ def _heights(broadcast: Operand, target: Target) -> range:
 def _straddles(contraction: Contraction, broadcast: Operand, height: int) -> bool:
     """Whether the rows of a tile may lie unevenly: across the end of a line, or of a block."""
     lines = runs(broadcast.axes, [broadcast.offset, contraction.output_offset])
-    line = [axis for run in lines[-1:] for axis in run if axis is not contraction.blocked]
+    line = [axis for run in lines[-1:] for axis in run if axis not in contraction.blocked]
     is_broken = 0 < len(line) < len(broadcast.axes) and not broadcast.is_known
     return is_broken and not index.divides(index.of(height), _extent(line))
 

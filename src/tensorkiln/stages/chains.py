@@ -201,7 +201,7 @@ class _Finder:
             return False
         if (product := self.products.get(tensor)) is None:
             return True
-        ways = dataclasses.replace(product, blocked=cut).orientations()
+        ways = dataclasses.replace(product, blocked=frozenset([cut])).orientations()
         return any(
             cut in rows.axes
             and not rows.is_known

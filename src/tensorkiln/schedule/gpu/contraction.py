@@ -15,10 +15,11 @@ from collections.abc import Sequence
 
 from tensorkiln.ir import dots
 from tensorkiln.ir.dots import TILE_GROUPS, TILE_QUAD, TILE_WORDS, WARP
-from tensorkiln.ir.expr import Axis, Load, Op, Reduce
+from tensorkiln.ir.expr import Axis, Load, Op
 from tensorkiln.schedule import shaping
 from tensorkiln.schedule.gpu import steps
-from tensorkiln.schedule.patterns import Contraction, Operand, match_contraction, points, step_size
+from tensorkiln.schedule.matching import Match
+from tensorkiln.schedule.patterns import Contraction, Operand, points, step_size
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.staging import unguarded_loads
 from tensorkiln.target import Target
@@ -67,14 +68,6 @@ def _cost(tile: Tile, rows: int, columns: int, batch: int) -> float:
     return max(blocks, steps.MULTIPROCESSORS) * tile.rows * tile.columns * (1 + reads)
 
 
-def _matched(stage: Stage, free: Sequence[Axis]) -> Contraction | None:
-    assert stage.reduction is not None
-    old = stage.reduction
-    found = match_contraction(free, Reduce(old.combiner, old.values, (*stage.reduced_loops,), 0))
-    is_refined = found and set(found.origins) <= set(stage.loops)
-    return found if is_refined else None
-
-
 def _depth(stage: Stage, operands: Sequence[Operand]) -> tuple[Axis, Axis]:
     """One loop for the reduction, in the order of memory, and the innermost of its parts."""
     offsets = [x.offset for x in operands if not x.is_known] or [operands[0].offset]
@@ -82,16 +75,11 @@ def _depth(stage: Stage, operands: Sequence[Operand]) -> tuple[Axis, Axis]:
     return shaping.fuse_all(stage, loops), loops[-1]
 
 
-def is_tiled(contraction: Contraction | None) -> bool:
-    return contraction is not None and all(
-        points(operand.axes) >= _NARROWEST for operand in contraction.operands
-    )
+def is_tiled(contraction: Contraction) -> bool:
+    return all(points(operand.axes) >= _NARROWEST for operand in contraction.operands)
 
 
-def schedule_contraction(stage: Stage, target: Target) -> None:
-    shaping.refine_loops(stage)
-    found = _matched(stage, stage.spatial_loops)
-    assert found is not None
+def schedule_contraction(stage: Stage, target: Target, found: Contraction) -> None:
     left, right = sorted(found.operands, key=lambda x: -step_size(found.output_offset, x.axes[-1]))
     batch = [x for x in steps.long_loops(stage.spatial_loops) if x not in (*left.axes, *right.axes)]
     depth, innermost = _depth(stage, (left, right))
@@ -117,16 +105,11 @@ def schedule_contraction(stage: Stage, target: Target) -> None:
         copy.double_buffer()
 
 
-def shape_block(stage: Stage, fixed: Sequence[Axis], axis: Axis, rows: Axis) -> bool:
-    """Tile a block of the `rows` that an axis is made of, while the `fixed` loops stand still."""
-    shaping.refine_loops(stage, [*fixed, rows])
-    free = [axis if x is rows else x for x in stage.spatial_loops if x not in fixed]
-    old = stage.reduction
-    found = old and match_contraction(free, Reduce(old.combiner, old.values, old.over, 0))
-    right = found and next((x for x in found.operands if axis not in x.load.axes and x.axes), None)
-    if not right or not set(right.axes) <= set(stage.loops):
-        return False
-    tile, others = BLOCK_TILE, [x for x in free if x is not axis and x not in right.axes]
+def shape_block(stage: Stage, match: Match) -> None:
+    """Tile one block of rows."""
+    [(block, rows)], tile, fixed = match.blocks.items(), BLOCK_TILE, match.fixed
+    right, _ = match.contraction.orientations()[-1]
+    others = [x for x in match.free if x is not block and x not in right.axes]
     depth, innermost = _depth(stage, [right])
     slabs, depth = stage.split(depth, tile.depth)
     tiles, columns = stage.split(shaping.fuse_all(stage, right.axes), tile.columns)
@@ -138,7 +121,6 @@ def shape_block(stage: Stage, fixed: Sequence[Axis], axis: Axis, rows: Axis) -> 
     if copy:
         copy.compute_at(stage, slabs)
         copy.double_buffer()
-    return True
 
 
 def _fits_tensor_cores(stage: Stage, depth: Axis, target: Target) -> bool:

@@ -13,8 +13,9 @@ from tensorkiln.schedule.dependences import reads_of, union
 from tensorkiln.schedule.gpu import contraction, general
 from tensorkiln.schedule.gpu.steps import long_loops
 from tensorkiln.schedule.groups import BLOCKS, ROWS, Group
+from tensorkiln.schedule.matching import Block, match_stage
 from tensorkiln.schedule.ordering import Distances, find_order, impose
-from tensorkiln.schedule.patterns import match_contraction, points
+from tensorkiln.schedule.patterns import points
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
 
@@ -37,8 +38,8 @@ def schedule_on_gpu(stages: Stages, group: Group, target: Target) -> None:
         for stage in stages:
             if is_recurrent(stage.body):
                 _schedule_recurrence(stage)
-            elif contraction.is_tiled(match_contraction(stage.tensor.axes, stage.reduction)):
-                contraction.schedule_contraction(stage, target)
+            elif (match := match_stage(stage)) and contraction.is_tiled(match.contraction):
+                contraction.schedule_contraction(stage, target, match.contraction)
             else:
                 general.schedule_general(stage, target)
 
@@ -107,8 +108,9 @@ def _by_blocks(stages: Stages, target: Target) -> None:
         if not axes:
             continue
         still, own = ([*fixed, blocks], rows) if stage is root else (axes[:-1], axes[-1])
-        is_product = match_contraction(stage.tensor.axes, stage.reduction)
-        if not (is_product and contraction.shape_block(stage, still, axes[-1], own)):
+        if match := match_stage(stage, still, [Block(axes[-1], own, contraction.BLOCK_TILE.rows)]):
+            contraction.shape_block(stage, match)
+        else:
             shaping.refine_loops(stage, [*still, own])
             general.along_lanes(stage, target, [*still, own, axes[-1]], WARP)
             turn, warp = stage.split(own, contraction.BLOCK_THREADS // WARP)
