@@ -175,7 +175,7 @@ def test_weights_are_checked_by_default(tmp_path, capsys, is_old):
         status, text = command(capsys, *words, path)
         assert status == 1 and "weights fail the checksum" in text
     kiln.load(path, verify=False)
-    shapes = ["--shape", "picks=0"] * is_old
+    shapes = ["--shape", "i=0"] * is_old
     assert command(capsys, "run", "--no-verify", path, *shapes)[0] == 0
 
 
