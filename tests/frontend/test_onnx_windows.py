@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from onnx_models import check, compiled, feeds, model, noise
+from onnx_models import assert_same, check, compiled, compiled_once, feeds, model, noise
 
 import tensorkiln as kiln
 
@@ -95,6 +95,45 @@ def test_random_pools(seed):
     options = f"kernel_shape=[{kernel}], strides=[{stride}], dilations=[{dilation}]"
     proto = on_images(f"y = {op} {options}, pads={[before, after]}, {ceil_mode=}>(x)", 1)
     check(proto, *feeds(*((2, 4, size) for size in range(5, 10))), expect=expect)
+
+
+@pytest.mark.parametrize(
+    ("op", "opset", "expected"),
+    [
+        ("MaxPool<", 17, 3),
+        ("LpPool<", 18, 14**0.5),
+        ("AveragePool<", 17, 2),
+        ("AveragePool<count_include_pad=1,", 17, 6 / 20),
+        ("AveragePool<count_include_pad=1,", 19, 6 / 5),
+        ("AveragePool<count_include_pad=1, ceil_mode=1,", 17, 6 / 5),
+    ],
+)
+def test_a_window_may_exceed_its_input(op, opset, expected):
+    """The values are ONNX Runtime's."""
+    proto = on_images(f"y = {op} kernel_shape=[20], strides=[16], pads=[1,1]>(x)", 1, 1, opset)
+    x, run = np.float32([[[1, 2, 3]]]), compiled_once(proto)
+    check(proto, {"x": x}, expect=lambda x: np.float32([[[expected]]]))
+    assert run(x[..., :2]).shape == (1, 1, 0)
+
+
+def test_a_small_window_may_exceed_its_input():
+    run = compiled(on_images("y = MaxPool<kernel_shape=[4], strides=[2]>(x)", 1))
+    x = noise(2, 4, 3)
+    assert_same([run(x), run(x[..., :1])], [x.max(2, keepdims=True), x[..., :0]])
+    with pytest.raises(kiln.InputError, match="size 1 is too small for a window of 3"):
+        compiled(on_images("y = MaxPool<kernel_shape=[3]>(x)", 1))(x[..., :1])
+
+
+def test_only_the_part_of_a_window_inside_the_image_is_visited():
+    huge = [2**20] * 2  # all its taps would take hours
+    options = f"kernel_shape={huge}, strides={huge}, pads=[9, 0, 0, 0], ceil_mode=1"
+    proto = on_images(f"y, i = MaxPool<{options}>(x) z = AveragePool<{options}>(x)")
+    proto.graph.output.add(name="i")
+    proto.graph.output.add(name="z")
+    x = noise(2, 4, 7, 5)
+    maxima, indices, means = compiled_once(proto)(x)
+    largest, mean = (how(x, (2, 3), keepdims=True) for how in (np.max, np.mean))
+    assert_same([maxima, x.ravel()[indices], means], [largest, largest, mean])
 
 
 def test_max_pool_indices_point_at_the_maxima():

@@ -153,8 +153,9 @@ def _batch_norm(view: View) -> Draft:
 def _pool(view: View) -> Draft:
     x, geometry = view.operand(0), dict(view.call.attributes)
     counting = {key: geometry.pop(key) for key in ["count_padding"] if key in geometry}
-    windows = slide(view.value(0).tensor, **geometry)
-    if counting.get("count_padding") and any(w.overhang for w in windows):
+    counts_overhang = geometry.pop("count_overhang", False)
+    windows = pooling.pool_windows(view.value(0).tensor, **geometry)
+    if counting.get("count_padding") and not counts_overhang and any(w.overhang for w in windows):
         if any(w.before or w.after for w in windows):
             raise Stays("it counts its padding, but not what ceil_mode adds")
         counting["count_padding"] = False

@@ -15,6 +15,7 @@ from tensorkiln.ops.sizes import (
     flatten,
     larger,
     product,
+    proved,
     same,
     smaller,
     unflatten,
@@ -23,6 +24,30 @@ from tensorkiln.ops.windows import Window, padded, positions, slide
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
+from tensorkiln.te.tensor import ReduceAxis
+
+# Up to this many taps along a dynamic axis, a loop of constant length beats skipping the padding.
+_FEW_TAPS = 16
+
+
+def pool_windows(x: Tensor, **geometry: Any) -> list[Window]:
+    """The attributes of every pool are the arguments of `windows.slide`."""
+    return slide(x, **geometry, is_pool=True)
+
+
+def _taps_to_visit(w: Window, place: Expr, name: str) -> tuple[ReduceAxis, Size]:
+    """A reduction axis no longer than the input, and the tap of the kernel at which it starts."""
+    count = smaller(w.kernel, ceildiv(w.size, w.dilation))
+    if same(count, w.kernel) or (isinstance(count, Expr) and proved(w.kernel <= _FEW_TAPS)):
+        return te.reduce_axis(w.kernel, name), 0
+    first_inside = larger(ceildiv(w.before - w.position(place, 0), w.dilation), 0)
+    return te.reduce_axis(count, name), smaller(first_inside, w.kernel - count)
+
+
+def _taps(windows: Sequence[Window], at: Sequence[Expr]) -> tuple[list[ReduceAxis], list[Size]]:
+    """The axes that reduce a window, and the taps of the kernel that they stand for."""
+    found = [_taps_to_visit(w, place, f"k{n}") for n, (w, place) in enumerate(zip(windows, at))]
+    return [axis for axis, _ in found], [axis + first for axis, first in found]
 
 
 def _pool(
@@ -31,22 +56,21 @@ def _pool(
     source = padded(x, windows, fill)
 
     def window(n: Expr, c: Expr, *at: Expr) -> Expr:
-        taps = [te.reduce_axis(w.kernel, f"k{number}") for number, w in enumerate(windows)]
-        return reduce(source(n, c, *positions(windows, at, taps)), taps)
+        axes, taps = _taps(windows, at)
+        return reduce(source(n, c, *positions(windows, at, taps)), axes)
 
     return te.compute((*x.shape[:2], *(w.count for w in windows)), window, name)
 
 
 @operator
 def max_pool(x: Tensor, **geometry: Any) -> Tensor:
-    """The attributes of every pool are the arguments of `windows.slide`."""
-    return _pool(x, slide(x, **geometry), dtypes.lowest(x.dtype), te.max, "max_pool")
+    return _pool(x, pool_windows(x, **geometry), dtypes.lowest(x.dtype), te.max, "max_pool")
 
 
 @operator
 def max_pool_indices(x: Tensor, maxima: Tensor, *, column_major: bool, **geometry: Any) -> Tensor:
     """The offset in the whole input of the first largest element of each window."""
-    windows = slide(x, **geometry)
+    windows = pool_windows(x, **geometry)
     source = padded(x, windows, dtypes.lowest(x.dtype))
     kernel = [w.kernel for w in windows]
 
@@ -54,12 +78,12 @@ def max_pool_indices(x: Tensor, maxima: Tensor, *, column_major: bool, **geometr
         return [i - w.before for i, w in zip(positions(windows, at, taps), windows)]
 
     def first_match(n: Expr, c: Expr, *at: Expr) -> Expr:
-        taps = [te.reduce_axis(size) for size in kernel]
+        axes, taps = _taps(windows, at)
         value = source(n, c, *positions(windows, at, taps))
         inside = all_of((i >= 0) & (i < w.size) for i, w in zip(unpadded(at, taps), windows))
         matches = inside & ((value == maxima(n, c, *at)) | (value != value))
         tap = select(matches, flatten(taps, kernel), product(kernel) - 1)
-        return te.min(tap, axis=taps)
+        return te.min(tap, axis=axes)
 
     winners = te.compute(maxima.shape, first_match, "winners")
     order = -1 if column_major else 1
@@ -96,15 +120,21 @@ def _refuse_disputed(w: Window) -> None:
 
 
 @operator
-def average_pool(x: Tensor, *, count_padding: bool, **geometry: Any) -> Tensor:
-    windows = slide(x, **geometry)
-    for window in windows if count_padding else ():
+def average_pool(
+    x: Tensor, *, count_padding: bool, count_overhang: bool = False, **geometry: Any
+) -> Tensor:
+    """With `count_overhang` the divisor is the whole kernel, even beyond the padding."""
+    windows = pool_windows(x, **geometry)
+    for window in windows if count_padding and geometry.get("round_up") else ():
         _refuse_disputed(window)
     sums = _pool(x, windows, 0, te.sum, "window_sum")
 
     def average(n: Expr, c: Expr, *at: Expr) -> Expr:
-        count = product(_taps_inside(w, place, count_padding) for w, place in zip(windows, at))
-        return sums(n, c, *at) / count
+        counts = (
+            w.kernel if count_overhang else _taps_inside(w, place, count_padding)
+            for w, place in zip(windows, at)
+        )
+        return sums(n, c, *at) / product(counts)
 
     return te.compute(sums.shape, average, "average_pool")
 
@@ -112,5 +142,5 @@ def average_pool(x: Tensor, *, count_padding: bool, **geometry: Any) -> Tensor:
 @operator
 def lp_pool(x: Tensor, *, p: int, **geometry: Any) -> Tensor:
     powers = te.compute(x.shape, lambda *at: magnitude(x(*at), p), "powers")
-    sums = _pool(powers, slide(x, **geometry), 0, te.sum, "window_sum")
+    sums = _pool(powers, pool_windows(x, **geometry), 0, te.sum, "window_sum")
     return te.compute(sums.shape, lambda *at: raised(sums(*at), 1 / p).astype(x.dtype), "lp_pool")

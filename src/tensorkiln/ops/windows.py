@@ -7,7 +7,16 @@ from tensorkiln.errors import ModelError
 from tensorkiln.ops.assemble import surround
 from tensorkiln.ops.elementwise import number
 from tensorkiln.ops.registry import require
-from tensorkiln.ops.sizes import Shape, ceildiv, larger, require_rank, simplest, smaller
+from tensorkiln.ops.sizes import (
+    Shape,
+    ceildiv,
+    larger,
+    may_guess,
+    proved,
+    require_rank,
+    simplest,
+    smaller,
+)
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 
@@ -17,6 +26,8 @@ Padding = tuple[int, ...] | str
 
 # Keeps products of these attributes and sizes within 64 bits.
 _LARGEST = 2**24
+# A pool with up to this many taps along a dynamic axis is assumed to fit, which saves border tests.
+_ASSUMED_TO_FIT = 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,6 +68,16 @@ def share_padding(total: Size, odd_end: str) -> tuple[Size, Size]:
     return (half, rest) if odd_end == "upper" else (rest, half)
 
 
+def _overhang(count: Size, stride: int, room: Size) -> int:
+    """How far the last window reaches beyond the padding, at most."""
+    extra = larger((count - 1) * stride - room, 0)
+    return extra if isinstance(extra, int) else stride - 1
+
+
+def _is_assumed_to_fit(size: Size, taps: Size, room: Size) -> bool:
+    return proved(taps <= _ASSUMED_TO_FIT) and may_guess(size) and not proved(room < 0)
+
+
 def slide(
     x: Tensor,
     kernel: Shape,
@@ -64,8 +85,12 @@ def slide(
     dilations: Sequence[int],
     padding: Padding,
     round_up: bool = False,
+    is_pool: bool = False,
 ) -> list[Window]:
-    """A window for each axis of `x` after the batch and the channels."""
+    """A window for each axis of `x` after the batch and the channels.
+
+    A pool's window may exceed its padded axis, as in ONNX Runtime. That leaves one place or none.
+    """
     rank = len(kernel)
     require_rank(x, "the input", 3)
     require_rank(x, f"the input of a {rank}-D kernel", rank + 2, rank + 2)
@@ -86,13 +111,19 @@ def slide(
             before, after = widths[axis], widths[rank + axis]
             room = size + before + after - span
             count = simplest(room // stride + 1)
+            message = f"axis {axis + 2} of size {{0}} is too small for a window of {{1}}"
+            may_exceed = is_pool and stride > 1 and not proved(room >= 0)
             if round_up:
                 # No window starts in the padding at the end.
                 count = smaller(ceildiv(room, stride) + 1, ceildiv(size + before, stride))
-                extra = larger((count - 1) * stride - room, 0)
-                overhang = extra if isinstance(extra, int) else stride - 1
-            message = f"axis {axis + 2} of size {{0}} is too small for a window of {{1}}"
-            require(count > 0, message, size, span)
+                overhang = _overhang(count, stride, room)
+            elif may_exceed and _is_assumed_to_fit(size, taps, room):
+                require(room >= 0, message, size, span, retry=room > -2 * stride)
+            elif may_exceed:
+                # The quotient rounds towards zero.
+                count = larger(count, smaller(ceildiv(room, stride) + 1, 1))
+                overhang = _overhang(count, stride, room)
+            require(count >= 0 if is_pool else count > 0, message, size, span)
         windows.append(Window(size, taps, stride, dilation, before, after, count, overhang))
     return windows
 

@@ -139,6 +139,9 @@ def _average_pool(
     strides: Ints = (),
 ) -> Value:
     geometry = _geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    if count_include_pad and not geometry["round_up"] and node.opset < 19:
+        # As ONNX Runtime has it. This shows only where a window exceeds its input.
+        geometry["count_overhang"] = True
     return node.call(pooling.average_pool, x, count_padding=bool(count_include_pad), **geometry)
 
 
