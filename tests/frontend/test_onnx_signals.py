@@ -54,6 +54,22 @@ def test_stft_of_a_signal_of_any_length():
         run(x[:, :15], np.int64(1))
 
 
+@pytest.mark.parametrize("parts", [1, 2])
+def test_tiny_bins_of_a_steady_frame_keep_their_value(parts):
+    window = np.float32(0.5 - 0.5 * np.cos(np.arange(20, dtype="f") * np.float32(np.pi / 10)))
+    text = f"(float[1,n,{parts}] x) => (y) {{ y = STFT<onesided=0>(x, step, w) }}"
+    levels = noise(200, parts) / 70 + np.float32(0.065)
+    y = compiled(model(text, step=20, w=window))(np.repeat(levels, 20, 0)[None])
+    exact = joined(levels)[:, None] * np.fft.fft(np.float64(window))
+    np.testing.assert_allclose(joined(y[0]), exact, rtol=1e-4)
+
+
+def test_tiny_bins_of_a_short_complex_transform_keep_their_value():
+    x = 1 + noise(50, 20, 2) / 2**20
+    y = compiled(model("(float[50,20,2] x) => (y) { y = DFT(x) }"))(x)
+    np.testing.assert_allclose(joined(y), np.fft.fft(joined(x)), rtol=1e-4)
+
+
 def test_mel_weights():
     text = "(int64 bands) => (y) { y = MelWeightMatrix(bands, n, rate, low, high) }"
     proto = model(text, n=400, rate=16000, low=20.0, high=7600.0)

@@ -33,6 +33,8 @@ from tensorkiln.te.functions import select
 _WIDE = "float64"
 # Up to this length, one contraction beats a chain of them.
 _DIRECT = 256
+# Up to this length, float32 rounds the tiny bins of a smooth signal to exactly zero too often.
+_SHORT = 64
 _LONGEST = 2**30
 
 
@@ -159,14 +161,19 @@ def _check_parts(parts: int, allowed: tuple[int, ...]) -> None:
         raise ModelError(f"the last axis of the signal must have size {wanted}, but has {parts}")
 
 
+def _working_type(x: Tensor, length: Size, onesided: bool) -> str:
+    # A real signal's spectrum has exact zeros and symmetries, and chirps magnify rounding errors.
+    is_complex = same(x.shape[-1], 2) and not onesided
+    is_plain = is_complex and isinstance(length, int) and length > _SHORT and _factors(length)
+    return x.dtype if is_plain else _WIDE
+
+
 @operator
 def dft(x: Tensor, *, axis: int, length: Size, inverse: bool, onesided: bool) -> Tensor:
     """The signal is cut or padded to `length`. One side of a spectrum stands for a real signal."""
     parts, length, to_real = x.node.shape[-1].low, _check_length(length), onesided and inverse
     _check_parts(parts, (1,) if onesided and not inverse else (2,) if to_real else (1, 2))
-    # A real signal's spectrum has exact zeros and symmetries, and chirps magnify rounding errors.
-    is_plain = parts == 2 and not onesided and isinstance(length, int) and _factors(length)
-    dtype = x.dtype if is_plain else _WIDE
+    dtype = _working_type(x, length, onesided)
     others = [a for a in range(x.ndim - 1) if a != axis]
     rows = transpose(x, order=(*others, x.ndim - 1, axis))
 
@@ -189,17 +196,22 @@ def dft(x: Tensor, *, axis: int, length: Size, inverse: bool, onesided: bool) ->
 
 @operator
 def frames(signal: Tensor, window: Tensor | None, *, length: Size, step: Size) -> Tensor:
-    """From (batch, sample, part) to (batch, frame, sample, part), times the window."""
+    """From (batch, sample, part) to (batch, frame, sample, part), times the window.
+
+    The products have the type that the transform sums in. Rounded to a narrower one, they cancel
+    to exactly zero in bins that are only tiny, and the phase of such a bin is NaN.
+    """
     require_rank(signal, "the signal", 3, 3)
     batch, samples, parts = signal.shape
     require(step > 0, "the step between frames must be positive, but is {0}", step)
     require(length <= samples, "a frame of {0} does not fit in a signal of {1}", length, samples)
     if window is not None:
         require_shape(window, [length], "the window")
+    dtype = _working_type(signal, length, onesided=False)
 
     def sample(n: Expr, frame: Expr, j: Expr, part: Expr) -> Expr:
-        value = signal[n, frame * step + j, part]
-        return value if window is None else value * window[j]
+        value = signal[n, frame * step + j, part].astype(dtype)
+        return value if window is None else value * window[j].astype(dtype)
 
     count = (samples - length) // larger(step, 1) + 1
     return te.compute((batch, count, length, parts), sample, "frames")

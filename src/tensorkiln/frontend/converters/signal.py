@@ -5,6 +5,7 @@ from tensorkiln.frontend.registry import Node, converts
 from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import fourier
+from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.reshape import unsqueeze
 from tensorkiln.ops.sizes import normalize_axis, require_rank, require_shape
 from tensorkiln.te.expr import Size
@@ -71,13 +72,10 @@ def _stft(
         require_rank(window.tensor, "the window", 1, 1)
         if length:
             node.builder.requiring(lambda: require_shape(window.tensor, [size], "the window"))
-    frames = node.call(
-        fourier.frames,
-        *(signal, window),
-        length=window.shape[0] if window else size,
-        step=node.size(step, "frame_step"),
-    )
-    return _transform(node, frames, 2, None, 0, onesided)
+        size = window.shape[0]
+    hop = node.size(step, "frame_step")
+    frames = node.call(fourier.frames, signal, window, length=size, step=hop)
+    return node.call(cast, _transform(node, frames, 2, None, 0, onesided), dtype=signal.dtype)
 
 
 @converts("MelWeightMatrix", keeps_types=True)
