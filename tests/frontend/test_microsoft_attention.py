@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from microsoft_models import attend, by_heads, causal, feed_of, for_all_sizes, ints, run, turned
-from onnx_models import assert_same, noise
+from onnx_models import assert_same, compiled, model, noise
 
 import tensorkiln as kiln
 
@@ -181,3 +181,17 @@ def test_rotary_embedding():
     assert_same(got, [turned(heads, cos[at], sin[at], interleaved=True)])
     with pytest.raises(kiln.InputError, match="index -1 is out of range"):
         run("RotaryEmbedding", [x, np.array([-1]), COS, SIN])
+
+
+def test_tables_for_a_whole_head_are_read_as_onnx_runtime_reads_them():
+    heads, at = noise(2, 2, 3, 2 * COS.shape[1]), np.array([[0, 5, 2], [11, 1, 1]])
+    got = run("RotaryEmbedding", [heads, at, COS, SIN], num_heads=2, rotary_embedding_dim=4)
+    cos, sin = (table.reshape(-1, 2) for table in (COS, SIN))
+    assert_same(got, [turned(heads, cos[at], sin[at])])
+
+
+def test_the_standard_operator_takes_the_first_columns_of_wider_tables():
+    text = "(float[2,2,3,8] x) => (y) { y = RotaryEmbedding<rotary_embedding_dim=4>(x, c, s, at) }"
+    x, at = noise(2, 2, 3, 8), np.array([[0, 5, 2], [11, 1, 1]])
+    got = compiled(model(text, 23, c=COS, s=SIN, at=at))(x)
+    assert_same([got], [turned(x, COS[at, :2], SIN[at, :2])])

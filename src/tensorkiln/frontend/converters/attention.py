@@ -10,6 +10,7 @@ from tensorkiln.ops.assemble import concat
 from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.gather import gather
 from tensorkiln.ops.sizes import same
+from tensorkiln.ops.views import strided_slice
 
 
 def _by_heads(node: Node, x: Value, heads: int) -> Value:
@@ -91,6 +92,10 @@ def _rotary_embedding(
 ) -> Value:
     if positions:
         cos, sin = (node.call(gather, table, positions, axis=0) for table in (cos, sin))
+    if rotary_embedding_dim > 0:
+        # Wider tables give their first columns, as in the operator's function body.
+        bounds = {"starts": (0,), "ends": (rotary_embedding_dim // 2,), "axes": (-1,)}
+        cos, sin = (node.call(strided_slice, table, **bounds, steps=(1,)) for table in (cos, sin))
     result = node.call(
         ops.rotate,
         *(_by_heads(node, x, num_heads), cos, sin),

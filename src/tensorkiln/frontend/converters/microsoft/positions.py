@@ -16,6 +16,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.ops.attention import merge_heads, rotate, split_heads
 from tensorkiln.ops.reshape import reshape
 from tensorkiln.ops.transformer import count_from, table_rows
+from tensorkiln.ops.views import resized
 from tensorkiln.te.expr import Expr, Size, to_index
 
 
@@ -47,6 +48,13 @@ def _pairs(node: Node, cos: Value) -> int:
     return pairs
 
 
+def _recut(node: Node, table: Value, pairs: int) -> Value:
+    """ONNX Runtime reads a wider table as if it were dense rows of `pairs`, not by its columns."""
+    rows, columns = table.shape
+    flat = node.call(reshape, table, shape=(rows * columns,))
+    return node.call(reshape, node.call(resized, flat, shape=(rows * pairs,)), shape=(rows, pairs))
+
+
 @contributed("RotaryEmbedding")
 def _rotary_embedding(
     node: Node,
@@ -68,9 +76,10 @@ def _rotary_embedding(
     check_rank(cos_cache, "cos_cache", 2)
     check_rank(position_ids, "position_ids", 0, 1, 2)
     turned = 2 * _pairs(node, cos_cache)
-    if rotary_embedding_dim not in (0, turned):
+    if not 0 <= rotary_embedding_dim <= turned or rotary_embedding_dim % 2:
         raise ModelError(
-            f"rotary_embedding_dim is {rotary_embedding_dim}, but the tables are for {turned}"
+            f"rotary_embedding_dim must be even and at most {turned}, which the tables are for,"
+            f" but is {rotary_embedding_dim}"
         )
     by_heads = x
     if x.ndim == 3:
@@ -79,8 +88,13 @@ def _rotary_embedding(
         positive("num_heads", num_heads)
         by_heads = node.call(split_heads, x, heads=num_heads)
     batch, heads, length, width = by_heads.shape
-    wanted = (batch, num_heads or heads, length, width if rotary_embedding_dim else turned)
-    check_shapes(node, wanted, heads=by_heads)
+    # The tables are for the features that turn, or else for a whole head.
+    features = width if rotary_embedding_dim == turned else turned
+    check_shapes(node, (batch, num_heads or heads, length, features), heads=by_heads)
+    if 0 < rotary_embedding_dim < turned:
+        check_shapes(node, cos_cache.shape, sin_cache=sin_cache)
+        pairs = rotary_embedding_dim // 2
+        cos_cache, sin_cache = (_recut(node, table, pairs) for table in (cos_cache, sin_cache))
     if position_ids.ndim < 2:
         position_ids = positions_from(node, node.scalar(position_ids, "position_ids"), length)
     check_shapes(node, (position_ids.shape[0], length), position_ids=position_ids)
