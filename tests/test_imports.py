@@ -15,6 +15,7 @@ ROOT = Path(tensorkiln.__file__).parent
 # Lowest first: each may import only from those before it.
 ORDER = [
     "errors",
+    "internal_errors",
     "progress",
     "runtime",
     "neuron",

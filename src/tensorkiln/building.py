@@ -8,7 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from tensorkiln import pipeline
-from tensorkiln.errors import ModelError, ScheduleError, UnsupportedError, quoted
+from tensorkiln.errors import InternalError, ModelError, ScheduleError, UnsupportedError, quoted
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir import dtypes, scalar
 from tensorkiln.ir import tensor as nodes
 from tensorkiln.ir.dtypes import INDEX
@@ -97,10 +98,13 @@ class _Prepared:
 
 
 @contextlib.contextmanager
-def _depth_limit() -> Iterator[None]:
+def _compiling(outputs: Any) -> Iterator[None]:
     try:
-        yield
-    except RecursionError:
+        with compiler_pass("compilation", nodes.origins_behind(_output_nodes(outputs))):
+            yield
+    except InternalError as error:
+        if not isinstance(error.__cause__, RecursionError):
+            raise
         raise UnsupportedError(
             "te.where or reductions are nested too deeply; make some of them tensors of their own"
         ) from None
@@ -165,7 +169,7 @@ def build(
     the inputs. It gives an array, or a tuple if the outputs are a list.
     """
     targets, count = resolve_levels(target), thread_count(threads)
-    with _depth_limit():
+    with _compiling(outputs):
         interface, plans = _lower(inputs, outputs, schedule, targets)
         names = _distinct([tensor.name for tensor in _output_nodes(outputs)])
         artifact = pipeline.make_artifact(interface, plans, names)
@@ -177,7 +181,7 @@ def lower(
     inputs: Any, outputs: Any, schedule: Schedule | None = None, target: str | None = None
 ) -> Program:
     """The loops that `build` would compile. Print the result to read them."""
-    with _depth_limit():
+    with _compiling(outputs):
         machine = resolve(target)
         return pipeline.make_programs(*_lower(inputs, outputs, schedule, [machine]))[0][machine]
 
@@ -186,7 +190,7 @@ def auto_schedule(outputs: Any, target: str | None = None) -> Schedule:
     """The schedule that the compiler chooses for these tensors as they stand."""
     results, machine = _output_nodes(outputs), resolve(target)
     _require_one_kernel(results)
-    with _depth_limit():
+    with _compiling(outputs):
         prepared = _Prepared(results)
         kept = [prepared.tensors[tensor] for tensor in results]
         schedule, fused = Schedule(kept), fuse(kept)

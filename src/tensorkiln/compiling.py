@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.cache import cached
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.source import Source, require_onnx
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.pinning import UndecidedError
 from tensorkiln.progress import Progress, quietly
 from tensorkiln.runtime import host
@@ -105,13 +106,15 @@ class Recipe:
         # The code of somebody else's delegate is no part of a key, so it gives none.
         known = repr(delegate) if delegate and is_built_in(delegate) else delegate
         options = [shapes, self.constants, repr(self.targets), self.guesses_about_data, known]
-        found = cached(self.source, options, lambda: contextvars.copy_context().run(compile_anew))
-        return found.using(delegate)
+        in_own_context = functools.partial(contextvars.copy_context().run, compile_anew)
+        with compiler_pass("compilation"):
+            return cached(self.source, options, in_own_context).using(delegate)
 
     def graph(self, shapes: Shapes | None) -> Graph:
         from tensorkiln.frontend.importer import import_onnx
 
-        return import_onnx(self.source, shapes, self.constants, self.delegate is not None)
+        with compiler_pass("import"):
+            return import_onnx(self.source, shapes, self.constants, self.delegate is not None)
 
     def model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
         try:

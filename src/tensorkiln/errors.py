@@ -43,6 +43,10 @@ class ClusterError(Error):
     """Ray cannot be started or joined, or has no worker that can do the work."""
 
 
+class InternalError(Error):
+    """The compiler has crashed, through no fault of the model. `__cause__` is what it raised."""
+
+
 def quoted(name: object) -> str:
     """A name from a model, in quotes and with control characters escaped."""
     return json.dumps(str(name), ensure_ascii=False)

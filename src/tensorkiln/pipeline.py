@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from tensorkiln.codegen import native
 from tensorkiln.codegen.gpu import program as gpu
-from tensorkiln.errors import UnsupportedError, quoted
+from tensorkiln.errors import ScheduleError, UnsupportedError, quoted
+from tensorkiln.internal_errors import about_nodes, compiler_pass
 from tensorkiln.ir import index, loops
 from tensorkiln.ir.dots import DOTS
 from tensorkiln.ir.expr import Const, Expr, ScalarCall, is_op
@@ -53,15 +55,21 @@ def lower_automatically(
     decisions: Decisions | None = None,
 ) -> Plan[Call]:
     uses = [step for step in steps.every_step(plan) if isinstance(step, KernelUse)]
-    kernels = list(dict.fromkeys(use.kernel for use in uses))
+    kernels: dict[Kernel, tuple[str, ...]] = {}
+    for use in uses:
+        kernels.setdefault(use.kernel, use.origins)
     lowered, numbers = {}, itertools.count(len(kernels))
-    for number, kernel in enumerate(kernels):
+    for number, (kernel, origins) in enumerate(kernels.items()):
         progress("scheduling", number, len(kernels))
-        schedule, kind = schedule_kernel(kernel, target, decisions)
-        lowered[kernel] = (
-            lower_schedule(schedule, f"{kind}{number}", target),
-            count_flops(kernel.group.members),
-        )
+        try:
+            with compiler_pass("scheduling", origins):
+                schedule, kind = schedule_kernel(kernel, target, decisions)
+            with compiler_pass("lowering", origins):
+                function = lower_schedule(schedule, f"{kind}{number}", target)
+                lowered[kernel] = function, count_flops(kernel.group.members)
+        except ScheduleError as error:
+            place = about_nodes(origins)
+            raise ScheduleError(f"{place}the automatic schedule is refused: {error}") from error
 
     def lower_step(step: KernelUse | Anchor | Nested[KernelUse]) -> steps.Step:
         match step:
@@ -81,14 +89,20 @@ def lower_automatically(
     def lower_plan(own: Plan[KernelUse]) -> Plan[Call]:
         return Plan(own.parameters, own.outputs, own.guards, list(map(lower_step, own.steps)))
 
-    return lower_plan(plan)
+    with compiler_pass("lowering", _nodes(plan)):
+        return lower_plan(plan)
+
+
+def _nodes(plan: Plan[Any]) -> Iterator[str]:
+    return (name for step in steps.every_step(plan) for name in steps.origins_of(step))
 
 
 def lower_as_scheduled(schedule: Schedule, target: Target) -> Call:
     """All the stages of a schedule, as one kernel."""
     computed = [stage.tensor for stage in schedule.stages if stage.tensor.origins]
     origins = tuple(dict.fromkeys(name for tensor in computed for name in tensor.origins))
-    return _call(lower_schedule(schedule, "kernel", target), count_flops(computed), {}, origins)
+    with compiler_pass("lowering", origins):
+        return _call(lower_schedule(schedule, "kernel", target), count_flops(computed), {}, origins)
 
 
 def _call(
@@ -117,9 +131,10 @@ def make_programs(
     interface: Interface, plans: Mapping[Target, Plan[Call]]
 ) -> tuple[dict[Target, Program], Array]:
     """A program for each target, and the weights that they share."""
-    constants = itertools.chain(*map(steps.constants_of, plans.values()))
-    weights, offsets = lay_out_weights(constants)
-    return {target: assemble(interface, own, offsets) for target, own in plans.items()}, weights
+    with compiler_pass("assembly", _nodes(next(iter(plans.values())))):
+        constants = dict(x for plan in plans.values() for x in steps.constants_of(plan).items())
+        weights, offsets = lay_out_weights(constants)
+        return {target: assemble(interface, own, offsets) for target, own in plans.items()}, weights
 
 
 def target_for(functions: Sequence[loops.Function], target: Target) -> Target:
@@ -152,6 +167,22 @@ def refuse_host_functions(timed: Sequence[Call | Operation], target: Target) -> 
             )
 
 
+def _generate(
+    program: Program, plan: Plan[Call], target: Target, progress: Progress
+) -> tuple[Level, set[str]]:
+    """The code for one target, and the C functions that it calls."""
+    advance, timed = functools.partial(progress, "generating code"), steps.timed_steps(plan)
+    summaries = tuple(map(_summary, timed))
+    origins = {step.function: step.origins for step in reversed(timed) if isinstance(step, Call)}
+    if target.gpu:
+        refuse_host_functions(timed, target)
+        code, sites, device = gpu.generate(program, target, advance, origins)
+        return Level(target.name, code, sites, summaries, program.cells, device), set()
+    fitted = target_for(program.functions, target)
+    code, sites, called = native.generate(program, fitted, advance, origins)
+    return Level(fitted.name, code, sites, summaries, program.cells), called
+
+
 def make_artifact(
     interface: Interface,
     plans: Mapping[Target, Plan[Call]],
@@ -162,19 +193,9 @@ def make_artifact(
     programs, weights = make_programs(interface, plans)
     levels, needs = [], set[str]()
     for target, program in programs.items():
-        advance, fitted = (
-            functools.partial(progress, "generating code"),
-            target_for(program.functions, target),
-        )
-        timed = steps.timed_steps(plans[target])
-        summaries = tuple(map(_summary, timed))
-        if target.gpu:
-            refuse_host_functions(timed, target)
-            code, sites, device = gpu.generate(program, target, advance)
-            levels.append(Level(target.name, code, sites, summaries, program.cells, device))
-            continue
-        code, sites, called = native.generate(program, fitted, advance)
-        levels.append(Level(fitted.name, code, sites, summaries, program.cells))
+        with compiler_pass("code generation", _nodes(plans[target])):
+            level, called = _generate(program, plans[target], target, progress)
+        levels.append(level)
         needs |= called
     target, plan = next(iter(plans.items()))
     return Artifact(

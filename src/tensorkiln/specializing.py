@@ -78,7 +78,7 @@ class SpecializingModel(Model):
         seed: int | None = None,
     ) -> dict[str, Any]:
         values = self._reader.in_order(feed)
-        model, rest = self._specialized(values)
+        model, rest = self.specialized(values)
         if isinstance(out, Mapping):
             # Only the caller's own arrays show an overlap, and the model never sees the pinned.
             given = dict(zip((x.name for x in self.inputs), self._reader.views(values)))
@@ -89,14 +89,14 @@ class SpecializingModel(Model):
         return model.run(rest, outputs, out, seed)
 
     def __call__(self, *values: Any) -> Any:
-        model, rest = self._specialized(values)
+        model, rest = self.specialized(values)
         return model(*rest.values())
 
     def profile(self, feed: Mapping[str, Any]) -> list[KernelTime]:
-        model, rest = self._specialized(self._reader.in_order(feed))
+        model, rest = self.specialized(self._reader.in_order(feed))
         return model.profile(rest)
 
-    def _specialized(self, values: Sequence[Any]) -> tuple[Model, dict[str, Array]]:
+    def specialized(self, values: Sequence[Any]) -> tuple[Model, dict[str, Array]]:
         """The model for these inputs, and those that it still takes."""
         arrays = self._arrays(values)
         model = self._models.get(_key(self._pins, arrays))

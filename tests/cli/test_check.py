@@ -2,7 +2,11 @@
 
 import numpy as np
 import onnx
+import pytest
 from text_models import CONTROL, SPECIALISING, save, words
+
+from tensorkiln import pipeline
+from tensorkiln.codegen import native
 
 
 def blocked(cli, *arguments):
@@ -113,3 +117,31 @@ def test_names_stay_text(cli):
     model.graph.node[0].op_type = model.graph.node[0].name = "a\x1b[2J\nb"
     onnx.save(model, "m.onnx")
     assert blocked(cli).isprintable()
+
+
+@pytest.mark.parametrize("text", [CONTROL, SPECIALISING.replace("Reshape(x,", "Expand(x,")])
+def test_a_crash_of_the_compiler_is_a_blocker(text, cli, monkeypatch):
+    save(text)
+    monkeypatch.setattr(native, "emit_kernel", lambda *arguments: 1 / 0)
+    out = blocked(cli)
+    assert 'the pass "code generation" failed' in out and "1 blocker in 2 nodes" in out
+
+
+def test_other_commands_report_a_crash_in_one_line(fails, monkeypatch):
+    save(CONTROL)
+    monkeypatch.setattr(pipeline, "schedule_group", lambda *arguments: 1 / 0)
+    for command in (["compile", "-o", "m.kiln"], ["run"], ["inspect"], ["verify"]):
+        assert 'the pass "scheduling" failed' in fails(command[0], "m.onnx", *command[1:])
+
+
+@pytest.mark.parametrize(
+    ("text", "reason"),
+    [
+        ("(float[] x) => (y) { y = Relu(x) }", 'the rank of input "x" is not known'),
+        ("(float[2, 3] x, int64[3] axes) => (y) { y = Unsqueeze(x, axes) }", "made-up inputs"),
+    ],
+)
+def test_it_says_when_it_could_not_compile(text, reason, succeeds):
+    save(text)
+    out = succeeds("check", "m.onnx")
+    assert f"not compiled, as {reason}" in out and "incomplete" in out and "No blockers" not in out

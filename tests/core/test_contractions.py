@@ -126,7 +126,8 @@ def convolution():
 
 def object_code(inputs, output, schedule, target):
     program = kiln.lower(inputs, output, schedule, target)
-    return native.generate(program, TARGETS[target], lambda done, total: None)[0]
+    origins = dict.fromkeys(program.functions, ())
+    return native.generate(program, TARGETS[target], lambda done, total: None, origins)[0]
 
 
 @pytest.mark.parametrize("target", TARGETS)

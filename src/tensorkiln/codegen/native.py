@@ -4,7 +4,7 @@ import concurrent.futures
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -14,9 +14,14 @@ from tensorkiln.codegen.entry import emit_entry
 from tensorkiln.codegen.kernels import emit_kernel
 from tensorkiln.codegen.pool import pool_source
 from tensorkiln.codegen.text import Module
+from tensorkiln.internal_errors import compiler_pass
+from tensorkiln.ir.loops import Function
 from tensorkiln.ir.program import Program
 from tensorkiln.runtime.artifact import Site
 from tensorkiln.target import BASELINES, Target
+
+# The user's nodes that each kernel computes.
+Origins = Mapping[Function, Sequence[str]]
 
 _KERNELS_PER_MODULE = 4
 
@@ -67,8 +72,13 @@ def pool_code(architecture: str) -> bytes:
     return object_code(pool_source(BASELINES[architecture]), BASELINES[architecture])
 
 
+def _kernels_object(source: str, target: Target, nodes: Sequence[str]) -> bytes:
+    with compiler_pass("LLVM", nodes):
+        return object_code(source, target)
+
+
 def generate(
-    program: Program, target: Target, advance: Callable[[int, int], None]
+    program: Program, target: Target, advance: Callable[[int, int], None], origins: Origins
 ) -> tuple[tuple[bytes, ...], tuple[Site, ...], set[str]]:
     """A program's objects, its failure sites and the C functions that it calls.
 
@@ -80,10 +90,12 @@ def generate(
     # LLVM works without the GIL, so it takes one module while the next is written.
     with concurrent.futures.ThreadPoolExecutor(1) as compiler:
         for start in range(0, len(program.functions), _KERNELS_PER_MODULE):
-            module = Module(target, sites)
+            module, nodes = Module(target, sites), list[str]()
             for function in program.functions[start : start + _KERNELS_PER_MODULE]:
-                emit_kernel(module, function)
-            objects.append(compiler.submit(object_code, str(module), target))
+                nodes += origins[function]
+                with compiler_pass("code generation", origins[function]):
+                    emit_kernel(module, function)
+            objects.append(compiler.submit(_kernels_object, str(module), target, nodes))
             called |= module.called
             if len(objects) > 2:
                 objects[-3].result()

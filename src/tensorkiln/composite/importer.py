@@ -10,6 +10,7 @@ from tensorkiln.composite.operators import OPERATORS, Site
 from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir import dtypes
 from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.reshape import reshape
@@ -46,11 +47,12 @@ def import_composite(description: Description) -> tuple[Graph, Effects]:
         )
     for step in description.steps:
         scope.builder.origins = (f"{step.name}:{step.result.name}",)
-        try:
-            scope.convert(step)
-        except Error as error:
-            detail = str(error).removeprefix(f"node {quoted(scope.builder.origins[0])}: ")
-            raise type(error)(f"{step.place} ({step.name}): {detail}") from None
+        with compiler_pass("import", scope.builder.origins):
+            try:
+                scope.convert(step)
+            except Error as error:
+                detail = str(error).removeprefix(f"node {quoted(scope.builder.origins[0])}: ")
+                raise type(error)(f"{step.place} ({step.name}): {detail}") from None
     outputs = {f"{name} (new)": value for name, value in scope.assigned.items()}
     effects = Effects({name: f"{name} (new)" for name in scope.assigned}, ())
     results = []

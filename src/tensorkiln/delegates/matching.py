@@ -24,10 +24,11 @@ from tensorkiln.delegates.operands import (
     real_values,
 )
 from tensorkiln.graph.graph import Call, Graph, Value
+from tensorkiln.internal_errors import call_user_code
 from tensorkiln.ops.convolution import conv
 from tensorkiln.ops.custom import custom
 from tensorkiln.ops.quantization import dequantize_linear, quantize_linear, requantize
-from tensorkiln.runtime.delegate import Delegate, Layer, Operand
+from tensorkiln.runtime.delegate import Delegate, Layer, Operand, is_built_in
 
 _ACTIVATIONS = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6", (-1.0, 1.0): "relu1"}
 _NO_LAYER = "delegates have no such layer"
@@ -65,10 +66,15 @@ class Matcher:
                 continue
             if not found.inputs:
                 raise Stays("it reads only constants")
-            if (objection := self._delegate.refusal(found.layer)) is None:
+            if (objection := self._refusal(found.layer)) is None:
                 return found
             reason = objection
         raise Stays(reason)
+
+    def _refusal(self, layer: Layer) -> str | None:
+        if is_built_in(self._delegate):
+            return self._delegate.refusal(layer)
+        return call_user_code(self._delegate.refusal, layer)
 
     def _attempts(self, value: Value) -> Iterator[Callable[[], Match]]:
         call = value.call

@@ -10,6 +10,7 @@ import onnx
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.builder import size_variable
+from tensorkiln.internal_errors import call_user_code
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import MAX_SIZE
 from tensorkiln.runtime.artifact import TensorInfo
@@ -115,7 +116,7 @@ def pinned_value(info: onnx.ValueInfoProto, value: Any, shape: Any) -> Array:
     """A private copy of a caller's value. Python's numbers take the input's type if they fit."""
     dtype, what = np.dtype(declared_type(info)), f"the constant for input {quoted(info.name)}"
     try:
-        given = np.asarray(value)
+        given = call_user_code(np.asarray, value)
     except (TypeError, ValueError) as error:
         raise InputError(f"{what} is no array: {error}") from None
     if isinstance(value, np.ndarray | np.generic):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -92,3 +92,9 @@ def tensors_read(expr: Expr) -> tuple[Tensor, ...]:
 def producers_first(outputs: Iterable[Tensor]) -> list[Tensor]:
     """All the tensors that the outputs need, each after those that it reads."""
     return post_order(outputs, lambda tensor: tensor.inputs)
+
+
+def origins_behind(outputs: Iterable[Tensor]) -> Iterator[str]:
+    """The user's names for all that is computed on the way to the outputs."""
+    for tensor in producers_first(outputs):
+        yield from tensor.origins if isinstance(tensor, Compute) else ()

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.opaque import Binding, Operation
 from tensorkiln.ir.tensor import Constant, Tensor
 from tensorkiln.lowering.weights import Item, Packed
+from tensorkiln.stages.kernels import KernelUse
 from tensorkiln.stages.opaque import Anchor, Nested, Plan, inputs_of
 
 K = TypeVar("K")
@@ -55,9 +56,20 @@ def arguments_of(step: Step) -> tuple[Tensor | Packed, ...]:
     return inputs_of(step) if isinstance(step, Binding) else (*step.inputs, *step.results)
 
 
-def constants_of(plan: Plan[Call]) -> list[Item]:
-    arguments = (x for step in every_step(plan) for x in arguments_of(step))
-    return [x for x in arguments if isinstance(x, Constant | Packed)]
+def origins_of(step: Call | KernelUse | Anchor | Nested[Any]) -> tuple[str, ...]:
+    if isinstance(step, Binding):
+        return ()
+    return step.operation.origins if isinstance(step, Nested) else step.origins
+
+
+def constants_of(plan: Plan[Call]) -> dict[Item, tuple[str, ...]]:
+    """Each with the nodes of a step that reads it."""
+    return {
+        x: origins_of(step)
+        for step in every_step(plan)
+        for x in arguments_of(step)
+        if isinstance(x, Constant | Packed)
+    }
 
 
 def updated_in_place(plan: Plan[Call]) -> tuple[tuple[int, int], ...]:

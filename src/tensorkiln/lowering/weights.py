@@ -2,10 +2,11 @@
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir import dtypes, interpret, scalar
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.tensor import Compute, Constant
@@ -54,8 +55,8 @@ def _layout(item: Item) -> tuple[int, str, int]:
     return count, dtype, size + -size % ALIGNMENT
 
 
-def lay_out_weights(items: Iterable[Item]) -> tuple[Array, dict[Item, int]]:
-    """The block, and each item's offset in it.
+def lay_out_weights(items: Mapping[Item, Iterable[str]]) -> tuple[Array, dict[Item, int]]:
+    """The block, and each item's offset in it. Each item comes with the nodes that read it.
 
     Each value is written once, where it stays. Copies of one constant that come out the same, as
     they do for several levels of a target, share a place; the room left over is never touched.
@@ -69,7 +70,8 @@ def lay_out_weights(items: Iterable[Item]) -> tuple[Array, dict[Item, int]]:
         place: Array = np.ndarray(count, dtype, block, end)
         block[end + place.nbytes : end + size] = 0
         if isinstance(item, Packed):
-            item.packing.write(item.constant.array, place)
+            with compiler_pass("packing", items[item]):
+                item.packing.write(item.constant.array, place)
         else:
             place.reshape(item.array.shape)[...] = item.array
         earlier = copies[item.constant if isinstance(item, Packed) else item, size]

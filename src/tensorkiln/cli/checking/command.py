@@ -4,16 +4,16 @@ from collections.abc import Sequence
 
 from tensorkiln.cli import arguments
 from tensorkiln.cli.checking.survey import Blocker, Survey
+from tensorkiln.cli.checking.trial import Trial, try_compiling
 from tensorkiln.cli.job import exact_shapes, locate
 from tensorkiln.cli.onnx_inputs import Declared
 from tensorkiln.cli.terminal import abridged, counted, say
 from tensorkiln.compiling import Recipe
-from tensorkiln.errors import ScheduleError, UnsupportedError, quoted
+from tensorkiln.errors import quoted
 from tensorkiln.frontend.source import Source
 from tensorkiln.pinning import Pins
-from tensorkiln.progress import quietly
 from tensorkiln.runtime.array_files import with_type
-from tensorkiln.target import resolve
+from tensorkiln.target import resolve_levels
 
 _NAMES_WIDTH, _SHOWN_NEEDS = 400, 8
 
@@ -26,8 +26,7 @@ def check_model(
     target: str | None,
 ) -> bool:
     """Whether nothing blocks the model."""
-    gpu = resolve(target) if target is not None and resolve(target).gpu else None
-    path = locate(address)
+    targets, path = resolve_levels(target), locate(address)
     source, declared = Source(path), Declared(path)
     given, values = (
         arguments.given_arrays(inputs, declared.input_names),
@@ -41,14 +40,11 @@ def check_model(
             values[name] = with_type(given[name], declared.describe(name, None, "").dtype)
         last = Survey(source, sizes, values)
         first.pins |= last.pins
-    if gpu and not last.blockers and not last.needs:
-        # What a GPU refuses shows only in the kernels.
-        try:
-            Recipe(source, values or None, [gpu]).artifact(sizes or None, quietly)
-        except (UnsupportedError, ScheduleError) as error:
-            last.blockers.append(Blocker(f"target {gpu.name}", str(error)))
-    elif gpu:
-        say(f"The kernels for {gpu.name} are checked only once the whole model converts.")
+    trial = Trial(untried="it does not convert")
+    if not last.blockers:
+        trial = try_compiling(Recipe(source, values or None, targets), sizes or None)
+    if trial.failure:
+        last.blockers.append(Blocker(f"target {targets[-1].name}", trial.failure))
     _show_blockers(last.blockers)
     if first.needs:
         say("The model specialises: it compiles on first use, and again for each new value of")
@@ -59,13 +55,23 @@ def check_model(
             say(f"  and {counted(len(needs) - _SHOWN_NEEDS, 'other')}")
         say(f"To compile it ahead of time, add: {first.flags(Pins())}")
         say()
-    if last.unconverted:
+    if trial.is_made_up:
+        say("It compiles for made-up values of those. Give the inputs to check it for yours.")
+    if trial.untried:
+        say(f"The model was not compiled, as {trial.untried}.")
+    if last.unconverted and trial.untried:
         say(
             f"Only the operators and attributes of {counted(last.unconverted, 'node')} could be"
             " checked, as their inputs are not known."
         )
-    found = counted(len({(x.subject, x.reason) for x in last.blockers}), "blocker")
-    say(f"{found if last.blockers else 'No blockers'} in {counted(len(last.nodes), 'node')}.")
+    nodes = counted(len(last.nodes), "node")
+    if last.blockers:
+        distinct = {(x.subject, x.reason) for x in last.blockers}
+        say(f"{counted(len(distinct), 'blocker')} in {nodes}.")
+    elif trial.untried:
+        say(f"The check of {nodes} is incomplete; give or pin those inputs to finish it.")
+    else:
+        say(f"No blockers in {nodes}.")
     return not last.blockers
 
 

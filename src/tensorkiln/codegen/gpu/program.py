@@ -9,6 +9,7 @@ from tensorkiln.codegen.gpu import nvrtc
 from tensorkiln.codegen.gpu.host import HostBody, HostModule, HostPart
 from tensorkiln.codegen.gpu.kernels import Parameters, kernel_source, module_source
 from tensorkiln.codegen.kernels import emit_kernel
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir import index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.loops import Function, Launch, walk
@@ -42,19 +43,26 @@ def _module(target: Target, kernels: Sequence[str]) -> dict[str, bytes]:
 
 
 def generate(
-    program: ir.Program, target: Target, advance: Callable[[int, int], None]
+    program: ir.Program,
+    target: Target,
+    advance: Callable[[int, int], None],
+    origins: native.Origins,
 ) -> tuple[tuple[bytes, ...], tuple[Site, ...], DeviceCode]:
     """The host's objects, the failure sites, and the device's code."""
     sites: dict[Site, int] = {}
     misaligned = _misaligned(program)
-    aligned = {x: f not in misaligned for f in program.functions for x in launches_of(f)}
-    launches, modules = list(aligned), []
+    owners = {x: function for function in program.functions for x in launches_of(function)}
+    launches, modules = list(owners), []
+
+    def source(launch: Launch) -> str:
+        with compiler_pass("code generation", origins[owners[launch]]):
+            return kernel_source(launch, target, sites, owners[launch] not in misaligned)
+
     # NVRTC works without the GIL, so it takes some modules while the next is written.
     with concurrent.futures.ThreadPoolExecutor(host.usable_cpus()) as compiler:
         for start in range(0, len(launches), _KERNELS_PER_MODULE):
             some = launches[start : start + _KERNELS_PER_MODULE]
-            kernels = [kernel_source(x, target, sites, aligned[x]) for x in some]
-            modules.append(compiler.submit(_module, target, kernels))
+            modules.append(compiler.submit(_module, target, list(map(source, some))))
         entry = HostModule(target, sites, launches)
         for function in program.functions:
             emit_kernel(entry, function, HostBody)
