@@ -3,7 +3,7 @@
 import math
 
 import numpy as np
-from net_layers import gelu, layer_norm, linear, relu, rms_norm, silu, softmax
+from net_layers import gelu, layer_norm, linear, relu, rms_norm, silu, softmax, unit_length
 
 # The length of tables of positions. Longer inputs are invalid.
 POSITIONS = 160
@@ -136,13 +136,25 @@ def _position_bias(net, heads, rows, columns):
     return net.weight(17, heads).take(buckets, 0).transpose(2, 0, 1).unsqueeze(0)
 
 
-def _attend(q, k, v, mask, is_causal=False, is_biased=False):
+def _shifted_scores(q):
+    """A Conformer scores each query against each distance, and lines those up by reshaping."""
+    net, (batch, heads, length) = q.net, q.sizes(0, 1, 2)
+    distances = net.arange(1 - length, length).cast(net.dtype).unsqueeze(0)
+    scores = q @ (net.bias(q.shape[1], q.shape[3], 1) * distances).op("Sin") * 0.2
+    scores = scores.op("Pad", net.vector([0, 0, 0, 1, 0, 0, 0, 0]), mode="constant")
+    scores = scores.reshape(batch, heads, 2 * length, length).slice(2, 1)
+    return scores.reshape(batch, heads, length, 2 * length - 1).slice(3, 0, length)
+
+
+def _attend(q, k, v, mask, is_causal=False, bias=None):
     net, heads = q.net, q.shape[1]
+    if net.opset >= 23 and not bias:
+        return _join_heads(_attention_operator(q, k, v, mask, is_causal))
     scores = _scores(q, _repeated(k, heads))
     if net.chance(0.05):
         scores = (scores / 30).op("Tanh") * 30
-    if is_biased:
-        scores = scores + _position_bias(net, heads, q.size(2), k.size(2))
+    if bias:
+        scores = scores + bias
     if is_causal:
         scores = _causal(scores, q.size(2), k.size(2))
     if mask:
@@ -152,6 +164,14 @@ def _attend(q, k, v, mask, is_causal=False, is_biased=False):
     if net.chance(0.04):
         net.output(weights)
     return _join_heads(weights @ _repeated(v, heads))
+
+
+def _attention_operator(q, k, v, mask, is_causal):
+    seen = _distances(q.size(2), k.size(2), q.net) < 1 if is_causal else None
+    if mask:
+        kept = mask.cast(bool).unsqueeze(1, 2).expand(mask.size(0), 1, q.size(2), k.size(2))
+        seen = seen & kept if seen else kept
+    return q.op("Attention", k, v, seen)
 
 
 def _head_shapes(net):
@@ -165,13 +185,16 @@ def self_attention(x, mask, has_past=False):
     heads, shared, size = _head_shapes(net)
     q, k, v = _projections(x, heads, shared, size)
     pasts = [net.input("past", ["batch", shared, "past", size]) for _ in range(2 * has_past)]
-    positions = net.pick("none", "none", "rotary", "rotary", "bias")
+    positions = net.pick(*["none"] * 4, *["rotary"] * 3, "bias", "bias", "shifted")
     if positions == "rotary":
         q, k = _rotary(q, k, pasts[0].size(2) if pasts else 0)
     if pasts:
         k, v = net.concat(2, pasts[0], k), net.concat(2, pasts[1], v)
         net.output(k, v)
-    mixed = _attend(q, k, v, mask, has_past or net.chance(0.3), positions == "bias")
+    bias = _position_bias(net, heads, q.size(2), k.size(2)) if positions == "bias" else None
+    if positions == "shifted" and not pasts:
+        bias = _shifted_scores(q)
+    mixed = _attend(q, k, v, mask, has_past or net.chance(0.3), bias)
     return linear(mixed, x.shape[-1])
 
 
@@ -207,6 +230,46 @@ def torch_attention(x, mask):
         (softmax(scores) @ v.transpose(1, 0, 2)).transpose(1, 0, 2).reshape(length * batch, width)
     )
     return linear(rows, x.shape[-1]).reshape(length, batch, x.shape[-1]).transpose(1, 0, 2)
+
+
+def linear_attention(x, mask):
+    """Keys meet values first, so the length is summed over, and no softmax is needed."""
+    heads, _, size = _head_shapes(x.net)
+    q, k, v = _projections(x, heads, heads, size)
+    q, k = relu(q) + 0.1, relu(k) + 0.1
+    if mask:
+        k = k * mask.unsqueeze(1, 3).cast(x.dtype)
+    total = q @ k.reduce("Sum", 2, keep=True).transpose(0, 1, 3, 2)
+    return linear(_join_heads(q @ (k.transpose(0, 1, 3, 2) @ v) / total), x.shape[-1])
+
+
+def channel_attention(x, mask):
+    """XCiT's and Restormer's, in which features attend to features."""
+    heads, _, size = _head_shapes(x.net)
+    q, k, v = (part.transpose(0, 1, 3, 2) for part in _projections(x, heads, heads, size))
+    mixed = softmax(unit_length(q) @ unit_length(k).transpose(0, 1, 3, 2) * 3) @ v
+    return linear(_join_heads(mixed.transpose(0, 1, 3, 2)), x.shape[-1])
+
+
+def _rolled(x, shift):
+    for axis in (1, 2) if shift else ():
+        x = x.net.concat(axis, x.slice(axis, shift), x.slice(axis, 0, shift))
+    return x
+
+
+def window_attention(x):
+    """Swin's, on (batch, height, width, channels), padded to whole windows and perhaps shifted."""
+    net, channels, side = x.net, x.shape[3], x.net.pick(4, 7)
+    (batch, height, width), shift = x.sizes(0, 1, 2), net.pick(0, side // 2)
+    extra = [(side - size % side) % side for size in (height, width)]
+    y = _rolled(layer_norm(x).op("Pad", net.vector([0] * 5 + extra + [0]), mode="constant"), shift)
+    rows, columns = y.size(1) // side, y.size(2) // side
+    y = y.reshape(batch, rows, side, columns, side, channels).transpose(0, 1, 3, 2, 4, 5)
+    y = self_attention(y.reshape(batch * rows * columns, side * side, channels, inferred=0), None)
+    y = y.reshape(batch, rows, columns, side, side, channels, inferred=0)
+    y = y.transpose(0, 1, 3, 2, 4, 5)
+    y = _rolled(y.reshape(batch, rows * side, columns * side, channels), -shift)
+    return x + y.slice(1, 0, height).slice(2, 0, width)
 
 
 def _feed_forward(x):

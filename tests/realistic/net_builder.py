@@ -114,8 +114,10 @@ class Value:
 class Net:
     def __init__(self, seed):
         self.random, self.numbers = random.Random(seed), np.random.default_rng(seed)
-        self.opset = self.pick(11, 13, 14, 14, 17, 17, 18, 20)
+        self.opset = self.pick(11, 13, 14, 14, 17, 17, 18, 20, 23)
         self.is_dynamo = self.opset >= 18
+        # A file may name a dynamic size alike in all inputs, apart in each, or not at all.
+        self._label_form = self.pick(*["{size}"] * 4, "{input}_{size}", "")
         self.infers_sizes = self.chance(0.3)
         self.dtype = np.dtype(np.float16 if self.chance(0.2) else np.float32)
         # A converter to float16 may keep the types of the inputs and the outputs.
@@ -222,13 +224,7 @@ class Net:
             if not needed.isdisjoint(node.output):
                 nodes.append(node)
                 needed.update(node.input)
-        inputs = [
-            helper.make_tensor_value_info(
-                name, type_code(array.dtype), map(self._label, self._inputs[name][0], array.shape)
-            )
-            for name, array in self.feed(self.usual).items()
-            if name in needed
-        ]
+        inputs = [self._declaration(*x) for x in self.feed(self.usual).items() if x[0] in needed]
         outputs = [
             helper.make_tensor_value_info(x.name, type_code(x.dtype), [None] * x.ndim)
             for x in self.outputs
@@ -236,10 +232,16 @@ class Net:
         weights = [x for x in self._initializers if x.name in needed]
         graph = helper.make_graph(nodes[::-1], "main", inputs, outputs, weights)
         opsets = [helper.make_opsetid("", self.opset)]
-        return helper.make_model(graph, opset_imports=opsets, ir_version=9)
+        return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
-    def _label(self, dimension, size):
-        return dimension if set(str(dimension).split("+")) & set(self.dynamic) else size
+    def _declaration(self, name, array):
+        shape = [
+            self._label_form.format(input=name, size=dimension) or None
+            if set(str(dimension).split("+")) & set(self.dynamic)
+            else size
+            for dimension, size in zip(self._inputs[name][0], array.shape)
+        ]
+        return helper.make_tensor_value_info(name, type_code(array.dtype), shape)
 
 
 def _shape(dimensions, sizes):

@@ -24,8 +24,12 @@ def some_channels(net):
     return net.pick(16, 24, 32, 32, 40, 48, 64)
 
 
+def _prelu(x):
+    return x.op("PRelu", x.net.bias(x.shape[1], *[1] * (x.ndim - 2)))
+
+
 def activation(x):
-    return x.net.pick(relu, relu, relu, relu6, leaky_relu, silu, hard_swish, gelu)(x)
+    return x.net.pick(*[relu] * 4, relu6, leaky_relu, _prelu, silu, hard_swish, gelu)(x)
 
 
 def conv(x, filters, kernel=1, stride=1, dilation=1, groups=1, pads=None):
@@ -123,6 +127,9 @@ def _squeeze_excite(x):
 
 
 def stem(x):
+    if x.ndim == 4 and not any(size % 2 for size in x.shape[2:]) and x.net.chance(0.1):  # YOLO's
+        corners = (x.slice(2, n // 2, step=2).slice(3, n % 2, step=2) for n in range(4))
+        return _finished(conv(x.net.concat(1, *corners), some_channels(x.net), 3))
     side, stride = x.net.pick((3, 1), (3, 1), (3, 2), (5, 2), (7, 2), (1, 1))
     return _finished(conv(x, some_channels(x.net), min(side, 3) if x.ndim == 5 else side, stride))
 
@@ -183,6 +190,22 @@ def dilated(x):
     return _finished(conv(net.concat(1, *parts), some_channels(net)))
 
 
+def pyramid(x):
+    """Pools of pools, side by side."""
+    rank, levels = x.ndim - 2, [silu(conv(x, 16))]
+    window = {"kernel_shape": [5] * rank, "strides": [1] * rank, "pads": [2] * 2 * rank}
+    for _ in range(2):
+        levels.append(levels[-1].op("MaxPool", **window, ceil_mode=0))
+    return silu(conv(x.net.concat(1, *levels), some_channels(x.net)))
+
+
+def spatial_gate(x):
+    """CBAM weighs each pixel by the mean and the maximum of its channels."""
+    x = _finished(conv(x, some_channels(x.net), 3))
+    summary = x.net.concat(1, x.reduce("Mean", 1, keep=True), x.reduce("Max", 1, keep=True))
+    return x * conv(summary, 1, 3 if x.ndim == 5 else 7).op("Sigmoid")
+
+
 def shuffled(x):
     """ShuffleNet's unit: half of the channels pass by, and then the halves are interleaved."""
     half = x.shape[1] // 2
@@ -228,5 +251,5 @@ def upsampling(x):
 
 BLOCKS = (
     *(plain, residual, inverted_residual, u_net) * 2,
-    *(separable, convnext, dilated, shuffled, gated, upsampling),
+    *(separable, convnext, dilated, pyramid, spatial_gate, shuffled, gated, upsampling),
 )

@@ -5,11 +5,14 @@ import numpy as np
 from net_attention import (
     POSITIONS,
     cached_attention,
+    channel_attention,
     cross_attention,
+    linear_attention,
     padding_mask,
     self_attention,
     torch_attention,
     transformer_block,
+    window_attention,
 )
 from net_builder import Net
 from net_convolutions import conv, group_norm, stem
@@ -18,6 +21,11 @@ from net_layers import channels_first, channels_last, layer_norm, linear, rms_no
 from net_recurrent import recurrent_layer
 
 _WORDS = 300
+_ATTENTIONS = (
+    *[self_attention] * 8,
+    *[cross_attention, torch_attention] * 2,
+    *(linear_attention, channel_attention),
+)
 # The odd and the larger values that each size takes.
 _OTHER_SIZES = {
     "batch": ((2, 3, 5), (2, 4)),
@@ -54,6 +62,10 @@ def _tokens(net, has_past=False):
     elif style == "count":  # RoBERTa skips the padding word
         is_word = ids.equals(1).op("Not").cast(np.int64)
         x = x + table.take(is_word.op("CumSum", net.constant(1, np.int64)) * is_word + 1, 0)
+    if net.chance(0.08):  # x[:, 0] = ..., which puts a learned token first
+        rows = net.arange(0, ids.size(0)).unsqueeze(1)
+        places = net.concat(1, rows, net.full(rows.op("Shape"), 0, np.int64))
+        x = x.op("ScatterND", places, net.weight(width).expand(ids.size(0), width))
     if net.chance(0.3):  # the squares of such values overflow float16
         x = net.pick(layer_norm, rms_norm)(x * 200)
     return x
@@ -90,8 +102,7 @@ def _as_tokens(x):
 
 
 def _attention(x, mask):
-    attention = x.net.part(*[self_attention] * 4, cross_attention, torch_attention)
-    return transformer_block(x, mask, attention)
+    return transformer_block(x, mask, x.net.part(*_ATTENTIONS))
 
 
 def _end(x):
@@ -172,8 +183,11 @@ def vision_transformer(net):
 
 
 def image_attention(net):
-    """Attention between pixels, as in a diffusion model."""
+    """Attention between pixels, as in Swin or a diffusion model."""
     x = conv(_convolved(net, 2, 0), 32, 3, 4)
+    if net.chance(0.5):
+        _end_image(channels_first(net.part(window_attention)(channels_last(x))))
+        return
     tokens = net.part(self_attention, cross_attention)(_as_tokens(group_norm(x)), None)
     _end_image(x + tokens.transpose(0, 2, 1).reshape(*x.sizes(0, 1, 2, 3)))
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 from net_convolutions import conv
-from net_layers import channels_last, linear, softmax
+from net_layers import channels_last, linear, softmax, unit_length
 
 
 def first_token(x, mask):
@@ -51,9 +51,16 @@ def weighted_tokens(x, mask):
     return (softmax(linear(x, 1), 1) * x).reduce("Sum", 1)
 
 
+def statistics(x, mask):
+    """A speaker model's mean and deviation."""
+    mean = x.reduce("Mean", 1, keep=True)
+    variance = ((x - mean) ** 2).reduce("Mean", 1)
+    return x.net.concat(1, mean.squeeze(1), (variance + 1e-3).op("Sqrt"))
+
+
 TOKEN_HEADS = (
     *(first_token, last_token, gathered_token, mean_of_tokens) * 2,
-    *(some_tokens, every_token, max_of_tokens, weighted_tokens),
+    *(some_tokens, every_token, max_of_tokens, weighted_tokens, statistics),
 )
 
 
@@ -71,9 +78,16 @@ def flattened(x):
 
 
 def boxes(x):
-    """A detector's row for each pixel."""
-    y = channels_last(conv(x, 12, x.net.pick(1, 3)))
-    return y.reshape(y.size(0), -1, 6)
+    """A detector's rows for each pixel, at one scale or two. It may add the pixel's place."""
+    net, rows = x.net, []
+    for stride in range(1, net.pick(2, 3)):
+        y = channels_last(conv(x, 12, net.pick(1, 3), stride))
+        if net.chance(0.5):
+            columns = net.arange(0, y.size(-2)).cast(y.dtype).unsqueeze(1)
+            place = (y.slice(-1, 0, 2).op("Sigmoid") * 2 + columns) / 16
+            y = net.concat(-1, place, y.slice(-1, 2).op("Sigmoid"))
+        rows.append(y.reshape(y.size(0), -1, 6))
+    return net.concat(1, *rows)
 
 
 POOLED_HEADS = (global_pool, global_pool, global_pool, flattened, boxes)
@@ -110,8 +124,13 @@ def probabilities(x):
 
 
 def embedding(x):
-    length = x.reduce("L2", -1, keep=True).op("Clip", x.net.constant(1e-4))
-    return [x / length.op("Expand", x.op("Shape"))]
+    return [unit_length(x)]
+
+
+def similarities(x):
+    """Of each row with each other, as in a biaffine parser or a contrastive loss."""
+    order = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
+    return [linear(x, 32) @ linear(x, 32).transpose(*order)]
 
 
 def argmax(x):
@@ -129,4 +148,4 @@ def top_k(x):
     return scores.op("TopK", k, axis=-1, largest=int(net.chance(0.9)))
 
 
-ENDINGS = (features, logits, logits, probabilities, embedding, argmax, top_k)
+ENDINGS = (features, logits, logits, probabilities, embedding, similarities, argmax, top_k)

@@ -61,10 +61,17 @@ def layer_norm(x):
 
 def rms_norm(x):
     net = x.net
+    if net.opset >= 23:
+        return x.op("RMSNormalization", net.bias(x.shape[-1], mean=1), axis=-1, epsilon=1e-6)
     is_widened = net.chance(0.5)
     wide = x.cast(np.float32) if is_widened else x
     normal = wide * (1 / ((wide**2).reduce("Mean", -1, keep=True) + 1e-6).op("Sqrt"))
     return net.bias(x.shape[-1], mean=1) * (normal.cast(net.dtype) if is_widened else normal)
+
+
+def unit_length(x):
+    length = x.reduce("L2", -1, keep=True).op("Clip", x.net.constant(1e-4))
+    return x / length.op("Expand", x.op("Shape"))
 
 
 def softmax(x, axis=-1):

@@ -59,6 +59,13 @@ def _slice(x, starts, ends, axes, steps):
     return x[tuple(parts)]
 
 
+def _concat(*parts, axis):
+    misfit = len({tuple(np.delete(x.shape, axis)) for x in parts}) > 1
+    if misfit and not all(x.size for x in parts):
+        raise Unspecified  # ONNX Runtime skips an empty part
+    return np.concatenate(parts, axis)
+
+
 def _split(x, split, axis):
     return tuple(np.split(x, np.cumsum(split)[:-1], axis))
 
@@ -108,6 +115,24 @@ def _instance_norm(x, gain, shift, epsilon):
 def _log_softmax(x, axis):
     x = x - x.max(axis, keepdims=True, initial=-np.inf)
     return x - np.log(np.exp(x).sum(axis, keepdims=True))
+
+
+def _rms_norm(x, gain, axis, epsilon):
+    return x / np.sqrt(_mean(x * x, [axis], True) + epsilon) * gain
+
+
+def _attention(q, k, v, seen):
+    if not k.shape[2]:
+        raise Unspecified
+    k, v = (x.repeat(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    scores = q @ k.swapaxes(2, 3) / math.sqrt(q.shape[3])
+    return np.exp(_log_softmax(scores if seen is None else np.where(seen, scores, -np.inf), 3)) @ v
+
+
+def _scatter(x, indices, updates):
+    x = x.copy()
+    x[tuple(np.moveaxis(indices, -1, 0))] = updates
+    return x
 
 
 def _argmax(x, axis, keepdims):
@@ -169,11 +194,12 @@ OPERATORS = {
     "Add": np.add,
     "And": np.logical_and,
     "ArgMax": _argmax,
+    "Attention": _attention,
     "AveragePool": net_windows.average_pool,
     "BatchNormalization": _batch_norm,
     "Cast": _cast,
     "Clip": lambda x, low, high=None: np.clip(x, low, high),
-    "Concat": lambda *parts, axis: np.concatenate(parts, axis),
+    "Concat": _concat,
     "Constant": lambda value: numpy_helper.to_array(value),
     "ConstantOfShape": lambda shape, value: np.full(shape, numpy_helper.to_array(value)[0]),
     "Conv": net_windows.conv,
@@ -210,6 +236,8 @@ OPERATORS = {
     "Not": np.logical_not,
     "Pad": _pad,
     "Pow": np.power,
+    "PRelu": lambda x, slope: np.where(x < 0, x * slope, x),
+    "RMSNormalization": _rms_norm,
     "RNN": _recurrent(lambda given, recurred, h: [np.tanh(given + recurred)]),
     "Range": lambda start, end, step: np.arange(start, end, step),
     "ReduceL2": _reduction(np.linalg.norm, needs_elements=False),
@@ -219,6 +247,7 @@ OPERATORS = {
     "Relu": lambda x: np.maximum(x, 0),
     "Reshape": _reshape,
     "Resize": net_windows.resize,
+    "ScatterND": _scatter,
     "Shape": lambda x, start=0, end=None: np.array(x.shape[start:end], np.int64),
     "Sigmoid": _sigmoid,
     "Sin": np.sin,

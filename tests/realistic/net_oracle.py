@@ -9,8 +9,8 @@ from net_operators import OPERATORS, is_float
 from onnx import TensorProto, helper, numpy_helper
 
 # Relative to a tensor's largest element. Winograd's transforms lose more bits than a direct sum.
-_NOISE = {"Conv": 1e-6, "MatMul": 2e-7}
-_SLACK, _FLOOR = 6, 1e-5
+_NOISE = {"Conv": 1e-6, "MatMul": 2e-7, "Gemm": 2e-7}
+_SLACK, _FLOOR, _MOST_SHAKES = 6, 1e-5, 5
 _HALF_STEP = 2**-10
 
 
@@ -38,7 +38,7 @@ class Expected:
         self._graph, self._feed = graph, feed
         self._noise = np.random.default_rng(0)
         self.values = self._run(np.float64, lambda node, inputs, result: result)
-        self._shaken = self._run(np.float32, self._shake)
+        self._shaken = []
         self._has_halves = any(
             x.data_type == TensorProto.FLOAT16
             for x in (*graph.initializer, *(a.t for node in graph.node for a in node.attribute))
@@ -65,10 +65,20 @@ class Expected:
 
     def tolerance(self, name):
         exact = self.values[name]
-        return _SLACK * _magnitude(exact - self._shaken[name]) + _FLOOR * _magnitude(exact)
+        error = max(_magnitude(exact - values[name]) for values in self._shaken)
+        return _SLACK * error + _FLOOR * _magnitude(exact)
 
     def mismatch(self, results):
         """What is wrong with a model's results, or None."""
+        # One shake of a small output may move it little by chance, so a doubt earns some more.
+        for count in range(_MOST_SHAKES):
+            if count == len(self._shaken):
+                self._shaken.append(self._run(np.float32, self._shake))
+            if not (problem := self._first_mismatch(results)):
+                break
+        return problem
+
+    def _first_mismatch(self, results):
         for info in self._graph.output:
             got, wanted = results[info.name], self.values[info.name]
             dtype = helper.tensor_dtype_to_np_dtype(info.type.tensor_type.elem_type)
