@@ -32,7 +32,7 @@ def plan_graph(
     """`skipped` may hold "optimize", for the graph passes, and any of the planner's passes."""
     body = expand_graph(graph if "optimize" in skipped else optimize(graph))
     inputs = list(map(Input, graph.inputs, body.parameters))
-    plan = Planner(skipped, target, decisions).plan(
+    plan = Planner(skipped, target, decisions, graph.halves).plan(
         body.parameters, Cut.of(body.outputs, body.bindings), body.guards
     )
     return Interface(inputs, labels_are_guesses=True), plan

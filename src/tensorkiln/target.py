@@ -55,6 +55,11 @@ class Target:
     def dot_of_bytes(self) -> str:
         return SIGNED_BYTES if self.architecture == "aarch64" else MIXED_BYTES
 
+    @property
+    def converts_float16(self) -> bool:
+        """Whether the CPU has instructions between float16 and float32."""
+        return self.name != "x86-64-v2"
+
     def extended(self) -> "Target":
         if self.extension is None:
             return self

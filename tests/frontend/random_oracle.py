@@ -17,8 +17,29 @@ _EXACT = """Abs Cast Ceil Clip Compress Concat DepthToSpace Expand Flatten Floor
     Reshape Round ScatterElements ScatterND Sign Slice SpaceToDepth Split Squeeze Tile TopK
     Transpose Trilu Unsqueeze Where ConstantOfShape Range"""
 EXACT = frozenset(_EXACT.split())
-# Each of these rounds a 16-bit result once, so that only an error in its inputs can move it.
+# On 16-bit values, each of these rounds once, so that only an error in its inputs can move it.
 _ROUNDED_ONCE = ("Add", "Sub", "Mul", "Cast")
+
+
+class _Half(np.ndarray):
+    """A 16-bit result. Later nodes read `wide`, which is not rounded."""
+
+    wide = None
+    has_narrow_inputs = True
+
+
+def _widened(array):
+    wide = getattr(array, "wide", None)
+    return array.astype(np.float32, subok=False) if wide is None else wide
+
+
+def _declared(wide, dtype, inputs):
+    if dtype.itemsize > 2:
+        return wide.astype(dtype)
+    result = wide.astype(dtype).view(_Half)
+    result.wide = wide.astype(np.float32)
+    result.has_narrow_inputs = all(np.array_equal(_widened(x), x) for x in inputs if is_half(x))
+    return result
 
 
 def is_float(array):
@@ -36,7 +57,8 @@ def magnitude(array):
 
 
 def is_exact(node, result):
-    is_rounded_once = is_half(result) and node.op_type in _ROUNDED_ONCE
+    is_narrow = is_half(result) and getattr(result, "has_narrow_inputs", True)
+    is_rounded_once = is_narrow and node.op_type in _ROUNDED_ONCE
     return node.op_type in EXACT or is_rounded_once or not is_float(result)
 
 
@@ -79,7 +101,7 @@ class Oracle:
     def _plain(self, node, inputs):
         # The reference accumulates in 16 bits, or lacks the type.
         half = next((x.dtype for x in inputs if is_half(x)), None)
-        wide = [x.astype(np.float32) if is_half(x) else x for x in inputs]
+        wide = [_widened(x) if is_half(x) else x for x in inputs]
         if node.op_type in ("MaxPool", "AveragePool"):
             results = [_pool(node, *wide)]
         else:
@@ -89,9 +111,11 @@ class Oracle:
             results = list(map(np.asarray, self._evaluators[node.output[0]].run(None, feed)))
         # It also lets numpy widen some results.
         like = half or next((x.dtype for x in inputs if is_float(x)), None)
-        if node.op_type == "Cast" or like is None:
+        if node.op_type == "Cast":
+            return inputs if results[0].dtype == inputs[0].dtype else results
+        if like is None:
             return results
-        return [x.astype(like) if is_float(x) else x for x in results]
+        return [_declared(x, like, inputs) if is_float(x) else x for x in results]
 
     def _shaken(self, node, result, inputs, shake):
         rounds = node.op_type in _ROUNDED_ONCE and (node.op_type != "Cast" or result.itemsize < 8)
@@ -109,7 +133,7 @@ class Oracle:
 
     def _graph(self, graph, outer, shake, inputs=()):
         values = outer | {x.name: numpy_helper.to_array(x) for x in graph.initializer}
-        values |= {info.name: np.asarray(x) for info, x in zip(graph.input, inputs)}
+        values |= {info.name: np.asanyarray(x) for info, x in zip(graph.input, inputs)}
         for node in graph.node:
             values.update(zip(node.output, self.run(node, values, shake)))
         return [values[info.name] for info in graph.output]

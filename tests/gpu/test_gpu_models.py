@@ -74,6 +74,49 @@ def test_float16_layers(gpu):
     np.testing.assert_allclose(got, kiln.compile(model)(x), rtol=2e-3, atol=2e-3)
 
 
+def test_a_float16_norm_and_mask_are_not_rounded_between_kernels(gpu):
+    """The squares and the masked scores have several readers, so they are stored."""
+    text = """(float16[n,64] x, float16[32] mask) => (float16[n,32] y, float16[1,64] columns) {
+        squares = Mul(x, x)
+        down = ReduceMean<axes=[0]>(squares)
+        columns = Sqrt(down)
+        across = ReduceMean<axes=[1]>(squares)
+        size = Sqrt(across)
+        normal = Div(x, size)
+        scores = MatMul(normal, w)
+        masked = Add(scores, mask)
+        y = Softmax(masked)
+    }"""
+    arrays = weights(x=(40, 64), w=(64, 32))
+    x, w = (np.float16(a / a.std() * scale) for a, scale in zip(arrays.values(), (400, 0.1)))
+    model = parse(text, w=w)
+    model.opset_import[0].version = 14
+    y, columns = kiln.compile(model, target=gpu)(x, np.full(32, -65504, "float16"))
+    squares = np.float64(x) ** 2
+    powers = np.exp(x / np.sqrt(squares.mean(1, keepdims=True)) @ w)
+    np.testing.assert_allclose(y, powers / powers.sum(1, keepdims=True), rtol=1e-2)
+    np.testing.assert_allclose(columns[0], np.sqrt(squares.mean(0)), rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_products_of_computed_halves_are_on_tensor_cores(cuda_stand_in, monkeypatch, dtype):
+    text = f"""({dtype}[64,64] x) => ({dtype}[64,64] y) {{
+        a = Tanh(x)
+        b = MatMul(a, w)
+        c = Sigmoid(b)
+        d = MatMul(c, a)
+        y = Add(d, a)
+    }}"""
+    sources, compile_module = [], nvrtc.compile_module
+    monkeypatch.setattr(nvrtc, "compile_module", lambda x: compile_module(sources.append(x) or x))
+    x, w = (array.astype(dtype) for array in weights(x=(64, 64), w=(64, 64)).values())
+    model = parse(text, w=w)
+    compiled, wanted = kiln.compile(model, target="cuda"), np.float32(kiln.compile(model)(x))
+    np.testing.assert_allclose(np.float32(compiled(x)), wanted, atol=np.abs(wanted).max() / 100)
+    kernels = "".join(sources).split("__global__")[1:]
+    assert (len(kernels), sum("mma_dot" in kernel for kernel in kernels)) == (4, 2)
+
+
 def test_sizes_that_data_decides_and_control_flow(gpu):
     text = """(float[n] x) => (float[m,k] rows, float[k] last) {
         positive = Greater(x, zero)

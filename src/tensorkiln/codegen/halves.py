@@ -6,7 +6,6 @@ from tensorkiln.target import Target
 from tensorkiln.te.expr import Expr
 from tensorkiln.te.functions import select
 
-_WITHOUT_FLOAT16 = ("x86-64-v2",)
 # The difference between the exponent biases of float32 and float16, in place.
 _REBIAS = (127 - 15) << 23
 
@@ -52,7 +51,7 @@ def _from_float16(bits: Expr) -> Expr:
 
 
 def expand_cast(node: ir.Op, target: Target) -> ir.Expr | None:
-    x, is_native = Expr(node.args[0]), target.name not in _WITHOUT_FLOAT16 and not target.gpu
+    x, is_native = Expr(node.args[0]), target.converts_float16 and not target.gpu
     if node.dtype in dtypes.HALVES and x.dtype == "float64":
         return _to_odd(x).astype(node.dtype).node
     if node.dtype == "bfloat16" or (node.dtype == "float16" and not is_native):

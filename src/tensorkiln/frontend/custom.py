@@ -32,7 +32,7 @@ def convert_custom(
     attributes = attributes_of(node, file)
     results = builder.call_many(
         custom,
-        *fitted(definition, list(inputs), attributes),
+        *fitted(definition, [x and builder.rounded(x) for x in inputs], attributes),
         domain=node.domain,
         name=node.op_type,
         attributes=tuple(sorted(attributes.items())),

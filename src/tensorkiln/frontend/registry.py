@@ -16,8 +16,6 @@ from tensorkiln.frontend.items import Item
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.undecided import undecided
-from tensorkiln.ir import dtypes
-from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.registry import Operator, require
 from tensorkiln.ops.reshape import reshape
 from tensorkiln.ops.sizes import Shape, product
@@ -34,7 +32,7 @@ T = TypeVar("T")
 
 # For each domain and operator type, the converters by the first opset that they serve.
 CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
-# Those that get 16-bit floats as they are. Others get float32, and their results are rounded back.
+# Those that see the declared type of a 16-bit float. Others get float32.
 KEEPING_TYPES: set[tuple[str, str]] = set()
 
 
@@ -96,7 +94,7 @@ class Node:
 
     def widened(self, value: Value) -> Value:
         """In float32, if it is a 16-bit float."""
-        return self.call(cast, value, dtype=dtypes.computed(value.dtype))
+        return self.builder.widened(value)
 
     def undecided(self, what: str, *needed: Value | Size) -> UnsupportedError:
         """The error to raise if something must be a constant, and depends on `needed`.

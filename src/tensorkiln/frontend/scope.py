@@ -11,6 +11,7 @@ import onnx
 
 from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend import custom, functions, nibbles, support
+from tensorkiln.frontend.cast_pairs import CastPairs
 from tensorkiln.frontend.items import Absent, Item, Listed
 from tensorkiln.frontend.registry import (
     KEEPING_TYPES,
@@ -27,7 +28,6 @@ from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.ir.dtypes import HALVES
-from tensorkiln.ops.elementwise import cast
 from tensorkiln.pinning import UndecidedError
 
 
@@ -75,6 +75,7 @@ class Scope:
         self.setting, self.builder, self.outer = setting, builder, outer
         self.values: dict[str, Item] = {}
         self.initializers: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {}
+        self._cast_pairs = CastPairs()
 
     def add_initializers(self, graph: onnx.GraphProto) -> None:
         self.initializers = {
@@ -156,6 +157,7 @@ class Scope:
             named = dataclasses.replace(setting, prefix=f"{name}/")
             return self._inline(function, node, inputs, wanted, named)
         support.refuse(support.unsupported_nodes([node], setting.opsets, {}))
+        self.builder.note_precision([x for x in inputs if isinstance(x, Value)])
         opset = setting.opsets.get(domain, 1)
         converter, context = (
             find_converter(node.op_type, opset, domain),
@@ -179,6 +181,7 @@ class Scope:
             )
         for key, value in attributes.items():
             attributes[key] = Subgraph(value, self) if isinstance(value, onnx.GraphProto) else value
+        inputs = self._cast_pairs.inputs_for(node, inputs, self.builder)
         return _call(node, converter, context, inputs, attributes, schema)
 
     def _without_schema(
@@ -234,7 +237,7 @@ def _call(
     attributes: dict[str, Any],
     schema: Schema | None,
 ) -> Sequence[Item | None]:
-    """Arithmetic on 16-bit floats is done in float32, and each result is rounded once."""
+    """Arithmetic on 16-bit floats is done in float32, and the results are not rounded."""
     halves = [x for x in inputs if isinstance(x, Value) and x.dtype in HALVES]
     if (domain_of(node), node.op_type) in KEEPING_TYPES:
         halves = []
@@ -244,5 +247,5 @@ def _call(
     for position, item in enumerate(results if halves else ()):
         like = schema.input_like(position, inputs) if schema else halves[0]
         if isinstance(item, Value) and item.dtype == "float32" and like and like in halves:
-            results[position] = context.call(cast, item, dtype=like.dtype)
+            results[position] = context.builder.declared(item, like.dtype)
     return results

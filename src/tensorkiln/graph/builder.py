@@ -16,6 +16,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.graph import folding
 from tensorkiln.graph.folding import SYMBOLIC_ELEMENTS
 from tensorkiln.graph.graph import Call, Definition, Graph, Value
+from tensorkiln.graph.halves import declared, unrounded
 from tensorkiln.ir import bounds, dtypes, index, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.dtypes import Array
@@ -24,6 +25,7 @@ from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.opaque import Result
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
+from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.quantization import centred, dequantize_linear, scale_ratio
 from tensorkiln.ops.registry import Operator, expand, operator, require, with_guards
 from tensorkiln.ops.sizes import Shape, late_variables, require_sizes, same
@@ -91,6 +93,8 @@ class Builder:
         self._shared: dict[Hashable, tuple[Value, ...]] = {}
         self._named: dict[tuple[ir.Expr, bool], Expr] = dict(outer._named) if outer else {}
         self._read: dict[Value, list[Expr]] = {}
+        self._halves: dict[str, str] = outer._halves if outer else {}
+        self._precisions: dict[str, str] = outer._precisions if outer else {}
 
     @property
     def guards(self) -> tuple[Guard, ...]:
@@ -212,7 +216,38 @@ class Builder:
         self._leans_on_guesses |= has_guessed or inner._leans_on_guesses
 
     def graph(self, inputs: dict[str, Value], outputs: dict[str, Value]) -> Graph:
-        return Graph(inputs, outputs, self.guards, definitions=tuple(self.definitions))
+        definitions = tuple(self.definitions)
+        return Graph(inputs, outputs, self.guards, definitions=definitions, halves=self._halves)
+
+    def note_precision(self, inputs: Sequence[Value]) -> None:
+        """Record the current node's float type. A name shared by several types gets none."""
+        floats = [x.dtype for x in inputs if dtypes.is_float(x.dtype)]
+        if not floats:
+            return
+        name, dtype = self.origins[0], min(floats, key=dtypes.bits)
+        if self._precisions.setdefault(name, dtype) != dtype:
+            self._precisions[name] = "mixed"
+            self._halves.pop(name, None)
+        elif dtype in dtypes.HALVES:
+            self._halves[name] = dtype
+
+    def widened(self, value: Value) -> Value:
+        """In float32, if it is a 16-bit float. One that is not yet rounded stays so."""
+        if value.dtype not in dtypes.HALVES:
+            return value
+        return unrounded(value) or self.call(cast, value, dtype="float32")
+
+    def declared(self, value: Value, dtype: str) -> Value:
+        """A result in the type that the model gives it. From float32, that rounds nothing yet."""
+        if value.dtype == dtype:
+            return value
+        is_narrowed = value.dtype == "float32" and dtype in dtypes.HALVES
+        return self.call(declared if is_narrowed else cast, value, dtype=dtype)
+
+    def rounded(self, value: Value) -> Value:
+        """A value as its declared type holds it."""
+        wide = unrounded(value)
+        return self.call(cast, wide, dtype=value.dtype) if wide else value
 
     def _keep(self, guards: Sequence[Guard]) -> None:
         for guard in guards:
@@ -229,8 +264,18 @@ class Builder:
     ) -> tuple[Value, ...]:
         key = (op, inputs, _frozen(sorted(attributes.items())))
         if key not in self._shared:
-            self._shared[key] = self._new_call(Call(op, inputs, attributes, self.origins))
+            call = Call(op, inputs, attributes, self.origins)
+            has_unrounded = any(x and unrounded(x) for x in inputs)
+            self._shared[key] = self._in_float32(call) if has_unrounded else self._new_call(call)
         return self._shared[key]
+
+    def _in_float32(self, call: Call) -> tuple[Value, ...]:
+        """The results in the types that the call gives them, without rounding on the way."""
+        tensors = [value.tensor if value else None for value in call.inputs]
+        narrow = expand(call.op, tensors, call.attributes, call.origins).outputs
+        inputs = [value and self.widened(value) for value in call.inputs]
+        wide = self.call_many(call.op, *inputs, **call.attributes)
+        return tuple(self.declared(value, like.dtype) for value, like in zip(wide, narrow))
 
     def _new_call(self, call: Call) -> tuple[Value, ...]:
         tensors = [value.tensor if value else None for value in call.inputs]
@@ -243,7 +288,7 @@ class Builder:
             value = given.get(output.node) or self._fold(output.node, given)
             if value is None:
                 value = Value(te.placeholder(output.shape, output.dtype), None, call, position)
-            elif call.op in _TRACED and value.array is not None:
+            elif call.op is declared or (call.op in _TRACED and value.array is not None):
                 value = dataclasses.replace(value, folded=call)
             if value.call is call and (self.definitions or self.outer):
                 named = self.named_shape(value.shape)

@@ -8,6 +8,7 @@ from tensorkiln.errors import ModelError, UnsupportedError, literal
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Definition, Graph, Value
+from tensorkiln.graph.halves import unrounded
 from tensorkiln.graph.passes import optimize
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index
@@ -67,6 +68,8 @@ def capture(inner: Builder, owner: Builder, value: Value) -> Value:
     """What a value of `owner` is called in a builder inside it. Known ones are just used."""
     if inner is owner or value.array is not None or inner.elements(value) is not None:
         return value
+    if wide := unrounded(value):
+        return inner.declared(capture(inner, owner, wide), value.dtype)
     assert inner.outer is not None
     value = capture(inner.outer, owner, value)
     for own, outer in inner.captured.items():
@@ -80,6 +83,19 @@ def capture(inner: Builder, owner: Builder, value: Value) -> Value:
 def _body(inner: Builder, states: Sequence[Value], outputs: Sequence[Value]) -> Graph:
     inputs = (*states, *inner.captured)
     return inner.graph(*({str(n): x for n, x in enumerate(part)} for part in (inputs, outputs)))
+
+
+def _passed_type(*values: Value) -> str:
+    """The type in which any of some values passes into or out of a body without rounding."""
+    return "float32" if any(map(unrounded, values)) else values[0].dtype
+
+
+def _passed(builder: Builder, values: Sequence[Value], types: Sequence[str]) -> list[Value]:
+    return [x if x.dtype == dtype else builder.widened(x) for x, dtype in zip(values, types)]
+
+
+def _as_declared(builder: Builder, values: Sequence[Value], likes: Sequence[Value]) -> list[Value]:
+    return [builder.declared(x, like.dtype) for x, like in zip(values, likes)]
 
 
 def _is_local(size: Size, local: set[ir.Var]) -> bool:
@@ -125,22 +141,22 @@ def choose(
             raise ModelError(f"output {position} is {yes.dtype} or {no.dtype}, by the arm taken")
         if yes.ndim != no.ndim:
             raise RanksDiffer(f"output {position} has {yes.ndim} or {no.ndim} axes")
-        kinds.append((tuple(map(size, yes.shape, no.shape)), yes.dtype))
+        kinds.append((tuple(map(size, yes.shape, no.shape)), _passed_type(yes, no)))
     results = builder.call_many(
         choice,
         *captured.values(),
         condition=condition,
-        arms=tuple(_arm(*item) for item in built),
+        arms=tuple(_arm(*item, kinds) for item in built),
         results=tuple(kinds),
         sizes=tuple(sizes.values()),
     )
     _defined(builder, results, list(sizes.values()))
-    return results
+    return _as_declared(builder, results, valid[0])
 
 
-def _arm(inner: Builder, outputs: Sequence[Value] | ModelError) -> Graph:
+def _arm(inner: Builder, outputs: Sequence[Value] | ModelError, kinds: Sequence[Kind]) -> Graph:
     if not isinstance(outputs, ModelError):
-        return _body(inner, (), outputs)
+        return _body(inner, (), _passed(inner, outputs, [dtype for _, dtype in kinds]))
     failure = Guard(index.FALSE, literal(str(outputs)), (), index.FALSE)
     return dataclasses.replace(_body(inner, (), ()), guards=(failure,))
 
@@ -163,26 +179,30 @@ def repeat(
 ) -> tuple[Sequence[Value], Sequence[Value]]:
     """The last states and the stacks, after at most `limit` steps. That must not be negative.
 
-    `stepper` reaches outer values through `capture`. It is called again if a state's size varies.
+    `stepper` reaches outer values through `capture`. It is called again if a state's size varies,
+    or if a step computes a 16-bit state, which is then carried in float32.
     """
     if same(limit, 1):
         turn = stepper(builder, 0, initial)
         return turn.states, [builder.call(unsqueeze, row, axes=(0,)) for row in turn.rows]
     step, shapes = builder.new_size(), [list(value.shape) for value in initial]
-    sizes = [step]
+    sizes, types = [step], [_passed_type(x) for x in initial]
     while True:
         inner = Builder(builder)
         inner.steps += (Expr(step),)
-        states = [inner.input("state", x.dtype, shape) for x, shape in zip(initial, shapes)]
-        turn = stepper(inner, Expr(step), states)
+        states = [inner.input("state", dtype, shape) for dtype, shape in zip(types, shapes)]
+        given = _as_declared(inner, states, initial)
+        turn = stepper(inner, Expr(step), given)
         varying = [
             (shape, axis)
-            for shape, old, new in zip(shapes, states, turn.states)
+            for shape, old, new in zip(shapes, given, turn.states)
             for axis in _changed_axes(old, new)
             if to_node(shape[axis]) not in sizes
         ]
-        if not varying:
+        needed = list(map(_passed_type, given, turn.states))
+        if not varying and needed == types:
             break
+        types = needed
         for shape, axis in varying:
             sizes.append(builder.new_size())
             shape[axis] = Expr(sizes[-1])
@@ -196,21 +216,24 @@ def repeat(
         return Expr(sizes[-1])
 
     count = limit if proved(turn.again) else Expr(step)
-    stacks = [((count, *map(row_size, row.shape)), row.dtype) for row in turn.rows]
+    stacks = [((count, *map(row_size, row.shape)), _passed_type(row)) for row in turn.rows]
+    kinds = (*((x.shape, x.dtype) for x in states), *stacks)
+    outputs = [*turn.states, *turn.rows]
     results = builder.call_many(
         repetition,
-        *initial,
+        *_passed(builder, initial, types),
         *inner.captured.values(),
-        body=_body(inner, states, [*turn.states, *turn.rows]),
+        body=_body(inner, states, _passed(inner, outputs, [dtype for _, dtype in kinds])),
         limit=limit,
         again=Expr(to_node(turn.again)),
         step=step,
         carried=len(states),
-        results=(*((x.shape, x.dtype) for x in states), *stacks),
+        results=kinds,
         sizes=tuple(sizes),
     )
     _defined(builder, results, sizes)
-    return results[: len(states)], results[len(states) :]
+    values = _as_declared(builder, results, outputs)
+    return values[: len(states)], values[len(states) :]
 
 
 def _changed_axes(old: Value, new: Value) -> list[int]:

@@ -19,7 +19,8 @@ class Value(Node):
     """A tensor in the graph: an input, a constant, or output number `position` of `call`.
 
     `tensor` stands for it when an operator is expanded to learn its shape. Quantised weights and
-    scales keep the call that they were `folded` from, which a delegate needs.
+    scales keep the call that they were `folded` from, which a delegate needs. So does a 16-bit
+    float that is not yet rounded.
     """
 
     tensor: Tensor
@@ -59,7 +60,8 @@ class Definition(Node):
 class Graph(Node):
     """Only what the outputs need is part of a graph, so it never holds dead code.
 
-    `labels` gives an input's or output's shape as its file names it, where it does.
+    `labels` gives an input's or output's shape as its file names it, where it does. `halves`
+    gives the type of each node that the file declares in a 16-bit float, by the node's name.
     """
 
     inputs: dict[str, Value]
@@ -68,6 +70,7 @@ class Graph(Node):
     labels: dict[str, tuple[int | str, ...]] = dataclasses.field(default_factory=dict)
     metadata: dict[str, str] = dataclasses.field(default_factory=dict)
     definitions: tuple[Definition, ...] = ()
+    halves: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def ends(self) -> list[Value]:
         """The values that are needed for their own sake."""

@@ -36,7 +36,9 @@ def fold_batch_norms(graph: Graph) -> Graph:
     for call in calls:
         inputs = tuple(value and current(value) for value in call.inputs)
         new = call if inputs == call.inputs else dataclasses.replace(call, inputs=inputs)
-        if call.op is batch_norm and readers[call.inputs[0]] == 1:
+        # Scaled weights would no longer fit in 16 bits.
+        is_wide = graph.halves.keys().isdisjoint(call.origins)
+        if call.op is batch_norm and readers[call.inputs[0]] == 1 and is_wide:
             new = _folded(new) or new
         if new is not call:
             successors[call] = new

@@ -32,9 +32,9 @@ def softmax(x: Tensor, *, axes: tuple[int, ...], allow_hidden_rows: bool = False
 
 @operator
 def half_softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
-    """For float16, whose powers and their sum are float16 too in ONNX's definition.
+    """Rounds its powers to float16, and their sum unless it would overflow.
 
-    A sum that would overflow is not rounded.
+    No converter calls it, but graphs that are saved as JSON may.
     """
     rows = Rows(x.shape, axes)
     largest = rows.reduce(te.max, x, "max")

@@ -5,8 +5,6 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Sequence
 
-import numpy as np
-
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Load, Reduce, is_op
 from tensorkiln.ir.rewrite import (
@@ -21,6 +19,7 @@ from tensorkiln.ir.rewrite import (
 )
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent
 from tensorkiln.schedule.patterns import match_contraction
+from tensorkiln.stages.narrow_weights import narrowed_exactly
 from tensorkiln.stages.normalize import is_padding
 
 BYTES = ("uint8", "int8")
@@ -128,8 +127,7 @@ def exactly(factor: Expr, dtype: str) -> Decoded | None:
     source = found and found.value.source
     if not isinstance(source, Constant):
         return None
-    with np.errstate(over="ignore"):
-        return found if np.array_equal(source.array.astype(dtype), source.array) else None
+    return found if narrowed_exactly(source, dtype) else None
 
 
 def padded(factor: Expr) -> Decoded | None:

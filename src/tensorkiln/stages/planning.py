@@ -20,8 +20,10 @@ from tensorkiln.stages.fusion import Fused, fuse
 from tensorkiln.stages.grouping import group_stages
 from tensorkiln.stages.kernels import Kernel, KernelUse, cut_kernels
 from tensorkiln.stages.layout import Layouts, aliases, choose_layouts
+from tensorkiln.stages.narrow_weights import narrow_weights
 from tensorkiln.stages.narrowing import narrow_tensors
 from tensorkiln.stages.opaque import Anchor, Cut, Nested, Plan
+from tensorkiln.stages.round_operands import round_operands
 from tensorkiln.stages.winograd import rewrite_convolutions
 from tensorkiln.target import Target
 
@@ -29,9 +31,11 @@ STAGE_PASSES: tuple[Callable[..., Sequence[Tensor]], ...] = (
     narrow_tensors,
     normalize.hoist_reductions,
     normalize.hoist_operands,
+    round_operands,
     rewrite_products,
     normalize.fold_constants,
     rewrite_convolutions,
+    narrow_weights,
 )
 
 
@@ -49,8 +53,19 @@ class Planner:
         skipped: Collection[str] = (),
         target: Target | None = None,
         decisions: Decisions | None = None,
+        halves: Mapping[str, str] | None = None,
     ) -> None:
-        """Of a target, only what all the levels of one file share may count."""
+        """Of a target, only what all the levels of one file share may count.
+
+        `halves` gives the 16-bit type of the nodes that a model declares in one.
+        """
+        halves = halves or {}
+        has_tensor_cores = bool(target and target.gpu and target.gpu.has_warps)
+        self._rounded_nodes = halves if has_tensor_cores else {}
+        self._narrow_types = sorted(set(halves.values()))
+        if target and not target.gpu and not target.converts_float16:
+            # Converting a weight in software would take longer than multiplying by it.
+            self._narrow_types = [dtype for dtype in self._narrow_types if dtype != "float16"]
         self._skipped, self._arithmetic = skipped, Arithmetic()
         self._decisions = decisions_for(target, decisions)
         self._on_gpu = bool(target and target.gpu)
@@ -65,8 +80,10 @@ class Planner:
         self, parameters: Sequence[Tensor], cut: Cut, guards: Sequence[Guard]
     ) -> Plan[KernelUse]:
         options: dict[str, dict[str, object]] = {
+            round_operands.__name__: {"halves": self._rounded_nodes},
             rewrite_products.__name__: {"arithmetic": self._arithmetic},
             rewrite_convolutions.__name__: {"decisions": self._decisions},
+            narrow_weights.__name__: {"dtypes": self._narrow_types},
         }
         for rewrite in STAGE_PASSES:
             if rewrite.__name__ not in self._skipped:

@@ -93,17 +93,22 @@ def _identity(node: Node, x: Value) -> Value:
     return x
 
 
+def _converted(node: Node, x: Value, dtype: str) -> Value:
+    """A cast to the same type does not round: it is what is left of a model's cast to float32."""
+    return x if x.dtype == dtype else node.call(ops.cast, x, dtype=dtype)
+
+
 # `saturate` and `round_mode` only concern 8-bit floats, which are refused as types.
 @converts("Cast", keeps_types=True)
 def _cast(node: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
-    return node.call(ops.cast, x, dtype=element_type(to, "the result"))
+    return _converted(node, x, element_type(to, "the result"))
 
 
 @converts("CastLike", keeps_types=True)
 def _cast_like(
     node: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
-    return node.call(ops.cast, x, dtype=like.dtype)
+    return _converted(node, x, like.dtype)
 
 
 @converts("Clip")
@@ -121,7 +126,7 @@ def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = N
 
 @converts("BitCast", keeps_types=True)
 def _bit_cast(node: Node, x: Value, *, to: int) -> Value:
-    return node.call(ops.bit_cast, x, dtype=element_type(to, "the result"))
+    return node.call(ops.bit_cast, node.builder.rounded(x), dtype=element_type(to, "the result"))
 
 
 @converts("Mod")
@@ -135,8 +140,9 @@ def _bit_shift(node: Node, x: Value, count: Value, *, direction: str) -> Value:
     return node.call(ops.shift, x, count, left=left)
 
 
-@converts("IsInf")
+@converts("IsInf", keeps_types=True)
 def _is_inf(node: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+    x = node.widened(node.builder.rounded(x))
     return node.call(ops.isinf, x, negative=bool(detect_negative), positive=bool(detect_positive))
 
 

@@ -14,22 +14,18 @@ from tensorkiln.ops.reshape import reshape
 from tensorkiln.ops.sizes import normalize_axis
 
 
-def _register_softmax(op_type: str, op: Operator, for_float16: Operator) -> None:
-    def convert(node: Node, x: Value, axes: tuple[int, ...]) -> Value:
-        y = node.call(for_float16 if x.dtype == "float16" else op, node.widened(x), axes=axes)
-        return node.call(cast, y, dtype=x.dtype)
-
-    @converts(op_type, keeps_types=True)
+def _register_softmax(op_type: str, op: Operator) -> None:
+    @converts(op_type)
     def over_trailing_axes(node: Node, x: Value, *, axis: int = 1) -> Value:
-        return convert(node, x, tuple(range(normalize_axis(axis, x.ndim), x.ndim)))
+        return node.call(op, x, axes=tuple(range(normalize_axis(axis, x.ndim), x.ndim)))
 
     @converts(op_type, since=13)
     def over_one_axis(node: Node, x: Value, *, axis: int = -1) -> Value:
-        return convert(node, x, (axis,))
+        return node.call(op, x, axes=(axis,))
 
 
-_register_softmax("Softmax", ops.softmax, ops.half_softmax)
-_register_softmax("LogSoftmax", ops.log_softmax, ops.log_softmax)
+_register_softmax("Softmax", ops.softmax)
+_register_softmax("LogSoftmax", ops.log_softmax)
 
 
 @converts("Hardmax")

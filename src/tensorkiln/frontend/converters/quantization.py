@@ -10,7 +10,6 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.ir import dtypes
 from tensorkiln.ops import quantization as ops
 from tensorkiln.ops.convolution import conv
-from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.matmul import matmul
 from tensorkiln.ops.packed import FORMATS, dequantize_packed
 from tensorkiln.ops.reshape import reshape, squeeze, unsqueeze
@@ -64,9 +63,11 @@ def _dequantize_linear(
     output_dtype: int = 0,
 ) -> Value:
     dtype = _named_type("output_dtype", output_dtype, scale.dtype, _FLOATS)
-    return node.call(
-        ops.dequantize_linear, x, scale, zero, axis=axis, block=block_size, dtype=dtype
+    wide = dtypes.computed(dtype)
+    y = node.call(
+        ops.dequantize_linear, x, node.widened(scale), zero, axis=axis, block=block_size, dtype=wide
     )
+    return node.builder.declared(y, dtype)
 
 
 @converts("DequantizePacked", since=29)
@@ -75,7 +76,7 @@ def _dequantize_packed(
 ) -> Value:
     choose("format", format, FORMATS)
     values = node.call(dequantize_packed, x, layout=format, shape=shape)
-    return node.call(cast, values, dtype=_named_type("output_dtype", output_dtype, "", _FLOATS))
+    return node.builder.declared(values, _named_type("output_dtype", output_dtype, "", _FLOATS))
 
 
 def _leading(node: Node, parameter: Value, trailing: int) -> Value:

@@ -8,18 +8,28 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.ops import creation, scatter, selection, views
 from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.gather import gather
+from tensorkiln.ops.registry import Operator
 from tensorkiln.ops.reshape import reshape
 from tensorkiln.ops.sizes import product, require_rank, simplest
 
 _REDUCTIONS = {name: name for name in scatter.REDUCTIONS}
 
 
+def _scattered(
+    node: Node, op: Operator, x: Value, indices: Value, updates: Value, reduction: str, **more: int
+) -> Value:
+    """16-bit floats are combined in float32, but just moved as they are."""
+    how, dtype = choose("reduction", reduction, _REDUCTIONS), x.dtype
+    if how != "none":
+        x, updates = node.widened(x), node.widened(updates)
+    return node.builder.declared(node.call(op, x, indices, updates, reduction=how, **more), dtype)
+
+
 @converts("ScatterND", keeps_types=True)
 def _scatter_nd(
     node: Node, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
-    how = choose("reduction", reduction, _REDUCTIONS)
-    return node.call(scatter.scatter_nd, x, indices, updates, reduction=how)
+    return _scattered(node, scatter.scatter_nd, x, indices, updates, reduction)
 
 
 @converts("Scatter", keeps_types=True)
@@ -27,8 +37,7 @@ def _scatter_nd(
 def _scatter_elements(
     node: Node, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    how = choose("reduction", reduction, _REDUCTIONS)
-    return node.call(scatter.scatter_elements, x, indices, updates, axis=axis, reduction=how)
+    return _scattered(node, scatter.scatter_elements, x, indices, updates, reduction, axis=axis)
 
 
 @converts("TensorScatter", keeps_types=True)
@@ -42,6 +51,7 @@ def _tensor_scatter(
     mode: str = "linear",
 ) -> Value:
     circular = choose("mode", mode, {"linear": False, "circular": True})
+    update = node.builder.rounded(update)  # so that the cache stays narrow, and in place
     return node.call(scatter.write_cache, cache, update, starts, axis=axis, circular=circular)
 
 

@@ -9,7 +9,6 @@ from typing import Annotated, Any, TypeVar
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.registry import MICROSOFT, Node, choose, converts
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.sizes import require_shape
 from tensorkiln.te.expr import Size
 
@@ -78,6 +77,11 @@ def _check_inputs(parameters: Sequence[inspect.Parameter], inputs: Sequence[Valu
     return shared[1] if shared else "float32"
 
 
+def _prepared(node: Node, parameter: inspect.Parameter, value: Value) -> Value:
+    is_cache = _without_none(parameter.annotation) == Cache
+    return node.builder.rounded(value) if is_cache else node.widened(value)
+
+
 def contributed(
     op_type: str, domain: str = MICROSOFT, statistics: Collection[int] = ()
 ) -> Callable[[F], F]:
@@ -96,13 +100,10 @@ def contributed(
             # Only a variadic last parameter lets a node have more inputs than there are places.
             formals = places + places[-1:] * (len(inputs) - len(places))
             dtype = _check_inputs(formals, inputs)
-            given = [
-                node.widened(x) if x and _without_none(formal.annotation) != Cache else x
-                for formal, x in zip(formals, inputs)
-            ]
+            given = [x and _prepared(node, formal, x) for formal, x in zip(formals, inputs)]
             made = converter(node, *given, **attributes)
             return [
-                node.call(cast, y, dtype=dtype)
+                node.builder.declared(y, dtype)
                 if y and y.dtype in _FLOATS and position not in statistics
                 else y
                 for position, y in enumerate([made] if isinstance(made, Value) else made)
