@@ -57,6 +57,34 @@ def test_a_match_is_checked_with_pinned_and_symbolic_sizes(succeeds):
     assert "The results match" in out
 
 
+def test_the_reference_rounds_float16_only_where_we_do(succeeds):
+    """The squares are beyond float16, and the sum loses its small term there."""
+    save(
+        """(float16[4] x, float[4] f, bool go) => (y, infinite, lost) {
+            squares = Mul(x, x)
+            same = Cast<to=10>(squares)
+            up = Cast<to=1>(same)
+            most = Max(up, f)
+            down = Cast<to=10>(most)
+            y = If(go) <then_branch = a () => (float16[4] p) { s = Add(down, down) p = Sqrt(s) },
+                        else_branch = b () => (float16[4] q) { q = Neg(x) }>
+            infinite = IsInf(squares)
+            narrow = CastLike(f, squares)
+            lost = Sub(narrow, big)
+        }""",
+        big=np.float16(4096),
+    )
+    np.savez("in.npz", x=np.float16([300, 30, -60, 3]), f=np.float32([4097] * 4), go=True)
+    assert "The results match" in succeeds(*VERIFY, "-i", "in.npz")
+
+
+def test_a_float16_fault_is_found_after_a_value_that_float16_cannot_hold(cause, monkeypatch):
+    save("(float16[2] x) => (y) { s = Mul(x, x) r = Sqrt(s) y = Tanh(r) }")
+    np.save("x.npy", np.float16([300, 2]))
+    monkeypatch.setitem(CONVERTERS, ("", "Tanh"), CONVERTERS["", "Atan"])
+    assert 'First node: "Tanh:y"' in cause("-i", "x.npy")
+
+
 def test_a_model_that_specialises(succeeds):
     save(SPECIALISING)
     np.savez("in.npz", axes=[1], sizes=[2, -1])

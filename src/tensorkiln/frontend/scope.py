@@ -75,7 +75,7 @@ class Scope:
         self.setting, self.builder, self.outer = setting, builder, outer
         self.values: dict[str, Item] = {}
         self.initializers: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {}
-        self._cast_pairs = CastPairs()
+        self._pairs = CastPairs()
 
     def add_initializers(self, graph: onnx.GraphProto) -> None:
         self.initializers = {
@@ -181,7 +181,9 @@ class Scope:
             )
         for key, value in attributes.items():
             attributes[key] = Subgraph(value, self) if isinstance(value, onnx.GraphProto) else value
-        inputs = self._cast_pairs.inputs_for(node, inputs, self.builder)
+        first = inputs[0] if inputs else None
+        if isinstance(first, Value) and self._pairs.is_closed_by(node, first.dtype == "float16"):
+            return [self.builder.declared(first, "float16")]
         return _call(node, converter, context, inputs, attributes, schema)
 
     def _without_schema(

@@ -40,7 +40,7 @@ def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float 
         if not expected:
             random = random_outputs(outline, model, job.feed)
             _note_random(outline, random)
-            engine, expected = _expected(job, choices, outline.outputs)
+            engine, expected = _expected(job, choices, outline, outline.outputs)
             job.show_inputs()
         if job.delegate and not uses_device(model):
             return False
@@ -74,15 +74,15 @@ def _note_random(outline: Outline, random: set[str]) -> None:
 
 
 def _expected(
-    job: Job, choices: Sequence[str], outputs: Sequence[str]
+    job: Job, choices: Sequence[str], outline: Outline, outputs: Sequence[str]
 ) -> tuple[str, dict[str, Array]]:
     feed = {**job.feed, **job.constants}
     for engine in choices[:-1]:
         try:
-            return engine, run_reference(engine, job.source, outputs, feed)
+            return engine, run_reference(engine, outline, outputs, feed)
         except UnsupportedError as error:
             say(f"Note: {error}")
-    return choices[-1], run_reference(choices[-1], job.source, outputs, feed)
+    return choices[-1], run_reference(choices[-1], outline, outputs, feed)
 
 
 def _show_comparison(
@@ -116,7 +116,7 @@ def _show_cause(
 ) -> None:
     what = "node that does" if job.delegate else "node and pass that do"
     say(f"The results differ. Searching for the first {what}.")
-    _, expected = _expected(job, [engine], outline.made(0, len(outline.nodes), 0))
+    _, expected = _expected(job, [engine], outline, outline.made(0, len(outline.nodes), 0))
     search = Search(job, shapes, outline, expected, tolerance)
     if (finding := search.first_nodes()) is None:
         say("No node differs in a new compilation. Try again with TENSORKILN_CACHE=off.")

@@ -10,7 +10,8 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tensorkiln.cli.verifying.parts import set_outputs
+from tensorkiln.cli.verifying.parts import Outline, set_outputs
+from tensorkiln.cli.verifying.widening import widened
 from tensorkiln.errors import InputError, UnsupportedError, quoted
 from tensorkiln.frontend.locations import location_entries
 from tensorkiln.frontend.source import Source
@@ -66,13 +67,15 @@ def _resolve_links(model: onnx.ModelProto, source: Source) -> str:
 
 
 def run_reference(
-    engine: str, path: str, outputs: Sequence[str], feed: Mapping[str, Array]
+    engine: str, outline: Outline, outputs: Sequence[str], feed: Mapping[str, Array]
 ) -> dict[str, Array]:
     """Those of the outputs that are tensors. Any tensor of the main graph may be named."""
     try:
-        model = onnx.load(path, format="protobuf", load_external_data=False)
+        model = onnx.load(outline.path, format="protobuf", load_external_data=False)
         set_outputs(model.graph, outputs)
-        results = _ENGINES[engine](model, _resolve_links(model, Source(path)), feed)
+        if engine == EVALUATOR and outline.halves():
+            model = widened(model)
+        results = _ENGINES[engine](model, _resolve_links(model, Source(outline.path)), feed)
     except MemoryError:
         raise
     except Exception as error:
