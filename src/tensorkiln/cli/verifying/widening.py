@@ -64,4 +64,3 @@ def _widen(graph: onnx.GraphProto, types: ChainMap[str, int]) -> None:
         nodes.append(node)
     graph.ClearField("node")
     graph.node.extend(nodes)
-    return has_halves
