@@ -113,8 +113,7 @@ class Recipe:
     def graph(self, shapes: Shapes | None) -> Graph:
         from tensorkiln.frontend.importer import import_onnx
 
-        with compiler_pass("import"):
-            return import_onnx(self.source, shapes, self.constants, self.delegate is not None)
+        return import_onnx(self.source, shapes, self.constants, self.delegate is not None)
 
     def model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
         try:

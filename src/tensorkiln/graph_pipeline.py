@@ -10,6 +10,7 @@ from tensorkiln.delegates.cutting import split_graph
 from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.passes import optimize
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.lowering.assemble import Interface
 from tensorkiln.lowering.signature import Input
 from tensorkiln.progress import Progress
@@ -32,9 +33,10 @@ def plan_graph(
     """`skipped` may hold "optimize", for the graph passes, and any of the planner's passes."""
     body = expand_graph(graph if "optimize" in skipped else optimize(graph))
     inputs = list(map(Input, graph.inputs, body.parameters))
-    plan = Planner(skipped, target, decisions, graph.halves).plan(
-        body.parameters, Cut.of(body.outputs, body.bindings), body.guards
-    )
+    with compiler_pass("planning", graph.node_names()):
+        plan = Planner(skipped, target, decisions, graph.halves).plan(
+            body.parameters, Cut.of(body.outputs, body.bindings), body.guards
+        )
     return Interface(inputs, labels_are_guesses=True), plan
 
 

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln import te
 from tensorkiln.delegates.partition import Region, partition
 from tensorkiln.graph.graph import Call, Graph, Value
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir.node import post_order
 from tensorkiln.ops.registry import operator
 from tensorkiln.runtime import abi
@@ -33,7 +34,8 @@ class Split:
 
 
 def split_graph(graph: Graph, delegate: Delegate) -> Split:
-    regions, reasons = partition(graph, delegate)
+    with compiler_pass("partitioning", graph.node_names()):
+        regions, reasons = partition(graph, delegate)
     stand_ins: dict[Value, Value] = {}
     for number, region in enumerate(regions):
         results = tuple((x.dtype, x.shape) for x in region.subgraph.outputs)
@@ -56,7 +58,7 @@ def split_graph(graph: Graph, delegate: Delegate) -> Split:
     # A node's last call comes first, and its reason covers the others.
     stayed = {node: why for call, why in reversed(reasons.items()) for node in call.origins}
     placements += [Placement(node, CPU, reason) for node, reason in stayed.items()]
-    names = dict.fromkeys(node for call in graph.calls() for node in call.origins)
+    names = dict.fromkeys(graph.node_names())
     order = {name: number for number, name in enumerate(names)}
     placements.sort(key=lambda placement: order.get(placement.node, -1))
     return Split(rest, [(x.subgraph, _alone(x)) for x in regions], tuple(placements))

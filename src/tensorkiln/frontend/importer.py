@@ -17,6 +17,7 @@ from tensorkiln.frontend.tensors import ModelFile
 from tensorkiln.frontend.topology import domain_of, live_nodes, own_names
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir.expr import Var
 from tensorkiln.pinning import ANY_RANK, Pins, UndecidedError
 from tensorkiln.runtime.artifact import TensorInfo
@@ -24,6 +25,7 @@ from tensorkiln.runtime.artifact import TensorInfo
 Labels = dict[str, tuple[int | str, ...]]
 
 
+@compiler_pass("import")
 def import_onnx(
     source: Source,
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,

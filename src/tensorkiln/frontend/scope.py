@@ -9,7 +9,7 @@ from typing import Any
 
 import onnx
 
-from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
+from tensorkiln.errors import Error, InternalError, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend import custom, functions, nibbles, support
 from tensorkiln.frontend.cast_pairs import CastPairs
 from tensorkiln.frontend.items import Absent, Item, Listed
@@ -27,6 +27,7 @@ from tensorkiln.frontend.topology import domain_of, live_nodes, names_read, node
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import capture
 from tensorkiln.graph.graph import Value
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir.dtypes import HALVES
 from tensorkiln.pinning import UndecidedError
 
@@ -130,7 +131,8 @@ class Scope:
         wanted = tuple(bool(output) and output in used for output in node.output)
         place = f"node {quoted(name)} ({node.op_type}): "
         try:
-            results = dict(enumerate(self._results(node, name, wanted)))
+            with compiler_pass("import", [name]):
+                results = dict(enumerate(self._results(node, name, wanted)))
             for position, output in enumerate(node.output):
                 if (item := results.get(position)) is not None:
                     self.values[output] = item
@@ -144,7 +146,7 @@ class Scope:
                 error.what = place + error.what
             raise
         except Error as error:
-            if setting.alias:
+            if setting.alias or isinstance(error, InternalError):
                 raise
             raise type(error)(place + str(error).removeprefix(f"node {quoted(name)}: ")) from None
 

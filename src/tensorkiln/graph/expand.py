@@ -1,6 +1,7 @@
 """From the Graph level to Stages: each call becomes its operator's tensor expressions."""
 
 from tensorkiln.graph.graph import Call, Definition, Graph, Value
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir.opaque import Binding, Body
 from tensorkiln.ir.rewrite import redirect
 from tensorkiln.ops.registry import expand
@@ -23,7 +24,8 @@ def expand_graph(graph: Graph) -> Body:
 
     for call in graph.calls():
         inputs = [tensor_of(value) if value else None for value in call.inputs]
-        results[call] = expand(call.op, inputs, call.attributes, call.origins).outputs
+        with compiler_pass("expand_graph", call.origins):
+            results[call] = expand(call.op, inputs, call.attributes, call.origins).outputs
     return Body(
         tuple(value.tensor.node for value in graph.inputs.values()),
         tuple(tensor_of(value).node for value in graph.outputs.values()),

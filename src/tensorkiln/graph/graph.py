@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.ir.dtypes import Array
@@ -80,6 +81,11 @@ class Graph(Node):
         """Each call after those that it reads."""
         last = [value.call for value in self.ends() if value.call]
         return post_order(last, lambda call: [v.call for v in call.inputs if v and v.call])
+
+    def node_names(self) -> Iterator[str]:
+        """The user's names for the calls, in order. One may come several times."""
+        for call in self.calls():
+            yield from call.origins
 
     def __str__(self) -> str:
         calls = {call: number for number, call in enumerate(self.calls())}

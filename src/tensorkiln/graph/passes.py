@@ -7,6 +7,7 @@ import numpy as np
 
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Call, Graph, Value
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ops.convolution import conv, conv_transpose
 from tensorkiln.ops.matmul import gemm
@@ -14,7 +15,8 @@ from tensorkiln.ops.normalization import batch_norm
 
 
 def optimize(graph: Graph) -> Graph:
-    return fold_batch_norms(graph)
+    with compiler_pass("optimize", graph.node_names()):
+        return fold_batch_norms(graph)
 
 
 def fold_batch_norms(graph: Graph) -> Graph:

@@ -7,10 +7,11 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir.dots import DOTS
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Control, Operation
-from tensorkiln.ir.tensor import Compute, Tensor, producers_first
+from tensorkiln.ir.tensor import Compute, Tensor, origins_behind, producers_first
 from tensorkiln.schedule.choices import Decisions, decisions_for
 from tensorkiln.schedule.groups import SINGLE, Group
 from tensorkiln.stages import normalize
@@ -87,12 +88,18 @@ class Planner:
         }
         for rewrite in STAGE_PASSES:
             if rewrite.__name__ not in self._skipped:
-                cut = cut.rewritten(functools.partial(rewrite, **options.get(rewrite.__name__, {})))
+                own = options.get(rewrite.__name__, {})
+                with compiler_pass(rewrite.__name__, origins_behind(cut.stored)):
+                    cut = cut.rewritten(functools.partial(rewrite, **own))
         outputs = normalize.distinct_outputs(cut.outputs, cut.placeable)
         cut = dataclasses.replace(cut, outputs=outputs)
         stored, epochs = cut.stored, cut.epochs()
-        fused = _unfused(stored) if "fuse" in self._skipped else fuse(stored)
-        layouts = Layouts() if "choose_layouts" in self._skipped else choose_layouts(fused, stored)
+        with compiler_pass("fuse", origins_behind(stored)):
+            fused = _unfused(stored) if "fuse" in self._skipped else fuse(stored)
+        layouts = Layouts()
+        if "choose_layouts" not in self._skipped:
+            with compiler_pass("choose_layouts", origins_behind(stored)):
+                layouts = choose_layouts(fused, stored)
         uses = defaultdict(list)
         for use in self._kernel_uses(fused, layouts, stored, epochs):
             uses[epochs[use.arguments[-1]]].append(use)
@@ -115,9 +122,11 @@ class Planner:
         if "group_stages" in self._skipped:
             groups = [Group(SINGLE, {tensor: ()}) for tensor in fused]
         else:
-            groups = group_stages(fused, stored, epochs)
+            with compiler_pass("group_stages", origins_behind(stored)):
+                groups = group_stages(fused, stored, epochs)
         if "chain_groups" not in self._skipped:
-            groups = chain_groups(groups, fused, layouts, stored, self._on_gpu, self._decisions)
+            with compiler_pass("chain_groups", origins_behind(stored)):
+                groups = chain_groups(groups, fused, layouts, stored, self._on_gpu, self._decisions)
         groups = [group for group in groups if group.outputs[0] not in same]
         return [
             dataclasses.replace(use, arguments=tuple(same.get(x, x) for x in use.arguments))

@@ -30,6 +30,7 @@ from tensorkiln.frontend.topology import (
 )
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.pinning import Pins, UndecidedError
 
 
@@ -45,6 +46,7 @@ class Blocker:
 class Survey:
     """A value is `doubtful` if it comes from a stand-in: a size that does not fit may be ours."""
 
+    @compiler_pass("import")
     def __init__(self, source: Source, shapes: Shapes, constants: Mapping[str, Any]) -> None:
         self.blockers: list[Blocker] = []
         self.needs: list[str] = []

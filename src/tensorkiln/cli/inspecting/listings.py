@@ -8,6 +8,7 @@ from tensorkiln.codegen.gpu.program import launches_of
 from tensorkiln.codegen.kernels import emit_kernel
 from tensorkiln.codegen.text import Module
 from tensorkiln.errors import InputError, quoted
+from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir.loops import Function
 from tensorkiln.lowering.gpu.memory import byte_count
 from tensorkiln.lowering.steps import Call, every_step
@@ -43,6 +44,7 @@ def block_text(threads: Sequence[int], shared_bytes: int) -> str:
     return f"blocks of {sizes} threads, with {shared_bytes:,} bytes of shared memory"
 
 
+@compiler_pass("code generation")
 def source_text(function: Function, target: Target) -> str:
     """Each launch's CUDA C or OpenCL C, without the definitions that all kernels share."""
     return "\n".join(
@@ -52,6 +54,7 @@ def source_text(function: Function, target: Target) -> str:
     )
 
 
+@compiler_pass("code generation")
 def assembly_text(function: Function, target: Target) -> str:
     target = target_for([function], target)
     source = Module(target, {})
