@@ -9,7 +9,7 @@ import pytest
 import run_networks
 from net_families import generate
 from net_oracle import Expected
-from networks import parse
+from networks import parse, seeds
 from onnx_models import imported
 
 import tensorkiln as kiln
@@ -19,6 +19,14 @@ from tensorkiln.ir import loops
 from tensorkiln.lowering import steps
 from tensorkiln.lowering.weights import Packed
 from tensorkiln.target import resolve
+
+QUICK_SEEDS = 14
+
+
+@pytest.mark.parametrize("seed", seeds(QUICK_SEEDS))
+def test_a_network_at_every_size(seed):
+    problem, calls = run_networks.check(seed, threads=2)
+    assert problem is None and calls["valid"]
 
 
 def fast_paths(seed):
@@ -39,7 +47,7 @@ def fast_paths(seed):
 
 def test_the_first_seeds_take_every_fast_path():
     missing = {"winograd", "chain", "packed", "parallel"}
-    for seed in range(12):
+    for seed in range(QUICK_SEEDS):
         missing -= fast_paths(seed) if missing else set()
     assert not missing
 
