@@ -67,6 +67,37 @@ def test_infinity_and_nan_reach_only_their_own_windows():
     assert_close(compiled(x), direct(x, w))
 
 
+@pytest.mark.parametrize("side", [2, 3, 4])
+def test_missing_data_reaches_only_its_own_windows(side, monkeypatch):
+    monkeypatch.setattr(winograd, "_best_tile", lambda convolution: side)
+    x, w = weights(x=(1, 32, 45, 42), w=(32, 32, 3, 3)).values()
+    # A channel in other units must not hide what happens in the rest.
+    x[:, 0], w[:, 0] = 1e4 * x[:, 0], w[:, 0] / 1e4
+    compiled = kiln.compile(convolution(w), shapes={"x": x.shape})
+    missing = np.random.default_rng(side).random(x.shape[2:]) < 0.02
+    missing[20:33, 9:30] = missing[-1, 4] = missing[7, -1] = True
+    is_clean = direct(missing[None, None], np.ones((1, 1, 3, 3)))[0, 0] == 0
+    for fill, channels, scale in [
+        (-9999, slice(1, None), 1),
+        (1e37, 5, 1),
+        (-9999, 5, 0),
+        (1, 5, 1e-6),
+    ]:
+        spoilt = x * np.float32(scale)
+        spoilt[0, channels, missing] = fill
+        assert_close(compiled(spoilt)[..., is_clean], direct(spoilt, w)[..., is_clean])
+
+
+def test_ordinary_data_is_not_computed_again():
+    """The direct sum of small integers is exact, and the transforms are not."""
+    numbers = np.random.default_rng(0)
+    x, w = (numbers.integers(-9, 9, s).astype("f") for s in [(1, 64, 29, 29), (64, 64, 3, 3)])
+    compiled = kiln.compile(convolution(w), shapes={"x": x.shape})
+    sparse = x * (numbers.random(x.shape[2:]) < 0.5)
+    for image in (x, 1024 * np.maximum(x, 0), sparse):
+        assert (compiled(image) != direct(image, w)).any(1).all()
+
+
 def test_values_that_overflow_only_in_the_transform():
     x, w = weights(x=(1, 64, 20, 20), w=(64, 64, 3, 3)).values()
     x, w = np.sign(x) * np.float32(2e38), w / 1000

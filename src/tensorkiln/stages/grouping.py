@@ -19,7 +19,7 @@ from tensorkiln.ir.tensor import (
     tensors_read,
 )
 from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group
-from tensorkiln.schedule.patterns import is_window, match_contraction, reach
+from tensorkiln.schedule.patterns import case_axis, is_window, match_contraction, reach
 from tensorkiln.stages.fusion import Fused
 from tensorkiln.stages.normalize import is_large
 
@@ -89,7 +89,9 @@ def _join(
         )
         dimensions: tuple[int, ...] | None = ()
     elif group.kind == ROWS or (group.kind == SINGLE and own == _REDUCTION):
-        kind = ROWS if {own, *theirs} <= {_PLAIN, _REDUCTION} else None
+        # A stage that is written out case by case is left for a chain or a strip to take.
+        has_cases = any(case_axis(fused[reader].body) for reader, _ in uses)
+        kind = ROWS if {own, *theirs} <= {_PLAIN, _REDUCTION} and not has_cases else None
         dimensions = _rows(group, tensor, uses) if kind else None
     else:
         is_stencil = {own, *theirs} <= {_PLAIN, _WINDOW} and group.kind in (SINGLE, TILES)

@@ -4,13 +4,14 @@ A tile of the image and a filter are each evaluated at a few points, as polynomi
 convolution is a plain product over channels, and interpolation gives a tile of the output.
 
 That would spread an infinity or a NaN over its tile. So an output that does not come out finite
-is computed again, directly.
+is computed again, directly. A tile that holds an outlier is made NaN, and so takes the same way.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -23,6 +24,7 @@ from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, is_op
 from tensorkiln.ir.rewrite import element, main_reduction, positions, substitute, with_body
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
 from tensorkiln.schedule.choices import Decisions
+from tensorkiln.stages import outliers
 from tensorkiln.stages.kernels import structure_key
 from tensorkiln.stages.normalize import each_compute, is_padding
 
@@ -193,7 +195,7 @@ def _cases(matrix: Array, case: Expr, values: Sequence[Expr], pairs: bool = Fals
 
 
 def _transformed(convolution: _Convolution, side: int, like: Compute) -> Expr:
-    """The convolution's value, as a read of the last of five new tensors."""
+    """The convolution's value, as a read of the last of some new tensors."""
     to_points, filter_to_points, from_points = _matrices(side)
     count, (channels, filters) = len(to_points), convolution.weights.shape[2:]
     batch = [axis.extent for axis in convolution.batch]
@@ -245,13 +247,30 @@ def _transformed(convolution: _Convolution, side: int, like: Compute) -> Expr:
             from_points, i, [read(products, *n, a, b, y, x, k) for a in steps], pairs=True
         ),
     )
-    result = tensor(
-        "result",
-        (down, side, across, side, filters),
-        lambda y, i, x, j, k, n: _cases(
-            from_points, j, [read(rows, *n, y, i, x, b, k) for b in steps], pairs=True
-        ),
-    )
+
+    def poison(y: Expr, x: Expr, n: Sequence[Expr]) -> Expr:
+        c = Axis("c", index.of(channels), REDUCED)
+        # A tile that overhangs the image has the centre of its last window instead.
+        central = (
+            [index.minimum(within(tile, i), place.extent) for i in outliers.centres(side)]
+            for tile, place in zip((y, x), convolution.places)
+        )
+        return outliers.poison(
+            to_points,
+            [read(tiles, a, b, *n, y, x, c) for a, b in outliers.probes(side)],
+            [convolution.pixel(n, row, column, c) for row, column in itertools.product(*central)],
+            read(_constant("shares", outliers.channel_shares(convolution.weights)), c),
+            c,
+        )
+
+    def output(y: Expr, i: Expr, x: Expr, j: Expr, k: Expr, n: Sequence[Expr]) -> Expr:
+        values = [read(rows, *n, y, i, x, b, k) for b in steps]
+        if outliers.can_spoil(side):  # every output of a tile uses its second point
+            unsafe = tensor("poison", (down, across), poison)
+            values[1] = scalar.op("add", values[1], read(unsafe, *n, y, x))
+        return _cases(from_points, j, values, pairs=True)
+
+    result = tensor("result", (down, side, across, side, filters), output)
     places = [part(x, side) for x in convolution.places for part in (index.floordiv, index.mod)]
     return read(result, *convolution.batch, *places, convolution.filters)
 
