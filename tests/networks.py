@@ -9,6 +9,10 @@ from tensorkiln import pipeline
 from tensorkiln.frontend.importer import import_onnx
 from tensorkiln.frontend.source import Source
 from tensorkiln.graph_pipeline import plan_graph
+from tensorkiln.ir.expr import THREADS
+from tensorkiln.ir.index import of
+from tensorkiln.ir.program import Bind, ReserveArena
+from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.target import resolve
 
 
@@ -25,6 +29,20 @@ def program_of(model, shapes):
     target = resolve(None)
     plans = {target: pipeline.lower_automatically(plan, target)}
     return pipeline.make_programs(interface, plans)[0][target]
+
+
+def at_sizes(expr, threads, **sizes):
+    """The value of an index, for some threads and the sizes with these labels."""
+    given = {THREADS.name: threads, **sizes}
+    return substitute(expr, {x: of(given[x.name]) for x in variables(expr)}).value
+
+
+def arena_bytes(program, threads, **sizes):
+    for step in program.instructions:
+        if isinstance(step, ReserveArena):
+            return at_sizes(step.size, threads, **sizes)
+        if isinstance(step, Bind) and step.variable.name not in sizes:
+            sizes[step.variable.name] = at_sizes(step.value, threads, **sizes)
 
 
 def parse(text, **constants):

@@ -2,17 +2,14 @@
 
 import numpy as np
 import pytest
-from networks import kinds, parse, program_of, seeds, weights
+from networks import arena_bytes, kinds, parse, program_of, seeds, weights
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
-from tensorkiln.ir.expr import THREADS
-from tensorkiln.ir.index import of
-from tensorkiln.ir.program import Invoke, ReserveArena
-from tensorkiln.ir.rewrite import substitute
+from tensorkiln.ir.program import Invoke
 from tensorkiln.lowering.passes import count_tasks
 from tensorkiln.runtime import host
-from tensorkiln.stages import chains
+from tensorkiln.stages import blocking
 
 MASKS = {
     "none": ("", "masked = Identity(scores)"),
@@ -79,13 +76,7 @@ def test_attention_is_one_kernel_for_any_mask_and_size(mask, target):
 def test_attention_takes_memory_in_proportion_to_the_length(mask):
     def arena(length):
         shapes = {"q": (1, 2, length, 20), "k": (1, 2, length, 20), "v": (1, 2, length, 24)}
-        steps = program_of(attention(mask), shapes).instructions
-        known = {THREADS: of(2)}
-        for step in steps:
-            if isinstance(step, ReserveArena):
-                return substitute(step.size, known).value
-            if hasattr(step, "variable"):
-                known[step.variable] = substitute(step.value, known)
+        return arena_bytes(program_of(attention(mask), shapes), threads=2)
 
     assert arena(16384) <= 4.1 * arena(4096) < 4096**2
 
@@ -145,10 +136,10 @@ def random_network(rng):
 @pytest.fixture
 def eager(monkeypatch):
     """Make chains pay at any size, and their blocks short."""
-    monkeypatch.setattr(chains, "CACHED_ELEMENTS", 0)
-    monkeypatch.setattr(chains, "_SPILL", 1000)
-    monkeypatch.setattr(chains, "_SHORT_TASK", 10**9)
-    monkeypatch.setattr(chains, "_BLOCK_BYTES", 96 * 1024)
+    monkeypatch.setattr(blocking, "CACHED_ELEMENTS", 0)
+    monkeypatch.setattr(blocking, "_SPILL", 1000)
+    monkeypatch.setattr(blocking, "_SHORT_TASK", 10**9)
+    monkeypatch.setattr(blocking, "_BLOCK_BYTES", 96 * 1024)
 
 
 @pytest.mark.parametrize("seed", seeds(4))

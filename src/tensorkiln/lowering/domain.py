@@ -269,5 +269,5 @@ def needed_span(size: Expr, reads: Sequence[Expr], fixed: frozenset[Axis]) -> Sp
         return whole
     if length is index.ONE:
         return Span(low, length)
-    is_smaller = length.high < size.high and length.high <= 2**24
+    is_smaller = length.low < size.high and length.high <= 2**24
     return Span(low, length) if is_smaller and low is not index.ZERO else whole

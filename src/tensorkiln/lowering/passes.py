@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.expr import LANE, THREADS, Axis, Const, Expr
 from tensorkiln.ir.loops import (
     PARALLEL,
@@ -29,7 +29,7 @@ from tensorkiln.ir.rewrite import rewrite_all, substitute
 from tensorkiln.ir.tensor import Storage, loads
 
 ALIGNMENT = 64
-_STACK_BYTES = 32 * 1024
+_STACK_BYTES, _SMALL_BYTES = 32 * 1024, 2**20
 
 
 def aligned_bytes(count: Expr, dtype: str) -> Expr:
@@ -86,16 +86,16 @@ def widen_narrow_stores(statement: Statement) -> Statement:
 def place_buffers(body: Statement) -> tuple[Statement, Expr]:
     """Move large and symbolic buffers off the stack, and give the scratch bytes that takes.
 
-    So does one with any `offset`. Inside a parallel loop, each
-    thread has its own copy, and no loop is parallel again.
+    So does one with any `offset`. Inside a parallel loop, each thread has its own copy, and no
+    loop is parallel again.
     """
     total: Expr = index.ZERO
 
-    def visit(statement: Statement, threaded: bool) -> Statement:
+    def visit(statement: Statement, parallel: For | None) -> Statement:
         nonlocal total
         if isinstance(statement, For) and statement.kind == PARALLEL:
-            kind = SERIAL if threaded else PARALLEL
-            return dataclasses.replace(statement, kind=kind, body=visit(statement.body, True))
+            kind, inner = SERIAL if parallel else PARALLEL, parallel or statement
+            return dataclasses.replace(statement, kind=kind, body=visit(statement.body, inner))
         if isinstance(statement, Allocate):
             size = aligned_bytes(statement.buffer.size, statement.buffer.dtype)
             if (
@@ -103,12 +103,28 @@ def place_buffers(body: Statement) -> tuple[Statement, Expr]:
                 or not isinstance(size, Const)
                 or size.value > _STACK_BYTES
             ):
-                offset = index.add(total, index.mul(size, THREAD if threaded else 0))
-                total = index.add(total, index.mul(size, THREADS if threaded else 1))
+                copies, own = _copies(size, parallel)
+                offset = index.add(total, index.mul(size, own))
+                total = index.add(total, index.mul(size, copies))
                 statement = Allocate(statement.buffer, statement.body, offset)
-        return map_inner(statement, lambda inner: visit(inner, threaded))
+        return map_inner(statement, lambda inner: visit(inner, parallel))
 
-    return visit(body, False), total
+    return visit(body, None), total
+
+
+def _copies(size: Expr, parallel: For | None) -> tuple[Expr, Expr]:
+    """How many copies of a buffer there are, and which of them a task uses.
+
+    Any thread may take any task. So that idle threads cost nothing, a large buffer goes with the
+    task where there are fewer tasks than threads.
+    """
+    if parallel is None:
+        return index.ONE, index.ZERO
+    tasks = parallel.axis.extent
+    if size.high <= _SMALL_BYTES or tasks.axes or tasks.reads:
+        return THREADS, THREAD
+    own = scalar.op("select", index.less(tasks, THREADS), parallel.axis, THREAD)
+    return index.minimum(index.maximum(tasks, 0), THREADS), own
 
 
 def count_tasks(function: Function, threads: int) -> Expr:

@@ -7,12 +7,13 @@ from tensorkiln.schedule.blocks import by_blocks
 from tensorkiln.schedule.contraction import schedule_contraction
 from tensorkiln.schedule.general import schedule_general
 from tensorkiln.schedule.gpu.groups import schedule_on_gpu
-from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group
+from tensorkiln.schedule.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group, Strips
 from tensorkiln.schedule.matching import match_stage
 from tensorkiln.schedule.patterns import is_window, match_contraction
 from tensorkiln.schedule.recurrence import schedule_recurrence
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.schedule.stage import Stage
+from tensorkiln.schedule.strips import by_strips
 from tensorkiln.target import Target
 
 _TOGETHER = {ROWS: together.by_rows, TILES: together.by_tiles, ABREAST: together.side_by_side}
@@ -26,6 +27,9 @@ def schedule_group(schedule: Schedule, group: Group, target: Target) -> str:
         kind = _kind_of(last) if group.kind == SINGLE else group.kind
         schedule_on_gpu(stages, group, target)
         return kind
+    if isinstance(group.blocking, Strips):
+        by_strips(stages, group.blocking, target)
+        return group.kind
     if group.blocking:
         by_blocks(stages, group.blocking, target)
         return group.kind

@@ -5,24 +5,41 @@ import dataclasses
 from tensorkiln.ir.tensor import Compute
 
 # One stage; reductions over the same rows; a stencil pipeline; a recurrence and its one reader;
-# independent stages over the same data; and a chain of products, a block of rows at a time.
+# independent stages over the same data; a chain of products, a block at a time on each thread; and
+# a node with large temporaries, a strip at a time on all threads.
 SINGLE, ROWS, TILES, FOLDED = "single", "rows", "tiles", "folded"
-ABREAST, BLOCKS = "abreast", "blocks"
+ABREAST, BLOCKS, STRIPS = "abreast", "blocks", "strips"
 
 
 @dataclasses.dataclass(frozen=True)
-class Blocking:
-    """A block is a multiple of `unit` steps of the output's axis, and at most `units` of them.
+class Side:
+    """A block is a multiple of `unit` steps of an axis of the output, and at most `units` of them.
 
     `lengths` says how many steps of each member the longest block needs. Blocks that `overlap`
-    repeat each other's work. All of them together take about so many `cycles`.
+    repeat each other's work.
     """
 
     unit: int
     units: int
     lengths: tuple[int, ...]
     overlap: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocking:
+    """A side for each axis that is cut into blocks. All blocks take about so many `cycles`."""
+
+    sides: tuple[Side, ...]
     cycles: int
+
+
+@dataclasses.dataclass(frozen=True)
+class Strips:
+    """A strip is made of cells: `units` steps along each axis, with temporaries of some bytes."""
+
+    units: tuple[int, ...]
+    cell_bytes: int
+    weight_bytes: int
 
 
 @dataclasses.dataclass(eq=False)
@@ -30,13 +47,13 @@ class Group:
     """`members` come after those that they read, each with some of its dimensions.
 
     For ROWS these are the shared rows, and for TILES those along which stages overlap. For BLOCKS
-    they stand still in a block, except the last, which is cut into blocks; a member with none is
-    arithmetic on a packed operand.
+    they stand still in a block, except the last few, which are its sides; a member with none is
+    arithmetic on a packed operand. For STRIPS they are all cut.
     """
 
     kind: str
     members: dict[Compute, tuple[int, ...]]
-    blocking: Blocking | None = None
+    blocking: Blocking | Strips | None = None
 
     @property
     def outputs(self) -> list[Compute]:

@@ -94,6 +94,12 @@ def even_factor(count: int, most: int) -> int:
     return -(-count // -(-count // max(most, 1)))
 
 
+def even_length(count: Expr, most: index.Index) -> Expr:
+    """`even_factor`, for sizes that are known at run time."""
+    parts = index.maximum(index.ceildiv(count, most), 1)
+    return index.maximum(index.minimum(index.ceildiv(count, parts), most), 1)
+
+
 def task_size(steps: Expr, others: Sequence[Axis], most: int, least: int = 1) -> Expr:
     """How many steps of a loop make a task, where the `others` make tasks too.
 

@@ -24,7 +24,7 @@ from tensorkiln.runtime.artifact import Array, Artifact, aligned_buffer, make_kn
 from tensorkiln.runtime.buffers import Buffers, address
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.schedule.choices import Choices, Decisions
-from tensorkiln.schedule.groups import Blocking, Group
+from tensorkiln.schedule.groups import Blocking, Group, Strips
 from tensorkiln.serial.reader import load_kernel
 from tensorkiln.stages.kernels import Kernel, KernelUse
 from tensorkiln.stages.opaque import Plan
@@ -51,7 +51,7 @@ class Problem:
     tensors: str
     kind: str
     dimensions: tuple[tuple[int, ...], ...]
-    blocking: Blocking | None
+    blocking: Blocking | Strips | None
     sizes: tuple[tuple[str, int], ...]
     model_bytes: int
     target: Target
