@@ -9,7 +9,7 @@ from tensorkiln.codegen.text import Module, Writer, element_type, memory_type
 from tensorkiln.codegen.values import Values
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import THREADS, Axis, Expr, Load, Op
+from tensorkiln.ir.expr import THREADS, Axis, Const, Expr, Load, Op, is_op
 from tensorkiln.ir.loops import (
     NOTHING,
     PARALLEL,
@@ -43,6 +43,10 @@ def emit_kernel(module: Module, function: Function, kind: type[Body] | None = No
     body = (kind or Body)(module, name, function.buffers, function.variables, {})
     body.statement(function.body)
     body.out.finish(f"void @{name}({', '.join(body.parameters)}) {_TRAITS}")
+
+
+def _divides_by_a_size(node: Expr) -> bool:
+    return is_op(node, "floordiv", "mod") and not isinstance(node.children[1], Const)
 
 
 class Body:
@@ -127,12 +131,14 @@ class Body:
             self.divisions[statement] = list(dict.fromkeys(found))
         return self.divisions[statement]
 
+    def _invariants(self, statement: Statement) -> list[Expr]:
+        bound = {axis for axis in self.scalars if isinstance(axis, Axis)}
+        return [node for node in self._divisions_in(statement) if node.axes <= bound]
+
     def loop(self, loop: For, start: str, stop: str) -> None:
         # LLVM will not hoist a division that might trap, and ours never do.
-        bound = {axis for axis in self.scalars if isinstance(axis, Axis)}
-        for node in self._divisions_in(loop.body):
-            if node.axes <= bound:
-                self.values(node)
+        for node in self._invariants(loop.body):
+            self.values(node)
         self.values.forget_written()
         self.scalars.append(loop.axis)
         self.values.loop(loop.axis, start, stop, lambda: self.statement(loop.body))
@@ -212,7 +218,11 @@ class Body:
 
         out, module = self.out, self.out.module
         share = ["i64 %start", "i64 %stop", "i64 %thread"]
+        # Divisions by sizes are slow to run and to compile, so the tasks are given their results.
+        outer_scalars = self.scalars
+        self.scalars = [*outer_scalars, *filter(_divides_by_a_size, self._invariants(loop))]
         name, captured = self._outline(run_share, share)
+        self.scalars = outer_scalars
         closure, task = out.stack(f"[{len(captured)} x i64]"), Writer(module)
         arguments = []
         for slot, (kind, value) in enumerate(captured):

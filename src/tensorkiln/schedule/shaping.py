@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 
-from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.expr import THREADS, Axis, Const, Expr, Load, Var
 from tensorkiln.ir.rewrite import nodes
@@ -97,7 +97,12 @@ def even_factor(count: int, most: int) -> int:
 def even_length(count: Expr, most: index.Index) -> Expr:
     """`even_factor`, for sizes that are known at run time."""
     parts = index.maximum(index.ceildiv(count, most), 1)
-    return index.maximum(index.minimum(index.ceildiv(count, parts), most), 1)
+    whole, part = (
+        index.maximum(index.minimum(length, most), 1)
+        for length in (count, index.ceildiv(count, parts))
+    )
+    # Proofs do not look into a choice. They would spend seconds on the divisions, to no end.
+    return scalar.where(index.less_equal(count, most), whole, part)
 
 
 def task_size(steps: Expr, others: Sequence[Axis], most: int, least: int = 1) -> Expr:
