@@ -35,7 +35,7 @@ NOTES = {
     "ConvTranspose": "`output_shape` and `auto_pad` share out padding as opset 11 says, in older"
     " opsets too, as in ONNX Runtime.",
     "DeformConv": "Up to 4 spatial axes.",
-    "DequantizeLinear": "The product is float32, rounded once to the result's type. The input"
+    "DequantizeLinear": "The product is float32. The input"
     " and the zero point may be int4 or uint4 constants.",
     "DequantizePacked": "Formats: "
     + ", ".join(f"`{name.removeprefix('gguf:')}`" for name in FORMATS)

@@ -130,6 +130,12 @@ def run_cli(capsys, *arguments):
     return stop.value.code, capsys.readouterr()
 
 
+def test_an_operator_gets_float16_as_the_model_declares_it():
+    proto = model("s = Mul(x, x) t = test.Shift(s) y = Sqrt(t)", "float16[n] x", "y")
+    y = kiln.compile(proto)(np.float16([300, 0]))
+    assert (y.dtype, y.tolist()) == (np.float16, [np.inf, 1])
+
+
 def test_the_command_line_takes_a_python_file(tmp_path, capsys):
     (tmp_path / "os.py").write_text(
         "import tensorkiln as kiln\nkiln.register_op('test', 'Same')(lambda x: x)"

@@ -111,6 +111,20 @@ def test_a_cache_that_takes_a_computed_value_is_updated_in_place():
     np.testing.assert_array_equal(cache[0], [[1] * 4, 2 * X[0], [1] * 4])
 
 
+def test_grouped_attention_writes_computed_keys_into_float16_caches():
+    text = """(float16[1,1,8] x, float16[1,1,3,8] keys, float16[1,1,3,8] values) => (y, k, v) {
+        a = Add(x, x)
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads=1, kv_num_heads=1>(
+            a, a, a, keys, values, last, total)
+    }"""
+    proto = with_domains(model(text, last=np.int32([0]), total=np.int32(1)))
+    x, (keys, values) = np.float16(noise(1, 1, 8)), np.zeros((2, 1, 1, 3, 8), "float16")
+    got = compiled(proto).run(
+        {"x": x, "keys": keys, "values": values}, out={"k": keys, "v": values}
+    )
+    assert_same([got["y"], keys[:, :, 0], values[:, :, 0]], [2 * x] * 3, 0)
+
+
 def test_sums_of_a_scatter_and_dequantised_values_are_not_rounded():
     text = """(float16[1] x, float16[2] u, int16[1] q) => (y, z) {
         a = ScatterElements<reduction="add">(x, at, u) y = Sub(a, x)

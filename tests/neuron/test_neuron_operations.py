@@ -375,6 +375,14 @@ def test_scales_along_the_rows_of_a_product_are_not_taken_for_channels():
     assert "y" in reasons(compiled)
 
 
+def test_the_nodes_of_a_float16_model_go_over_together_in_float32():
+    feed = {"x": np.float16([[300, 30, -60, 3]])}
+    model = network("s = Mul(x, x); t = Add(s, s); y = Mul(t, small)", feed, small=np.float16(0.25))
+    compiled = delegated(model)
+    assert_close(compiled.run(feed), {"y": np.float16([[45000, 450, 1800, 4.5]])})
+    assert "Add:t" not in reasons(compiled) and len(compiled._artifact.delegation.parts) == 1
+
+
 def test_a_division_in_half_precision_stays():
     feed = feed_of(ROWS)
     model = model_of("y = QuantizeLinear<precision=10>(x, one)", feed)
