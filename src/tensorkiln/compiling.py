@@ -23,7 +23,8 @@ from tensorkiln.runtime import host
 from tensorkiln.runtime.artifact import GPU_TARGETS, LATE, Array, Artifact, TensorInfo
 from tensorkiln.runtime.delegate import Delegate, is_built_in, resolve_delegate
 from tensorkiln.runtime.executable import Executable, WrongGuess, kind_for
-from tensorkiln.runtime.model import Model, thread_count
+from tensorkiln.runtime.model import KernelTime, Model, thread_count
+from tensorkiln.runtime.ranks import RANKS, at_their_ranks
 from tensorkiln.specializing import SpecializingModel
 from tensorkiln.target import Target, resolve_levels, with_precision
 from tensorkiln.tuning_log import Log, with_tuning
@@ -147,6 +148,13 @@ class Recipe:
         return recipe._compiled_model(merged, threads, quietly)
 
 
+def _answer(executable: Executable, call: Callable[[Executable], Any]) -> Any:
+    results = call(executable)
+    has_ranks = executable.artifact.outputs[-1].name == RANKS
+    is_profile = any(isinstance(x, KernelTime) for x in results)
+    return at_their_ranks(results) if has_ranks and not is_profile else results
+
+
 class _Variants:
     """Compiles a model again for sizes that break a guess, such as that equal names are equal."""
 
@@ -172,8 +180,8 @@ class _Variants:
         try:
             for attempt in attempts[start:-1]:
                 with contextlib.suppress(WrongGuess, ModelError):
-                    return call(self._executable(attempt, exact))
-            return call(self._executable(attempts[-1], exact))
+                    return _answer(self._executable(attempt, exact), call)
+            return _answer(self._executable(attempts[-1], exact), call)
         except (ModelError, InputError) as error:
             raise InputError(f"{broken}: {error}") from None
 

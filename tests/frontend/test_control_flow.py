@@ -177,6 +177,29 @@ def test_a_loop_without_an_end_is_refused():
         compiled(proto)
 
 
+@pytest.mark.parametrize("ends", ['"", yes', '"", ""', 'many, ""'])
+def test_a_loop_may_end_on_the_size_of_its_state(ends):
+    text = f"""(int64[1] x) => (y, sizes) {{
+        y, sizes = Loop({ends}, x) <body = step (int64 i, bool c, int64[?] old)
+                => (bool again, int64[?] new, int64 size) {{
+            new = Concat<axis=0>(old, two)
+            size = Size(new)
+            again = Less(size, four)
+        }}>
+    }}"""
+    built = compiled(model(text, yes=True, many=9, two=[2], four=4))
+    assert_same(built([7]), [[7, 2, 2, 2], [2, 3, 4]])
+
+
+def test_the_counter_and_the_condition_may_be_vectors():
+    text = """(float[3,4] x) => (y, flags) {
+        y, flags = Loop(n, yes) <body = step (int64[1] i, bool[1] c)
+                => (bool[1] c, float[1,4] row, bool[1] c) { row = Gather(x, i) }>
+    }"""
+    built, x = compiled(model(text, n=[3], yes=[True])), noise(3, 4)
+    assert_same(built(x), [x[:, None], np.full((3, 1), True)])
+
+
 def test_scan_along_any_axis_in_either_direction():
     proto = model(
         """(float[b,t] x, float[t,b] z, float[b] h) => (float[b] last, float[b,t] y) {

@@ -20,11 +20,11 @@ def test_editing_a_sequence():
     check(model(text, two=2, back=-1), *feeds((3, 5), (0, 5)), expect=lambda x: x[:, columns])
 
 
-def test_unbinding_an_open_axis_specialises():
+def test_unbinding_an_open_axis():
     text = """(float16[n, 2] x) => (float16[] y) {
         rows = SplitToSequence<keepdims = 0>(x)
         y = ConcatFromSequence<axis = -1, new_axis = 1>(rows) }"""
-    run = compiled(model(text))
+    run = compiled_once(model(text))
     for x in (noise(3, 2).astype(np.float16), noise(1, 2).astype(np.float16)):
         assert_same([run(x)], [x.T])
 

@@ -8,7 +8,8 @@ import onnx
 
 import tensorkiln.frontend.converters  # noqa: F401 (importing it registers them)
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
-from tensorkiln.frontend import functions, signature, support
+from tensorkiln.frontend import functions, ranks, signature, support
+from tensorkiln.frontend.items import Either
 from tensorkiln.frontend.origin import origin_of
 from tensorkiln.frontend.registry import STANDARD
 from tensorkiln.frontend.scope import Scope, Setting
@@ -54,7 +55,8 @@ def import_onnx(
         _describe(need, model.graph, inputs, labels)
         need.metadata, need.origin = metadata, source.origin
         raise
-    outputs = {str(info.name): _tensor(scope, info.name) for info in model.graph.output}
+    items = {str(info.name): _tensor(scope, info.name) for info in model.graph.output}
+    outputs = ranks.as_outputs(scope.builder, items)
     for info in model.graph.output:
         declared, value = signature.declared_shape(info), outputs[str(info.name)]
         if declared is not None and len(declared) == value.ndim:
@@ -119,8 +121,8 @@ def _unranked(scope: Scope, shapes: object, constants: object) -> tuple[str, ...
     )
 
 
-def _tensor(scope: Scope, name: str) -> Value:
-    if not isinstance(item := scope.item(name), Value):
+def _tensor(scope: Scope, name: str) -> Value | Either:
+    if not isinstance(item := scope.item(name), Value | Either):
         raise UnsupportedError(
             f"output {quoted(name)} is a sequence or an optional, which is not supported; export"
             " the model with tensors as its outputs"

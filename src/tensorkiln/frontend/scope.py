@@ -10,9 +10,9 @@ from typing import Any
 import onnx
 
 from tensorkiln.errors import Error, InternalError, ModelError, UnsupportedError, quoted
-from tensorkiln.frontend import custom, functions, nibbles, support
+from tensorkiln.frontend import custom, functions, nibbles, ranks, support
 from tensorkiln.frontend.cast_pairs import CastPairs
-from tensorkiln.frontend.items import Absent, Item, Listed
+from tensorkiln.frontend.items import Either, Item, captured
 from tensorkiln.frontend.registry import (
     KEEPING_TYPES,
     STANDARD,
@@ -25,7 +25,6 @@ from tensorkiln.frontend.schemas import Schema, find_schema
 from tensorkiln.frontend.tensors import ModelFile
 from tensorkiln.frontend.topology import domain_of, live_nodes, names_read, node_name, own_names
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.control import capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.internal_errors import compiler_pass
 from tensorkiln.ir.dtypes import HALVES
@@ -108,6 +107,13 @@ class Scope:
             return self.initializers.get(name)
         return self.outer._stored(name)
 
+    def _either(self, name: str) -> Either | None:
+        """What a name stands for, if that is a tensor whose rank depends on data."""
+        if name in self.values or name in self.initializers or self.outer is None:
+            item = self.values.get(name)
+            return item if isinstance(item, Either) else None
+        return self.outer._either(name)
+
     def _input(self, node: onnx.NodeProto, position: int) -> Item | None:
         name = node.input[position]
         if not name or not self.has(name):
@@ -124,6 +130,9 @@ class Scope:
         setting = self.setting
         name = setting.alias or setting.prefix + node_name(node)
         self.builder.origins = (name,)
+        if eithers := {x: found for x in node.input if (found := self._either(x))}:
+            self._convert_by_cases(node, used, eithers)
+            return
         node = functions.with_attributes(node, setting.attributes)
         if (tensor := nibbles.held_by(node)) is not None:
             self.initializers[node.output[0]] = tensor  # what reads it decides if it is allowed
@@ -149,6 +158,20 @@ class Scope:
             if setting.alias or isinstance(error, InternalError):
                 raise
             raise type(error)(place + str(error).removeprefix(f"node {quoted(name)}: ")) from None
+
+    def _convert_by_cases(
+        self, node: onnx.NodeProto, used: Collection[str], eithers: Mapping[str, Either]
+    ) -> None:
+        outputs = [name for name in node.output if name and name in used]
+
+        def convert(builder: Builder, case: Sequence[Value]) -> list[Item]:
+            scope = Scope(self.setting, builder, self)
+            scope.values.update(zip(eithers, case))
+            scope.convert_node(node, used)
+            return list(map(scope.item, outputs))
+
+        results = ranks.by_cases(self.builder, list(eithers.values()), convert)
+        self.values.update(zip(outputs, results))
 
     def _results(
         self, node: onnx.NodeProto, name: str, wanted: tuple[bool, ...]
@@ -225,12 +248,6 @@ class Scope:
         outputs = [name for name, is_wanted in zip(function.output, wanted) if is_wanted]
         scope.convert(live_nodes(function.node, outputs, set(function.input)), outputs)
         return [scope.item(name) if name in outputs else None for name in function.output]
-
-
-def captured(inner: Builder, owner: Builder, item: Item) -> Item:
-    if isinstance(item, Listed):
-        return Listed(tuple(capture(inner, owner, x) for x in item.values), item.element_type)
-    return item if isinstance(item, Absent) else capture(inner, owner, item)
 
 
 def _call(

@@ -1,7 +1,8 @@
 """Choices and loops: operators whose attributes are graphs, and the functions that build them."""
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeVar
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError, literal
@@ -17,11 +18,12 @@ from tensorkiln.ir.opaque import Choice, Repetition
 from tensorkiln.ir.rewrite import variables
 from tensorkiln.ops.registry import operator
 from tensorkiln.ops.reshape import unsqueeze
-from tensorkiln.ops.sizes import Shape, proved, same
+from tensorkiln.ops.sizes import Shape, product, proved, same, simplest
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size, to_index, to_node
 from tensorkiln.te.external import operate
 
+T = TypeVar("T")
 # The shape and the type of a result.
 Kind = tuple[Shape, str]
 
@@ -57,10 +59,11 @@ def repetition(
     carried: int,
     results: tuple[Kind, ...],
     sizes: tuple[ir.Var, ...],
+    appends: tuple[int, ...] = (),
 ) -> Sequence[Tensor]:
-    """The last states of a loop, and then its other outputs, stacked."""
+    """The last states of a loop, then its other outputs, stacked, and then its logs."""
     bodies, most = (expand_graph(optimize(body)),), to_index(limit, "a count")
-    work = Repetition(bodies, sizes, most, again.node, step, carried)
+    work = Repetition(bodies, sizes, most, again.node, step, carried, appends)
     return operate(work, inputs, _results(results, "loop"), "loop")
 
 
@@ -80,8 +83,10 @@ def capture(inner: Builder, owner: Builder, value: Value) -> Value:
     return own
 
 
-def _body(inner: Builder, states: Sequence[Value], outputs: Sequence[Value]) -> Graph:
-    inputs = (*states, *inner.captured)
+def _body(
+    inner: Builder, states: Sequence[Value], outputs: Sequence[Value], logs: Sequence[Value] = ()
+) -> Graph:
+    inputs = (*states, *inner.captured, *logs)
     return inner.graph(*({str(n): x for n, x in enumerate(part)} for part in (inputs, outputs)))
 
 
@@ -98,7 +103,12 @@ def _as_declared(builder: Builder, values: Sequence[Value], likes: Sequence[Valu
     return [builder.declared(x, like.dtype) for x, like in zip(values, likes)]
 
 
-def _is_local(size: Size, local: set[ir.Var]) -> bool:
+def defined_in(*bodies: Builder) -> set[ir.Var]:
+    """The variables that have a value only inside some bodies."""
+    return {item.variable for inner in bodies for item in inner.definitions}
+
+
+def is_local(size: Size, local: set[ir.Var]) -> bool:
     return not local.isdisjoint(variables(to_node(size)))
 
 
@@ -108,50 +118,64 @@ def _defined(builder: Builder, results: Sequence[Value], sizes: Sequence[ir.Var]
             builder.definitions.append(Definition(size, size, source))
 
 
-def choose(
-    builder: Builder, condition: Expr, arms: Sequence[Callable[[Builder], Sequence[Value]]]
-) -> Sequence[Value]:
-    """Each arm is given the builder to use. One that is invalid fails only when it is taken."""
+def build_arms(
+    builder: Builder, arms: Sequence[Callable[[Builder], T]]
+) -> dict[Builder, T | ModelError]:
+    """What each arm gives, by the builder that it is given to use. One at least is valid."""
     captured: dict[Value, Value] = {}
-    built: list[tuple[Builder, Sequence[Value] | ModelError]] = []
+    built: dict[Builder, T | ModelError] = {}
     for arm in arms:
         inner = Builder(builder)
         inner.captured = captured
         try:
-            built.append((inner, arm(inner)))
+            built[inner] = arm(inner)
         except ModelError as error:
-            built.append((Builder(builder), error))
-            built[-1][0].captured = captured
-    valid = [outputs for _, outputs in built if not isinstance(outputs, ModelError)]
-    if not valid:
-        raise ModelError("; and ".join(str(error) for _, error in built))
-    for inner, _ in built:
+            inner = Builder(builder)
+            inner.captured, built[inner] = captured, error
+    if all(isinstance(outputs, ModelError) for outputs in built.values()):
+        raise ModelError("; and ".join(map(str, built.values())))
+    return built
+
+
+def join_arms(
+    builder: Builder, condition: Expr, built: Mapping[Builder, Sequence[Value] | ModelError]
+) -> Sequence[Value]:
+    """The outputs of the first arm if the condition holds, or else those of the second.
+
+    They must agree in type and rank. An arm that is invalid fails only when it is taken.
+    """
+    valid = [outputs for outputs in built.values() if not isinstance(outputs, ModelError)]
+    for inner in built:
         builder.note_guesses(inner)
-    local = {item.variable for inner, _ in built for item in inner.definitions}
+    local = defined_in(*built)
     sizes: dict[tuple[ir.Expr, ir.Expr], ir.Var] = {}
 
     def size(a: Size, b: Size) -> Size:
-        if same(a, b) and not _is_local(a, local):
+        if same(a, b) and not is_local(a, local):
             return a
         return Expr(sizes.setdefault((to_node(a), to_node(b)), builder.new_size()))
 
-    kinds = []
-    for position, (yes, no) in enumerate(zip(valid[0], valid[-1])):
-        if yes.dtype != no.dtype:
-            raise ModelError(f"output {position} is {yes.dtype} or {no.dtype}, by the arm taken")
-        if yes.ndim != no.ndim:
-            raise RanksDiffer(f"output {position} has {yes.ndim} or {no.ndim} axes")
-        kinds.append((tuple(map(size, yes.shape, no.shape)), _passed_type(yes, no)))
+    kinds = [
+        (tuple(map(size, yes.shape, no.shape)), _passed_type(yes, no))
+        for yes, no in zip(valid[0], valid[-1])
+    ]
     results = builder.call_many(
         choice,
-        *captured.values(),
+        *next(iter(built)).captured.values(),
         condition=condition,
-        arms=tuple(_arm(*item, kinds) for item in built),
+        arms=tuple(_arm(*item, kinds) for item in built.items()),
         results=tuple(kinds),
         sizes=tuple(sizes.values()),
     )
     _defined(builder, results, list(sizes.values()))
     return _as_declared(builder, results, valid[0])
+
+
+def choose(
+    builder: Builder, condition: Expr, arms: Sequence[Callable[[Builder], Sequence[Value]]]
+) -> Sequence[Value]:
+    """Each arm is given the builder to use."""
+    return join_arms(builder, condition, build_arms(builder, arms))
 
 
 def _arm(inner: Builder, outputs: Sequence[Value] | ModelError, kinds: Sequence[Kind]) -> Graph:
@@ -163,36 +187,52 @@ def _arm(inner: Builder, outputs: Sequence[Value] | ModelError, kinds: Sequence[
 
 @dataclasses.dataclass(frozen=True)
 class Turn:
-    """What a step gives: the next states, a row for each stack, and whether to go on."""
+    """What a step gives: the next states, a row for each stack, and whether to go on.
+
+    `appended` has for each log the tensors whose elements it gets, as whole rows.
+    """
 
     states: Sequence[Value]
     rows: Sequence[Value] = ()
     again: Expr | bool = True
+    appended: Sequence[Sequence[Value]] = ()
 
 
-# Takes the builder to use, the number of the step, and the states.
+# Takes the builder to use, the number of the step, and the states followed by the logs.
 Stepper = Callable[[Builder, Size, Sequence[Value]], Turn]
 
 
 def repeat(
-    builder: Builder, limit: Size, initial: Sequence[Value], stepper: Stepper
+    builder: Builder,
+    limit: Size,
+    initial: Sequence[Value],
+    stepper: Stepper,
+    log_rows: Sequence[Kind] = (),
+    must_stop: bool = False,
 ) -> tuple[Sequence[Value], Sequence[Value]]:
-    """The last states and the stacks, after at most `limit` steps. That must not be negative.
+    """The last states and logs, and the stacks, after at most `limit` (not negative) steps.
 
+    A log starts empty, with rows of a kind in `log_rows`. A step reads it and appends to it. With
+    `must_stop`, the limit is none of the model's, so a loop that always goes on is an error.
     `stepper` reaches outer values through `capture`. It is called again if a state's size varies,
     or if a step computes a 16-bit state, which is then carried in float32.
     """
-    if same(limit, 1):
+    if same(limit, 1) and not log_rows:
         turn = stepper(builder, 0, initial)
         return turn.states, [builder.call(unsqueeze, row, axes=(0,)) for row in turn.rows]
     step, shapes = builder.new_size(), [list(value.shape) for value in initial]
-    sizes, types = [step], [_passed_type(x) for x in initial]
+    lengths = [builder.new_size() for _ in log_rows]
+    sizes, types = [step, *lengths], [_passed_type(x) for x in initial]
     while True:
         inner = Builder(builder)
         inner.steps += (Expr(step),)
         states = [inner.input("state", dtype, shape) for dtype, shape in zip(types, shapes)]
         given = _as_declared(inner, states, initial)
-        turn = stepper(inner, Expr(step), given)
+        logs = [
+            inner.input("log", dtype, (Expr(length), *row))
+            for length, (row, dtype) in zip(lengths, log_rows)
+        ]
+        turn = stepper(inner, Expr(step), [*given, *logs])
         varying = [
             (shape, axis)
             for shape, old, new in zip(shapes, given, turn.states)
@@ -207,33 +247,43 @@ def repeat(
             sizes.append(builder.new_size())
             shape[axis] = Expr(sizes[-1])
     builder.note_guesses(inner)
-    local = {*sizes, *(item.variable for item in inner.definitions)}
+    if must_stop and proved(turn.again):
+        raise ModelError("the loop never ends: give it a trip count or a condition")
+    local = {*sizes, *defined_in(inner)}
 
     def row_size(size: Size) -> Size:
-        if not _is_local(size, local):
+        if not is_local(size, local):
             return size
         sizes.append(builder.new_size())
         return Expr(sizes[-1])
+
+    def final_log(log: Value, appended: Sequence[Value]) -> Kind:
+        added = sum(product(x.shape) for x in appended) // product(log.shape[1:])
+        is_regular = proved(turn.again) and not is_local(added, local)
+        length = simplest(limit * added) if is_regular else log.shape[0]
+        return (length, *log.shape[1:]), log.dtype
 
     count = limit if proved(turn.again) else Expr(step)
     stacks = [((count, *map(row_size, row.shape)), _passed_type(row)) for row in turn.rows]
     kinds = (*((x.shape, x.dtype) for x in states), *stacks)
     outputs = [*turn.states, *turn.rows]
+    passed = _passed(inner, outputs, [dtype for _, dtype in kinds])
     results = builder.call_many(
         repetition,
         *_passed(builder, initial, types),
         *inner.captured.values(),
-        body=_body(inner, states, _passed(inner, outputs, [dtype for _, dtype in kinds])),
+        body=_body(inner, states, [*passed, *(x for own in turn.appended for x in own)], logs),
         limit=limit,
         again=Expr(to_node(turn.again)),
         step=step,
         carried=len(states),
-        results=kinds,
+        results=(*kinds, *map(final_log, logs, turn.appended)),
         sizes=tuple(sizes),
+        appends=tuple(number for number, own in enumerate(turn.appended) for _ in own),
     )
     _defined(builder, results, sizes)
     values = _as_declared(builder, results, outputs)
-    return values[: len(states)], values[len(states) :]
+    return [*values[: len(states)], *results[len(values) :]], values[len(states) :]
 
 
 def _changed_axes(old: Value, new: Value) -> list[int]:

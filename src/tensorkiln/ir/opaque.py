@@ -75,13 +75,16 @@ class Choice(Control):
 class Repetition(Control):
     """Repeats its body up to `limit` times, for as long as `again` holds after it.
 
-    The first `carried` outputs are the next step's parameters. The others are stacked.
+    The first `carried` outputs are the next step's parameters. The others are stacked, but for
+    the last, whose elements go to the end of the log that `appends` names for each. Logs start
+    empty. They are the body's last parameters, which no input stands for, and the last results.
     """
 
     limit: Expr
     again: Expr
     step: Var
     carried: int
+    appends: tuple[int, ...] = ()
 
 
 class Operation(Node):

@@ -84,18 +84,46 @@ def _repetition(
         start += [*_in_cell(cell, tensor).making, ir.Copy(source, cell, index.ONE, size, size)]
     spares = [assembler.new_cell() for _ in states]
     outputs = list(map(_in_cell, spares, plan.outputs))
-    for stack, row, cell in list(zip(operation.results, plan.outputs, results))[carried:]:
-        start.append(ir.ReserveCell(cell.cell, index.ZERO, index.ZERO))
+    start += [ir.ReserveCell(cell.cell, index.ZERO, index.ZERO) for cell in results[carried:]]
+    first_appended = len(plan.outputs) - len(work.appends)
+    rows = plan.outputs[carried:first_appended]
+    for stack, row, cell in zip(operation.results[carried:], rows, results[carried:]):
         outputs.append(_next_row(work, stack, row, cell, operation.origins))
-    body = assembler.body(plan, [*results[:carried], *inputs[carried:]], outputs)
+    logs = list(zip(plan.parameters[len(inputs) :], results[first_appended:]))
+    appended = [(x, assembler.new_cell()) for x in plan.outputs[first_appended:]]
+    outputs += [_in_cell(cell, tensor) for tensor, cell in appended]
+    parameters = [*results[:carried], *inputs[carried:], *results[first_appended:]]
+    body = assembler.body(plan, parameters, outputs)
     # The new sizes may be written in terms of the old ones, so all are worked out first.
     following = _sizes(work, states, plan.outputs)
+    for number, (log, cell) in enumerate(logs):
+        own = [item for item, target in zip(appended, work.appends) if target == number]
+        copies, lengths = _append(log, cell, own)
+        body += copies
+        following |= lengths
     held = {size: assembler.new_size() for size in following}
     body += _binds({going: work.again} | {held[size]: x for size, x in following.items()})
     body += _binds({**held, work.step: index.add(work.step, 1)})
     body += [ir.SwapCells(cell.cell, spare.cell) for cell, spare in zip(results, spares)]
     condition = scalar.all_of([going, index.less(work.step, work.limit)])
     return [*start, ir.Repeat(condition, tuple(body))]
+
+
+def _append(
+    log: Tensor, cell: ir.Address, tensors: Sequence[tuple[Tensor, ir.Address]]
+) -> tuple[list[ir.Instruction], dict[Var, Expr]]:
+    """Copies to a log's end, and its length after them. Its cell doubles when it must grow."""
+    copies: list[ir.Instruction] = []
+    length, row = log.shape[0], index.mul(*log.shape[1:])
+    used = byte_count(log)
+    for tensor, source in tensors:
+        size = byte_count(tensor)
+        copies.append(ir.ReserveCell(cell.cell, index.add(used, size), used))
+        copies.append(ir.Copy(source, dataclasses.replace(cell, place=used), index.ONE, size, size))
+        used = index.add(used, size)
+    added = index.add(0, *(index.mul(*tensor.shape) for tensor, _ in tensors))
+    assert isinstance(length, Var)
+    return copies, {length: index.add(length, index.floordiv(added, row))}
 
 
 def _next_row(

@@ -130,19 +130,20 @@ def reshape(x: Tensor, *, shape: Shape, copy_zeros: bool = False) -> Tensor:
 
 
 @operator
-def squeeze(x: Tensor, *, axes: tuple[int, ...] | None) -> Tensor:
+def squeeze(x: Tensor, *, axes: tuple[int, ...] | None, kept: tuple[int, ...] = ()) -> Tensor:
+    """Without `axes`, a dynamic size is assumed not to be 1. For those in `kept` that is known."""
     if axes is None:
         axes = tuple(axis for axis, size in enumerate(x.shape) if same(size, 1))
         for axis, size in enumerate(x.shape):
-            if axis not in axes:
+            if axis not in (*axes, *kept):
                 require(size != 1, f"axis {axis} was taken not to have size 1", retry=True)
     axes = normalize_axes(axes, x.ndim)
     for axis in axes:
         require(x.shape[axis] == 1, f"cannot squeeze axis {axis} of size {{0}}", x.shape[axis])
-    kept = [axis for axis in range(x.ndim) if axis not in axes]
+    left = [axis for axis in range(x.ndim) if axis not in axes]
     return te.compute(
-        [x.shape[axis] for axis in kept],
-        lambda *at: x(*(at[kept.index(axis)] if axis in kept else 0 for axis in range(x.ndim))),
+        [x.shape[axis] for axis in left],
+        lambda *at: x(*(at[left.index(axis)] if axis in left else 0 for axis in range(x.ndim))),
         "squeeze",
     )
 

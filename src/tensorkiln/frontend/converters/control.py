@@ -7,7 +7,11 @@ import numpy as np
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.items import Item, Listed
+from tensorkiln.frontend import looping, signature
+from tensorkiln.frontend.branching import branch
+from tensorkiln.frontend.converters.sequences import item_at
+from tensorkiln.frontend.items import Either, Item, Listed, Single, captured, singles
+from tensorkiln.frontend.looping import tensors
 from tensorkiln.frontend.registry import Node, converts
 from tensorkiln.frontend.scope import Subgraph
 from tensorkiln.graph import control
@@ -17,26 +21,23 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.ir.expr import MAX_SIZE
 from tensorkiln.ops import assemble, views
 from tensorkiln.ops.reshape import unsqueeze
-from tensorkiln.ops.sizes import agree, larger, normalize_axis, proved, simplest
+from tensorkiln.ops.sizes import agree, larger, late_variables, normalize_axis, proved, simplest
+from tensorkiln.pinning import UndecidedError
 from tensorkiln.te.expr import Expr, Size, to_index, to_node
 from tensorkiln.te.functions import select
 
-# A loop whose states change their ranks, or are sequences, is written out up to this many steps.
+# A loop that generated code cannot run, such as one whose state changes its rank, is written out
+# up to this many steps.
 _MOST_UNROLLED = 512
+# So is one of this many steps that carries a sequence, whose tensors then need no copies.
+_FEW_STEPS = 4
 
 
 def _flag(node: Node, builder: Builder, item: Item, what: str) -> Expr:
-    if not isinstance(item, Value) or item.dtype != "bool":
+    if not isinstance(item, Value | Either) or item.dtype != "bool":
         raise ModelError(f"{what} must be a tensor of type bool")
-    inner = Node(builder, node.opset, ())
-    return inner.known(inner.scalar(item, what), what)[0]
-
-
-def _tensors(items: Sequence[Item]) -> list[Value]:
-    tensors = [item for item in items if isinstance(item, Value)]
-    if len(tensors) < len(items):
-        raise RanksDiffer("it passes on a sequence or an optional")
-    return tensors
+    inner, [value] = Node(builder, node.opset, ()), tensors(builder, [item])
+    return inner.known(inner.scalar(value, what), what)[0]
 
 
 def _check_outputs(graph: Subgraph, count: int) -> None:
@@ -46,21 +47,32 @@ def _check_outputs(graph: Subgraph, count: int) -> None:
 
 @converts("If", keeps_types=True)
 def _if(node: Node, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
+    def convert(arm: Subgraph, inner: Builder) -> list[Item]:
+        _check_outputs(arm, len(node.used))
+        return arm(inner, ())
+
     condition = _flag(node, node.builder, cond, "cond")
     for arm, is_taken in ((then_branch, condition), (else_branch, ~condition)):
         if proved(is_taken):
-            _check_outputs(arm, len(node.used))
-            return arm(node.builder, ())
-
-    def convert(arm: Subgraph, inner: Builder) -> list[Value]:
-        _check_outputs(arm, len(node.used))
-        return _tensors(arm(inner, ()))
-
-    arms = [lambda inner: convert(then_branch, inner), lambda inner: convert(else_branch, inner)]
+            return convert(arm, node.builder)
+    arms = [functools.partial(convert, arm) for arm in (then_branch, else_branch)]
     try:
-        return control.choose(node.builder, condition, arms)
+        return branch(node.builder, condition, arms, ranks_may_differ=False)
     except RanksDiffer as difference:
-        raise node.undecided(f"the condition (as {difference})", condition) from None
+        need = node.undecided(f"the condition (as {difference})", condition)
+    # Specialising on what decides a size would mean a compilation for nearly every call.
+    if isinstance(need, UndecidedError) and not any(x.is_size for x in late_variables(condition)):
+        raise need
+    try:
+        return branch(node.builder, condition, arms, ranks_may_differ=True)
+    except RanksDiffer:
+        raise need from None
+
+
+def _declared_one(body: Subgraph, position: int) -> tuple[int, ...]:
+    """The shape of the step's number or of the condition: a scalar, unless the body has an axis."""
+    inputs = body.graph.input
+    return (1,) if position < len(inputs) and signature.declared_shape(inputs[position]) else ()
 
 
 @converts("Loop", keeps_types=True)
@@ -81,25 +93,49 @@ def _loop(
     if cond:
         limit = simplest(select(_flag(node, builder, cond, "cond"), limit, 0))
     [limit] = builder.named_shape([simplest(te.minimum(Expr(to_index(limit, "M")), MAX_SIZE))])
+    has_sequences = any(isinstance(item, Listed) for item in initial)
 
     def run_body(inner: Builder, step: Size, states: Sequence[Item]) -> tuple[Expr, list[Item]]:
-        number = inner.symbolic([Expr(to_index(step, "a step"))], (), "int64")
-        again, *rest = body(inner, [number, inner.constant(np.array(True)), *states])
-        return _flag(node, inner, again, "the condition") if cond else Expr(to_node(True)), rest
+        number = inner.symbolic([Expr(to_index(step, "a step"))], _declared_one(body, 0), "int64")
+        going = inner.constant(np.full(_declared_one(body, 1), True))
+        again, *rest = body(inner, [number, going, *states])
+        return _flag(node, inner, again, "the condition"), rest
 
-    def stepper(inner: Builder, step: Size, states: Sequence[Value]) -> Turn:
-        again, outputs = run_body(inner, step, states)
-        if not trips and proved(again):
-            raise ModelError("the loop never ends: give it a trip count or a condition")
-        values = _tensors(outputs)
-        return Turn(values[: len(states)], values[len(states) :], again)
-
+    if (
+        has_sequences
+        and isinstance(limit, int)
+        and _is_worth_unrolling(node, limit, initial, run_body)
+    ):
+        return _unrolled(node, limit, initial, run_body, "")
     try:
-        finals, stacks = control.repeat(builder, limit, _tensors(initial), stepper)
-        return [*finals, *stacks]
-    except RanksDiffer as difference:
-        reason = str(difference)
+        return looping.repeat(builder, limit, initial, run_body, must_stop=not trips)
+    except UnsupportedError as error:
+        # Step by step, the length of a sequence and the positions in it are constants.
+        if not has_sequences and not isinstance(error, RanksDiffer):
+            raise
+        reason = str(error)
     count = node.fixed(limit, f"the trip count (as {reason})")
+    return _unrolled(node, count, initial, run_body, reason)
+
+
+def _is_worth_unrolling(
+    node: Node, count: int, initial: Sequence[Item], stepper: looping.Stepper
+) -> bool:
+    """Whether the steps are few, and a trial that leaves no trace finds their conditions known."""
+    if not 0 < count <= _FEW_STEPS:
+        return False
+    trial = Builder(node.builder)
+    states = [captured(trial, node.builder, item) for item in initial]
+    try:
+        _unrolled(Node(trial, node.opset, node.used), count, states, stepper, "")
+    except UnsupportedError:
+        return False
+    return True
+
+
+def _unrolled(
+    node: Node, count: int, initial: Sequence[Item], stepper: looping.Stepper, reason: str
+) -> list[Item]:
     states, rows = list(initial), []
     for step in range(count):
         if step == _MOST_UNROLLED:
@@ -107,9 +143,9 @@ def _loop(
                 f"{reason}, which is supported only up to {_MOST_UNROLLED} steps; make it a scan"
                 " output"
             )
-        again, outputs = run_body(builder, step, states)
-        states = outputs[: len(initial)]
-        rows.append(_tensors(outputs[len(initial) :]))
+        again, outputs = stepper(node.builder, step, states)
+        states = list(outputs[: len(initial)])
+        rows.append(tensors(node.builder, outputs[len(initial) :]))
         if proved(~again):
             break
         if not proved(again) and step + 1 < count:
@@ -151,7 +187,7 @@ def _scanned(
             )
             for x, axis, is_reversed in zip(inputs, axes, directions)
         ]
-        outputs = _tensors(body(inner, [*states, *rows]))
+        outputs = tensors(inner, body(inner, [*states, *rows]))
         return Turn(outputs[: len(states)], outputs[len(states) :])
 
     return control.repeat(builder, length, initial, stepper)
@@ -235,12 +271,28 @@ def _scan_8(
 @converts("SequenceMap", keeps_types=True)
 def _sequence_map(node: Node, first: Listed, *others: Item, body: Subgraph) -> Sequence[Item]:
     _check_outputs(body, len(node.used))
-    if any(isinstance(x, Listed) and len(x.values) != len(first.values) for x in others):
-        raise ModelError("its sequences must have the same length")
-    if not first.values:
+    builder, given = node.builder, (first, *others)
+    lengths = [x.length for x in given if isinstance(x, Listed)]
+    length = _common(builder, lengths, "the lengths of its sequences")
+    if not first.parts:
         raise UnsupportedError("an empty sequence gives its outputs no type")
-    rows = []
-    for position in range(len(first.values)):
-        inputs = [x.values[position] if isinstance(x, Listed) else x for x in (first, *others)]
-        rows.append(_tensors(body(node.builder, inputs)))
-    return [Listed(column, column[0].dtype) for column in zip(*rows)]
+
+    def mapped(inner: Builder, position: Size) -> list[Value]:
+        inputs = [
+            item_at(inner, x, position) if isinstance(x, Listed) else captured(inner, builder, x)
+            for x in given
+        ]
+        return tensors(inner, body(inner, inputs))
+
+    if isinstance(length, int) and all(isinstance(part, Single) for part in first.parts):
+        rows = [mapped(builder, position) for position in range(length)]
+        return [Listed(singles(builder, *column), column[0].dtype) for column in zip(*rows)]
+
+    def append(inner: Builder, step: Size, lists: Sequence[Item]) -> tuple[Expr, list[Item]]:
+        pairs = zip((x for x in lists if isinstance(x, Listed)), mapped(inner, step))
+        return Expr(to_node(True)), [
+            Listed((*x.parts, Single(inner, y)), y.dtype) for x, y in pairs
+        ]
+
+    empty = [Listed((), x.dtype) for x in mapped(Builder(builder), Expr(builder.new_size()))]
+    return looping.repeat(builder, length, empty, append)

@@ -3,6 +3,8 @@
 import numpy as np
 
 from tensorkiln.errors import ModelError
+from tensorkiln.frontend.items import Item
+from tensorkiln.frontend.ranks import squeezed
 from tensorkiln.frontend.registry import Node, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import assemble, gather, views
@@ -38,13 +40,15 @@ def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
 
 
 @converts("Squeeze", keeps_types=True)
-def _squeeze(node: Node, x: Value, *, axes: tuple[int, ...] = ()) -> Value:
-    return node.call(squeeze, x, axes=axes or None)
+def _squeeze(node: Node, x: Value, *, axes: tuple[int, ...] = ()) -> Item:
+    return node.call(squeeze, x, axes=axes) if axes else squeezed(node.builder, x)
 
 
 @converts("Squeeze", since=13)
-def _squeeze_13(node: Node, x: Value, axes: Value | None = None) -> Value:
-    return node.call(squeeze, x, axes=node.numbers(axes, "axes") if axes else None)
+def _squeeze_13(node: Node, x: Value, axes: Value | None = None) -> Item:
+    if axes is None:
+        return squeezed(node.builder, x)
+    return node.call(squeeze, x, axes=node.numbers(axes, "axes"))
 
 
 @converts("Unsqueeze", keeps_types=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -41,6 +42,15 @@ class DeviceArray:
         """A copy in main memory, once the content is ready."""
         place = self._device, DEFAULT_STREAM, self._block.address
         return Tensor(*place, self._shape, self._dtype, self, None).numpy()
+
+    def tolist(self) -> Any:
+        return self.numpy().tolist()
+
+    def reshape(self, shape: Sequence[int]) -> DeviceArray:
+        """The same memory in a shape that holds as many elements."""
+        if min(shape, default=0) < 0 or math.prod(shape) != math.prod(self._shape):
+            raise ValueError(f"cannot reshape {list(self._shape)} to {list(shape)}")
+        return DeviceArray(self._device, self._block, shape, self._dtype)
 
     def _interface(self, dtype: np.dtype[Any]) -> dict[str, Any]:
         data = self._block.address if all(self._shape) else 0, False

@@ -1,0 +1,245 @@
+"""Carries items of any kind through the steps of a loop, as tensors.
+
+A sequence starts out as one that the steps only append to, which copies nothing that it already
+holds. When a step shows that this is too narrow, the body is converted again.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend import packing
+from tensorkiln.frontend.items import (
+    Absent,
+    Either,
+    Item,
+    Listed,
+    Packed,
+    Part,
+    SharedShape,
+    Single,
+    singles,
+)
+from tensorkiln.frontend.ranks import one_tensor
+from tensorkiln.graph import control
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.control import Kind, RanksDiffer, Turn
+from tensorkiln.graph.graph import Value
+from tensorkiln.ir import dtypes
+from tensorkiln.ir.rewrite import variables
+from tensorkiln.ops.sizes import same
+from tensorkiln.te.expr import Expr, Size, to_node
+
+IsLocal = Callable[[Size], bool]
+# Takes the builder to use, the number of the step, and the states. Gives whether to go on, and
+# the next states followed by a row for each stack.
+Stepper = Callable[[Builder, Size, Sequence[Item]], tuple[Expr, Sequence[Item]]]
+
+
+def tensors(builder: Builder, items: Sequence[Item]) -> list[Value]:
+    """What a step gives, where nothing but tensors of one rank will do."""
+    found = [x for x in items if isinstance(x, Value | Either)]
+    if len(found) < len(items):
+        raise RanksDiffer("it passes on a sequence or an optional in place of a tensor")
+    return [one_tensor(builder, x, "an output of its subgraph") for x in found]
+
+
+class _Carrier:
+    """How one state passes from step to step. This base carries an empty optional."""
+
+    def states(self, builder: Builder, item: Item) -> list[Value]:
+        """The tensors that stand for the state."""
+        return []
+
+    def logs(self) -> list[Kind]:
+        return []
+
+    def item(self, builder: Builder, states: Iterator[Value], logs: Iterator[Value]) -> Item:
+        """The state again, from as many of the tensors as stand for it."""
+        return Absent()
+
+    def appended(self, builder: Builder, old: Item, new: Item) -> list[Sequence[Value]]:
+        """What a step adds to each of the logs."""
+        return []
+
+    def widened(self, old: Item, new: Item, is_local: IsLocal) -> _Carrier:
+        """A carrier that also fits what a step made of the state: this one, if it does."""
+        if not isinstance(new, Absent):
+            raise RanksDiffer("a step fills an optional")
+        return self
+
+
+class _Tensor(_Carrier):
+    def states(self, builder: Builder, item: Item) -> list[Value]:
+        return tensors(builder, [item])
+
+    def item(self, builder: Builder, states: Iterator[Value], logs: Iterator[Value]) -> Item:
+        return next(states)
+
+    def widened(self, old: Item, new: Item, is_local: IsLocal) -> _Carrier:
+        return self
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _Sequence(_Carrier):
+    """Any sequence: it is packed anew at each step. `shape` holds for all that is packed."""
+
+    initial: Listed
+    shape: SharedShape | None = None
+
+    def states(self, builder: Builder, item: Item) -> list[Value]:
+        whole = packing.pack(builder, self._checked(item), self.shape)
+        return [whole.data, whole.table]
+
+    def item(self, builder: Builder, states: Iterator[Value], logs: Iterator[Value]) -> Item:
+        assert self.shape is not None
+        return self._of([Packed(builder, next(states), next(states), self.shape)])
+
+    def widened(self, old: Item, new: Item, is_local: IsLocal) -> _Carrier:
+        return self._holding(self._checked(new).parts, is_local)
+
+    def _checked(self, item: Item) -> Listed:
+        if isinstance(item, Absent):
+            raise RanksDiffer("a step empties an optional")
+        if not isinstance(item, Listed) or item.dtype != self.initial.dtype:
+            raise ModelError(f"a step turns a state of type {self.initial.dtype} into {item.dtype}")
+        return item
+
+    def _of(self, parts: Sequence[Part]) -> Listed:
+        return Listed(tuple(parts), self.initial.element_type)
+
+    def _holding(self, parts: Sequence[Part], is_local: IsLocal) -> _Carrier:
+        shapes = [packing.outside_shape(part, is_local) for part in parts]
+        if not shapes:
+            return self
+        packing.require_one_rank([*shapes, *(part.shape for part in self.initial.parts)])
+        if self.shape is None:
+            return dataclasses.replace(self, shape=packing.shared_shape(shapes))
+        shape = packing.shared_shape([self.shape, *shapes])
+        is_narrower = any(a is not None and b is None for a, b in zip(self.shape, shape))
+        return dataclasses.replace(self, shape=shape) if is_narrower else self
+
+    def _general(self, new: Listed, is_local: IsLocal) -> _Carrier:
+        return _Sequence(self.initial)._holding([*self.initial.parts, *new.parts], is_local)
+
+    def _keeps_length(self, new: Listed) -> bool:
+        parts = (*self.initial.parts, *new.parts)
+        return all(isinstance(x, Single) for x in parts) and same(self.initial.length, new.length)
+
+
+class _Fixed(_Sequence):
+    """A sequence that keeps its constant length: each of its tensors is a state."""
+
+    def states(self, builder: Builder, item: Item) -> list[Value]:
+        return [x.value_in(builder) for x in self._checked(item).parts if isinstance(x, Single)]
+
+    def item(self, builder: Builder, states: Iterator[Value], logs: Iterator[Value]) -> Item:
+        return self._of(singles(builder, *itertools.islice(states, len(self.initial.parts))))
+
+    def widened(self, old: Item, new: Item, is_local: IsLocal) -> _Carrier:
+        sequence = self._checked(new)
+        return self if self._keeps_length(sequence) else self._general(sequence, is_local)
+
+
+class _Growing(_Sequence):
+    """The initial parts, and then two logs with what the steps have appended, if they do."""
+
+    def states(self, builder: Builder, item: Item) -> list[Value]:
+        return []
+
+    def logs(self) -> list[Kind]:
+        if self.shape is None:
+            return []
+        return [((), dtypes.computed(self.initial.element_type)), ((1 + len(self.shape),), "int64")]
+
+    def item(self, builder: Builder, states: Iterator[Value], logs: Iterator[Value]) -> Item:
+        if self.shape is None:
+            return self.initial
+        return self._of([*self.initial.parts, Packed(builder, next(logs), next(logs), self.shape)])
+
+    def appended(self, builder: Builder, old: Item, new: Item) -> list[Sequence[Value]]:
+        if self.shape is None:
+            return []
+        before, after = self._checked(old).parts, self._checked(new).parts
+        log = before[-1]
+        assert isinstance(log, Packed)
+        pieces = packing.pieces(builder, after[len(before) :], offset=log.data.shape[0])
+        return [[data for data, _ in pieces], [table for _, table in pieces]]
+
+    def widened(self, old: Item, new: Item, is_local: IsLocal) -> _Carrier:
+        before, sequence = self._checked(old).parts, self._checked(new)
+        if sequence.parts[: len(before)] == before:
+            return self._holding(sequence.parts[len(before) :], is_local)
+        if self._keeps_length(sequence):
+            return _Fixed(self.initial)
+        return self._general(sequence, is_local)
+
+
+def _carrier(item: Item) -> _Carrier:
+    if isinstance(item, Listed):
+        return _Growing(item)
+    return _Carrier() if isinstance(item, Absent) else _Tensor()
+
+
+class _TooNarrow(Exception):
+    """A step does not fit the carriers, but would fit these."""
+
+    def __init__(self, carriers: list[_Carrier]) -> None:
+        self.carriers = carriers
+
+
+def repeat(
+    builder: Builder,
+    limit: Size,
+    initial: Sequence[Item],
+    stepper: Stepper,
+    must_stop: bool = False,
+) -> list[Item]:
+    """The last states and then the stacks. `limit` and `must_stop` are as in `control.repeat`."""
+    carriers = list(map(_carrier, initial))
+    while True:
+        try:
+            return _repeat_with(carriers, builder, limit, initial, stepper, must_stop)
+        except _TooNarrow as wider:
+            carriers = wider.carriers
+
+
+def _repeat_with(
+    carriers: list[_Carrier],
+    builder: Builder,
+    limit: Size,
+    initial: Sequence[Item],
+    stepper: Stepper,
+    must_stop: bool,
+) -> list[Item]:
+    first = [x for carrier, item in zip(carriers, initial) for x in carrier.states(builder, item)]
+    outer = set(variables(*(size for x in first for size in x.tensor.node.shape)))
+    kinds = [kind for carrier in carriers for kind in carrier.logs()]
+
+    def items(owner: Builder, values: Sequence[Value]) -> list[Item]:
+        states, logs = iter(values[: len(first)]), iter(values[len(first) :])
+        return [carrier.item(owner, states, logs) for carrier in carriers]
+
+    def turn(inner: Builder, step: Size, values: Sequence[Value]) -> Turn:
+        before = items(inner, values)
+        again, outputs = stepper(inner, step, before)
+        sizes = variables(to_node(step), *(size for x in values for size in x.tensor.node.shape))
+        local = (set(sizes) - outer) | control.defined_in(inner)
+        is_local = functools.partial(control.is_local, local=local)
+        changes = list(zip(carriers, before, outputs))
+        wider = [carrier.widened(old, new, is_local) for carrier, old, new in changes]
+        if wider != carriers:
+            raise _TooNarrow(wider)
+        return Turn(
+            [x for carrier, _, new in changes for x in carrier.states(inner, new)],
+            tensors(inner, outputs[len(carriers) :]),
+            again,
+            [x for carrier, old, new in changes for x in carrier.appended(inner, old, new)],
+        )
+
+    finals, stacks = control.repeat(builder, limit, first, turn, kinds, must_stop)
+    return [*items(builder, finals), *stacks]
