@@ -161,11 +161,12 @@ def _check_parts(parts: int, allowed: tuple[int, ...]) -> None:
         raise ModelError(f"the last axis of the signal must have size {wanted}, but has {parts}")
 
 
-def _working_type(x: Tensor, length: Size, onesided: bool) -> str:
+def _working_type(x: Tensor, length: Size, inverse: bool, onesided: bool) -> str:
     # A real signal's spectrum has exact zeros and symmetries, and chirps magnify rounding errors.
     is_complex = same(x.shape[-1], 2) and not onesided
-    is_plain = is_complex and isinstance(length, int) and length > _SHORT and _factors(length)
-    return x.dtype if is_plain else _WIDE
+    if not (is_complex and isinstance(length, int) and _factors(length)):
+        return _WIDE
+    return x.dtype if inverse or length > _SHORT else _WIDE
 
 
 @operator
@@ -173,7 +174,7 @@ def dft(x: Tensor, *, axis: int, length: Size, inverse: bool, onesided: bool) ->
     """The signal is cut or padded to `length`. One side of a spectrum stands for a real signal."""
     parts, length, to_real = x.node.shape[-1].low, _check_length(length), onesided and inverse
     _check_parts(parts, (1,) if onesided and not inverse else (2,) if to_real else (1, 2))
-    dtype = _working_type(x, length, onesided)
+    dtype = _working_type(x, length, inverse, onesided)
     others = [a for a in range(x.ndim - 1) if a != axis]
     rows = transpose(x, order=(*others, x.ndim - 1, axis))
 
@@ -207,7 +208,7 @@ def frames(signal: Tensor, window: Tensor | None, *, length: Size, step: Size) -
     require(length <= samples, "a frame of {0} does not fit in a signal of {1}", length, samples)
     if window is not None:
         require_shape(window, [length], "the window")
-    dtype = _working_type(signal, length, onesided=False)
+    dtype = _working_type(signal, length, inverse=False, onesided=False)
 
     def sample(n: Expr, frame: Expr, j: Expr, part: Expr) -> Expr:
         value = signal[n, frame * step + j, part].astype(dtype)
