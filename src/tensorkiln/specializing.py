@@ -88,6 +88,10 @@ class SpecializingModel(Model):
                     raise buffers.overlapping(name, f"input {quoted(pinned)}")
         return model.run(rest, outputs, out, seed)
 
+    def _run_until(self, terminate: int | None, feed: Mapping[str, Any]) -> dict[str, Any]:
+        model, rest = self.specialized(self._reader.in_order(feed))
+        return model._run_until(terminate, rest)
+
     def __call__(self, *values: Any) -> Any:
         model, rest = self.specialized(values)
         return model(*rest.values())

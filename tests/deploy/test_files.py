@@ -251,7 +251,7 @@ def test_files_of_format_1_open(reopened):
         model(x, [2000])
 
 
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [2, 3, 4])
 def test_files_of_later_formats_open(version, reopened):
     """They hold a C function, a size from data, a loop, an update in place and random numbers."""
     paths = sorted(SAMPLES.glob(f"format-{version}-*"))

@@ -234,11 +234,13 @@ def test_a_file_from_a_host_without_the_library_is_finished_on_the_device(driver
 
 
 @pytest.mark.parametrize("is_rejected", [False, True])
-def test_delegated_files_of_format_3_open(driver, is_rejected):
+@pytest.mark.parametrize("version", [3, 4])
+def test_delegated_files_of_each_format_open(driver, version, is_rejected):
     """The samples are never written again. They hold no compiled network: drivers differ."""
-    paths = sorted(SAMPLES.glob("delegated-3-*"))
+    paths = sorted(SAMPLES.glob(f"delegated-{version}-*"))
     artifacts = [container.load(path, verify=True) for path in paths]
-    assert [(x.architecture, x.version) for x in artifacts] == [("aarch64", 3), ("x86_64", 3)]
+    assert [x.architecture for x in artifacts] == ["aarch64", "x86_64"]
+    assert all(x.version == version for x in artifacts)
     [path] = [path for path, x in zip(paths, artifacts) if x.level_for_host()]
     if is_rejected:
         driver.fail("NeuronCompilation_finish")

@@ -4,7 +4,7 @@ import dataclasses
 import sys
 import time
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.cli import arguments, hub
@@ -68,7 +68,7 @@ class Job:
 
     def show_inputs(self) -> None:
         if self.feed:
-            show_arrays("input", self.feed, self.origins)
+            show_arrays("input", self.feed.items(), self.origins)
         if self.chosen_sizes:
             sizes = ", ".join(f"{label}={size}" for label, size in self.chosen_sizes.items())
             say(f"Default sizes: {sizes}. Set others with --shape.")
@@ -104,8 +104,8 @@ def show_signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) 
     say()
 
 
-def show_arrays(title: str, arrays: Mapping[str, Array], notes: Mapping[str, str]) -> None:
-    rows = [(name, a.dtype.name, str(list(a.shape)), notes[name]) for name, a in arrays.items()]
+def show_arrays(title: str, arrays: Iterable[tuple[str, Array]], notes: Mapping[str, str]) -> None:
+    rows = [(name, a.dtype.name, str(list(a.shape)), notes[name]) for name, a in arrays]
     show_table((title, "type", "shape", "values"), rows, "<<<<")
 
 

@@ -18,7 +18,7 @@ class Declared:
         weights = {tensor.name for tensor in (*graph.initializer, *sparse)}
         self._inputs = {str(info.name): info for info in graph.input}
         self.input_names = [name for name in self._inputs if name not in weights]
-        self.output_names = tuple(dict.fromkeys(str(info.name) for info in graph.output))
+        self.output_names = tuple(str(info.name) for info in graph.output)
 
     def constants(self, arguments: Iterable[str]) -> dict[str, Array]:
         """What `--constant` pins. One number also serves for an input of shape [1]."""

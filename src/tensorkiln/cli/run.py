@@ -12,14 +12,15 @@ _LISTED_VALUES = 6
 
 def run_job(job: Job, destination: str | None) -> None:
     if destination is not None:
-        check_destination(destination, job.output_names)
+        check_destination(destination, set(job.output_names))
     model, seconds = job.compile()
     outputs = model.run(job.feed, seed=job.seed)
     # The file comes first, so that it is there even if nobody reads what is printed.
     if destination is not None:
         write_arrays(destination, outputs)
     job.show_inputs()
-    show_arrays("output", outputs, {name: _summary(array) for name, array in outputs.items()})
+    listed = [(name, outputs[name]) for name in job.output_names]
+    show_arrays("output", listed, {name: _summary(array) for name, array in outputs.items()})
     say()
     show_compiled(model, seconds)
     if destination is not None:

@@ -66,7 +66,7 @@ def compiled(
 
 
 def _report(artifact: Artifact, paths: Sequence[Path]) -> None:
-    show_signature(artifact.inputs, artifact.outputs)
+    show_signature(artifact.inputs, artifact.listed_outputs())
     say(f"Compiled for {artifact.system} on {', '.join(x.target for x in artifact.levels)}.")
     for path in paths:
         say(f"Wrote {path} ({path.stat().st_size:,} bytes).")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from tensorkiln.codegen import external, support
+from tensorkiln.codegen import external, stopping, support
 from tensorkiln.codegen.text import Module, Writer, element_type
 from tensorkiln.codegen.values import Values
 from tensorkiln.ir import index, scalar
@@ -37,7 +37,8 @@ def emit_entry(module: Module, program: ir.Program, kind: type[Part] | None = No
         f"%status = {support.field('status')}",
         "store i64 0, ptr %status",
         "%mode = call i64 @enter_float_mode()",
-        "call i1 @failed_after(ptr %context, i64 -1, i64 0)",
+        "call void @postpone_poll(ptr %context)",
+        "call i1 @stops_after(ptr %context, i64 -1, i64 0)",
         f"call void @{frame.function(program.instructions)}({_PARAMETERS})",
         "call void @set_float_mode(i64 %mode)",
         "%result = load i64, ptr %status",
@@ -46,6 +47,7 @@ def emit_entry(module: Module, program: ir.Program, kind: type[Part] | None = No
     ]
     module.definitions.append("\n".join(lines))
     support.add_support(module)
+    stopping.add_stopping(module)
 
 
 class _Frame:
@@ -178,6 +180,8 @@ class Part:
         out.join(head)
         self.values = Values(out)
         end = out.branch(self._value(loop.condition))
+        if not any(isinstance(x, ir.Invoke) for x in loop.body):  # each call of a kernel asks
+            self._stop_if(out.emit("call i1 @must_stop(ptr %context)"))
         self.run(loop.body)
         out.jump(head)
         out.start(end)
@@ -268,4 +272,4 @@ class Part:
 
     def _end_step(self, step: int, flops: Expr) -> None:
         counts = f"i64 {step}, i64 {self._value(flops)}"
-        self._stop_if(self.out.emit(f"call i1 @failed_after(ptr %context, {counts})"))
+        self._stop_if(self.out.emit(f"call i1 @stops_after(ptr %context, {counts})"))

@@ -35,8 +35,18 @@ done:
 
 declare i32 @clock_gettime(i32, ptr)
 
-define internal i1 @failed_after(ptr %context, i64 %step, i64 %flops) noinline nounwind {{
+define internal i64 @nanoseconds(i32 %clock) alwaysinline nounwind {{
   %time = alloca [2 x i64]
+  call i32 @clock_gettime(i32 %clock, ptr %time)
+  %seconds = load i64, ptr %time
+  %rest.at = getelementptr i64, ptr %time, i64 1
+  %rest = load i64, ptr %rest.at
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %rest
+  ret i64 %now
+}}
+
+define internal i1 @stops_after(ptr %context, i64 %step, i64 %flops) noinline nounwind {{
   %step.at = {field("step")}
   store i64 %step, ptr %step.at
   %profile.at = {field("profile")}
@@ -44,12 +54,7 @@ define internal i1 @failed_after(ptr %context, i64 %step, i64 %flops) noinline n
   %off = icmp eq ptr %profile, null
   br i1 %off, label %done, label %record
 record:
-  call i32 @clock_gettime(i32 {_MONOTONIC_CLOCK}, ptr %time)
-  %seconds = load i64, ptr %time
-  %rest.at = getelementptr i64, ptr %time, i64 1
-  %rest = load i64, ptr %rest.at
-  %whole = mul i64 %seconds, 1000000000
-  %now = add i64 %whole, %rest
+  %now = call i64 @nanoseconds(i32 {_MONOTONIC_CLOCK})
   %row = add i64 %step, 1
   %now.at = getelementptr [2 x i64], ptr %profile, i64 %row, i64 0
   %flops.at = getelementptr [2 x i64], ptr %profile, i64 %row, i64 1
@@ -64,10 +69,8 @@ record:
   store i64 %now, ptr %profile
   br label %done
 done:
-  %status.at = {field("status")}
-  %status = load i64, ptr %status.at
-  %failed = icmp ne i64 %status, 0
-  ret i1 %failed
+  %stops = tail call i1 @must_stop(ptr %context)
+  ret i1 %stops
 }}
 """
 

@@ -144,9 +144,9 @@ class RowSignature:
         fixed = _fixed_batch(inputs)
         if fixed and batch_size not in (None, fixed):
             raise InputError(f"the model's batch size is fixed at {fixed}, so leave the size out")
-        if wanted is not None:
-            known = {tensor.name: tensor for tensor in outputs}
-            outputs = [known[name] for name in dict.fromkeys(selected(wanted, known, outputs))]
+        known = {tensor.name: tensor for tensor in outputs}
+        names = list(known) if wanted is None else selected(wanted, known, outputs)
+        outputs = [known[name] for name in dict.fromkeys(names)]
         inner = {size for x in inputs for size in x.shape[1:]} - {x.shape[0] for x in inputs}
         for tensor in outputs:
             first = tensor.shape[0] if tensor.shape else 0

@@ -351,13 +351,15 @@ def _runner(artifact: Artifact, name: str, constants: Constants) -> str:
     )
     giving = "".join(
         f"""
-  %made{n} = load ptr, ptr %wanted{n}
+  %made{n} = load ptr, ptr %wanted{position}
   %half{n} = insertvalue %tensor {{ptr null, ptr null, i32 {len(tensor.shape)},
     i32 {TYPE_CODES[tensor.dtype]}}}, ptr %made{n}, 0
-  %output{n} = insertvalue %tensor %half{n}, ptr %sizes{n}, 1
+  %output{n} = insertvalue %tensor %half{n}, ptr %sizes{position}, 1
   %output{n}.at = getelementptr %tensor, ptr %outputs, i64 {n}
   store %tensor %output{n}, ptr %output{n}.at"""
-        for n, tensor in enumerate(artifact.outputs)
+        for n, (position, tensor) in enumerate(
+            zip(artifact.output_order(), artifact.listed_outputs())
+        )
     )
     return f"""
 define i32 @{name}_run(ptr %context, ptr %inputs, ptr %outputs) {{

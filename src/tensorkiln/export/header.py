@@ -61,7 +61,7 @@ def c_header(artifact: Artifact, name: str) -> str:
  *
  * Inputs:
 {_listed(artifact.inputs)} * Outputs:
-{_listed(artifact.outputs)}{_needed(artifact)} */
+{_listed(artifact.listed_outputs())}{_needed(artifact)} */
 #ifndef TENSORKILN_MODEL_{name}_H
 #define TENSORKILN_MODEL_{name}_H
 

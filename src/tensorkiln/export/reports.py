@@ -44,7 +44,7 @@ def descriptions(artifact: Artifact, name: str, constants: Constants) -> str:
     texts = constants.array("ptr", map(constants.string, STATUSES.values()))
     unknown = constants.string("unknown status")
     parts = [_lookup(f"{name}_status_text", texts, "ptr", len(STATUSES), unknown)]
-    for kind, tensors in (("input", artifact.inputs), ("output", artifact.outputs)):
+    for kind, tensors in (("input", artifact.inputs), ("output", artifact.listed_outputs())):
         parts.append(f"define i32 @{name}_{kind}_count() {{ ret i32 {len(tensors)} }}")
         table = tensor_table(tensors, constants)
         parts.append(_lookup(f"{name}_{kind}", table, "%info", len(tensors), "null"))

@@ -30,6 +30,8 @@ def part_function(number: int) -> str:
 DETAILS = 8
 # The `position` with which `allocate` is asked for the arena, not an output.
 ARENA = -1
+# The statuses that are no site's: a callback has raised an exception, or `terminate` is set.
+INTERRUPTED, TERMINATED = -1, -2
 
 MAX_THREADS = 256
 CACHE_LINE = 64
@@ -39,10 +41,12 @@ POOL_BYTES = (POOL_HEADER_LINES + MAX_THREADS) * CACHE_LINE
 # Takes the context, a position and a size in bytes. It stores the address in the context or in
 # the output's descriptor.
 Allocator = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64, ctypes.c_int64)
+# Takes the context, and may set its status.
+Hook = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Context(ctypes.Structure):
-    """The state of one caller. `status` is 0, or 1 more than the number of a failure site."""
+    """The state of one caller. A positive `status` is 1 more than the number of a failure site."""
 
     _fields_ = (
         ("status", ctypes.c_int64),
@@ -61,6 +65,11 @@ class Context(ctypes.Structure):
         # Zeroed `{void *data; int64_t capacity}`. Generated code fills them; their owner frees.
         ("cells", ctypes.c_void_p),
         ("seed", ctypes.c_uint64),
+        # The rest is from version 4 on. If not null, a byte that stops the run once it is not 0.
+        ("terminate", ctypes.c_void_p),
+        # If not null, a run on the process's main thread calls this whenever `poll_due` has come.
+        ("poll", Hook),
+        ("poll_due", ctypes.c_int64),
     )
 
 

@@ -23,7 +23,7 @@ Array = npt.NDArray[Any]
 BAD_INPUT, ANONYMOUS, NO_MEMORY, EXTERNAL = "input", "anonymous", "memory", "external"
 # A late one tests a size that data decides.
 LATE = "late"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 GPU_TARGETS = ("cuda", "opencl")
 _NAMED_NODES = 8
 
@@ -159,6 +159,15 @@ class Artifact:
         if self.delegation is None:
             raise InputError("the model is compiled without a delegate; compile it again with one")
         return dataclasses.replace(self, delegation=self.delegation.using(delegate))
+
+    def output_order(self) -> list[int]:
+        """Positions in `outputs`, as callers get them. An ONNX graph may list an output twice."""
+        positions = {tensor.name: position for position, tensor in enumerate(self.outputs)}
+        listed = self.origin.outputs if self.origin else self.outputs
+        return [positions[tensor.name] for tensor in listed]
+
+    def listed_outputs(self) -> tuple[TensorInfo, ...]:
+        return tuple(self.outputs[position] for position in self.output_order())
 
     def bytes_held(self) -> int:
         """Roughly. A delegated part has its weights in its layers, its fallback and its driver."""

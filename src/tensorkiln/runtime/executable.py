@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import ArtifactError, InputError, quoted
+from tensorkiln.errors import ArtifactError, Error, InputError, quoted
 from tensorkiln.runtime import abi, container, host, seeds
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
@@ -24,6 +24,7 @@ from tensorkiln.runtime.artifact import (
     make_known,
 )
 from tensorkiln.runtime.buffers import Buffers, address, misshapen
+from tensorkiln.runtime.callbacks import callback
 from tensorkiln.runtime.loader import Library
 from tensorkiln.runtime.needs import resolve_needs
 from tensorkiln.runtime.pool import shared_pool
@@ -36,6 +37,10 @@ class WrongGuess(InputError):
     """The sizes break an assumption of the code, though the model itself may allow them."""
 
     is_about_data = False
+
+
+def terminated() -> Error:
+    return Error("the run has stopped, as the terminate flag is set in its options")
 
 
 def wrong_machine(artifact: Artifact) -> str:
@@ -84,17 +89,28 @@ class Caller:
         self.blocks: list[list[Array]] = [[] for _ in artifact.outputs]
         self.results: list[Any] = []
         self.offered: dict[int, Array] = {}
-        self.interruption: BaseException | None = None
         self.context = abi.Context(weights=artifact.weights.ctypes.data)
         self.address = ctypes.c_void_p(ctypes.addressof(self.context))
         if cells:
             table = (ctypes.c_void_p * (2 * cells))()
             self.context.cells = ctypes.addressof(table)
             weakref.finalize(self, _free_cells, table).atexit = False
-        this = weakref.proxy(self)  # no cycle, so the arena goes when the model does
-        self.context.allocate = abi.Allocator(functools.partial(type(self).allocate, this))
+        self.connect()
 
-    def allocate(self, _: int, position: int, size: int) -> None:
+    def connect(self) -> None:
+        """Give the context its callbacks. After an interruption it needs new ones."""
+        self.context.allocate = callback(abi.Allocator, type(self).allocate, self)
+        self.context.poll = callback(abi.Hook, type(self).poll, self)
+        self.interruption: BaseException | None = None
+
+    def poll(self) -> None:
+        """Run the handlers of the signals that have come."""
+        ctypes.pythonapi.PyErr_CheckSignals()
+
+    def drop_work(self) -> None:
+        """What a callback must still do for a run that is interrupted."""
+
+    def allocate(self, position: int, size: int) -> None:
         try:
             if position == abi.ARENA:
                 self.context.arena_bytes, self.arena = 0, None
@@ -110,8 +126,6 @@ class Caller:
             self.results[position], outputs.data[position] = array, address(array)
         except (MemoryError, ValueError):
             pass  # generated code finds no memory, and reports how much it wanted
-        except BaseException as error:
-            self.interruption = error
 
 
 class Executable:
@@ -168,12 +182,17 @@ class Executable:
         buffers: Buffers | None = None,
         seed: int | None = None,
         profile: Array | None = None,
+        terminate: int | None = None,
     ) -> list[Array]:
-        """Run on contiguous arrays of the right types and ranks."""
+        """Run on contiguous arrays of the right types and ranks.
+
+        `terminate` is the address of a byte that another thread may set, to stop the run.
+        """
         if buffers and not self._in_place.issuperset(buffers.shared):
             # A variant may read an input for longer than the model's own code does.
             copied = {old for old, new in buffers.shared if (old, new) not in self._in_place}
             inputs = [x.copy() if n in copied else x for n, x in enumerate(inputs)]
+        is_watched = profile is not None or terminate is not None
         try:
             caller = self._idle.pop()
         except IndexError:
@@ -198,7 +217,9 @@ class Executable:
                 if position not in offered:
                     array = results[position] = np.empty(shape, dtype)
                     data[position] = address(array)
-            context.profile = None if profile is None else address(profile)
+            if is_watched:
+                context.profile = None if profile is None else address(profile)
+                context.terminate = terminate
             context.seed = seeds.fresh_bits(64) if seed is None else seed
             if self._entry(caller.address, given.address, made.address):
                 raised = self.parts.failure() if self.parts else None
@@ -206,9 +227,13 @@ class Executable:
                 raise self._final(failure, buffers, results) if buffers else failure
             return results.copy()
         finally:
+            # If Ctrl-C cuts this short, the caller is not used again.
             caller.results.clear()
             caller.offered.clear()
-            caller.interruption = None
+            if is_watched:
+                caller.context.profile = caller.context.terminate = None
+            if caller.interruption is not None:
+                caller.connect()
             self._idle.append(caller)
 
     def _final(
@@ -223,7 +248,9 @@ class Executable:
             f" {quoted(self.artifact.inputs[changed[0]].name)} in place; run it without `out`"
         )
 
-    def _failure(self, context: abi.Context, inputs: Sequence[Array]) -> InputError:
+    def _failure(self, context: abi.Context, inputs: Sequence[Array]) -> Error:
+        if context.status == abi.TERMINATED:
+            return terminated()
         site = self.level.sites[context.status - 1]
         sizes = [inputs[position].shape[axis] for position, axis in site.sizes]
         message = site.template(self.artifact.inputs).format(*context.details, *sizes)

@@ -83,6 +83,8 @@ class Model:
         self._artifact, self._threads, self._variants = artifact, threads, variants
         self._output_names = [tensor.name for tensor in artifact.outputs]
         self._known_outputs = set(self._output_names)
+        order = artifact.output_order()
+        self._repeating = order if len(order) > len(artifact.outputs) else None
         self._reader = reader_for(artifact.inputs, artifact.levels[-1].target)
         self._kind = kind_for(artifact)
         # Code for another machine can be compiled and saved here; running it says why it cannot.
@@ -96,7 +98,7 @@ class Model:
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._artifact.outputs
+        return self._artifact.listed_outputs()
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -146,7 +148,7 @@ class Model:
         """
         values, buffers = self._reader.in_order(feed), None
         if outputs is not None:
-            outputs = selected(outputs, self._known_outputs, self.outputs)
+            outputs = selected(outputs, self._known_outputs, self._artifact.outputs)
         if seed is not None:
             seed = seeds.checked(seed)
         if out is not None:
@@ -158,9 +160,17 @@ class Model:
             results.update(out)
         return results if outputs is None else {name: results[name] for name in outputs}
 
+    def _run_until(self, terminate: int | None, feed: Mapping[str, Any]) -> dict[str, Any]:
+        """All the outputs, unless another thread sets the byte at the address `terminate`."""
+        arrays = self._reader.arrays(self._reader.in_order(feed))
+        results = self._execute(self._kind.__call__, arrays, None, None, None, terminate)
+        return dict(zip(self._output_names, results))
+
     def __call__(self, *values: Any) -> Any:
         """Run on inputs in order. One output comes as an array, and several as a tuple."""
         results = self._execute(self._kind.__call__, self._reader.arrays(values))
+        if self._repeating:
+            return tuple(results[position] for position in self._repeating)
         return tuple(results) if self._artifact.returns_tuple else results[0]
 
     def profile(self, feed: Mapping[str, Any]) -> list[KernelTime]:

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import Error, InputError
+from tensorkiln.errors import InputError
 from tensorkiln.runtime import abi, feeds
-from tensorkiln.runtime.model import Model, thread_count
+from tensorkiln.runtime.model import Model, selected, thread_count
 from tensorkiln.session import options, signature
 from tensorkiln.session.models import open_models
 from tensorkiln.session.options import Providers, RunOptions, SessionOptions
@@ -51,6 +51,9 @@ class InferenceSession:
         self.__provider = options.provider_of(model.target)
         options.warn_of_others(names, self.__provider, reasons)
         self.__names = {tensor.name for tensor in model.inputs}
+        self.__outputs = model.outputs
+        self.__output_names = [tensor.name for tensor in self.__outputs]
+        self.__known_outputs = set(self.__output_names)
         self.__scalars = [tensor for tensor in model.inputs if not tensor.shape]
         self.__defaults = model.origin.defaults if model.origin else ()
         # It is private in ONNX Runtime too, but libraries read it.
@@ -64,8 +67,7 @@ class InferenceSession:
         run_options: RunOptions | None = None,
     ) -> list[Any]:
         """The outputs with these names. None, or no names, gives all of them."""
-        if run_options is not None and run_options.terminate:
-            raise Error("the run has not started, as `terminate` is set in its options")
+        flag = None if run_options is None else options.terminate_flag(run_options)
         model, feed = self.__models.model, input_feed
         if type(feed) is not dict or feed.keys() != self.__names:
             model, feed = self.__with_initializers(feed)
@@ -77,9 +79,11 @@ class InferenceSession:
                 is_listed = isinstance(array, np.ndarray) and array.size == 1
                 feed = {**feed, tensor.name: array.reshape(()) if is_listed else array}
         if output_names is None or not len(output_names):
-            return list(model.run(feed).values())
-        results = model.run(feed, output_names)
-        return [results[name] for name in output_names]
+            names = self.__output_names
+        else:
+            names = selected(output_names, self.__known_outputs, self.__outputs)
+        results = model._run_until(flag, feed)
+        return [results[name] for name in names]
 
     def __with_initializers(self, feed: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
         """The model that has the feed's initializers, and the rest of the feed."""

@@ -1,5 +1,6 @@
 """ONNX Runtime's options and providers. One that would change results is honoured or refused."""
 
+import ctypes
 import dataclasses
 import enum
 import warnings
@@ -7,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from tensorkiln.errors import InputError, UnsupportedError, quoted
+from tensorkiln.runtime.executable import terminated
 
 CPU_PROVIDER = "CPUExecutionProvider"
 # These are used only on request, so `get_available_providers` does not list them.
@@ -89,22 +91,34 @@ class SessionOptions:
         )
 
 
-@dataclasses.dataclass
-class RunOptions:
-    """`terminate` keeps a run from starting. The rest is kept, and has no effect."""
+class RunOptions(ctypes.Structure):
+    """`terminate` stops the runs that have these options. The rest is kept, and has no effect.
 
-    terminate: bool = False
-    only_execute_path_to_fetches: bool = False
-    log_severity_level: int = -1
-    log_verbosity_level: int = 0
-    logid: str = ""
-    _entries: dict[str, str] = dataclasses.field(default_factory=dict, init=False, repr=False)
+    This is a C structure, so that generated code reads the very flag that Python sets.
+    """
+
+    _fields_ = (("terminate", ctypes.c_bool),)
+    only_execute_path_to_fetches = False
+    log_severity_level = -1
+    log_verbosity_level = 0
+    logid = ""
+
+    def __init__(self, terminate: bool = False, **fields: Any) -> None:
+        super().__init__(terminate, **fields)
+        self._entries: dict[str, str] = {}
 
     def add_run_config_entry(self, key: str, value: str) -> None:
         self._entries[key] = value
 
     def get_run_config_entry(self, key: str) -> str:
         return _entry(self._entries, key)
+
+
+def terminate_flag(run_options: Any) -> int | None:
+    """The address of the flag, which is not set yet. ONNX Runtime's own options have none."""
+    if run_options.terminate:
+        raise terminated()
+    return ctypes.addressof(run_options) if isinstance(run_options, RunOptions) else None
 
 
 def get_available_providers() -> list[str]:

@@ -54,7 +54,8 @@ def inputs_of(model: Model) -> list[NodeArg]:
 def outputs_of(model: Model) -> list[NodeArg]:
     """What the file declares, unless that is a number which is known to be wrong."""
     origin = _origin(model)
-    declared = {tensor.name: tensor.shape for tensor in origin.outputs}
+    # Of an output that is listed twice, the first listing counts.
+    declared = {tensor.name: tensor.shape for tensor in reversed(origin.outputs)}
     labels = {size for tensor in origin.inputs for size in tensor.shape}
     pinned = labels - {size for tensor in model.inputs for size in tensor.shape}
 

@@ -106,7 +106,8 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
     _write(wanted.html, found.page)
     kernels = listings.distinct_kernels(found.plan, found.lowered, wanted.kernels)
     graph = found.graph
-    show_signature(_described(graph, graph.inputs), _described(graph, graph.outputs))
+    outputs = dict(zip(graph.outputs, _described(graph, graph.outputs)))
+    show_signature(_described(graph, graph.inputs), [outputs[x] for x in job.output_names])
     if pinned := [name for name in job.feed if name not in graph.inputs]:
         say(f"Specialised for {abridged((f'{x}={job.feed[x].tolist()}' for x in pinned), 200)}.")
     if delegate:
@@ -147,7 +148,7 @@ def _inspect_saved(request: Request, wanted: Wanted) -> None:
         job = request.prepare()
         _write(wanted.html, _page(request, job, job.source, rows))
         placements = job.source.placements
-    show_signature(artifact.inputs, artifact.outputs)
+    show_signature(artifact.inputs, artifact.listed_outputs())
     show_table(("holds", ""), _contents(artifact), "<<")
     say()
     if artifact.delegation:

@@ -32,6 +32,9 @@ def _header(out: Writer, field: int, kind: str = "i64") -> str:
 
 def _flush(out: Writer) -> None:
     out.do(f"call void {out.context_field('launch')}(ptr %context)")
+    # Signals in quick succession can keep Python from ever getting to this.
+    used = out.offset(out.context_field("pool"), commands.USED, "i64")
+    out.do(f"store i64 {commands.HEADER}, ptr {used}")
 
 
 def _enqueue(out: Writer, kind: int, words: Sequence[tuple[str, str]]) -> None:

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import collections
 import ctypes
-import weakref
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,30 +13,18 @@ from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Array, Artifact, DeviceCode
 from tensorkiln.runtime.buffers import address, misshapen
-from tensorkiln.runtime.executable import Caller
+from tensorkiln.runtime.callbacks import callback
+from tensorkiln.runtime.executable import Caller, terminated
 from tensorkiln.runtime.gpu import commands
 from tensorkiln.runtime.gpu.commands import ANSWER, FAILURE, HEADER, USED
-from tensorkiln.runtime.gpu.device import Block, Device, Launcher, Mark, Stream
+from tensorkiln.runtime.gpu.device import Block, Command, Device, Launcher, Mark, Stream
 from tensorkiln.runtime.gpu.plans import Planner
 from tensorkiln.runtime.gpu.tensors import Tensor
 from tensorkiln.runtime.recycling import recycled
 
-_Flush = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-# A status that stops the entry point, and is no site's.
-_INTERRUPTED = -1
-
-
-def _flushes(caller: DeviceCaller) -> Generator[None, int | None, None]:
-    """Unlike a function, this is already inside its `try` when a signal's handler can first run."""
-    while True:
-        try:
-            while True:
-                yield
-                caller.flush()
-        except GeneratorExit:
-            return
-        except BaseException as error:
-            caller.interruption, caller.context.status = error, _INTERRUPTED
+# The device's work cannot be called off, so a run that waits for it anyway stays at most twice so
+# many commands ahead.
+_COMMANDS_PER_MARK = 8
 
 
 class DeviceCaller(Caller):
@@ -56,16 +43,15 @@ class DeviceCaller(Caller):
         self._cells = np.zeros((artifact.levels[-1].cells, 2), np.int64)
         queue = np.zeros(commands.QUEUE_WORDS, np.int64)
         self._queue = queue.data
-        flushes = _flushes(weakref.proxy(self))
-        next(flushes)
-        self._flush = _Flush(flushes.send)
         context = self.context
-        context.threads, context.launch = 1, ctypes.cast(self._flush, ctypes.c_void_p)
+        context.threads = 1
         context.pool, context.weights, context.cells = address(queue), weights, address(self._cells)
         self._may_fail, self._is_clean, self._is_exhausted = code.may_fail, False, False
         self.failure = np.zeros(commands.FAILURE_WORDS, np.int64)
         self._queue[FAILURE] = self._block("failure", self.failure.nbytes)
         # Of the present run.
+        self.is_running, self._is_paced, self._queued = False, False, 0
+        self._last_mark: Mark | None = None
         self.pattern: Tensor | None = None
         self.kept: list[object] = []
         self.uploads: list[tuple[int, Array]] = []
@@ -74,6 +60,11 @@ class DeviceCaller(Caller):
         # What earlier runs, which nobody has waited for, may still use.
         self._unfinished: collections.deque[tuple[Mark, list[object]]] = collections.deque()
         device.dispose_with(self, self._unfinished.clear)
+
+    def connect(self) -> None:
+        self._flush = callback(abi.Hook, type(self).flush, self)
+        self.context.launch = ctypes.cast(self._flush, ctypes.c_void_p)
+        super().connect()
 
     def _block(self, use: object, size: int) -> int:
         block = self._blocks.get(use)
@@ -88,7 +79,8 @@ class DeviceCaller(Caller):
                 raise
         return block.address
 
-    def begin(self, stream: Stream) -> None:
+    def begin(self, stream: Stream, is_detached: bool) -> None:
+        self.is_running, self._is_paced, self._queued = True, not is_detached, 0
         device, unfinished = self.device, self._unfinished
         while unfinished and device.is_reached(unfinished[0][0]):
             unfinished.popleft()
@@ -117,7 +109,7 @@ class DeviceCaller(Caller):
             self.uploads.append((start, array))
         return start
 
-    def allocate(self, _: int, position: int, size: int) -> None:
+    def allocate(self, position: int, size: int) -> None:
         try:
             if position == abi.ARENA:
                 self.flush()
@@ -128,8 +120,6 @@ class DeviceCaller(Caller):
                 self.outputs.data[position] = self._output(position, size)
         except MemoryError:
             pass  # generated code reports how much it wanted
-        except BaseException as error:
-            self.interruption = error
 
     def _output(self, position: int, size: int) -> int:
         shape, dtype = self.outputs.shapes[position].tolist(), self.dtypes[position]
@@ -158,8 +148,7 @@ class DeviceCaller(Caller):
         work, request = self._plan(queue[HEADER:used].tobytes())
         if work:
             self._is_clean = False
-        for command in work:
-            command(stream)
+        self._submit(work)
         if not request:
             return
         queue[ANSWER] = 0
@@ -169,6 +158,21 @@ class DeviceCaller(Caller):
             queue[ANSWER] = self._reserve(*request[2:])
         else:
             self.device.wait(stream)
+
+    def drop_work(self) -> None:
+        """The entry point goes on to its next test of the status, and counts on room until then."""
+        self._queue[USED] = HEADER
+
+    def _submit(self, work: Sequence[Command]) -> None:
+        for command in work:
+            command(self.stream)
+            self._queued += 1
+            if self._is_paced and not self._queued % _COMMANDS_PER_MARK:
+                previous, self._last_mark = self._last_mark, self.device.mark(self.stream)
+                if previous is not None:
+                    self.device.wait_for(previous)
+                if (flag := self.context.terminate) and ctypes.c_bool.from_address(flag):
+                    raise terminated()
 
     def _read(self, start: int, size: int) -> int:
         # No kernel changes the copy of an input, so that needs no wait.
@@ -216,10 +220,13 @@ class DeviceCaller(Caller):
             for tensor in self.written:
                 tensor.written(mark)
         finally:
-            self.kept, self.pattern, self.interruption = [], None, None
+            self.kept, self.pattern, self._last_mark = [], None, None
             for done in (self.uploads, self.downloads, self.written, self.results, self.offered):
                 done.clear()
             if self._is_exhausted:  # what grew for this run would leave no room for a smaller one
                 self._is_exhausted, self.context.arena_bytes = False, 0
                 for use in [x for x in self._blocks if x == "arena" or isinstance(x, tuple)]:
                     del self._blocks[use]
+            if self.interruption is not None:
+                self.connect()
+            self.is_running = False

@@ -5,6 +5,7 @@ from __future__ import annotations
 import array
 import contextlib
 import functools
+import operator
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -60,11 +61,11 @@ def open_device() -> Device:
 class _Event:
     """Its handle is used again, so that the collector has no call to make."""
 
-    def __init__(self, handle: Any, spare: list[Any]) -> None:
-        self.handle, self._spare = handle, spare
+    # No Python function, since a KeyboardInterrupt that is raised in a finalizer is dropped.
+    __del__: Any = property(operator.attrgetter("_release"))
 
-    def __del__(self) -> None:
-        self._spare.append(self.handle)
+    def __init__(self, handle: Any, spare: list[Any]) -> None:
+        self.handle, self._release = handle, functools.partial(spare.append, handle)
 
 
 class Cuda(Device):
@@ -244,6 +245,9 @@ class Cuda(Device):
 
     def wait(self, stream: Stream) -> None:
         self._call(driver.cuStreamSynchronize, stream)
+
+    def wait_for(self, mark: Mark) -> None:
+        self._call(driver.cuEventSynchronize, mark.handle)
 
     def finish(self) -> None:
         self._call(driver.cuCtxSynchronize)

@@ -105,6 +105,9 @@ class Device(abc.ABC):
     def wait(self, stream: Stream) -> None: ...
 
     @abc.abstractmethod
+    def wait_for(self, mark: Mark) -> None: ...
+
+    @abc.abstractmethod
     def finish(self) -> None:
         """Wait until no work can still use what is then freed."""
 

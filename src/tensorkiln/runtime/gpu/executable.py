@@ -8,10 +8,10 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorkiln.errors import DeviceError
-from tensorkiln.runtime import seeds
+from tensorkiln.runtime import abi, seeds
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.buffers import Buffers, address
-from tensorkiln.runtime.executable import Executable
+from tensorkiln.runtime.executable import Executable, terminated
 from tensorkiln.runtime.gpu.caller import DeviceCaller
 from tensorkiln.runtime.gpu.device import Block, Device, Launcher, open_device
 from tensorkiln.runtime.gpu.tensors import Tensor
@@ -54,6 +54,7 @@ class DeviceExecutable(Executable):
         buffers: Buffers | None = None,
         seed: int | None = None,
         profile: Array | None = None,
+        terminate: int | None = None,
     ) -> list[Any]:
         """Inputs and buffers are arrays in main memory, or tensors on the device."""
         device, launcher, weights = self._opened or self.open()
@@ -64,10 +65,12 @@ class DeviceExecutable(Executable):
                 caller = DeviceCaller(self.artifact, self._code, device, launcher, weights.address)
             try:
                 caller.context.profile = None if profile is None else address(profile)
+                caller.context.terminate = terminate
                 caller.context.seed = seeds.fresh_bits(64) if seed is None else seed
                 return self._in_stream(caller, inputs, buffers or Buffers({}, []))
             finally:
-                self._idle.append(caller)
+                if not caller.is_running:  # Ctrl-C may have cut its `end` short
+                    self._idle.append(caller)
 
     def _in_stream(self, caller: DeviceCaller, inputs: Sequence[Any], out: Buffers) -> list[Any]:
         """Run after the work that makes the call's tensors, and before what uses them next."""
@@ -78,7 +81,7 @@ class DeviceExecutable(Executable):
         lead = max(tensors, key=_precedence, default=None)
         stream = lead.stream if lead else caller.own_stream
         others = list({x.stream for x in tensors if x.stream != stream})
-        caller.begin(stream)
+        caller.begin(stream, is_detached=bool(lead))
         try:
             caller.pattern = lead if gives_tensors else None
             caller.kept += [x.owner for x in tensors]
@@ -116,6 +119,8 @@ class DeviceExecutable(Executable):
         has_failed = self._entry(caller.address, given.address, made.address)
         if caller.interruption:
             raise caller.interruption
+        if has_failed == abi.TERMINATED:
+            raise terminated()
         if self._code.may_fail or not has_failed:
             caller.flush()
         downloads = [] if has_failed else caller.downloads

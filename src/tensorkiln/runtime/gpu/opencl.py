@@ -262,6 +262,10 @@ class OpenCL(Device):
     def wait(self, stream: Stream) -> None:
         stream.finish()
 
+    @_checked
+    def wait_for(self, mark: Mark) -> None:
+        mark.wait()
+
     def finish(self) -> None:
         """OpenCL itself keeps what queued work uses."""
 
