@@ -25,6 +25,9 @@ WAYS = {
     "casts around Max": "a = Cast<to=1>(s) b = Max(a, a) t = Cast<to=10>(b)",
     "sequence": """a = SequenceConstruct(x) b = SequenceInsert(a, s) c = SequenceErase(b, zero)
         d = ConcatFromSequence<axis=0>(c) e = SplitToSequence(d) t = SequenceAt(e, zero)""",
+    "appended list": """a = SequenceEmpty<dtype=10>() b = ReduceMin<keepdims=0>(x) c = Abs(b)
+        n = Cast<to=7>(c) d = Loop(n, , a) <body = step (int64 i, bool go, e) => (bool on, f) {
+            on = Identity(go) f = SequenceInsert(e, s) }> t = SequenceAt(d, one)""",
     "function": "t = local.Turned(s)",
     "com.microsoft": "a = com.microsoft.FastGelu(s) t = com.microsoft.QuickGelu(a)",
     "if": f"""a = ReduceMax<keepdims=0>(x) b = Cast<to=9>(a)
@@ -109,6 +112,15 @@ def test_a_cache_that_takes_a_computed_value_is_updated_in_place():
     feed = {"past": cache, "x": X[None], "at": np.int64([1])}
     compiled(model(text, 24)).run(feed, out={"present": cache})
     np.testing.assert_array_equal(cache[0], [[1] * 4, 2 * X[0], [1] * 4])
+
+
+def test_a_cache_that_grows_is_read_as_the_next_step_will_find_it():
+    text = """(float16[n] past, float16[1] x) => (present, y) {
+        new = Add(x, big) present = Concat<axis=0>(past, new) y = Sub(present, big)
+    }"""
+    big = np.float16(4096)
+    got = run_and_folded(model(text, big=big), past=np.float16([4100]), x=np.float16([1]))
+    assert_same(got, [np.float16([4100, 4096]), np.float16([4, 0])], 0)
 
 
 def test_grouped_attention_writes_computed_keys_into_float16_caches():

@@ -209,7 +209,19 @@ class Scope:
         first = inputs[0] if inputs else None
         if isinstance(first, Value) and self._pairs.is_closed_by(node, first.dtype == "float16"):
             return [self.builder.declared(first, "float16")]
+        if isinstance(first, Value) and first.dtype in HALVES and self._updates_cache(node):
+            # Storing the whole cache in float32 too would slow each step of decoding.
+            inputs = [self.builder.rounded(x) if isinstance(x, Value) else x for x in inputs]
         return _call(node, converter, context, inputs, attributes, schema)
+
+    def _updates_cache(self, node: onnx.NodeProto) -> bool:
+        """Whether a node makes one of the model's outputs by writing into one of its inputs."""
+        is_main = self.outer is None and not (self.setting.prefix or self.setting.alias)
+        if not is_main or node.op_type not in ("Concat", "ScatterElements", "ScatterND"):
+            return False
+        graph = self.setting.file.proto.graph
+        is_input = any(info.name == node.input[0] for info in graph.input)
+        return is_input and any(info.name == node.output[0] for info in graph.output)
 
     def _without_schema(
         self,
