@@ -20,6 +20,11 @@ def test_a_model_without_blockers(succeeds):
     assert succeeds("check", "m.onnx") == "No blockers in 2 nodes.\n"
 
 
+def test_an_output_whose_rank_depends_on_data_is_no_blocker(succeeds):
+    save("(float[9] x) => (y) { found = NonZero(x) y = Squeeze(found) }")
+    assert succeeds("check", "m.onnx") == "No blockers in 2 nodes.\n"
+
+
 def test_every_kind_of_blocker_at_once(cli):
     save(
         """(float[2, 3] x, string[2] text) => (e, f, g, h, words, list) {

@@ -200,6 +200,17 @@ def test_the_counter_and_the_condition_may_be_vectors():
     assert_same(built(x), [x[:, None], np.full((3, 1), True)])
 
 
+def test_a_state_may_change_its_rank_at_any_number_of_steps():
+    text = """(int64 n) => (y) {
+        y = Loop(n, "", zero) <body = step (int64[1] i, bool c, int64[] old)
+                => (bool c, int64[] new) { new = Add(old, i) }>
+    }"""
+    built = compiled(model(text, zero=0))
+    assert_same([built(1000), built(0), built(1)], [[499500], 0, [0]])
+    growing = model(text.replace("Add(old, i)", "Unsqueeze(old, first)"), zero=0, first=[0])
+    assert compiled(growing)(5).shape == (1,) * 5
+
+
 def test_scan_along_any_axis_in_either_direction():
     proto = model(
         """(float[b,t] x, float[t,b] z, float[b] h) => (float[b] last, float[b,t] y) {

@@ -8,15 +8,26 @@ import numpy as np
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend import packing
-from tensorkiln.frontend.items import Absent, Either, Item, Listed, Packed, Single, singles
+from tensorkiln.frontend.items import (
+    Absent,
+    Either,
+    Item,
+    Listed,
+    Packed,
+    Single,
+    by_case,
+    cases_of,
+    rank,
+    singles,
+)
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import RanksDiffer
 from tensorkiln.graph.graph import Value
 from tensorkiln.ir import expr as ir
 from tensorkiln.ops.creation import full
+from tensorkiln.ops.sizes import Shape
 from tensorkiln.te.expr import Expr, Size, to_node
-from tensorkiln.te.functions import select
 
 
 @dataclasses.dataclass(frozen=True)
@@ -97,19 +108,16 @@ def _join_sequences(builder: Builder, arms: dict[Builder, Listed]) -> _Join:
 
 def _join_cases(builder: Builder, condition: Expr, arms: dict[Builder, Value | Either]) -> _Join:
     """A result for each rank that an arm may give. The other arm fills it with zeros."""
-    cases = {
-        inner: x.cases_in(inner) if isinstance(x, Either) else [(Expr(to_node(True)), x)]
-        for inner, x in arms.items()
-    }
+    cases = {inner: cases_of(inner, x) for inner, x in arms.items()}
     values = [value for own in cases.values() for _, value in own]
-    form = _length if all(map(_may_be_a_shape, values)) else _rank
-    likes = {form(value): value for value in values}
-    forms = sorted(likes, reverse=True)
-    local = control.defined_in(*arms)
+    form = _length if all(map(_may_be_a_shape, values)) else rank
+    is_local = functools.partial(control.is_local, local=control.defined_in(*arms))
+    shapes, dtype = {form(x): stand_in_shape(x, is_local) for x in values}, values[0].dtype
+    forms = sorted(shapes, reverse=True)
     given = []
     for inner, own in cases.items():
         by_form = {form(value): value for _, value in own}
-        given.append([by_form.get(x) or _zeros(inner, likes[x], local) for x in forms])
+        given.append([by_form.get(x) or stand_in(inner, shapes[x], dtype) for x in forms])
     if len(forms) == 1:
         return _Join(given, lambda results: results[0])
     depth = max((x.depth for x in arms.values() if isinstance(x, Either)), default=0)
@@ -118,11 +126,8 @@ def _join_cases(builder: Builder, condition: Expr, arms: dict[Builder, Value | E
         conditions = [holds[x] for x in forms]
         return _Join(given, lambda results: Either(builder, tuple(zip(conditions, results)), depth))
     # The arms' own conditions have no value outside them, so each also says which form it gave.
-    for outputs, (inner, own) in zip(given, cases.items()):
-        chosen = Expr(to_node(form(own[-1][1]), "int64"))
-        for test, value in own[:-1]:
-            chosen = select(test, form(value), chosen)
-        outputs.append(inner.symbolic([chosen], (), "int64"))
+    for outputs, (inner, x) in zip(given, arms.items()):
+        outputs.append(inner.symbolic([by_case(x, form)], (), "int64"))
 
     def item(results: Sequence[Value]) -> Either:
         [taken] = builder.read(results[-1])
@@ -140,16 +145,14 @@ def _length(value: Value) -> int:
     return value.tensor.node.shape[0].low
 
 
-def _rank(value: Value) -> int:
-    return value.ndim
+def stand_in_shape(like: Value, is_local: Callable[[Size], bool]) -> Shape:
+    """Those sizes of a value that have a meaning even if its body never runs, and else 0."""
+    return tuple(
+        size if isinstance(to_node(size), ir.Const | ir.Var) and not is_local(size) else 0
+        for size in like.shape
+    )
 
 
-def _zeros(inner: Builder, like: Value, local: set[ir.Var]) -> Value:
-    """A stand-in with those sizes of a value that have a meaning when its arm is not taken."""
-
-    def size(own: Size) -> Size:
-        node = to_node(own)
-        return own if isinstance(node, ir.Const | ir.Var) and node not in local else 0
-
-    zero = inner.constant(np.zeros((), like.dtype))
-    return inner.call(full, zero, shape=tuple(map(size, like.shape)))
+def stand_in(builder: Builder, shape: Shape, dtype: str) -> Value:
+    """The value of a case that does not hold."""
+    return builder.call(full, builder.constant(np.zeros((), dtype)), shape=shape)

@@ -1,12 +1,14 @@
 """What a name in an ONNX graph can stand for. Only tensors reach the Graph."""
 
 import dataclasses
+from collections.abc import Callable
 
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops.sizes import Shape, simplest
-from tensorkiln.te.expr import Expr, Size
+from tensorkiln.te.expr import Expr, Size, to_node
+from tensorkiln.te.functions import select
 
 # The shape of some tensors of one rank, with None for each size that they may not share.
 SharedShape = tuple[Expr | int | None, ...]
@@ -86,9 +88,6 @@ class Either:
     def dtype(self) -> str:
         return self.cases[0][1].dtype
 
-    def cases_in(self, builder: Builder) -> list[tuple[Expr, Value]]:
-        return [(holds, capture(builder, self.owner, value)) for holds, value in self.cases]
-
 
 @dataclasses.dataclass(frozen=True)
 class Absent:
@@ -103,6 +102,27 @@ Item = Value | Listed | Either | Absent
 def captured(inner: Builder, owner: Builder, item: Item) -> Item:
     """What an item of `owner` is called in a builder inside it."""
     return capture(inner, owner, item) if isinstance(item, Value) else item
+
+
+def cases_of(builder: Builder, item: Value | Either) -> list[tuple[Expr, Value]]:
+    """A tensor's cases, as a builder calls them. A plain one has a single case."""
+    if isinstance(item, Value):
+        return [(Expr(to_node(True)), item)]
+    return [(holds, capture(builder, item.owner, value)) for holds, value in item.cases]
+
+
+def by_case(item: Value | Either, number: Callable[[Value], int]) -> Expr:
+    """The number of whichever case holds, as an int64."""
+    if isinstance(item, Value):
+        return Expr(to_node(number(item), "int64"))
+    result = by_case(item.cases[-1][1], number)
+    for holds, value in item.cases[:-1]:
+        result = select(holds, number(value), result)
+    return result
+
+
+def rank(value: Value) -> int:
+    return value.ndim
 
 
 def singles(builder: Builder, *values: Value) -> tuple[Single, ...]:

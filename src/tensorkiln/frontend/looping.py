@@ -1,7 +1,8 @@
 """Carries items of any kind through the steps of a loop, as tensors.
 
 A sequence starts out as one that the steps only append to, which copies nothing that it already
-holds. When a step shows that this is too narrow, the body is converted again.
+holds, and a tensor as one that keeps its rank. When a step shows that this is too narrow, the body
+is converted again.
 """
 
 from __future__ import annotations
@@ -13,6 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend import packing
+from tensorkiln.frontend.branching import stand_in, stand_in_shape
 from tensorkiln.frontend.items import (
     Absent,
     Either,
@@ -22,17 +24,24 @@ from tensorkiln.frontend.items import (
     Part,
     SharedShape,
     Single,
+    by_case,
+    cases_of,
+    rank,
     singles,
 )
-from tensorkiln.frontend.ranks import one_tensor
+from tensorkiln.frontend.ranks import has_one_rank, one_tensor
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import Kind, RanksDiffer, Turn
 from tensorkiln.graph.graph import Value
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.rewrite import variables
-from tensorkiln.ops.sizes import same
+from tensorkiln.ops.sizes import Shape, proved, same
 from tensorkiln.te.expr import Expr, Size, to_node
+
+# A loop of up to this many steps can be written out, where generated code cannot run it.
+MOST_UNROLLED = 512
+_MOST_RANKS = 3
 
 IsLocal = Callable[[Size], bool]
 # Takes the builder to use, the number of the step, and the states. Gives whether to go on, and
@@ -81,7 +90,44 @@ class _Tensor(_Carrier):
         return next(states)
 
     def widened(self, old: Item, new: Item, is_local: IsLocal) -> _Carrier:
-        return self
+        shapes = _shapes_by_rank([old, new], is_local)
+        return _AnyRank(old.dtype, shapes) if len(shapes) > 1 else self
+
+
+def _shapes_by_rank(items: Sequence[Item], is_local: IsLocal) -> dict[int, Shape]:
+    """For each rank that some tensors may have, a shape that can exist outside the body."""
+    values = [x for x in items if isinstance(x, Value)]
+    values += [value for x in items if isinstance(x, Either) for _, value in x.cases]
+    return {x.ndim: stand_in_shape(x, is_local) for x in values}
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class _AnyRank(_Carrier):
+    """A tensor whose rank changes: a state for each rank, and one that says which holds."""
+
+    dtype: str
+    shapes: dict[int, Shape]
+
+    def states(self, builder: Builder, item: Item) -> list[Value]:
+        if not isinstance(item, Value | Either) or has_one_rank(item):
+            [item] = tensors(builder, [item])
+        given = {value.ndim: value for _, value in cases_of(builder, item)}
+        values = [
+            given.get(ndim) or stand_in(builder, self.shapes[ndim], self.dtype)
+            for ndim in sorted(self.shapes, reverse=True)
+        ]
+        return [*values, builder.symbolic([by_case(item, rank)], (), "int64")]
+
+    def item(self, builder: Builder, states: Iterator[Value], logs: Iterator[Value]) -> Item:
+        values = list(itertools.islice(states, len(self.shapes)))
+        [ndim] = builder.read(next(states))
+        return Either(builder, tuple((ndim == x.ndim, x) for x in values))
+
+    def widened(self, old: Item, new: Item, is_local: IsLocal) -> _Carrier:
+        shapes = _shapes_by_rank([new], is_local) | self.shapes
+        if len(shapes) > _MOST_RANKS:
+            raise RanksDiffer("the steps keep changing the number of a state's axes")
+        return self if len(shapes) == len(self.shapes) else _AnyRank(self.dtype, shapes)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -232,6 +278,10 @@ def _repeat_with(
         is_local = functools.partial(control.is_local, local=local)
         changes = list(zip(carriers, before, outputs))
         wider = [carrier.widened(old, new, is_local) for carrier, old, new in changes]
+        can_unroll = isinstance(limit, int) and limit <= MOST_UNROLLED and proved(again)
+        for old, new in zip(before, outputs) if can_unroll else ():
+            if isinstance(old, Value) and isinstance(new, Value):
+                control.check_rank(old, new)  # written out, each step knows its rank
         if wider != carriers:
             raise _TooNarrow(wider)
         return Turn(

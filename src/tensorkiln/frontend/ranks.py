@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tensorkiln.errors import ModelError, UnsupportedError, literal, quoted
 from tensorkiln.frontend.branching import branch
-from tensorkiln.frontend.items import Either, Item
+from tensorkiln.frontend.items import Either, Item, by_case, rank
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import capture
 from tensorkiln.graph.graph import Value
@@ -19,7 +19,6 @@ from tensorkiln.ops.reshape import squeeze, unsqueeze
 from tensorkiln.ops.sizes import guessing_about_data, late_variables, proved, same
 from tensorkiln.runtime.ranks import RANKS
 from tensorkiln.te.expr import Expr, to_node
-from tensorkiln.te.functions import select
 
 # Nodes under an If are compiled twice and not fused. After this many, the highest rank is assumed
 # where assumptions are allowed.
@@ -107,45 +106,36 @@ def by_cases(builder: Builder, inputs: Sequence[Either], convert: Convert) -> Se
 
 def _at_highest_rank(builder: Builder, item: Either) -> Value:
     """Any case, with axes of size 1 in front."""
-    rank = item.cases[0][1].ndim
+    highest = item.cases[0][1].ndim
 
     def padded(inner: Builder, case: Sequence[Value]) -> list[Item]:
-        return [inner.call(unsqueeze, x, axes=tuple(range(rank - x.ndim))) for x in case]
+        return [inner.call(unsqueeze, x, axes=tuple(range(highest - x.ndim))) for x in case]
 
     [result] = _for_each_case(builder, [item], padded, ranks_may_differ=False)
     assert isinstance(result, Value)
     return result
 
 
-def _has_one_rank(item: Either) -> bool:
-    return item.cases[0][1].ndim == item.cases[-1][1].ndim
+def has_one_rank(item: AnyRank) -> bool:
+    return isinstance(item, Value) or item.cases[0][1].ndim == item.cases[-1][1].ndim
 
 
 def one_tensor(builder: Builder, item: AnyRank, what: str) -> Value:
     """A tensor for a place that takes only one rank."""
     if isinstance(item, Value):
         return item
-    return _at_highest_rank(builder, item) if _has_one_rank(item) else _assumed(builder, item, what)
+    return _at_highest_rank(builder, item) if has_one_rank(item) else _assumed(builder, item, what)
 
 
 def as_outputs(builder: Builder, items: Mapping[str, AnyRank]) -> dict[str, Value]:
     """A model's outputs. Where no rank may be assumed, one more output gives all their ranks."""
     builder.origins = ()
-    is_fixed = all(isinstance(x, Value) or _has_one_rank(x) for x in items.values())
+    is_fixed = all(map(has_one_rank, items.values()))
     if is_fixed or guessing_about_data.get():
         return {name: one_tensor(builder, x, f"output {quoted(name)}") for name, x in items.items()}
     outputs = {
         name: x if isinstance(x, Value) else _at_highest_rank(builder, x)
         for name, x in items.items()
     }
-    ranks = [_rank(x) for x in items.values()]
+    ranks = [by_case(x, rank) for x in items.values()]
     return outputs | {RANKS: builder.symbolic(ranks, (len(ranks),), "int64")}
-
-
-def _rank(item: AnyRank) -> Expr:
-    if isinstance(item, Value):
-        return Expr(to_node(item.ndim, "int64"))
-    rank = _rank(item.cases[-1][1])
-    for holds, value in item.cases[:-1]:
-        rank = select(holds, value.ndim, rank)
-    return rank

@@ -286,9 +286,13 @@ def repeat(
     return [*values[: len(states)], *results[len(values) :]], values[len(states) :]
 
 
+def check_rank(old: Value, new: Value) -> None:
+    if old.ndim != new.ndim:
+        raise RanksDiffer(f"a step turns a state with {old.ndim} axes into one with {new.ndim}")
+
+
 def _changed_axes(old: Value, new: Value) -> list[int]:
     if old.dtype != new.dtype:
         raise ModelError(f"a step turns a state of type {old.dtype} into {new.dtype}")
-    if old.ndim != new.ndim:
-        raise RanksDiffer(f"a step turns a state with {old.ndim} axes into one with {new.ndim}")
+    check_rank(old, new)
     return [axis for axis in range(old.ndim) if not same(old.shape[axis], new.shape[axis])]

@@ -13,6 +13,7 @@ from tensorkiln.cli.checking.stand_ins import StandIns
 from tensorkiln.compiling import Shapes
 from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
 from tensorkiln.frontend import functions, importer, signature, support
+from tensorkiln.frontend.items import Absent, Listed
 from tensorkiln.frontend.registry import (
     NEWEST_OPSET,
     OLDEST_OPSET,
@@ -113,7 +114,7 @@ class Survey:
 
     def _check_output(self, scope: Scope, name: str) -> None:
         try:
-            if scope.has(name) and not isinstance(scope.item(name), Value):
+            if scope.has(name) and isinstance(scope.item(name), Listed | Absent):
                 raise UnsupportedError(
                     f"output {quoted(name)} is a sequence or an optional, which is not supported"
                 )

@@ -11,7 +11,7 @@ from tensorkiln.frontend import looping, signature
 from tensorkiln.frontend.branching import branch
 from tensorkiln.frontend.converters.sequences import item_at
 from tensorkiln.frontend.items import Either, Item, Listed, Single, captured, singles
-from tensorkiln.frontend.looping import tensors
+from tensorkiln.frontend.looping import MOST_UNROLLED, tensors
 from tensorkiln.frontend.registry import Node, converts
 from tensorkiln.frontend.scope import Subgraph
 from tensorkiln.graph import control
@@ -26,10 +26,7 @@ from tensorkiln.pinning import UndecidedError
 from tensorkiln.te.expr import Expr, Size, to_index, to_node
 from tensorkiln.te.functions import select
 
-# A loop that generated code cannot run, such as one whose state changes its rank, is written out
-# up to this many steps.
-_MOST_UNROLLED = 512
-# So is one of this many steps that carries a sequence, whose tensors then need no copies.
+# A loop of this many steps that carries a sequence is written out, so its tensors need no copies.
 _FEW_STEPS = 4
 
 
@@ -93,7 +90,6 @@ def _loop(
     if cond:
         limit = simplest(select(_flag(node, builder, cond, "cond"), limit, 0))
     [limit] = builder.named_shape([simplest(te.minimum(Expr(to_index(limit, "M")), MAX_SIZE))])
-    has_sequences = any(isinstance(item, Listed) for item in initial)
 
     def run_body(inner: Builder, step: Size, states: Sequence[Item]) -> tuple[Expr, list[Item]]:
         number = inner.symbolic([Expr(to_index(step, "a step"))], _declared_one(body, 0), "int64")
@@ -101,29 +97,29 @@ def _loop(
         again, *rest = body(inner, [number, going, *states])
         return _flag(node, inner, again, "the condition"), rest
 
-    if (
-        has_sequences
-        and isinstance(limit, int)
-        and _is_worth_unrolling(node, limit, initial, run_body)
-    ):
+    if isinstance(limit, int) and _is_worth_unrolling(node, limit, initial, run_body):
         return _unrolled(node, limit, initial, run_body, "")
     try:
         return looping.repeat(builder, limit, initial, run_body, must_stop=not trips)
     except UnsupportedError as error:
         # Step by step, the length of a sequence and the positions in it are constants.
-        if not has_sequences and not isinstance(error, RanksDiffer):
+        if not _has_sequences(initial) and not isinstance(error, RanksDiffer):
             raise
         reason = str(error)
     count = node.fixed(limit, f"the trip count (as {reason})")
     return _unrolled(node, count, initial, run_body, reason)
 
 
+def _has_sequences(items: Sequence[Item]) -> bool:
+    return any(isinstance(item, Listed) for item in items)
+
+
 def _is_worth_unrolling(
     node: Node, count: int, initial: Sequence[Item], stepper: looping.Stepper
 ) -> bool:
     """Whether the steps are few, and a trial that leaves no trace finds their conditions known."""
-    if not 0 < count <= _FEW_STEPS:
-        return False
+    if not 1 < count <= _FEW_STEPS or not _has_sequences(initial):
+        return count == 1
     trial = Builder(node.builder)
     states = [captured(trial, node.builder, item) for item in initial]
     try:
@@ -138,9 +134,9 @@ def _unrolled(
 ) -> list[Item]:
     states, rows = list(initial), []
     for step in range(count):
-        if step == _MOST_UNROLLED:
+        if step == MOST_UNROLLED:
             raise UnsupportedError(
-                f"{reason}, which is supported only up to {_MOST_UNROLLED} steps; make it a scan"
+                f"{reason}, which is supported only up to {MOST_UNROLLED} steps; make it a scan"
                 " output"
             )
         again, outputs = stepper(node.builder, step, states)
