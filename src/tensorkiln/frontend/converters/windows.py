@@ -90,7 +90,7 @@ def _conv_transpose(
     )
 
 
-def _geometry(
+def pool_geometry(
     kernel: Ints, strides: Ints, dilations: Ints, auto_pad: str, pads: Ints, ceil_mode: int
 ) -> dict[str, Any]:
     return {
@@ -115,7 +115,7 @@ def _max_pool(
     storage_order: int = 0,
     strides: Ints = (),
 ) -> Value | tuple[Value, Value]:
-    geometry = _geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
     maxima = node.call(pooling.max_pool, x, **geometry)
     if not node.wants(1):
         return maxima
@@ -138,7 +138,7 @@ def _average_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    geometry = _geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
     if count_include_pad and not geometry["round_up"] and node.opset < 19:
         # As ONNX Runtime has it. This shows only where a window exceeds its input.
         geometry["count_overhang"] = True
@@ -164,7 +164,7 @@ def _lp_pool(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Value:
-    geometry = _geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
     return node.call(pooling.lp_pool, x, p=_order(p), **geometry)
 
 

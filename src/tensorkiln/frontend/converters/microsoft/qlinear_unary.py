@@ -12,15 +12,14 @@ from tensorkiln.frontend.converters.microsoft.checks import (
 )
 from tensorkiln.frontend.converters.microsoft.fused import standard
 from tensorkiln.frontend.converters.microsoft.qlinear import on_images, quantized, real
-from tensorkiln.frontend.converters.windows import Ints
+from tensorkiln.frontend.converters.windows import Ints, pool_geometry
 from tensorkiln.frontend.registry import Node
 from tensorkiln.graph.graph import Value
 from tensorkiln.ops import activations
-from tensorkiln.ops.assemble import pad
 from tensorkiln.ops.normalization import softmax
+from tensorkiln.ops.pooling import average_pool
 from tensorkiln.ops.reduction import reduce
 from tensorkiln.ops.sizes import normalize_axis
-from tensorkiln.ops.views import resized
 
 
 def _unary(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
@@ -91,24 +90,10 @@ def _average_pool(
     strides: Ints = (),
 ) -> Value:
     """Unlike in AveragePool, what a `ceil_mode` window overhangs counts as padding."""
-    window = {"kernel_shape": kernel_shape, "strides": strides, "auto_pad": auto_pad, "pads": pads}
-
-    def pooled(x: Value, ceil_mode: int) -> Value:
-        return standard(
-            node,
-            "AveragePool",
-            x,
-            ceil_mode=ceil_mode,
-            count_include_pad=count_include_pad,
-            **window,
-        )
+    geometry = pool_geometry(kernel_shape, strides, (), auto_pad, pads, ceil_mode)
+    counts = bool(count_include_pad)
 
     def work(x: Value) -> Value:
-        y = pooled(x, ceil_mode)
-        if not (ceil_mode and count_include_pad and strides) or auto_pad not in ("", "NOTSET"):
-            return y
-        overhang = (0, 0, *(stride - 1 for stride in strides))
-        longer = node.call(pad, x, None, before=(0,) * x.ndim, after=overhang)
-        return node.call(resized, pooled(longer, 0), shape=y.shape)
+        return node.call(average_pool, x, count_padding=counts, count_overhang=counts, **geometry)
 
     return on_images(node, x, channels_last, work)
