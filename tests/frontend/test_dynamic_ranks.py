@@ -81,3 +81,11 @@ def test_a_rank_that_a_node_cannot_take_fails_only_when_it_comes():
 def test_a_node_that_takes_no_rank_is_refused():
     with pytest.raises(kiln.ModelError, match=r'^node "Softmax:y" \(Softmax\): axis 3'):
         compiled(detector(f"{HITS} y = Softmax<axis=3>(hits)"))
+
+
+def test_a_sequence_takes_only_the_highest_rank():
+    body = f"{HITS} all = SequenceConstruct(hits) y = ConcatFromSequence<axis=0, new_axis=1>(all)"
+    run = compiled(detector(body))
+    assert run(scores(2)).tolist() == [[98, 99]]
+    with pytest.raises(kiln.InputError, match=r'"SequenceConstruct:all".*reshape it to one rank'):
+        run(scores(1))

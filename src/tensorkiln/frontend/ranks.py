@@ -56,7 +56,10 @@ def _assumed(builder: Builder, item: Either, what: str) -> Value:
     """The first case, and a guard that it holds."""
     holds, value = item.cases[0]
     message = f"the rank of {literal(what)} depends on data, and was taken to be {value.ndim}"
-    builder.requiring(lambda: require(holds, message, retry=guessing_about_data.get()))
+    may_retry = guessing_about_data.get()
+    if not may_retry:
+        message += "; reshape it to one rank first"
+    builder.requiring(lambda: require(holds, message, retry=may_retry))
     return capture(builder, item.owner, value)
 
 
