@@ -28,7 +28,8 @@ _TRANSFORM = (
 NOTES = {
     "AveragePool": "The divisor never counts what a `ceil_mode` window overhangs. With"
     " `count_include_pad` and a dilation as well, a window that overhangs is refused: ONNX's"
-    " tests and ONNX Runtime disagree.",
+    " tests and ONNX Runtime disagree. Before opset 19 and without `ceil_mode`, `count_include_pad`"
+    " counts all of a window that exceeds its input, as in ONNX Runtime.",
     "BatchNormalization": "Training mode works. The fifth output of opsets 7 to 13, `saved_var`,"
     " is refused: engines disagree about its meaning.",
     "Constant": "Strings are refused.",
@@ -52,6 +53,8 @@ NOTES = {
     "STFT": _TRANSFORM,
     "TfIdfVectorizer": "Integers only. `weights` follow the order of the pool.",
     "Upsample": _OLD_RESIZE,
+    "RotaryEmbedding": "Tables wider than half of `rotary_embedding_dim` give their first columns.",
+    "SplitToSequence": "`keepdims` also counts beside a scalar `split` of 1, as in ONNX Runtime.",
 }
 
 _DYNAMIC = "The input is quantised to uint8 over its whole range, as by DynamicQuantizeLinear."
@@ -69,6 +72,8 @@ MICROSOFT_NOTES = {
     "QLinearAveragePool": "With `count_include_pad`, the divisor also counts what a `ceil_mode`"
     " window overhangs, as in ONNX Runtime and unlike AveragePool.",
     "QuantizeLinear": "As the standard operator.",
+    "RotaryEmbedding": "Tables for a whole head may go with a smaller `rotary_embedding_dim`. As in"
+    " ONNX Runtime, they are then read as dense rows of half that many values, not by columns.",
 }
 
 HEAD = """\
