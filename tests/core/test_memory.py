@@ -63,6 +63,11 @@ def test_scratch_does_not_grow_with_the_image(model, kind, floats_of_a_pixel):
             assert arena_bytes(program, threads, n=n, h=h, w=w) < 1.2 * images + room
 
 
+def test_many_threads_take_no_more_than_another_image():
+    program, image = program_of(convolutions(3, 64, 64, 3), None), 4 * 64 * 400 * 400
+    assert arena_bytes(program, 256, n=1, h=400, w=400) < 3.2 * image
+
+
 def test_winograd_of_a_large_fixed_image_is_never_whole():
     program = program_of(convolutions(128, 128), {"x0": (1, 128, 1024, 1024)})
     assert arena_bytes(program, 2) < 1.1 * 4 * 128 * 1024 * 1024

@@ -11,9 +11,13 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Callable
 
-from tensorkiln.ir import bounds, index
-from tensorkiln.ir.expr import Const, Expr, Var
+from tensorkiln.ir import index
+from tensorkiln.ir.expr import THREADS, Const, Expr, Var
 from tensorkiln.ir.program import Bind, Instruction
+from tensorkiln.ir.rewrite import substitute, variables
+from tensorkiln.ir.scalar import const
+
+_LARGE_SIZE, _MANY_THREADS = 1024, 8
 
 
 @dataclasses.dataclass(eq=False)
@@ -23,6 +27,15 @@ class Slot:
     estimate: int = 0
 
 
+def _when_large(size: Expr) -> int:
+    """A size's value for large inputs. Only there does a poor choice of slot cost much."""
+    values = {
+        variable: const(_MANY_THREADS if variable is THREADS else _LARGE_SIZE, variable.dtype)
+        for variable in variables(size)
+    }
+    return substitute(size, values).high
+
+
 class Arena:
     def __init__(self) -> None:
         self.regions: dict[int, list[Slot]] = defaultdict(list)
@@ -30,7 +43,7 @@ class Arena:
 
     def take(self, size: Expr, moment: int) -> Slot:
         """The free slot that fits best. Of equals, the last one used is likeliest to be cached."""
-        need = bounds.estimate(size)
+        need = _when_large(size)
         if usable := [slot for slot in reversed(self._free) if slot.moment >= moment]:
             slot = min(usable, key=lambda s: (s.estimate < need, abs(s.estimate - need)))
             self._free.remove(slot)

@@ -20,9 +20,10 @@ from tensorkiln.schedule.stage import Stage
 from tensorkiln.target import Target
 
 # A strip goes through all the weights and waits at a few barriers, so it is at least this large,
-# and so many times the weights. It grows with the caches of the threads.
+# and so many times the weights.
 _LEAST_BYTES, _TIMES_WEIGHTS = 4 * 2**20, 2
-_MOST_CELLS = 2**16
+# Beyond that it grows with the threads' caches, but only to about the size of the node's input.
+_FEWEST_STRIPS, _MOST_CELLS = 8, 2**16
 _TASK_ELEMENTS = 8192
 
 
@@ -48,14 +49,16 @@ def by_strips(stages: Mapping[Stage, list[Axis]], strips: Strips, target: Target
 
 def _lengths(axes: Sequence[Axis], strips: Strips, target: Target) -> list[Expr]:
     """A strip's steps along each axis. It takes whole rows if it can, and then whole images."""
-    least = max(_LEAST_BYTES, _TIMES_WEIGHTS * strips.weight_bytes)
-    room = index.maximum(index.mul(THREADS, target.l2_bytes), least)
-    cells = index.minimum(index.floordiv(room, strips.cell_bytes), _MOST_CELLS)
+    counts = [index.ceildiv(axis.extent, unit) for axis, unit in zip(axes, strips.units)]
+    least = max(_LEAST_BYTES, _TIMES_WEIGHTS * strips.weight_bytes) // strips.cell_bytes
+    cached = index.floordiv(index.mul(THREADS, target.l2_bytes), strips.cell_bytes)
+    most = index.minimum(index.floordiv(index.mul(*counts), _FEWEST_STRIPS), _MOST_CELLS)
+    cells = index.maximum(index.minimum(cached, most), least)
     lengths: list[Expr] = []
-    for axis, unit in reversed(list(zip(axes, strips.units))):
-        count = shaping.even_length(index.ceildiv(axis.extent, unit), index.maximum(cells, 1))
-        lengths.insert(0, index.mul(count, unit))
-        cells = index.floordiv(cells, count)
+    for count, unit in reversed(list(zip(counts, strips.units))):
+        length = shaping.even_length(count, index.maximum(cells, 1))
+        lengths.insert(0, index.mul(length, unit))
+        cells = index.floordiv(cells, length)
     return lengths
 
 
