@@ -1,6 +1,7 @@
 """What a name in an ONNX graph can stand for. Only tensors reach the Graph."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from tensorkiln.graph.builder import Builder
@@ -67,7 +68,7 @@ class Listed:
     def dtype(self) -> str:
         return f"seq({self.element_type})"
 
-    @property
+    @functools.cached_property
     def length(self) -> Size:
         return simplest(sum(part.count for part in self.parts))
 

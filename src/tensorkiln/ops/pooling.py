@@ -125,8 +125,9 @@ def average_pool(
 ) -> Tensor:
     """With `count_overhang` the divisor is the whole kernel, even beyond the padding."""
     windows = pool_windows(x, **geometry)
-    for window in windows if count_padding and geometry.get("round_up") else ():
-        _refuse_disputed(window)
+    if count_padding and geometry.get("round_up"):
+        for window in windows:
+            _refuse_disputed(window)
     sums = _pool(x, windows, 0, te.sum, "window_sum")
 
     def average(n: Expr, c: Expr, *at: Expr) -> Expr:

@@ -9,9 +9,10 @@ from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend import looping, signature
 from tensorkiln.frontend.branching import branch
+from tensorkiln.frontend.carriers import tensors
 from tensorkiln.frontend.converters.sequences import item_at
 from tensorkiln.frontend.items import Either, Item, Listed, Single, captured, singles
-from tensorkiln.frontend.looping import MOST_UNROLLED, tensors
+from tensorkiln.frontend.looping import MOST_UNROLLED
 from tensorkiln.frontend.registry import Node, converts
 from tensorkiln.frontend.scope import Subgraph
 from tensorkiln.graph import control
