@@ -5,7 +5,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend import looping, signature
 from tensorkiln.frontend.branching import branch
@@ -22,7 +21,15 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.ir.expr import MAX_SIZE
 from tensorkiln.ops import assemble, views
 from tensorkiln.ops.reshape import unsqueeze
-from tensorkiln.ops.sizes import agree, larger, late_variables, normalize_axis, proved, simplest
+from tensorkiln.ops.sizes import (
+    agree,
+    larger,
+    late_variables,
+    normalize_axis,
+    proved,
+    simplest,
+    smaller,
+)
 from tensorkiln.pinning import UndecidedError
 from tensorkiln.te.expr import Expr, Size, to_index, to_node
 from tensorkiln.te.functions import select
@@ -90,7 +97,7 @@ def _loop(
         limit = larger(node.sizes(node.scalar(trips, "M"), "M")[0], 0)
     if cond:
         limit = simplest(select(_flag(node, builder, cond, "cond"), limit, 0))
-    [limit] = builder.named_shape([simplest(te.minimum(Expr(to_index(limit, "M")), MAX_SIZE))])
+    [limit] = builder.named_shape([smaller(limit, MAX_SIZE)])
 
     def run_body(inner: Builder, step: Size, states: Sequence[Item]) -> tuple[Expr, list[Item]]:
         number = inner.symbolic([Expr(to_index(step, "a step"))], _declared_one(body, 0), "int64")
