@@ -73,6 +73,27 @@ def test_winograd_of_a_large_fixed_image_is_never_whole():
     assert arena_bytes(program, 2) < 1.1 * 4 * 128 * 1024 * 1024
 
 
+@pytest.mark.parametrize(
+    "last",
+    [
+        "n = InstanceNormalization(c, gain, gain)  m = Sigmoid(n)  z = Mul(n, m)",
+        "g = GlobalAveragePool(c)  e = Conv(g, w_mix)  s = Sigmoid(e)  z = Mul(c, s)",
+    ],
+    ids=["norm", "squeeze-excite"],
+)
+def test_two_images_are_enough_for_a_layer(last):
+    text = f"""(float[b,3,h,w] x) => (float[] y) {{
+        a = Conv(x, w_first)
+        c = Conv<pads=[1,1,1,1]>(a, w_wide)
+        {last}
+        mixed = Conv(z, w_mix)
+        y = GlobalMaxPool(mixed)
+    }}"""
+    sizes = {"w_first": (64, 3, 1, 1), "w_wide": (64, 64, 3, 3), "w_mix": (64, 64, 1, 1)}
+    program = program_of(parse(text, **weights(gain=64, **sizes)), None)
+    assert arena_bytes(program, 16, b=1, h=1080, w=1920) < 2.1 * 4 * 64 * 1080 * 1920
+
+
 def test_idle_threads_have_no_rows_of_their_own():
     text = "(float[n,w] x) => (float[n,w] y) { e = Exp(x)  t = Tanh(e)  y = Softmax(t) }"
     program = program_of(parse(text), None)

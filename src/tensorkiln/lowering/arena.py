@@ -18,6 +18,8 @@ from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.ir.scalar import const
 
 _LARGE_SIZE, _MANY_THREADS = 1024, 8
+# A small tensor in a large slot would force the next large tensor into a new one.
+_MOST_WASTE = 8
 
 
 @dataclasses.dataclass(eq=False)
@@ -44,7 +46,8 @@ class Arena:
     def take(self, size: Expr, moment: int) -> Slot:
         """The free slot that fits best. Of equals, the last one used is likeliest to be cached."""
         need = _when_large(size)
-        if usable := [slot for slot in reversed(self._free) if slot.moment >= moment]:
+        free = [slot for slot in reversed(self._free) if slot.moment >= moment]
+        if usable := [slot for slot in free if slot.estimate <= _MOST_WASTE * need]:
             slot = min(usable, key=lambda s: (s.estimate < need, abs(s.estimate - need)))
             self._free.remove(slot)
         else:

@@ -89,8 +89,9 @@ def _join(
         )
         dimensions: tuple[int, ...] | None = ()
     elif group.kind == ROWS or (group.kind == SINGLE and own == _REDUCTION):
-        # A stage that is written out case by case is left for a chain or a strip to take.
-        has_cases = any(case_axis(fused[reader].body) for reader, _ in uses)
+        # Stages that are written out case by case, and their neighbours, go to a chain or a strip.
+        near = [tensor, *(reader for reader, _ in uses), *tensors_read(fused[tensor].body)]
+        has_cases = any(case_axis(fused[x].body) for x in near if isinstance(x, Compute))
         kind = ROWS if {own, *theirs} <= {_PLAIN, _REDUCTION} and not has_cases else None
         dimensions = _rows(group, tensor, uses) if kind else None
     else:
