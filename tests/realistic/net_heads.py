@@ -129,12 +129,14 @@ def embedding(x):
 
 def similarities(x):
     """Of each row with each other, as in a biaffine parser or a contrastive loss."""
+    x = x.slice(1, 0, 200) if x.ndim == 3 else x  # the result grows as the square
     order = (*range(x.ndim - 2), x.ndim - 1, x.ndim - 2)
     return [linear(x, 32) @ linear(x, 32).transpose(*order)]
 
 
 def argmax(x):
-    return [_logits(x).op("ArgMax", axis=x.net.pick(1, -1), keepdims=0)]
+    """Of several classes: the best of one needs no work, so no bad index would be met."""
+    return [linear(x, x.net.pick(2, 10, 100)).op("ArgMax", axis=x.net.pick(1, -1), keepdims=0)]
 
 
 def top_k(x):
