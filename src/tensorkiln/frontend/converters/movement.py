@@ -7,6 +7,7 @@ from tensorkiln.frontend.items import Item
 from tensorkiln.frontend.ranks import squeezed
 from tensorkiln.frontend.registry import Node, choose, converts
 from tensorkiln.graph.graph import Value
+from tensorkiln.graph.halves import unrounded
 from tensorkiln.ops import assemble, gather, views
 from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.reshape import reshape, settled_shape, squeeze, unsqueeze
@@ -18,17 +19,28 @@ from tensorkiln.ops.sizes import (
     normalize_axes,
     normalize_axis,
     product,
+    same,
 )
 from tensorkiln.te.expr import Size
 
 _CHANNELS_FIRST = {"DCR": False, "CRD": True}
 
 
+def unreshaped(x: Value) -> Value | None:
+    """What `x` is a reshape of, if it is one."""
+    call = (unrounded(x) or x).call
+    return call.inputs[0] if call and call.op is reshape else None
+
+
 @converts("Reshape", keeps_types=True)
 def _reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes, copy_zeros = node.sizes(shape, "shape"), not allowzero
     if may_guess(*sizes) and all(variable.is_size for variable in late_variables(*sizes)):
-        return node.call(reshape, x, shape=sizes, copy_zeros=copy_zeros)
+        result, source = node.call(reshape, x, shape=sizes, copy_zeros=copy_zeros), unreshaped(x)
+        # Where sizes are sums, such as h - 2, the indices of a round trip would not cancel.
+        if source and source.ndim == result.ndim and all(map(same, source.shape, result.shape)):
+            return node.builder.declared(source, x.dtype)
+        return result
     settled = node.builder.requiring(lambda: settled_shape(x.tensor, sizes, copy_zeros))
     return node.call(reshape, x, shape=node.builder.named_shape(settled))
 

@@ -2,7 +2,7 @@
 
 from onnx import TensorProto
 
-from tensorkiln.frontend.converters.movement import flatten
+from tensorkiln.frontend.converters.movement import flatten, unreshaped
 from tensorkiln.frontend.registry import Node, choose, converts
 from tensorkiln.frontend.tensors import element_type
 from tensorkiln.graph.graph import Value
@@ -11,7 +11,7 @@ from tensorkiln.ops import normalization as ops
 from tensorkiln.ops.elementwise import cast
 from tensorkiln.ops.registry import Operator
 from tensorkiln.ops.reshape import reshape
-from tensorkiln.ops.sizes import normalize_axis
+from tensorkiln.ops.sizes import normalize_axis, same
 
 
 def _register_softmax(op_type: str, op: Operator) -> None:
@@ -115,7 +115,25 @@ def _batch_norm(
 def _instance_norm(
     node: Node, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
-    return node.call(ops.instance_norm, x, scale, bias, epsilon=epsilon)
+    if (image := _before_grouping(x)) is None:
+        return node.call(ops.instance_norm, x, scale, bias, epsilon=epsilon)
+    normal = node.call(
+        ops.group_norm, image, scale, bias, groups=x.shape[1], epsilon=epsilon, per_group=True
+    )
+    return node.call(reshape, normal, shape=x.shape)
+
+
+def _before_grouping(x: Value) -> Value | None:
+    """The image, if `x` is one reshaped to (batch, group, -1), as PyTorch exports a group norm.
+
+    Along that merged axis, a channels-last image could be read only one element at a time.
+    """
+    image = unreshaped(x)
+    if image is None or min(image.ndim, x.ndim) < 3 or not same(image.shape[0], x.shape[0]):
+        return None
+    channels, groups = image.shape[1], x.shape[1]
+    is_fixed = isinstance(channels, int) and isinstance(groups, int)
+    return image if is_fixed and groups > 0 and channels % groups == 0 else None
 
 
 @converts("GroupNormalization")
