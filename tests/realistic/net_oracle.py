@@ -1,7 +1,8 @@
 """What a network must give, and how far from that a right answer may lie.
 
 It is run in float64, and again in float32 with noise where a compiler rounds differently. The gap
-between the two sets the tolerance. Values of type float16 are rounded only by a Cast.
+between the two sets the tolerance. Values of type float16 are rounded only by a Cast, and on
+their way into a key/value cache.
 """
 
 import numpy as np
@@ -37,7 +38,7 @@ class Expected:
     def __init__(self, graph, feed):
         self._graph, self._feed = graph, feed
         self._noise = np.random.default_rng(0)
-        self.values = self._run(np.float64, lambda node, inputs, result: result)
+        self.values = self._run(np.float64, lambda node, unrounded, result: result)
         self._shaken = []
         self._has_halves = any(
             x.data_type == TensorProto.FLOAT16
@@ -50,15 +51,27 @@ class Expected:
         for node in self._graph.node:
             inputs = [values[name] if name else None for name in node.input]
             first, *others = run_node(node, inputs, dtype)
-            values.update(zip(node.output, [change(node, inputs, first), *others]))
+            unrounded = inputs[0] if node.op_type == "Cast" else first
+            if self._fills_float16_cache(node):
+                first = first.astype(np.float16).astype(dtype)
+            values.update(zip(node.output, [change(node, unrounded, first), *others]))
         return values
 
-    def _shake(self, node, inputs, result):
+    def _fills_float16_cache(self, node):
+        if node.op_type != "Concat" or node.input[0] not in self._feed:
+            return False
+        is_output = any(info.name == node.output[0] for info in self._graph.output)
+        return is_output and self._feed[node.input[0]].dtype == np.float16
+
+    def _is_inner_cast(self, node, result):
+        return node.op_type == "Cast" and is_float(result) and node.input[0] not in self._feed
+
+    def _shake(self, node, unrounded, result):
         if node.op_type in _NOISE:
             size = _NOISE[node.op_type] * _magnitude(result)
-        elif node.op_type == "Cast" and is_float(result) and node.input[0] not in self._feed:
+        elif self._fills_float16_cache(node) or self._is_inner_cast(node, result):
             # The least error before a rounding can send it the other way.
-            size = np.where(result == inputs[0], 0, _HALF_STEP / 2 * np.abs(result))
+            size = np.where(result == unrounded, 0, _HALF_STEP / 2 * np.abs(result))
         else:
             return result
         return result + size * (2 * self._noise.random(result.shape, np.float32) - 1)
