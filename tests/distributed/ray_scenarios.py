@@ -168,8 +168,10 @@ def writer_on(node, folder, job):
     raylet = psutil.Process(node.all_processes["raylet"][0].process.pid)
     while not job.done():
         for worker in raylet.children():
-            with contextlib.suppress(psutil.Error):
-                if any(Path(file.path).parent == folder for file in worker.open_files()):
+            with contextlib.suppress(psutil.Error, OSError):
+                # The file has no name yet, and psutil lists only those that have one.
+                links = Path(f"/proc/{worker.pid}/fd").iterdir()
+                if any(link.readlink().parent == folder for link in links):
                     worker.suspend()
                     return worker.pid
         time.sleep(0.02)

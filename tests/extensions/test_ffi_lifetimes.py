@@ -22,7 +22,9 @@ def census(probe):
 
 
 def resident_bytes():
-    return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    """Without the pages of files, which the system drops and fetches again as it likes."""
+    resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+    return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
 
 
 def test_many_objects_and_closures_both_ways(probe, census):
