@@ -156,10 +156,9 @@ def shape_inner_loops(
         _finish_vectors(stage, analysis, best[-1], steps, lane, shaping.divides(lanes, along))
         return spatial
     widths = [n for n in (2 * lanes, 4 * lanes) if n <= min(_WIDEST, points(best))]
-    is_plain = not (cases or stage.reduction or _has_neighbours(stage))
-    if rows and is_plain and target.registers <= 16 and analysis.is_dense(best[-1]):
-        # The loop's own cost shows in a short body over cached rows.
-        lanes = max(n for n in (lanes, *widths) if n == lanes or shaping.divides(n, along))
+    if analysis.is_dense(best[-1]):
+        most = lanes * _vectors_of_a_step(stage, target, bool(rows), bool(cases))
+        lanes = max([lanes, *(n for n in widths if n <= most and shaping.divides(n, along))])
     lanes = shaping.choose(stage, "lanes", lanes, analysis.lanes(best), *widths)
     steps, lane = stage.split(along, lanes)
     is_exact = shaping.divides(lanes, along)
@@ -191,6 +190,18 @@ def shape_inner_loops(
         stage.unroll(loop)
     _finish_vectors(stage, analysis, best[-1], steps, lane, is_exact)
     return [*spatial, steps]
+
+
+def _vectors_of_a_step(stage: Stage, target: Target, is_cached: bool, has_cases: bool) -> int:
+    """Several vectors share the cost of the loop, which shows in a short body over cached rows."""
+    if not is_cached:
+        return 1
+    if has_cases:  # each vector holds a register for each read
+        return 2 if target.registers > 16 else 1
+    if stage.reduction or _has_neighbours(stage):
+        return 1
+    has_branch = bool(reductions(stage.body))
+    return 4 if has_branch or target.registers <= 16 else 1
 
 
 def _has_neighbours(stage: Stage) -> bool:

@@ -11,12 +11,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.rewrite import reductions
 from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent
 from tensorkiln.schedule.choices import Decisions
 from tensorkiln.schedule.groups import ROWS, SINGLE, Group
-from tensorkiln.schedule.patterns import case_axis
 from tensorkiln.stages.blocking import cuts_of, plan_for_cpu, plan_for_gpu
 from tensorkiln.stages.fusion import Fused
 from tensorkiln.stages.kernels import group_key, structure_key
@@ -78,9 +76,7 @@ def _chains(
     flow: Dataflow, root: Compute, order: Sequence[int], in_strips: Mapping[Compute, Compute]
 ) -> Iterator[Chain]:
     """For each way to cut the output, ever longer chains. They leave other outputs' strips."""
-    long, cases = [n for n in order if root.shape[n] is not index.ONE], _case_axes(flow, root)
-    while long and root.axes[long[0]] in cases:  # these cannot be cut, so blocks take them whole
-        del long[0]
+    long = [n for n in order if root.shape[n] is not index.ONE]
     for count in range(1, len(long)):
         chain: Chain = {root: tuple(map(Link, long[:count]))}
         if not _can_cut(flow, chain):
@@ -96,15 +92,6 @@ def _chains(
                 yield chain
             else:
                 refused.add(tensor)
-
-
-def _case_axes(flow: Dataflow, root: Compute) -> list[Expr | None]:
-    """The axes along which an output, or what it reads, is written out case by case."""
-    found: list[Expr | None] = [case_axis(flow.fused[root].body)]
-    for tensor in flow.private_producers([root]):
-        if axis := case_axis(flow.fused[tensor].body):
-            found += [load.indices[tensor.axes.index(axis)] for _, load in flow.readers[tensor]]
-    return found
 
 
 def _can_cut(flow: Dataflow, chain: Chain) -> bool:
