@@ -7,6 +7,9 @@ import itertools
 import multiprocessing
 import os
 import resource
+import statistics
+import time
+import timeit
 from unittest import mock
 
 import numpy as np
@@ -20,6 +23,7 @@ CHANNELS = (3, 64, 64, 64, 3)
 FRAMES = [(1, 1080, 1920), (1, 64, 30_000), (32, 224, 224)]
 # The channels and the side of an image.
 LAYERS = [(32, 112), (64, 56), (128, 28), (256, 14), (64, 224)]
+COPIES, SECONDS = 4, 4
 
 
 def convolutions(*channels: int) -> bytes:
@@ -64,14 +68,19 @@ def show_memory(frame: tuple[int, int, int], threads: int) -> None:
 def show_cost_of_outliers(channels: int, side: int, threads: int) -> None:
     model, feed = convolutions(3, *[channels] * 5, 3), image(1, side, side)
     build = functools.partial(kiln.compile, model, {"x0": feed["x0"].shape}, threads=threads)
-    calls = {}
     # Where its memory happens to lie moves a model's time by more than the test costs.
-    for copy in range(4):
-        calls[f"with {copy}"] = functools.partial(build().run, feed)
-        with mock.patch.object(outliers, "can_spoil", return_value=False):
-            calls[f"without {copy}"] = functools.partial(build().run, feed)
-    seconds = list(peers.race(calls, 15, turn_seconds=0.02).values())
-    cost = sum(seconds[::2]) / sum(seconds[1::2]) - 1
+    tested = [build() for _ in range(COPIES)]
+    with mock.patch.object(outliers, "can_spoil", return_value=False):
+        untested = [build() for _ in range(COPIES)]
+
+    def seconds(compiled: kiln.Model) -> float:
+        return timeit.repeat(lambda: compiled.run(feed), number=1, repeat=2)[-1]
+
+    # Call by call, since the host's noise is larger than the difference too.
+    ratios, end = [], time.monotonic() + SECONDS
+    while time.monotonic() < end:
+        ratios += [seconds(a) / seconds(b) for a, b in zip(tested, untested)]
+    cost = statistics.median(ratios) - 1
     print(f"{channels:3} x {side:3} x {side:3}, {threads} threads: the test costs {cost:+.1%}")
 
 
