@@ -59,6 +59,13 @@ def test_it_is_chosen_by_cost():
     assert min(share(4, 28), share(64, 2), share(64, 28, strides=2)) >= 1
 
 
+def test_large_float16_weights_are_not_transformed():
+    [w] = weights(w=(256, 256, 3, 3)).values()
+    text = "(float16[1,256,14,14] x) => (float16[] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    compiled = kiln.compile(parse(text, w=w.astype("float16")), target="x86-64-v3")
+    assert compiled._artifact.weights.size < 0.6 * w.nbytes
+
+
 def test_infinity_and_nan_reach_only_their_own_windows():
     x, w = weights(x=(2, 64, 20, 20), w=(64, 64, 3, 3)).values()
     compiled = kiln.compile(convolution(w), shapes={"x": x.shape})

@@ -60,7 +60,7 @@ class Planner:
 
         `halves` gives the 16-bit type of the nodes that a model declares in one.
         """
-        halves = halves or {}
+        halves = self._halves = halves or {}
         has_tensor_cores = bool(target and target.gpu and target.gpu.has_warps)
         self._rounded_nodes = halves if has_tensor_cores else {}
         self._narrow_types = sorted(set(halves.values()))
@@ -83,7 +83,7 @@ class Planner:
         options: dict[str, dict[str, object]] = {
             round_operands.__name__: {"halves": self._rounded_nodes},
             rewrite_products.__name__: {"arithmetic": self._arithmetic},
-            rewrite_convolutions.__name__: {"decisions": self._decisions},
+            rewrite_convolutions.__name__: {"decisions": self._decisions, "halves": self._halves},
             narrow_weights.__name__: {"dtypes": self._narrow_types},
         }
         for rewrite in STAGE_PASSES:

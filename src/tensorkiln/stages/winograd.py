@@ -13,7 +13,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 from numpy.polynomial import polynomial
@@ -35,6 +35,8 @@ _POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
 _FETCH, _TRANSFORM = 20, 14
 # The transformed weights are larger, so the rewrite must save a good part of the time.
 _WORTHWHILE = 0.8
+# 16 bits cannot hold transformed weights, so a 16-bit model has them only where they are few.
+_MOST_WIDENED_BYTES = 3 * 2**20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,13 +67,20 @@ class _Convolution:
 
 
 def rewrite_convolutions(
-    outputs: Sequence[Tensor], decisions: Decisions | None = None
+    outputs: Sequence[Tensor],
+    decisions: Decisions | None = None,
+    halves: Collection[str] = (),
 ) -> list[Tensor]:
+    """`halves` are the nodes that the model declares in a 16-bit float."""
+
     def change(tensor: Compute) -> Compute:
         convolution = _match(tensor)
         if convolution is None:
             return tensor
         size = _best_tile(convolution) or 1
+        is_half = any(name in halves for name in tensor.origins)
+        if is_half and _transformed_bytes(convolution, size) > _MOST_WIDENED_BYTES:
+            size = 1
         if decisions is not None:
             extents = [axis.extent for axis in (*convolution.batch, *convolution.places)]
             choices = decisions[structure_key(("winograd", extents, convolution.weights.shape))]
@@ -126,6 +135,10 @@ def _match(tensor: Compute) -> _Convolution | None:
         return None
     batch = [axis for axis in plain if axis.kind != REDUCED]
     return _Convolution(reduction, image, weights, batch, own[0], places, taps, channels[0])
+
+
+def _transformed_bytes(convolution: _Convolution, side: int) -> int:
+    return (side + _TAPS - 1) ** 2 * int(convolution.weights[0, 0].nbytes)
 
 
 def _best_tile(convolution: _Convolution) -> int | None:
