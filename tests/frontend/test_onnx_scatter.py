@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from networks import parse
 from onnx_models import assert_same, check, compiled, compiled_once, model, noise
 
 import tensorkiln as kiln
@@ -157,3 +158,11 @@ def test_unpooling_puts_each_maximum_back():
     assert_same([run(x, np.array(x.shape))], [np.where(np.isin(x, peaks), x, 0)])
     with pytest.raises(kiln.InputError, match="out of range for an output of 8 elements"):
         run(x, np.array([1, 2, 2, 2]))
+
+
+@pytest.mark.parametrize("node", ["ScatterND(x, places, row)", "ScatterElements(x, places, cell)"])
+def test_a_write_into_an_empty_axis_is_refused_though_the_result_is_empty(node):
+    constants = {"places": [[0]], "row": np.ones((1, 4), "f"), "cell": np.ones((1, 1), "f")}
+    source = parse(f"(float[n,4] x) => (y) {{ y = {node} }}", **constants)
+    with pytest.raises(kiln.ModelError, match=r'node "y".* out of range for axis 0 of size 0'):
+        kiln.compile(source, shapes={"x": (0, 4)})
