@@ -1,10 +1,8 @@
 """Every destructor runs once, at the right time, on any thread."""
 
 import gc
-import os
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -21,32 +19,42 @@ def census(probe):
     return lambda: tuple(now - then for now, then in zip(probe.census(), before))
 
 
-def resident_bytes():
-    """Without the pages of files, which the system drops and fetches again as it likes."""
-    resident, of_files = map(int, Path("/proc/self/statm").read_text().split()[1:3])
+CHURN = """
+import os, sys, tensorkiln as kiln
+kiln.load_library(sys.argv[1])
+box, unbox, wrap, census = (
+    kiln.get_global_func(f"probe.{name}") for name in ("box", "unbox", "wrap", "census")
+)
+freed = 0
+
+class Closure:
+    def __call__(self, boxed):
+        return boxed
+
+    def __del__(self):
+        global freed
+        freed += 1
+
+def resident_bytes_after(rounds):
+    for number in range(rounds):
+        assert unbox(wrap(Closure(), "any")(box(number, "probe.Box"))) == number
+    # Without the pages of files, which the system drops and fetches again as it likes.
+    with open("/proc/self/statm") as file:
+        resident, of_files = map(int, file.read().split()[1:3])
     return (resident - of_files) * os.sysconf("SC_PAGE_SIZE")
 
+before = resident_bytes_after(2_000)
+print(resident_bytes_after(100_000) - before, freed, *census())
+"""
 
-def test_many_objects_and_closures_both_ways(probe, census):
-    box, unbox, wrap, freed = probe.box, probe.unbox, probe.wrap, 0
 
-    class Closure:
-        def __call__(self, boxed):
-            return boxed
-
-        def __del__(self):
-            nonlocal freed
-            freed += 1
-
-    def churn(rounds):
-        for number in range(rounds):
-            assert unbox(wrap(Closure(), "any")(box(number, "probe.Box"))) == number
-
-    churn(2_000)
-    before = resident_bytes()
-    churn(100_000)
-    assert resident_bytes() - before < 2**20  # 10 bytes a round
-    assert census() == (0, 204_000, 0) and freed == 102_000
+def test_many_objects_and_closures_both_ways(probe):
+    """In a new process: the heap that earlier tests leave may grow while this one runs."""
+    done = python("-c", CHURN, probe.library.path)
+    assert (done.returncode, done.stderr) == (0, "")
+    growth, freed, *census = map(int, done.stdout.split())
+    assert growth < 2**20  # 10 bytes a round
+    assert census == [0, 204_000, 0] and freed == 102_000
 
 
 def test_a_reference_in_c_keeps_a_value_alive(probe, census):
