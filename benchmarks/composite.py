@@ -20,7 +20,7 @@ import peers
 import torch
 
 import tensorkiln as kiln
-from tensorkiln.composite.description import Description, Step, parse
+from tensorkiln.frontend.composite.description import Description, Step, parse
 
 PLAIN = {
     **{"Add": "add", "Sub": "sub", "Mul": "mul", "RealDiv": "div", "Pow": "pow", "Neg": "neg"},

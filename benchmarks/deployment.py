@@ -20,7 +20,7 @@ import peers
 from models import MB, read_feed
 
 import tensorkiln as kiln
-from tensorkiln.export.header import TYPE_CODES
+from tensorkiln.codegen.export.header import TYPE_CODES
 
 STARTS = {
     "ONNX Runtime": "import onnxruntime as o; s = o.SessionOptions();"

@@ -20,8 +20,8 @@ import torch
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.cli.timing import measure_kernels
 from tensorkiln.runtime.gpu.device import open_device
+from tensorkiln.tools.cli.timing import measure_kernels
 
 # Calls that are queued before one wait, which then costs each little.
 QUEUED = 20

@@ -17,7 +17,7 @@ import onnx
 import peers
 
 import tensorkiln as kiln
-from tensorkiln.stages import outliers
+from tensorkiln.passes import outliers
 
 CHANNELS = (3, 64, 64, 64, 3)
 FRAMES = [(1, 1080, 1920), (1, 64, 30_000), (32, 224, 224)]

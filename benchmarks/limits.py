@@ -12,9 +12,9 @@ from onnx import TensorProto, helper
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.codegen.peak import measure_peak
-from tensorkiln.runtime import host
-from tensorkiln.target import resolve
+from tensorkiln.codegen.llvm.peak import measure_peak
+from tensorkiln.runtime.os import host
+from tensorkiln.target.machines import resolve
 
 COLD_BYTES = 200e6
 # Rows, and the two widths that the chain goes back and forth between.

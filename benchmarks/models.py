@@ -24,10 +24,10 @@ import onnx
 import peers
 
 import tensorkiln as kiln
-from tensorkiln.cli.job import Request
-from tensorkiln.codegen.peak import measure_peak
-from tensorkiln.frontend.source import Source
-from tensorkiln.target import resolve
+from tensorkiln.codegen.llvm.peak import measure_peak
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.target.machines import resolve
+from tensorkiln.tools.cli.job import Request
 
 MB = 1e6
 

@@ -10,12 +10,13 @@ from pathlib import Path
 
 from models import read_feed
 
-from tensorkiln import graph_pipeline, pipeline
-from tensorkiln.frontend.importer import import_onnx
-from tensorkiln.frontend.source import Source
-from tensorkiln.lowering.passes import count_tasks
-from tensorkiln.lowering.steps import Call
-from tensorkiln.target import resolve
+from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.lowering.kernel.passes import count_tasks
+from tensorkiln.lowering.program.steps import Call
+from tensorkiln.pipeline import graphs as graph_pipeline
+from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.target.machines import resolve
 
 LARGE_FLOPS = 50e6
 

@@ -17,15 +17,15 @@ import peers
 from models import read_feed
 
 import tensorkiln as kiln
-from tensorkiln.compiling import Recipe
-from tensorkiln.frontend.source import Source
-from tensorkiln.target import resolve
-from tensorkiln.tuning.benches import LocalBench
-from tensorkiln.tuning.examples import Example, Survey
-from tensorkiln.tuning.search import Search
-from tensorkiln.tuning.trials import Trial
-from tensorkiln.tuning.worker import Worker
-from tensorkiln.tuning_log import setting
+from tensorkiln.api.models import Recipe
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.options.tuning_log import setting
+from tensorkiln.target.machines import resolve
+from tensorkiln.tools.tuning.benches import LocalBench
+from tensorkiln.tools.tuning.examples import Example, Survey
+from tensorkiln.tools.tuning.search import Search
+from tensorkiln.tools.tuning.trials import Trial
+from tensorkiln.tools.tuning.worker import Worker
 
 PATIENCE = 600
 # Where a model lies in memory moves its time by a few percent, so several of each take turns.

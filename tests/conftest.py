@@ -3,7 +3,7 @@ import os
 
 import pytest
 
-from tensorkiln import graph_pipeline
+from tensorkiln.pipeline import graphs as graph_pipeline
 
 # Tests, and the processes that they start, neither read nor fill the user's cache.
 os.environ["TENSORKILN_CACHE"] = "off"

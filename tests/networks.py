@@ -5,15 +5,15 @@ import os
 import numpy as np
 import onnx
 
-from tensorkiln import pipeline
-from tensorkiln.frontend.importer import import_onnx
-from tensorkiln.frontend.source import Source
-from tensorkiln.graph_pipeline import plan_graph
+from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.ir.expr import THREADS
 from tensorkiln.ir.index import of
 from tensorkiln.ir.program import Bind, ReserveArena
 from tensorkiln.ir.rewrite import substitute, variables
-from tensorkiln.target import resolve
+from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.pipeline.graphs import plan_graph
+from tensorkiln.target.machines import resolve
 
 
 def seeds(count):

@@ -124,6 +124,6 @@ def test_the_runtime_loads_neither_onnx_nor_the_compiler():
 
 @pytest.mark.parametrize("arguments", [["--version"], ["--help"], ["run", "--help"]])
 def test_help_loads_nothing_heavy(arguments):
-    modules = modules_loaded_by(f"from tensorkiln.cli import main; main({arguments})")
+    modules = modules_loaded_by(f"from tensorkiln.tools.cli import main; main({arguments})")
     assert parts_among(modules) == {"errors", "cli"}
     assert not modules & {"onnx", "llvmlite", "numpy", "huggingface_hub"}

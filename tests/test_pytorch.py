@@ -112,7 +112,7 @@ def test_an_exported_program_keeps_its_open_sizes():
 @pytest.mark.parametrize("freeze", [False, True])
 def test_the_backend_follows_sizes_and_weights(freeze):
     [entry] = importlib.metadata.entry_points(group="torch_dynamo_backends", name="tensorkiln")
-    assert entry.module == "tensorkiln.pytorch.backend"
+    assert entry.module == "tensorkiln.interop.pytorch.backend"
     network = small_network()
     compiled = torch.compile(
         network, backend="tensorkiln", dynamic=True, options={"freeze": freeze}

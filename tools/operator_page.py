@@ -5,16 +5,16 @@ from pathlib import Path
 
 import onnx
 
-from tensorkiln.frontend import functions, importer, support  # noqa: F401 (importer registers)
-from tensorkiln.frontend.registry import (
+from tensorkiln.frontend.onnx import functions, importer, support  # noqa: F401 (importer registers)
+from tensorkiln.frontend.onnx.registry import (
     CONVERTERS,
     MICROSOFT,
     NEWEST_OPSET,
     OLDEST_OPSET,
     find_converter,
 )
-from tensorkiln.ops.packed import FORMATS
-from tensorkiln.ops.regions import MOST_SAMPLES
+from tensorkiln.graph.ops.packed import FORMATS
+from tensorkiln.graph.ops.regions import MOST_SAMPLES
 
 PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 

@@ -32,8 +32,11 @@ from tensorkiln.runtime.artifact import Artifact
 
 TARGETS = ("x86-64-v4-bf16", "cuda")
 SHOWN_LINES = 30
+# A function that a module defines, a kernel that it calls, or a CUDA kernel.
 OWN_NAME = re.compile(
-    r"^define [^@]*@([\w.-]+)|^declare [^@]*@(kiln\.[\w.-]+)|__global__ .* (\w+)\(", re.MULTILINE
+    r"^define [^@]*@([\w.-]+)|^declare void @([a-z_]+\d*\.(?:x86|aarch|cuda|opencl)[\w-]*)\("
+    r"|__global__ .* (\w+)\(",
+    re.MULTILINE,
 )
 
 

@@ -19,25 +19,17 @@ from tensorkiln.errors import (
 
 if TYPE_CHECKING:
     from tensorkiln import ir, te
-    from tensorkiln.building import auto_schedule, build, lower
-    from tensorkiln.compiling import compile
-    from tensorkiln.composite.model import from_composite
-    from tensorkiln.distributed.predictor import Predictor
-    from tensorkiln.ffi import include_dir
-    from tensorkiln.ffi.library import load_library
-    from tensorkiln.ffi.objects import Object, register_object
-    from tensorkiln.ffi.registry import get_global_func, register_func
-    from tensorkiln.ffi.tensors import NDArray
-    from tensorkiln.neuron.delegate import NeuronDelegate
-    from tensorkiln.ops.custom import register_op
-    from tensorkiln.pytorch.operators import torch_op
-    from tensorkiln.quantizing.tool import quantize
-    from tensorkiln.runtime.delegate import Delegate, Runner
-    from tensorkiln.runtime.gpu.arrays import DeviceArray
-    from tensorkiln.runtime.gpu.feeds import to_device
-    from tensorkiln.runtime.model import Model, load
-    from tensorkiln.session.inference import InferenceSession
-    from tensorkiln.session.options import (
+    from tensorkiln.api.composite import from_composite
+    from tensorkiln.api.kernels import auto_schedule, build, lower
+    from tensorkiln.api.models import compile
+    from tensorkiln.graph.ops.custom import register_op
+    from tensorkiln.interop.ffi import include_dir
+    from tensorkiln.interop.ffi.library import load_library
+    from tensorkiln.interop.ffi.objects import Object, register_object
+    from tensorkiln.interop.ffi.registry import get_global_func, register_func
+    from tensorkiln.interop.ffi.tensors import NDArray
+    from tensorkiln.interop.onnxruntime.inference import InferenceSession
+    from tensorkiln.interop.onnxruntime.options import (
         ExecutionMode,
         ExecutionOrder,
         GraphOptimizationLevel,
@@ -50,8 +42,16 @@ if TYPE_CHECKING:
         set_default_logger_severity,
         set_default_logger_verbosity,
     )
-    from tensorkiln.session.signature import ModelMetadata, NodeArg
-    from tensorkiln.tuning.tool import tune
+    from tensorkiln.interop.onnxruntime.signature import ModelMetadata, NodeArg
+    from tensorkiln.interop.pytorch.operators import torch_op
+    from tensorkiln.runtime.delegates.interface import Delegate, Runner
+    from tensorkiln.runtime.delegates.neuron.delegate import NeuronDelegate
+    from tensorkiln.runtime.gpu.arrays import DeviceArray
+    from tensorkiln.runtime.gpu.feeds import to_device
+    from tensorkiln.runtime.model import Model, load
+    from tensorkiln.tools.distributed.predictor import Predictor
+    from tensorkiln.tools.quantizing.tool import quantize
+    from tensorkiln.tools.tuning.tool import tune
 
 __version__ = "0.1.0"
 
@@ -111,44 +111,44 @@ __all__ = [
 
 # Each part is imported when it is first used, so that running a model need not load the compiler.
 _HOMES = {
-    "Delegate": "runtime.delegate",
-    "Runner": "runtime.delegate",
+    "Delegate": "runtime.delegates.interface",
+    "Runner": "runtime.delegates.interface",
     "DeviceArray": "runtime.gpu.arrays",
-    "ExecutionMode": "session.options",
-    "ExecutionOrder": "session.options",
-    "GraphOptimizationLevel": "session.options",
-    "InferenceSession": "session.inference",
+    "ExecutionMode": "interop.onnxruntime.options",
+    "ExecutionOrder": "interop.onnxruntime.options",
+    "GraphOptimizationLevel": "interop.onnxruntime.options",
+    "InferenceSession": "interop.onnxruntime.inference",
     "Model": "runtime.model",
-    "ModelMetadata": "session.signature",
-    "NDArray": "ffi.tensors",
-    "NeuronDelegate": "neuron.delegate",
-    "NodeArg": "session.signature",
-    "Object": "ffi.objects",
-    "Predictor": "distributed.predictor",
-    "RunOptions": "session.options",
-    "SessionOptions": "session.options",
-    "auto_schedule": "building",
-    "build": "building",
-    "compile": "compiling",
-    "disable_telemetry_events": "session.options",
-    "from_composite": "composite.model",
-    "get_all_providers": "session.options",
-    "get_available_providers": "session.options",
-    "get_device": "session.options",
-    "get_global_func": "ffi.registry",
-    "include_dir": "ffi",
+    "ModelMetadata": "interop.onnxruntime.signature",
+    "NDArray": "interop.ffi.tensors",
+    "NeuronDelegate": "runtime.delegates.neuron.delegate",
+    "NodeArg": "interop.onnxruntime.signature",
+    "Object": "interop.ffi.objects",
+    "Predictor": "tools.distributed.predictor",
+    "RunOptions": "interop.onnxruntime.options",
+    "SessionOptions": "interop.onnxruntime.options",
+    "auto_schedule": "api.kernels",
+    "build": "api.kernels",
+    "compile": "api.models",
+    "disable_telemetry_events": "interop.onnxruntime.options",
+    "from_composite": "api.composite",
+    "get_all_providers": "interop.onnxruntime.options",
+    "get_available_providers": "interop.onnxruntime.options",
+    "get_device": "interop.onnxruntime.options",
+    "get_global_func": "interop.ffi.registry",
+    "include_dir": "interop.ffi",
     "load": "runtime.model",
-    "load_library": "ffi.library",
-    "lower": "building",
-    "quantize": "quantizing.tool",
-    "tune": "tuning.tool",
-    "register_func": "ffi.registry",
-    "register_object": "ffi.objects",
-    "register_op": "ops.custom",
-    "set_default_logger_severity": "session.options",
-    "set_default_logger_verbosity": "session.options",
+    "load_library": "interop.ffi.library",
+    "lower": "api.kernels",
+    "quantize": "tools.quantizing.tool",
+    "tune": "tools.tuning.tool",
+    "register_func": "interop.ffi.registry",
+    "register_object": "interop.ffi.objects",
+    "register_op": "graph.ops.custom",
+    "set_default_logger_severity": "interop.onnxruntime.options",
+    "set_default_logger_verbosity": "interop.onnxruntime.options",
     "to_device": "runtime.gpu.feeds",
-    "torch_op": "pytorch.operators",
+    "torch_op": "interop.pytorch.operators",
 }
 
 

@@ -1,6 +1,6 @@
 """`python -m tensorkiln`."""
 
-from tensorkiln.cli import main
+from tensorkiln.tools.cli import main
 
 if __name__ == "__main__":
     main()

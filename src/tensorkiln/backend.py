@@ -11,8 +11,8 @@ from onnx import helper
 from onnx.backend.base import Backend, BackendRep, namedtupledict
 
 from tensorkiln.errors import InputError, UnsupportedError, quoted
-from tensorkiln.session.inference import InferenceSession
-from tensorkiln.session.options import SessionOptions
+from tensorkiln.interop.onnxruntime.inference import InferenceSession
+from tensorkiln.interop.onnxruntime.options import SessionOptions
 
 
 def _by_name(inputs: Any, names: Sequence[str]) -> Mapping[str, Any]:

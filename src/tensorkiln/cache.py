@@ -20,9 +20,10 @@ import llvmlite
 import numpy as np
 
 from tensorkiln.errors import Error, quoted
-from tensorkiln.frontend.source import Source
-from tensorkiln.runtime import container, files, temporaries
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact
+from tensorkiln.runtime.os import files, temporaries
 
 _OFF = ("off", "0", "false", "no", "none")
 _DEFAULT_MEGABYTES = 4096

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from tensorkiln.cli import main
+from tensorkiln.tools.cli import main
 
 
 @pytest.fixture(autouse=True)

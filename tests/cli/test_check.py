@@ -5,8 +5,8 @@ import onnx
 import pytest
 from text_models import CONTROL, SPECIALISING, save, words
 
-from tensorkiln import pipeline
-from tensorkiln.codegen import native
+from tensorkiln.codegen.llvm import native
+from tensorkiln.pipeline import kernels as pipeline
 
 
 def blocked(cli, *arguments):

@@ -18,12 +18,12 @@ from huggingface_hub import errors as hub_errors
 from onnx import TensorProto, helper, numpy_helper
 
 import tensorkiln as kiln
-from tensorkiln.cli.arguments import given_shapes
-from tensorkiln.codegen.peak import measure_peak
-from tensorkiln.made_up import choose_shapes
-from tensorkiln.runtime import host
+from tensorkiln.codegen.llvm.peak import measure_peak
 from tensorkiln.runtime.artifact import TensorInfo
-from tensorkiln.target import TARGETS
+from tensorkiln.runtime.os import host
+from tensorkiln.target.machines import TARGETS
+from tensorkiln.tools.cli.arguments import given_shapes
+from tensorkiln.tools.made_up import choose_shapes
 
 FLOAT, INT = TensorProto.FLOAT, TensorProto.INT64
 WEIGHTS = np.arange(12, dtype=np.float32).reshape(4, 3)
@@ -71,7 +71,7 @@ def folder(empty_folder):
 
 @pytest.fixture
 def never_compiles(monkeypatch):
-    monkeypatch.setattr("tensorkiln.compiling.Recipe.artifact", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr("tensorkiln.api.models.Recipe.artifact", lambda *_: pytest.fail("compiled"))
 
 
 def test_version(succeeds):
@@ -330,7 +330,7 @@ def test_an_interrupt_is_quiet(cli, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tensorkiln.compiling.Recipe.artifact", interrupt)
+    monkeypatch.setattr("tensorkiln.api.models.Recipe.artifact", interrupt)
     assert vars(cli("run", "dense.onnx")) == {"status": 130, "out": "", "err": ""}
 
 

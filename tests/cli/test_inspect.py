@@ -9,8 +9,8 @@ import onnx
 import pytest
 from text_models import CONTROL, SPECIALISING, noise, save, words
 
-from tensorkiln.cli.inspecting import picture
-from tensorkiln.cli.inspecting.rows import KERNEL, Row
+from tensorkiln.tools.cli.inspecting import picture
+from tensorkiln.tools.cli.inspecting.rows import KERNEL, Row
 
 
 @pytest.fixture

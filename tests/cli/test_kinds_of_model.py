@@ -9,12 +9,12 @@ import pytest
 from text_models import CONTROL, SPECIALISING, noise, save, words
 
 import tensorkiln as kiln
-from tensorkiln.cli.arguments import given_constants
+from tensorkiln.tools.cli.arguments import given_constants
 
 
 @pytest.mark.parametrize("command", [["compile", "-o", "m.kiln"], ["export", "-o.", "--name=x"]])
 def test_shipping_names_every_flag_to_add(fails, monkeypatch, command):
-    monkeypatch.setattr("tensorkiln.export.linker.find_linkers", lambda _: [])
+    monkeypatch.setattr("tensorkiln.codegen.export.linker.find_linkers", lambda _: [])
     save(SPECIALISING)
     assert fails(*command, "m.onnx").endswith("add --constant axes=<value> --shape sizes=<size>")
 

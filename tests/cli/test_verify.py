@@ -9,16 +9,17 @@ import onnx
 import pytest
 from text_models import CONTROL, SPECIALISING, noise, save, words
 
-from tensorkiln import graph_pipeline, pipeline
-from tensorkiln.cli.verifying.tolerance import Tolerance
-from tensorkiln.frontend.importer import import_onnx
-from tensorkiln.frontend.registry import CONVERTERS
-from tensorkiln.frontend.source import Source
+from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.registry import CONVERTERS
+from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.ir import scalar
 from tensorkiln.ir.expr import Const, is_op
 from tensorkiln.ir.rewrite import rewrite, with_body
-from tensorkiln.stages import planning
-from tensorkiln.stages.normalize import each_compute
+from tensorkiln.passes import planning
+from tensorkiln.passes.normalize import each_compute
+from tensorkiln.pipeline import graphs as graph_pipeline
+from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.tools.cli.verifying.tolerance import Tolerance
 
 VERIFY = ("verify", "m.onnx", "--reference", "onnx.reference", "--threads", "1")
 

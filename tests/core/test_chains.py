@@ -7,9 +7,9 @@ from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
 from tensorkiln.ir.program import Invoke
-from tensorkiln.lowering.passes import count_tasks
-from tensorkiln.runtime import host
-from tensorkiln.stages import blocking
+from tensorkiln.lowering.kernel.passes import count_tasks
+from tensorkiln.passes import blocking
+from tensorkiln.runtime.os import host
 
 MASKS = {
     "none": ("", "masked = Identity(scores)"),

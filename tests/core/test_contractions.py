@@ -7,13 +7,13 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.codegen import native
-from tensorkiln.codegen.kernels import emit_kernel
-from tensorkiln.codegen.text import Module
+from tensorkiln.codegen.llvm import native
+from tensorkiln.codegen.llvm.kernels import emit_kernel
+from tensorkiln.codegen.llvm.text import Module
 from tensorkiln.ir.loops import expressions
 from tensorkiln.ir.tensor import loads
-from tensorkiln.runtime import host
-from tensorkiln.target import TARGETS
+from tensorkiln.runtime.os import host
+from tensorkiln.target.machines import TARGETS
 
 
 def noise(*shape, dtype="float32"):

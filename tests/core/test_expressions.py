@@ -9,7 +9,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.ir import dtypes
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 

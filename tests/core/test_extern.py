@@ -9,8 +9,8 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.export.library import export_library
-from tensorkiln.export.linker import find_linkers
+from tensorkiln.codegen.export.library import export_library
+from tensorkiln.codegen.export.linker import find_linkers
 
 SOURCE = """
 #include <stdlib.h>

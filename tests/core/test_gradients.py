@@ -9,11 +9,11 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import ir, te
 from tensorkiln.ir.opaque import Result
+from tensorkiln.ir.patterns import match_contraction
 from tensorkiln.ir.rewrite import main_reduction
 from tensorkiln.ir.tensor import producers_first
-from tensorkiln.schedule.patterns import match_contraction
-from tensorkiln.stages.opaque import Cut
-from tensorkiln.stages.planning import Planner
+from tensorkiln.passes.opaque import Cut
+from tensorkiln.passes.planning import Planner
 
 SEEDS = int(os.environ.get("TENSORKILN_TEST_SEEDS", "10"))
 n = te.var("n")

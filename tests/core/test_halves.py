@@ -6,7 +6,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import ir, te
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
 
 HALVES = ["float16", "bfloat16"]
 

@@ -8,14 +8,16 @@ import pytest
 from networks import parse, weights
 
 import tensorkiln as kiln
-from tensorkiln import building, pipeline, te
-from tensorkiln.codegen import native
+from tensorkiln import te
+from tensorkiln.api import kernels as building
 from tensorkiln.codegen.gpu import program as gpu_program
-from tensorkiln.frontend import importer
-from tensorkiln.frontend.registry import CONVERTERS
+from tensorkiln.codegen.llvm import native
+from tensorkiln.frontend.onnx import importer
+from tensorkiln.frontend.onnx.registry import CONVERTERS
 from tensorkiln.graph import expand, passes
-from tensorkiln.lowering.weights import Packing
-from tensorkiln.stages import planning
+from tensorkiln.lowering.program.weights import Packing
+from tensorkiln.passes import planning
+from tensorkiln.pipeline import kernels as pipeline
 
 BOTH = 'nodes "product", "y"'
 

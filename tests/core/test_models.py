@@ -7,7 +7,7 @@ from networks import convolutional, kinds, parse, tokens, transformer
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
 
 
 def assert_agrees(compiled, model, feed):

@@ -5,7 +5,7 @@ from networks import seeds
 from programs import Program
 
 import tensorkiln as kiln
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
 
 SEEDS = seeds(60)
 

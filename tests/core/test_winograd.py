@@ -7,8 +7,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.runtime import host
-from tensorkiln.stages import winograd
+from tensorkiln.passes import winograd
+from tensorkiln.runtime.os import host
 
 
 def direct(x, w, pads=(1, 1, 1, 1)):

@@ -6,7 +6,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
 
 X86_LEVELS = ["x86-64-v2", "x86-64-v3", "x86-64-v4"]
 NETWORKS = {

@@ -13,7 +13,7 @@ from networks import parse
 
 import tensorkiln as kiln
 from tensorkiln import cache
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
 
 X = np.ones((1, 5000), "f")
 

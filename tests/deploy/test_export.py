@@ -17,8 +17,8 @@ import pytest
 from networks import parse
 
 import tensorkiln as kiln
-from tensorkiln.cli import main
-from tensorkiln.export import header, library, linker
+from tensorkiln.codegen.export import header, library, linker
+from tensorkiln.tools.cli import main
 
 HERE = Path(__file__).parent
 EXAMPLE = HERE.parent.parent / "examples/c/run_model.c"

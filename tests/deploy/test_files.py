@@ -17,8 +17,9 @@ from networks import parse, tokens, weights
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.cli import main
-from tensorkiln.runtime import container, host
+from tensorkiln.runtime import container
+from tensorkiln.runtime.os import host
+from tensorkiln.tools.cli import main
 
 SAMPLES = Path(__file__).parent / "samples"
 on_x86 = pytest.mark.skipif("x86-64-v2" not in host.levels(), reason="needs an x86-64 machine")

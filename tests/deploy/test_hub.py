@@ -14,7 +14,7 @@ import pytest
 from networks import parse
 
 import tensorkiln as kiln
-from tensorkiln.cli import main
+from tensorkiln.tools.cli import main
 
 X = np.ones(4, "f")
 
@@ -117,7 +117,7 @@ def test_a_model_and_its_data_come_from_one_commit(tmp_path):
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     code = """
 import sys, tensorkiln as kiln
-from tensorkiln.cli.job import locate
+from tensorkiln.tools.cli.job import locate
 for revision in sys.argv[1:]:
     print(kiln.compile(locate(f"hf://owner/name{revision}/onnx/m.onnx"))([1, 1, 1, 1])[0])
 """

@@ -12,7 +12,7 @@ import time
 
 import pytest
 
-from tensorkiln.runtime import files, temporaries
+from tensorkiln.runtime.os import files, temporaries
 
 WRITER = """
 import sys

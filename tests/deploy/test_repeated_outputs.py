@@ -12,8 +12,8 @@ from networks import parse
 
 import tensorkiln as kiln
 from tensorkiln import backend
-from tensorkiln.cli import main
-from tensorkiln.export import library, linker
+from tensorkiln.codegen.export import library, linker
+from tensorkiln.tools.cli import main
 
 BODY = "{ a = Relu(x) b = Neg(x) }"
 X = np.float32([1, -2])

@@ -11,8 +11,8 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
+from tensorkiln.graph.ops.procedure import Loops
 from tensorkiln.ir.expr import SEED
-from tensorkiln.ops.procedure import Loops
 from tensorkiln.runtime import dlpack
 
 

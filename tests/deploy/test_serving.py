@@ -17,7 +17,7 @@ import pytest
 from networks import parse, tokens
 
 import tensorkiln as kiln
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
 
 FEEDS = [tokens(1 + n % 3, 1 + 7 * n) for n in range(10)]
 

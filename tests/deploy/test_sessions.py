@@ -11,8 +11,9 @@ import pytest
 from onnx import helper
 
 import tensorkiln as onnxruntime
-from tensorkiln import backend, graph_pipeline
-from tensorkiln.frontend import source
+from tensorkiln import backend
+from tensorkiln.frontend.onnx import source
+from tensorkiln.pipeline import graphs as graph_pipeline
 
 HEAD = """<ir_version: 10, opset_import: ["" : 17], producer_name: "me", domain: "org",
     model_version: 3, doc_string: "words", metadata_props: ["key": "value"]> main """

@@ -18,8 +18,8 @@ from networks import parse
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.cli import main
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
+from tensorkiln.tools.cli import main
 
 pytestmark = pytest.mark.filterwarnings("error")
 

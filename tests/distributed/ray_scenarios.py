@@ -24,11 +24,11 @@ import ray  # noqa: E402
 import ray.cluster_utils  # noqa: E402
 
 import tensorkiln as kiln  # noqa: E402
-from tensorkiln.cli import main  # noqa: E402
-from tensorkiln.distributed import benches, cluster  # noqa: E402
-from tensorkiln.distributed.batch import Options, run_batch  # noqa: E402
-from tensorkiln.tuning.benches import BenchLost  # noqa: E402
-from tensorkiln.tuning.session import Session  # noqa: E402
+from tensorkiln.tools.cli import main  # noqa: E402
+from tensorkiln.tools.distributed import benches, cluster  # noqa: E402
+from tensorkiln.tools.distributed.batch import Options, run_batch  # noqa: E402
+from tensorkiln.tools.tuning.benches import BenchLost  # noqa: E402
+from tensorkiln.tools.tuning.session import Session  # noqa: E402
 
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "resources": {"TPU": 0}}
 

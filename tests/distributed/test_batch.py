@@ -19,11 +19,11 @@ import pyarrow.parquet as pq  # noqa: E402
 from batch_data import check_results, noise, onnx_model, write_shards  # noqa: E402
 
 import tensorkiln as kiln  # noqa: E402
-from tensorkiln.cli import main  # noqa: E402
-from tensorkiln.distributed import batch, cluster, ledger  # noqa: E402
-from tensorkiln.distributed.shards import Shard  # noqa: E402
-from tensorkiln.distributed.worker import Worker  # noqa: E402
 from tensorkiln.runtime.model import from_bytes  # noqa: E402
+from tensorkiln.tools.cli import main  # noqa: E402
+from tensorkiln.tools.distributed import batch, cluster, ledger  # noqa: E402
+from tensorkiln.tools.distributed.shards import Shard  # noqa: E402
+from tensorkiln.tools.distributed.worker import Worker  # noqa: E402
 
 X = noise(1200, 6)
 PAIR = """(float[n, 2, 3] a, int64[n, k] b) => (y, z) { y = Neg(a) z = Neg(b) }"""
@@ -152,7 +152,7 @@ def test_several_inputs_from_archives_and_folders(run):
 
 
 def test_rows_are_read_in_any_order(monkeypatch):
-    monkeypatch.setattr("tensorkiln.distributed.shards._READ_BYTES", 1000)
+    monkeypatch.setattr("tensorkiln.tools.distributed.shards._READ_BYTES", 1000)
     pq.write_table(pa.table({"x": list(X)}), "in.parquet", row_group_size=500)
     reader = Shard("in", ("in.parquet",)).open()
     with reader.files:
@@ -270,7 +270,7 @@ def test_the_workers_fit_the_nodes(monkeypatch, cpus, options, pool):
 
 READ_ALL = """
 import sys
-from tensorkiln.distributed.shards import Shard
+from tensorkiln.tools.distributed.shards import Shard
 reader = Shard("", (sys.argv[1],)).open()
 for start in range(0, reader.count(["x"]), 500):
     reader.read(["x"], [], start, start + 500)

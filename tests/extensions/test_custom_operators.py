@@ -10,7 +10,7 @@ from native import python
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.cli import main
+from tensorkiln.tools.cli import main
 
 DEFINITIONS = """
 import tensorkiln as kiln

@@ -8,8 +8,8 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
-from tensorkiln.frontend.importer import import_onnx
-from tensorkiln.frontend.source import Source
+from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.source import Source
 
 
 def model(text, opset=21, **constants):

@@ -14,7 +14,7 @@ import numpy as np
 from onnx import helper, numpy_helper
 from random_oracle import NOISE, Oracle, is_exact, is_float, magnitude
 
-from tensorkiln.frontend.topology import names_read, subgraphs
+from tensorkiln.frontend.onnx.topology import names_read, subgraphs
 
 ONE = (1, 1)
 _MOST_ELEMENTS, _LARGEST_VALUE = 400_000, 1e4

@@ -20,8 +20,8 @@ from random_oracle import OPSET
 from random_steps import build
 
 import tensorkiln as kiln
-from tensorkiln.frontend.topology import names_read
-from tensorkiln.runtime import host
+from tensorkiln.frontend.onnx.topology import names_read
+from tensorkiln.runtime.os import host
 
 _MOST_OUTPUTS, _SHOWN_ELEMENTS, _SECONDS = 4, 16, 120
 _M_PERTURB = -6

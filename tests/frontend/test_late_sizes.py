@@ -146,7 +146,7 @@ def test_an_input_that_decides_an_axis_specialises_once_for_each_value(monkeypat
     with pytest.raises(kiln.UnsupportedError, match=r'"ReduceSum:y".*"axes", "shift" with `const'):
         built.save(tmp_path / "m.kiln")
     compiled(proto, constants={"axes": [0], "shift": [0]}).save(tmp_path / "m.kiln")
-    monkeypatch.setattr("tensorkiln.compiling.Recipe.artifact", None)
+    monkeypatch.setattr("tensorkiln.api.models.Recipe.artifact", None)
     assert_same([built(noise(9, 3), [0], [1])], [noise(9, 3).sum(1)])
 
 

@@ -12,9 +12,9 @@ from onnx_models import compiled, compiled_once, model, noise
 
 import tensorkiln as kiln
 from tensorkiln import ir, te
-from tensorkiln.export.library import export_library
-from tensorkiln.export.linker import find_linkers
-from tensorkiln.runtime import host
+from tensorkiln.codegen.export.library import export_library
+from tensorkiln.codegen.export.linker import find_linkers
+from tensorkiln.runtime.os import host
 
 SEEDS = int(os.environ.get("TENSORKILN_TEST_SEEDS", "8"))
 has_bfloat16 = pytest.mark.skipif(

@@ -11,8 +11,8 @@ import pytest
 from onnx_models import assert_same, compiled, imported, model, noise
 
 import tensorkiln as kiln
-from tensorkiln.frontend.importer import import_onnx
-from tensorkiln.frontend.source import Source
+from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.source import Source
 
 WEIGHTS = noise(40, 50)
 

@@ -6,7 +6,7 @@ import onnx
 import pytest
 from onnx_models import assert_same, compiled, imported, model, noise
 
-from tensorkiln.runtime import host
+from tensorkiln.runtime.os import host
 
 X = np.float16([[300, 30, -60, 3]])
 INTEGERS = {"zero": 0, "one": 1, "two": 2, "first": [0], "last": [-1], "order": [0, 1, 2, 3]}

@@ -13,8 +13,8 @@ from onnx.backend.test.runner import Runner
 from onnx_models import compiled, imported
 
 import tensorkiln as kiln
-from tensorkiln.frontend.registry import OLDEST_OPSET
-from tensorkiln.pinning import UndecidedError
+from tensorkiln.frontend.onnx.registry import OLDEST_OPSET
+from tensorkiln.graph.pinning import UndecidedError
 
 REFUSALS = re.compile(
     r"has type \w+, which is (not|supported only for constants)|has the \w+ type"

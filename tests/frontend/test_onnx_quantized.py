@@ -6,7 +6,7 @@ from onnx.reference import ReferenceEvaluator
 from onnx_models import assert_same, check, compiled, feeds, imported, model, noise
 
 import tensorkiln as kiln
-from tensorkiln.ops.packed import FORMATS
+from tensorkiln.graph.ops.packed import FORMATS
 
 
 def codes(dtype, *shape):

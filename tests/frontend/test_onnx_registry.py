@@ -7,8 +7,8 @@ from pathlib import Path
 import onnx
 import pytest
 
-from tensorkiln.frontend import importer  # noqa: F401 (it registers the converters)
-from tensorkiln.frontend.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET, find_converter
+from tensorkiln.frontend.onnx import importer  # noqa: F401 (it registers the converters)
+from tensorkiln.frontend.onnx.registry import CONVERTERS, NEWEST_OPSET, OLDEST_OPSET, find_converter
 
 REFUSED_ATTRIBUTES = {"value_string", "value_strings", "pool_strings"}
 # These converters work out the default themselves.

@@ -7,7 +7,7 @@ import pytest
 import random_graphs
 from networks import seeds
 
-from tensorkiln.frontend.registry import CONVERTERS
+from tensorkiln.frontend.onnx.registry import CONVERTERS
 
 # Sizes that an If decides, an empty reduction, and a choice that every lane makes alike.
 RARE_SEEDS = [147, 1033, 3775]

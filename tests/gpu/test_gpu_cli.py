@@ -11,9 +11,9 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.cli import main
-from tensorkiln.cli.verifying import references
 from tensorkiln.runtime.gpu import device
+from tensorkiln.tools.cli import main
+from tensorkiln.tools.cli.verifying import references
 
 X = np.linspace(-1, 1, 256, dtype="float32").reshape(4, 64)
 
@@ -78,7 +78,7 @@ def test_verify_traces_a_mismatch(gpu, cli, monkeypatch):
         return {name: x + 1 for name, x in references.run_reference(*arguments).items()}
 
     save("y = Neg(x)")
-    monkeypatch.setattr("tensorkiln.cli.verifying.command.run_reference", wrong)
+    monkeypatch.setattr("tensorkiln.tools.cli.verifying.command.run_reference", wrong)
     text = cli("verify", "m.onnx", "--target", gpu, status=1)
     assert 'First node: "Neg:y"' in text and "First pass" in text
 
@@ -152,7 +152,7 @@ def test_pytorch_refuses_cuda_tensors():
     torch = pytest.importorskip("torch")
     from torch._subclasses.fake_tensor import FakeTensorMode
 
-    from tensorkiln.pytorch.backend import compile_graph
+    from tensorkiln.interop.pytorch.backend import compile_graph
 
     A = te.placeholder((4,))
     operator = kiln.torch_op([A], te.compute((4,), lambda i: -A[i]))

@@ -14,7 +14,7 @@ from tensorkiln import te
 from tensorkiln.codegen.gpu import nvrtc
 from tensorkiln.codegen.gpu.kernels import kernel_source, module_source
 from tensorkiln.codegen.gpu.program import launches_of
-from tensorkiln.target import resolve
+from tensorkiln.target.machines import resolve
 
 HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 

@@ -10,10 +10,10 @@ import pytest
 from networks import parse
 
 import tensorkiln as kiln
+from tensorkiln.interop.onnxruntime.options import GPU_PROVIDERS
 from tensorkiln.runtime.gpu import commands
 from tensorkiln.runtime.gpu.caller import DeviceCaller
 from tensorkiln.runtime.gpu.device import open_device
-from tensorkiln.session.options import GPU_PROVIDERS
 
 COUNTED = """(int64 n, float[2] x) => (float[2] y) { y = Loop(n, "", x) <body =
     step(int64 i, bool c, float[2] v) => (bool d, float[2] w) { d = Identity(c) w = Neg(v) }> }"""

@@ -10,9 +10,9 @@ import samples
 
 import tensorkiln as kiln
 from tensorkiln import ir, te
+from tensorkiln.graph.ops.activations import relu
+from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.ir import Array, load_json, register_node, save_json, structural_equal
-from tensorkiln.ops.activations import relu
-from tensorkiln.ops.matmul import matmul
 
 A, B = te.placeholder((4, 4), name="A"), te.placeholder((4, 4), name="B")
 V = te.placeholder(64, name="V")

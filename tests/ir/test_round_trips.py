@@ -13,13 +13,14 @@ import pytest
 import samples
 
 import tensorkiln as kiln
-from tensorkiln import graph_pipeline, te
+from tensorkiln import te
+from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.ir import Array, load_json, save_json, structural_equal
 from tensorkiln.ir.tensor import producers_first
-from tensorkiln.ops.matmul import matmul
-from tensorkiln.progress import quietly
+from tensorkiln.pipeline import graphs as graph_pipeline
+from tensorkiln.pipeline.progress import quietly
 from tensorkiln.runtime.model import Model
-from tensorkiln.target import resolve
+from tensorkiln.target.machines import resolve
 from tensorkiln.te.tensor import view_as_constant
 
 X = np.arange(12, dtype="float32").reshape(3, 4)

@@ -8,8 +8,8 @@ import onnx
 from networks import parse
 
 import tensorkiln as kiln
-from tensorkiln.frontend.importer import import_onnx
-from tensorkiln.frontend.source import Source
+from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.source import Source
 
 TYPE_NAMES = {"float32": "float", "float64": "double"}
 

@@ -11,9 +11,9 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln.cli import main
-from tensorkiln.neuron.driver import NeuronRunner
 from tensorkiln.runtime import container
+from tensorkiln.runtime.delegates.neuron.driver import NeuronRunner
+from tensorkiln.tools.cli import main
 
 NEURON = ("--delegate", "neuron")
 VERIFY = ("verify", "m.onnx", *NEURON, "--reference", "onnx.reference")

@@ -30,9 +30,10 @@ from split_models import (
 )
 
 import tensorkiln as kiln
-from tensorkiln.neuron import library
-from tensorkiln.neuron.network import Code
-from tensorkiln.runtime import container, host
+from tensorkiln.runtime import container
+from tensorkiln.runtime.delegates.neuron import library
+from tensorkiln.runtime.delegates.neuron.network import Code
+from tensorkiln.runtime.os import host
 
 SOURCE = interrupted()
 SAMPLES = Path(__file__).parents[1] / "deploy" / "samples"
@@ -453,7 +454,7 @@ import atexit, ctypes, os, sys, threading
 driver = ctypes.CDLL(os.environ["TENSORKILN_NEURON_LIBRARY"])
 atexit.register(lambda: print(driver.StandIn_liveHandles()))
 import numpy as np, tensorkiln as kiln
-from tensorkiln.neuron.driver import NeuronRunner
+from tensorkiln.runtime.delegates.neuron.driver import NeuronRunner
 
 model, inside = kiln.load(sys.argv[1]), threading.Event()
 NeuronRunner.run = lambda *_: inside.set() or threading.Event().wait()

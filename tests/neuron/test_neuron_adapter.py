@@ -16,11 +16,18 @@ import pytest
 from stand_in_library import StandIn
 
 from tensorkiln.errors import DelegateError, InputError
-from tensorkiln.neuron import library, translation
-from tensorkiln.neuron.delegate import NeuronDelegate
-from tensorkiln.neuron.model import cache_token
-from tensorkiln.neuron.network import Code, Extension, Network, Operation, Tensor, Type
-from tensorkiln.runtime.delegate import Layer, Operand, Subgraph
+from tensorkiln.runtime.delegates.interface import Layer, Operand, Subgraph
+from tensorkiln.runtime.delegates.neuron import library, translation
+from tensorkiln.runtime.delegates.neuron.delegate import NeuronDelegate
+from tensorkiln.runtime.delegates.neuron.model import cache_token
+from tensorkiln.runtime.delegates.neuron.network import (
+    Code,
+    Extension,
+    Network,
+    Operation,
+    Tensor,
+    Type,
+)
 
 REQUANTIZE = ("MTK_REQUANTIZE", "mediatek", "mtk-dsp")
 FALLIBLE = [name for name in library.ENTRY_POINTS if not name.endswith("_free")]

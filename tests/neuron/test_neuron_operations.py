@@ -19,7 +19,7 @@ from delegated_models import (
 from networks import seeds, weights
 
 import tensorkiln as kiln
-from tensorkiln.neuron.network import Code
+from tensorkiln.runtime.delegates.neuron.network import Code
 
 # No two axes have the same size, so a mix-up of axes shows.
 IMAGE, ROWS = (2, 4, 5, 7), (3, 7)

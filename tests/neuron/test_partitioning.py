@@ -19,7 +19,7 @@ from split_models import (
 )
 
 import tensorkiln as kiln
-from tensorkiln.delegates.grouping import join_neighbours
+from tensorkiln.graph.partition.grouping import join_neighbours
 
 
 @pytest.fixture(autouse=True)

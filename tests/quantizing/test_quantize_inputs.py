@@ -9,9 +9,9 @@ import pytest
 from float_models import Written, dense, model_of, normal
 
 import tensorkiln as kiln
-from tensorkiln.cli import main
-from tensorkiln.quantizing import writing
-from tensorkiln.quantizing.samples import Samples
+from tensorkiln.tools.cli import main
+from tensorkiln.tools.quantizing import writing
+from tensorkiln.tools.quantizing.samples import Samples
 
 X = normal(2, 8)
 

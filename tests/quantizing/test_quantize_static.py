@@ -8,7 +8,7 @@ import pytest
 from float_models import Written, agreement, decibels, dense, model_of, normal
 
 import tensorkiln as kiln
-from tensorkiln.quantizing.rounding import by_channel, grid_for
+from tensorkiln.tools.quantizing.rounding import by_channel, grid_for
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import pytest
 from float_models import Written, agreement, decibels, model_of, normal
 
 import tensorkiln as kiln
-from tensorkiln.quantizing.rounding import by_block
+from tensorkiln.tools.quantizing.rounding import by_block
 
 
 @pytest.fixture

@@ -13,12 +13,12 @@ from networks import parse, seeds
 from onnx_models import imported
 
 import tensorkiln as kiln
-from tensorkiln import pipeline
-from tensorkiln.graph_pipeline import plan_graph
 from tensorkiln.ir import loops
-from tensorkiln.lowering import steps
-from tensorkiln.lowering.weights import Packed
-from tensorkiln.target import resolve
+from tensorkiln.lowering.program import steps
+from tensorkiln.lowering.program.weights import Packed
+from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.pipeline.graphs import plan_graph
+from tensorkiln.target.machines import resolve
 
 QUICK_SEEDS = 14
 

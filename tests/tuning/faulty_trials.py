@@ -6,8 +6,8 @@ import time
 
 from networks import parse, weights
 
-from tensorkiln.schedule import contraction
-from tensorkiln.tuning import trials
+from tensorkiln.schedule.auto.cpu import contraction
+from tensorkiln.tools.tuning import trials
 
 
 def dense(rows=96, name="x"):

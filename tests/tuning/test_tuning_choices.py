@@ -10,14 +10,14 @@ from faulty_trials import dense
 from networks import parse, seeds, weights
 
 import tensorkiln as kiln
-from tensorkiln import pipeline
-from tensorkiln.compiling import Recipe
-from tensorkiln.frontend.source import Source
-from tensorkiln.graph_pipeline import plan_graph
-from tensorkiln.progress import quietly
-from tensorkiln.schedule.choices import Decisions
-from tensorkiln.target import resolve
-from tensorkiln.tuning_log import setting
+from tensorkiln.api.models import Recipe
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.options.choices import Decisions
+from tensorkiln.options.tuning_log import setting
+from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.pipeline.graphs import plan_graph
+from tensorkiln.pipeline.progress import quietly
+from tensorkiln.target.machines import resolve
 
 
 def bottleneck():

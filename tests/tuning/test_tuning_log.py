@@ -9,10 +9,10 @@ from faulty_trials import dense
 from test_tuning_choices import decisions_of
 
 import tensorkiln as kiln
-from tensorkiln import tuning_log
-from tensorkiln.cli import main
-from tensorkiln.target import resolve
-from tensorkiln.tuning_log import Record, setting
+from tensorkiln.options import tuning_log
+from tensorkiln.options.tuning_log import Record, setting
+from tensorkiln.target.machines import resolve
+from tensorkiln.tools.cli import main
 
 SAMPLE = Path(__file__).parent / "version1.jsonl"
 
@@ -52,7 +52,7 @@ def test_a_log_changes_the_code_and_carries_over(tmp_path, win, monkeypatch):
 
 @pytest.mark.parametrize("command", ["compile", "inspect", "run", "bench", "verify"])
 def test_the_commands_take_a_log(tmp_path, win, command, monkeypatch):
-    from tensorkiln.schedule.choices import Choices
+    from tensorkiln.options.choices import Choices
 
     (tmp_path / "m.onnx").write_bytes(dense().SerializeToString())
     taken, pick = [], Choices.pick

@@ -15,17 +15,17 @@ from faulty_trials import Faulty, dense
 from networks import weights
 
 import tensorkiln as kiln
-from tensorkiln import tuning_log
-from tensorkiln.cli.tuning import with_ray_address
-from tensorkiln.compiling import Recipe
-from tensorkiln.frontend.source import Source
-from tensorkiln.target import resolve
-from tensorkiln.tuning import session
-from tensorkiln.tuning.benches import LocalBench
-from tensorkiln.tuning.examples import Compared, Example, Subject, Survey
-from tensorkiln.tuning.search import Search
-from tensorkiln.tuning.timing import Ratio, difference
-from tensorkiln.tuning.trials import Trial, Verdict
+from tensorkiln.api.models import Recipe
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.options import tuning_log
+from tensorkiln.target.machines import resolve
+from tensorkiln.tools.cli.tuning import with_ray_address
+from tensorkiln.tools.tuning import session
+from tensorkiln.tools.tuning.benches import LocalBench
+from tensorkiln.tools.tuning.examples import Compared, Example, Subject, Survey
+from tensorkiln.tools.tuning.search import Search
+from tensorkiln.tools.tuning.timing import Ratio, difference
+from tensorkiln.tools.tuning.trials import Trial, Verdict
 
 BUDGET = 600
 
@@ -67,7 +67,7 @@ def test_a_winner_for_open_sizes_must_hold_at_small_ones(monkeypatch, small, out
         assert len(rig.results(new)[0]) == rows
         return {160: (Ratio(0.9, 0.01), True), 20: (Ratio(small, 0.01), False)}[rows]
 
-    monkeypatch.setattr("tensorkiln.tuning.trials._Rig.compare", compare)
+    monkeypatch.setattr("tensorkiln.tools.tuning.trials._Rig.compare", compare)
     recipe = Recipe(Source(dense("n")), None, [resolve(None)])
     [subject], _ = Survey(Example(recipe, {"x": ("n", 128)}, weights(x=(160, 128)), 2), ()).run()
     assert Trial(subject.problem, (), (("unroll", 8),), BUDGET).run().outcome == outcome

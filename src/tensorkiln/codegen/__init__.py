@@ -1,1 +1,1 @@
-"""From Loops and the Program to LLVM IR, and on to object code."""
+"""From Loops and the Program to text and objects."""

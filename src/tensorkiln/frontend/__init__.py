@@ -1,1 +1,1 @@
-"""The ONNX front end: from a file to a Graph."""
+"""From a source to a Graph."""

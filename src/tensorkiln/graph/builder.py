@@ -17,6 +17,11 @@ from tensorkiln.graph import folding
 from tensorkiln.graph.folding import SYMBOLIC_ELEMENTS
 from tensorkiln.graph.graph import Call, Definition, Graph, Value
 from tensorkiln.graph.halves import declared, unrounded
+from tensorkiln.graph.ops.elementwise import cast
+from tensorkiln.graph.ops.quantization import centred, dequantize_linear, scale_ratio
+from tensorkiln.graph.ops.registry import Operator, expand, operator, require, with_guards
+from tensorkiln.graph.ops.sizes import Shape, late_variables, require_sizes, same
+from tensorkiln.graph.ops.views import resized
 from tensorkiln.ir import bounds, dtypes, index, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.dtypes import Array
@@ -25,11 +30,6 @@ from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.opaque import Result
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
-from tensorkiln.ops.elementwise import cast
-from tensorkiln.ops.quantization import centred, dequantize_linear, scale_ratio
-from tensorkiln.ops.registry import Operator, expand, operator, require, with_guards
-from tensorkiln.ops.sizes import Shape, late_variables, require_sizes, same
-from tensorkiln.ops.views import resized
 from tensorkiln.te.expr import Expr, Size, to_index, to_size
 from tensorkiln.te.functions import select
 from tensorkiln.te.tensor import view_as_constant

@@ -10,15 +10,15 @@ from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Definition, Graph, Value
 from tensorkiln.graph.halves import unrounded
+from tensorkiln.graph.ops.registry import operator
+from tensorkiln.graph.ops.reshape import unsqueeze
+from tensorkiln.graph.ops.sizes import Shape, product, proved, same, simplest
 from tensorkiln.graph.passes import optimize
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Choice, Repetition
 from tensorkiln.ir.rewrite import variables
-from tensorkiln.ops.registry import operator
-from tensorkiln.ops.reshape import unsqueeze
-from tensorkiln.ops.sizes import Shape, product, proved, same, simplest
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size, to_index, to_node
 from tensorkiln.te.external import operate

@@ -1,10 +1,10 @@
 """From the Graph level to Stages: each call becomes its operator's tensor expressions."""
 
+from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Call, Definition, Graph, Value
-from tensorkiln.internal_errors import compiler_pass
+from tensorkiln.graph.ops.registry import expand
 from tensorkiln.ir.opaque import Binding, Body
 from tensorkiln.ir.rewrite import redirect
-from tensorkiln.ops.registry import expand
 from tensorkiln.te import Tensor
 
 

@@ -6,12 +6,12 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.printer import show_shape
-from tensorkiln.ops.registry import Operator
 from tensorkiln.te import Tensor
 from tensorkiln.te.expr import Size
 

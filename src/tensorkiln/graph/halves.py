@@ -2,8 +2,8 @@
 
 from tensorkiln import te
 from tensorkiln.graph.graph import Value
-from tensorkiln.ops.elementwise import cast
-from tensorkiln.ops.registry import operator
+from tensorkiln.graph.ops.elementwise import cast
+from tensorkiln.graph.ops.registry import operator
 
 
 @operator

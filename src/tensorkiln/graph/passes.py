@@ -5,13 +5,13 @@ import dataclasses
 
 import numpy as np
 
+from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Call, Graph, Value
-from tensorkiln.internal_errors import compiler_pass
+from tensorkiln.graph.ops.convolution import conv, conv_transpose
+from tensorkiln.graph.ops.matmul import gemm
+from tensorkiln.graph.ops.normalization import batch_norm
 from tensorkiln.ir.dtypes import Array
-from tensorkiln.ops.convolution import conv, conv_transpose
-from tensorkiln.ops.matmul import gemm
-from tensorkiln.ops.normalization import batch_norm
 
 
 def optimize(graph: Graph) -> Graph:

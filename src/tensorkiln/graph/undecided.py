@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Definition, Value
+from tensorkiln.graph.pinning import UndecidedError
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import variables
-from tensorkiln.pinning import UndecidedError
 
 # An input with more elements is data, which would need a compilation for each call.
 LARGEST_PINNED_INPUT = 64

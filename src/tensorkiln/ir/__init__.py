@@ -6,7 +6,7 @@ As `kiln.ir`, it also saves, loads and compares the nodes of all levels.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensorkiln.serial import (
+    from tensorkiln.ir.serial import (
         Array,
         Node,
         Registration,
@@ -35,9 +35,9 @@ def __getattr__(name: str) -> Any:
     # These know every level, so they cannot be imported along with the lowest.
     if name not in __all__:
         raise AttributeError(f"module 'tensorkiln.ir' has no attribute {name!r}")
-    import tensorkiln.serial
+    import tensorkiln.ir.serial
 
-    return getattr(tensorkiln.serial, name)
+    return getattr(tensorkiln.ir.serial, name)
 
 
 def __dir__() -> list[str]:

@@ -11,6 +11,7 @@ from tensorkiln.ir.expr import Axis, Expr, Load
 from tensorkiln.ir.node import Node, post_order
 
 MAX_RANK = 32
+MAX_ELEMENTS = 2**42
 
 
 class Storage(Node):

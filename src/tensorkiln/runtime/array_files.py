@@ -7,8 +7,8 @@ from typing import IO
 import numpy as np
 
 from tensorkiln.errors import InputError, quoted
-from tensorkiln.runtime import files
 from tensorkiln.runtime.artifact import Array
+from tensorkiln.runtime.os import files
 
 _NPY, _ZIP = b"\x93NUMPY", b"PK"
 

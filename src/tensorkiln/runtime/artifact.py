@@ -11,10 +11,11 @@ import numpy as np
 import numpy.typing as npt
 
 from tensorkiln.errors import InputError, UnsupportedError, literal, quoted
-from tensorkiln.runtime import abi, host
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.os import host
 
 if TYPE_CHECKING:
-    from tensorkiln.runtime.delegate import Delegate, Delegation
+    from tensorkiln.runtime.delegates.interface import Delegate, Delegation
 
 Array = npt.NDArray[Any]
 

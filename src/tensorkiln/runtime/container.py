@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, quoted
-from tensorkiln.runtime import abi, files
+from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import (
     FORMAT_VERSION,
     Array,
@@ -31,6 +31,7 @@ from tensorkiln.runtime.artifact import (
     TensorInfo,
     aligned_buffer,
 )
+from tensorkiln.runtime.os import files
 
 MAGIC = b"\x89KILN\r\n\x1a"
 VERSION = FORMAT_VERSION
@@ -81,7 +82,7 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         "levels": list(map(described, artifact.levels)),
     }
     if artifact.delegation:
-        from tensorkiln.runtime import part_files
+        from tensorkiln.runtime.delegates import part_files
 
         description["delegation"] = part_files.describe(artifact.delegation, placed, attached)
         description["own_weights"] = artifact.weights.size
@@ -156,7 +157,7 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
 
     delegation = None
     if "delegation" in header:
-        from tensorkiln.runtime import part_files
+        from tensorkiln.runtime.delegates import part_files
 
         delegation = part_files.restore(header["delegation"], piece, attachment)
     levels = tuple(

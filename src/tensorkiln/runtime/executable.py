@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, Error, InputError, quoted
-from tensorkiln.runtime import abi, container, host, seeds
+from tensorkiln.runtime import abi, container, seeds
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
     EXTERNAL,
@@ -25,8 +25,9 @@ from tensorkiln.runtime.artifact import (
 )
 from tensorkiln.runtime.buffers import Buffers, address, misshapen
 from tensorkiln.runtime.callbacks import callback
-from tensorkiln.runtime.loader import Library
 from tensorkiln.runtime.needs import resolve_needs
+from tensorkiln.runtime.os import host
+from tensorkiln.runtime.os.loader import Library
 from tensorkiln.runtime.pool import shared_pool
 from tensorkiln.runtime.recycling import SMALLEST, recycled
 
@@ -140,7 +141,7 @@ class Executable:
         entry = abi.entry_symbol(level.target)
         imports, self.parts = resolve_needs(artifact.needs), None
         if artifact.delegation:
-            from tensorkiln.runtime.parts import Parts
+            from tensorkiln.runtime.delegates.parts import Parts
 
             self.parts = Parts(artifact.delegation, functools.partial(_open_fallback, threads))
             imports |= self.parts.imports

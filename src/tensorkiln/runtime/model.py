@@ -12,14 +12,15 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
-from tensorkiln.runtime import abi, container, feeds, host, seeds
+from tensorkiln.runtime import abi, container, feeds, seeds
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact, Origin, TensorInfo
 from tensorkiln.runtime.buffers import BufferChecker, no_output
 from tensorkiln.runtime.executable import Executable, WrongGuess, kind_for, wrong_machine
+from tensorkiln.runtime.os import host
 
 # Importing what delegates need would slow the loading of every model.
 if TYPE_CHECKING:
-    from tensorkiln.runtime.delegate import Delegate, Placement
+    from tensorkiln.runtime.delegates.interface import Delegate, Placement
 
 # Given inputs that break a guess, and what broke, makes the call on code compiled for them.
 Variants = Callable[[Sequence[Array], WrongGuess, Callable[[Executable], Any]], Any]
@@ -219,7 +220,7 @@ def load(
         if artifact.level_for_host() is None:
             raise ArtifactError(wrong_machine(artifact))
         if delegate is not None:
-            from tensorkiln.runtime.delegate import resolve_delegate
+            from tensorkiln.runtime.delegates.interface import resolve_delegate
 
             artifact = artifact.using(resolve_delegate(delegate))
         return _opened(Model(artifact, count))

@@ -5,7 +5,7 @@ import os
 
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import aligned_buffer
-from tensorkiln.runtime.loader import Library
+from tensorkiln.runtime.os.loader import Library
 
 
 class Pool:

@@ -10,8 +10,8 @@ from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import tensor as nodes
 from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.node import post_order
+from tensorkiln.options.choices import Choices
 from tensorkiln.schedule import staging
-from tensorkiln.schedule.choices import Choices
 from tensorkiln.schedule.listing import Listing
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.trace import PRIMITIVES, IndexMap, LoopOf, Step, Trace, primitive

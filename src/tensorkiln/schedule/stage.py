@@ -11,9 +11,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.errors import ScheduleError, quoted
-from tensorkiln.ir import index
+from tensorkiln.ir import index, relations
 from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Reduce, Var, is_op
 from tensorkiln.ir.loops import BOUND, CONCURRENT, PARALLEL, TENSORIZED, UNROLLED, VECTOR
+from tensorkiln.ir.patterns import offset
 from tensorkiln.ir.rewrite import (
     element,
     main_reduction,
@@ -23,8 +24,6 @@ from tensorkiln.ir.rewrite import (
     substitute,
 )
 from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, tensors_read
-from tensorkiln.schedule import axes as relations
-from tensorkiln.schedule.patterns import offset
 from tensorkiln.schedule.trace import IndexMap, primitive
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis

@@ -9,9 +9,9 @@ from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, by_age
 from tensorkiln.ir.node import post_order
+from tensorkiln.ir.relations import derive_extents, derive_values
 from tensorkiln.ir.rewrite import certain_children, positions, redirect, substitute, substitute_all
 from tensorkiln.ir.tensor import Compute, Tensor, loads
-from tensorkiln.schedule.axes import derive_extents, derive_values
 from tensorkiln.schedule.stage import Stage
 
 

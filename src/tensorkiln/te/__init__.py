@@ -55,8 +55,8 @@ from tensorkiln.te.tensor import (
 )
 
 if TYPE_CHECKING:
-    from tensorkiln.gradients.reverse import grad
     from tensorkiln.schedule.schedule import Schedule
+    from tensorkiln.te.autodiff.reverse import grad
 
 abs = absolute
 round = rint
@@ -126,7 +126,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     # These are built on this package, so they cannot be imported along with it.
     if name == "grad":
-        from tensorkiln.gradients.reverse import grad
+        from tensorkiln.te.autodiff.reverse import grad
 
         return grad
     if name != "Schedule":

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tensorkiln.codegen.entry import Part
 from tensorkiln.codegen.gpu.kernels import Parameters
-from tensorkiln.codegen.kernels import Body
-from tensorkiln.codegen.text import Module, Writer, element_type
+from tensorkiln.codegen.llvm.entry import Part
+from tensorkiln.codegen.llvm.kernels import Body
+from tensorkiln.codegen.llvm.text import Module, Writer, element_type
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.expr import Expr
@@ -15,7 +15,7 @@ from tensorkiln.ir.loops import Buffer, Launch, Statement
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Site
 from tensorkiln.runtime.gpu import commands
-from tensorkiln.target import Target
+from tensorkiln.target.machines import Target
 
 
 class HostModule(Module):

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tensorkiln.codegen.gpu import operations
 from tensorkiln.codegen.gpu.dialects import DIALECTS, memory_type
 from tensorkiln.codegen.gpu.values import Values
-from tensorkiln.codegen.values import Register
+from tensorkiln.codegen.llvm.values import Register
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.expr import Axis, Expr, Load, Reduce, Var, is_op, may_fail
 from tensorkiln.ir.loops import (
@@ -38,7 +38,7 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.runtime.artifact import Site
-from tensorkiln.target import Target
+from tensorkiln.target.machines import Target
 
 
 @dataclasses.dataclass(frozen=True)

@@ -3,21 +3,21 @@
 import concurrent.futures
 from collections.abc import Callable, Sequence
 
-from tensorkiln.codegen import native
-from tensorkiln.codegen.entry import emit_entry
 from tensorkiln.codegen.gpu import nvrtc
 from tensorkiln.codegen.gpu.host import HostBody, HostModule, HostPart
 from tensorkiln.codegen.gpu.kernels import Parameters, kernel_source, module_source
-from tensorkiln.codegen.kernels import emit_kernel
-from tensorkiln.internal_errors import compiler_pass
+from tensorkiln.codegen.llvm import native
+from tensorkiln.codegen.llvm.entry import emit_entry
+from tensorkiln.codegen.llvm.kernels import emit_kernel
+from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.ir import index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.loops import Function, Launch, walk
 from tensorkiln.lowering.gpu.memory import byte_count
-from tensorkiln.runtime import host
 from tensorkiln.runtime.artifact import DeviceCode, DeviceKernel, Site
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
-from tensorkiln.target import Target
+from tensorkiln.runtime.os import host
+from tensorkiln.target.machines import Target
 
 _KERNELS_PER_MODULE = 8
 

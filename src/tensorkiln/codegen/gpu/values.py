@@ -7,12 +7,12 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 
-from tensorkiln.codegen import expansions
 from tensorkiln.codegen.gpu import operations
 from tensorkiln.codegen.gpu.dialects import DIALECTS, value_type
 from tensorkiln.codegen.gpu.operations import type_of
-from tensorkiln.codegen.memory import split_constant
-from tensorkiln.codegen.values import DIVISION_BY_ZERO, Contains, Register
+from tensorkiln.codegen.llvm import expansions
+from tensorkiln.codegen.llvm.memory import split_constant
+from tensorkiln.codegen.llvm.values import DIVISION_BY_ZERO, Contains, Register
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce
@@ -22,7 +22,7 @@ from tensorkiln.ir.rewrite import needed_children
 from tensorkiln.ir.tensor import Storage
 from tensorkiln.runtime.artifact import Site
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
-from tensorkiln.target import Target
+from tensorkiln.target.machines import Target
 
 _FIELDS = "xyzw"
 

@@ -20,7 +20,7 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.rewrite import substitute, substitute_all
 from tensorkiln.ir.tensor import loads
-from tensorkiln.lowering.passes import at_step
+from tensorkiln.lowering.kernel.passes import at_step
 
 
 def without_vectors(statement: Statement) -> Statement:

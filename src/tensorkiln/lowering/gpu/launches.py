@@ -45,7 +45,7 @@ from tensorkiln.lowering.gpu.barriers import place_barriers
 from tensorkiln.lowering.gpu.lanes import without_vectors
 from tensorkiln.lowering.gpu.memory import Memory
 from tensorkiln.lowering.gpu.threads import Threads
-from tensorkiln.target import Gpu
+from tensorkiln.target.machines import Gpu
 
 _PARALLEL_THREADS = 64
 _MOST_BLOCKS = dict(zip(BLOCK_AXES, (2**31 - 1, 65535, 65535)))

@@ -25,7 +25,7 @@ from tensorkiln.ir.loops import (
 from tensorkiln.ir.rewrite import rewrite_loads
 from tensorkiln.ir.tensor import Storage
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
-from tensorkiln.target import Gpu
+from tensorkiln.target.machines import Gpu
 
 _PRIVATE_BYTES = 1024
 # What is shared without being asked for leaves room for reductions, on the smallest devices too.

@@ -43,7 +43,7 @@ from tensorkiln.lowering.gpu.barriers import Region
 from tensorkiln.lowering.gpu.doubling import fetching_ahead
 from tensorkiln.lowering.gpu.memory import Memory
 from tensorkiln.lowering.gpu.tensor_cores import on_tensor_cores
-from tensorkiln.target import Gpu
+from tensorkiln.target.machines import Gpu
 
 # How many partial results one thread combines between two barriers.
 _RADIX = 8

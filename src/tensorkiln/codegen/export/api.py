@@ -1,0 +1,400 @@
+"""The functions of an exported library's header, as LLVM IR, so that no C compiler is needed.
+
+A C context starts with the entry point's own. Each output has two buffers, used in turn, so that
+one run's outputs can be the next one's inputs.
+"""
+
+import ctypes
+import zlib
+
+from tensorkiln.codegen.export import checksum, machine, reports
+from tensorkiln.codegen.export.constants import Constants
+from tensorkiln.codegen.export.header import TYPE_CODES, status
+from tensorkiln.errors import quoted
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.artifact import Artifact
+from tensorkiln.runtime.feeds import describe
+from tensorkiln.target.machines import BASELINES
+
+_PATH_BYTES = 4096
+# Linux's numbers, the same on both architectures.
+_READ_CLOSE_ON_EXEC, _SEEK_END, _PROT_READ, _MAP_SHARED, _MADV_HUGEPAGE = 0o2000000, 2, 1, 1, 14
+
+_LIBC = """
+declare ptr @calloc(i64, i64)
+declare i32 @posix_memalign(ptr, i64, i64)
+declare void @free(ptr)
+declare i32 @snprintf(ptr, i64, ptr, ...)
+declare ptr @strrchr(ptr, i32)
+declare i32 @memcmp(ptr, ptr, i64)
+declare i32 @open(ptr, i32, ...)
+declare i64 @lseek(i32, i64, i32)
+declare i32 @close(i32)
+declare ptr @mmap(ptr, i64, i32, i32, i32, i64)
+declare i32 @madvise(ptr, i64, i32)
+declare i32 @munmap(ptr, i64)
+declare i32 @getentropy(ptr, i64)
+declare i32 @dladdr(ptr, ptr)
+declare ptr @realpath(ptr, ptr)
+declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
+"""
+
+
+def _fields() -> str:
+    """Pointers to the fields of `%context`, under their names."""
+    inner = (
+        "threads",
+        "launch",
+        "pool",
+        "weights",
+        "arena",
+        "arena_bytes",
+        "allocate",
+        "cells",
+        "seed",
+    )
+    own = ("level", "turn", "given", "wanted", "buffers", "message", "table")
+    lines = [f"%{f} = getelementptr i8, ptr %context, i64 {abi.context_offset(f)}" for f in inner]
+    lines += [
+        f"%{f} = getelementptr %whole, ptr %context, i64 0, i32 {n}" for n, f in enumerate(own, 1)
+    ]
+    return "\n  ".join(lines)
+
+
+def _cell_count(artifact: Artifact) -> int:
+    return max(level.cells for level in artifact.levels)
+
+
+def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
+    """`seal` follows the weights in their file, and ties it to this library."""
+    constants = Constants()
+    rank = max((len(tensor.shape) for tensor in artifact.outputs), default=0)
+    inputs, outputs = len(artifact.inputs), len(artifact.outputs)
+    targets = [level.target for level in artifact.levels]
+    parts = [
+        f'target triple = "{BASELINES[artifact.architecture].triple}"',
+        "%tensor = type {ptr, ptr, i32, i32}",
+        "%info = type {ptr, ptr, ptr, i32, i32}",
+        "%descriptor = type {ptr, ptr}",
+        f"%buffer = type {{ptr, i64, [{rank} x i64]}}",
+        f"%whole = type {{[{ctypes.sizeof(abi.Context) // 8} x i64], i64, i64,"
+        f" [{inputs} x %descriptor], [{outputs} x %descriptor], [2 x [{outputs} x %buffer]],"
+        f" [{reports.MESSAGE_BYTES} x i8], [{_cell_count(artifact)} x {{ptr, i64}}]}}",
+        _LIBC,
+        f"declare void @{abi.POOL_LAUNCH}()",
+        *(f"declare i64 @{abi.entry_symbol(target)}(ptr, ptr, ptr)" for target in targets),
+        machine.level_chooser(artifact.architecture, targets),
+        machine.cpu_counter(constants),
+        checksum.crc32(constants),
+        reports.descriptions(artifact, name, constants),
+        *(reports.explainer(artifact, level, constants) for level in artifact.levels),
+        _start_up(name, constants),
+        _life_cycle(artifact, name, seal, constants),
+        _allocator(outputs),
+        _runner(artifact, name, constants),
+    ]
+    return "\n".join([*parts, str(constants)])
+
+
+def _start_up(name: str, constants: Constants) -> str:
+    """Finds the default weights while the library's path, which may be relative, still holds."""
+    return f"""
+@pool = internal global [{abi.POOL_BYTES} x i8] zeroinitializer, align {abi.CACHE_LINE}
+@beside = internal global [{_PATH_BYTES} x i8] zeroinitializer
+@at_load = internal global ptr @start_up, section ".init_array"
+@llvm.used = appending global [1 x ptr] [ptr @at_load], section "llvm.metadata"
+
+define internal void @clear_pool() {{
+  call void @llvm.memset.p0.i64(ptr @pool, i8 0, i64 {abi.POOL_BYTES}, i1 false)
+  ret void
+}}
+
+define internal void @start_up() {{
+  %found = alloca [4 x ptr]
+  %real = alloca [{_PATH_BYTES} x i8]
+  call i32 @__register_atfork(ptr null, ptr null, ptr @clear_pool, ptr null)
+  store ptr null, ptr %found
+  call i32 @dladdr(ptr @pool, ptr %found)
+  %path = load ptr, ptr %found
+  %resolved = call ptr @realpath(ptr %path, ptr %real)
+  %lost = icmp eq ptr %resolved, null
+  br i1 %lost, label %done, label %name
+name:
+  %slash = call ptr @strrchr(ptr %real, i32 {ord("/")})
+  store i8 0, ptr %slash
+  call i32 (ptr, i64, ptr, ...) @snprintf(ptr @beside, i64 {_PATH_BYTES},
+    ptr {constants.string(f"%s/{name}.weights")}, ptr %real)
+  br label %done
+done:
+  ret void
+}}"""
+
+
+def _life_cycle(artifact: Artifact, name: str, seal: bytes, constants: Constants) -> str:
+    size = artifact.weights.size + len(seal)
+    frees = "\n  ".join(
+        f"%held{n}.at = getelementptr %buffer, ptr %buffers, i64 {n}\n"
+        f"  %held{n} = load ptr, ptr %held{n}.at\n  call void @free(ptr %held{n})"
+        for n in range(2 * len(artifact.outputs))
+    )
+    frees += "".join(
+        f"\n  %cell{n}.at = getelementptr {{ptr, i64}}, ptr %table, i64 {n}\n"
+        f"  %cell{n} = load ptr, ptr %cell{n}.at\n  call void @free(ptr %cell{n})"
+        for n in range(_cell_count(artifact))
+    )
+    return f"""
+define i32 @{name}_create(ptr %path, i32 %asked, ptr %result) {{
+  %nowhere = icmp eq ptr %result, null
+  br i1 %nowhere, label %bad.argument, label %begin
+begin:
+  store ptr null, ptr %result
+  %too.many = icmp ugt i32 %asked, {abi.MAX_THREADS}
+  br i1 %too.many, label %bad.argument, label %choose
+choose:
+  %chosen = call i64 @choose_level()
+  %none = icmp slt i64 %chosen, 0
+  br i1 %none, label %bad.cpu, label %open
+open:
+  %default = icmp eq ptr %path, null
+  %file.name = select i1 %default, ptr @beside, ptr %path
+  %file = call i32 (ptr, i32, ...) @open(ptr %file.name, i32 {_READ_CLOSE_ON_EXEC})
+  %unopened = icmp slt i32 %file, 0
+  br i1 %unopened, label %unreadable, label %map
+map:
+  %length = call i64 @lseek(i32 %file, i64 0, i32 {_SEEK_END})
+  %mapped = call ptr @mmap(ptr null, i64 {size}, i32 {_PROT_READ}, i32 {_MAP_SHARED},
+    i32 %file, i64 0)
+  call i32 @close(i32 %file)
+  %unmapped = icmp eq ptr %mapped, inttoptr (i64 -1 to ptr)
+  br i1 %unmapped, label %unreadable, label %measure
+measure:
+  call i32 @madvise(ptr %mapped, i64 {size}, i32 {_MADV_HUGEPAGE})
+  %is.whole = icmp eq i64 %length, {size}
+  br i1 %is.whole, label %compare, label %mismatch
+compare:
+  %seal = getelementptr i8, ptr %mapped, i64 {artifact.weights.size}
+  %order = call i32 @memcmp(ptr %seal, ptr {constants.data(seal)}, i64 {len(seal)})
+  %is.ours = icmp eq i32 %order, 0
+  br i1 %is.ours, label %verify, label %mismatch
+verify:
+  %checksum = call i32 @crc32(ptr %mapped, i64 {artifact.weights.size})
+  %is.sound = icmp eq i32 %checksum, u0x{zlib.crc32(artifact.weights.data):08x}
+  br i1 %is.sound, label %make, label %mismatch
+make:
+  %end = getelementptr %whole, ptr null, i64 1
+  %bytes = ptrtoint ptr %end to i64
+  %context = call ptr @calloc(i64 1, i64 %bytes)
+  %unmade = icmp eq ptr %context, null
+  br i1 %unmade, label %no.memory, label %fill
+fill:
+  {_fields()}
+  %usable = call i64 @usable_cpus()
+  %most = call i64 @llvm.smin.i64(i64 %usable, i64 {abi.MAX_THREADS})
+  %wide = zext i32 %asked to i64
+  %automatic = icmp eq i32 %asked, 0
+  %count = select i1 %automatic, i64 %most, i64 %wide
+  store i64 %count, ptr %threads
+  store i64 %chosen, ptr %level
+  store ptr @{abi.POOL_LAUNCH}, ptr %launch
+  store ptr @pool, ptr %pool
+  store ptr %mapped, ptr %weights
+  store ptr @allocate, ptr %allocate
+  store ptr %table, ptr %cells
+  call i32 @getentropy(ptr %seed, i64 8)
+  store ptr %context, ptr %result
+  ret i32 {status("OK")}
+mismatch:
+  call i32 @munmap(ptr %mapped, i64 {size})
+  ret i32 {status("WEIGHTS_MISMATCH")}
+no.memory:
+  call i32 @munmap(ptr %mapped, i64 {size})
+  ret i32 {status("NO_MEMORY")}
+unreadable:
+  ret i32 {status("WEIGHTS_UNREADABLE")}
+bad.cpu:
+  ret i32 {status("UNSUPPORTED_CPU")}
+bad.argument:
+  ret i32 {status("BAD_ARGUMENT")}
+}}
+
+define void @{name}_destroy(ptr %context) {{
+  %none = icmp eq ptr %context, null
+  br i1 %none, label %done, label %release
+release:
+  {_fields()}
+  {frees}
+  %memory = load ptr, ptr %arena
+  call void @free(ptr %memory)
+  %mapped = load ptr, ptr %weights
+  call i32 @munmap(ptr %mapped, i64 {size})
+  call void @free(ptr %context)
+  br label %done
+done:
+  ret void
+}}
+
+define void @{name}_seed(ptr %context, i64 %value) {{
+  %none = icmp eq ptr %context, null
+  br i1 %none, label %done, label %set
+set:
+  {_fields()}
+  store i64 %value, ptr %seed
+  br label %done
+done:
+  ret void
+}}
+
+define ptr @{name}_message(ptr %context) {{
+  {_fields()}
+  %none = icmp eq ptr %context, null
+  %text = select i1 %none, ptr {constants.string("the context is null")}, ptr %message
+  ret ptr %text
+}}"""
+
+
+def _allocator(outputs: int) -> str:
+    return f"""
+define internal ptr @grow(ptr %data.at, ptr %capacity.at, i64 %size) {{
+  %capacity = load i64, ptr %capacity.at
+  %needed = call i64 @llvm.smax.i64(i64 %size, i64 1)
+  %fits = icmp sge i64 %capacity, %needed
+  br i1 %fits, label %done, label %replace
+replace:
+  %old = load ptr, ptr %data.at
+  call void @free(ptr %old)
+  store ptr null, ptr %data.at
+  %failure = call i32 @posix_memalign(ptr %data.at, i64 {abi.CACHE_LINE}, i64 %needed)
+  %got = icmp eq i32 %failure, 0
+  %held = select i1 %got, i64 %needed, i64 0
+  store i64 %held, ptr %capacity.at
+  br label %done
+done:
+  %data = load ptr, ptr %data.at
+  ret ptr %data
+}}
+
+define internal void @allocate(ptr %context, i64 %position, i64 %size) {{
+  {_fields()}
+  %is.arena = icmp eq i64 %position, {abi.ARENA}
+  br i1 %is.arena, label %for.arena, label %for.output
+for.arena:
+  call ptr @grow(ptr %arena, ptr %arena_bytes, i64 %size)
+  ret void
+for.output:
+  %side = load i64, ptr %turn
+  %buffer = getelementptr [{outputs} x %buffer], ptr %buffers, i64 %side, i64 %position
+  %capacity = getelementptr %buffer, ptr %buffer, i64 0, i32 1
+  %data = call ptr @grow(ptr %buffer, ptr %capacity, i64 %size)
+  %descriptor = getelementptr %descriptor, ptr %wanted, i64 %position
+  store ptr %data, ptr %descriptor
+  ret void
+}}"""
+
+
+def _taking_input(artifact: Artifact, n: int, constants: Constants) -> str:
+    tensor = artifact.inputs[n]
+    rank, name = len(tensor.shape), quoted(tensor.name).replace("%", "%%")
+    wrong = f"an input of type %d and rank %d does not fit {describe(tensor).replace('%', '%%')}"
+    lines = [f"%empty{n}.0 = or i1 false, false"]
+    for axis in range(rank):
+        lines += [
+            f"%size{n}.{axis}.at = getelementptr i64, ptr %shape{n}, i64 {axis}",
+            f"%size{n}.{axis} = load i64, ptr %size{n}.{axis}.at",
+            f"%zero{n}.{axis} = icmp eq i64 %size{n}.{axis}, 0",
+            f"%empty{n}.{axis + 1} = or i1 %empty{n}.{axis}, %zero{n}.{axis}",
+        ]
+    is_empty = "\n  ".join(lines)
+    return f"""
+  %input{n}.at = getelementptr %tensor, ptr %inputs, i64 {n}
+  %input{n} = load %tensor, ptr %input{n}.at
+  %data{n} = extractvalue %tensor %input{n}, 0
+  %shape{n} = extractvalue %tensor %input{n}, 1
+  %rank{n} = extractvalue %tensor %input{n}, 2
+  %type{n} = extractvalue %tensor %input{n}, 3
+  %right.rank{n} = icmp eq i32 %rank{n}, {rank}
+  %right.type{n} = icmp eq i32 %type{n}, {TYPE_CODES[tensor.dtype]}
+  %right{n} = and i1 %right.rank{n}, %right.type{n}
+  br i1 %right{n}, label %typed{n}, label %wrong{n}
+wrong{n}:
+  {reports.write_message(constants.string(wrong), f"i32 %type{n}", f"i32 %rank{n}")}
+  ret i32 {status("BAD_INPUT")}
+null{n}:
+  {reports.write_message(constants.string(f"the data or the shape of input {name} is null"))}
+  ret i32 {status("BAD_ARGUMENT")}
+typed{n}:
+  %shapeless{n} = icmp eq ptr %shape{n}, null
+  br i1 {f"%shapeless{n}" if rank else "false"}, label %null{n}, label %shaped{n}
+shaped{n}:
+  {is_empty}
+  %has.data{n} = icmp ne ptr %data{n}, null
+  %usable{n} = or i1 %has.data{n}, %empty{n}.{rank}
+  br i1 %usable{n}, label %take{n}, label %null{n}
+take{n}:
+  %given{n} = getelementptr %descriptor, ptr %given, i64 {n}, i32 0
+  %given{n}.shape = getelementptr %descriptor, ptr %given, i64 {n}, i32 1
+  store ptr %data{n}, ptr %given{n}
+  store ptr %shape{n}, ptr %given{n}.shape"""
+
+
+def _runner(artifact: Artifact, name: str, constants: Constants) -> str:
+    count, targets = len(artifact.outputs), [level.target for level in artifact.levels]
+    entries = constants.array("ptr", (f"@{abi.entry_symbol(target)}" for target in targets))
+    explainers = constants.array("ptr", (f"@explain.{target}" for target in targets))
+    taking = "".join(_taking_input(artifact, n, constants) for n in range(len(artifact.inputs)))
+    asking = "".join(
+        f"""
+  %sizes{n} = getelementptr [{count} x %buffer], ptr %buffers, i64 %side, i64 {n}, i32 2
+  %blank{n} = insertvalue %descriptor zeroinitializer, ptr %sizes{n}, 1
+  %wanted{n} = getelementptr %descriptor, ptr %wanted, i64 {n}
+  store %descriptor %blank{n}, ptr %wanted{n}"""
+        for n in range(count)
+    )
+    giving = "".join(
+        f"""
+  %made{n} = load ptr, ptr %wanted{position}
+  %half{n} = insertvalue %tensor {{ptr null, ptr null, i32 {len(tensor.shape)},
+    i32 {TYPE_CODES[tensor.dtype]}}}, ptr %made{n}, 0
+  %output{n} = insertvalue %tensor %half{n}, ptr %sizes{position}, 1
+  %output{n}.at = getelementptr %tensor, ptr %outputs, i64 {n}
+  store %tensor %output{n}, ptr %output{n}.at"""
+        for n, (position, tensor) in enumerate(
+            zip(artifact.output_order(), artifact.listed_outputs())
+        )
+    )
+    return f"""
+define i32 @{name}_run(ptr %context, ptr %inputs, ptr %outputs) {{
+  %no.context = icmp eq ptr %context, null
+  br i1 %no.context, label %refuse, label %begin
+begin:
+  {_fields()}
+  store i8 0, ptr %message
+  %no.inputs = icmp eq ptr %inputs, null
+  %no.outputs = icmp eq ptr %outputs, null
+  %lacking = or i1 %no.outputs, {"%no.inputs" if artifact.inputs else "false"}
+  br i1 %lacking, label %complain, label %check
+complain:
+  {reports.write_message(constants.string("the array of inputs or of outputs is null"))}
+  br label %refuse
+refuse:
+  ret i32 {status("BAD_ARGUMENT")}
+check:{taking}
+  %side = load i64, ptr %turn{asking}
+  %chosen = load i64, ptr %level
+  %entry.at = getelementptr ptr, ptr {entries}, i64 %chosen
+  %entry = load ptr, ptr %entry.at
+  %site = call i64 %entry(ptr %context, ptr %given, ptr %wanted)
+  %used.seed = load i64, ptr %seed
+  %next.seed = add i64 %used.seed, 1
+  store i64 %next.seed, ptr %seed
+  %failed = icmp ne i64 %site, 0
+  br i1 %failed, label %explain, label %give
+explain:
+  %explainer.at = getelementptr ptr, ptr {explainers}, i64 %chosen
+  %explainer = load ptr, ptr %explainer.at
+  %status = call i32 %explainer(ptr %context, ptr %inputs, ptr %message)
+  ret i32 %status
+give:{giving}
+  %other = xor i64 %side, 1
+  store i64 %other, ptr %turn
+  ret i32 {status("OK")}
+}}"""

@@ -1,0 +1,88 @@
+"""Writes `libNAME.so`, `NAME.h` and `NAME.weights`."""
+
+import contextlib
+import hashlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from tensorkiln.codegen.export.api import api_source
+from tensorkiln.codegen.export.header import FUNCTIONS, c_header
+from tensorkiln.codegen.export.linker import Linker, link
+from tensorkiln.codegen.llvm.native import object_code
+from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
+from tensorkiln.ir.opaque import check_function_name
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.artifact import GPU_TARGETS, Artifact
+from tensorkiln.runtime.os import files, temporaries
+from tensorkiln.target.machines import BASELINES
+
+# The library would hide one of the system's, or its functions would.
+_RESERVED = ("c", "m", "dl", "rt", "pthread", "gcc", "gcc_s", "sem", "timer", "tensorkiln")
+
+
+def check_name(name: str) -> None:
+    if not re.fullmatch("[A-Za-z][A-Za-z0-9_]{0,63}", name) or name in _RESERVED:
+        raise InputError(
+            f"{quoted(name)} cannot name a C library: give --name up to 64 letters, digits and"
+            f" underscores, a letter first, and none of {', '.join(_RESERVED)}"
+        )
+
+
+def refuse_delegated(artifact: Artifact) -> None:
+    if artifact.delegation:
+        raise UnsupportedError(
+            f"cannot export a model that uses the delegate {quoted(artifact.delegation.name)},"
+            " which only Python can run; export its ONNX file for the CPU, or use kiln.load"
+        )
+
+
+def refuse_gpu(target: str) -> None:
+    if target in GPU_TARGETS:
+        raise UnsupportedError(
+            f"cannot export a model for target {quoted(target)}, which only Python can run; export"
+            " its ONNX file for the CPU, or use `tensorkiln compile` and kiln.load"
+        )
+
+
+def _pointers_to_needs(artifact: Artifact) -> bytes:
+    target = BASELINES[artifact.architecture]
+    lines = [f'target triple = "{target.triple}"']
+    for name in (check_function_name(need.function) for need in artifact.needs):
+        lines += [f"declare void @{name}()", f"@{abi.extern_symbol(name)} = constant ptr @{name}"]
+    return object_code("\n".join(lines), target)
+
+
+def export_library(
+    artifact: Artifact, folder: Path, name: str, linkers: Sequence[Linker]
+) -> list[Path]:
+    """The files written. None of them is replaced until all are complete."""
+    check_name(name)
+    refuse_delegated(artifact)
+    refuse_gpu(artifact.levels[-1].target)
+    weights = artifact.weights.data
+    seal = hashlib.sha256(weights).digest()
+    api = object_code(api_source(artifact, name, seal), BASELINES[artifact.architecture])
+    objects = [api, artifact.pool_code, *(code for x in artifact.levels for code in x.code)]
+    if artifact.needs:
+        objects.append(_pointers_to_needs(artifact))
+    paths = [folder / f"lib{name}.so", folder / f"{name}.h", folder / f"{name}.weights"]
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with temporaries.scratch_folder() as scratch:
+            linked = scratch / paths[0].name
+            exported = [f"{name}_{function}" for function in FUNCTIONS]
+            link(linkers, objects, exported, linked, is_complete=not artifact.needs)
+            contents: list[list[bytes | memoryview]] = [
+                [linked.read_bytes()],
+                [c_header(artifact, name).encode()],
+                [weights, seal],
+            ]
+        with contextlib.ExitStack() as stack:
+            for path, pieces, mode in zip(paths, contents, (0o777, 0o666, 0o666)):
+                file = stack.enter_context(files.replacing(path, mode))
+                file.writelines(pieces)
+                file.flush()
+    except OSError as error:
+        raise ArtifactError(f"cannot write to {quoted(folder)}: {files.reason(error)}") from None
+    return paths

@@ -1,0 +1,275 @@
+"""The Program level to LLVM IR: the entry point that a caller runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+
+from tensorkiln.codegen.llvm import external, stopping, support
+from tensorkiln.codegen.llvm.text import Module, Writer, element_type
+from tensorkiln.codegen.llvm.values import Values
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir import program as ir
+from tensorkiln.ir.dtypes import INDEX
+from tensorkiln.ir.expr import SEED, THREADS, Expr, Var, is_late
+from tensorkiln.ir.guard import Guard
+from tensorkiln.ir.loops import Buffer
+from tensorkiln.ir.rewrite import nodes
+from tensorkiln.ir.tensor import loads
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.artifact import BAD_INPUT, LATE, NO_MEMORY, Site
+
+# LLVM's time grows faster than a function's length, so a long program is cut into parts.
+_PART = 32
+_PARAMETERS = "ptr %context, ptr %inputs, ptr %outputs, ptr %frame"
+_NO_MEMORY = Site("cannot allocate {0} bytes for these sizes; use smaller inputs", kind=NO_MEMORY)
+_FROM_CONTEXT = {THREADS: "threads", SEED: "seed"}
+_CELL = "{ptr, i64}"
+
+
+def emit_entry(module: Module, program: ir.Program, kind: type[Part] | None = None) -> None:
+    binds = [x for x in ir.every_instruction(program.instructions) if isinstance(x, ir.Bind)]
+    frame = _Frame(module, {bind.variable: bind.value for bind in binds}, kind or Part)
+    lines = [
+        f"define i64 @{abi.entry_symbol(module.target.name)}"
+        "(ptr %context, ptr %inputs, ptr %outputs) nounwind {",
+        f"%frame = alloca [{len(frame.slots)} x i64]",
+        f"%status = {support.field('status')}",
+        "store i64 0, ptr %status",
+        "%mode = call i64 @enter_float_mode()",
+        "call void @postpone_poll(ptr %context)",
+        "call i1 @stops_after(ptr %context, i64 -1, i64 0)",
+        f"call void @{frame.function(program.instructions)}({_PARAMETERS})",
+        "call void @set_float_mode(i64 %mode)",
+        "%result = load i64, ptr %status",
+        "ret i64 %result",
+        "}",
+    ]
+    module.definitions.append("\n".join(lines))
+    support.add_support(module)
+    stopping.add_stopping(module)
+
+
+class _Frame:
+    """Variables live in the entry point's frame, a slot for each."""
+
+    def __init__(self, module: Module, bound_from: Mapping[Var, Expr], kind: type[Part]) -> None:
+        self.module, self.bound_from, self._kind = module, bound_from, kind
+        self.slots = {variable: slot for slot, variable in enumerate(bound_from)}
+        self._numbers = itertools.count()
+
+    def function(self, instructions: Sequence[ir.Instruction]) -> str:
+        """The name of a new function that runs some instructions."""
+        part, name = self._kind(self), f"part{next(self._numbers)}"
+        if len(instructions) <= _PART:
+            for instruction in instructions:
+                part.emit(instruction)
+        else:
+            for start in range(0, len(instructions), _PART):
+                part.run(instructions[start : start + _PART])
+        part.out.finish(f"internal void @{name}({_PARAMETERS}) noinline nounwind")
+        return name
+
+
+class Part:
+    """A run of instructions."""
+
+    def __init__(self, frame: _Frame) -> None:
+        self.frame, self.out = frame, Writer(frame.module)
+        self.slots, self.bound_from = frame.slots, frame.bound_from
+        self.values = Values(self.out)
+
+    def run(self, instructions: Sequence[ir.Instruction]) -> None:
+        """Run instructions in a function of their own, and stop if they fail."""
+        self.out.do(f"call void @{self.frame.function(instructions)}({_PARAMETERS})")
+        self._stop_if_failed()
+
+    def _stop_if_failed(self) -> None:
+        self._stop_if(self.out.emit(f"icmp ne i64 {self.out.context_field('status', 'i64')}, 0"))
+
+    def _stop_if(self, condition: str) -> None:
+        passed = self.out.branch(condition)
+        self.out.do("ret void")
+        self.out.start(passed)
+
+    def _descriptor(self, table: str, position: int, is_shape: bool) -> str:
+        return self.out.offset(table, 2 * position + is_shape, "ptr")
+
+    def _prepare(self, *exprs: Expr) -> None:
+        """Fetch the variables and the arguments that some expressions use."""
+        out, known = self.out, self.values.known
+        for node in nodes(*exprs):
+            if not isinstance(node, Var) or node in known:
+                continue
+            if node in _FROM_CONTEXT:
+                known[node] = out.context_field(_FROM_CONTEXT[node], "i64")
+            else:
+                slot = out.offset("%frame", self.slots[node], "i64")
+                known[node] = out.emit(f"load {element_type(node.dtype)}, ptr {slot}")
+        for source in (load.source for load in loads(*exprs)):
+            if isinstance(source, ir.Argument) and source not in self.values.pointers:
+                at = self._descriptor("%inputs", source.position, source.is_shape)
+                data = out.emit(f"load ptr, ptr {at}")
+                self.values.pointers[source] = data if source.is_shape else self._read(data, source)
+            elif isinstance(source, ir.Held):
+                self.values.pointers[source] = self._read(self._pointer(source.address), source)
+
+    def _read(self, pointer: str, buffer: Buffer) -> str:
+        """Where the entry point can read a tensor."""
+        return pointer
+
+    def _value(self, expr: Expr) -> str:
+        self._prepare(expr)
+        return self.values(expr)
+
+    def emit(self, instruction: ir.Instruction) -> None:
+        match instruction:
+            case ir.Bind(variable, value):
+                register = self._value(value)
+                if variable in self.values.known:  # all that was worked out from it is stale
+                    self.values = Values(self.out)
+                self.values.known[variable] = register
+                slot = self.out.offset("%frame", self.slots[variable], "i64")
+                self.out.do(f"store {element_type(variable.dtype)} {register}, ptr {slot}")
+            case ir.Require(guard):
+                self._require(guard)
+            case ir.ReserveArena(size):
+                self._reserve_arena(self._value(size))
+            case ir.MakeOutput(position, shape, size):
+                self._make_output(position, shape, self._value(size))
+            case ir.Invoke():
+                self._invoke(instruction)
+            case ir.InvokeC(function, tensors, step):
+                given = [
+                    (self._pointer(x.address), x.dtype, list(map(self._value, x.shape)))
+                    for x in tensors
+                ]
+                external.call_on_tensors(self.values, function, given)
+                self._end_step(step, index.ZERO)
+            case ir.ReserveCell(cell, size, kept):
+                self._reserve_cell(cell, self._value(size), self._value(kept))
+            case ir.SwapCells(first, second):
+                places = [self._cell(first), self._cell(second)]
+                contents = [self.out.emit(f"load {_CELL}, ptr {place}") for place in places]
+                for place, content in zip(places, reversed(contents)):
+                    self.out.do(f"store {_CELL} {content}, ptr {place}")
+            case ir.Copy(source, target, rows, size, room):
+                ends = [("ptr", self._pointer(address)) for address in (source, target)]
+                self._copy([*ends, *(("i64", self._value(x)) for x in (rows, size, room))])
+            case ir.Branch():
+                self._branch(instruction)
+            case ir.Repeat():
+                self._repeat(instruction)
+
+    def _copy(self, arguments: Sequence[tuple[str, str]]) -> None:
+        self.out.module.declare("copy_rows", support.COPY_ROWS)
+        self.out.do(f"call void @copy_rows({', '.join(map(' '.join, arguments))})")
+
+    def _branch(self, branch: ir.Branch) -> None:
+        out = self.out
+        otherwise, end = out.branch(self._value(branch.condition)), out.fresh()
+        self.run(branch.then)
+        out.jump(end)
+        out.start(otherwise)
+        self.run(branch.otherwise)
+        out.join(end)
+        self.values = Values(out)
+
+    def _repeat(self, loop: ir.Repeat) -> None:
+        out, head = self.out, self.out.fresh()
+        out.join(head)
+        self.values = Values(out)
+        end = out.branch(self._value(loop.condition))
+        if not any(isinstance(x, ir.Invoke) for x in loop.body):  # each call of a kernel asks
+            self._stop_if(out.emit("call i1 @must_stop(ptr %context)"))
+        self.run(loop.body)
+        out.jump(head)
+        out.start(end)
+
+    def _cell(self, number: int) -> str:
+        return self.out.offset(self.out.context_field("cells"), number, _CELL)
+
+    def _reserve_cell(self, cell: int, size: str, kept: str) -> None:
+        out = self.out
+        enough = out.branch(out.emit(f"xor i1 {self._grow(cell, size, kept)}, true"))
+        self.values.fail(_NO_MEMORY, [size])
+        out.start(enough)
+
+    def _grow(self, cell: int, size: str, kept: str) -> str:
+        """Whether the cell is now large enough."""
+        self.out.module.declare("reserve_cell", support.RESERVE_CELL)
+        return self.out.emit(
+            f"call i1 @reserve_cell(ptr {self._cell(cell)}, i64 {size}, i64 {kept})"
+        )
+
+    def _require(self, guard: Guard) -> None:
+        unused = [index.ZERO] * (abi.DETAILS - 1 - len(guard.details))
+        details = [*guard.details, *unused, scalar.cast(guard.retry, INDEX)]
+        self._prepare(guard.condition, *details)
+        variables = [node for node in nodes(guard.condition) if isinstance(node, Var)]
+        sizes = {
+            (load.source.position, load.indices[0].low)
+            for load in loads(*(self.bound_from[x] for x in variables if x not in _FROM_CONTEXT))
+            if isinstance(load.source, ir.Argument) and load.source.is_shape
+        }
+        kind = LATE if any(map(is_late, variables)) else BAD_INPUT
+        named = () if guard.condition.reads else tuple(sorted(sizes))
+        self.values.require(guard.condition, Site(guard.message, named, kind), details)
+
+    def _allocate(self, is_lacking: Callable[[], str], position: int, size: str) -> None:
+        """Ask the caller for memory if it is lacking, and stop if it still is."""
+        out = self.out
+        enough = out.branch(is_lacking())
+        allocate = out.context_field("allocate")
+        out.do(f"call void {allocate}(ptr %context, i64 {position}, i64 {size})")
+        obtained = out.branch(is_lacking())
+        self.values.fail(_NO_MEMORY, [size])
+        out.start(obtained)
+        out.join(enough)
+
+    def _reserve_arena(self, size: str) -> None:
+        out = self.out
+
+        def is_lacking() -> str:
+            return out.emit(f"icmp slt i64 {out.context_field('arena_bytes', 'i64')}, {size}")
+
+        self._allocate(is_lacking, abi.ARENA, size)
+
+    def _make_output(self, position: int, shape: Sequence[Expr], size: str) -> None:
+        out = self.out
+        sizes = out.emit(f"load ptr, ptr {self._descriptor('%outputs', position, True)}")
+        for axis, extent in enumerate(shape):
+            out.do(f"store i64 {self._value(extent)}, ptr {out.offset(sizes, axis, 'i64')}")
+
+        def is_lacking() -> str:
+            data = out.emit(f"load ptr, ptr {self._descriptor('%outputs', position, False)}")
+            return out.emit(f"icmp eq ptr {data}, null")
+
+        self._allocate(is_lacking, position, size)
+
+    def _pointer(self, address: ir.Address) -> str:
+        if address.space in (ir.INPUT, ir.OUTPUT):
+            at = self._descriptor(f"%{address.space}s", address.place.low, False)
+            return self.out.emit(f"load ptr, ptr {at}")
+        if address.space == ir.CELL:
+            start = self.out.emit(f"load ptr, ptr {self._cell(address.cell)}")
+        else:
+            start = self.out.context_field(address.space)
+        return self.out.offset(start, self._value(address.place))
+
+    def _invoke(self, call: ir.Invoke) -> None:
+        out = self.out
+        pointers = ["%context", *map(self._pointer, (call.scratch, *call.buffers))]
+        sizes = [(element_type(v.dtype), self._value(v)) for v in call.function.variables]
+        out.call(
+            out.module.symbol(call.function.name),
+            "void",
+            *(("ptr", p) for p in pointers),
+            *sizes,
+            traits="nounwind",
+        )
+        self._end_step(call.step, call.flops)
+
+    def _end_step(self, step: int, flops: Expr) -> None:
+        counts = f"i64 {step}, i64 {self._value(flops)}"
+        self._stop_if(self.out.emit(f"call i1 @stops_after(ptr %context, {counts})"))

@@ -1,0 +1,149 @@
+"""Primitives that no instruction computes, written in terms of those that one does.
+
+The float32 functions are minimax fits. They branch nowhere, so they serve any vector width, and
+NaN and infinity behave as in libm.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+
+from tensorkiln.codegen.llvm.halves import expand_cast
+from tensorkiln.codegen.llvm.instructions import SCALE, SCALED_LANES
+from tensorkiln.ir import dots, dtypes, scalar
+from tensorkiln.ir import expr as ir
+from tensorkiln.ir.rounding import ROUNDER, without_round_trip
+from tensorkiln.target.machines import Target
+from tensorkiln.te.expr import Expr
+from tensorkiln.te.functions import clip, floor, fmod, minimum, select, truncdiv
+
+# ln 2 in two parts. The first is short, so that its product with an exponent is exact.
+_LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
+_MANTISSA_BITS, _BIAS = 23, 127
+
+# (exp(r) - 1 - r) / r**2 for |r| <= ln(2) / 2
+_EXP = (0.49999994, 0.166665196, 0.0416683927, 0.00836878084, 0.00138144672)
+# (log(1 + f) - f + f**2 / 2) / f**3 for 1 + f in [sqrt(1/2), sqrt(2)]
+_LOG = (
+    *(0.333333313, -0.250008196, 0.200012267, -0.166233569),
+    *(0.142017588, -0.131601825, 0.12761575, -0.0763449296),
+)
+# Odd functions that reach 1 at a limit: f(x) / x as a ratio of polynomials in x**2.
+_TANH = (
+    9.02,
+    (1.0, 0.133797213, 0.00349403801, 2.05835368e-05, 1.33191413e-08),
+    (1.0, 0.467130363, 0.0258710869, 0.000328309863, 7.76204899e-07),
+)
+_ERF = (
+    3.92,
+    (1.12837911, 0.19040668, 0.0527487583, 0.00376562751, 0.000284883223, 2.05008905e-06),
+    (1.0, 0.502076268, 0.114109203, 0.0149692381, 0.00116253854, 3.80917591e-05),
+)
+# (sin(r) / r - 1) / r**2 for |r| <= pi / 2
+_SINE = (-0.166666666, 0.00833333122, -0.000198408809, 2.75259521e-06, -2.38978356e-08)
+# pi in two parts, as for ln 2, and the angles up to which their products are exact enough.
+_PI_HIGH, _PI_LOW, _LARGEST_ANGLE = 3.1415927410125732, -8.742278000372485e-08, 2.0**24
+
+
+def _bits(x: Expr, dtype: str) -> Expr:
+    return Expr(scalar.op("bitcast", x.node, dtype=dtype))
+
+
+def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
+    total = x * coefficients[-1] + coefficients[-2]
+    for coefficient in reversed(coefficients[:-2]):
+        total = total * x + coefficient
+    return total
+
+
+def _power_of_two(n: Expr) -> Expr:
+    return _bits((n + _BIAS) << _MANTISSA_BITS, "float32")
+
+
+def _exp(x: Expr, can_scale: bool) -> Expr:
+    # Masked attention scores are hugely negative; an underflow on each would be slow.
+    vanishes = x < -104.0
+    x = minimum(x if can_scale else select(vanishes, 0.0, x), 89.0)
+    shifted = x * math.log2(math.e) + ROUNDER
+    n = shifted - ROUNDER
+    result = _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, (1.0, 1.0, *_EXP))
+    if can_scale:
+        return Expr(ir.Op(SCALE, (result.node, n.node, (~vanishes).node), "float32"))
+    whole = _bits(shifted, "int32") - _bits(Expr(scalar.const(ROUNDER, "float32")), "int32")
+    # Two factors, since the exponent alone may be out of range where the result is not.
+    half = whole >> 1
+    return select(vanishes, 0.0, result * _power_of_two(half) * _power_of_two(whole - half))
+
+
+def _log(x: Expr) -> Expr:
+    is_subnormal = x < 2.0**-126
+    bits = _bits(select(is_subnormal, x * 2.0**_MANTISSA_BITS, x), "int32")
+    centre = _bits(Expr(scalar.const(math.sqrt(0.5), "float32")), "int32")
+    exponent = (bits - centre) >> _MANTISSA_BITS
+    f = _bits(bits - (exponent << _MANTISSA_BITS), "float32") - 1.0
+    n = exponent.astype("float32") - select(is_subnormal, float(_MANTISSA_BITS), 0.0)
+    small = (_polynomial(f, _LOG) * f - 0.5) * (f * f) + n * _LN2_LOW
+    result = small + f + n * _LN2_HIGH
+    special = select(x == 0.0, -math.inf, select(x < 0.0, math.nan, x))
+    return select((x > 0.0) & (x < math.inf), result, special)
+
+
+def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[float]) -> Expr:
+    square = x * x
+    ratio = x * (_polynomial(square, above) / _polynomial(square, below))
+    return clip(select(abs(x) > limit, x, ratio), -1.0, 1.0)
+
+
+def _sine(x: Expr, lead: float) -> Expr:
+    """`sin(x + lead * pi)`. The angle is reduced in float64."""
+    wide, rounder = x.astype("float64"), 1.5 * 2**52
+    shifted = (wide * (1 / math.pi) + lead) + rounder
+    turns = shifted - rounder - lead
+    r = (wide - turns * _PI_HIGH + turns * -_PI_LOW).astype("float32")
+    r = r if lead else select(x == 0, x, r)
+    value = r * _polynomial(r * r, (1.0, *_SINE))
+    sign = _bits(shifted, "int64").astype("int32") << 31
+    return clip(_bits(_bits(value, "int32") ^ sign, "float32"), -1.0, 1.0)
+
+
+def expand_mostly(node: ir.Op) -> tuple[ir.Expr, ir.Expr] | None:
+    """The node in simpler primitives, and the rare condition under which libm must do instead."""
+    if node.dtype != "float32" or node.name not in ("sin", "cos"):
+        return None
+    x = Expr(node.args[0])
+    return _sine(x, 0.5 if node.name == "cos" else 0.0).node, (abs(x) > _LARGEST_ANGLE).node
+
+
+_FLOAT32: dict[str, Callable[[Expr], Expr]] = {
+    "log": _log,
+    "tanh": lambda x: _saturating(x, *_TANH),
+    "erf": lambda x: _saturating(x, *_ERF),
+}
+
+
+def _floored(name: str, a: Expr, b: Expr) -> Expr:
+    """Division that rounds down, from the one that rounds toward zero."""
+    rest = fmod(a, b)
+    too_high = (rest != 0) & ((rest < 0) ^ (b < 0))
+    if name == "mod":
+        return select(too_high, rest + b, rest)
+    if not dtypes.is_float(a.dtype):
+        return truncdiv(a, b) - too_high.astype(a.dtype)
+    return select(b == 0, a / b, floor((a - rest) / b - too_high.astype(a.dtype) + 0.5))
+
+
+def expand(node: ir.Op, target: Target) -> ir.Expr | None:
+    """The node in simpler primitives, if it needs that."""
+    if node.name == "cast":
+        return without_round_trip(node) or expand_cast(node, target)
+    if node.name == "word":
+        return dots.shifted_together(node.args)
+    if node.name in dots.DOTS:
+        return dots.DOTS[node.name].loop(*node.args)
+    args = [Expr(arg) for arg in node.args]
+    if node.dtype == "float32" and node.name == "exp":
+        return _exp(args[0], node.lanes == target.lanes("float32") == SCALED_LANES).node
+    if node.dtype == "float32" and node.name in _FLOAT32:
+        return _FLOAT32[node.name](*args).node
+    if node.name in ("floordiv", "mod") and node.dtype != dtypes.INDEX:
+        return _floored(node.name, *args).node
+    return None

@@ -1,0 +1,237 @@
+"""Functions of the Loops level to LLVM IR. A parallel loop becomes a task for the pool."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tensorkiln.codegen.llvm.memory import lane_of
+from tensorkiln.codegen.llvm.text import Module, Writer, element_type, memory_type
+from tensorkiln.codegen.llvm.values import Values
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir.dtypes import INDEX
+from tensorkiln.ir.expr import THREADS, Axis, Const, Expr, Load, Op, is_op
+from tensorkiln.ir.loops import (
+    NOTHING,
+    PARALLEL,
+    THREAD,
+    VECTOR,
+    Allocate,
+    Block,
+    Buffer,
+    For,
+    Function,
+    If,
+    Isolate,
+    Prefetch,
+    Statement,
+    Store,
+    While,
+    inner_statements,
+    own_expressions,
+)
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.rewrite import certain_children, nodes, substitute
+from tensorkiln.lowering.kernel.passes import ALIGNMENT
+
+# Without `no-builtins`, LLVM turns some loops into calls of libc.
+_TRAITS = 'noinline nounwind "no-builtins"'
+
+
+def emit_kernel(module: Module, function: Function, kind: type[Body] | None = None) -> None:
+    """Define `void name(context, scratch, buffers..., variables...)`."""
+    name = module.symbol(function.name)
+    body = (kind or Body)(module, name, function.buffers, function.variables, {})
+    body.statement(function.body)
+    body.out.finish(f"void @{name}({', '.join(body.parameters)}) {_TRAITS}")
+
+
+def _divides_by_a_size(node: Expr) -> bool:
+    return is_op(node, "floordiv", "mod") and not isinstance(node.children[1], Const)
+
+
+class Body:
+    def __init__(
+        self,
+        module: Module,
+        name: str,
+        buffers: Sequence[Buffer],
+        scalars: Sequence[Expr],
+        divisions: dict[Statement, list[Expr]],
+    ) -> None:
+        self.out, self.name, self.divisions = Writer(module), name, divisions
+        self.values = Values(self.out)
+        self.buffers, self.scalars, self.outlined = list(buffers), list(scalars), 0
+        self.values.pointers.update((buffer, f"%b{n}") for n, buffer in enumerate(buffers))
+        self.values.known.update((value, f"%s{n}") for n, value in enumerate(scalars))
+        self.values.known[THREADS] = self.out.context_field("threads", "i64")
+        self.parameters = [
+            "ptr %context",
+            "ptr %scratch",
+            *(f"ptr noalias %b{n}" for n in range(len(buffers))),
+            *(f"{element_type(value.dtype)} %s{n}" for n, value in enumerate(scalars)),
+        ]
+
+    def statement(self, statement: Statement) -> None:
+        match statement:
+            case Block(statements):
+                self._read_ahead(statements)
+                for inner in statements:
+                    self.statement(inner)
+            case For(kind=kind, body=body) if kind == VECTOR:
+                self.statement(body)
+            case For(kind=kind) if kind == PARALLEL:
+                self._launch(statement)
+            case For(extent=extent, start=start):
+                self.loop(statement, self.values(start), self.values(extent))
+            case While():
+                self._repeat(statement)
+            case If():
+                self._conditional(statement)
+            case Store(targets, values):
+                lanes = max(expr.lanes for expr in (*targets, *values))
+                registers = [self.values(value, lanes) for value in values]
+                for target, register in zip(targets, registers):
+                    assert isinstance(target, Load)
+                    self.values.memory.store(target, register, lanes)
+                self.values.forget_written([x.source for x in targets if isinstance(x, Load)])
+            case Prefetch(Load(indices=(offset,)) as element):
+                pointer = ("ptr", self.values.memory.address(element, offset))
+                # A read, into the second-level cache, of data.
+                hints = [("i32", "0"), ("i32", "2"), ("i32", "1")]
+                self.out.call("llvm.prefetch.p0", "void", pointer, *hints)
+            case Allocate():
+                self._allocate(statement)
+            case Isolate(body):
+                name, arguments = self._outline(lambda inner: inner.statement(body))
+                self.out.do(f"call void @{name}({', '.join(map(' '.join, arguments))})")
+
+    def _read_ahead(self, statements: Sequence[Statement]) -> None:
+        """Let the strided reads of a run of vector stores be done together."""
+        bodies = [s.body for s in statements if isinstance(s, For) and s.kind == VECTOR]
+        values = [value for body in bodies if isinstance(body, Store) for value in body.values]
+        if len(bodies) < len(statements) or self.values.mask is not None:
+            return
+        reads = [
+            node
+            for node in post_order(values, certain_children)
+            if isinstance(node, Load) and isinstance(node.source, Buffer)
+            if not node.source.written and not node.indices[0].reads
+        ]
+        self.values.memory.load_transposed(reads)
+
+    def _divisions_in(self, statement: Statement) -> list[Expr]:
+        if statement not in self.divisions:
+            found: list[Expr] = [
+                node
+                for node in nodes(*own_expressions(statement))
+                if isinstance(node, Op) and node.dtype == INDEX and node.lanes == 1
+                if not node.reads
+            ]
+            found += [x for inner in inner_statements(statement) for x in self._divisions_in(inner)]
+            self.divisions[statement] = list(dict.fromkeys(found))
+        return self.divisions[statement]
+
+    def _invariants(self, statement: Statement) -> list[Expr]:
+        bound = {axis for axis in self.scalars if isinstance(axis, Axis)}
+        return [node for node in self._divisions_in(statement) if node.axes <= bound]
+
+    def loop(self, loop: For, start: str, stop: str) -> None:
+        # LLVM will not hoist a division that might trap, and ours never do.
+        for node in self._invariants(loop.body):
+            self.values(node)
+        self.values.forget_written()
+        self.scalars.append(loop.axis)
+        self.values.loop(loop.axis, start, stop, lambda: self.statement(loop.body))
+        self.scalars.pop()
+
+    def _repeat(self, loop: While) -> None:
+        out, values, head = self.out, self.values, self.out.fresh()
+        values.forget_written()
+        out.join(head)
+        with values.scope():
+            end = out.branch(values(loop.condition))
+            self.statement(loop.body)
+        out.jump(head)
+        out.start(end)
+
+    def _conditional(self, statement: If) -> None:
+        out, values = self.out, self.values
+        parts = scalar.conjuncts(statement.condition)
+        uniform = scalar.all_of(part for part in parts if part.lanes == 1)
+        varying = scalar.all_of(part for part in parts if part.lanes > 1)
+        test = values(uniform)
+        values.forget_written()
+        otherwise, end = out.branch(test), out.fresh()
+        with values.scope():
+            mask = None
+            if varying.lanes > 1:
+                assert statement.otherwise is NOTHING
+                mask = values.narrowed(values(varying), varying.lanes, is_filled=True)
+                first_lane = substitute(varying, {lane_of(varying): index.ZERO})
+                if first_lane is not index.TRUE or values.mask is not None:
+                    filled = out.fresh()
+                    is_live = values.any_lane(mask.register, mask.lanes)
+                    out.do(f"br i1 {is_live}, label %{filled}, label %{end}")
+                    out.start(filled)
+            with values.scope(mask):
+                self.statement(statement.then)
+        out.jump(end)
+        out.start(otherwise)
+        with values.scope():
+            self.statement(statement.otherwise)
+        out.join(end)
+
+    def _allocate(self, statement: Allocate) -> None:
+        buffer = statement.buffer
+        if statement.offset is None:
+            array = f"[{buffer.size.high} x {memory_type(buffer.dtype)}]"
+            pointer = self.out.stack(array, ALIGNMENT)
+        else:
+            pointer = self.out.offset("%scratch", self.values(statement.offset))
+        self.values.pointers[buffer] = pointer
+        self.buffers.append(buffer)
+        self.statement(statement.body)
+        self.buffers.pop()
+
+    def _outline(
+        self, fill: Callable[[Body], None], extra: Sequence[str] = ()
+    ) -> tuple[str, list[tuple[str, str]]]:
+        """A function that is given all that is in scope, and the (type, value) pairs for it."""
+        self.outlined += 1
+        name = f"{self.name}.{self.outlined}"
+        body = Body(self.out.module, name, self.buffers, self.scalars, self.divisions)
+        fill(body)
+        body.out.finish(f"internal void @{name}({', '.join([*body.parameters, *extra])}) {_TRAITS}")
+        captured = [("ptr", "%context"), ("ptr", "%scratch")]
+        captured += [("ptr", self.values.pointers[buffer]) for buffer in self.buffers]
+        captured += [(element_type(value.dtype), self.values(value)) for value in self.scalars]
+        return name, captured
+
+    def _launch(self, loop: For) -> None:
+        def run_share(body: Body) -> None:
+            body.values.known[THREAD] = "%thread"
+            body.scalars.append(THREAD)
+            first = body.values(loop.start)
+            body.loop(
+                loop, *(body.out.emit(f"add i64 {first}, %{end}") for end in ("start", "stop"))
+            )
+
+        out, module = self.out, self.out.module
+        share = ["i64 %start", "i64 %stop", "i64 %thread"]
+        # Divisions by sizes are slow to run and to compile, so the tasks are given their results.
+        outer_scalars = self.scalars
+        self.scalars = [*outer_scalars, *filter(_divides_by_a_size, self._invariants(loop))]
+        name, captured = self._outline(run_share, share)
+        self.scalars = outer_scalars
+        closure, task = out.stack(f"[{len(captured)} x i64]"), Writer(module)
+        arguments = []
+        for slot, (kind, value) in enumerate(captured):
+            out.do(f"store {kind} {value}, ptr {out.offset(closure, slot, 'i64')}")
+            pointer = task.offset("%closure", slot, "i64")
+            arguments.append(f"{kind} {task.emit(f'load {kind}, ptr {pointer}')}")
+        task.do(f"call void @{name}({', '.join([*arguments, *share])})")
+        task.finish(f"internal void @{name}.task(ptr %closure, {', '.join(share)}) nounwind")
+
+        launch, pool = out.context_field("launch"), out.context_field("pool")
+        sizes = f"i64 {self.values(index.sub(loop.extent, loop.start))}, i64 {self.values(THREADS)}"
+        out.do(f"call void {launch}(ptr {pool}, ptr @{name}.task, ptr {closure}, {sizes})")

@@ -1,0 +1,205 @@
+"""Loads and stores: contiguous, strided or scattered, with or without a mask."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tensorkiln.codegen.llvm.text import integers, memory_type, suffix, value_type, vector_type
+from tensorkiln.ir import bounds, dtypes, index
+from tensorkiln.ir.dtypes import BOOL
+from tensorkiln.ir.expr import Axis, Expr, Load, Poly
+from tensorkiln.ir.loops import Buffer
+from tensorkiln.ir.poly import from_terms
+
+if TYPE_CHECKING:
+    from tensorkiln.codegen.llvm.values import Values
+
+_ZEROS = "tensorkiln_zeros"
+_LONGEST_SHUFFLED_STRIDE = 4
+# Vectors are transposed in blocks of 4 by 4 elements of 4 bytes, which every target shuffles fast.
+_BLOCK = 4
+
+
+def lane_of(expr: Expr) -> Axis:
+    return next(axis for axis in expr.axes if axis.lanes > 1)
+
+
+def along_lanes(expr: Expr) -> tuple[Expr, Expr] | None:
+    """An index's value in the first lane and its step to the next, if the steps are even."""
+    lane = lane_of(expr)
+    step = index.stride(expr, lane)
+    return None if step is None else (index.sub(expr, index.mul(step, lane)), step)
+
+
+def split_constant(offset: Expr) -> tuple[Expr, int]:
+    if isinstance(offset, Poly) and offset.offset:
+        return from_terms(dict(offset.terms)), offset.offset
+    return offset, 0
+
+
+def is_in_bounds(load: Load) -> bool:
+    assert isinstance(load.source, Buffer)
+    [offset] = load.indices
+    return bounds.is_nonnegative(offset) and index.less(offset, load.source.size) is index.TRUE
+
+
+class Memory:
+    def __init__(self, values: Values) -> None:
+        self.values, self.out = values, values.out
+
+    def address(self, load: Load, offset: Expr) -> str:
+        """Unrolled accesses differ by a constant: it is added last, so they share the rest."""
+        element = memory_type(load.dtype)
+        base, constant = split_constant(offset)
+        pointer = self.out.offset(self.values.pointers[load.source], self.values(base), element)
+        return self.out.offset(pointer, constant, element)
+
+    def _addresses(self, load: Load, lanes: int) -> str:
+        pointer, offsets = self.values.pointers[load.source], self.values(load.indices[0], lanes)
+        wide = vector_type("i64", lanes)
+        return self.out.emit(
+            f"getelementptr {memory_type(load.dtype)}, ptr {pointer}, {wide} {offsets}"
+        )
+
+    def _read(self, load: Load, pointer: str, lanes: int) -> str:
+        kind = vector_type(memory_type(load.dtype), lanes)
+        return self.out.emit(f"load {kind}, ptr {pointer}, align {dtypes.itemsize(load.dtype)}")
+
+    def load(self, load: Load) -> str:
+        value = self._load_bytes(load)
+        if load.dtype != BOOL:
+            return value
+        return self.out.emit(f"icmp ne {vector_type('i8', load.lanes)} {value}, zeroinitializer")
+
+    def _load_bytes(self, load: Load) -> str:
+        mask, lanes, element = self.values.mask, load.lanes, memory_type(load.dtype)
+        if mask is not None and ((lanes == 1 and mask.is_filled) or is_in_bounds(load)):
+            mask = None
+        if lanes == 1:
+            pointer = self.address(load, load.indices[0])
+            if mask is not None:
+                self.out.module.declare(_ZEROS, f"@{_ZEROS} = private constant i64 0")
+                is_live = self.values.any_lane(mask.register, mask.lanes)
+                pointer = self.out.emit(f"select i1 {is_live}, ptr {pointer}, ptr @{_ZEROS}")
+            return self._read(load, pointer, 1)
+        even, kind = along_lanes(load.indices[0]), vector_type(element, lanes)
+        if even is not None and mask is None:
+            return self._load_strided(load, *even)
+        flags = (value_type(BOOL, lanes), mask.register if mask else "splat (i1 true)")
+        if even is not None and even[1] is index.ONE:
+            name, where = f"load.{suffix(element, lanes)}.p0", ("ptr", self.address(load, even[0]))
+        else:
+            name = f"gather.{suffix(element, lanes)}.v{lanes}p0"
+            where = (vector_type("ptr", lanes), self._addresses(load, lanes))
+        return self.out.call(
+            f"llvm.masked.{name}", kind, where, ("i32", "1"), flags, (kind, "zeroinitializer")
+        )
+
+    def _shuffle(self, element: str, width: int, a: str, b: str, picks: Sequence[int]) -> str:
+        kind = vector_type(element, width)
+        order = f"{vector_type('i32', len(picks))} {integers(picks)}"
+        return self.out.emit(f"shufflevector {kind} {a}, {kind} {b}, {order}")
+
+    def _load_strided(self, load: Load, first: Expr, step: Expr) -> str:
+        lanes, element, stride = load.lanes, memory_type(load.dtype), index.constant(step)
+        if stride == 1:
+            return self._read(load, self.address(load, first), lanes)
+        if stride is not None and abs(stride) <= _LONGEST_SHUFFLED_STRIDE:
+            # Whole vectors that stay between the first element and the last, then shuffles.
+            least = min(0, stride * (lanes - 1))
+            wanted = [lane * stride - least for lane in range(lanes)]
+            result = "poison"
+            for start in range(0, max(wanted) + 1, lanes):
+                start = min(start, max(wanted) + 1 - lanes)
+                part = self._read(load, self.address(load, index.add(first, least + start)), lanes)
+                picks = [
+                    lanes + at - start if 0 <= at - start < lanes else n
+                    for n, at in enumerate(wanted)
+                ]
+                result = self._shuffle(element, lanes, result, part, picks)
+            return result
+        # Gather instructions are slower than this.
+        result, kind = "poison", vector_type(element, lanes)
+        for lane, pointer in enumerate(self._lane_pointers(load, first, step)):
+            value = self._read(load, pointer, 1)
+            result = self.out.emit(f"insertelement {kind} {result}, {element} {value}, i32 {lane}")
+        return result
+
+    def _lane_pointers(self, load: Load, first: Expr, step: Expr) -> list[str]:
+        pointers = [self.address(load, first)]
+        for _ in range(1, load.lanes):
+            pointers.append(
+                self.out.offset(pointers[-1], self.values(step), memory_type(load.dtype))
+            )
+        return pointers
+
+    def load_transposed(self, loads: Sequence[Load]) -> None:
+        """Where four strided reads are neighbours in memory, read short rows and transpose them.
+
+        The reads must all be about to happen, with no mask.
+        """
+        present = set(loads)
+        for load in loads:
+            if load.lanes < _BLOCK or dtypes.itemsize(load.dtype) != 4 or load in self.values.known:
+                continue
+            even = along_lanes(load.indices[0])
+            if even is None or abs(index.constant(even[1]) or _BLOCK) < _BLOCK:
+                continue
+            group = [Load(load.source, (index.add(load.indices[0], n),)) for n in range(_BLOCK)]
+            if present.issuperset(group):
+                rows = [self._read(load, p, _BLOCK) for p in self._lane_pointers(load, *even)]
+                columns = self._transpose(memory_type(load.dtype), rows)
+                self.values.known.update(zip(group, columns))
+
+    def _transpose(self, element: str, rows: Sequence[str]) -> list[str]:
+        lanes, stacked = len(rows), []
+        for first in range(_BLOCK):
+            parts, width = list(rows[first::_BLOCK]), _BLOCK
+            while len(parts) > 1:
+                pairs = zip(parts[::2], parts[1::2])
+                parts = [self._shuffle(element, width, a, b, range(2 * width)) for a, b in pairs]
+                width *= 2
+            stacked.append(parts[0])
+
+        def mix(a: str, b: str, pattern: Sequence[int]) -> str:
+            picks = [
+                base + pick % _BLOCK + pick // _BLOCK * lanes
+                for base in range(0, lanes, _BLOCK)
+                for pick in pattern
+            ]
+            return self._shuffle(element, lanes, a, b, picks)
+
+        a, b, c, d = stacked
+        halves = [(mix(a, b, p), mix(c, d, p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]
+        return [mix(x, y, p) for x, y in halves for p in ((0, 1, 4, 5), (2, 3, 6, 7))]
+
+    def store(self, target: Load, value: str, lanes: int) -> None:
+        """A vector may go to one place, if the mask leaves only one of its lanes."""
+        mask, element = self.values.mask if lanes > 1 else None, memory_type(target.dtype)
+        kind, alignment = vector_type(element, lanes), dtypes.itemsize(target.dtype)
+        if target.dtype == BOOL:
+            value = self.out.emit(f"zext {value_type(BOOL, lanes)} {value} to {kind}")
+        even: tuple[Expr, Expr] | None = (target.indices[0], index.of(lanes == 1))
+        even = along_lanes(target.indices[0]) if target.lanes > 1 else even
+        is_contiguous = even is not None and even[1] is index.ONE
+        if even is not None and mask is None:
+            if is_contiguous:
+                self.out.do(
+                    f"store {kind} {value}, ptr {self.address(target, even[0])}, align {alignment}"
+                )
+                return
+            for lane, pointer in enumerate(self._lane_pointers(target, *even)):
+                part = self.out.emit(f"extractelement {kind} {value}, i32 {lane}")
+                self.out.do(f"store {element} {part}, ptr {pointer}, align {alignment}")
+            return
+        flags = (value_type(BOOL, lanes), mask.register if mask else "splat (i1 true)")
+        if even is not None and is_contiguous:
+            name, where = (
+                f"store.{suffix(element, lanes)}.p0",
+                ("ptr", self.address(target, even[0])),
+            )
+        else:
+            name = f"scatter.{suffix(element, lanes)}.v{lanes}p0"
+            where = (vector_type("ptr", lanes), self._addresses(target, lanes))
+        self.out.call(f"llvm.masked.{name}", "void", (kind, value), where, ("i32", "1"), flags)

@@ -1,0 +1,141 @@
+"""Functions in LLVM IR that the entry point calls."""
+
+from tensorkiln.codegen.llvm.float_mode import float_mode
+from tensorkiln.codegen.llvm.text import Module
+from tensorkiln.codegen.llvm.values import FAIL
+from tensorkiln.runtime import abi
+
+_MONOTONIC_CLOCK = 1
+
+
+def field(name: str) -> str:
+    return f"getelementptr i8, ptr %context, i64 {abi.context_offset(name)}"
+
+
+_DETAIL_PARAMETERS = ", ".join(f"i64 %d{n}" for n in range(abi.DETAILS))
+_DETAIL_STORES = "\n".join(
+    f"%p{n} = getelementptr i64, ptr %details, i64 {n}\nstore i64 %d{n}, ptr %p{n}"
+    for n in range(abi.DETAILS)
+)
+
+# Of several threads that fail, the first is reported.
+_ALWAYS = f"""
+define void @FAIL(ptr %context, i64 %site, {_DETAIL_PARAMETERS}) cold noinline nounwind {{
+  %status = {field("status")}
+  %swap = cmpxchg ptr %status, i64 0, i64 %site monotonic monotonic
+  %first = extractvalue {{i64, i1}} %swap, 1
+  br i1 %first, label %record, label %done
+record:
+  %details = {field("details")}
+  {_DETAIL_STORES}
+  br label %done
+done:
+  ret void
+}}
+
+declare i32 @clock_gettime(i32, ptr)
+
+define internal i64 @nanoseconds(i32 %clock) alwaysinline nounwind {{
+  %time = alloca [2 x i64]
+  call i32 @clock_gettime(i32 %clock, ptr %time)
+  %seconds = load i64, ptr %time
+  %rest.at = getelementptr i64, ptr %time, i64 1
+  %rest = load i64, ptr %rest.at
+  %whole = mul i64 %seconds, 1000000000
+  %now = add i64 %whole, %rest
+  ret i64 %now
+}}
+
+define internal i1 @stops_after(ptr %context, i64 %step, i64 %flops) noinline nounwind {{
+  %step.at = {field("step")}
+  store i64 %step, ptr %step.at
+  %profile.at = {field("profile")}
+  %profile = load ptr, ptr %profile.at
+  %off = icmp eq ptr %profile, null
+  br i1 %off, label %done, label %record
+record:
+  %now = call i64 @nanoseconds(i32 {_MONOTONIC_CLOCK})
+  %row = add i64 %step, 1
+  %now.at = getelementptr [2 x i64], ptr %profile, i64 %row, i64 0
+  %flops.at = getelementptr [2 x i64], ptr %profile, i64 %row, i64 1
+  %before = load i64, ptr %profile
+  %span = sub i64 %now, %before
+  %spent = load i64, ptr %now.at
+  %spent.now = add i64 %spent, %span
+  store i64 %spent.now, ptr %now.at
+  %counted = load i64, ptr %flops.at
+  %counted.now = add i64 %counted, %flops
+  store i64 %counted.now, ptr %flops.at
+  store i64 %now, ptr %profile
+  br label %done
+done:
+  %stops = tail call i1 @must_stop(ptr %context)
+  ret i1 %stops
+}}
+"""
+
+
+# A cell that must keep its content doubles, so that adding rows to it takes linear time.
+RESERVE_CELL = f"""
+declare i32 @posix_memalign(ptr, i64, i64)
+declare void @free(ptr)
+
+define internal i1 @reserve_cell(ptr %cell, i64 %size, i64 %kept) noinline nounwind {{
+  %new.at = alloca ptr
+  %capacity.at = getelementptr ptr, ptr %cell, i64 1
+  %capacity = load i64, ptr %capacity.at
+  %fits = icmp slt i64 %size, %capacity
+  br i1 %fits, label %enough, label %grow
+grow:
+  %most = add i64 %size, %kept
+  %wanted = add i64 %most, {abi.CACHE_LINE}
+  %failure = call i32 @posix_memalign(ptr %new.at, i64 {abi.CACHE_LINE}, i64 %wanted)
+  %got = icmp eq i32 %failure, 0
+  br i1 %got, label %move, label %lacking
+move:
+  %old = load ptr, ptr %cell
+  %new = load ptr, ptr %new.at
+  call void @llvm.memcpy.p0.p0.i64(ptr %new, ptr %old, i64 %kept, i1 false)
+  call void @free(ptr %old)
+  store ptr %new, ptr %cell
+  store i64 %wanted, ptr %capacity.at
+  br label %enough
+enough:
+  ret i1 true
+lacking:
+  ret i1 false
+}}
+"""
+
+COPY_ROWS = """
+define internal void @copy_rows(ptr %from, ptr %to, i64 %rows, i64 %size, i64 %room)
+    noinline nounwind {
+entry:
+  %rest = sub i64 %room, %size
+  %same = icmp eq ptr %from, %to
+  %count = select i1 %same, i64 0, i64 %rows
+  br label %test
+test:
+  %row = phi i64 [0, %entry], [%next, %copy]
+  %more = icmp slt i64 %row, %count
+  br i1 %more, label %copy, label %done
+copy:
+  %read = mul i64 %row, %size
+  %written = mul i64 %row, %room
+  %source = getelementptr i8, ptr %from, i64 %read
+  %target = getelementptr i8, ptr %to, i64 %written
+  %end = getelementptr i8, ptr %target, i64 %size
+  call void @llvm.memcpy.p0.p0.i64(ptr %target, ptr %source, i64 %size, i1 false)
+  call void @llvm.memset.p0.i64(ptr %end, i8 0, i64 %rest, i1 false)
+  %next = add i64 %row, 1
+  br label %test
+done:
+  ret void
+}
+"""
+
+
+def add_support(module: Module) -> None:
+    """What every entry point needs."""
+    fail = module.symbol(FAIL)
+    module.declare(fail, _ALWAYS.replace("@FAIL", f"@{fail}") + float_mode(module.target))

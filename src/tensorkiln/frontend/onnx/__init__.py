@@ -1,0 +1,1 @@
+"""The ONNX front end: from a file to a Graph."""

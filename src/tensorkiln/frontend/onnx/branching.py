@@ -1,0 +1,158 @@
+"""Passes items of any kind out of the arms of an If, as tensors."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx import packing
+from tensorkiln.frontend.onnx.items import (
+    Absent,
+    Either,
+    Item,
+    Listed,
+    Packed,
+    Single,
+    by_case,
+    cases_of,
+    rank,
+    singles,
+)
+from tensorkiln.graph import control
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.control import RanksDiffer
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops.creation import full
+from tensorkiln.graph.ops.sizes import Shape
+from tensorkiln.ir import expr as ir
+from tensorkiln.te.expr import Expr, Size, to_node
+
+
+@dataclasses.dataclass(frozen=True)
+class _Join:
+    """The tensors that each valid arm gives for one output, and how the results make an item."""
+
+    given: Sequence[Sequence[Value]]
+    item: Callable[[Sequence[Value]], Item]
+
+
+def branch(
+    builder: Builder,
+    condition: Expr,
+    arms: Sequence[Callable[[Builder], Sequence[Item]]],
+    *,
+    ranks_may_differ: bool,
+) -> list[Item]:
+    """The items of the first arm if the condition holds, or else those of the second."""
+    built = control.build_arms(builder, arms)
+    valid = {inner: items for inner, items in built.items() if not isinstance(items, ModelError)}
+    joins = []
+    for position, items in enumerate(zip(*valid.values())):
+        by_arm = dict(zip(valid, items))
+        tensors = {inner: x for inner, x in by_arm.items() if isinstance(x, Value | Either)}
+        lists = {inner: x for inner, x in by_arm.items() if isinstance(x, Listed)}
+        if any(isinstance(x, Absent) for x in items):
+            if tensors or lists:
+                raise RanksDiffer(f"output {position} is an optional that only one arm fills")
+            joins.append(_Join([()] * len(valid), lambda _: Absent()))
+        elif items[0].dtype != items[-1].dtype:
+            first, last = items[0].dtype, items[-1].dtype
+            raise ModelError(f"output {position} is {first} or {last}, by the arm taken")
+        elif lists:
+            joins.append(_join_sequences(builder, lists))
+        elif ranks_may_differ or any(isinstance(x, Either) for x in items):
+            joins.append(_join_cases(builder, condition, tensors))
+        else:
+            plain = [x for x in items if isinstance(x, Value)]
+            if plain[0].ndim != plain[-1].ndim:
+                raise RanksDiffer(f"output {position} has {plain[0].ndim} or {plain[-1].ndim} axes")
+            joins.append(_Join([[x] for x in plain], lambda results: results[0]))
+    outputs: dict[Builder, Sequence[Value] | ModelError] = {
+        inner: error for inner, error in built.items() if isinstance(error, ModelError)
+    }
+    for number, inner in enumerate(valid):
+        outputs[inner] = [value for join in joins for value in join.given[number]]
+    results = iter(control.join_arms(builder, condition, {x: outputs[x] for x in built}))
+    return [join.item([next(results) for _ in join.given[0]]) for join in joins]
+
+
+def _join_sequences(builder: Builder, arms: dict[Builder, Listed]) -> _Join:
+    """The parts that all the arms start with stay where they are, so appending copies none."""
+    lists = list(arms.values())
+    dtype, kept = lists[0].element_type, 0
+    for first, last in zip(lists[0].parts, lists[-1].parts):
+        if first is not last or first.owner in arms:
+            break
+        kept += 1
+    start = lists[0].parts[:kept]
+    tails = {inner: sequence.parts[kept:] for inner, sequence in arms.items()}
+    every = [part for tail in tails.values() for part in tail]
+    ranks = {tuple(len(part.shape) for part in tail) for tail in tails.values()}
+    if len(ranks) == 1 and all(isinstance(part, Single) for part in every):
+        given = [
+            [part.value_in(inner) for part in tail if isinstance(part, Single)]
+            for inner, tail in tails.items()
+        ]
+        return _Join(given, lambda results: Listed((*start, *singles(builder, *results)), dtype))
+    packing.require_one_rank(part.shape for part in (*start, *every))
+    is_local = functools.partial(control.is_local, local=control.defined_in(*arms))
+    shape = packing.shared_shape(packing.outside_shape(part, is_local) for part in every)
+    packs = [packing.pack(inner, Listed(tail, dtype), shape) for inner, tail in tails.items()]
+    return _Join(
+        [[part.data, part.table] for part in packs],
+        lambda results: Listed((*start, Packed(builder, results[0], results[1], shape)), dtype),
+    )
+
+
+def _join_cases(builder: Builder, condition: Expr, arms: dict[Builder, Value | Either]) -> _Join:
+    """A result for each rank that an arm may give. The other arm fills it with zeros."""
+    cases = {inner: cases_of(inner, x) for inner, x in arms.items()}
+    values = [value for own in cases.values() for _, value in own]
+    form = _length if all(map(_may_be_a_shape, values)) else rank
+    is_local = functools.partial(control.is_local, local=control.defined_in(*arms))
+    shapes, dtype = {form(x): stand_in_shape(x, is_local) for x in values}, values[0].dtype
+    forms = sorted(shapes, reverse=True)
+    given = []
+    for inner, own in cases.items():
+        by_form = {form(value): value for _, value in own}
+        given.append([by_form.get(x) or stand_in(inner, shapes[x], dtype) for x in forms])
+    if len(forms) == 1:
+        return _Join(given, lambda results: results[0])
+    depth = max((x.depth for x in arms.values() if isinstance(x, Either)), default=0)
+    if len(values) == len(arms):
+        holds = {form(values[0]): condition, form(values[1]): ~condition}
+        conditions = [holds[x] for x in forms]
+        return _Join(given, lambda results: Either(builder, tuple(zip(conditions, results)), depth))
+    # The arms' own conditions have no value outside them, so each also says which form it gave.
+    for outputs, (inner, x) in zip(given, arms.items()):
+        outputs.append(inner.symbolic([by_case(x, form)], (), "int64"))
+
+    def item(results: Sequence[Value]) -> Either:
+        [taken] = builder.read(results[-1])
+        return Either(builder, tuple((taken == x, y) for x, y in zip(forms, results)), depth)
+
+    return _Join(given, item)
+
+
+def _may_be_a_shape(value: Value) -> bool:
+    """The length of such a vector may decide a rank later, so it must stay a constant."""
+    return value.dtype == "int64" and value.ndim == 1 and isinstance(value.shape[0], int)
+
+
+def _length(value: Value) -> int:
+    return value.tensor.node.shape[0].low
+
+
+def stand_in_shape(like: Value, is_local: Callable[[Size], bool]) -> Shape:
+    """Those sizes of a value that have a meaning even if its body never runs, and else 0."""
+    return tuple(
+        size if isinstance(to_node(size), ir.Const | ir.Var) and not is_local(size) else 0
+        for size in like.shape
+    )
+
+
+def stand_in(builder: Builder, shape: Shape, dtype: str) -> Value:
+    """The value of a case that does not hold."""
+    return builder.call(full, builder.constant(np.zeros((), dtype)), shape=shape)

@@ -1,0 +1,84 @@
+"""Constants, shapes, and tensors that are made from them."""
+
+import numpy as np
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.tensors import element_type
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops import creation
+from tensorkiln.graph.ops.elementwise import cast
+from tensorkiln.graph.ops.reshape import reshape
+from tensorkiln.graph.ops.sizes import Shape, product
+from tensorkiln.ir.dtypes import Array
+from tensorkiln.te.expr import Expr, to_index
+
+
+@converts("Constant")
+def _constant(
+    node: Node,
+    *,
+    value: Array | None = None,
+    sparse_value: Array | None = None,
+    value_float: float | None = None,
+    value_floats: tuple[float, ...] | None = None,
+    value_int: int | None = None,
+    value_ints: tuple[int, ...] | None = None,
+) -> Value:
+    given = [array for array in (value, sparse_value) if array is not None]
+    given += [np.array(x, np.float32) for x in (value_float, value_floats) if x is not None]
+    given += [np.array(x, np.int64) for x in (value_int, value_ints) if x is not None]
+    if len(given) != 1:
+        raise ModelError(f"exactly one attribute must give the value, but {len(given)} do")
+    return node.builder.constant(given[0])
+
+
+@converts("ConstantOfShape")
+def _constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) -> Value:
+    fill = np.zeros((), np.float32) if value is None else value
+    if fill.size != 1:
+        raise ModelError(f"attribute value must hold one element, but holds {fill.size}")
+    element = node.builder.constant(fill.reshape(()))
+    return node.call(creation.full, element, shape=node.sizes(shape, "shape"))
+
+
+def _of_sizes(node: Node, sizes: Shape, shape: tuple[int, ...]) -> Value:
+    return node.builder.symbolic([Expr(to_index(s, "a size")) for s in sizes], shape, "int64")
+
+
+@converts("Shape", keeps_types=True)
+def _shape(node: Node, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+    sizes = x.shape[start:end]
+    return _of_sizes(node, sizes, (len(sizes),))
+
+
+@converts("Size", keeps_types=True)
+def _size(node: Node, x: Value) -> Value:
+    return _of_sizes(node, (product(x.shape),), ())
+
+
+# 16-bit floats are always worked on in float32, whatever `stash_type` says.
+@converts("Range")
+def _range(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+    [first], [last], [step] = (
+        node.known(node.scalar(value, name), name)
+        for name, value in (("start", start), ("limit", limit), ("delta", delta))
+    )
+    return node.call(creation.arange, start=first, limit=last, step=step)
+
+
+@converts("EyeLike", keeps_types=True)
+def _eye_like(node: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+    if x.ndim != 2:
+        raise ModelError(f"the input must have 2 axes, but has {x.ndim}")
+    result = x.dtype if dtype is None else element_type(dtype, "the result")
+    return node.call(creation.eye, shape=x.shape, diagonal=k, dtype=result)
+
+
+@converts("OneHot", keeps_types=True)
+def _one_hot(node: Node, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+    size = node.size(node.call(cast, depth, dtype="int64"), "depth")
+    pair = node.call(reshape, values, shape=(2,))
+    return node.call(
+        creation.one_hot, indices, pair, depth=size, axis=axis, from_end=node.opset >= 11
+    )

@@ -1,0 +1,194 @@
+"""Exact products of bytes with scaled results, and the layers of transformers that hold bytes."""
+
+from __future__ import annotations
+
+from tensorkiln.frontend.onnx.converters.microsoft.attention import attended, with_heads, with_past
+from tensorkiln.frontend.onnx.converters.microsoft.checks import (
+    Bytes,
+    Cache,
+    Integers,
+    Sums,
+    check_rank,
+    check_type,
+    contributed,
+    flag,
+    positive,
+    together,
+)
+from tensorkiln.frontend.onnx.converters.microsoft.fused import biased, times
+from tensorkiln.frontend.onnx.converters.microsoft.normalization import embedded
+from tensorkiln.frontend.onnx.converters.microsoft.qlinear import quantized, real
+from tensorkiln.frontend.onnx.registry import Node, choose
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops import quantization as ops
+from tensorkiln.graph.ops.elementwise import multiply
+from tensorkiln.graph.ops.matmul import gemm, matmul
+from tensorkiln.graph.ops.transformer import table_rows
+from tensorkiln.graph.ops.views import split, transpose
+
+# Bytes, their scale and their zero point.
+Quantized = tuple[Value, Value, Value | None]
+
+
+def _centred(node: Node, a: Quantized, b: Quantized) -> tuple[Value, Value]:
+    """Both operands less their zero points. Only the right one may have several."""
+    check_type(a[2], "a_zero_point", a[0].dtype)
+    check_type(b[2], "b_zero_point", b[0].dtype)
+    left = node.call(ops.centred, a[0], a[2] and node.scalar(a[2], "a_zero_point"))
+    return left, node.call(ops.centred, b[0], b[2])
+
+
+def float_product(node: Node, a: Quantized, b: Quantized) -> Value:
+    sums = node.call(matmul, *_centred(node, a, b))
+    return node.call(ops.rescaled, sums, node.call(multiply, a[1], b[1]))
+
+
+def dynamically_quantized(node: Node, x: Value) -> Quantized:
+    scale, zero = node.builder.call_many(ops.dynamic_range, x)
+    return quantized(node, x, scale, zero, "uint8"), scale, zero
+
+
+@contributed("MatMulIntegerToFloat")
+def _matmul_integer_to_float(
+    node: Node,
+    a: Bytes,
+    b: Bytes,
+    a_scale: Value,
+    b_scale: Value,
+    a_zero: Bytes | None = None,
+    b_zero: Bytes | None = None,
+    bias: Value | None = None,
+) -> Value:
+    return biased(node, float_product(node, (a, a_scale, a_zero), (b, b_scale, b_zero)), bias)
+
+
+@contributed("DynamicQuantizeMatMul")
+def _dynamic_quantize_matmul(
+    node: Node,
+    a: Value,
+    b: Bytes,
+    b_scale: Value,
+    b_zero: Bytes | None = None,
+    bias: Value | None = None,
+) -> Value:
+    y = float_product(node, dynamically_quantized(node, a), (b, b_scale, b_zero))
+    return biased(node, y, bias)
+
+
+@contributed("QGemm")
+def _gemm(
+    node: Node,
+    a: Bytes,
+    a_scale: Value,
+    a_zero: Bytes,
+    b: Bytes,
+    b_scale: Value,
+    b_zero: Bytes,
+    c: Sums | None = None,
+    y_scale: Value | None = None,
+    y_zero: Bytes | None = None,
+    *,
+    alpha: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Value:
+    """`c` is in the units of the sums, so `alpha` scales it too."""
+    together(y_scale=y_scale, y_zero_point=y_zero)
+    check_rank(a, "A", 2)
+    check_rank(b, "B", 2)
+    check_rank(b_scale, "b_scale", 0, 1)
+    check_rank(b_zero, "b_zero_point", 0, 1)
+    a, b = (
+        node.call(transpose, x, order=(1, 0)) if is_turned else x
+        for x, is_turned in ((a, flag("transA", transA)), (b, flag("transB", transB)))
+    )
+    operands = _centred(node, (a, a_scale, a_zero), (b, b_scale, b_zero))
+    sums = node.call(gemm, *operands, c, alpha=1.0, beta=1.0, transpose_a=False, transpose_b=False)
+    step = times(node, node.scalar(a_scale, "a_scale"), alpha)
+    if y_scale is None or y_zero is None:
+        return node.call(ops.rescaled, sums, node.call(multiply, step, b_scale))
+    ratio = node.call(ops.scale_ratio, step, b_scale, node.scalar(y_scale, "y_scale"))
+    return node.call(ops.requantize, sums, ratio, node.scalar(y_zero, "y_zero_point"))
+
+
+@contributed("QAttention")
+def _attention(
+    node: Node,
+    x: Bytes,
+    weights: Bytes,
+    bias: Value,
+    x_scale: Value,
+    weight_scale: Value,
+    mask_index: Integers | None = None,
+    x_zero: Bytes | None = None,
+    weight_zero: Bytes | None = None,
+    past: Cache | None = None,
+    *,
+    num_heads: int,
+    do_rotary: int = 0,
+    mask_filter_value: float = -10000.0,
+    past_present_share_buffer: int = 0,
+    scale: float = 0.0,
+    unidirectional: int = 0,
+) -> tuple[Value, Value | None]:
+    positive("num_heads", num_heads)
+    choose("do_rotary", do_rotary, {0: None})
+    choose("past_present_share_buffer", past_present_share_buffer, {0: None})
+    check_rank(x, "input", 3)
+    check_rank(weights, "weight", 2)
+    if past:
+        check_rank(past, "past", 5)
+    tokens = (x, node.scalar(x_scale, "input_scale"), x_zero)
+    projected = float_product(node, tokens, (weights, weight_scale, weight_zero))
+    sizes = (weights.shape[1] // 3,) * 3
+    parts = node.builder.call_many(split, projected, axis=2, sizes=sizes)
+    q, k, v = with_heads(node, list(parts), bias, sizes, num_heads)
+    present, k, v = with_past(node, k, v, past, None)
+    result, _ = attended(
+        *(node, (q, k, v), mask_index, None, past.shape[3] if past else 0),
+        fill=mask_filter_value,
+        scale=scale,
+        causal=flag("unidirectional", unidirectional),
+    )
+    return result, present
+
+
+@contributed("QEmbedLayerNormalization")
+def _embed_layer_norm(
+    node: Node,
+    input_ids: Integers,
+    segment_ids: Integers | None,
+    words: Bytes,
+    positions: Bytes,
+    segments: Bytes | None,
+    gamma: Bytes,
+    beta: Bytes,
+    mask: Integers | None,
+    word_scale: Value,
+    position_scale: Value,
+    segment_scale: Value | None,
+    gamma_scale: Value,
+    beta_scale: Value,
+    word_zero: Bytes,
+    position_zero: Bytes,
+    segment_zero: Bytes | None,
+    gamma_zero: Bytes,
+    beta_zero: Bytes,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, Value]:
+    together(segment_ids=segment_ids, segment_embedding=segments, segment_scale=segment_scale)
+    tables: list[tuple[Value, Value, Value | None, str]] = [
+        (words, word_scale, word_zero, "word_embedding"),
+        (positions, position_scale, position_zero, "position_embedding"),
+    ]
+    if segments and segment_scale:
+        tables.append((segments, segment_scale, segment_zero, "segment_embedding"))
+
+    def rows(table: int, ids: Value) -> Value:
+        values, scale, zero, name = tables[table]
+        return real(node, node.call(table_rows, values, ids), scale, zero, name)
+
+    gamma = real(node, gamma, gamma_scale, gamma_zero, "gamma")
+    beta = real(node, beta, beta_scale, beta_zero, "beta")
+    return embedded(node, rows, (input_ids, None, segment_ids), gamma, beta, mask, epsilon)[:2]

@@ -1,0 +1,145 @@
+"""Layer normalisation, with the sum or the embeddings before it."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tensorkiln.frontend.onnx.converters.microsoft.checks import (
+    AnyFloat,
+    Integers,
+    check_rank,
+    check_shapes,
+    contributed,
+    flag,
+    together,
+)
+from tensorkiln.frontend.onnx.converters.microsoft.fused import biased
+from tensorkiln.frontend.onnx.converters.microsoft.positions import positions_from
+from tensorkiln.frontend.onnx.converters.normalization import at_least
+from tensorkiln.frontend.onnx.registry import STANDARD, Node
+from tensorkiln.frontend.onnx.tensors import element_type
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops.creation import full
+from tensorkiln.graph.ops.elementwise import add, cast
+from tensorkiln.graph.ops.normalization import layer_norm, rms_norm
+from tensorkiln.graph.ops.sizes import stretched
+from tensorkiln.graph.ops.transformer import count_ones, inverse_rms, table_rows
+
+
+def _plus(node: Node, x: Value, other: Value, what: str) -> Value:
+    """A sum in which only `other` may broadcast."""
+    node.builder.requiring(lambda: stretched(other.tensor, x.shape, what))
+    return node.call(add, x, other)
+
+
+def _skipped(node: Node, x: Value, skip: Value, bias: Value | None) -> Value:
+    check_rank(x, "input", 2, 3)
+    check_rank(skip, "skip", 2, 3)
+    return _plus(node, biased(node, x, bias), skip, "input skip")
+
+
+@contributed("SkipLayerNormalization", statistics=(1, 2))
+def _skip_layer_norm(
+    node: Node,
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    beta: Value | None = None,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
+    total = _skipped(node, x, skip, bias)
+    check_shapes(node, x.shape[-1:], gamma=gamma, beta=beta)
+    return *node.builder.call_many(layer_norm, total, gamma, beta, axis=-1, epsilon=epsilon), total
+
+
+@contributed("SkipSimplifiedLayerNormalization", statistics=(1, 2))
+def _skip_rms_norm(
+    node: Node,
+    x: Value,
+    skip: Value,
+    gamma: Value,
+    bias: Value | None = None,
+    *,
+    epsilon: float = 1e-12,
+) -> tuple[Value, ...]:
+    total = _skipped(node, x, skip, bias)
+    check_shapes(node, x.shape[-1:], gamma=gamma)
+    inverse = node.call(inverse_rms, total, axis=-1, epsilon=epsilon)
+    mean = node.call(full, node.builder.constant(np.zeros((), x.dtype)), shape=inverse.shape)
+    return node.call(rms_norm, total, gamma, axis=-1, epsilon=epsilon), mean, inverse, total
+
+
+@contributed("SimplifiedLayerNormalization", statistics=(1,))
+@contributed("SimplifiedLayerNormalization", STANDARD, statistics=(1,))
+def _rms_norm(
+    node: Node,
+    x: AnyFloat,
+    scale: Value,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+) -> tuple[Value, Value]:
+    wide = node.call(cast, x, dtype=at_least(x.dtype, stash_type, "stash_type"))
+    result = node.call(rms_norm, wide, scale, axis=axis, epsilon=epsilon)
+    inverse = node.call(inverse_rms, wide, axis=axis, epsilon=epsilon)
+    return result, node.call(cast, inverse, dtype=element_type(stash_type, "attribute stash_type"))
+
+
+def embedded(
+    node: Node,
+    rows: Callable[[int, Value], Value],
+    ids: tuple[Value, Value | None, Value | None],
+    gamma: Value,
+    beta: Value,
+    mask: Value | None,
+    epsilon: float,
+) -> tuple[Value, Value, Value]:
+    """`rows` looks `ids` up in table 0, 1 or 2: that of words, of positions or of segments."""
+    input_ids, position_ids, segment_ids = ids
+    check_rank(input_ids, "input_ids", 2)
+    check_shapes(node, input_ids.shape, segment_ids=segment_ids, mask=mask)
+    batch, length = input_ids.shape
+    positions = position_ids or positions_from(node, 0, length)
+    check_rank(positions, "position_ids", 2)
+    total = rows(0, input_ids)
+    for table, wanted in ((1, positions), (2, segment_ids)):
+        if wanted:
+            found = rows(table, wanted)
+            check_shapes(node, (wanted.shape[0], length, total.shape[2]), embeddings=found)
+            total = _plus(node, total, found, "input position_ids")
+    check_shapes(node, total.shape[-1:], gamma=gamma, beta=beta)
+    result, _, _ = node.builder.call_many(layer_norm, total, gamma, beta, axis=-1, epsilon=epsilon)
+    if mask:
+        return result, node.call(cast, node.call(count_ones, mask), dtype="int32"), total
+    zero = node.builder.constant(np.zeros((), "int32"))
+    return result, node.call(full, zero, shape=(batch,)), total
+
+
+@contributed("EmbedLayerNormalization")
+def _embed_layer_norm(
+    node: Node,
+    input_ids: Integers,
+    segment_ids: Integers | None,
+    word_embedding: Value,
+    position_embedding: Value,
+    segment_embedding: Value | None,
+    gamma: Value,
+    beta: Value,
+    mask: Integers | None = None,
+    position_ids: Integers | None = None,
+    *,
+    epsilon: float = 1e-12,
+    mask_index_type: int = 1,
+) -> tuple[Value, Value, Value]:
+    """`mask_index_type` only tells shape inference whether the second output is there."""
+    flag("mask_index_type", mask_index_type)
+    tables = (word_embedding, position_embedding, segment_embedding)
+
+    def rows(table: int, ids: Value) -> Value:
+        return node.call(table_rows, tables[table], ids)
+
+    together(segment_ids=segment_ids, segment_embedding=segment_embedding)
+    return embedded(node, rows, (input_ids, position_ids, segment_ids), gamma, beta, mask, epsilon)

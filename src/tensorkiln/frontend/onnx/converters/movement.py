@@ -1,0 +1,215 @@
+"""Operators that move elements without changing them."""
+
+import numpy as np
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.items import Item
+from tensorkiln.frontend.onnx.ranks import squeezed
+from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.halves import unrounded
+from tensorkiln.graph.ops import assemble, gather, views
+from tensorkiln.graph.ops.elementwise import cast
+from tensorkiln.graph.ops.reshape import reshape, settled_shape, squeeze, unsqueeze
+from tensorkiln.graph.ops.sizes import (
+    Shape,
+    ceildiv,
+    late_variables,
+    may_guess,
+    normalize_axes,
+    normalize_axis,
+    product,
+    same,
+)
+from tensorkiln.te.expr import Size
+
+_CHANNELS_FIRST = {"DCR": False, "CRD": True}
+
+
+def unreshaped(x: Value) -> Value | None:
+    """What `x` is a reshape of, if it is one."""
+    call = (unrounded(x) or x).call
+    return call.inputs[0] if call and call.op is reshape else None
+
+
+@converts("Reshape", keeps_types=True)
+def _reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+    sizes, copy_zeros = node.sizes(shape, "shape"), not allowzero
+    if may_guess(*sizes) and all(variable.is_size for variable in late_variables(*sizes)):
+        result, source = node.call(reshape, x, shape=sizes, copy_zeros=copy_zeros), unreshaped(x)
+        # Where sizes are sums, such as h - 2, the indices of a round trip would not cancel.
+        if source and source.ndim == result.ndim and all(map(same, source.shape, result.shape)):
+            return node.builder.declared(source, x.dtype)
+        return result
+    settled = node.builder.requiring(lambda: settled_shape(x.tensor, sizes, copy_zeros))
+    return node.call(reshape, x, shape=node.builder.named_shape(settled))
+
+
+@converts("Flatten", keeps_types=True)
+def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
+    cut = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
+    return node.call(reshape, x, shape=(product(x.shape[:cut]), product(x.shape[cut:])))
+
+
+@converts("Squeeze", keeps_types=True)
+def _squeeze(node: Node, x: Value, *, axes: tuple[int, ...] = ()) -> Item:
+    return node.call(squeeze, x, axes=axes) if axes else squeezed(node.builder, x)
+
+
+@converts("Squeeze", since=13)
+def _squeeze_13(node: Node, x: Value, axes: Value | None = None) -> Item:
+    if axes is None:
+        return squeezed(node.builder, x)
+    return node.call(squeeze, x, axes=node.numbers(axes, "axes"))
+
+
+@converts("Unsqueeze", keeps_types=True)
+def _unsqueeze(node: Node, x: Value, *, axes: tuple[int, ...]) -> Value:
+    return node.call(unsqueeze, x, axes=axes)
+
+
+@converts("Unsqueeze", since=13)
+def _unsqueeze_13(node: Node, x: Value, axes: Value) -> Value:
+    return node.call(unsqueeze, x, axes=node.numbers(axes, "axes"))
+
+
+@converts("Transpose", keeps_types=True)
+def _transpose(node: Node, x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
+    return node.call(views.transpose, x, order=tuple(range(x.ndim))[::-1] if perm is None else perm)
+
+
+@converts("Expand", keeps_types=True)
+def _expand(node: Node, x: Value, shape: Value) -> Value:
+    return node.call(views.expand, x, shape=node.sizes(shape, "shape"))
+
+
+@converts("Tile", keeps_types=True)
+def _tile(node: Node, x: Value, repeats: Value) -> Value:
+    return node.call(views.tile, x, repeats=node.sizes(repeats, "repeats"))
+
+
+@converts("Slice", keeps_types=True)
+def _slice_by_attributes(
+    node: Node, x: Value, *, starts: Shape, ends: Shape, axes: tuple[int, ...] = ()
+) -> Value:
+    axes, steps = axes or tuple(range(len(starts))), (1,) * len(starts)
+    return node.call(views.strided_slice, x, starts=starts, ends=ends, axes=axes, steps=steps)
+
+
+@converts("Slice", since=10)
+def _slice(
+    node: Node,
+    x: Value,
+    starts: Value,
+    ends: Value,
+    axes: Value | None = None,
+    steps: Value | None = None,
+) -> Value:
+    firsts = node.sizes(starts, "starts")
+    return node.call(
+        views.strided_slice,
+        x,
+        starts=firsts,
+        ends=node.sizes(ends, "ends"),
+        axes=node.numbers(axes, "axes") if axes else tuple(range(len(firsts))),
+        steps=node.numbers(steps, "steps") if steps else (1,) * len(firsts),
+    )
+
+
+@converts("Split", keeps_types=True)
+def _split(node: Node, x: Value, *, axis: int = 0, split: Shape = ()) -> tuple[Value, ...]:
+    count = len(node.used)
+    sizes = split or (x.shape[normalize_axis(axis, x.ndim)] // count,) * count
+    if len(sizes) != count:
+        raise ModelError(f"there are {len(sizes)} parts, but {count} outputs")
+    return node.builder.call_many(views.split, x, axis=axis, sizes=sizes)
+
+
+@converts("Split", since=13)
+def _split_13(
+    node: Node,
+    x: Value,
+    split: Value | None = None,
+    *,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> tuple[Value, ...]:
+    if num_outputs is None:
+        return _split(node, x, axis=axis, split=node.sizes(split, "split") if split else ())
+    if split or num_outputs != len(node.used):
+        raise ModelError("num_outputs must be the number of outputs, and excludes input split")
+    whole = x.shape[normalize_axis(axis, x.ndim)]
+    each = ceildiv(whole, num_outputs)
+    sizes = (*[each] * (num_outputs - 1), whole - each * (num_outputs - 1))
+    return _split(node, x, axis=axis, split=sizes)
+
+
+@converts("Concat", keeps_types=True)
+def _concat(node: Node, *parts: Value, axis: int) -> Value:
+    return node.call(assemble.concat, *parts, axis=axis)
+
+
+@converts("Pad", keeps_types=True)
+def _pad_by_attributes(
+    node: Node, x: Value, *, pads: tuple[int, ...], mode: str = "constant", value: float = 0.0
+) -> Value:
+    fill = node.call(cast, node.builder.constant(np.array(value, np.float32)), dtype=x.dtype)
+    return _pad(node, x, node.builder.constant(np.array(pads, np.int64)), fill, mode=mode)
+
+
+@converts("Pad", since=11)
+def _pad(
+    node: Node,
+    x: Value,
+    pads: Value,
+    fill: Value | None = None,
+    axes: Value | None = None,
+    *,
+    mode: str = "constant",
+) -> Value:
+    choose("mode", mode, dict.fromkeys(["constant", "edge", "reflect", "wrap"]))
+    widths = node.sizes(pads, "pads")
+    padded = normalize_axes(node.numbers(axes, "axes") if axes else range(x.ndim), x.ndim)
+    if len(widths) != 2 * len(padded):
+        raise ModelError(f"input pads must have {2 * len(padded)} entries, but has {len(widths)}")
+    starts: dict[int, Size] = dict(zip(padded, widths))
+    ends: dict[int, Size] = dict(zip(padded, widths[len(padded) :]))
+    before, after = (tuple(side.get(a, 0) for a in range(x.ndim)) for side in (starts, ends))
+    if mode != "constant":
+        return node.call(assemble.extend, x, before=before, after=after, mode=mode)
+    value = fill and node.scalar(fill, "constant_value")
+    return node.call(assemble.pad, x, value, before=before, after=after)
+
+
+@converts("Trilu", keeps_types=True)
+def _trilu(node: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+    return node.call(assemble.triangle, x, k and node.scalar(k, "k"), upper=bool(upper))
+
+
+@converts("DepthToSpace", keeps_types=True)
+def _depth_to_space(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    first = choose("mode", mode, _CHANNELS_FIRST)
+    return node.call(views.depth_to_space, x, block=blocksize, channels_first=first)
+
+
+@converts("SpaceToDepth", keeps_types=True)
+def _space_to_depth(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+    first = choose("mode", mode, _CHANNELS_FIRST)
+    return node.call(views.space_to_depth, x, block=blocksize, channels_first=first)
+
+
+@converts("Gather", keeps_types=True)
+def _gather(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return node.call(gather.gather, x, indices, axis=axis)
+
+
+@converts("GatherElements", keeps_types=True)
+def _gather_elements(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
+    return node.call(gather.gather_elements, x, indices, axis=axis)
+
+
+@converts("GatherND", keeps_types=True)
+def _gather_nd(node: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+    if indices.ndim:
+        node.fixed(indices.shape[-1], "the last axis of the indices")
+    return node.call(gather.gather_nd, x, indices, batch_axes=batch_dims)

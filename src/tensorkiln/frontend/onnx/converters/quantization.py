@@ -1,0 +1,183 @@
+"""The quantised operators."""
+
+from typing import Any
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.converters.windows import Ints, check_kernel, padding_of
+from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.tensors import element_type
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops import quantization as ops
+from tensorkiln.graph.ops.convolution import conv
+from tensorkiln.graph.ops.matmul import matmul
+from tensorkiln.graph.ops.packed import FORMATS, dequantize_packed
+from tensorkiln.graph.ops.reshape import reshape, squeeze, unsqueeze
+from tensorkiln.ir import dtypes
+
+_FLOATS = (*dtypes.FLOATS, *dtypes.HALVES)
+
+
+def _named_type(attribute: str, code: int, default: str, allowed: tuple[str, ...]) -> str:
+    name = element_type(code, f"attribute {attribute}") if code else default
+    return choose(attribute, name, {dtype: dtype for dtype in allowed})
+
+
+# `saturate` only concerns 8-bit floats, which are refused as types.
+@converts("QuantizeLinear", keeps_types=True)
+def _quantize_linear(
+    node: Node,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+    precision: int = 0,
+    saturate: int = 1,
+) -> Value:
+    allowed = ("int8", "uint8", "int16", "uint16", "int32")
+    dtype = _named_type("output_dtype", output_dtype, zero.dtype if zero else "uint8", allowed)
+    if zero and zero.dtype != dtype:
+        raise ModelError(f"output_dtype is {dtype}, but the zero point is {zero.dtype}")
+    usual = scale.dtype if dtypes.is_float(scale.dtype) else "float64"
+    return node.call(
+        ops.quantize_linear,
+        *(x, scale, zero),
+        axis=axis,
+        block=block_size,
+        precision=_named_type("precision", precision, usual, _FLOATS),
+        dtype=dtype,
+    )
+
+
+@converts("DequantizeLinear", keeps_types=True)
+def _dequantize_linear(
+    node: Node,
+    x: Value,
+    scale: Value,
+    zero: Value | None = None,
+    *,
+    axis: int = 1,
+    block_size: int = 0,
+    output_dtype: int = 0,
+) -> Value:
+    dtype = _named_type("output_dtype", output_dtype, scale.dtype, _FLOATS)
+    wide = dtypes.computed(dtype)
+    y = node.call(
+        ops.dequantize_linear, x, node.widened(scale), zero, axis=axis, block=block_size, dtype=wide
+    )
+    return node.builder.declared(y, dtype)
+
+
+@converts("DequantizePacked", since=29)
+def _dequantize_packed(
+    node: Node, x: Value, *, format: str, shape: Ints, output_dtype: int = 1
+) -> Value:
+    choose("format", format, FORMATS)
+    values = node.call(dequantize_packed, x, layout=format, shape=shape)
+    return node.builder.declared(values, _named_type("output_dtype", output_dtype, "", _FLOATS))
+
+
+def _leading(node: Node, parameter: Value, trailing: int) -> Value:
+    """A list of parameters, as one for an axis that has `trailing` more after it."""
+    if parameter.ndim != 1:
+        return parameter
+    return node.call(reshape, parameter, shape=(*parameter.shape, *[1] * trailing))
+
+
+@converts("MatMulInteger")
+def _matmul_integer(
+    node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+) -> Value:
+    left = node.call(ops.centred, a, a_zero and _leading(node, a_zero, int(a.ndim > 1)))
+    return node.call(matmul, left, node.call(ops.centred, b, b_zero))
+
+
+@converts("QLinearMatMul")
+def _qlinear_matmul(
+    node: Node,
+    a: Value,
+    a_scale: Value,
+    a_zero: Value,
+    b: Value,
+    b_scale: Value,
+    b_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+) -> Value:
+    # A vector is a matrix until the end, so that the scales find their axes.
+    rows = node.call(unsqueeze, a, axes=(0,)) if a.ndim == 1 else a
+    columns = node.call(unsqueeze, b, axes=(1,)) if b.ndim == 1 else b
+    sums = _matmul_integer(node, rows, columns, a_zero, b_zero)
+    ratio = node.call(ops.scale_ratio, _leading(node, a_scale, 1), b_scale, y_scale)
+    y = node.call(ops.requantize, sums, ratio, y_zero)
+    return node.call(squeeze, y, axes=tuple(axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1))
+
+
+def _geometry(
+    auto_pad: str, dilations: Ints, group: int, pads: Ints, strides: Ints
+) -> dict[str, Any]:
+    padding = padding_of(auto_pad, pads)
+    return {"strides": strides, "dilations": dilations, "padding": padding, "groups": group}
+
+
+def _operands(
+    node: Node, x: Value, weights: Value, x_zero: Value | None, weight_zero: Value | None
+) -> tuple[Value, Value]:
+    """Centred before any padding, which so stands for the zero point."""
+    per_filter = weight_zero and _leading(node, weight_zero, weights.ndim - 1)
+    pixels = node.call(ops.centred, x, x_zero and node.scalar(x_zero, "x_zero_point"))
+    return pixels, node.call(ops.centred, weights, per_filter)
+
+
+@converts("ConvInteger")
+def _conv_integer(
+    node: Node,
+    x: Value,
+    weights: Value,
+    x_zero: Value | None = None,
+    weight_zero: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    check_kernel(weights, kernel_shape)
+    geometry = _geometry(auto_pad, dilations, group, pads, strides)
+    return node.call(conv, *_operands(node, x, weights, x_zero, weight_zero), None, **geometry)
+
+
+@converts("QLinearConv")
+def _qlinear_conv(
+    node: Node,
+    x: Value,
+    x_scale: Value,
+    x_zero: Value,
+    weights: Value,
+    weight_scale: Value,
+    weight_zero: Value,
+    y_scale: Value,
+    y_zero: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    check_kernel(weights, kernel_shape)
+    geometry = _geometry(auto_pad, dilations, group, pads, strides)
+    sums = node.call(conv, *_operands(node, x, weights, x_zero, weight_zero), bias, **geometry)
+    ratio = node.call(
+        ops.scale_ratio,
+        node.scalar(x_scale, "x_scale"),
+        _leading(node, weight_scale, x.ndim - 2),
+        node.scalar(y_scale, "y_scale"),
+    )
+    return node.call(ops.requantize, sums, ratio, node.scalar(y_zero, "y_zero_point"))

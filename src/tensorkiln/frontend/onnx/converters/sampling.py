@@ -1,0 +1,119 @@
+"""Operators that read images at positions that data gives."""
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.converters.windows import Ints, check_kernel
+from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops import regions, sampling
+from tensorkiln.graph.ops.elementwise import cast
+from tensorkiln.graph.ops.sizes import agree
+
+
+@converts("GridSample", since=20)
+def _grid_sample(
+    node: Node,
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Value:
+    choose("mode", mode, dict.fromkeys(["nearest", "linear", "cubic"]))
+    choose("padding_mode", padding_mode, dict.fromkeys(["zeros", "border", "reflection"]))
+    return node.call(
+        sampling.grid_sample,
+        *(x, node.call(cast, grid, dtype="float64") if x.dtype == "float64" else grid),
+        mode=mode,
+        padding=padding_mode,
+        align_corners=bool(align_corners),
+    )
+
+
+@converts("GridSample")
+def _grid_sample_16(
+    node: Node,
+    x: Value,
+    grid: Value,
+    *,
+    align_corners: int = 0,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+) -> Value:
+    mode = choose("mode", mode, {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"})
+    return _grid_sample(
+        node, x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode
+    )
+
+
+# ONNX's body chooses a rank by the values of `size`, so it could not be saved.
+@converts("AffineGrid", since=20)
+def _affine_grid(node: Node, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+    shape = node.sizes(size, "size")
+    if len(shape) not in (4, 5):
+        raise ModelError(f"input size must have 4 or 5 entries, but has {len(shape)}")
+    sizes = node.builder.named_shape(shape[2:])
+    grid = node.call(sampling.affine_grid, theta, sizes=sizes, align_corners=bool(align_corners))
+    node.builder.requiring(lambda: agree(grid.shape[0], shape[0], "the batch sizes"))
+    return grid
+
+
+@converts("DeformConv")
+def _deform_conv(
+    node: Node,
+    x: Value,
+    weights: Value,
+    offsets: Value,
+    bias: Value | None = None,
+    mask: Value | None = None,
+    *,
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    offset_group: int = 1,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    check_kernel(weights, kernel_shape)
+    return node.call(
+        sampling.deform_conv,
+        *(x, weights, offsets, bias, mask),
+        strides=strides,
+        dilations=dilations,
+        padding=pads,
+        groups=group,
+        offset_groups=offset_group,
+    )
+
+
+@converts("RoiAlign")
+def _roi_align(
+    node: Node,
+    x: Value,
+    boxes: Value,
+    images: Value,
+    *,
+    coordinate_transformation_mode: str = "half_pixel",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    shifts = {"half_pixel": node.opset >= 16, "output_half_pixel": False}
+    return node.call(
+        regions.roi_align,
+        *(x, boxes, images),
+        bins=(output_height, output_width),
+        samples=sampling_ratio,
+        scale=spatial_scale,
+        half_pixel=choose("coordinate_transformation_mode", coordinate_transformation_mode, shifts),
+        largest=choose("mode", mode, {"avg": False, "max": True}),
+    )
+
+
+@converts("MaxRoiPool")
+def _max_roi_pool(
+    node: Node, x: Value, boxes: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
+) -> Value:
+    return node.call(regions.max_roi_pool, x, boxes, bins=pooled_shape, scale=spatial_scale)

@@ -1,0 +1,100 @@
+"""Fourier transforms. The window functions are left to ONNX's bodies."""
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.tensors import element_type
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops import fourier
+from tensorkiln.graph.ops.elementwise import cast
+from tensorkiln.graph.ops.reshape import unsqueeze
+from tensorkiln.graph.ops.sizes import normalize_axis, require_rank, require_shape
+from tensorkiln.te.expr import Size
+
+
+def _transform(
+    node: Node, x: Value, axis: int, length: "Size | None", inverse: int, onesided: int
+) -> Value:
+    require_rank(x.tensor, "the signal", 2)
+    node.fixed(x.shape[-1], "whether the signal is real or complex")
+    axis = normalize_axis(axis, x.ndim)
+    if axis == x.ndim - 1:
+        raise ModelError("the last axis holds real and imaginary parts, so it is no signal")
+    if length is None:
+        length = 2 * (x.shape[axis] - 1) if inverse and onesided else x.shape[axis]
+    return node.call(
+        fourier.dft, x, axis=axis, length=length, inverse=bool(inverse), onesided=bool(onesided)
+    )
+
+
+@converts("DFT")
+def _dft(
+    node: Node,
+    x: Value,
+    length: Value | None = None,
+    *,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    size = node.size(length, "dft_length") if length else None
+    return _transform(node, x, axis, size, inverse, onesided)
+
+
+@converts("DFT", since=20)
+def _dft_20(
+    node: Node,
+    x: Value,
+    length: Value | None = None,
+    axis: Value | None = None,
+    *,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Value:
+    chosen = node.number(axis, "axis") if axis else -2
+    return _dft(node, x, length, axis=chosen, inverse=inverse, onesided=onesided)
+
+
+@converts("STFT")
+def _stft(
+    node: Node,
+    signal: Value,
+    step: Value,
+    window: Value | None = None,
+    length: Value | None = None,
+    *,
+    onesided: int = 1,
+) -> Value:
+    if signal.ndim == 2:  # as torch exports a real signal
+        signal = node.call(unsqueeze, signal, axes=(2,))
+    require_rank(signal.tensor, "the signal", 3, 3)
+    size = node.size(length, "frame_length") if length else signal.shape[1]
+    if window:
+        require_rank(window.tensor, "the window", 1, 1)
+        if length:
+            node.builder.requiring(lambda: require_shape(window.tensor, [size], "the window"))
+        size = window.shape[0]
+    hop = node.size(step, "frame_step")
+    frames = node.call(fourier.frames, signal, window, length=size, step=hop)
+    return node.call(cast, _transform(node, frames, 2, None, 0, onesided), dtype=signal.dtype)
+
+
+@converts("MelWeightMatrix", keeps_types=True)
+def _mel_weight_matrix(
+    node: Node,
+    bands: Value,
+    length: Value,
+    rate: Value,
+    low: Value,
+    high: Value,
+    *,
+    output_datatype: int = 1,
+) -> Value:
+    return node.call(
+        fourier.mel_weights,
+        node.scalar(rate, "sample_rate"),
+        node.scalar(low, "lower_edge_hertz"),
+        node.scalar(high, "upper_edge_hertz"),
+        bands=node.size(bands, "num_mel_bins"),
+        length=node.size(length, "dft_length"),
+        dtype=element_type(output_datatype, "the result"),
+    )

@@ -1,0 +1,76 @@
+"""Operators that search or order their input."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops import reduction, sorting, suppression, views
+from tensorkiln.graph.ops.determinant import determinant
+from tensorkiln.graph.ops.gather import gather
+from tensorkiln.graph.ops.reshape import reshape
+from tensorkiln.graph.ops.sizes import larger, normalize_axis, product, require_rank, smaller
+
+
+@converts("TopK", keeps_types=True)
+def _top_k_1(node: Node, x: Value, *, k: int, axis: int = -1) -> Sequence[Value]:
+    return node.builder.call_many(sorting.top_k, x, k=k, axis=axis, largest=True)
+
+
+@converts("TopK", since=10, keeps_types=True)
+def _top_k(
+    node: Node, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> Sequence[Value]:
+    """The results are always sorted, since any order will do where they need not be."""
+    count = node.size(k, "k")
+    return node.builder.call_many(sorting.top_k, x, k=count, axis=axis, largest=bool(largest))
+
+
+@converts("Unique", keeps_types=True)
+def _unique(node: Node, x: Value, *, axis: int | None = None, sorted: int = 1) -> Sequence[Value]:
+    if axis is None:
+        x, axis = node.call(reshape, x, shape=(product(x.shape),)), 0
+    axis = normalize_axis(axis, x.ndim)
+    count, firsts, sizes, groups = node.builder.call_many(
+        sorting.distinct, x, axis=axis, in_order=bool(sorted)
+    )
+    shape = (node.size(count, "the number of unique elements"),)
+    firsts, sizes = (node.call(views.resized, value, shape=shape) for value in (firsts, sizes))
+    return node.call(gather, x, firsts, axis=axis), firsts, groups, sizes
+
+
+@converts("NonMaxSuppression")
+def _non_max_suppression(
+    node: Node,
+    boxes: Value,
+    scores: Value,
+    most: Value | None = None,
+    iou_threshold: Value | None = None,
+    score_threshold: Value | None = None,
+    *,
+    center_point_box: int = 0,
+) -> Value:
+    builder, what = node.builder, "max_output_boxes_per_class"
+    require_rank(scores.tensor, "the scores", 3, 3)
+    [wanted] = node.sizes(node.scalar(most, what), what) if most else (0,)
+    [room] = builder.named_shape([smaller(larger(wanted, 0), scores.shape[2])])
+    no_overlap = builder.constant(np.zeros((), np.float32))
+    counts, chosen = builder.call_many(
+        suppression.suppress,
+        boxes,
+        scores,
+        node.scalar(iou_threshold or no_overlap, "iou_threshold"),
+        score_threshold and node.scalar(score_threshold, "score_threshold"),
+        most=room,
+        centred=choose("center_point_box", center_point_box, {0: False, 1: True}),
+    )
+    total = node.call(reduction.reduce, counts, kind="sum", axes=(0, 1), keepdims=False)
+    return node.call(
+        suppression.list_kept, counts, chosen, total=node.size(total, "the number of boxes")
+    )
+
+
+@converts("Det")
+def _det(node: Node, x: Value) -> Value:
+    return node.call(determinant, x)

@@ -1,0 +1,230 @@
+"""Convolutions and pools."""
+
+from typing import Any
+
+from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops import activations, convolution, pooling, reduction
+from tensorkiln.graph.ops.windows import Padding
+
+Ints = tuple[int, ...]
+
+
+def padding_of(auto_pad: str, pads: Ints) -> Padding:
+    modes: dict[str, Padding] = {
+        "NOTSET": pads,
+        "VALID": (),
+        "SAME_UPPER": "upper",
+        "SAME_LOWER": "lower",
+    }
+    padding = choose("auto_pad", auto_pad or "NOTSET", modes)
+    if any(pads) and padding != pads:
+        raise ModelError("attributes auto_pad and pads exclude each other; remove one")
+    return padding
+
+
+def check_kernel(weights: Value, kernel_shape: Ints) -> None:
+    actual = weights.shape[2:]
+    differs = any(isinstance(a, int) and a != b for a, b in zip(actual, kernel_shape))
+    if kernel_shape and (differs or len(actual) != len(kernel_shape)):
+        raise ModelError(
+            f"kernel_shape is {list(kernel_shape)}, but the weights have {list(actual)}"
+        )
+
+
+@converts("Conv")
+def _conv(
+    node: Node,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    check_kernel(weights, kernel_shape)
+    return node.call(
+        convolution.conv,
+        *(x, weights, bias),
+        strides=strides,
+        dilations=dilations,
+        padding=padding_of(auto_pad, pads),
+        groups=group,
+    )
+
+
+@converts("ConvTranspose")
+def _conv_transpose(
+    node: Node,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    output_padding: Ints = (),
+    output_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    check_kernel(weights, kernel_shape)
+    padding = padding_of(auto_pad, pads)
+    if output_shape and padding != "upper":
+        padding = "lower"  # the shape decides the widths, and overrides `pads`
+    return node.call(
+        convolution.conv_transpose,
+        *(x, weights, bias),
+        strides=strides,
+        dilations=dilations,
+        padding=padding,
+        groups=group,
+        output_padding=output_padding,
+        output_shape=output_shape[2:] if len(output_shape) == x.ndim else output_shape,
+    )
+
+
+def pool_geometry(
+    kernel: Ints, strides: Ints, dilations: Ints, auto_pad: str, pads: Ints, ceil_mode: int
+) -> dict[str, Any]:
+    return {
+        "kernel": kernel,
+        "strides": strides,
+        "dilations": dilations,
+        "padding": padding_of(auto_pad, pads),
+        "round_up": bool(ceil_mode) and auto_pad != "VALID",
+    }
+
+
+@converts("MaxPool")
+def _max_pool(
+    node: Node,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    storage_order: int = 0,
+    strides: Ints = (),
+) -> Value | tuple[Value, Value]:
+    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    maxima = node.call(pooling.max_pool, x, **geometry)
+    if not node.wants(1):
+        return maxima
+    by_column = choose("storage_order", storage_order, {0: False, 1: True})
+    return maxima, node.call(
+        pooling.max_pool_indices, x, maxima, column_major=by_column, **geometry
+    )
+
+
+@converts("AveragePool")
+def _average_pool(
+    node: Node,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    count_include_pad: int = 0,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    if count_include_pad and not geometry["round_up"] and node.opset < 19:
+        # As ONNX Runtime has it. This shows only where a window exceeds its input.
+        geometry["count_overhang"] = True
+    return node.call(pooling.average_pool, x, count_padding=bool(count_include_pad), **geometry)
+
+
+def _order(p: int) -> int:
+    if p < 1:
+        raise ModelError(f"attribute p must be positive, but is {p}")
+    return p
+
+
+@converts("LpPool")
+def _lp_pool(
+    node: Node,
+    x: Value,
+    *,
+    kernel_shape: Ints,
+    auto_pad: str = "NOTSET",
+    ceil_mode: int = 0,
+    dilations: Ints = (),
+    p: int = 2,
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    return node.call(pooling.lp_pool, x, p=_order(p), **geometry)
+
+
+def _spatial_axes(x: Value) -> Ints:
+    if x.ndim < 2:
+        raise ModelError(f"the input must have at least 2 axes, but has {x.ndim}")
+    return tuple(range(2, x.ndim))
+
+
+@converts("GlobalAveragePool")
+def _global_average_pool(node: Node, x: Value) -> Value:
+    return node.call(reduction.reduce, x, kind="mean", axes=_spatial_axes(x), keepdims=True)
+
+
+@converts("GlobalMaxPool")
+def _global_max_pool(node: Node, x: Value) -> Value:
+    return node.call(reduction.reduce, x, kind="max", axes=_spatial_axes(x), keepdims=True)
+
+
+@converts("GlobalLpPool")
+def _global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
+    return node.call(reduction.lp_norm, x, p=_order(p), axes=_spatial_axes(x))
+
+
+@converts("Col2Im")
+def _col2im(
+    node: Node,
+    x: Value,
+    image_shape: Value,
+    block_shape: Value,
+    *,
+    dilations: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> Value:
+    return node.call(
+        convolution.fold_patches,
+        x,
+        image=node.builder.named_shape(node.sizes(image_shape, "image_shape")),
+        kernel=node.builder.named_shape(node.sizes(block_shape, "block_shape")),
+        strides=strides,
+        dilations=dilations,
+        padding=pads,
+    )
+
+
+# ONNX has a body only for a fixed number of channels.
+@converts("CausalConvWithState", since=27)
+def _causal_conv_with_state(
+    node: Node,
+    x: Value,
+    weights: Value,
+    bias: Value | None = None,
+    past: Value | None = None,
+    *,
+    activation: str = "none",
+    dilation: int = 1,
+) -> tuple[Value, Value]:
+    is_gated = choose("activation", activation, {"none": False, "silu": True, "swish": True})
+    y, state = node.builder.call_many(
+        convolution.causal_conv, x, weights, bias, past, dilation=dilation
+    )
+    return node.call(activations.swish, y, alpha=1.0) if is_gated else y, state

@@ -1,0 +1,145 @@
+"""From an ONNX model to a Graph."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import onnx
+
+import tensorkiln.frontend.onnx.converters  # noqa: F401 (importing it registers them)
+from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.errors.internal import compiler_pass
+from tensorkiln.frontend.onnx import functions, ranks, signature, support
+from tensorkiln.frontend.onnx.items import Either
+from tensorkiln.frontend.onnx.origin import origin_of
+from tensorkiln.frontend.onnx.registry import STANDARD
+from tensorkiln.frontend.onnx.scope import Scope, Setting
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.frontend.onnx.tensors import ModelFile
+from tensorkiln.frontend.onnx.topology import domain_of, live_nodes, own_names
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.graph import Graph, Value
+from tensorkiln.graph.pinning import ANY_RANK, Pins, UndecidedError
+from tensorkiln.ir.expr import Var
+from tensorkiln.runtime.artifact import TensorInfo
+
+Labels = dict[str, tuple[int | str, ...]]
+
+
+@compiler_pass("import")
+def import_onnx(
+    source: Source,
+    shapes: Mapping[str, Sequence[int | str | None]] | None = None,
+    constants: Mapping[str, Any] | None = None,
+    needs_sizes: bool = False,
+) -> Graph:
+    """`shapes` pins or relabels the sizes of inputs, and `constants` pins their values."""
+    scope, nodes = open_model(source)
+    setting, model = scope.setting, scope.setting.file.proto
+    support.refuse(support.unsupported_nodes(nodes, setting.opsets, setting.local))
+    source.origin = origin_of(model)
+    if unranked := _unranked(scope, shapes, constants):
+        shapes = {**(shapes or {}), **dict.fromkeys(unranked, ANY_RANK)}
+    inputs, labels = declare_inputs(scope, shapes, constants)
+    metadata = {str(entry.key): str(entry.value) for entry in model.metadata_props}
+    try:
+        if unranked:
+            unknown = UndecidedError(f"the shape of input {quoted(unranked[0])}", (), ())
+            unknown.pins = Pins(ranks=unranked)
+            raise unknown
+        sizes = [size for value in inputs.values() for size in value.tensor.node.shape]
+        if needs_sizes and (free := [size.name for size in sizes if isinstance(size, Var)]):
+            raise UndecidedError("every size that a delegate works on", (), free)
+        scope.convert(nodes, [info.name for info in model.graph.output])
+    except UndecidedError as need:
+        _describe(need, model.graph, inputs, labels)
+        need.metadata, need.origin = metadata, source.origin
+        raise
+    items = {str(info.name): _tensor(scope, info.name) for info in model.graph.output}
+    outputs = ranks.as_outputs(scope.builder, items)
+    for info in model.graph.output:
+        declared, value = signature.declared_shape(info), outputs[str(info.name)]
+        if declared is not None and len(declared) == value.ndim:
+            labels.setdefault(str(info.name), signature.labels(declared, value.shape))
+    graph = scope.builder.graph(inputs, outputs)
+    return dataclasses.replace(graph, labels=labels, metadata=metadata)
+
+
+def open_model(source: Source) -> tuple[Scope, list[onnx.NodeProto]]:
+    """The scope of the main graph, and the nodes that its outputs need."""
+    file = ModelFile(source)
+    graph = file.proto.graph
+    if not graph.output:
+        raise ModelError(f"{quoted(source.name)} has no outputs; export the model again")
+    setting = Setting(file, functions.local_functions(file.proto), support.opsets_of(file.proto))
+    scope = Scope(setting, Builder())
+    scope.add_initializers(graph)
+    nodes = live_nodes(graph.node, [info.name for info in graph.output], own_names(graph))
+    if any(domain_of(node) == STANDARD for node in nodes):
+        support.check_opset(setting.opsets, source.name)
+    return scope, nodes
+
+
+def declare_inputs(
+    scope: Scope, shapes: object, constants: object
+) -> tuple[dict[str, Value], Labels]:
+    """The inputs that are left to give at run time, and the labels of their sizes."""
+    declared, builder = scope.setting.file.proto.graph.input, scope.builder
+    names = [info.name for info in declared]
+    if len(set(names)) < len(names):
+        raise ModelError("two inputs have the same name; give each its own")
+    pinned = signature.check_names("constants", constants, names)
+    free = [name for name in names if name not in scope.initializers or name in pinned]
+    wanted = signature.check_names("shapes", shapes, free)
+    inputs, labels = {}, {}
+    for info in declared:
+        name = str(info.name)
+        if name in pinned:
+            array = signature.pinned_value(info, pinned[name], wanted.get(name))
+            scope.values[info.name] = builder.constant(array, name)
+        elif info.name not in scope.initializers:
+            dtype = signature.declared_type(info)
+            shape = signature.input_shape(info, wanted.get(name), "shapes")
+            sizes = signature.input_sizes(name, shape)
+            inputs[name] = scope.values[info.name] = builder.input(name, dtype, sizes)
+            labels[name] = signature.labels(shape, sizes)
+    return inputs, labels
+
+
+def _unranked(scope: Scope, shapes: object, constants: object) -> tuple[str, ...]:
+    """The inputs whose rank neither the file nor the caller gives."""
+    declared = scope.setting.file.proto.graph.input
+    names = [info.name for info in declared]
+    pinned = signature.check_names("constants", constants, names)
+    if not isinstance(shapes, Mapping | None):
+        return ()  # `declare_inputs` refuses it
+    return tuple(
+        str(info.name)
+        for info in declared
+        if signature.declared_shape(info) is None and (shapes or {}).get(info.name) is None
+        if info.name not in pinned and info.name not in scope.initializers
+    )
+
+
+def _tensor(scope: Scope, name: str) -> Value | Either:
+    if not isinstance(item := scope.item(name), Value | Either):
+        raise UnsupportedError(
+            f"output {quoted(name)} is a sequence or an optional, which is not supported; export"
+            " the model with tensors as its outputs"
+        )
+    return item
+
+
+def _describe(
+    need: UndecidedError, graph: onnx.GraphProto, inputs: Mapping[str, Value], labels: Labels
+) -> None:
+    need.pins |= Pins(
+        axes=tuple(
+            (name, axis)
+            for name, value in inputs.items()
+            for axis, size in enumerate(value.tensor.node.shape)
+            if isinstance(size, Var) and size.name in need.labels
+        )
+    )
+    need.inputs = tuple(TensorInfo(name, x.dtype, labels[name]) for name, x in inputs.items())
+    need.outputs = tuple(map(signature.declared_output, graph.output))

@@ -1,0 +1,31 @@
+"""What a file says of itself, for callers who ask as they would ask ONNX Runtime."""
+
+import onnx
+
+from tensorkiln.errors import Error
+from tensorkiln.frontend.onnx import signature
+from tensorkiln.runtime.artifact import Origin, TensorInfo
+
+
+def _declared(info: onnx.ValueInfoProto) -> TensorInfo:
+    try:
+        dtype = signature.declared_type(info)
+    except Error:  # that is reported where it matters
+        dtype = "unknown"
+    return TensorInfo(str(info.name), dtype, tuple(signature.declared_shape(info) or ()))
+
+
+def origin_of(model: onnx.ModelProto) -> Origin:
+    graph = model.graph
+    stored = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+    return Origin(
+        inputs=tuple(_declared(info) for info in graph.input if info.name not in stored),
+        outputs=tuple(map(_declared, graph.output)),
+        defaults=tuple(_declared(info) for info in graph.input if info.name in stored),
+        producer_name=str(model.producer_name),
+        domain=str(model.domain),
+        description=str(model.doc_string),
+        graph_name=str(graph.name),
+        graph_description=str(graph.doc_string),
+        version=model.model_version,
+    )

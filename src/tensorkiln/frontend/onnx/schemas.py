@@ -1,0 +1,148 @@
+"""Checks a node against the specification of its operator, and decodes its attributes."""
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import onnx
+from onnx import AttributeProto, defs
+
+from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.items import Item
+from tensorkiln.frontend.onnx.tensors import ModelFile
+
+_OPTION = defs.OpSchema.FormalParameterOption
+_TYPE_NAMES = {"float": "float32", "double": "float64"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """Parameters with the same `variable` have the same type."""
+
+    name: str
+    optional: bool
+    variable: str
+    types: frozenset[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Schema:
+    opset: int
+    inputs: tuple[Parameter, ...]
+    input_counts: range
+    output_counts: range
+    attribute_types: dict[str, int]
+    required: tuple[str, ...]
+    output_variables: tuple[str, ...]
+
+    def input_like(self, output: int, values: Sequence[Item | None]) -> Item | None:
+        """An input whose type an output shares."""
+        variable = self.output_variables[min(output, len(self.output_variables) - 1)]
+        formals = (self.inputs[min(n, len(self.inputs) - 1)] for n in range(len(values)))
+        return next((x for x, p in zip(values, formals) if x and p.variable == variable), None)
+
+    def check_inputs(self, values: Sequence[Item | None]) -> None:
+        _check_count(len(values), self.input_counts, "input")
+        seen: dict[str, tuple[str, str]] = {}
+        for position, value in enumerate(values):
+            parameter = self.inputs[min(position, len(self.inputs) - 1)]
+            what = f"input {position} ({parameter.name})"
+            if value is None:
+                if not parameter.optional:
+                    raise ModelError(f"{what} is required, but left out")
+                continue
+            if value.dtype not in parameter.types:
+                raise ModelError(f"{what} cannot have type {value.dtype}; insert a Cast")
+            other, dtype = seen.setdefault(parameter.variable, (what, value.dtype))
+            if parameter.variable and dtype != value.dtype:
+                raise ModelError(
+                    f"{other} is {dtype} and {what} is {value.dtype}, but they must have the same"
+                    " type; insert a Cast"
+                )
+
+    def check_outputs(self, count: int) -> None:
+        _check_count(count, self.output_counts, "output")
+
+    def attributes(
+        self, node: onnx.NodeProto, read: frozenset[str], file: ModelFile
+    ) -> dict[str, Any]:
+        found: dict[str, Any] = {}
+        for attribute in node.attribute:
+            name, what = attribute.name, f"attribute {quoted(attribute.name)}"
+            if name not in self.attribute_types:
+                raise ModelError(
+                    f"there is no {what} in opset {self.opset}; the attributes are"
+                    f" {', '.join(sorted(self.attribute_types)) or 'none'}"
+                )
+            if name in found:
+                raise ModelError(f"{what} is given twice; remove one")
+            if attribute.type != self.attribute_types[name]:
+                wanted, given = (
+                    AttributeProto.AttributeType.Name(code).lower()
+                    for code in (self.attribute_types[name], attribute.type)
+                )
+                raise ModelError(f"{what} must have type {wanted}, not {given}")
+            if name not in read or attribute.ref_attr_name:
+                raise UnsupportedError(f"{what} is not supported; export the model without it")
+            found[name] = decode(attribute, file, what)
+        for name in self.required:
+            if name not in found:
+                raise ModelError(f"attribute {quoted(name)} is required, but left out")
+        return found
+
+
+def _check_count(count: int, allowed: range, noun: str) -> None:
+    if count not in allowed:
+        limit = f"at least {allowed[0]}" if count < allowed[0] else f"at most {allowed[-1]}"
+        raise ModelError(f"the number of {noun}s must be {limit}, but is {count}")
+
+
+def decode(attribute: AttributeProto, file: ModelFile, what: str) -> Any:
+    value = onnx.helper.get_attribute_value(attribute)
+    if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        return file.array(value, what)
+    if isinstance(value, bytes):
+        return value.decode(errors="replace")
+    if isinstance(value, list):
+        return tuple(x.decode(errors="replace") if isinstance(x, bytes) else x for x in value)
+    return value
+
+
+def _own_names(name: str) -> list[str]:
+    """The `dtype` of the items that have one of ONNX's types."""
+    element = name.rpartition("(")[2].rstrip(")")
+    element = _TYPE_NAMES.get(element, element)
+    return [f"seq({element})" if "seq(" in name else element, *["optional"] * ("optional" in name)]
+
+
+@functools.cache
+def find_schema(op_type: str, opset: int) -> Schema | None:
+    if not defs.has(op_type, opset):
+        return None
+    schema, newest = defs.get_schema(op_type, opset), defs.get_schema(op_type)
+    # Exporters often use a type before the opset that allowed it, and its meaning is plain.
+    later_types = {formal.name: formal.types for formal in newest.inputs}
+    inputs = tuple(
+        Parameter(
+            formal.name,
+            formal.option == _OPTION.Optional,
+            formal.type_str if formal.is_homogeneous else "",
+            frozenset(
+                own
+                for name in (*formal.types, *later_types.get(formal.name, ()))
+                for own in _own_names(name)
+            ),
+        )
+        for formal in schema.inputs
+    )
+    attributes: dict[str, Any] = schema.attributes
+    return Schema(
+        opset,
+        inputs,
+        range(schema.min_input, schema.max_input + 1),
+        range(schema.min_output, schema.max_output + 1),
+        {name: int(attribute.type) for name, attribute in attributes.items()},
+        tuple(sorted(name for name, attribute in attributes.items() if attribute.required)),
+        tuple(formal.type_str for formal in schema.outputs),
+    )

@@ -1,0 +1,94 @@
+"""Which operators and opsets can be converted."""
+
+from collections.abc import Iterable, Iterator, Mapping
+
+import onnx
+
+from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx import functions
+from tensorkiln.frontend.onnx.custom import is_custom
+from tensorkiln.frontend.onnx.functions import Key
+from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDARD, find_converter
+from tensorkiln.frontend.onnx.topology import domain_of, node_name
+
+_REFUSED_DOMAINS = {"ai.onnx.ml": "the ai.onnx.ml domain is not supported"}
+_REFUSED = dict.fromkeys(
+    ("RegexFullMatch", "StringConcat", "StringNormalizer", "StringSplit"),
+    "strings are not supported",
+) | {"ImageDecoder": "images are not supported"}
+
+# ONNX Runtime writes these in the standard domain: one that ONNX lacks, and one before its opset.
+WITHOUT_SCHEMA = {"SimplifiedLayerNormalization"}
+USED_EARLY = {"LayerNormalization": 17}
+
+
+def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    versions = sorted(owner.opset_import, key=lambda entry: entry.version)
+    return {domain_of(entry): int(entry.version) for entry in versions}
+
+
+def check_opset(opsets: Mapping[str, int], name: str) -> None:
+    if STANDARD not in opsets:
+        raise ModelError(
+            f"{quoted(name)} does not say which opset it uses, so it may be truncated;"
+            " export or download it again"
+        )
+    opset, newest = opsets[STANDARD], min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    if not OLDEST_OPSET <= opset <= newest:
+        upgrade = "upgrade the onnx package, or " if newest < opset <= NEWEST_OPSET else ""
+        raise UnsupportedError(
+            f"{quoted(name)} uses opset {opset}, but only {OLDEST_OPSET} to {newest} are supported;"
+            f" {upgrade}export it for one of those or convert it with onnx.version_converter"
+        )
+
+
+def is_supported(node: onnx.NodeProto, opsets: Mapping[str, int]) -> bool:
+    """By a converter, by ONNX's own body for it, or by an extension."""
+    domain = domain_of(node)
+    if find_converter(node.op_type, opsets.get(domain, 1), domain):
+        return True
+    if domain == STANDARD:
+        return functions.has_standard_body(node.op_type, opsets.get(domain, 1))
+    return is_custom(node)
+
+
+def unsupported_nodes(
+    nodes: Iterable[onnx.NodeProto],
+    opsets: Mapping[str, int],
+    local: Mapping[Key, onnx.FunctionProto],
+) -> Iterator[onnx.NodeProto]:
+    """Also those in local functions, but not in subgraphs, which may never be needed."""
+    pending, seen = [(nodes, opsets)], set()
+    while pending:
+        some, versions = pending.pop()
+        for node in some:
+            if (key := functions.key_of(node)) not in local:
+                yield from [] if is_supported(node, versions) else [node]
+            elif key not in seen:
+                seen.add(key)
+                pending.append((local[key].node, {**versions, **opsets_of(local[key])}))
+
+
+def operator_name(node: onnx.NodeProto) -> str:
+    return ".".join(filter(None, (domain_of(node), str(node.op_type))))
+
+
+def why_refused(node: onnx.NodeProto) -> str | None:
+    """The reason, for an operator that is left out on purpose."""
+    domain = domain_of(node)
+    return _REFUSED.get(node.op_type) if domain == STANDARD else _REFUSED_DOMAINS.get(domain)
+
+
+def refuse(nodes: Iterable[onnx.NodeProto]) -> None:
+    """Name every operator that is missing, not only the first."""
+    missing: dict[str, str] = {}
+    for node in nodes:
+        notes = filter(None, (f"node {quoted(node_name(node))}", why_refused(node)))
+        missing.setdefault(operator_name(node), "; ".join(notes))
+    if missing:
+        listed = ", ".join(f"{quoted(name)} ({notes})" for name, notes in missing.items())
+        raise UnsupportedError(
+            f"unsupported operator{'s' * (len(missing) > 1)} {listed}; export the model with the"
+            " operators that docs/operators.md lists, or load the extension that registers what"
+            " is missing"
+        )

@@ -1,0 +1,140 @@
+"""ONNX's element types and tensors, as numpy's."""
+
+import math
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import TensorProto
+
+from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.ir.dtypes import HALVES, Array
+from tensorkiln.ir.expr import MAX_SIZE
+from tensorkiln.ir.tensor import MAX_RANK
+
+# For each of ONNX's types: ours, and the field that holds its values when they are not raw.
+_TYPES: dict[int, tuple[str, str]] = {
+    TensorProto.FLOAT: ("float32", "float_data"),
+    TensorProto.DOUBLE: ("float64", "double_data"),
+    TensorProto.FLOAT16: ("float16", "int32_data"),
+    TensorProto.BFLOAT16: ("bfloat16", "int32_data"),
+    TensorProto.BOOL: ("bool", "int32_data"),
+    TensorProto.INT8: ("int8", "int32_data"),
+    TensorProto.INT16: ("int16", "int32_data"),
+    TensorProto.INT32: ("int32", "int32_data"),
+    TensorProto.INT64: ("int64", "int64_data"),
+    TensorProto.UINT8: ("uint8", "int32_data"),
+    TensorProto.UINT16: ("uint16", "int32_data"),
+    TensorProto.UINT32: ("uint32", "uint64_data"),
+    TensorProto.UINT64: ("uint64", "uint64_data"),
+}
+# Integers of 4 bits, which only constants may have.
+NIBBLES = (TensorProto.INT4, TensorProto.UINT4)
+
+
+def element_type(code: int, what: str) -> str:
+    if code in _TYPES:
+        return _TYPES[code][0]
+    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+        raise ModelError(f"{what} has no valid element type ({code}); export the model again")
+    if code in NIBBLES:
+        raise UnsupportedError(
+            f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is supported only"
+            " for constants that DequantizeLinear or GatherBlockQuantized reads; use 8 bits here"
+        )
+    raise UnsupportedError(
+        f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is not supported;"
+        " export the model with bool tensors, integers of 8 to 64 bits and floats of 16 to 64"
+    )
+
+
+def unpack_bits(packed: Array, bits: int) -> Array:
+    """The fields of each byte, from its lowest bits up, along the last axis."""
+    each = 8 // bits
+    if each == 1:
+        return packed
+    fields = np.empty((*packed.shape[:-1], packed.shape[-1] * each), np.uint8)
+    for field in range(each):
+        fields[..., field::each] = (packed >> (field * bits)) & (2**bits - 1)
+    return fields
+
+
+def _shape(dims: list[int], what: str) -> tuple[int, ...]:
+    if min(dims, default=0) < 0 or len(dims) > MAX_RANK or math.prod(filter(None, dims)) > MAX_SIZE:
+        raise ModelError(f"{what} has the impossible shape {dims}; export the model again")
+    return tuple(dims)
+
+
+class ModelFile:
+    """A parsed model, whose tensors are decoded only when they are asked for."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self._parsed = source.parse()
+        self.proto = self._parsed.proto
+
+    def array(self, tensor: TensorProto | onnx.SparseTensorProto, what: str) -> Array:
+        """The tensor's value, where possible as a view of the file's bytes."""
+        shape = _shape(list(tensor.dims), what)
+        if isinstance(tensor, onnx.SparseTensorProto):
+            return self._dense(tensor, shape, what)
+        dtype = np.dtype(element_type(tensor.data_type, what))
+        field = _TYPES[tensor.data_type][1]
+        data = self._bytes(tensor, field, dtype, math.prod(shape), what)
+        if dtype == np.bool_:
+            return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
+        return np.frombuffer(data, dtype).reshape(shape)
+
+    def nibbles(self, tensor: TensorProto, what: str) -> Array:
+        """The values of an int4 or uint4 tensor, in a byte each."""
+        shape = _shape(list(tensor.dims), what)
+        count = math.prod(shape)
+        data = self._bytes(tensor, "int32_data", np.dtype("uint8"), (count + 1) // 2, what)
+        values = unpack_bits(np.frombuffer(data, np.uint8), 4)[:count]
+        if tensor.data_type == TensorProto.INT4:
+            values = (values << 4).view(np.int8) >> 4
+        return values.reshape(shape)
+
+    def _bytes(
+        self, tensor: TensorProto, field: str, dtype: np.dtype[Any], count: int, what: str
+    ) -> bytes | memoryview:
+        if tensor.data_location == TensorProto.EXTERNAL:
+            data: bytes | memoryview = self._external(tensor, count * dtype.itemsize, what)
+        elif tensor.HasField("raw_data"):
+            data = self._parsed.raw_data(tensor)
+        else:
+            held = np.dtype("uint16") if dtype.name in HALVES else dtype  # as their bits
+            data = np.array(getattr(tensor, field)).astype(held).tobytes()
+        _check_length(len(data), count * dtype.itemsize, what)
+        return data
+
+    def _external(self, tensor: TensorProto, needed: int, what: str) -> bytes | memoryview:
+        entries = {entry.key: str(entry.value) for entry in tensor.external_data}
+        numbers = entries.get("offset", "0"), entries.get("length", str(needed))
+        if not entries.get("location") or not all(n.isdecimal() and len(n) < 20 for n in numbers):
+            raise ModelError(
+                f"{what} has no valid place for its external data ({quoted(entries)});"
+                " export the model again"
+            )
+        _check_length(int(numbers[1]), needed, what)
+        return self.source.external_data(entries["location"], int(numbers[0]), needed)
+
+    def _dense(self, tensor: onnx.SparseTensorProto, shape: tuple[int, ...], what: str) -> Array:
+        values, places = self.array(tensor.values, what), self.array(tensor.indices, what)
+        dense = np.zeros(shape, values.dtype)
+        try:
+            if places.ndim == 2:
+                places = np.asarray(np.ravel_multi_index(tuple(places.T), shape))
+            dense.reshape(-1)[places] = values
+        except (IndexError, TypeError, ValueError):
+            raise ModelError(f"{what} has invalid sparse indices; export the model again") from None
+        return dense
+
+
+def _check_length(found: int, needed: int, what: str) -> None:
+    if found != needed:
+        raise ModelError(
+            f"{what} holds {found} bytes of data, but its shape needs {needed}; the file is"
+            " damaged, so export or download it again"
+        )

@@ -1,0 +1,119 @@
+"""Tensors whose elements come from different places, depending on the position."""
+
+import functools
+import itertools
+
+from tensorkiln import te
+from tensorkiln.graph.ops.elementwise import number
+from tensorkiln.graph.ops.registry import operator, require
+from tensorkiln.graph.ops.sizes import (
+    Shape,
+    agree,
+    all_of,
+    larger,
+    normalize_axis,
+    proved,
+    replaced,
+    require_rank,
+    require_sizes,
+    same,
+)
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size
+from tensorkiln.te.functions import select
+
+
+@operator
+def concat(*parts: Tensor, axis: int) -> Tensor:
+    rank = parts[0].ndim
+    axis = normalize_axis(axis, rank)
+    for x in parts:
+        require_rank(x, "every input, like the first,", rank, rank)
+    shape = [
+        sum(sizes)
+        if a == axis
+        else functools.reduce(functools.partial(agree, what=f"the sizes of axis {a}"), sizes)
+        for a, sizes in enumerate(zip(*(x.shape for x in parts)))
+    ]
+    filled = [x for x in parts if not same(x.shape[axis], 0)] or [parts[0]]
+    if len(filled) == 1 and all(map(same, filled[0].shape, shape)):
+        return filled[0]
+    starts: list[Size] = list(itertools.accumulate((x.shape[axis] for x in filled), initial=0))
+
+    def read(at: tuple[Expr, ...], low: int, high: int) -> Expr:
+        if high - low == 1:
+            return filled[low](*replaced(at, axis, at[axis] - starts[low]))
+        middle = (low + high) // 2
+        return te.where(at[axis] < starts[middle], read(at, low, middle), read(at, middle, high))
+
+    return te.compute(shape, lambda *at: read(at, 0, len(filled)), "concat")
+
+
+def _padded_shape(x: Tensor, before: Shape, after: Shape) -> list[Size]:
+    return [low + size + high for low, size, high in zip(before, x.shape, after)]
+
+
+def surround(x: Tensor, before: Shape, after: Shape, fill: Expr) -> Tensor:
+    """`x` with a border of one value. A negative width crops."""
+    if all(same(width, 0) for width in (*before, *after)):
+        return x
+
+    def read(*at: Expr) -> Expr:
+        source = [i - low for i, low in zip(at, before)]
+        inside = all_of((i >= 0) & (i < size) for i, size in zip(source, x.shape))
+        return te.where(inside, x(*source), fill)
+
+    return te.compute(_padded_shape(x, before, after), read, "padded")
+
+
+@operator
+def pad(x: Tensor, fill: Tensor | None, *, before: Shape, after: Shape) -> Tensor:
+    require_sizes(_padded_shape(x, before, after))
+    return surround(x, before, after, number(0, x) if fill is None else fill())
+
+
+def _fold_back(i: Expr, size: Size, overhang: Size, mode: str) -> Size:
+    """The position inside an axis whose element shows at `i`."""
+    if mode == "edge":
+        return te.clip(i, 0, size - 1)
+    if mode == "wrap":
+        return i % larger(size, 1)
+    if proved(overhang < size):
+        return size - 1 - abs(size - 1 - abs(i))
+    return abs(size - 1 - abs(size - 1 - i % larger(2 * size - 2, 1)))
+
+
+@operator
+def extend(x: Tensor, *, before: Shape, after: Shape, mode: str) -> Tensor:
+    """Pad with the input's own elements, after cropping: `mode` is edge, reflect or wrap."""
+    shape = _padded_shape(x, before, after)
+    require_sizes(shape)
+    kept = {}
+    for axis, (low, size, high) in enumerate(zip(before, x.shape, after)):
+        if not (same(low, 0) and same(high, 0)):
+            kept[axis] = size - larger(-low, 0) - larger(-high, 0)
+            message = f"axis {axis} has no elements to pad with"
+            require((kept[axis] > 0) | (shape[axis] == 0), message)
+
+    def read(*at: Expr) -> Expr:
+        source: list[Size] = list(at)
+        for axis, size in kept.items():
+            low, overhang = before[axis], larger(before[axis], after[axis])
+            inner = _fold_back(at[axis] - larger(low, 0), size, overhang, mode)
+            source[axis] = larger(-low, 0) + inner
+        return x(*source)
+
+    return te.compute(shape, read, "extended")
+
+
+@operator
+def triangle(x: Tensor, diagonal: Tensor | None, *, upper: bool) -> Tensor:
+    """Zero the elements on one side of a diagonal of the last two axes."""
+    require_rank(x, "the input", 2)
+    k = 0 if diagonal is None else diagonal()
+
+    def keep(*at: Expr) -> Expr:
+        distance = (at[-1] - at[-2]).astype("int64")
+        return select(distance >= k if upper else distance <= k, x(*at), number(0, x))
+
+    return te.compute(x.shape, keep, "triangle")

@@ -1,0 +1,223 @@
+"""Convolutions over any number of axes, on (batch, channel, ...) tensors."""
+
+import math
+from collections.abc import Sequence
+
+from tensorkiln import te
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.assemble import concat, surround
+from tensorkiln.graph.ops.elementwise import number
+from tensorkiln.graph.ops.registry import operator, require
+from tensorkiln.graph.ops.sizes import (
+    Shape,
+    all_of,
+    ceildiv,
+    flatten,
+    larger,
+    product,
+    require_rank,
+    require_shape,
+    require_sizes,
+    simplest,
+    unflatten,
+)
+from tensorkiln.graph.ops.views import part
+from tensorkiln.graph.ops.windows import (
+    Padding,
+    Window,
+    for_each_axis,
+    padded,
+    positions,
+    require_kernel,
+    share_padding,
+    slide,
+)
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size
+
+
+def share(channels: Size, groups: int, what: str) -> Size:
+    if groups < 1:
+        raise ModelError(f"the number of groups must be positive, but is {groups}")
+    require(channels % groups == 0, f"cannot split {{0}} {what} into {groups} groups", channels)
+    return simplest(channels // groups)
+
+
+def _correlate(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
+    filters, depth = weights.shape[:2]
+    per_group = larger(share(filters, groups, "filters"), 1)
+    source = padded(x, windows, 0)
+
+    def correlation(n: Expr, co: Expr, *at: Expr) -> Expr:
+        taps = [te.reduce_axis(w.kernel, f"k{number}") for number, w in enumerate(windows)]
+        ci = te.reduce_axis(depth, "ci")
+        channel = ci if groups == 1 else co // per_group * depth + ci
+        pixel = source(n, channel, *positions(windows, at, taps))
+        return te.sum(pixel * weights(co, ci, *taps), axis=[*taps, ci])
+
+    return te.compute((x.shape[0], filters, *(w.count for w in windows)), correlation, "conv")
+
+
+def add_bias(x: Tensor, bias: Tensor | None) -> Tensor:
+    if bias is None:
+        return x
+    require_shape(bias, x.shape[1:2], "the bias")
+    return te.compute(x.shape, lambda n, c, *at: x(n, c, *at) + bias[c], "biased")
+
+
+def require_channels(x: Tensor, wanted: Size) -> None:
+    message = "the input has {0} channels, but the weights are for {1}"
+    require(x.shape[1] == wanted, message, x.shape[1], wanted)
+
+
+@operator
+def conv(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    *,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    padding: Padding,
+    groups: int,
+) -> Tensor:
+    """The weights' axes are (filter, channel in its group, ...)."""
+    require_rank(weights, "the weights", 3)
+    windows = slide(x, weights.shape[2:], strides, dilations, padding)
+    result = _correlate(x, weights, windows, groups)
+    require_channels(x, weights.shape[1] * groups)
+    return add_bias(result, bias)
+
+
+def _phase_weights(
+    weights: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int
+) -> Tensor:
+    """The filters of a plain convolution, for each group, position in a stride and filter."""
+    depth, per_group = share(weights.shape[0], groups, "channels"), weights.shape[1]
+    kernel = weights.shape[2:]
+    taps = [simplest((k - 1) * d // s + 1) for k, d, s in zip(kernel, dilations, strides)]
+    filters = (groups, *strides, larger(per_group, 1))
+
+    def pick(channel: Expr, ci: Expr, *at: Expr) -> Expr:
+        group, *phases, co = unflatten(channel, filters)
+        offsets = [(n - 1 - t) * s + p for n, t, s, p in zip(taps, at, strides, phases)]
+        used = all_of((o % d == 0) & (o // d < k) for o, d, k in zip(offsets, dilations, kernel))
+        weight = weights(group * depth + ci, co, *(o // d for o, d in zip(offsets, dilations)))
+        return te.where(used, weight, 0)
+
+    return te.compute((groups * per_group * math.prod(strides), depth, *taps), pick, "phases")
+
+
+@operator
+def conv_transpose(
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    *,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    padding: Padding,
+    groups: int,
+    output_padding: tuple[int, ...],
+    output_shape: tuple[int, ...],
+) -> Tensor:
+    """The weights' axes are (channel, filter in its group, ...). Padding crops the output.
+
+    Each position within a stride is a channel of a plain convolution, and a view interleaves them.
+    """
+    require_rank(weights, "the weights", 3)
+    require_rank(x, "the input, like the weights,", weights.ndim, weights.ndim)
+    require_channels(x, weights.shape[0])
+    rank = x.ndim - 2
+    strides = for_each_axis(strides, rank, 1, "strides")
+    dilations = for_each_axis(dilations, rank, 1, "dilations")
+    extras = for_each_axis(output_padding, rank, 0, "output_padding")
+    wanted = for_each_axis(output_shape, rank, 0, "output_shape")
+    widths = for_each_axis(() if isinstance(padding, str) else padding, 2 * rank, 0, "pads")
+    phased = _phase_weights(weights, strides, dilations, groups)
+    windows, sizes, shifts = [], [], []
+    for axis, (size, stride, taps) in enumerate(zip(x.shape[2:], strides, phased.shape[2:])):
+        kernel = weights.shape[axis + 2]
+        require_kernel(kernel)
+        whole = (size - 1) * stride + (kernel - 1) * dilations[axis] + 1 + extras[axis]
+        if isinstance(padding, str):
+            length = wanted[axis] if output_shape else size * stride
+            cropped = share_padding(larger(whole - length, 0), padding)[0]
+        else:
+            length, cropped = whole - widths[axis] - widths[rank + axis], widths[axis]
+        require(length >= 0, f"axis {axis + 2} of size {{0}} is smaller than its padding", size)
+        shift = simplest(cropped % stride)
+        count = ceildiv(shift + length, stride)
+        before = taps - 1 - cropped // stride
+        windows.append(Window(size, taps, 1, 1, before, count + taps - 1 - size - before, count))
+        sizes.append(length)
+        shifts.append(shift)
+    phases = _correlate(x, phased, windows, groups)
+
+    def interleave(n: Expr, c: Expr, *at: Expr) -> Expr:
+        moved = [i + shift for i, shift in zip(at, shifts)]
+        phase = flatten([i % stride for i, stride in zip(moved, strides)], strides)
+        places = (i // stride for i, stride in zip(moved, strides))
+        width = larger(weights.shape[1], 1)
+        group, co = (0, c) if groups == 1 else (c // width, c % width)
+        return phases(n, (group * math.prod(strides) + phase) * width + co, *places)
+
+    shape = (x.shape[0], weights.shape[1] * groups, *sizes)
+    return add_bias(te.compute(shape, interleave, "interleaved"), bias)
+
+
+@operator
+def fold_patches(
+    patches: Tensor,
+    *,
+    image: Shape,
+    kernel: Shape,
+    strides: tuple[int, ...],
+    dilations: tuple[int, ...],
+    padding: Padding,
+) -> Tensor:
+    """Adds (batch, channel and tap, place) patches into the image that they would be cut from."""
+    require_rank(patches, "the input", 3, 3)
+    require_sizes(image)
+    windows = slide(te.placeholder((1, 1, *image)), kernel, strides, dilations, padding)
+    counts, area = [w.count for w in windows], larger(product(kernel), 1)
+    batch, depth, places = patches.shape
+    require(depth % area == 0, "cannot split {0} rows into blocks of {1}", depth, area)
+    message = "the image has room for {0} blocks, but the input holds {1}"
+    require(product(counts) == places, message, product(counts), places)
+
+    def add_up(n: Expr, c: Expr, *at: Expr) -> Expr:
+        taps = [te.reduce_axis(size) for size in kernel]
+        starts = [(i + w.before - k * w.dilation, w) for i, k, w in zip(at, taps, windows)]
+        hit = all_of((i >= 0) & (i % w.stride == 0) & (i // w.stride < w.count) for i, w in starts)
+        place = flatten([i // w.stride for i, w in starts], counts)
+        value = te.where(hit, patches[n, c * area + flatten(taps, kernel), place], 0)
+        return te.sum(value, taps).astype(patches.dtype)
+
+    return te.compute((batch, depth // area, *image), add_up, "folded")
+
+
+@operator
+def causal_conv(
+    x: Tensor, weights: Tensor, bias: Tensor | None, past: Tensor | None, *, dilation: int
+) -> tuple[Tensor, Tensor]:
+    """A depthwise convolution that looks back, into `past` or zeros, and the next call's `past`."""
+    require_rank(x, "the input", 3, 3)
+    require_rank(weights, "the weights", 3, 3)
+    (batch, channels, length), kernel = x.shape, weights.shape[2]
+    require_shape(weights, (channels, 1, kernel), "the weights")
+    require_kernel(kernel)
+    for_each_axis([dilation], 1, 1, "the dilation")
+    kept = larger((kernel - 1) * dilation, 0)
+    if past is None:
+        history = surround(x, (0, 0, kept), (0, 0, 0), number(0, x))
+    else:
+        require_shape(past, (batch, channels, kept), "the past state")
+        history = concat(past, x, axis=2)
+    k = te.reduce_axis(kernel)
+    sums = te.compute(
+        x.shape,
+        lambda n, c, i: te.sum(history[n, c, i + k * dilation] * weights[c, 0, k], k),
+        "conv",
+    )
+    return add_bias(sums, bias), part(history, 2, length, kept)

@@ -1,0 +1,239 @@
+"""Fourier transforms as contractions.
+
+Signals come and go as (..., sample, part), where the parts are the real one and perhaps the
+imaginary one. In between they are (..., part, sample), so that vectors run along the samples.
+A long transform is a chain of short ones. A length that does not factor, or is symbolic, becomes
+a convolution of a length that does (Bluestein's algorithm).
+"""
+
+import math
+from collections.abc import Callable
+
+from tensorkiln import te
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.registry import operator, require
+from tensorkiln.graph.ops.reshape import regroup
+from tensorkiln.graph.ops.sampling import real
+from tensorkiln.graph.ops.sizes import (
+    Shape,
+    larger,
+    product,
+    proved,
+    require_rank,
+    require_shape,
+    same,
+    simplest,
+    smaller,
+)
+from tensorkiln.graph.ops.views import transpose
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size
+from tensorkiln.te.functions import select
+
+_WIDE = "float64"
+# Up to this length, one contraction beats a chain of them.
+_DIRECT = 256
+# Up to this length, float32 rounds the tiny bins of a smooth signal to exactly zero too often.
+_SHORT = 64
+_LONGEST = 2**30
+
+
+def _root(power: Size, order: Size, part: Expr, sign: int) -> Expr:
+    """One part of `exp(sign * 2 pi i * power / order)`. It is exact on the axes."""
+    turn = simplest(power % order)
+    angle = real(turn, _WIDE) / real(order, _WIDE) * (2 * math.pi)
+    value = select(part == 0, te.cos(angle), te.sin(angle) * sign)
+    return select(4 * turn % order == 0, te.rint(value), value)
+
+
+def _times(a: Callable[[Size], Expr], parts: int, b: Callable[[Size], Expr], part: Expr) -> Expr:
+    """One part of the product of two numbers, of which the first may be real."""
+    straight = a(0) * b(part)
+    if parts == 1:
+        return straight
+    crossed = a(1) * b(1 - part)
+    return select(part == 0, straight - crossed, straight + crossed)
+
+
+def _parts(x: Tensor) -> int:
+    return x.node.shape[-2].low
+
+
+def _direct(x: Tensor, count: Size, sign: int) -> Tensor:
+    *rows, parts, n = x.shape
+
+    def entry(p: Expr, j: Expr, q: Expr, k: Expr) -> Expr:
+        value = _root(j * k, n, (p + q) % 2, sign)
+        return select(p > q, -value, value).astype(x.dtype)
+
+    matrix = te.compute((parts, n, 2, count), entry, "twiddles")
+
+    def transform(*at: Expr) -> Expr:
+        p, j = te.reduce_axis(parts, "p"), te.reduce_axis(n, "j")
+        return te.sum(x(*at[:-2], p, j) * matrix(p, j, *at[-2:]), [p, j])
+
+    return te.compute((*rows, 2, count), transform, "dft")
+
+
+def _factored(x: Tensor, factors: Shape, sign: int) -> Tensor:
+    """A transform down the columns of the samples as a matrix, a turn, and one along the rows."""
+    if len(factors) == 1:
+        return _direct(x, factors[0], sign)
+    *rows, parts, n = x.shape
+    a, b = factors[0], product(factors[1:])
+    columns = te.compute(
+        (*rows, b, parts, a), lambda *at: x(*at[:-3], at[-2], at[-1] * b + at[-3]), "columns"
+    )
+    first = _direct(columns, a, sign)
+    turns = te.compute((a, 2, b), lambda k, q, j: _root(k * j, n, q, sign).astype(x.dtype), "turns")
+
+    def turned(*at: Expr) -> Expr:
+        *row, k, q, j = at
+        return _times(lambda p: first(*row, j, p, k), 2, lambda p: turns[k, p, j], q)
+
+    second = _factored(te.compute((*rows, a, 2, b), turned, "turned"), factors[1:], sign)
+    return te.compute(
+        (*rows, 2, n), lambda *at: second(*at[:-2], at[-1] % a, at[-2], at[-1] // a), "spectrum"
+    )
+
+
+def _factors(n: int) -> Shape | None:
+    """Few short factors that are about equal, if there are any."""
+    if n <= _DIRECT:
+        return (n,)
+    stages = math.ceil(math.log(n, _DIRECT // 2))
+    divisors = (d for d in range(2, _DIRECT + 1) if n % d == 0)
+    best = min(divisors, key=lambda d: abs(math.log(d) - math.log(n) / stages), default=None)
+    rest = best and _factors(n // best)
+    return (best, *rest) if best and rest else None
+
+
+def _by_convolution(x: Tensor, count: Size, sign: int) -> Tensor:
+    """`j * k` is `(j**2 + k**2 - (k - j)**2) / 2`, so chirps turn the sum into a convolution."""
+    rows, _, n = x.shape
+    root = te.exp(te.log(real(n + count, _WIDE)) / 3)
+    side = smaller(larger(simplest(te.ceil(root).astype("int64")), 2), 2**11)
+    factors, m = (side,) * 3, product([side] * 3)
+    chirp = te.compute((2, n), lambda q, j: _root(j * j, 2 * n, q, sign), "chirp")
+
+    def signal(r: Expr, q: Expr, j: Expr) -> Expr:
+        return te.where(j < n, _times(lambda p: x[r, p, j], _parts(x), lambda p: chirp[p, j], q), 0)
+
+    def response(q: Expr, j: Expr) -> Expr:
+        distance = select(j < count, j, m - j)
+        return select(distance < n, _root(distance * distance, 2 * n, q, -sign), 0)
+
+    a = _factored(te.compute((rows, 2, m), signal, "chirped"), factors, -1)
+    b = _factored(te.compute((2, m), response, "response"), factors, -1)
+    both = te.compute(
+        a.shape, lambda r, q, k: _times(lambda p: a[r, p, k], 2, lambda p: b[p, k], q), "product"
+    )
+    back = _factored(both, factors, 1)
+    return te.compute(
+        (rows, 2, count),
+        lambda r, q, k: _times(lambda p: back[r, p, k], 2, lambda p: chirp[p, k], q) / m,
+        "spectrum",
+    )
+
+
+def _transform(x: Tensor, count: Size, sign: int) -> Tensor:
+    """At least the first `count` frequencies of (..., part, sample)."""
+    *rows, parts, n = x.shape
+    factors = _factors(n) if isinstance(n, int) else None
+    if factors and len(factors) == 1 and parts == 2 and same(count, n) and proved(n % 2 == 0):
+        factors = (2, n // 2)  # half the work; a real signal would lose that by turning complex
+    if factors and len(factors) == 1:
+        return _direct(x, count, sign)
+    flat = regroup(x, (product(rows), parts, n))
+    y = _factored(flat, factors, sign) if factors else _by_convolution(flat, count, sign)
+    return regroup(y, (*rows, *y.shape[1:]))
+
+
+def _check_length(length: Size) -> Size:
+    message = f"the length of a transform must be from 1 to {_LONGEST}, but is {{0}}"
+    require((length >= 1) & (length <= _LONGEST), message, length)
+    return larger(length, 1)
+
+
+def _check_parts(parts: int, allowed: tuple[int, ...]) -> None:
+    if parts not in allowed:
+        wanted = " or ".join(("1 (real)", "2 (complex)")[count - 1] for count in allowed)
+        raise ModelError(f"the last axis of the signal must have size {wanted}, but has {parts}")
+
+
+def _working_type(x: Tensor, length: Size, inverse: bool, onesided: bool) -> str:
+    # A real signal's spectrum has exact zeros and symmetries, and chirps magnify rounding errors.
+    is_complex = same(x.shape[-1], 2) and not onesided
+    if not (is_complex and isinstance(length, int) and _factors(length)):
+        return _WIDE
+    return x.dtype if inverse or length > _SHORT else _WIDE
+
+
+@operator
+def dft(x: Tensor, *, axis: int, length: Size, inverse: bool, onesided: bool) -> Tensor:
+    """The signal is cut or padded to `length`. One side of a spectrum stands for a real signal."""
+    parts, length, to_real = x.node.shape[-1].low, _check_length(length), onesided and inverse
+    _check_parts(parts, (1,) if onesided and not inverse else (2,) if to_real else (1, 2))
+    dtype = _working_type(x, length, inverse, onesided)
+    others = [a for a in range(x.ndim - 1) if a != axis]
+    rows = transpose(x, order=(*others, x.ndim - 1, axis))
+
+    def sample(*at: Expr) -> Expr:
+        j = te.minimum(at[-1], length - at[-1]) if to_real else at[-1]
+        value = te.where(j < x.shape[axis], rows(*at[:-1], j), 0).astype(dtype)
+        return select((at[-2] == 1) & (j < at[-1]), -value, value) if to_real else value
+
+    count = simplest(length // 2 + 1) if onesided and not inverse else length
+    signal = te.compute((*rows.shape[:-1], length), sample, "signal")
+    spectrum = _transform(signal, count, 1 if inverse else -1)
+
+    def finish(*at: Expr) -> Expr:
+        value = spectrum(*(at[a] for a in others), at[-1], at[axis])
+        return (value / length if inverse else value).astype(x.dtype)
+
+    shape = (*x.shape[:axis], count, *x.shape[axis + 1 : -1], 1 if to_real else 2)
+    return te.compute(shape, finish, "dft")
+
+
+@operator
+def frames(signal: Tensor, window: Tensor | None, *, length: Size, step: Size) -> Tensor:
+    """From (batch, sample, part) to (batch, frame, sample, part), times the window.
+
+    The products have the type that the transform sums in. Rounded to a narrower one, they cancel
+    to exactly zero in bins that are only tiny, and the phase of such a bin is NaN.
+    """
+    require_rank(signal, "the signal", 3, 3)
+    batch, samples, parts = signal.shape
+    require(step > 0, "the step between frames must be positive, but is {0}", step)
+    require(length <= samples, "a frame of {0} does not fit in a signal of {1}", length, samples)
+    if window is not None:
+        require_shape(window, [length], "the window")
+    dtype = _working_type(signal, length, inverse=False, onesided=False)
+
+    def sample(n: Expr, frame: Expr, j: Expr, part: Expr) -> Expr:
+        value = signal[n, frame * step + j, part].astype(dtype)
+        return value if window is None else value * window[j].astype(dtype)
+
+    count = (samples - length) // larger(step, 1) + 1
+    return te.compute((batch, count, length, parts), sample, "frames")
+
+
+@operator
+def mel_weights(
+    rate: Tensor, low: Tensor, high: Tensor, *, bands: Size, length: Size, dtype: str
+) -> Tensor:
+    """Triangles whose corners are whole bins, evenly spaced in mels as in ONNX's tests."""
+
+    def corner(i: Expr) -> Expr:
+        first, last = (te.log1p(end().astype(_WIDE) / 700) for end in (low, high))
+        hertz = 700 * te.expm1(first + (last - first) / (bands + 2) * i)
+        return te.floor(hertz * (length + 1) / rate())
+
+    corners = te.compute([bands + 2], corner, "corners")
+
+    def weight(j: Expr, band: Expr) -> Expr:
+        left, peak, right = (corners[band + n] for n in range(3))
+        slope = select(j < peak, (j - left) / (peak - left), (right - j) / (right - peak))
+        return select(j == peak, 1, select((j > left) & (j < right), slope, 0)).astype(dtype)
+
+    return te.compute((length // 2 + 1, bands), weight, "mel_weights")

@@ -1,0 +1,94 @@
+"""Reads at positions that come from data. A negative index counts from the end."""
+
+from collections.abc import Callable, Mapping
+
+from tensorkiln import te
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.registry import checked, operator, require
+from tensorkiln.graph.ops.sizes import agree, normalize_axis, replaced, require_rank, simplest
+from tensorkiln.ir import expr as ir
+from tensorkiln.ir.tensor import Constant
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size
+from tensorkiln.te.functions import select
+
+
+def _known_range(position: Expr) -> tuple[int, int] | None:
+    """The least and the greatest value of an index that is read from a constant."""
+    node = position.node
+    if isinstance(node, ir.Const):
+        return node.value, node.value
+    if isinstance(node, ir.Load) and isinstance(node.source, Constant) and node.source.array.size:
+        return int(node.source.array.min()), int(node.source.array.max())
+    return None
+
+
+def look_up(x: Tensor, at: Mapping[int, Expr], place: Callable[..., Expr], alone: bool) -> Expr:
+    """`place(*positions)`, once each index in `at` is known to lie on its axis of `x`.
+
+    `alone` says that an index tensor serves one axis, so that its extremes can be tested at once.
+    """
+    positions, tests = [], []
+    for axis, value in at.items():
+        size = x.shape[axis]
+        message = f"index {{0}} is out of range for axis {axis} of size {{1}}"
+        known = _known_range(value) if alone else None
+        for extreme in known or ():
+            require(size > max(extreme, ~extreme), message, extreme, size)
+        # Compared as int64, since arithmetic on indices is taken not to overflow.
+        value = value.astype("int64")
+        if known is None:
+            tests.append(((value >= -size) & (value < size), message, value, size))
+        i = simplest(value)
+        positions.append(i if known and known[0] >= 0 else select(i < 0, i + size, i))
+    result = place(*positions)
+    for inside, message, value, size in tests:
+        result = checked(inside, result, message, value, size)
+    return result
+
+
+@operator
+def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.ndim)
+    end = axis + indices.ndim
+
+    def read(*at: Expr) -> Expr:
+        wanted = {axis: indices(*at[axis:end])}
+        return look_up(x, wanted, lambda i: x(*at[:axis], i, *at[end:]), alone=True)
+
+    return te.compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), read, "gather")
+
+
+@operator
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.ndim)
+    require_rank(indices, "the indices, like the data,", x.ndim, x.ndim)
+    for other, (used, size) in enumerate(zip(indices.shape, x.shape)):
+        if other != axis:
+            message = f"axis {other} of the indices has size {{0}}, but the data has only {{1}}"
+            require(used <= size, message, used, size)
+
+    def read(*at: Expr) -> Expr:
+        return look_up(x, {axis: indices(*at)}, lambda i: x(*replaced(at, axis, i)), alone=True)
+
+    return te.compute(indices.shape, read, "gather_elements")
+
+
+@operator
+def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int) -> Tensor:
+    """The last axis of `indices` holds positions on the axes of `x` after the shared ones."""
+    if not 0 <= batch_axes < min(x.ndim, indices.ndim):
+        raise ModelError(f"there cannot be {batch_axes} batch axes: each input needs one more")
+    depth = indices.shape[-1]
+    if not isinstance(depth, int) or not 1 <= depth <= x.ndim - batch_axes:
+        raise ModelError(f"cannot index {x.ndim - batch_axes} axes with {depth} indices")
+    pairs = zip(x.shape[:batch_axes], indices.shape)
+    batch: list[Size] = [agree(a, b, "the batch sizes") for a, b in pairs]
+    end = indices.ndim - 1
+
+    def read(*at: Expr) -> Expr:
+        wanted = {batch_axes + n: indices(*at[:end], n) for n in range(depth)}
+        return look_up(x, wanted, lambda *i: x(*at[:batch_axes], *i, *at[end:]), alone=depth == 1)
+
+    shape = (*batch, *indices.shape[batch_axes:-1], *x.shape[batch_axes + depth :])
+    return te.compute(shape, read, "gather_nd")

@@ -1,0 +1,240 @@
+"""Operators that scale each element by statistics of its row, or of its neighbours."""
+
+from collections.abc import Callable
+
+from tensorkiln import te
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.assemble import surround
+from tensorkiln.graph.ops.elementwise import number, pointwise, raised
+from tensorkiln.graph.ops.reduction import Rows, locate, lp_norm, mapped
+from tensorkiln.graph.ops.registry import operator, require
+from tensorkiln.graph.ops.reshape import regroup
+from tensorkiln.graph.ops.sizes import (
+    normalize_axis,
+    replaced,
+    require_rank,
+    require_shape,
+    stretched,
+)
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.functions import select
+
+
+@operator
+def softmax(x: Tensor, *, axes: tuple[int, ...], allow_hidden_rows: bool = False) -> Tensor:
+    """A row that is all minus infinity gives zeros if `allow_hidden_rows`, else NaN."""
+    rows = Rows(x.shape, axes)
+    largest = rows.reduce(te.max, x, "max")
+    if allow_hidden_rows:
+        largest = mapped(largest, lambda top: select(top == float("-inf"), 0, top), "shift")
+    powers = te.compute(x.shape, lambda *at: te.exp(x(*at) - rows.read(largest, at)), "exp")
+    scale = mapped(
+        rows.reduce(te.sum, powers, "sum"),
+        lambda total: 1 / select((total == 0) & allow_hidden_rows, 1, total),
+        "scale",
+    )
+    return te.compute(x.shape, lambda *at: powers(*at) * rows.read(scale, at), "softmax")
+
+
+@operator
+def half_softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    """Rounds its powers to float16, and their sum unless it would overflow.
+
+    No converter calls it, but graphs that are saved as JSON may.
+    """
+    rows = Rows(x.shape, axes)
+    largest = rows.reduce(te.max, x, "max")
+
+    def rounded(value: Expr) -> Expr:
+        return value.astype("float16").astype(x.dtype)
+
+    powers = te.compute(
+        x.shape, lambda *at: rounded(te.exp(x(*at) - rows.read(largest, at))), "exp"
+    )
+    totals = mapped(
+        rows.reduce(te.sum, powers, "sum"),
+        lambda total: select(te.isinf(rounded(total)), total, rounded(total)),
+        "total",
+    )
+    return te.compute(x.shape, lambda *at: powers(*at) / rows.read(totals, at), "softmax")
+
+
+@operator
+def log_softmax(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    rows = Rows(x.shape, axes)
+    largest = rows.reduce(te.max, x, "max")
+
+    def shifted(*at: Expr) -> Expr:
+        return x(*at) - rows.read(largest, at)
+
+    # The largest elements each add exactly 1, beside which the others would lose their digits.
+    tops = rows.reduce(te.sum, lambda *at: (shifted(*at) == 0).astype(x.dtype), "tops")
+    rest = rows.reduce(
+        te.sum, lambda *at: select(shifted(*at) == 0, 0, te.exp(shifted(*at))), "sum"
+    )
+    logs = te.compute(rest.shape, lambda *at: te.log1p(rest(*at) + (tops(*at) - 1)), "log")
+    return te.compute(x.shape, lambda *at: shifted(*at) - rows.read(logs, at), "log_softmax")
+
+
+@operator
+def hardmax(x: Tensor, *, axis: int) -> Tensor:
+    rows = Rows(x.shape, [axis])
+    first = locate(x, largest=True, axis=axis, keepdims=True, last=False)
+    return te.compute(
+        x.shape, lambda *at: (rows.read(first, at) == at[axis]).astype(x.dtype), "hardmax"
+    )
+
+
+def _mean(x: Callable[..., Expr], rows: Rows) -> Tensor:
+    return mapped(rows.reduce(te.sum, x, "sum"), rows.average, "mean")
+
+
+def _inverse_root(x: Callable[..., Expr], rows: Rows, epsilon: float) -> Tensor:
+    """One over the root of each row's mean square."""
+    squares = rows.reduce(te.sum, lambda *at: te.square(x(*at)), "squares")
+    return mapped(squares, lambda total: 1 / te.sqrt(rows.average(total) + epsilon), "scale")
+
+
+def _standardize(
+    x: Tensor, rows: Rows, epsilon: float
+) -> tuple[Callable[..., Expr], Tensor, Tensor]:
+    """How to read a standardised element, the rows' means, and their inverse deviations."""
+    mean = _mean(x, rows)
+
+    def centred(*at: Expr) -> Expr:
+        return x(*at) - rows.read(mean, at)
+
+    scale = _inverse_root(centred, rows, epsilon)
+    return lambda *at: centred(*at) * rows.read(scale, at), mean, scale
+
+
+def _trailing_rows(x: Tensor, axis: int) -> Rows:
+    return Rows(x.shape, range(normalize_axis(axis, x.ndim), x.ndim))
+
+
+@operator
+def layer_norm(
+    x: Tensor, scale: Tensor, bias: Tensor | None, *, axis: int, epsilon: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The result, and the mean and inverse deviation over the axes from `axis` on."""
+    standard, mean, inverse = _standardize(x, _trailing_rows(x, axis), epsilon)
+    gain = stretched(scale, x.shape, "the scale")
+    shift = None if bias is None else stretched(bias, x.shape, "the bias")
+
+    def finish(*at: Expr) -> Expr:
+        scaled = standard(*at) * gain(*at)
+        return scaled if shift is None else scaled + shift(*at)
+
+    return te.compute(x.shape, finish, "layer_norm"), mean, inverse
+
+
+@operator
+def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> Tensor:
+    rows = _trailing_rows(x, axis)
+    inverse, gain = _inverse_root(x, rows, epsilon), stretched(scale, x.shape, "the scale")
+    return te.compute(
+        x.shape,
+        lambda *at: (x(*at) * rows.read(inverse, at)).astype(scale.dtype) * gain(*at),
+        "rms_norm",
+    )
+
+
+def _per_channel(x: Tensor, **parameters: Tensor) -> None:
+    require_rank(x, "the input", 2)
+    for name, parameter in parameters.items():
+        require_shape(parameter, x.shape[1:2], f"the {name}")
+
+
+@operator
+def batch_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float
+) -> Tensor:
+    _per_channel(x, scale=scale, bias=bias, mean=mean, variance=variance)
+    gain = te.compute(
+        scale.shape, lambda c: (scale[c] / te.sqrt(variance[c] + epsilon)).astype(x.dtype), "gain"
+    )
+    return te.compute(
+        x.shape,
+        lambda n, c, *at: ((x(n, c, *at) - mean[c]) * gain[c] + bias[c]).astype(x.dtype),
+        "batch_norm",
+    )
+
+
+@operator
+def channel_moments(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and the variance of each channel, over the batch and all positions."""
+    require_rank(x, "the input", 2)
+    rows = Rows(x.shape, [0, *range(2, x.ndim)], keepdims=False)
+    mean = _mean(x, rows)
+    return mean, _mean(lambda *at: te.square(x(*at) - rows.read(mean, at)), rows)
+
+
+@pointwise
+def moving_average(old: Expr, new: Expr, *, momentum: float) -> Expr:
+    return (old * momentum + new * (1 - momentum)).astype(old.dtype)
+
+
+@operator
+def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
+    _per_channel(x, scale=scale, bias=bias)
+    standard, _, _ = _standardize(x, Rows(x.shape, range(2, x.ndim)), epsilon)
+    return te.compute(
+        x.shape, lambda n, c, *at: standard(n, c, *at) * scale[c] + bias[c], "instance_norm"
+    )
+
+
+@operator
+def group_norm(
+    x: Tensor, scale: Tensor, bias: Tensor, *, groups: int, epsilon: float, per_group: bool
+) -> Tensor:
+    """The scale and bias have an entry for each group if `per_group`, else for each channel."""
+    require_rank(x, "the input", 2)
+    if groups < 1:
+        raise ModelError(f"the number of groups must be positive, but is {groups}")
+    channels = x.shape[1]
+    require(channels % groups == 0, f"cannot split {{0}} channels into {groups} groups", channels)
+    require_shape(scale, [groups if per_group else channels], "the scale")
+    require_shape(bias, scale.shape, "the bias")
+    width = channels // groups
+    grouped = regroup(x, (x.shape[0], groups, width, *x.shape[2:]))
+    standard, _, _ = _standardize(grouped, _trailing_rows(grouped, 2), epsilon)
+
+    def finish(n: Expr, group: Expr, c: Expr, *at: Expr) -> Expr:
+        entry = group if per_group else group * width + c
+        return standard(n, group, c, *at) * scale[entry] + bias[entry]
+
+    return regroup(te.compute(grouped.shape, finish, "group_norm"), x.shape)
+
+
+@operator
+def mean_variance_norm(x: Tensor, *, axes: tuple[int, ...], epsilon: float) -> Tensor:
+    """Here `epsilon` is added to the deviation, not to the variance."""
+    rows = Rows(x.shape, axes)
+    mean = _mean(x, rows)
+    variance = _mean(lambda *at: te.square(x(*at) - rows.read(mean, at)), rows)
+    scale = mapped(variance, lambda value: 1 / (te.sqrt(value) + epsilon), "scale")
+    return te.compute(
+        x.shape, lambda *at: (x(*at) - rows.read(mean, at)) * rows.read(scale, at), "standardized"
+    )
+
+
+@operator
+def lp_normalize(x: Tensor, *, p: int, axis: int) -> Tensor:
+    """A row of zeros stays zero."""
+    rows = Rows(x.shape, [axis])
+    norm = mapped(lp_norm(x, p=p, axes=(axis,)), lambda n: select(n == 0, 1, n), "divisor")
+    return te.compute(x.shape, lambda *at: x(*at) / rows.read(norm, at), "lp_normalize")
+
+
+@operator
+def local_response_norm(x: Tensor, *, size: int, alpha: float, beta: float, bias: float) -> Tensor:
+    require_rank(x, "the input", 2)
+    if size < 1:
+        raise ModelError(f"the size must be positive, but is {size}")
+    before, after = (replaced([0] * x.ndim, 1, width) for width in ((size - 1) // 2, size // 2))
+    squares = surround(mapped(x, te.square, "squares"), before, after, number(0, x))
+    k = te.reduce_axis(size)
+    sums = te.compute(x.shape, lambda n, c, *at: te.sum(squares(n, c + k, *at), k), "window_sum")
+    return te.compute(
+        x.shape, lambda *at: x(*at) / raised(bias + sums(*at) * (alpha / size), beta), "lrn"
+    )

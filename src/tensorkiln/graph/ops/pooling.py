@@ -1,0 +1,147 @@
+"""Reductions over sliding windows, on (batch, channel, ...) tensors."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from tensorkiln import te
+from tensorkiln.errors import UnsupportedError
+from tensorkiln.graph.ops.elementwise import raised
+from tensorkiln.graph.ops.reduction import magnitude
+from tensorkiln.graph.ops.registry import operator, require
+from tensorkiln.graph.ops.sizes import (
+    all_of,
+    ceildiv,
+    flatten,
+    larger,
+    product,
+    proved,
+    same,
+    smaller,
+    unflatten,
+)
+from tensorkiln.graph.ops.windows import Window, padded, positions, slide
+from tensorkiln.ir import dtypes
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size
+from tensorkiln.te.functions import select
+from tensorkiln.te.tensor import ReduceAxis
+
+# Up to this many taps along a dynamic axis, a loop of constant length beats skipping the padding.
+_FEW_TAPS = 16
+
+
+def pool_windows(x: Tensor, **geometry: Any) -> list[Window]:
+    """The attributes of every pool are the arguments of `windows.slide`."""
+    return slide(x, **geometry, is_pool=True)
+
+
+def _taps_to_visit(w: Window, place: Expr, name: str) -> tuple[ReduceAxis, Size]:
+    """A reduction axis no longer than the input, and the tap of the kernel at which it starts."""
+    count = smaller(w.kernel, ceildiv(w.size, w.dilation))
+    if same(count, w.kernel) or (isinstance(count, Expr) and proved(w.kernel <= _FEW_TAPS)):
+        return te.reduce_axis(w.kernel, name), 0
+    first_inside = larger(ceildiv(w.before - w.position(place, 0), w.dilation), 0)
+    return te.reduce_axis(count, name), smaller(first_inside, w.kernel - count)
+
+
+def _taps(windows: Sequence[Window], at: Sequence[Expr]) -> tuple[list[ReduceAxis], list[Size]]:
+    """The axes that reduce a window, and the taps of the kernel that they stand for."""
+    found = [_taps_to_visit(w, place, f"k{n}") for n, (w, place) in enumerate(zip(windows, at))]
+    return [axis for axis, _ in found], [axis + first for axis, first in found]
+
+
+def _pool(
+    x: Tensor, windows: Sequence[Window], fill: float, reduce: Callable[..., Expr], name: str
+) -> Tensor:
+    source = padded(x, windows, fill)
+
+    def window(n: Expr, c: Expr, *at: Expr) -> Expr:
+        axes, taps = _taps(windows, at)
+        return reduce(source(n, c, *positions(windows, at, taps)), axes)
+
+    return te.compute((*x.shape[:2], *(w.count for w in windows)), window, name)
+
+
+@operator
+def max_pool(x: Tensor, **geometry: Any) -> Tensor:
+    return _pool(x, pool_windows(x, **geometry), dtypes.lowest(x.dtype), te.max, "max_pool")
+
+
+@operator
+def max_pool_indices(x: Tensor, maxima: Tensor, *, column_major: bool, **geometry: Any) -> Tensor:
+    """The offset in the whole input of the first largest element of each window."""
+    windows = pool_windows(x, **geometry)
+    source = padded(x, windows, dtypes.lowest(x.dtype))
+    kernel = [w.kernel for w in windows]
+
+    def unpadded(at: Sequence[Expr], taps: Sequence[Size]) -> list[Size]:
+        return [i - w.before for i, w in zip(positions(windows, at, taps), windows)]
+
+    def first_match(n: Expr, c: Expr, *at: Expr) -> Expr:
+        axes, taps = _taps(windows, at)
+        value = source(n, c, *positions(windows, at, taps))
+        inside = all_of((i >= 0) & (i < w.size) for i, w in zip(unpadded(at, taps), windows))
+        matches = inside & ((value == maxima(n, c, *at)) | (value != value))
+        tap = select(matches, flatten(taps, kernel), product(kernel) - 1)
+        return te.min(tap, axis=axes)
+
+    winners = te.compute(maxima.shape, first_match, "winners")
+    order = -1 if column_major else 1
+
+    def offset(n: Expr, c: Expr, *at: Expr) -> Expr:
+        place = unpadded(at, unflatten(winners(n, c, *at), kernel))
+        return flatten((n, c, *place[::order]), (*x.shape[:2], *x.shape[2:][::order]))
+
+    return te.compute(maxima.shape, offset, "max_pool_indices")
+
+
+def _taps_inside(window: Window, place: Expr, count_padding: bool) -> Size:
+    low, high = window.before, window.before + window.size
+    if count_padding:
+        low, high = 0, high + window.after
+    if same(low, 0) and same(high, window.before + window.size + window.after + window.overhang):
+        return window.kernel
+    start = window.position(place, 0)
+    first = larger(ceildiv(low - start, window.dilation), 0)
+    return larger(smaller(ceildiv(high - start, window.dilation), window.kernel) - first, 1)
+
+
+def _refuse_disputed(w: Window) -> None:
+    if w.dilation == 1 or same(w.overhang, 0):
+        return
+    message = (
+        "a dilated window that overhangs with ceil_mode and count_include_pad has no agreed"
+        " divisor: ONNX's tests count the overhang, and ONNX Runtime does not; put the overhang in"
+        " pads, or turn count_include_pad off"
+    )
+    if isinstance(w.size, int):
+        raise UnsupportedError(message)
+    require(w.position(w.count - 1, w.kernel - 1) < w.before + w.size + w.after, message)
+
+
+@operator
+def average_pool(
+    x: Tensor, *, count_padding: bool, count_overhang: bool = False, **geometry: Any
+) -> Tensor:
+    """With `count_overhang` the divisor is the whole kernel, even beyond the padding."""
+    windows = pool_windows(x, **geometry)
+    if count_padding and geometry.get("round_up"):
+        for window in windows:
+            _refuse_disputed(window)
+    sums = _pool(x, windows, 0, te.sum, "window_sum")
+
+    def average(n: Expr, c: Expr, *at: Expr) -> Expr:
+        counts = (
+            w.kernel if count_overhang else _taps_inside(w, place, count_padding)
+            for w, place in zip(windows, at)
+        )
+        return sums(n, c, *at) / product(counts)
+
+    return te.compute(sums.shape, average, "average_pool")
+
+
+@operator
+def lp_pool(x: Tensor, *, p: int, **geometry: Any) -> Tensor:
+    powers = te.compute(x.shape, lambda *at: magnitude(x(*at), p), "powers")
+    sums = _pool(powers, pool_windows(x, **geometry), 0, te.sum, "window_sum")
+    return te.compute(sums.shape, lambda *at: raised(sums(*at), 1 / p).astype(x.dtype), "lp_pool")

@@ -1,0 +1,195 @@
+"""Writes out the loops of an operator that is no tensor expression, such as a sort.
+
+    loops = Loops("reverse", [x], [(x.shape, x.dtype)])
+    [source], [target] = loops.inputs, loops.results
+    with loops.range(n) as i:
+        target[i] = source[n - 1 - i]
+    [y] = loops.finish()
+
+An expression reads memory when it is used, not when it is made: `let` fixes its value. Nothing
+checks an index; one that comes from data needs `require` or `checked`.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Callable, Iterator, Sequence
+
+from tensorkiln import te
+from tensorkiln.graph.ops.registry import checked
+from tensorkiln.graph.ops.sizes import (
+    Shape,
+    ceildiv,
+    flatten,
+    larger,
+    product,
+    proved,
+    smaller,
+    unflatten,
+)
+from tensorkiln.ir import dtypes, index, loops, scalar
+from tensorkiln.ir import expr as ir
+from tensorkiln.ir.opaque import Procedure
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Operand, Size, to_index, to_node
+from tensorkiln.te.external import operate
+
+# About how many simple steps are worth a task of their own.
+_GRAIN = 2**13
+# A narrower target splits such a vector.
+_LANES = 16
+
+
+class Memory:
+    """A row-major array. One without axes is read and written as `memory.value`."""
+
+    def __init__(self, owner: Loops, shape: Sequence[Size], dtype: str, written: bool) -> None:
+        self.shape: Shape = tuple(shape)
+        self.dtype, self._owner = dtypes.stored(dtype), owner
+        size = to_index(product(shape), "a size")
+        self.buffer = loops.Buffer(f"memory{owner.count_buffer()}", dtype, size, written)
+
+    def __getitem__(self, at: Size | Sequence[Size]) -> Expr:
+        position = at if isinstance(at, Sequence) else [at]
+        assert len(position) == len(self.shape)
+        return Expr(loops.at(self.buffer, flatten(position, self.shape).node))
+
+    def __setitem__(self, at: Size | Sequence[Size], value: Operand) -> None:
+        stored = scalar.cast(to_node(value, self.buffer.dtype), self.buffer.dtype)
+        self._owner.add(loops.Store((self[at].node,), (stored,)))
+
+    def viewed(self, shape: Sequence[Size]) -> Memory:
+        """The same elements in another shape."""
+        view = copy.copy(self)
+        view.shape = tuple(shape)
+        return view
+
+    @property
+    def value(self) -> Expr:
+        return self[()]
+
+    @value.setter
+    def value(self, value: Operand) -> None:
+        self[()] = value
+
+
+class Loops:
+    """Each result is a shape and a type. Its elements are undefined until they are written.
+
+    `updates` pairs the position of an input with that of a result which starts as its copy. The
+    caller of the model may then pass one buffer for both, so that input must not be read here.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        inputs: Sequence[Tensor],
+        results: Sequence[tuple[Sequence[Size], str]],
+        updates: Sequence[tuple[int, int]] = (),
+    ) -> None:
+        self._name, self._tensors, self._updates = name, inputs, tuple(updates)
+        self._buffers = 0
+        self._blocks: list[list[loops.Statement | loops.Buffer]] = [[]]
+        self.inputs = [Memory(self, x.shape, x.dtype, written=False) for x in inputs]
+        self.results = [Memory(self, shape, dtype, written=True) for shape, dtype in results]
+
+    def count_buffer(self) -> int:
+        self._buffers += 1
+        return self._buffers - 1
+
+    def add(self, statement: loops.Statement) -> None:
+        self._blocks[-1].append(statement)
+
+    def _close(self) -> loops.Statement:
+        rest: loops.Statement = loops.NOTHING
+        for item in reversed(self._blocks.pop()):
+            if isinstance(item, loops.Buffer):
+                rest = loops.Allocate(item, rest)
+            else:
+                rest = loops.block([item, rest])
+        return rest
+
+    def scratch(self, shape: Sequence[Size], dtype: str) -> Memory:
+        """Memory until the end of the block. Its shape is made of the model's sizes."""
+        memory = Memory(self, shape, dtype, written=True)
+        self._blocks[-1].append(memory.buffer)
+        return memory
+
+    def variable(self, value: Operand) -> Memory:
+        memory = self.scratch((), to_node(value).dtype)
+        memory.value = value
+        return memory
+
+    def let(self, value: Operand) -> Expr:
+        """The value as it is now."""
+        node = to_node(value)
+        return self.variable(value).value if node.reads else Expr(node)
+
+    def require(self, condition: Operand, message: str, *details: Operand) -> None:
+        """Stop the run unless a condition holds. `message` holds `{0}`, ... for the details."""
+        self.let(checked(condition, Expr(index.ZERO), message, *details))
+
+    @contextlib.contextmanager
+    def range(self, count: Size, parallel: bool = False) -> Iterator[Expr]:
+        """The steps of a parallel loop may share only memory that none of them writes."""
+        extent = index.maximum(to_index(self.let(count), "a count"), 0)
+        axis = ir.Axis(f"i{len(self._blocks)}", extent, ir.SPATIAL)
+        self._blocks.append([])
+        yield Expr(axis)
+        body = self._close()
+        if extent is not index.ZERO:
+            self.add(loops.For(axis, extent, loops.PARALLEL if parallel else loops.SERIAL, body))
+
+    @contextlib.contextmanager
+    def each(self, shape: Sequence[Size], parallel: bool = False) -> Iterator[tuple[Expr, ...]]:
+        """Every position in a shape, in row-major order unless `parallel`."""
+        with contextlib.ExitStack() as stack:
+            if parallel:
+                yield tuple(unflatten(stack.enter_context(self.range(product(shape), True)), shape))
+            else:
+                yield tuple(stack.enter_context(self.range(size)) for size in shape)
+
+    @contextlib.contextmanager
+    def rows(self, count: Size, cost: Size) -> Iterator[Expr]:
+        """Independent steps of about `cost` each, which run in parallel where that pays."""
+        if proved(product([count, cost]) <= _GRAIN):
+            with self.range(count) as row:
+                yield row
+            return
+        share = larger(_GRAIN // larger(cost, 1), 1)
+        with self.range(ceildiv(count, share), parallel=True) as task:
+            first = task * share
+            with self.range(smaller(share, count - first)) as row:
+                yield first + row
+
+    def along(self, count: Size, store: Callable[[Expr], None]) -> None:
+        """Independent steps, as vectors. `store` may only assign to elements of memory."""
+        with self.range(count // _LANES) as block:
+            lane = ir.Axis("lane", index.of(_LANES), ir.LANE)
+            self._blocks.append([])
+            store(block * _LANES + Expr(lane))
+            body = self._close()
+            self.add(loops.For(lane, lane.extent, loops.VECTOR, body))
+        with self.range(count % _LANES) as rest:
+            store(count - count % _LANES + rest)
+
+    @contextlib.contextmanager
+    def when(self, condition: Operand) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = self._close()
+        self.add(loops.when(to_node(condition), body))
+
+    @contextlib.contextmanager
+    def repeat_while(self, condition: Operand) -> Iterator[None]:
+        self._blocks.append([])
+        yield
+        body = self._close()
+        self.add(loops.While(to_node(condition), body))
+
+    def finish(self) -> tuple[Tensor, ...]:
+        buffers = tuple(memory.buffer for memory in (*self.inputs, *self.results))
+        work = Procedure(self._name, buffers, self._close(), self._updates)
+        results = [te.placeholder(x.shape, x.dtype, self._name) for x in self.results]
+        return operate(work, self._tensors, results, self._name)

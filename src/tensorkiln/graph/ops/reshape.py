@@ -1,0 +1,156 @@
+"""Views that keep the order of the elements and change only the axes."""
+
+from collections.abc import Sequence
+
+from tensorkiln import te
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.registry import operator, require
+from tensorkiln.graph.ops.sizes import (
+    Shape,
+    flatten,
+    larger,
+    normalize_axes,
+    product,
+    require_sizes,
+    same,
+    simplest,
+    unflatten,
+)
+from tensorkiln.ir import index
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size, to_index
+from tensorkiln.te.functions import select
+
+# Axes of the input and axes of the output that hold the same elements.
+Group = tuple[list[int], list[int]]
+
+
+def _leading_groups(old: Shape, new: Shape, sources: list[int], targets: list[int]) -> list[Group]:
+    """Take from both lists the shortest runs of axes that can be seen to have equal products."""
+    groups: list[Group] = []
+    while True:
+        runs = (
+            (i, j)
+            for i in range(1, len(sources) + 1)
+            for j in range(1, len(targets) + 1)
+            if same(product(old[a] for a in sources[:i]), product(new[a] for a in targets[:j]))
+        )
+        if (run := next(runs, None)) is None:
+            return groups
+        groups.append((sorted(sources[: run[0]]), sorted(targets[: run[1]])))
+        del sources[: run[0]], targets[: run[1]]
+
+
+def regroup(x: Tensor, shape: Sequence[Size]) -> Tensor:
+    """`x` in a shape that is known to hold as many elements."""
+    old, new = x.shape, tuple(map(simplest, shape))
+    if len(old) == len(new) and all(map(same, old, new)):
+        return x
+    sources, targets = ([a for a, size in enumerate(s) if not same(size, 1)] for s in (old, new))
+    groups = _leading_groups(old, new, sources, targets)
+    sources.reverse()
+    targets.reverse()
+    groups += _leading_groups(old, new, sources, targets)
+    groups.append((sorted(sources), sorted(targets)))
+
+    def read(*at: Expr) -> Expr:
+        found: dict[int, Expr] = {}
+        for inner, outer in groups:
+            offset = flatten([at[a] for a in outer], [new[a] for a in outer])
+            found.update(zip(inner, unflatten(offset, [old[a] for a in inner])))
+        return x(*(found.get(axis, 0) for axis in range(x.ndim)))
+
+    return te.compute(new, read, "reshape")
+
+
+def _remaining_size(have: Shape, given: Sequence[Size]) -> Size:
+    """What -1 stands for. Equal sizes cancel first, so it has a value even if they are zero."""
+    left, divisors = list(have), []
+    for size in given:
+        match = next((i for i, other in enumerate(left) if same(size, other)), None)
+        if match is None:
+            divisors.append(size)
+        else:
+            del left[match]
+    whole, part = (to_index(product(sizes), "a size") for sizes in (left, divisors))
+    if not index.divides(part, whole):
+        require(Expr(part) > 0, "cannot work out the size -1 beside a size of 0", retry=True)
+    return simplest(Expr(index.floordiv(whole, part)))
+
+
+def _resolve_zero(x: Tensor, axis: int, size: Size) -> Size:
+    if axis >= x.ndim:
+        require(
+            size != 0, f"entry {axis} of the shape is 0, but the input has no such axis to copy"
+        )
+    elif same(size, 0):
+        return x.shape[axis]
+    elif not same(size, x.shape[axis]):
+        message = f"entry {axis} of the shape was taken not to be 0"
+        require((size != 0) | (x.shape[axis] == 0), message, retry=True)
+    return size
+
+
+def settled_shape(x: Tensor, shape: Shape, copy_zeros: bool) -> Shape:
+    """What the entries of a shape stand for, whichever of them data makes 0 or -1."""
+    sizes = list(shape)
+    for axis, size in enumerate(shape) if copy_zeros else ():
+        if axis < x.ndim:
+            sizes[axis] = simplest(select(size == 0, x.shape[axis], size))
+        else:
+            require(size != 0, f"entry {axis} of the shape is 0, but there is no axis to copy")
+    for size in sizes:
+        require(size >= -1, "a size must not be negative, but is {0}", size)
+    require(sum(simplest(select(size < 0, 1, 0)) for size in sizes) <= 1, "only one size may be -1")
+    given, whole = product(larger(size, -size) for size in sizes), product(x.shape)
+    rest = select(given > 0, whole // larger(given, 1), -1)
+    return tuple(simplest(select(size < 0, rest, size)) for size in sizes)
+
+
+@operator
+def reshape(x: Tensor, *, shape: Shape, copy_zeros: bool = False) -> Tensor:
+    """One size may be -1, for what is left. With `copy_zeros`, 0 is the input's size there."""
+    sizes = [_resolve_zero(x, *entry) for entry in enumerate(shape)] if copy_zeros else list(shape)
+    unknown = [axis for axis, size in enumerate(sizes) if same(size, -1)]
+    if len(unknown) > 1:
+        raise ModelError(f"only one size may be -1, but the shape is {list(shape)}")
+    given = [size for axis, size in enumerate(sizes) if axis not in unknown]
+    for size in given:
+        require(size >= 0, "a size must not be negative, but is {0}", size, retry=size == -1)
+    for axis in unknown:
+        sizes[axis] = _remaining_size(x.shape, given)
+    require_sizes(sizes)
+    old, new = (
+        ", ".join(f"{{{first + n}}}" for n in range(count))
+        for first, count in ((0, x.ndim), (x.ndim, len(shape)))
+    )
+    message = f"cannot reshape ({old}) to ({new})"
+    require(product(sizes) == product(x.shape), message, *x.shape, *shape)
+    return regroup(x, sizes)
+
+
+@operator
+def squeeze(x: Tensor, *, axes: tuple[int, ...] | None, kept: tuple[int, ...] = ()) -> Tensor:
+    """Without `axes`, a dynamic size is assumed not to be 1. For those in `kept` that is known."""
+    if axes is None:
+        axes = tuple(axis for axis, size in enumerate(x.shape) if same(size, 1))
+        for axis, size in enumerate(x.shape):
+            if axis not in (*axes, *kept):
+                require(size != 1, f"axis {axis} was taken not to have size 1", retry=True)
+    axes = normalize_axes(axes, x.ndim)
+    for axis in axes:
+        require(x.shape[axis] == 1, f"cannot squeeze axis {axis} of size {{0}}", x.shape[axis])
+    left = [axis for axis in range(x.ndim) if axis not in axes]
+    return te.compute(
+        [x.shape[axis] for axis in left],
+        lambda *at: x(*(at[left.index(axis)] if axis in left else 0 for axis in range(x.ndim))),
+        "squeeze",
+    )
+
+
+@operator
+def unsqueeze(x: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    shape = list(x.shape)
+    for axis in sorted(normalize_axes(axes, x.ndim + len(axes))):
+        shape.insert(axis, 1)
+    return regroup(x, shape)

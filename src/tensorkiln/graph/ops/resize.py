@@ -1,0 +1,195 @@
+"""Resampling, one axis at a time.
+
+Source positions are exact fractions of integers, so ties round the same way at every size, and
+repeating each pixel is a plain view.
+"""
+
+import dataclasses
+from collections.abc import Callable
+
+from tensorkiln import te
+from tensorkiln.graph.ops.elementwise import cast, number
+from tensorkiln.graph.ops.reduction import mapped
+from tensorkiln.graph.ops.registry import operator, require
+from tensorkiln.graph.ops.sizes import (
+    ceildiv,
+    larger,
+    late_variables,
+    replaced,
+    require_sizes,
+    same,
+    simplest,
+)
+from tensorkiln.ir import dtypes
+from tensorkiln.ir.node import Node
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size, to_index, to_node
+from tensorkiln.te.functions import select
+
+# A numerator and a positive denominator.
+Ratio = tuple[Size, Size]
+# The numerators of a start and an end, as fractions of an axis, and their denominator.
+Region = tuple[Size, Size, Size]
+WHOLE = (0, 1, 1)
+# The rounding of old opsets: up when an axis shrinks, else down.
+BY_DIRECTION = "by_direction"
+
+
+@dataclasses.dataclass(frozen=True)
+class Grid:
+    """`count` samples of an axis of `size`. The scale is `up / down`, before any rounding."""
+
+    size: Size
+    count: Size
+    up: Size
+    down: Size
+    region: Region
+
+    def half_pixel(self, i: Expr) -> Ratio:
+        return (2 * i + 1) * self.down - self.up, 2 * self.up
+
+    def half_pixel_symmetric(self, i: Expr) -> Ratio:
+        top, bottom = self.half_pixel(i)
+        return top + self.size * self.up - self.count * self.down, bottom
+
+    def pytorch_half_pixel(self, i: Expr) -> Ratio:
+        top, bottom = self.half_pixel(i)
+        return select(self.count > 1, top, 0), bottom
+
+    def tf_half_pixel_for_nn(self, i: Expr) -> Ratio:
+        return (2 * i + select(self.up == self.down, 0, 1)) * self.down, 2 * self.up
+
+    def asymmetric(self, i: Expr) -> Ratio:
+        return i * self.down, self.up
+
+    def align_corners(self, i: Expr) -> Ratio:
+        return i * (self.size - 1), larger(self.count - 1, 1)
+
+    def tf_crop_and_resize(self, i: Expr) -> Ratio:
+        start, end, unit = self.region
+        steps = larger(self.count - 1, 1)
+        twice = select(self.count > 1, 2 * (start * steps + i * (end - start)), start + end)
+        return twice * (self.size - 1), 2 * unit * steps
+
+
+COORDINATES: dict[str, Callable[[Grid, Expr], Ratio]] = {
+    name: method for name, method in vars(Grid).items() if callable(method) and name[0] != "_"
+}
+ROUNDINGS: dict[str, Callable[[Size, Size], Size]] = {
+    "floor": lambda top, bottom: top // bottom,
+    "ceil": ceildiv,
+    "round_prefer_floor": lambda top, bottom: ceildiv(2 * top - bottom, 2 * bottom),
+    "round_prefer_ceil": lambda top, bottom: (2 * top + bottom) // (2 * bottom),
+}
+
+
+class Sampling(Node):
+    """`mode` is nearest, linear or cubic. `outside` is the value beyond a cropped region."""
+
+    mode: str
+    coordinates: str
+    rounding: str
+    cubic_a: float
+    antialias: bool
+    exclude_outside: bool
+    outside: float
+
+    def weight(self, distance: Expr) -> Expr:
+        if self.mode == "linear":
+            return te.maximum(1 - abs(distance), 0)
+        return cubic_weight(abs(distance), self.cubic_a)
+
+
+def cubic_weight(d: Expr, a: float) -> Expr:
+    near, far = ((a + 2) * d - (a + 3)) * d * d + 1, (((d - 5) * d + 8) * d - 4) * a
+    return select(d <= 1, near, select(d >= 2, 0, far))
+
+
+def _real(size: Size) -> Expr:
+    return Expr(to_node(size)).astype("float64")
+
+
+def _weights(grid: Grid, sampling: Sampling, reach: Size, dtype: str) -> Tensor:
+    """For each sample, the weights of the `reach` elements on either side of it."""
+    squeeze = te.minimum(_real(grid.up) / _real(grid.down), 1) if sampling.antialias else 1
+
+    def weight(i: Expr, tap: Expr) -> Expr:
+        top, bottom = COORDINATES[sampling.coordinates](grid, i)
+        offset = tap + 1 - reach
+        value = sampling.weight((_real(offset) - _real(top % bottom) / _real(bottom)) * squeeze)
+        if sampling.exclude_outside:
+            source = top // bottom + offset
+            value = select((source >= 0) & (source < grid.size), value, 0)
+        return value
+
+    raw = te.compute((grid.count, 2 * reach), weight, "weights")
+    if not (sampling.antialias or sampling.exclude_outside):
+        return cast(raw, dtype=dtype)
+    tap = te.reduce_axis(2 * reach)
+    totals = te.compute([grid.count], lambda i: te.sum(raw[i, tap], tap), "totals")
+    return te.compute(
+        raw.shape,
+        lambda i, t: (raw[i, t] / select(totals[i] == 0, 1, totals[i])).astype(dtype),
+        "weights",
+    )
+
+
+def _resample(x: Tensor, axis: int, grid: Grid, sampling: Sampling) -> Tensor:
+    radius = 2 if sampling.mode == "cubic" else 1
+    reach: Size = radius
+    if sampling.antialias:
+        up, down = (Expr(to_index(part, "a scale")) for part in (grid.up, grid.down))
+        reach = larger(ceildiv(radius * down, up), radius)
+    weights = None if sampling.mode == "nearest" else _weights(grid, sampling, reach, x.dtype)
+
+    def sample(*at: Expr) -> Expr:
+        def read(i: Size) -> Expr:
+            return x(*replaced(at, axis, te.clip(i, 0, grid.size - 1)))
+
+        top, bottom = COORDINATES[sampling.coordinates](grid, at[axis])
+        if weights is None and sampling.rounding == BY_DIRECTION:
+            value = read(select(grid.up < grid.down, ceildiv(top, bottom), top // bottom))
+        elif weights is None:
+            value = read(ROUNDINGS[sampling.rounding](top, bottom))
+        else:
+            tap = te.reduce_axis(2 * reach, "tap")
+            weight = weights[at[axis], tap]
+            term = read(top // bottom + tap + 1 - reach) * weight
+            # Data may leave this axis as it is, and a NaN must not then reach its neighbours.
+            is_open = late_variables(grid.up, grid.down, *grid.region)
+            value = te.sum(select(weight == 0, 0, term) if is_open else term, tap)
+        if sampling.coordinates == "tf_crop_and_resize":
+            inside = (top >= 0) & (top <= (grid.size - 1) * bottom)
+            value = select(inside, value, Expr(to_node(sampling.outside)).astype(x.dtype))
+        return value
+
+    return te.compute(replaced(x.shape, axis, grid.count), sample, "resize")
+
+
+def _saturated(value: Expr, dtype: str) -> Expr:
+    low, high = dtypes.integer_range(dtype)
+    fitted = te.maximum(value, low).astype(dtype)
+    return select(value >= high, number(high, fitted), fitted)
+
+
+@operator
+def resize(
+    x: Tensor,
+    *,
+    counts: tuple[Size, ...],
+    scales: tuple[Ratio, ...],
+    regions: tuple[Region, ...],
+    sampling: Sampling,
+) -> Tensor:
+    """For each axis: the new size, the scale, and the region to crop to, within 0 to 1."""
+    require_sizes(counts)
+    rounds = sampling.mode != "nearest" and not dtypes.is_float(x.dtype)
+    result = cast(x, dtype="float64") if rounds else x
+    for axis, (size, count, (up, down), region) in enumerate(zip(x.shape, counts, scales, regions)):
+        if not (same(size, count) and same(up, down) and all(map(same, region, WHOLE))):
+            require((size > 0) | (count == 0), f"axis {axis} is empty, so it cannot be resized")
+            grid = Grid(size, simplest(count), larger(up, 1), larger(down, 1), region)
+            result = _resample(result, axis, grid, sampling)
+    if not rounds:
+        return result
+    return mapped(result, lambda value: _saturated(te.rint(value), x.dtype), "round")

@@ -1,0 +1,173 @@
+"""Reasoning about sizes, which are ints or symbolic expressions."""
+
+import contextvars
+import functools
+from collections.abc import Callable, Iterable, Sequence
+
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.registry import require
+from tensorkiln.ir import expr as ir
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir.rewrite import nodes, variables
+from tensorkiln.te import Tensor
+from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node, to_size
+from tensorkiln.te.functions import select
+
+Shape = tuple[Size, ...]
+
+guessing_about_data = contextvars.ContextVar("guessing_about_data", default=True)
+
+
+def proved(condition: Operand) -> bool:
+    """Whether a condition is known to hold. False means unknown."""
+    return to_node(condition) is index.TRUE
+
+
+def late_variables(*sizes: Size) -> list[ir.Var]:
+    """Those that data decides."""
+    return [x for x in variables(*map(to_node, sizes)) if ir.is_late(x)]
+
+
+def may_guess(*sizes: Size) -> bool:
+    """A wrong guess about the inputs' sizes is mended by pinning them; one about data is not."""
+    return guessing_about_data.get() or not late_variables(*sizes)
+
+
+def same(a: Size, b: Size) -> bool:
+    return proved(a == b)
+
+
+def simplest(size: Size) -> Size:
+    """An int, if the size is one."""
+    return to_size(to_index(size, "a size"))
+
+
+def product(sizes: Iterable[Size]) -> Size:
+    return to_size(index.mul(*(to_index(size, "a size") for size in sizes)))
+
+
+def smaller(a: Size, b: Size) -> Size:
+    return to_size(index.minimum(to_index(a, "a size"), to_index(b, "a size")))
+
+
+def larger(a: Size, b: Size) -> Size:
+    return to_size(index.maximum(to_index(a, "a size"), to_index(b, "a size")))
+
+
+def _plainer(a: Size, b: Size) -> Size:
+    return min(a, b, key=lambda size: len(nodes(size.node)) if isinstance(size, Expr) else 0)
+
+
+def agree(a: Size, b: Size, what: str) -> Size:
+    """One size that both must be."""
+    require(a == b, f"{what} must be equal, but are {{0}} and {{1}}", a, b)
+    return _plainer(a, b)
+
+
+def _broadcast_size(a: Size, b: Size) -> Size:
+    if same(a, 1) or same(b, 1):
+        return b if same(a, 1) else a
+    if isinstance(a, int) and isinstance(b, Expr):
+        a, b = b, a
+    may_be_one = (a == 1) | (b == 1)
+    if not may_guess(a, b) and not same(a, b):
+        require((a == b) | may_be_one, "cannot broadcast sizes {0} and {1}", a, b)
+        return b if isinstance(b, int) else simplest(select(a == 1, b, a))
+    # A symbolic size is guessed not to be a 1 that stretches, unless it cannot be anything else.
+    if proved(a != b) and not proved(~Expr(to_node(may_be_one))):
+        stretched, other = (a, b) if proved(b != 1) else (b, a)
+        require(stretched == 1, "cannot broadcast sizes {0} and {1}", a, b, retry=may_be_one)
+        return other
+    require(a == b, "cannot broadcast sizes {0} and {1}", a, b, retry=may_be_one)
+    return _plainer(a, b)
+
+
+def broadcast_shapes(*shapes: Sequence[Size]) -> Shape:
+    rank = max(map(len, shapes), default=0)
+    padded = [(1,) * (rank - len(shape)) + tuple(shape) for shape in shapes]
+    return tuple(functools.reduce(_broadcast_size, sizes) for sizes in zip(*padded))
+
+
+def broadcast_read(x: Tensor, at: Sequence[Size], shape: Sequence[Size]) -> Expr:
+    """The element of `x` that stands at a position in a shape that it was broadcast to."""
+
+    def position(size: Size, i: Size, full: Size) -> Size:
+        if same(size, 1) or proved(size != full):
+            return 0
+        return i if same(size, full) or may_guess(size, full) else smaller(i, size - 1)
+
+    skipped = len(at) - x.ndim
+    return x(*map(position, x.shape, at[skipped:], shape[skipped:]))
+
+
+def normalize_axis(axis: int, rank: int) -> int:
+    if not -rank <= axis < rank:
+        raise ModelError(f"axis {axis} is out of range for a tensor with {rank} axes")
+    return axis % rank
+
+
+def normalize_axes(axes: Sequence[int], rank: int) -> tuple[int, ...]:
+    found = tuple(normalize_axis(axis, rank) for axis in axes)
+    if len(set(found)) < len(found):
+        raise ModelError(f"the axes {list(axes)} name an axis twice")
+    return found
+
+
+def ceildiv(a: Size, b: Size) -> Size:
+    return simplest((a + b - 1) // b)
+
+
+def replaced(items: Sequence[Size], axis: int, item: Size) -> Shape:
+    """A shape or a position with one entry changed."""
+    return (*items[:axis], item, *items[axis + 1 :])
+
+
+def flatten(at: Sequence[Size], shape: Sequence[Size]) -> Expr:
+    """The row-major offset of a position."""
+    return Expr(index.flatten(_nodes(at), _nodes(shape)))
+
+
+def unflatten(offset: Size, shape: Sequence[Size]) -> list[Expr]:
+    return list(map(Expr, index.unflatten(to_index(offset, "an offset"), _nodes(shape))))
+
+
+def _nodes(sizes: Sequence[Size]) -> list[ir.Expr]:
+    return [to_index(size, "a size") for size in sizes]
+
+
+def all_of(conditions: Iterable[Operand]) -> Expr:
+    return Expr(scalar.all_of(map(to_node, conditions)))
+
+
+def require_sizes(shape: Sequence[Size]) -> None:
+    for size in shape:
+        require(size >= 0, "a size must not be negative, but is {0}", size)
+
+
+def require_rank(x: Tensor, what: str, least: int, most: int | None = None) -> None:
+    if x.ndim < least or (most is not None and x.ndim > most):
+        wanted = f"{least} to {most}" if most else f"at least {least}"
+        raise ModelError(
+            f"{what} must have {least if least == most else wanted} axes, but has {x.ndim}"
+        )
+
+
+def require_shape(x: Tensor, shape: Sequence[Size], what: str) -> None:
+    require_rank(x, what, len(shape), len(shape))
+    for axis, (size, wanted) in enumerate(zip(x.shape, shape)):
+        message = f"axis {axis} of {what} must have size {{0}}, but has {{1}}"
+        require(size == wanted, message, wanted, size)
+
+
+def stretched(x: Tensor, shape: Sequence[Size], what: str) -> Callable[..., Expr]:
+    """Reads `x` as if it had a shape that it broadcasts to."""
+    require_rank(x, what, 0, len(shape))
+    message = f"cannot broadcast {what} from size {{0}} to {{1}}"
+    for size, full in zip(x.shape, shape[len(shape) - x.ndim :]):
+        if not may_guess(size, full):
+            require((size == full) | (size == 1), message, size, full)
+        elif not same(size, 1):
+            require(
+                size == (1 if proved(size != full) else full), message, size, full, retry=size == 1
+            )
+    return lambda *at: broadcast_read(x, at, shape)

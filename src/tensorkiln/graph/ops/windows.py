@@ -1,0 +1,138 @@
+"""The geometry that convolutions and pools share: a window that slides along each axis."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.assemble import surround
+from tensorkiln.graph.ops.elementwise import number
+from tensorkiln.graph.ops.registry import require
+from tensorkiln.graph.ops.sizes import (
+    Shape,
+    ceildiv,
+    larger,
+    may_guess,
+    proved,
+    require_rank,
+    simplest,
+    smaller,
+)
+from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size
+
+# Widths before each axis and then after each, or which end gets the odd element of the padding
+# that keeps the size: "upper" or "lower".
+Padding = tuple[int, ...] | str
+
+# Keeps products of these attributes and sizes within 64 bits.
+_LARGEST = 2**24
+# A pool with up to this many taps along a dynamic axis is assumed to fit, which saves border tests.
+_ASSUMED_TO_FIT = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Window:
+    """`count` places along an axis of `size`; the last may hang over even the padding."""
+
+    size: Size
+    kernel: Size
+    stride: int
+    dilation: int
+    before: Size
+    after: Size
+    count: Size
+    overhang: Size = 0
+
+    def position(self, place: Size, tap: Size) -> Size:
+        """Where a tap of the kernel lies on the padded axis."""
+        return place * self.stride + tap * self.dilation
+
+
+def for_each_axis(values: Sequence[int], count: int, least: int, what: str) -> tuple[int, ...]:
+    """An attribute with an entry for each axis. Left out, each is the least allowed."""
+    if values and len(values) != count:
+        raise ModelError(f"{what} must have {count} entries, but has {len(values)}")
+    if not all(least <= value <= _LARGEST for value in values):
+        raise ModelError(f"{what} must be from {least} to {_LARGEST}, but are {list(values)}")
+    return tuple(values) or (least,) * count
+
+
+def require_kernel(size: Size) -> None:
+    message = f"the kernel's size must be from 1 to {_LARGEST}, but is {{0}}"
+    require((size > 0) & (size <= _LARGEST), message, size)
+
+
+def share_padding(total: Size, odd_end: str) -> tuple[Size, Size]:
+    half = simplest(total // 2)
+    rest = simplest(total - half)
+    return (half, rest) if odd_end == "upper" else (rest, half)
+
+
+def _overhang(count: Size, stride: int, room: Size) -> int:
+    """How far the last window reaches beyond the padding, at most."""
+    extra = larger((count - 1) * stride - room, 0)
+    return extra if isinstance(extra, int) else stride - 1
+
+
+def _is_assumed_to_fit(size: Size, taps: Size, room: Size) -> bool:
+    return proved(taps <= _ASSUMED_TO_FIT) and may_guess(size) and not proved(room < 0)
+
+
+def slide(
+    x: Tensor,
+    kernel: Shape,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: Padding,
+    round_up: bool = False,
+    is_pool: bool = False,
+) -> list[Window]:
+    """A window for each axis of `x` after the batch and the channels.
+
+    A pool's window may exceed its padded axis, as in ONNX Runtime. That leaves one place or none.
+    """
+    rank = len(kernel)
+    require_rank(x, "the input", 3)
+    require_rank(x, f"the input of a {rank}-D kernel", rank + 2, rank + 2)
+    strides = for_each_axis(strides, rank, 1, "strides")
+    dilations = for_each_axis(dilations, rank, 1, "dilations")
+    widths = for_each_axis(() if isinstance(padding, str) else padding, 2 * rank, 0, "pads")
+    windows = []
+    for axis, (size, taps, stride, dilation) in enumerate(
+        zip(x.shape[2:], kernel, strides, dilations)
+    ):
+        require_kernel(taps)
+        span = (taps - 1) * dilation + 1
+        overhang: Size = 0
+        if isinstance(padding, str):
+            count = ceildiv(size, stride)
+            before, after = share_padding(larger((count - 1) * stride + span - size, 0), padding)
+        else:
+            before, after = widths[axis], widths[rank + axis]
+            room = size + before + after - span
+            count = simplest(room // stride + 1)
+            message = f"axis {axis + 2} of size {{0}} is too small for a window of {{1}}"
+            may_exceed = is_pool and stride > 1 and not proved(room >= 0)
+            if round_up:
+                # No window starts in the padding at the end.
+                count = smaller(ceildiv(room, stride) + 1, ceildiv(size + before, stride))
+                overhang = _overhang(count, stride, room)
+            elif may_exceed and _is_assumed_to_fit(size, taps, room):
+                require(room >= 0, message, size, span, retry=room > -2 * stride)
+            elif may_exceed:
+                # The quotient rounds towards zero.
+                count = larger(count, smaller(ceildiv(room, stride) + 1, 1))
+                overhang = _overhang(count, stride, room)
+            require(count >= 0 if is_pool else count > 0, message, size, span)
+        windows.append(Window(size, taps, stride, dilation, before, after, count, overhang))
+    return windows
+
+
+def padded(x: Tensor, windows: Sequence[Window], fill: float) -> Tensor:
+    before = (0, 0, *(w.before for w in windows))
+    after = (0, 0, *(w.after + w.overhang for w in windows))
+    return surround(x, before, after, number(fill, x))
+
+
+def positions(windows: Sequence[Window], at: Sequence[Expr], taps: Sequence[Size]) -> list[Size]:
+    return [window.position(place, tap) for window, place, tap in zip(windows, at, taps)]

@@ -1,0 +1,90 @@
+"""Cuts regions out of a graph: each becomes one call there, and a graph of its own."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from tensorkiln import te
+from tensorkiln.errors.internal import compiler_pass
+from tensorkiln.graph.graph import Call, Graph, Value
+from tensorkiln.graph.ops.registry import operator
+from tensorkiln.graph.partition.partition import Region, partition
+from tensorkiln.ir.node import post_order
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.delegates.interface import CPU, Delegate, Placement, Subgraph, place_of
+
+
+@operator
+def delegated(
+    *inputs: te.Tensor, part: int, results: tuple[tuple[str, tuple[int, ...]], ...]
+) -> tuple[te.Tensor, ...]:
+    """What a part of the model gives that a delegate runs."""
+    dtypes, shapes = zip(*results)
+    return tuple(te.extern(shapes, inputs, abi.part_function(part), dtypes, "delegated"))
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """`parts` pairs each subgraph with the graph that does the same on the CPU."""
+
+    rest: Graph
+    parts: Sequence[tuple[Subgraph, Graph]]
+    placements: tuple[Placement, ...]
+
+
+def split_graph(graph: Graph, delegate: Delegate) -> Split:
+    with compiler_pass("partitioning", graph.node_names()):
+        regions, reasons = partition(graph, delegate)
+    stand_ins: dict[Value, Value] = {}
+    for number, region in enumerate(regions):
+        results = tuple((x.dtype, x.shape) for x in region.subgraph.outputs)
+        attributes = {"part": number, "results": results}
+        call = Call(delegated, region.inputs, attributes, region.subgraph.nodes)
+        stand_ins |= {x: Value(x.tensor, None, call, n) for n, x in enumerate(region.outputs)}
+    new = _rebuilt(graph.ends(), stand_ins)
+    rest = dataclasses.replace(
+        graph,
+        outputs={name: new[value] for name, value in graph.outputs.items()},
+        definitions=tuple(
+            dataclasses.replace(x, source=x.source and new[x.source]) for x in graph.definitions
+        ),
+    )
+    placements = [
+        Placement(node, place_of(delegate.name, number), "")
+        for number, region in enumerate(regions)
+        for node in region.subgraph.nodes
+    ]
+    # A node's last call comes first, and its reason covers the others.
+    stayed = {node: why for call, why in reversed(reasons.items()) for node in call.origins}
+    placements += [Placement(node, CPU, reason) for node, reason in stayed.items()]
+    names = dict.fromkeys(graph.node_names())
+    order = {name: number for number, name in enumerate(names)}
+    placements.sort(key=lambda placement: order.get(placement.node, -1))
+    return Split(rest, [(x.subgraph, _alone(x)) for x in regions], tuple(placements))
+
+
+def _alone(region: Region) -> Graph:
+    given = {x: Value(te.placeholder(x.shape, x.dtype)) for x in region.inputs}
+    new = _rebuilt(region.outputs, given)
+    inputs = {f"input {n}": given[x] for n, x in enumerate(region.inputs)}
+    return Graph(inputs, {f"output {n}": new[x] for n, x in enumerate(region.outputs)}, ())
+
+
+def _rebuilt(ends: Sequence[Value], stand_ins: Mapping[Value, Value]) -> dict[Value, Value]:
+    """All that some values need, with stand-ins for some of it."""
+
+    def sources(value: Value) -> list[Value]:
+        call = stand_ins.get(value, value).call
+        return [x for x in call.inputs if x] if call else []
+
+    new: dict[Value, Value] = {}
+    calls: dict[Call, Call] = {}
+    for old in post_order(ends, sources):
+        new[old] = value = stand_ins.get(old, old)
+        if (call := value.call) is not None:
+            if call not in calls:
+                inputs = tuple(x and new[x] for x in call.inputs)
+                calls[call] = dataclasses.replace(call, inputs=inputs)
+            new[old] = dataclasses.replace(value, call=calls[call])
+    return new

@@ -1,0 +1,200 @@
+"""A graph's values as the operands that a delegate sees."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.graph.graph import Call, Value
+from tensorkiln.graph.ops.assemble import concat, pad
+from tensorkiln.graph.ops.pooling import max_pool
+from tensorkiln.graph.ops.quantization import (
+    centred,
+    dequantize_linear,
+    quantize_linear,
+    requantize,
+    scale_ratio,
+)
+from tensorkiln.graph.ops.reshape import reshape, squeeze, unsqueeze
+from tensorkiln.graph.ops.views import transpose
+from tensorkiln.ir.dtypes import Array
+from tensorkiln.runtime.delegates.interface import Operand
+
+BYTES = ("int8", "uint8")
+# These give some of the bytes that they get, which so keep their meaning.
+MOVING = (reshape, squeeze, unsqueeze, transpose, max_pool, concat, pad)
+# A scale and a zero point.
+Grid = tuple[float, int]
+
+
+class Stays(Exception):
+    """Says why a call is no layer."""
+
+
+def maker(value: Value | None) -> Call | None:
+    return None if value is None else value.call or value.folded
+
+
+def known(value: Value | None, what: str) -> Array:
+    if value is None or value.array is None:
+        raise Stays(f"{what} is not a constant")
+    return value.array
+
+
+def _zero_point(zero: Value | None) -> int:
+    points = np.unique(known(zero, "a zero point")) if zero else np.zeros(1)
+    if len(points) != 1:
+        raise Stays("its zero points differ between channels")
+    return int(points[0])
+
+
+def _scales(scale: Value | None) -> tuple[float, ...]:
+    scales = known(scale, "a scale").ravel()
+    if scales.dtype != np.float32 or not (np.isfinite(scales) & (scales > 0)).all():
+        raise Stays("its scales are not positive float32 numbers")
+    return tuple(scales.tolist())
+
+
+def grid_of(scale: Value | None, zero: Value | None) -> Grid:
+    first, *others = _scales(scale)
+    if others:
+        raise Stays("a tensor that is no constant has more than one scale")
+    return first, _zero_point(zero)
+
+
+@dataclasses.dataclass(frozen=True)
+class IntegerProduct:
+    """QLinearConv and its kin. `operands` are bytes, each with a scale and a zero point."""
+
+    product: Call
+    operands: tuple[tuple[Value, Value | None, Value | None], ...]
+    result: tuple[Value | None, Value | None]
+
+    @classmethod
+    def of(cls, last: Call) -> IntegerProduct:
+        sums, ratio, zero = last.inputs
+        product, scaling = maker(sums), maker(ratio)
+        if product is None or scaling is None or scaling.op is not scale_ratio:
+            raise Stays("its sums come from no product with constant scales")
+        operands = []
+        for operand, scale in zip(product.inputs[:2], scaling.inputs):
+            centring = maker(operand)
+            if centring is None or centring.op is not centred or centring.inputs[0] is None:
+                raise Stays("it is no product of bytes")
+            operands.append((centring.inputs[0], scale, centring.inputs[1]))
+        return cls(product, tuple(operands), (scaling.inputs[2], zero))
+
+
+class Operands:
+    """One operand for each value. Bytes take the scale given where they are made or read."""
+
+    def __init__(self, calls: Sequence[Call], values: Sequence[Value]) -> None:
+        self.values: dict[Operand, Value] = {}
+        self._operands: dict[Value, Operand] = {}
+        self._leaders: dict[Value, Value] = {}
+        self._grids: dict[Value, Grid] = {}
+        made = [(x, x.call) for x in values if x.call and x.dtype in BYTES]
+        for value, call in made:
+            for source in call.inputs if call.op in MOVING else ():
+                if source and source.array is None:
+                    self._leaders[self._leader(source)] = self._leader(value)
+        claims = [(x, *c.inputs[1:]) for x, c in made if c.op is quantize_linear]
+        for value, call in made:
+            if call.op is requantize and (product := _product_or_none(call)):
+                claims += [(value, *product.result), *product.operands]
+        claims += [call.inputs for call in calls if call.op is dequantize_linear]
+        for claimed, scale, zero in claims:
+            try:
+                assert claimed is not None
+                self._grids.setdefault(self._leader(claimed), grid_of(scale, zero))
+            except Stays:
+                continue
+
+    def _leader(self, value: Value) -> Value:
+        while (leader := self._leaders.get(value, value)) is not value:
+            value = leader
+        return value
+
+    def plain(self, value: Value | None) -> Operand:
+        """A value as it is. Quantised weights that it decodes become floats."""
+        assert value is not None
+        if value not in self._operands:
+            shape = tuple(size for size in value.shape if isinstance(size, int))
+            if len(shape) < value.ndim:
+                raise Stays("a size is known only when the model runs")
+            if 0 in shape:
+                raise Stays("a tensor is empty")
+            operand = Operand(value.dtype, shape, self._constant(value))
+            if value.dtype in BYTES and operand.array is None:
+                scale, zero = self._grids.get(self._leader(value), (1.0, 0))
+                operand = dataclasses.replace(operand, scales=(scale,), zero_point=zero)
+            self._operands[value], self.values[operand] = operand, value
+        return self._operands[value]
+
+    def _constant(self, value: Value) -> Array | None:
+        call = value.call
+        if call is None:
+            return value.array
+        if call.op is dequantize_linear and all(not x or x.array is not None for x in call.inputs):
+            return real_values(self.decoded(value)).astype(value.dtype)
+        return None
+
+    def on_grid(self, value: Value, scale: Value | None, zero: Value | None) -> Operand:
+        operand = self.plain(value)
+        if value.dtype not in BYTES:
+            raise Stays(f"it is quantised to {value.dtype}, not to 8 bits")
+        if grid_of(scale, zero) != (*operand.scales, operand.zero_point):
+            raise Stays("another node gives the same bytes another scale or zero point")
+        return operand
+
+    def quantized(
+        self, value: Value, scale: Value | None, zero: Value | None, axis: int
+    ) -> Operand:
+        if value.array is None:
+            return self.on_grid(value, scale, zero)
+        array, scales, origin = value.array, _scales(scale), _zero_point(zero)
+        if not array.size:
+            raise Stays("a tensor is empty")
+        if len(scales) == 1:
+            return Operand(value.dtype, array.shape, array, scales, origin)
+        axis = axis % array.ndim if array.ndim > 1 else 0
+        if len(scales) != array.shape[axis]:
+            raise Stays("its scales are not one for each channel")
+        if origin:
+            shifted = array.astype(np.int64) - origin
+            if shifted.min() < -128 or shifted.max() > 127:
+                raise Stays("its weights have a scale for each channel, but are not symmetric")
+            array = shifted.astype(np.int8)
+        return Operand(array.dtype.name, array.shape, array, scales, 0, axis)
+
+    def decoded(self, value: Value | None) -> Operand:
+        """The bytes that a float value is dequantised from."""
+        call = maker(value)
+        if call is None or call.op is not dequantize_linear:
+            raise Stays("an input is not quantised")
+        if call.attributes["block"]:
+            raise Stays("its weights are quantised by blocks")
+        source, scale, zero = call.inputs
+        assert source is not None
+        return self.quantized(source, scale, zero, call.attributes["axis"])
+
+
+def _product_or_none(call: Call) -> IntegerProduct | None:
+    try:
+        return IntegerProduct.of(call)
+    except Stays:
+        return None
+
+
+def real_values(operand: Operand) -> Array:
+    """What a quantised constant stands for, in float64."""
+    assert operand.array is not None
+    shape = [-1 if axis == operand.axis else 1 for axis in range(len(operand.shape))]
+    scales = np.reshape(operand.scales, shape)
+    return np.asarray((operand.array.astype(np.float64) - operand.zero_point) * scales)
+
+
+def constant(array: Array) -> Operand:
+    return Operand(array.dtype.name, array.shape, array)

@@ -1,0 +1,1 @@
+"""Other systems' interfaces: ONNX Runtime's, PyTorch's, and the C extension ABI."""

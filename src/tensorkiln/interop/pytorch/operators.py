@@ -1,0 +1,117 @@
+"""`kiln.torch_op`. A backward is an operator of the same kind, so it has a backward too."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tensorkiln import te
+from tensorkiln.api.kernels import build
+from tensorkiln.interop.pytorch.shapes import Shapes
+from tensorkiln.interop.pytorch.tensors import require_cpu, to_torch, torch_type
+from tensorkiln.ir import dtypes
+from tensorkiln.ir.serial.equality import fingerprint
+
+# Torch keeps an operator for ever, and caches traced graphs by its name. So the name is a digest.
+_operators: dict[str, _Operator] = {}
+_registering = threading.RLock()
+
+
+def torch_op(inputs: Any, outputs: Any, threads: int | None = None) -> Callable[..., Any]:
+    """A `torch.library` operator that computes the outputs, with a generated backward.
+
+    It takes a tensor for each placeholder and a number for each `te.var` among the inputs. It gives
+    a tensor, or a tuple if the outputs are a list of several.
+    """
+    given, wanted = ([*x] if isinstance(x, list | tuple) else [x] for x in (inputs, outputs))
+    return _operator(given, wanted, threads).overload
+
+
+def _operator(inputs: list[Any], outputs: list[te.Tensor], threads: int | None) -> _Operator:
+    name = f"kernel_{fingerprint((tuple(inputs), tuple(outputs), threads))[1:13].hex()}"
+    with _registering:
+        if name not in _operators:
+            _operators[name] = _Operator(name, inputs, outputs, threads)
+        return _operators[name]
+
+
+def _schema_type(item: te.Tensor | te.Expr) -> str:
+    if isinstance(item, te.Tensor):
+        return "Tensor"
+    return (
+        "SymInt" if dtypes.is_integer(item.dtype) else "bool" if item.dtype == "bool" else "float"
+    )
+
+
+def _sum(parts: Sequence[te.Tensor]) -> te.Tensor:
+    if len(parts) == 1:
+        return parts[0]
+    return te.compute(
+        parts[0].shape,
+        lambda *at: functools.reduce(operator.add, (part(*at) for part in parts)),
+        parts[0].name,
+    )
+
+
+class _Operator:
+    def __init__(
+        self, name: str, inputs: list[Any], outputs: list[te.Tensor], threads: int | None
+    ) -> None:
+        self._inputs, self._outputs, self._threads = inputs, outputs, threads
+        self._kernel, self._shapes = (
+            build(inputs, outputs, threads=threads),
+            Shapes(inputs, outputs),
+        )
+        self._backwards: dict[tuple[tuple[int, ...], ...], _Operator] = {}
+        parameters = ", ".join(f"{_schema_type(x)} input{n}" for n, x in enumerate(inputs))
+        schema = f"({parameters}) -> ({', '.join(['Tensor'] * len(outputs))})"
+        definition = torch.library.custom_op(
+            f"tensorkiln::{name}", self._run, mutates_args=(), schema=schema
+        )
+        definition.register_fake(self._fake)
+        definition.register_autograd(self._backward, setup_context=self._remember)
+        self.overload: Callable[..., Any] = getattr(torch.ops.tensorkiln, name).default
+
+    def _packed(self, results: Sequence[torch.Tensor]) -> Any:
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _run(self, *arguments: Any) -> Any:
+        require_cpu(arguments, "kiln.torch_op", "kiln.build")
+        return self._packed(list(map(to_torch, self._kernel(*arguments))))
+
+    def _fake(self, *arguments: Any) -> Any:
+        require_cpu(arguments, "kiln.torch_op", "kiln.build")
+        kinds = zip(self._shapes(arguments), self._outputs)
+        return self._packed(
+            [torch.empty(s, dtype=torch_type(x.dtype), device="cpu") for s, x in kinds]
+        )
+
+    def _remember(self, ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*(x if isinstance(x, torch.Tensor) else None for x in inputs))
+        ctx.numbers = [None if isinstance(x, torch.Tensor) else x for x in inputs]
+
+    def _backward(self, ctx: Any, *heads: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+        wanted = tuple(n for n, is_needed in enumerate(ctx.needs_input_grad) if is_needed)
+        given = {n: x for n, x in enumerate(heads) if x is not None and x.is_floating_point()}
+        if not given or not wanted:
+            return (None,) * len(self._inputs)
+        key = wanted, tuple(given)
+        if key not in self._backwards:
+            self._backwards[key] = self._differentiated(*key)
+        arguments = [x if y is None else y for x, y in zip(ctx.numbers, ctx.saved_tensors)]
+        results = self._backwards[key].overload(*arguments, *given.values())
+        found = dict(zip(wanted, results if len(wanted) > 1 else [results]))
+        return tuple(found.get(n) for n in range(len(self._inputs)))
+
+    def _differentiated(self, wanted: Sequence[int], given: Sequence[int]) -> _Operator:
+        """Only the needed gradients are made, so one that does not exist may not matter."""
+        outputs, varied = [self._outputs[n] for n in given], [self._inputs[n] for n in wanted]
+        heads = [te.placeholder(x.shape, x.dtype, f"{x.name}_head") for x in outputs]
+        parts = [te.grad(output, varied, head) for output, head in zip(outputs, heads)]
+        return _operator([*self._inputs, *heads], list(map(_sum, zip(*parts))), self._threads)

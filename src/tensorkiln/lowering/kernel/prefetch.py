@@ -1,0 +1,72 @@
+"""The hints that `prefetch` asks for, placed in a stage's innermost loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+
+from tensorkiln.ir import dtypes, index, scalar
+from tensorkiln.ir.expr import Axis, Expr, Load
+from tensorkiln.ir.loops import SERIAL, UNROLLED, VECTOR, Prefetch, Statement, at, block, when
+from tensorkiln.ir.relations import ancestors
+from tensorkiln.ir.rewrite import substitute
+from tensorkiln.ir.tensor import Storage, loads
+from tensorkiln.lowering.kernel.domain import Domain, Loop
+from tensorkiln.lowering.kernel.partition import bounded
+from tensorkiln.lowering.kernel.placement import Placement
+
+_LINE_BYTES = 64
+_MOST_LINES = 2
+
+# Puts an expression in terms of the loop variables.
+Lower = Callable[[Expr], Expr]
+
+
+def hints(domain: Domain, placements: Mapping[Storage, Placement], lower: Lower) -> list[Statement]:
+    found: list[Statement] = []
+    for tensor, axis in domain.stage.prefetched:
+        moving = [
+            loop
+            for loop in domain.loops
+            if loop.kind != VECTOR and axis in ancestors(domain.relations, [loop.axis])
+        ]
+        for load in loads(domain.stage.definition) if moving else ():
+            # Where an index comes from data, looking ahead would be a read of its own.
+            if load.source is tensor and not any(position.reads for position in load.indices):
+                element = placements[tensor].element(load.indices)
+                found.append(_hint(domain, placements[tensor], element, axis, moving[-1], lower))
+    return found
+
+
+def _hint(
+    domain: Domain, placement: Placement, element: Load, axis: Axis, holder: Loop, lower: Lower
+) -> Statement:
+    slab, offset = index.stride(element.indices[0], axis), lower(element.indices[0])
+    inside = domain.loops[domain.loops.index(holder) + 1 :]
+    loops = domain.outside | {loop.variable for loop in domain.loops if loop.kind != VECTOR}
+    offset = substitute(offset, dict.fromkeys(offset.axes - loops, index.ZERO))
+    if slab is None or slab.axes or slab.low <= 0:
+        ahead = substitute(offset, {holder.variable: index.add(holder.variable, 1)})
+        return Prefetch(at(placement.buffer, ahead))
+    start = index.add(substitute(offset, {x.variable: index.ZERO for x in inside}), slab)
+    lines = [
+        Prefetch(at(placement.buffer, index.add(start, x)))
+        for x in _spread(domain, inside, slab, element.dtype)
+    ]
+    first = [index.equal(loop.value, 0) for loop in inside if loop.kind == UNROLLED]
+    return when(scalar.all_of(first), block(lines))
+
+
+def _spread(domain: Domain, inside: Sequence[Loop], slab: Expr, dtype: str) -> list[Expr]:
+    """Offsets that cover a contiguous slab evenly, over all the steps of the plain inner loops."""
+    plain = [loop for loop in inside if loop.kind == SERIAL]
+    counted, conditions = {loop.variable for loop in inside}, [x.condition for x in domain.limits]
+    extents = [
+        bounded(x.variable, [c for c in conditions if c.axes & counted == {x.variable}])[1]
+        for x in plain
+    ]
+    line = _LINE_BYTES // dtypes.itemsize(dtype)
+    pace = index.ceildiv(slab, index.maximum(index.mul(*extents), 1))
+    count = min(-(-pace.high // line), _MOST_LINES) if pace.low == pace.high else 1
+    steps = index.flatten([loop.value for loop in plain], extents)
+    progress = index.mul(steps, index.minimum(pace, count * line))
+    return [index.add(progress, n * line) for n in range(count)]

@@ -1,0 +1,1 @@
+"""From lowered kernels to the Program: the entry point and its memory."""

@@ -1,0 +1,234 @@
+"""Puts a lowered plan together as a Program, with its memory and its weights."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+
+from tensorkiln.errors import ModelError, quoted
+from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import program as ir
+from tensorkiln.ir.dtypes import INDEX
+from tensorkiln.ir.expr import SEED, THREADS, Expr, Load, Var
+from tensorkiln.ir.loops import Allocate, Function, at, walk
+from tensorkiln.ir.opaque import Binding, CFunction, Control, Operation
+from tensorkiln.ir.rewrite import rewrite_loads, variables
+from tensorkiln.ir.tensor import Compute, Constant, Tensor
+from tensorkiln.lowering.kernel.passes import aligned_bytes
+from tensorkiln.lowering.program import control, signature
+from tensorkiln.lowering.program.arena import Arena, Slot, lay_out
+from tensorkiln.lowering.program.control import Destination, byte_count
+from tensorkiln.lowering.program.steps import Call, Step, arguments_of, timed_steps
+from tensorkiln.lowering.program.weights import Item, Packed
+from tensorkiln.passes.opaque import Nested, Plan
+
+
+@dataclasses.dataclass(frozen=True)
+class Interface:
+    """What a program takes: an input for each parameter of its plan."""
+
+    inputs: Sequence[signature.Input]
+    labels_are_guesses: bool
+
+
+def assemble(interface: Interface, plan: Plan[Call], weights: Mapping[Item, int]) -> ir.Program:
+    """`weights` gives the offset of each constant."""
+    assembler = Assembler(plan, weights)
+    inputs = [ir.Address(ir.INPUT, index.of(n)) for n in range(len(plan.parameters))]
+    outputs = [
+        Destination(ir.Address(ir.OUTPUT, index.of(n)), [ir.MakeOutput(n, x.shape, byte_count(x))])
+        for n, x in enumerate(plan.outputs)
+    ]
+    instructions = signature.bind_inputs(interface.inputs, interface.labels_are_guesses)
+    instructions += _Sequence(assembler, plan, inputs, outputs, is_outermost=True).instructions()
+    _require_bound(instructions)
+    return ir.Program(_functions(timed_steps(plan)), tuple(instructions), assembler.cells)
+
+
+def _functions(steps: Iterable[Step]) -> tuple[Function, ...]:
+    return tuple(dict.fromkeys(step.function for step in steps if isinstance(step, Call)))
+
+
+def _scratch_tensors(functions: Iterable[Function]) -> list[Tensor]:
+    statements = (
+        x
+        for function in functions
+        if function.scratch is not index.ZERO
+        for x in walk(function.body)
+    )
+    buffers = [statement.buffer for statement in statements if isinstance(statement, Allocate)]
+    return [Tensor(buffer.name, buffer.dtype, (buffer.size,)) for buffer in buffers]
+
+
+def _require_bound(instructions: Sequence[ir.Instruction]) -> None:
+    bound, used = {THREADS, SEED}, list[Expr]()
+    for instruction in ir.every_instruction(instructions):
+        match instruction:
+            case ir.Bind(variable, value):
+                bound.add(variable)
+                used.append(value)
+            case ir.Require(guard):
+                used += [guard.condition, *guard.details]
+            case ir.MakeOutput(shape=shape):
+                used += shape
+            case ir.Invoke(function=function, flops=flops):
+                used += [*function.variables, flops]
+            case ir.InvokeC(tensors=tensors):
+                used += [size for tensor in tensors for size in tensor.shape]
+    for variable in variables(*used):
+        if variable not in bound:
+            raise signature.unbound_error(variable)
+
+
+class Assembler:
+    """What all the bodies of a program share."""
+
+    def __init__(self, plan: Plan[Call], weights: Mapping[Item, int]) -> None:
+        self.weights, self.cells = weights, 0
+        self.numbers = {step: number for number, step in enumerate(timed_steps(plan))}
+        self._variables = itertools.count()
+
+    def new_cell(self) -> ir.Address:
+        self.cells += 1
+        return ir.Address(ir.CELL, index.ZERO, self.cells - 1)
+
+    def new_size(self) -> Var:
+        return Var(f"%bytes{next(self._variables)}", INDEX, True)
+
+    def body(
+        self, plan: Plan[Call], inputs: Sequence[ir.Address], outputs: Sequence[Destination]
+    ) -> list[ir.Instruction]:
+        return _Sequence(self, plan, inputs, outputs, is_outermost=False).instructions()
+
+
+class _Sequence:
+    """One plan. Moment `n` lies before its step `n`."""
+
+    def __init__(
+        self,
+        assembler: Assembler,
+        plan: Plan[Call],
+        inputs: Sequence[ir.Address],
+        outputs: Sequence[Destination],
+        is_outermost: bool,
+    ) -> None:
+        self.assembler, self.plan, self.is_outermost = assembler, plan, is_outermost
+        self.outputs = dict(zip(plan.outputs, outputs))
+        self.addresses: dict[Tensor | Packed, ir.Address] = dict(zip(plan.parameters, inputs))
+        self.addresses |= {tensor: place.address for tensor, place in self.outputs.items()}
+        self.learnt: dict[Var, int] = {}
+        self.scratch: dict[Step, ir.Address] = {}
+        self.due: dict[int, list[ir.Instruction]] = defaultdict(list)
+        for moment, step in enumerate(plan.steps, 1):
+            if isinstance(step, Binding):
+                self.learnt.setdefault(step.variable, moment)
+            elif isinstance(step, Nested):
+                assert isinstance(step.operation.work, Control)
+                self.learnt |= dict.fromkeys(step.operation.work.sizes, moment)
+                self.addresses |= {x: assembler.new_cell() for x in step.operation.results}
+
+    def _moment(self, *exprs: Expr) -> int:
+        """The first at which some expressions have values."""
+        found = variables(*exprs) if self.learnt else []
+        return max((self.learnt.get(variable, 0) for variable in found), default=0)
+
+    def instructions(self) -> list[ir.Instruction]:
+        temporaries = self._temporaries()
+        self._place_guards(temporaries)
+        self._place_memory(set(temporaries))
+        for tensor, destination in self.outputs.items():
+            self.due[self._moment(*tensor.shape)] += destination.making
+        found = []
+        for moment, step in enumerate(self.plan.steps):
+            found += [*self.due[moment], *self._step(step)]
+        return [*found, *self.due[len(self.plan.steps)]]
+
+    def _temporaries(self) -> list[Tensor]:
+        """Gives the constants their addresses, and finds the tensors that still have none."""
+        steps, found = self.plan.steps, []
+        written = {x for step in steps if isinstance(step, Operation) for x in step.results}
+        written |= {x for step in steps if isinstance(step, Call) for x in step.results}
+        for argument in dict.fromkeys(x for step in steps for x in arguments_of(step)):
+            if isinstance(argument, Constant | Packed):
+                offset = index.of(self.assembler.weights[argument])
+                self.addresses[argument] = ir.Address(ir.WEIGHTS, offset)
+            elif argument not in self.addresses:
+                if not isinstance(argument, Compute) and argument not in written:
+                    raise ModelError(f"{quoted(argument.name)} is read but is not among the inputs")
+                found.append(argument)
+        return found
+
+    def _place_guards(self, temporaries: Sequence[Tensor]) -> None:
+        plan = self.plan
+        stored = [*temporaries, *plan.outputs, *_scratch_tensors(_functions(plan.steps))]
+        tested: set[Expr] = {index.TRUE}
+        for guard in (*plan.guards, *signature.size_guards(stored)):
+            if guard.condition not in tested:
+                tested.add(guard.condition)
+                moment = self._moment(guard.condition, guard.retry, *guard.details)
+                self.due[moment].append(ir.Require(guard))
+
+    def _place_memory(self, temporaries: set[Tensor]) -> None:
+        steps, arena = self.plan.steps, Arena()
+        last_use = {argument: step for step in steps for argument in arguments_of(step)}
+        slots: dict[Tensor, Slot] = {}
+        scratch: dict[Step, Slot] = {}
+        for step in steps:
+            arguments = dict.fromkeys(arguments_of(step))
+            own = [x for x in arguments if isinstance(x, Tensor) and x in temporaries]
+            for tensor in own:
+                if tensor not in slots:
+                    size = aligned_bytes(index.mul(*tensor.shape), tensor.dtype)
+                    slots[tensor] = arena.take(size, self._moment(size))
+            if isinstance(step, Call) and (size := step.function.scratch) is not index.ZERO:
+                scratch[step] = arena.take(size, self._moment(size))
+                arena.release(scratch[step])
+            for tensor in own:
+                if last_use[tensor] is step:
+                    arena.release(slots[tensor])
+        places: dict[Slot, ir.Address] = {}
+        for moment, region in arena.regions.items():
+            offsets, size, instructions = lay_out(region, self.assembler.new_size)
+            if self.is_outermost and not moment:
+                start = ir.Address(ir.ARENA, index.ZERO)
+                self.due[moment] += [*instructions, ir.ReserveArena(size)]
+            else:
+                start = self.assembler.new_cell()
+                self.due[moment] += [*instructions, ir.ReserveCell(start.cell, size, index.ZERO)]
+            places |= {slot: dataclasses.replace(start, place=x) for slot, x in offsets.items()}
+        self.addresses |= {tensor: places[slot] for tensor, slot in slots.items()}
+        self.scratch = {step: places[slot] for step, slot in scratch.items()}
+
+    def _step(self, step: Step) -> list[ir.Instruction]:
+        addresses = [self.addresses[argument] for argument in arguments_of(step)]
+        if isinstance(step, Binding):
+            if step.value is step.variable:
+                return []
+            return [ir.Bind(step.variable, rewrite_loads(step.value, self._held))]
+        if isinstance(step, Nested):
+            results = [self.addresses[result] for result in step.operation.results]
+            return control.instructions(self.assembler, step, addresses, results)
+        number = self.assembler.numbers[step]
+        if isinstance(step, Operation):
+            assert isinstance(step.work, CFunction)
+            tensors = (*step.inputs, *step.results)
+            views = tuple(ir.View(a, x.dtype, x.shape) for a, x in zip(addresses, tensors))
+            return [ir.InvokeC(step.work.name, views, number)]
+        scratch = self.scratch.get(step) or ir.Address(ir.ARENA, index.ZERO)
+        copies = [self._copy(old, new) for old, new in step.updates]
+        return [*copies, ir.Invoke(step.function, tuple(addresses), scratch, number, step.flops)]
+
+    def _held(self, load: Load) -> Expr:
+        tensor = load.source
+        assert isinstance(tensor, Tensor)
+        size, address = index.mul(*tensor.shape), self.addresses[tensor]
+        held = ir.Held(tensor.name, tensor.dtype, size, True, address)
+        return at(held, index.flatten(load.indices, tensor.shape))
+
+    def _copy(self, old: Tensor, new: Tensor) -> ir.Copy:
+        axis = next((n for n, size in enumerate(old.shape) if size is not new.shape[n]), 0)
+        size, room = (index.mul(*x.shape[axis:], dtypes.itemsize(x.dtype)) for x in (old, new))
+        rows = index.mul(*old.shape[:axis])
+        return ir.Copy(self.addresses[old], self.addresses[new], rows, size, room)

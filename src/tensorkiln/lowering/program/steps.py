@@ -1,0 +1,85 @@
+"""The steps of a lowered plan."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from tensorkiln.ir.expr import Expr
+from tensorkiln.ir.loops import Function
+from tensorkiln.ir.opaque import Binding, Operation
+from tensorkiln.ir.tensor import Constant, Tensor
+from tensorkiln.lowering.program.weights import Item, Packed
+from tensorkiln.passes.kernels import KernelUse
+from tensorkiln.passes.opaque import Anchor, Nested, Plan, inputs_of
+
+K = TypeVar("K")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
+    """A kernel with what each of its buffers is given, for the user's nodes `origins`.
+
+    An opaque stage writes `results`. The second of each pair in `updates` starts as the first.
+    """
+
+    function: Function
+    arguments: tuple[Tensor | Packed, ...]
+    flops: Expr
+    origins: tuple[str, ...]
+    results: tuple[Tensor, ...] = ()
+    updates: tuple[tuple[Tensor, Tensor], ...] = ()
+
+
+Step = Call | Anchor | Nested[Call]
+
+
+def every_step(plan: Plan[K]) -> Iterator[K | Anchor | Nested[K]]:
+    for step in plan.steps:
+        yield step
+        for inner in step.plans if isinstance(step, Nested) else ():
+            yield from every_step(inner)
+
+
+def timed_steps(plan: Plan[Call]) -> list[Call | Operation]:
+    """The calls of kernels and of C functions, in the order of their numbers."""
+    return [step for step in every_step(plan) if isinstance(step, Call | Operation)]
+
+
+def arguments_of(step: Step) -> tuple[Tensor | Packed, ...]:
+    """All that a step reads or writes, but for what control flow keeps in its own cells."""
+    if isinstance(step, Call):
+        return step.arguments
+    if isinstance(step, Nested):
+        return step.operation.inputs
+    return inputs_of(step) if isinstance(step, Binding) else (*step.inputs, *step.results)
+
+
+def origins_of(step: Call | KernelUse | Anchor | Nested[Any]) -> tuple[str, ...]:
+    if isinstance(step, Binding):
+        return ()
+    return step.operation.origins if isinstance(step, Nested) else step.origins
+
+
+def constants_of(plan: Plan[Call]) -> dict[Item, tuple[str, ...]]:
+    """Each with the nodes of a step that reads it."""
+    return {
+        x: origins_of(step)
+        for step in every_step(plan)
+        for x in arguments_of(step)
+        if isinstance(x, Constant | Packed)
+    }
+
+
+def updated_in_place(plan: Plan[Call]) -> tuple[tuple[int, int], ...]:
+    """The pairs of a parameter and an output that may be one buffer."""
+    last_use = {x: step for step in plan.steps for x in arguments_of(step)}
+    return tuple(
+        (plan.parameters.index(old), plan.outputs.index(new))
+        for step in plan.steps
+        if isinstance(step, Call)
+        for old, new in step.updates
+        if old in plan.parameters and new in plan.outputs
+        if last_use[old] is step and step.arguments.count(old) == 1
+    )

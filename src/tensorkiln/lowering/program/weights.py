@@ -1,0 +1,84 @@
+"""Lays out all constants in one block, packed as their kernels read them."""
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from tensorkiln.errors.internal import compiler_pass
+from tensorkiln.ir import dtypes, interpret, scalar
+from tensorkiln.ir.dtypes import Array
+from tensorkiln.ir.tensor import Compute, Constant
+from tensorkiln.lowering.kernel.passes import ALIGNMENT
+from tensorkiln.runtime.artifact import aligned_buffer
+from tensorkiln.schedule.trace import IndexMap
+
+
+@dataclasses.dataclass(frozen=True)
+class Packing:
+    """A copy of the one input of `definition`, in `count` elements, in order or at `offsets`."""
+
+    definition: Compute
+    count: int
+    offsets: IndexMap | None
+
+    def write(self, source: Array, place: Array) -> None:
+        definition = self.definition
+        arrays = dict.fromkeys(definition.inputs, source)
+        if self.offsets is None:
+            interpret.evaluate(definition, arrays, place.reshape([n.low for n in definition.shape]))
+            return
+        offset = scalar.cast(self.offsets.indices[0], "int64")
+        where = Compute("offsets", "int64", definition.shape, self.offsets.axes, offset, ())
+        place[:] = 0
+        place[interpret.evaluate(where)] = interpret.evaluate(definition, arrays)
+
+
+@dataclasses.dataclass(frozen=True)
+class Packed:
+    constant: Constant
+    packing: Packing
+
+
+Item = Constant | Packed
+
+
+def _layout(item: Item) -> tuple[int, str, int]:
+    """The number of elements, their type, and the bytes that they take with padding."""
+    count, dtype = (
+        (item.packing.count, item.packing.definition.dtype)
+        if isinstance(item, Packed)
+        else (item.array.size, item.dtype)
+    )
+    size = count * dtypes.itemsize(dtype)
+    return count, dtype, size + -size % ALIGNMENT
+
+
+def lay_out_weights(items: Mapping[Item, Iterable[str]]) -> tuple[Array, dict[Item, int]]:
+    """The block, and each item's offset in it. Each item comes with the nodes that read it.
+
+    Each value is written once, where it stays. Copies of one constant that come out the same, as
+    they do for several levels of a target, share a place; the room left over is never touched.
+    """
+    layouts = {item: _layout(item) for item in items}
+    block = aligned_buffer(sum(size for _, _, size in layouts.values()))
+    offsets: dict[Item, int] = {}
+    copies: dict[tuple[Constant, int], list[int]] = defaultdict(list)
+    end = 0
+    for item, (count, dtype, size) in layouts.items():
+        place: Array = np.ndarray(count, dtype, block, end)
+        block[end + place.nbytes : end + size] = 0
+        if isinstance(item, Packed):
+            with compiler_pass("packing", items[item]):
+                item.packing.write(item.constant.array, place)
+        else:
+            place.reshape(item.array.shape)[...] = item.array
+        earlier = copies[item.constant if isinstance(item, Packed) else item, size]
+        new = block[end : end + size].view("int64")
+        same = (at for at in earlier if np.array_equal(block[at : at + size].view("int64"), new))
+        offsets[item] = next(same, end)
+        if offsets[item] == end:
+            earlier.append(end)
+            end += size
+    return block[:end], offsets

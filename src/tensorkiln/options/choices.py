@@ -1,0 +1,45 @@
+"""The decisions of the automatic scheduler that a search may take otherwise."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from tensorkiln.target.machines import Choice, Target, Tuned
+
+T = TypeVar("T", bound=Choice)
+
+
+class Choices:
+    """Those about one kernel or one rewrite. Nothing is taken that the scheduler does not offer.
+
+    `offered` has the options of each, the default first, and `taken` those that differ from it.
+    """
+
+    def __init__(self, wanted: Mapping[str, Choice] | None = None) -> None:
+        self._wanted = wanted or {}
+        self.offered: dict[str, tuple[Choice, ...]] = {}
+        self.taken: dict[str, Choice] = {}
+        self.origins: set[str] = set()
+
+    def pick(self, name: str, default: T, *others: T) -> T:
+        options = tuple(dict.fromkeys((default, *others)))
+        self.offered[name] = options
+        for option in options[1:]:
+            if option == self._wanted.get(name):
+                self.taken[name] = option
+                return option
+        return default
+
+
+class Decisions(dict[str, Choices]):
+    """The choices of one compilation, by the key of what they are about."""
+
+    def __init__(self, tuned: Tuned) -> None:
+        self._tuned = dict(tuned)
+
+    def __missing__(self, key: str) -> Choices:
+        return self.setdefault(key, Choices(dict(self._tuned.get(key, ()))))
+
+
+def decisions_for(target: Target | None, given: Decisions | None) -> Decisions | None:
+    """None if nothing is tuned and nobody listens, so that no keys need be worked out."""
+    return Decisions(target.tuned) if given is None and target and target.tuned else given

@@ -1,0 +1,211 @@
+"""Rewrites products of bytes, and on request of floats, as dot products of words.
+
+Zero points and scales move to the epilogue, so a quantised product is exact in int32 whether the
+model spells it with integer operators or dequantises its operands first.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tensorkiln.ir import dots, dtypes, index, scalar
+from tensorkiln.ir.combiners import plain
+from tensorkiln.ir.dots import Dot
+from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Const, Expr, Load, Reduce, is_op
+from tensorkiln.ir.patterns import points
+from tensorkiln.ir.rewrite import map_tensors, positions, substitute, with_body
+from tensorkiln.ir.tensor import Compute, Tensor, producers_first
+from tensorkiln.passes import operands
+from tensorkiln.passes.block_weights import unpacking
+from tensorkiln.passes.operands import BYTES, Decoded, Statics, tensor_of
+
+# A longer sum of products of bytes could wrap, which a sum of floats must not.
+_LONGEST_EXACT = 2**31 // 255**2
+# A shorter sum does not repay the conversion of its operand to bfloat16.
+_SHORTEST_ROUNDED = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Arithmetic:
+    """The dot product that bytes are arranged for, and whether floats may be rounded for theirs.
+
+    Products of halves are exact in float32, so they may be dot products wherever that pays.
+    """
+
+    of_bytes: Dot = dots.MIXED_BYTES
+    rounds_floats: bool = False
+    joins_halves: bool = False
+
+
+def rewrite_products(outputs: Sequence[Tensor], arithmetic: Arithmetic) -> list[Tensor]:
+    narrow = (*BYTES, *dtypes.HALVES) if arithmetic.joins_halves else BYTES
+    has_narrow = any(tensor.dtype in narrow for tensor in producers_first(outputs))
+    if not has_narrow and not arithmetic.rounds_floats:
+        return list(outputs)
+    new = map_tensors(outputs, _Rewriter(arithmetic))
+    return [new[output] for output in outputs]
+
+
+def _int32(value: Expr | int) -> Expr:
+    return scalar.const(value, "int32") if isinstance(value, int) else scalar.cast(value, "int32")
+
+
+def _is_zero(value: Expr) -> bool:
+    return isinstance(value, Const) and value.value == 0
+
+
+def _fits(zero: Expr, dtype: str) -> bool:
+    """Whether a zero point is itself a value of the operand's type."""
+    if isinstance(zero, Const):
+        return bool(dtypes.lowest(dtype) <= zero.value <= dtypes.highest(dtype))
+    return is_op(zero, "cast") and zero.children[0].dtype == dtype
+
+
+class _Rewriter:
+    def __init__(self, arithmetic: Arithmetic) -> None:
+        self._arithmetic, self._statics = arithmetic, Statics()
+        self._words: dict[tuple[Tensor, int, str], Compute] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        self._statics.note(tensor)
+        found = operands.product_of(tensor, self._statics) if isinstance(tensor, Compute) else None
+        if not isinstance(tensor, Compute) or found is None:
+            return tensor
+        reduction, factors = found[0], sorted(found[1], key=self._statics.__contains__)
+        if factors[0] in self._statics or reduction.dtype not in ("int32", "float32"):
+            return tensor
+        a, b = map(operands.quantized, factors)
+        value = self._of_bytes(tensor, reduction, a, b) if a and b else None
+        if value is None and reduction.dtype == "float32" and self._arithmetic.joins_halves:
+            value = self._of_halves(tensor, reduction, factors)
+        if value is None and reduction.dtype == "float32" and factors[1] in self._statics:
+            value = unpacking(tensor, reduction, factors[0], b) if b else None
+            if value is None and self._arithmetic.rounds_floats:
+                value = self._of_floats(tensor, reduction, factors)
+        return (
+            tensor
+            if value is None
+            else with_body(tensor, substitute(tensor.body, {reduction: value}))
+        )
+
+    def _of_halves(self, like: Compute, reduction: Reduce, factors: Sequence[Expr]) -> Expr | None:
+        a = operands.halved(factors[0])
+        b = a and (operands.halved(factors[1]) or operands.exactly(factors[1], a.value.dtype))
+        if not a or not b or b.value.dtype not in (a.value.dtype, "float32"):
+            return None
+        return self._product(dots.OF_HALVES[a.value.dtype], like, reduction, a, b)
+
+    def _of_floats(self, like: Compute, reduction: Reduce, factors: Sequence[Expr]) -> Expr | None:
+        a, b = map(operands.padded, factors)
+        if a is None or b is None or points(reduction.over) < _SHORTEST_ROUNDED:
+            return None
+        return self._product(dots.BFLOAT16, like, reduction, a, b)
+
+    def _of_bytes(self, like: Compute, reduction: Reduce, a: Decoded, b: Decoded) -> Expr | None:
+        dot, over = self._arithmetic.of_bytes, reduction.over
+        parts = [x.read(part) for x in (a, b) for part in (x.zero, x.scale)]
+        may_wrap = math.prod(axis.extent.high for axis in over) > _LONGEST_EXACT
+        if (
+            any(not part.axes.isdisjoint(over) for part in parts)
+            or any(x.zero.dtype != "int32" for x in (a, b))
+            or (a.inside is not index.TRUE and not _fits(a.zero, a.value.dtype))
+            or (
+                reduction.dtype == "float32"
+                and (may_wrap or not all(_fits(x.zero, x.value.dtype) for x in (a, b)))
+            )
+        ):
+            return None
+        total = self._product(dot, like, reduction, a, b)
+        if total is None:
+            return None
+
+        def summed(operand: Decoded, offset: Expr) -> Expr:
+            steps = scalar.op("add", scalar.op("sub", _int32(operand.value), operand.zero), offset)
+            term = operand.read(scalar.where(operand.inside, steps, _int32(0)))
+            own = {axis: Axis(axis.name, axis.extent, REDUCED) for axis in over}
+            whole = Reduce(plain("sum", "int32"), (substitute(term, own),), (*own.values(),), 0)
+            kept = [axis for axis in like.axes if axis in whole.axes]
+            return Load(tensor_of(kept, whole, like, "sums"), tuple(kept))
+
+        # (a - p)(b - q) = ab - pb - q(a - p), where p and q are the zero points as they are stored.
+        p, q = _stored_zero(a, dot.left), _stored_zero(b, dot.right)
+        if not _is_zero(p):
+            total = scalar.op("sub", total, scalar.op("mul", a.read(p), summed(b, q)))
+        if not _is_zero(q):
+            total = scalar.op("sub", total, scalar.op("mul", b.read(q), summed(a, _int32(0))))
+        if reduction.dtype == "int32":
+            return total
+        return scalar.op("mul", scalar.cast(total, "float32"), scalar.op("mul", parts[1], parts[3]))
+
+    def _product(
+        self, dot: Dot, like: Compute, reduction: Reduce, a: Decoded, b: Decoded
+    ) -> Expr | None:
+        def is_usable(axis: Axis) -> bool:
+            found = a.dimension(axis), b.dimension(axis)
+            return None not in found and axis not in a.read(a.inside).axes
+
+        usable = list(filter(is_usable, reduction.over))
+        if not usable or b.inside is not index.TRUE:
+            return None
+        axis = usable[-1]
+        words = Axis(axis.name, index.ceildiv(axis.extent, dot.count), REDUCED)
+        reads = [
+            self._read(x, dtype, axis, words, like) for x, dtype in ((a, dot.left), (b, dot.right))
+        ]
+        over = [words if x is axis else x for x in reduction.over]
+        over = [x for x in over if x.extent is not index.ONE]
+        return Reduce(plain("sum", dot.result), (dot(*reads),), tuple(over), 0) if over else None
+
+    def _read(self, operand: Decoded, dtype: str, axis: Axis, words: Axis, like: Compute) -> Expr:
+        """The word of an operand that a step of the product needs."""
+        place, value = operand.dimension(axis), operand.value
+        assert place is not None and isinstance(value.source, Tensor)
+        along, count = operand.axes[place], dots.per_word(dtype)
+        users = [n for n, position in enumerate(value.indices) if along in position.axes]
+        fill = scalar.cast(_stored_zero(operand, dtype), dtype)
+        axes = list(operand.axes)
+        axes[place] = Axis(along.name, words.extent, SPATIAL)
+        if [(value.indices[n], value.source.shape[n]) for n in users] == [(along, along.extent)]:
+            at = [positions(axes)[place] if x is along else x for x in value.indices]
+            word = Load(self._in_words(value.source, users[0], dtype, like), tuple(at))
+            body = scalar.where(operand.inside, word, dots.word([fill] * count))
+            source = tensor_of(axes, body, like, "operand")
+        else:
+            body = scalar.where(operand.inside, _converted(value, dtype), fill)
+            source = self._in_words(
+                tensor_of(operand.axes, body, like, "operand"), place, dtype, like
+            )
+        return Load(source, tuple(positions([words])[0] if x is axis else x for x in operand.at))
+
+    def _in_words(self, source: Tensor, dimension: int, dtype: str, like: Compute) -> Compute:
+        """A tensor in another type, with neighbours along a dimension side by side in a word."""
+        key = source, dimension, dtype
+        if key not in self._words:
+            axes = [Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(source.shape)]
+            if source.dtype != dtype:
+                source = tensor_of(axes, _converted(Load(source, (*axes,)), dtype), like, dtype)
+            size, count = source.shape[dimension], dots.per_word(dtype)
+            axes[dimension] = Axis("word", index.ceildiv(size, count), SPATIAL)
+            elements = []
+            for number in range(count):
+                at: list[Expr] = list(axes)
+                at[dimension] = index.add(index.mul(axes[dimension], count), number)
+                exists = index.less(at[dimension], size)
+                elements.append(scalar.where(exists, Load(source, (*at,)), scalar.const(0, dtype)))
+            self._words[key] = tensor_of(axes, dots.word(elements), like, "words")
+        return self._words[key]
+
+
+def _converted(value: Expr, dtype: str) -> Expr:
+    """A byte changes its signedness by 128, which its zero point follows."""
+    if value.dtype == dtype or dtype not in BYTES:
+        return scalar.cast(value, dtype)
+    return scalar.op("xor", scalar.cast(value, dtype), scalar.cast(_int32(128), dtype))
+
+
+def _stored_zero(operand: Decoded, dtype: str) -> Expr:
+    if dtype not in BYTES or operand.value.dtype == dtype:
+        return operand.zero
+    return scalar.op("add", operand.zero, _int32(128 if dtype == "uint8" else -128))

@@ -1,0 +1,249 @@
+"""Decides which tensors are stored, and what is computed inside each of them.
+
+A view is always inlined. Arithmetic is inlined where that repeats no work, so a contraction ends
+up inside its one-to-one consumer, which is then its epilogue. Arithmetic on a contraction's
+operand never enters its inner loop.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.ir import dtypes, index
+from tensorkiln.ir.expr import (
+    Axis,
+    Check,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    ScalarCall,
+    by_age,
+    is_op,
+    may_fail,
+)
+from tensorkiln.ir.patterns import case_axis, match_contraction, points
+from tensorkiln.ir.rewrite import (
+    element,
+    main_reduction,
+    nodes,
+    reductions,
+    rewrite_all,
+    rewrite_loads,
+)
+from tensorkiln.ir.tensor import (
+    Compute,
+    Storage,
+    Tensor,
+    is_recurrent,
+    loads,
+    producers_first,
+    tensors_read,
+)
+from tensorkiln.passes.normalize import is_large, is_padding, is_view
+
+# The most expression nodes that fusion gathers in one stage.
+_LARGEST_STAGE = 400
+_CHEAP = ("add", "sub", "mul", "neg", "abs", "min", "max")
+_LOGIC = ("and", "or", "not", "lt", "le", "eq", "ne", "select", "where", "cast")
+_MOST_GENERATING_STEPS = 10
+
+
+@dataclasses.dataclass(frozen=True)
+class Fused:
+    """A stored tensor, with all that was inlined in it."""
+
+    body: Expr
+    origins: tuple[str, ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Context:
+    """What stands between the top of a stage's body and a read."""
+
+    reduced: tuple[Axis, ...] = ()
+    is_guarded: bool = False
+    in_contraction: bool = False
+
+
+class _Owner:
+    """A stored tensor while producers are drawn into it, consumers first."""
+
+    def __init__(self, tensor: Compute, body: Expr) -> None:
+        self.tensor, self.body = tensor, body
+        self.definitions: dict[Expr, Expr] = {}
+        self.inlined: list[Compute] = []
+        self.size = len(nodes(body))
+        self.reduces = bool(reductions(body))
+
+    def finished_body(self) -> Expr:
+        done: dict[Expr, Expr] = {}
+        for load, definition in reversed(self.definitions.items()):
+            done[load] = rewrite_all([definition], None, done, lambda node: node.reads)[0]
+        return rewrite_all([self.body], None, done, lambda node: node.reads)[0]
+
+
+_Read = tuple[_Owner, Load, _Context]
+
+
+def fuse(outputs: Sequence[Tensor]) -> dict[Compute, Fused]:
+    """The tensors to store, each after those that it reads."""
+    computed = [tensor for tensor in producers_first(outputs) if isinstance(tensor, Compute)]
+    bodies = _without_views(computed)
+    kept = set(outputs)
+    reads: dict[Storage, dict[_Read, None]] = defaultdict(dict)
+    owners: list[_Owner] = []
+    working = [body for tensor, body in bodies.items() if tensor in kept or not is_view(body)]
+    readers = Counter(source for body in working for source in tensors_read(body))
+    generated = _generated(bodies)
+    for tensor in reversed(computed):
+        body, uses = bodies[tensor], list(reads[tensor])
+        if tensor not in kept and not uses:
+            continue
+        is_cheap = tensor in generated or _is_cheap(body, readers)
+        if tensor not in kept and (definitions := _inlined(tensor, body, uses, is_cheap)):
+            for (owner, load), definition in definitions.items():
+                owner.definitions[load] = definition
+                owner.inlined.append(tensor)
+                owner.size += len(nodes(definition))
+                owner.reduces = owner.reduces or bool(reductions(definition))
+            for owner, load, context in uses:
+                _note_reads(definitions[owner, load], owner, context, reads)
+        else:
+            owners.append(_Owner(tensor, body))
+            _note_reads(body, owners[-1], _Context(), reads)
+    fused = {}
+    for owner in reversed(owners):
+        parts = [*reversed(owner.inlined), owner.tensor]
+        origins = dict.fromkeys(name for part in parts for name in part.origins)
+        fused[owner.tensor] = Fused(owner.finished_body(), tuple(origins))
+    return fused
+
+
+def _without_views(computed: Sequence[Compute]) -> dict[Compute, Expr]:
+    bodies: dict[Compute, Expr] = {}
+    views: set[Storage] = set()
+
+    def see_through(load: Load) -> Expr | None:
+        source = load.source
+        if source in views and isinstance(source, Compute):
+            return element(source.axes, bodies[source], load.indices)
+        return None
+
+    for tensor in computed:
+        body = tensor.body
+        bodies[tensor] = (
+            body if views.isdisjoint(tensor.inputs) else rewrite_loads(body, see_through)
+        )
+        # Indices that do not simplify would grow without end along a chain of reshapes.
+        if is_view(bodies[tensor]) and len(nodes(bodies[tensor])) <= _LARGEST_STAGE // 8:
+            views.add(tensor)
+    return bodies
+
+
+def _note_reads(
+    expr: Expr, owner: _Owner, context: _Context, reads: dict[Storage, dict[_Read, None]]
+) -> None:
+    pending, seen = [(expr, context)], set()
+    while pending:
+        node, context = item = pending.pop()
+        if not node.reads or item in seen:
+            continue
+        seen.add(item)
+        inner = [context] * len(node.children)
+        if isinstance(node, Load):
+            reads[node.source][owner, node, context] = None
+        elif isinstance(node, Reduce):
+            is_contraction = match_contraction(owner.tensor.axes, node) is not None
+            within = _Context(context.reduced + node.over, context.is_guarded, is_contraction)
+            inner[: len(node.values)] = [within] * len(node.values)
+        elif is_op(node, "where") or isinstance(node, Check):
+            inner[1:] = [dataclasses.replace(context, is_guarded=True)] * (len(inner) - 1)
+        pending.extend(zip(node.children, inner))
+
+
+def _is_widening(node: Op) -> bool:
+    return node.name == "cast" and dtypes.bits(node.args[0].dtype) < dtypes.bits(node.dtype)
+
+
+def _is_cheap(body: Expr, readers: Mapping[Tensor, int]) -> bool:
+    """Whether computing it again costs less than storing it: a step or two from stored values."""
+    found = nodes(body)
+    steps = [x for x in found if isinstance(x, Op) and x.reads and not _is_widening(x)]
+    if len(steps) > 2 or any(step.name not in _CHEAP for step in steps) or reductions(body):
+        return False
+    sources = tensors_read(body)
+    is_stored = all(not isinstance(source, Compute) or readers[source] > 1 for source in sources)
+    is_plain = not any(isinstance(node, Check | ScalarCall) for node in found)
+    return is_stored and is_plain and len(loads(body)) == 1
+
+
+def _generated(bodies: Mapping[Compute, Expr]) -> dict[Storage, int]:
+    """The large tensors that a few steps make from smaller ones, and the count of those steps.
+
+    An attention mask is such a one. Storing it would take memory in the square of the length.
+    """
+    found: dict[Storage, int] = {}
+    for tensor, body in bodies.items():
+        long = [axis for axis in tensor.axes if axis.extent is not index.ONE]
+        reads = loads(body)
+        if len(long) < 2 or not is_large(tensor) or is_recurrent(body):
+            continue
+        if any(x.source not in found and x.axes.issuperset(long) for x in reads):
+            continue
+        every = nodes(body)
+        steps = [node.name for node in every if isinstance(node, Op) and node.reads]
+        count = len(steps) + sum(found.get(load.source, 0) for load in reads)
+        is_plain = not any(map(may_fail, every)) and all(x in _CHEAP + _LOGIC for x in steps)
+        if is_plain and count <= _MOST_GENERATING_STEPS:
+            found[tensor] = count
+    return found
+
+
+def _inlined(
+    tensor: Compute, body: Expr, uses: Sequence[_Read], is_cheap: bool
+) -> dict[tuple[_Owner, Load], Expr]:
+    """The expression to put in place of each read of a tensor, or none if it is better stored."""
+    places = dict.fromkeys((owner, load) for owner, load, _ in uses)
+    if is_recurrent(body) or case_axis(body) or is_op(body, "word"):
+        return {}
+    if any(context.in_contraction for *_, context in uses):
+        return {}
+    if any(position.reads for _, load in places for position in load.indices):
+        return {}
+    if is_cheap and all(owner.size + 8 * len(places) <= _LARGEST_STAGE for owner, _ in places):
+        return {place: element(tensor.axes, body, place[1].indices) for place in places}
+    definition = _inlined_once(tensor, body, uses) if len(places) == 1 else None
+    return {} if definition is None else dict.fromkeys(places, definition)
+
+
+def _inlined_once(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | None:
+    owner, load, context = uses[0]
+    if owner.size + len(nodes(body)) > _LARGEST_STAGE:
+        return None
+    if not is_padding(body) and not all(_is_read_once(tensor, owner, load, c) for *_, c in uses):
+        return None
+    if not reductions(body):
+        return element(tensor.axes, body, load.indices)
+    if owner.reduces or is_recurrent(owner.body) or len(uses) > 1 or context != _Context():
+        return None
+    definition = element(tensor.axes, body, load.indices)
+    before, after = _tile_sizes(tensor.axes, body), _tile_sizes(owner.tensor.axes, definition)
+    return definition if before == after else None
+
+
+def _is_read_once(tensor: Compute, owner: _Owner, load: Load, context: _Context) -> bool:
+    loops = [a for a in (*owner.tensor.axes, *context.reduced) if a.extent is not index.ONE]
+    if not load.axes.issuperset(loops):
+        return False
+    if context.is_guarded and not context.reduced:
+        return True
+    return points(by_age(load.axes)) <= points(tensor.axes)
+
+
+def _tile_sizes(axes: Sequence[Axis], body: Expr) -> list[int] | None:
+    """How often each operand of a contraction is reused. Fusion must not spoil that."""
+    contraction = match_contraction(axes, main_reduction(body))
+    return sorted(points(x.axes) for x in contraction.operands) if contraction else None

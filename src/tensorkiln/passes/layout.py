@@ -1,0 +1,86 @@
+"""Chooses the order in memory of each intermediate tensor's axes.
+
+A contraction puts the axes of its vectors last, and every other stage follows its largest input.
+So an image turns channels-last in its first convolution and stays so. Inputs and outputs are
+row-major, and so is a stage that is written out case by case. What is read in words has their
+dimension last.
+"""
+
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.ir import bounds, index
+from tensorkiln.ir.dots import same_bytes
+from tensorkiln.ir.expr import Expr, Load
+from tensorkiln.ir.patterns import case_axis, match_contraction
+from tensorkiln.ir.rewrite import main_reduction
+from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_known, is_recurrent, loads
+from tensorkiln.passes.fusion import Fused
+
+# A tensor's dimensions, outermost in memory first.
+Order = tuple[int, ...]
+
+
+class Layouts(dict[Storage, Order]):
+    def __missing__(self, tensor: Storage) -> Order:
+        assert isinstance(tensor, Tensor)
+        return tuple(range(len(tensor.shape)))
+
+
+def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> Layouts:
+    layouts, kept = Layouts(), set(outputs)
+    words = {x: found for x, stage in fused.items() if (found := same_bytes(x, stage.body))}
+    innermost = dict(words.values())
+    for tensor, stage in fused.items():
+        if tensor not in kept and not is_recurrent(stage.body) and not case_axis(stage.body):
+            order = (
+                layouts[words[tensor][0]]
+                if tensor in words
+                else _order(tensor, stage.body, layouts)
+            )
+            last = words[tensor][1] if tensor in words else innermost.get(tensor)
+            layouts[tensor] = tuple(sorted(order, key=[last].count))
+    return layouts
+
+
+def aliases(fused: Mapping[Compute, Fused], layouts: Layouts) -> dict[Tensor, Tensor]:
+    """The tensors of words that are just the memory of another tensor, and so need no kernel."""
+    found: dict[Tensor, Tensor] = {}
+    for tensor, stage in fused.items():
+        if same := same_bytes(tensor, stage.body):
+            source, last = same
+            own, theirs = (
+                [n for n in layouts[x] if n == last or x.shape[n] is not index.ONE]
+                for x in (tensor, source)
+            )
+            if own == theirs and own[-1] == last:
+                found[tensor] = source
+    return found
+
+
+def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
+    dimensions = range(len(tensor.axes))
+    if contraction := match_contraction(tensor.axes, main_reduction(body)):
+        packed = [wide for wide, _ in contraction.orientations() if wide.is_known]
+        last = {contraction.origins[axis] for wide in packed[:1] for axis in wide.axes}
+        return tuple(sorted(dimensions, key=lambda n: tensor.axes[n] in last))
+
+    def weight(load: Load) -> tuple[int, int, bool]:
+        assert isinstance(load.source, Tensor)
+        size = bounds.estimate(index.mul(*load.source.shape))
+        return len(load.axes.intersection(tensor.axes)), size, load.source in layouts
+
+    reads = [load for load in loads(body) if not is_known(load.source)]
+    if not reads:
+        return tuple(dimensions)
+    leader = max(reads, key=weight)
+    if not all(axis in leader.axes for axis in tensor.axes if axis.extent is not index.ONE):
+        return tuple(dimensions)
+    if any(position.reads for position in leader.indices):
+        return tuple(dimensions)
+    # An axis that several indices take apart counts where it takes its longest steps.
+    depth = {
+        axis: place
+        for place, n in reversed(list(enumerate(layouts[leader.source])))
+        for axis in leader.indices[n].axes
+    }
+    return tuple(sorted(dimensions, key=lambda n: depth.get(tensor.axes[n], -1)))

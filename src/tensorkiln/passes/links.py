@@ -1,0 +1,158 @@
+"""Which part of a producer a block of its readers needs. Chains and strips are built on that."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from fractions import Fraction
+
+from tensorkiln.ir import bounds, dtypes, index
+from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, is_op
+from tensorkiln.ir.patterns import Contraction, case_axis, match_contraction
+from tensorkiln.ir.rewrite import main_reduction
+from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_recurrent, loads, tensors_read
+from tensorkiln.passes.fusion import Fused
+from tensorkiln.passes.groups import Group
+
+# What the last level of the cache is taken to hold.
+SHARED_CACHE_BYTES = 16 * 2**20
+
+
+@dataclasses.dataclass(frozen=True)
+class Link:
+    """A block of `n` steps of the output needs `rate * n + halo` steps of a member's dimension."""
+
+    dimension: int
+    rate: Fraction = Fraction(1)
+    halo: int = 0
+
+    @property
+    def is_one_to_one(self) -> bool:
+        return self.rate == 1 and not self.halo
+
+    def length(self, steps: int) -> int:
+        return math.ceil(self.rate * steps) + self.halo
+
+
+# The output and then its producers, each with a link for every dimension that the blocks divide.
+# A member with no links is arithmetic on a packed operand.
+Chain = dict[Compute, tuple[Link, ...]]
+
+
+def whole_steps(links: Iterable[Link]) -> int:
+    """The fewest steps of the output that make whole steps of every member."""
+    return math.lcm(*(link.rate.denominator for link in links))
+
+
+def other_axes(tensor: Compute, links: Sequence[Link]) -> list[Axis]:
+    """The axes that every block takes whole."""
+    linked = {link.dimension for link in links}
+    return [axis for n, axis in enumerate(tensor.axes) if n not in linked]
+
+
+def typical_bytes(tensor: Tensor) -> int:
+    return math.prod(map(bounds.estimate, tensor.shape)) * dtypes.itemsize(tensor.dtype)
+
+
+def most_bytes(tensor: Tensor, axes: Iterable[Axis]) -> int:
+    """What a tensor can take along some axes, at any sizes."""
+    return math.prod(axis.extent.high for axis in axes) * dtypes.itemsize(tensor.dtype)
+
+
+def may_leave_the_caches(tensors: Iterable[Compute]) -> bool:
+    return sum(most_bytes(x, x.axes) for x in tensors) > SHARED_CACHE_BYTES
+
+
+def _extent(position: Expr, axis: Axis) -> tuple[Fraction, int, int] | None:
+    """How fast an index follows an axis, and the least and the most that is added to that."""
+    if is_op(position, "floordiv"):
+        dividend, divisor = position.children
+        is_plain = dividend is axis and isinstance(divisor, Const)
+        return (Fraction(1, divisor.low), 0, 0) if is_plain else None
+    step = index.constant(index.stride(position, axis) or index.ZERO)
+    if not step or step < 0 or position.reads:
+        return None
+    rest = index.sub(position, index.mul(axis, step))
+    is_near = all(x.kind == REDUCED for x in rest.axes) and rest.high - rest.low < 2**10
+    return (Fraction(step), rest.low, rest.high) if is_near else None
+
+
+class Dataflow:
+    """The stored tensors: who reads each, its kernel, and which of them are contractions."""
+
+    def __init__(
+        self, groups: Sequence[Group], fused: Mapping[Compute, Fused], outputs: Collection[Tensor]
+    ) -> None:
+        self.fused, self.outputs = fused, set(outputs)
+        self.home = {tensor: group for group in groups for tensor in group.members}
+        self.place = {tensor: number for number, tensor in enumerate(fused)}
+        self.readers: dict[Storage, list[tuple[Compute, Load]]] = defaultdict(list)
+        self.products: dict[Compute, Contraction] = {}
+        for tensor in self.home:
+            body = fused[tensor].body
+            for load in loads(body):
+                self.readers[load.source].append((tensor, load))
+            if product := match_contraction(tensor.axes, main_reduction(body)):
+                self.products[tensor] = product
+
+    def private_producers(self, members: Collection[Compute]) -> list[Compute]:
+        """The tensors that only these members read, the latest first."""
+        read = dict.fromkeys(x for member in members for x in tensors_read(self.fused[member].body))
+        found = [
+            tensor
+            for tensor in read
+            if isinstance(tensor, Compute) and tensor not in members and tensor not in self.outputs
+            if all(reader in members for reader, _ in self.readers[tensor])
+        ]
+        return sorted(found, key=self.place.__getitem__, reverse=True)
+
+    def follow(self, tensor: Compute, chain: Chain) -> tuple[Link, ...] | None:
+        """A producer's links, if it has one for each of those of its readers."""
+        found = []
+        for side in zip(*(chain[reader] for reader, _ in self.readers[tensor])):
+            if (link := self._link(tensor, side)) is None:
+                return None
+            found.append(link)
+        return tuple(found) or None
+
+    def _link(self, tensor: Compute, side: Sequence[Link]) -> Link | None:
+        """`side` has the reader's link for each read of the tensor."""
+        uses = self.readers[tensor]
+        for dimension in range(len(tensor.shape)):
+            reads = [
+                (*extent, link)
+                for (reader, load), link in zip(uses, side)
+                if (extent := _extent(load.indices[dimension], reader.axes[link.dimension]))
+            ]
+            rates = {rate * link.rate for rate, _, _, link in reads}
+            if len(reads) == len(uses) and len(rates) == 1:
+                low, high = min(x[1] for x in reads), max(x[2] for x in reads)
+                beyond = max(math.floor(rate * (link.halo - 1)) for rate, _, _, link in reads)
+                return Link(dimension, rates.pop(), high - low + 1 + beyond)
+        return None
+
+    def can_cut(self, tensor: Compute, links: Sequence[Link], cuts: Collection[int]) -> bool:
+        """Whether a block can take several steps of the links at `cuts`, and one of the others."""
+        body, axes = self.fused[tensor].body, [tensor.axes[link.dimension] for link in links]
+        if is_recurrent(body) or case_axis(body) in axes:
+            return False
+        if (product := self.products.get(tensor)) is None:
+            return True
+        blocked = frozenset(axes[n] for n in cuts)
+        return any(
+            blocked.issubset(rows.axes)
+            and not rows.is_known
+            and any(product.origins[x] not in axes for x in wide.axes)
+            for wide, rows in dataclasses.replace(product, blocked=blocked).orientations()
+        )
+
+    def weight_bytes(self, members: Iterable[Compute]) -> int:
+        products = [self.products[x] for x in members if x in self.products]
+        known = [x.load.source for product in products for x in product.operands if x.is_known]
+        return sum(typical_bytes(x) for x in known if isinstance(x, Tensor))
+
+    def in_order(self, members: Iterable[Compute]) -> list[Compute]:
+        """Each after those that it reads."""
+        return sorted(members, key=self.place.__getitem__)

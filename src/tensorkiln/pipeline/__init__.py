@@ -1,0 +1,1 @@
+"""The one list of passes, from a model or a kernel to an artifact."""

@@ -1,0 +1,143 @@
+"""Compiles, stores, restores and runs a network."""
+
+import ctypes
+import dataclasses
+import hashlib
+import os
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.errors import DelegateError, quoted
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.runtime.delegates.interface import Runner
+from tensorkiln.runtime.delegates.neuron.library import Handle, Library
+from tensorkiln.runtime.delegates.neuron.model import Model, cache_token
+from tensorkiln.runtime.delegates.neuron.network import Extension, Network
+
+_STAMP_BYTES = 16  # Keeps the driver's bytes, which follow it, aligned.
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """All that changes the compiled form of a subgraph."""
+
+    devices: tuple[str, ...] = ()
+    float16: bool = False
+    extensions: tuple[tuple[str, Extension], ...] = ()
+
+    @property
+    def stamp(self) -> bytes:
+        """What a network that was stored under these options starts with."""
+        return hashlib.sha256(ascii(dataclasses.astuple(self)).encode()).digest()[:_STAMP_BYTES]
+
+
+class NeuronRunner(Runner):
+    """Empty until `compile` or `restore` fills it, and to be closed even if they raise.
+
+    The library writes each handle straight into its owner, so no interrupt can lose one. There is
+    no finaliser, because a forked child must not free its parent's handles.
+    """
+
+    def __init__(self, library: Library) -> None:
+        self._library = library
+        self._model = Model(library)
+        self._compilation = Handle()
+
+    def compile(self, network: Network, options: Options, cache: str | None = None) -> None:
+        self._model.define(network, float16=options.float16)
+        try:
+            self._create_compilation(options.devices)
+            if cache is not None:
+                self._use_cache(cache, network, options)
+            self._library.call("NeuronCompilation_finish", self._compilation)
+        except DelegateError as error:
+            if unsupported := self._model.unsupported(network):
+                raise DelegateError(f"{error} The driver does not support {unsupported}.") from None
+            raise
+        # The library allows this only before the first execution.
+        self.stored = self._serialised(options)
+
+    def restore(self, stored: bytes) -> None:
+        compiled = np.frombuffer(stored, np.uint8, offset=_STAMP_BYTES)
+        self._model.borrowed.append(compiled)
+        self._library.call(
+            "NeuronModel_restoreFromCompiledNetwork",
+            self._model.handle,
+            self._compilation,
+            compiled.ctypes.data,
+            compiled.nbytes,
+        )
+        self.stored = stored
+
+    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+        sources = [np.require(array, requirements=("C", "A")) for array in inputs]
+        targets = [np.require(array, requirements=("C", "A", "W")) for array in outputs]
+        call = self._library.call
+        # One for each run: buffers must outlive an execution, and these last only for this call.
+        execution = Handle()
+        try:
+            call("NeuronExecution_create", self._compilation, execution)
+            for name, arrays in (
+                ("NeuronExecution_setInput", sources),
+                ("NeuronExecution_setOutput", targets),
+            ):
+                for position, array in enumerate(arrays):
+                    call(name, execution, position, None, array.ctypes.data, array.nbytes)
+            call("NeuronExecution_compute", execution)
+        finally:
+            self._library.free("NeuronExecution_free", execution)
+        for output, target in zip(outputs, targets, strict=True):
+            if target is not output:
+                output[...] = target
+
+    def close(self) -> None:
+        try:
+            self._library.free("NeuronCompilation_free", self._compilation)
+        finally:
+            self._model.free()
+
+    def _create_compilation(self, names: Sequence[str]) -> None:
+        if not names:
+            self._library.call("NeuronCompilation_create", self._model.handle, self._compilation)
+            return
+        devices = (Handle * len(names))(*map(self._library.device, names))
+        self._library.call(
+            "NeuronCompilation_createForDevices",
+            self._model.handle,
+            devices,
+            len(devices),
+            self._compilation,
+        )
+
+    def _use_cache(self, folder: str, network: Network, options: Options) -> None:
+        try:
+            self._library.require("NeuronCompilation_setCaching", ", or leave out `cache`")
+            os.makedirs(folder, exist_ok=True)
+            if not os.access(folder, os.W_OK | os.X_OK):
+                raise PermissionError("the folder is not writable.")
+            token = cache_token(network, (options.stamp, self._library.version()))
+            path = os.fsencode(folder)
+            # Nothing promises that the library copies these before it compiles.
+            self._model.borrowed += (path, token)
+            self._library.call("NeuronCompilation_setCaching", self._compilation, path, token)
+        except (DelegateError, OSError) as error:
+            warnings.warn(
+                f"compiling without the Neuron cache in {quoted(folder)}: {error}",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+
+    def _serialised(self, options: Options) -> bytes | None:
+        """None if the library cannot store networks, or not this one, as after a cache hit."""
+        size = ctypes.c_size_t()
+        try:
+            self._library.call("NeuronCompilation_getCompiledNetworkSize", self._compilation, size)
+            buffer = ctypes.create_string_buffer(size.value)
+            self._library.call(
+                "NeuronCompilation_storeCompiledNetwork", self._compilation, buffer, size
+            )
+        except DelegateError:
+            return None
+        return options.stamp + memoryview(buffer) if size else None

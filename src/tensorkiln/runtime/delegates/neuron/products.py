@@ -1,0 +1,74 @@
+"""Matrix products."""
+
+import math
+
+import numpy as np
+
+from tensorkiln.runtime.delegates.interface import Layer
+from tensorkiln.runtime.delegates.neuron.builder import Builder, Rule
+from tensorkiln.runtime.delegates.neuron.network import Code, Tensor
+from tensorkiln.runtime.delegates.neuron.quantisation import (
+    bias_of,
+    filter_of,
+    require_above_product,
+)
+from tensorkiln.runtime.delegates.neuron.tensors import (
+    SIGNED,
+    boolean,
+    fuse_code,
+    integer,
+    like,
+    tensor_of,
+    with_type,
+    zeros,
+)
+
+
+def linear(builder: Builder, layer: Layer) -> None:
+    x = builder.read(layer.inputs[0])
+    units, depth = layer.inputs[1].shape
+    weights = filter_of(layer, x, (0, 2, 3, 1), 0)
+    bias = bias_of(layer, x, weights, units)
+    rows: tuple[int, ...] = (math.prod(x.shape[:-1]),)
+    if weights.channel_scales:
+        # Only convolutions are known to take per-channel weights.
+        code, rows = Code.CONV_2D, (1, 1, *rows)
+        window = list(map(integer, [0, 0, 0, 0, 1, 1]))
+    else:
+        code, window = Code.FULLY_CONNECTED, []
+        weights = builder.reshaped(weights, (units, depth))
+    output = like(with_type(tensor_of(layer.output), x.type), (*rows, units))
+    require_above_product(x, weights, output)
+    x = builder.reshaped(x, (*rows, depth))
+    builder.emit(code, [x, weights, bias, *window, fuse_code(layer)], output)
+    builder.define(layer.output, output)
+
+
+def matmul(builder: Builder, layer: Layer) -> None:
+    a, b = map(builder.read, layer.inputs)
+    output = tensor_of(layer.output)
+    if layer.output.scales:
+        # Neuron has no product of uint8 matrices.
+        a, b = builder.retyped(a, SIGNED), builder.retyped(b, SIGNED)
+        output = with_type(output, SIGNED)
+    left = a.shape if len(a.shape) > 1 else (1, *a.shape)
+    right = b.shape if len(b.shape) > 1 else (*b.shape, 1)
+    if left[:-2] != right[:-2] and math.prod(right[:-2]) == 1:
+        left, right = (math.prod(left[:-1]), left[-1]), right[-2:]
+    batch = np.broadcast_shapes(left[:-2], right[:-2])
+    inputs = [_stacked(builder, a, left, batch), _stacked(builder, b, right, batch)]
+    output = like(output, (*batch, left[-2], right[-1]))
+    builder.emit(Code.BATCH_MATMUL, [*inputs, boolean(False), boolean(False)], output)
+    builder.define(layer.output, output)
+
+
+def _stacked(builder: Builder, x: Tensor, shape: tuple[int, ...], batch: tuple[int, ...]) -> Tensor:
+    """One matrix for each place in the batch: Neuron's product does not broadcast, but ADD does."""
+    full = (*batch, *shape[-2:])
+    if math.prod(full) == math.prod(shape):
+        return builder.reshaped(x, full)
+    inputs = [builder.reshaped(x, shape), zeros(x, (*batch, 1, 1)), integer(0)]
+    return builder.emit(Code.ADD, inputs, like(x, full))
+
+
+RULES: dict[str, Rule] = {"linear": linear, "matmul": matmul}

@@ -1,0 +1,99 @@
+"""Operands and parameters as Neuron's tensors."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from tensorkiln.runtime.delegates.interface import Layer, Operand
+from tensorkiln.runtime.delegates.neuron.network import Tensor, Type
+
+UNSIGNED = Type.TENSOR_QUANT8_ASYMM
+SIGNED = Type.TENSOR_QUANT8_ASYMM_SIGNED
+TYPES = {
+    "float32": Type.TENSOR_FLOAT32,
+    "int32": Type.TENSOR_INT32,
+    "uint8": UNSIGNED,
+    "int8": SIGNED,
+}
+DTYPES = {type_: np.dtype(name) for name, type_ in TYPES.items()}
+FUSE_CODES = {"none": 0, "relu": 1, "relu1": 2, "relu6": 3}
+
+
+class Refusal(Exception):
+    """Neuron cannot do what a layer asks. The message tells the user why."""
+
+
+def require(condition: object, reason: str) -> None:
+    if not condition:
+        raise Refusal(reason)
+
+
+def single(value: float) -> float:
+    """The number that the driver will see."""
+    with np.errstate(over="ignore"):
+        return float(np.float32(value))
+
+
+def tensor_of(operand: Operand) -> Tensor:
+    """Neuron has no tensors of rank 0, so those get one axis."""
+    require(len(operand.scales) <= 1, "Neuron has per-channel scales only for weights")
+    shape = operand.shape or (1,)
+    value = None if operand.array is None else operand.array.reshape(shape)
+    scale = single(operand.scales[0]) if operand.scales else 0.0
+    return Tensor(TYPES[operand.dtype], shape, scale, operand.zero_point, value)
+
+
+def like(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+    """A new result with the same type and quantisation."""
+    shape = tensor.shape if shape is None else tuple(shape)
+    return Tensor(tensor.type, shape, tensor.scale, tensor.zero_point)
+
+
+def same_encoding(a: Tensor, b: Tensor) -> bool:
+    return (a.type, a.scale, a.zero_point) == (b.type, b.scale, b.zero_point)
+
+
+def with_type(tensor: Tensor, type_: Type) -> Tensor:
+    """The same real values in the other signedness, if that is what `type_` has."""
+    if tensor.type == type_:
+        return tensor
+    zero_point = tensor.zero_point + (128 if type_ == UNSIGNED else -128)
+    value = tensor.value
+    if value is not None:
+        value = (value.view(np.uint8) ^ np.uint8(128)).view(DTYPES[type_])
+    return dataclasses.replace(tensor, type=type_, zero_point=zero_point, value=value)
+
+
+def encoded(real: float, tensor: Tensor) -> int:
+    """The nearest of a quantised tensor's values."""
+    require(not math.isnan(real), "a quantised tensor cannot hold NaN")
+    limits = np.iinfo(DTYPES[tensor.type])
+    return int(np.clip(np.rint(real / tensor.scale) + tensor.zero_point, limits.min, limits.max))
+
+
+def zeros(tensor: Tensor, shape: tuple[int, ...] = (1,)) -> Tensor:
+    value = np.full(shape, tensor.zero_point, DTYPES[tensor.type])
+    return dataclasses.replace(like(tensor, shape), value=value)
+
+
+def integer(value: int) -> Tensor:
+    return Tensor(Type.INT32, value=np.array(value, np.int32))
+
+
+def boolean(value: bool) -> Tensor:
+    return Tensor(Type.BOOL, value=np.array(value, np.bool_))
+
+
+def real(value: float) -> Tensor:
+    return Tensor(Type.FLOAT32, value=np.array(value, np.float32))
+
+
+def integers(values: Sequence[int] | Sequence[tuple[int, int]]) -> Tensor:
+    array = np.array(values, np.int32)
+    return Tensor(Type.TENSOR_INT32, array.shape, value=array)
+
+
+def fuse_code(layer: Layer) -> Tensor:
+    return integer(FUSE_CODES[layer.attributes["activation"]])

@@ -1,0 +1,189 @@
+"""Convolutions, pools and resizing, which Neuron does on images with their channels last."""
+
+import dataclasses
+from collections.abc import Sequence
+
+from tensorkiln.runtime.delegates.interface import Layer
+from tensorkiln.runtime.delegates.neuron.builder import (
+    Builder,
+    Order,
+    Rule,
+    permuted,
+    plain,
+    result,
+)
+from tensorkiln.runtime.delegates.neuron.network import Code, Tensor
+from tensorkiln.runtime.delegates.neuron.quantisation import (
+    bias_of,
+    filter_of,
+    require_above_product,
+    require_coarser,
+)
+from tensorkiln.runtime.delegates.neuron.tensors import boolean, fuse_code, integer, like, require
+
+
+@dataclasses.dataclass(frozen=True)
+class Slide:
+    """How a window moves along one axis."""
+
+    kernel: int = 1
+    stride: int = 1
+    dilation: int = 1
+    before: int = 0
+    after: int = 0
+
+    @property
+    def span(self) -> int:
+        return (self.kernel - 1) * self.dilation + 1
+
+    @property
+    def overhangs(self) -> bool:
+        return max(self.before, self.after) >= self.span
+
+
+def _slides(layer: Layer, kernel: Sequence[int]) -> list[Slide]:
+    """For the height and the width. One spatial axis is the width of a single row."""
+    require(len(kernel) in (1, 2), "Neuron's windows have one or two axes")
+    given = (layer.attributes[name] for name in ("strides", "dilations", "before", "after"))
+    slides = [
+        Slide(size, stride, dilation if size > 1 else 1, before, after)
+        for size, stride, dilation, before, after in zip(kernel, *given)
+    ]
+    return [Slide(), *slides][-2:]
+
+
+def _trimmed(slides: Sequence[Slide], x: Tensor, output: Tensor) -> list[Slide]:
+    """Without the padding that no window reaches."""
+    require(all(min(s.before, s.after) >= 0 for s in slides), "Neuron has no negative padding")
+    return [
+        dataclasses.replace(s, after=max(0, (count - 1) * s.stride + s.span - s.before - size))
+        for s, size, count in zip(slides, x.shape[1:], output.shape[1:])
+    ]
+
+
+def _padded_first(
+    builder: Builder, x: Tensor, slides: Sequence[Slide]
+) -> tuple[Tensor, list[Slide]]:
+    x = builder.padded(x, [(0, 0), *((s.before, s.after) for s in slides), (0, 0)])
+    return x, [dataclasses.replace(s, before=0, after=0) for s in slides]
+
+
+def _pads_and_strides(slides: Sequence[Slide]) -> list[Tensor]:
+    down, across = slides
+    values = across.before, across.after, down.before, down.after, across.stride, down.stride
+    return list(map(integer, values))
+
+
+def _channels_last(layer: Layer) -> Order:
+    rank = len(layer.output.shape)
+    require(rank >= 3, "Neuron's images have one or two spatial axes")
+    return (0, *range(2, rank), 1)
+
+
+def _images(builder: Builder, layer: Layer, order: Order) -> tuple[Tensor, Tensor]:
+    """A layer's input, and a tensor for its result, both with four axes."""
+
+    def image(shape: tuple[int, ...]) -> tuple[int, ...]:
+        return shape if len(shape) == 4 else (shape[0], 1, *shape[1:])
+
+    x = builder.read(layer.inputs[0], order)
+    output = result(layer.output, order, x.type)
+    return builder.reshaped(x, image(x.shape)), like(output, image(output.shape))
+
+
+def conv(builder: Builder, layer: Layer) -> None:
+    order = _channels_last(layer)
+    x, output = _images(builder, layer, order)
+    slides = _trimmed(_slides(layer, layer.inputs[1].shape[2:]), x, output)
+    if any(slide.overhangs for slide in slides):
+        x, slides = _padded_first(builder, x, slides)
+    groups, channels = layer.attributes["groups"], output.shape[3]
+    dilations = [slide.dilation for slide in reversed(slides)]
+    tail = [boolean(False), *map(integer, dilations)] if max(dilations) > 1 else []
+    if groups == 1:
+        code, weights = Code.CONV_2D, filter_of(layer, x, (0, 2, 3, 1), 0)
+        options = [fuse_code(layer), *tail]
+    elif groups == x.shape[3]:
+        code, weights = Code.DEPTHWISE_CONV_2D, filter_of(layer, x, (1, 2, 3, 0), 3)
+        options = [integer(channels // groups), fuse_code(layer), *tail]
+    else:
+        require(not tail, "Neuron's grouped convolutions have no dilation")
+        code, weights = Code.GROUPED_CONV_2D, filter_of(layer, x, (0, 2, 3, 1), 0)
+        options = [integer(groups), fuse_code(layer), boolean(False)]
+    if code != Code.GROUPED_CONV_2D:
+        require_above_product(x, weights, output)
+    bias = bias_of(layer, x, weights, channels)
+    builder.emit(code, [x, weights, bias, *_pads_and_strides(slides), *options], output)
+    builder.define(layer.output, output, order)
+
+
+def conv_transpose(builder: Builder, layer: Layer) -> None:
+    order = _channels_last(layer)
+    slides = _slides(layer, layer.inputs[1].shape[2:])
+    require(layer.attributes["groups"] == 1, "Neuron's transposed convolutions have no groups")
+    require(
+        all(slide.dilation == 1 for slide in slides),
+        "Neuron's transposed convolutions have no dilation",
+    )
+    x, output = _images(builder, layer, order)
+    # Neuron can only crop the result, so zeros around the input supply any output padding.
+    extra = [(max(0, -(s.before // s.stride)), max(0, -(s.after // s.stride))) for s in slides]
+    x = builder.padded(x, [(0, 0), *extra, (0, 0)])
+    slides = [
+        dataclasses.replace(s, before=s.before + first * s.stride, after=s.after + last * s.stride)
+        for s, (first, last) in zip(slides, extra)
+    ]
+    weights = filter_of(layer, x, (1, 2, 3, 0), 0)
+    bias = bias_of(layer, x, weights, output.shape[3])
+    options = [*_pads_and_strides(slides), fuse_code(layer), boolean(False)]
+    builder.emit(Code.TRANSPOSE_CONV_2D, [x, weights, bias, *options], output)
+    builder.define(layer.output, output, order)
+
+
+def pool(builder: Builder, layer: Layer) -> None:
+    order = _channels_last(layer)
+    x, output = _images(builder, layer, order)
+    slides = _trimmed(_slides(layer, layer.attributes["kernel"]), x, output)
+    require(all(slide.dilation == 1 for slide in slides), "Neuron's pools have no dilation")
+    averages = layer.kind == "average_pool"
+    if averages and layer.attributes["count_padding"]:
+        x, slides = _padded_first(builder, x, slides)
+    require(
+        not any(slide.overhangs for slide in slides),
+        "Neuron's pools need less padding than their kernel",
+    )
+    # A maximum is exact, unless it is clamped to a bound that lies between two steps.
+    if averages or layer.attributes["activation"] not in ("none", "relu"):
+        require_coarser(x, layer)
+    code = Code.AVERAGE_POOL_2D if averages else Code.MAX_POOL_2D
+    kernel = [integer(slide.kernel) for slide in reversed(slides)]
+    inputs = [x, *_pads_and_strides(slides), *kernel, fuse_code(layer)]
+    builder.define(layer.output, builder.emit(code, inputs, like(x, output.shape)), order)
+
+
+def resize_linear(builder: Builder, layer: Layer) -> None:
+    before, after = layer.inputs[0].shape, layer.output.shape
+
+    def keeps_ends(order: Order) -> bool:
+        ends = order[0], order[-1]
+        return permuted(before, ends) == permuted(after, ends)
+
+    orders = list(filter(keeps_ends, [_channels_last(layer), plain(len(after))]))
+    require(orders, "Neuron resizes only an image's height and width")
+    x, output = _images(builder, layer, orders[0])
+    require_coarser(x, layer)
+    _, height, width, _ = output.shape
+    inputs = [x, integer(width), integer(height)]
+    if (coordinates := layer.attributes["coordinates"]) != "asymmetric":
+        inputs += map(boolean, [False, coordinates == "align_corners", coordinates == "half_pixel"])
+    resized = builder.emit(Code.RESIZE_BILINEAR, inputs, like(x, output.shape))
+    builder.define(layer.output, resized, orders[0])
+
+
+RULES: dict[str, Rule] = {
+    "conv": conv,
+    "conv_transpose": conv_transpose,
+    "max_pool": pool,
+    "average_pool": pool,
+    "resize_linear": resize_linear,
+}

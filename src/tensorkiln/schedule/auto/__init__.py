@@ -1,0 +1,1 @@
+"""The automatic scheduler. It uses the public primitives alone."""

@@ -1,0 +1,1 @@
+"""The automatic schedules for a CPU."""

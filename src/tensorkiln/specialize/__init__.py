@@ -1,0 +1,1 @@
+"""Compiles a model for what its inputs turn out to be."""

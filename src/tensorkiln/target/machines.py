@@ -1,0 +1,191 @@
+"""Descriptions of the machines that code is generated for."""
+
+import dataclasses
+import re
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.errors import UnsupportedError, quoted
+from tensorkiln.runtime.os import host
+
+_KIB = 1024
+# Keys of `ir.dots.DOTS`, which a model that comes from the cache must not have to import.
+MIXED_BYTES, SIGNED_BYTES, BFLOAT16 = "dot_u8_s8", "dot_s8_s8", "dot_bf16"
+
+Choice = str | int | bool
+# By the key of a kernel or a rewrite, the choices that differ from the default, each by its name.
+Tuned = tuple[tuple[str, tuple[tuple[str, Choice], ...]], ...]
+
+
+@dataclasses.dataclass(frozen=True)
+class Gpu:
+    """What one block of threads may have. With `has_warps` come shuffles and tensor cores."""
+
+    has_warps: bool
+    threads: int = 1024
+    shared_bytes: int = 48 * _KIB
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    name: str
+    triple: str
+    cpu: str
+    vector_bytes: int
+    registers: int
+    fused_multiply_add: bool
+    cheap_masks: bool
+    l2_bytes: int
+    # Where several levels go in one file, the one whose order of weights they all use.
+    packs_like: "Target | None" = None
+    # The dot products that are instructions, and what LLVM calls the features that add them.
+    dots: tuple[str, ...] = ()
+    features: str = ""
+    # The extension of this level that code with dot products is for, where the host has one.
+    extension: str | None = None
+    precision: str = "float32"
+    # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
+    gpu: Gpu | None = None
+    tuned: Tuned = ()
+
+    @property
+    def dot_of_bytes(self) -> str:
+        return SIGNED_BYTES if self.architecture == "aarch64" else MIXED_BYTES
+
+    @property
+    def converts_float16(self) -> bool:
+        """Whether the CPU has instructions between float16 and float32."""
+        return self.name != "x86-64-v2"
+
+    def extended(self) -> "Target":
+        if self.extension is None:
+            return self
+        more = EXTENDED[self.extension]
+        return dataclasses.replace(more, l2_bytes=self.l2_bytes, precision=self.precision)
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.partition("-")[0]
+
+    def lanes(self, dtype: str) -> int:
+        return self.vector_bytes // np.dtype(dtype).itemsize
+
+
+_X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+
+# Only these names reach LLVM, which ends the process on one that it does not know.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("x86-64-v2", _X86, "x86-64-v2", 16, 16, False, False, 256 * _KIB),
+        Target("x86-64-v3", _X86, "x86-64-v3", 32, 16, True, False, 512 * _KIB),
+        Target("x86-64-v4", _X86, "x86-64-v4", 64, 32, True, True, 1024 * _KIB),
+        Target("aarch64", _ARM, "generic", 16, 32, True, False, 512 * _KIB),
+    )
+}
+
+
+def _extending(base: str, suffix: str, features: str, *dots: str) -> Target:
+    return dataclasses.replace(TARGETS[base], name=f"{base}-{suffix}", dots=dots, features=features)
+
+
+EXTENDED = {
+    target.name: target
+    for target in (
+        _extending("x86-64-v3", "vnni", "+avxvnni", MIXED_BYTES),
+        _extending("x86-64-v4", "vnni", "+avx512vnni", MIXED_BYTES),
+        _extending("x86-64-v4", "bf16", "+avx512vnni,+avx512bf16", MIXED_BYTES, BFLOAT16),
+        _extending("aarch64", "dotprod", "+dotprod", SIGNED_BYTES),
+    )
+}
+# The best of an architecture is its last.
+_NAMED = {
+    name: target
+    for base in TARGETS
+    for name, target in (TARGETS | EXTENDED).items()
+    if name.startswith(base)
+}
+PRECISIONS = ("float32", "bfloat16")
+
+# For code that must run on every CPU of an architecture: the thread pool, and the choice of level.
+BASELINES = {
+    "x86_64": dataclasses.replace(TARGETS["x86-64-v2"], name="x86-64", cpu="x86-64"),
+    "aarch64": TARGETS["aarch64"],
+}
+
+
+GPUS = {"cuda": Gpu(has_warps=True), "opencl": Gpu(has_warps=False)}
+
+
+def _on_gpu(name: str) -> Target:
+    gpu, base = GPUS[name], BASELINES[resolve(None).architecture]
+    return dataclasses.replace(base, name=name, gpu=gpu, dots=(BFLOAT16,) if gpu.has_warps else ())
+
+
+def _host_l2_bytes() -> int | None:
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
+        return int(text.strip().removesuffix("K")) * _KIB
+    except (OSError, ValueError):
+        return None
+
+
+def resolve(target: str | None) -> Target:
+    """The target of a name, or the best one that this machine runs."""
+    if target is None:
+        levels = host.levels()
+        if not levels:
+            raise UnsupportedError(
+                f"this machine ({host.describe()}) is none of the targets, which are Linux on"
+                f" {', '.join(TARGETS)}"
+            )
+        best = TARGETS[levels[-1]]
+        extensions = [name for name in host.runnable() if name.startswith(f"{best.name}-")]
+        extension = extensions[-1] if extensions else None
+        cache = _host_l2_bytes() or best.l2_bytes
+        return dataclasses.replace(best, l2_bytes=cache, extension=extension)
+    if re.search("apple|darwin|mac|windows|win32|win64", str(target).lower()):
+        raise UnsupportedError(
+            f"target {quoted(target)} is not supported: code is generated for {host.SYSTEM} only,"
+            f" not for macOS or Windows; use one of {', '.join(TARGETS)}"
+        )
+    if not isinstance(target, str) or target not in _NAMED | GPUS:
+        known = ", ".join(_NAMED | GPUS)
+        raise UnsupportedError(f"unknown target {quoted(target)}; use one of {known}")
+    return _on_gpu(target) if target in GPUS else _NAMED[target]
+
+
+def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
+    """The targets of a name or a list of names, the best one last."""
+    if not isinstance(target, list | tuple):
+        return (resolve(target),)  # type: ignore[arg-type]
+    names = {resolve(name).name for name in target}
+    levels = [level for level in _NAMED.values() if level.name in names]
+    if len(names) == 1 and not levels:
+        return (resolve(*names),)
+    if len({level.architecture for level in levels}) != 1 or len(levels) < len(names):
+        raise UnsupportedError(
+            f"a list of targets must hold levels of one architecture, not {list(target)};"
+            " compile a file for each architecture"
+        )
+    lead = levels[-1] if len(levels) > 1 else None
+    return tuple(dataclasses.replace(level, packs_like=lead) for level in levels)
+
+
+def with_precision(targets: Sequence[Target], precision: str) -> tuple[Target, ...]:
+    """The targets, set to a precision if the best of them has its instruction."""
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise UnsupportedError(
+            f'precision {quoted(precision)} is not supported; use "float32" or "bfloat16"'
+        )
+    if precision == "bfloat16" and BFLOAT16 not in targets[-1].extended().dots:
+        warnings.warn(
+            f"{targets[-1].extended().name} has no bfloat16 instructions, so the model stays in"
+            " float32; x86-64-v4-bf16 and cuda have them",
+            stacklevel=3,
+        )
+        precision = "float32"
+    return tuple(dataclasses.replace(target, precision=precision) for target in targets)

@@ -1,0 +1,1 @@
+"""The command line, the tuner, the quantiser and batches on Ray."""

@@ -1,0 +1,90 @@
+"""Prints what a survey finds."""
+
+from collections.abc import Sequence
+
+from tensorkiln.api.models import Recipe
+from tensorkiln.errors import quoted
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.graph.pinning import Pins
+from tensorkiln.runtime.array_files import with_type
+from tensorkiln.target.machines import resolve_levels
+from tensorkiln.tools.cli import arguments
+from tensorkiln.tools.cli.checking.survey import Blocker, Survey
+from tensorkiln.tools.cli.checking.trial import Trial, try_compiling
+from tensorkiln.tools.cli.job import exact_shapes, locate
+from tensorkiln.tools.cli.onnx_inputs import Declared
+from tensorkiln.tools.cli.terminal import abridged, counted, say
+
+_NAMES_WIDTH, _SHOWN_NEEDS = 400, 8
+
+
+def check_model(
+    address: str,
+    inputs: Sequence[str],
+    shapes: Sequence[str],
+    constants: Sequence[str],
+    target: str | None,
+) -> bool:
+    """Whether nothing blocks the model."""
+    targets, path = resolve_levels(target), locate(address)
+    source, declared = Source(path), Declared(path)
+    given, values = (
+        arguments.given_arrays(inputs, declared.input_names),
+        declared.constants(constants),
+    )
+    sizes = {**exact_shapes(given), **arguments.pinned_shapes(shapes, declared.input_names)}
+    first = last = Survey(source, sizes, values)
+    # With the values that it would specialise on, the rest of the model can be converted too.
+    while known := [name for name in last.pins.values if name in given]:
+        for name in known:
+            values[name] = with_type(given[name], declared.describe(name, None, "").dtype)
+        last = Survey(source, sizes, values)
+        first.pins |= last.pins
+    trial = Trial(untried="it does not convert")
+    if not last.blockers:
+        trial = try_compiling(Recipe(source, values or None, targets), sizes or None)
+    if trial.failure:
+        last.blockers.append(Blocker(f"target {targets[-1].name}", trial.failure))
+    _show_blockers(last.blockers)
+    if first.needs:
+        say("The model specialises: it compiles on first use, and again for each new value of")
+        needs = list(dict.fromkeys(first.needs + last.needs))
+        for need in needs[:_SHOWN_NEEDS]:
+            say(f"  {need}")
+        if len(needs) > _SHOWN_NEEDS:
+            say(f"  and {counted(len(needs) - _SHOWN_NEEDS, 'other')}")
+        say(f"To compile it ahead of time, add: {first.flags(Pins())}")
+        say()
+    if trial.is_made_up:
+        say("It compiles for made-up values of those. Give the inputs to check it for yours.")
+    if trial.untried:
+        say(f"The model was not compiled, as {trial.untried}.")
+    if last.unconverted and trial.untried:
+        say(
+            f"Only the operators and attributes of {counted(last.unconverted, 'node')} could be"
+            " checked, as their inputs are not known."
+        )
+    nodes = counted(len(last.nodes), "node")
+    if last.blockers:
+        distinct = {(x.subject, x.reason) for x in last.blockers}
+        say(f"{counted(len(distinct), 'blocker')} in {nodes}.")
+    elif trial.untried:
+        say(f"The check of {nodes} is incomplete; give or pin those inputs to finish it.")
+    else:
+        say(f"No blockers in {nodes}.")
+    return not last.blockers
+
+
+def _show_blockers(blockers: Sequence[Blocker]) -> None:
+    grouped: dict[str, dict[str, dict[str, None]]] = {}
+    for blocker in blockers:
+        nodes = grouped.setdefault(blocker.subject, {}).setdefault(blocker.reason, {})
+        nodes.update({blocker.node: None} if blocker.node else {})
+    for subject, reasons in grouped.items():
+        say(subject)
+        for reason, nodes in reasons.items():
+            say(f"  {reason}")
+            if nodes:
+                names = abridged(map(quoted, nodes), _NAMES_WIDTH)
+                say(f"    {counted(len(nodes), 'node')}: {names}")
+        say()

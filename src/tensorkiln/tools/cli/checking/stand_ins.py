@@ -1,0 +1,57 @@
+"""Made-up inputs in place of the tensors that could not be converted, so that a survey goes on."""
+
+import contextlib
+import functools
+import subprocess
+import sys
+from collections.abc import Iterator
+
+import onnx
+
+from tensorkiln.errors import Error
+from tensorkiln.frontend.onnx import signature
+from tensorkiln.frontend.onnx.topology import subgraphs
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.graph import Value
+
+# In a process of its own, as ONNX's inference may crash on an invalid model.
+_INFER = """import sys, onnx
+model = onnx.shape_inference.infer_shapes(sys.stdin.buffer.read())
+sys.stdout.buffer.write(model.SerializeToString())"""
+_SECONDS = 60
+_PREFIX = "stand-in "
+
+
+def _declarations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
+    yield from (*graph.input, *graph.value_info, *graph.output)
+    for node in graph.node:
+        for inner in subgraphs(node):
+            yield from _declarations(inner)
+
+
+class StandIns:
+    def __init__(self, model: onnx.ModelProto) -> None:
+        self._model = model
+
+    @functools.cached_property
+    def _declared(self) -> dict[str, onnx.ValueInfoProto]:
+        model, command = self._model, [sys.executable, "-P", "-c", _INFER]
+        with contextlib.suppress(subprocess.SubprocessError, OSError):
+            given = model.SerializeToString()
+            done = subprocess.run(
+                command, input=given, capture_output=True, check=True, timeout=_SECONDS
+            )
+            model = onnx.ModelProto.FromString(done.stdout)
+        infos = _declarations(model.graph)
+        return {x.name: x for x in infos if signature.declared_shape(x) is not None}
+
+    def make(self, name: str, builder: Builder) -> Value | None:
+        """If the file or ONNX's shape inference gives the tensor a rank, and a usable type."""
+        if (info := self._declared.get(name)) is None:
+            return None
+        shape = [x if isinstance(x, int) else "" for x in signature.declared_shape(info) or ()]
+        try:
+            sizes = signature.input_sizes(f"{_PREFIX}{name}", shape)
+            return builder.input(f"{_PREFIX}{name}", signature.declared_type(info), sizes)
+        except Error:
+            return None

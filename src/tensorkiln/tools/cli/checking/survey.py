@@ -1,0 +1,225 @@
+"""Converts a model as the importer does, but notes each failure and goes on past it."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import onnx
+
+from tensorkiln.api.models import Shapes
+from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
+from tensorkiln.errors.internal import compiler_pass
+from tensorkiln.frontend.onnx import functions, importer, signature, support
+from tensorkiln.frontend.onnx.items import Absent, Listed
+from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDARD
+from tensorkiln.frontend.onnx.scope import Scope, Setting
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.frontend.onnx.tensors import ModelFile
+from tensorkiln.frontend.onnx.topology import (
+    domain_of,
+    live_nodes,
+    names_read,
+    node_name,
+    own_names,
+)
+from tensorkiln.graph.builder import Builder
+from tensorkiln.graph.graph import Value
+from tensorkiln.graph.pinning import Pins, UndecidedError
+from tensorkiln.tools.cli.checking.nodes import faults, needed_subgraphs
+from tensorkiln.tools.cli.checking.stand_ins import StandIns
+
+
+@dataclasses.dataclass(frozen=True)
+class Blocker:
+    """`subject` is an operator, or a part of the model that is no node."""
+
+    subject: str
+    reason: str
+    node: str = ""
+
+
+class Survey:
+    """A value is `doubtful` if it comes from a stand-in: a size that does not fit may be ours."""
+
+    @compiler_pass("import")
+    def __init__(self, source: Source, shapes: Shapes, constants: Mapping[str, Any]) -> None:
+        self.blockers: list[Blocker] = []
+        self.needs: list[str] = []
+        self.pins = Pins()
+        self.unconverted = 0
+        self._doubtful: set[str] = set()
+        file = ModelFile(source)
+        graph, self._stand_ins = file.proto.graph, StandIns(file.proto)
+        if not graph.output:
+            raise ModelError(f"{quoted(source.name)} has no outputs; export the model again")
+        outputs = [info.name for info in graph.output]
+        self.nodes = live_nodes(graph.node, outputs, own_names(graph))
+        opsets = support.opsets_of(file.proto)
+        is_certain = self._check_opset(opsets, source.name)
+        scope = Scope(Setting(file, functions.local_functions(file.proto), opsets), Builder())
+        scope.add_initializers(graph)
+        self._inputs, self._labels = self._declare(scope, shapes, constants)
+        self._walk(scope, self.nodes, outputs, is_certain)
+        for name in outputs:
+            self._check_output(scope, name)
+
+    def flags(self, more: Pins) -> str:
+        """The options that pin all that was found, with what to fill in between < and >."""
+        pins = self.pins | more
+        flags = [f"--constant {shlex.quote(name)}=<value>" for name in pins.values]
+        for name in dict.fromkeys(name for name, _ in pins.axes):
+            sizes = (
+                "<size>" if (name, axis) in pins.axes else _spelt(name, axis, label)
+                for axis, label in enumerate(self._labels[name])
+            )
+            flags.append(f"--shape {shlex.quote(name)}={','.join(sizes)}")
+        flags += [f"--shape {shlex.quote(name)}=<sizes>" for name in pins.ranks]
+        return " ".join(flags)
+
+    def _check_opset(self, opsets: dict[str, int], name: str) -> bool:
+        """A version that is refused gives way to the nearest that is not."""
+        try:
+            if any(domain_of(node) == STANDARD for node in self.nodes):
+                support.check_opset(opsets, name)
+        except Error as error:
+            self.blockers.append(Blocker("opset", str(error)))
+            newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+            opsets[STANDARD] = min(max(opsets.get(STANDARD, newest), OLDEST_OPSET), newest)
+            return False
+        return True
+
+    def _declare(
+        self, scope: Scope, shapes: Shapes, constants: Mapping[str, Any]
+    ) -> tuple[dict[str, Value], importer.Labels]:
+        declared = scope.setting.file.proto.graph.input
+        for info in [x for x in declared if x.name not in (*scope.initializers, *constants)]:
+            try:
+                signature.declared_type(info)
+                if signature.declared_shape(info) is not None or info.name in shapes:
+                    continue
+                self.pins |= Pins(ranks=(info.name,))
+                self.needs.append(f"the rank of input {quoted(info.name)}")
+            except Error as error:
+                self.blockers.append(Blocker("inputs", str(error)))
+            declared.remove(info)
+        names = {info.name for info in declared}
+        usable = {name: shape for name, shape in shapes.items() if name in names}
+        return importer.declare_inputs(scope, usable, constants)
+
+    def _check_output(self, scope: Scope, name: str) -> None:
+        try:
+            if scope.has(name) and isinstance(scope.item(name), Listed | Absent):
+                raise UnsupportedError(
+                    f"output {quoted(name)} is a sequence or an optional, which is not supported"
+                )
+        except Error as error:
+            self.blockers.append(Blocker("outputs", str(error)))
+
+    def _walk(
+        self,
+        scope: Scope,
+        nodes: Sequence[onnx.NodeProto],
+        outputs: Collection[str],
+        is_certain: bool,
+    ) -> None:
+        used = {*outputs, *(name for node in nodes for name in names_read(node))}
+        for node in nodes:
+            reads = names_read(node)
+            is_sure = is_certain and self._doubtful.isdisjoint(reads)
+            if not all(map(scope.has, reads)):
+                self.unconverted += not self._look_at(scope, node, False)
+            else:
+                self._convert(scope, node, used, is_sure)
+            lacking = [name for name in node.output if name in used and not scope.has(name)]
+            self._stand_in(scope, lacking)
+            self._doubtful.update(() if is_sure else node.output)
+
+    def _stand_in(self, scope: Scope, names: Sequence[str]) -> None:
+        self._doubtful.update(names)
+        for name in names:
+            if value := self._stand_ins.make(name, scope.builder):
+                scope.values[name] = value
+
+    def _convert(
+        self, scope: Scope, node: onnx.NodeProto, used: Collection[str], is_sure: bool
+    ) -> None:
+        try:
+            scope.convert_node(node, used)
+        except UndecidedError as need:
+            self._note(need)
+            self._look_at(scope, node, False)
+        except Error as error:
+            if self._look_at(scope, node, is_sure):
+                return
+            if is_sure or isinstance(error, UnsupportedError):
+                name = scope.setting.prefix + node_name(node)
+                reason = str(error).removeprefix(f"node {quoted(name)} ({node.op_type}): ")
+                self.blockers.append(Blocker(support.operator_name(node), reason, name))
+            else:
+                self.unconverted += 1
+
+    def _note(self, need: UndecidedError) -> None:
+        axes = tuple(
+            (name, axis)
+            for name, value in self._inputs.items()
+            for axis, size in enumerate(value.tensor.node.shape)
+            if getattr(size, "name", None) in need.labels
+        )
+        values = tuple(name for name in need.pins.values if name in self._inputs)
+        if values or axes:
+            self.pins |= Pins(values, axes)
+            self.needs.append(need.what)
+        else:
+            self.unconverted += 1
+
+    def _look_at(self, scope: Scope, node: onnx.NodeProto, is_sure: bool) -> bool:
+        """Whether there are blockers in a node that was not converted, or in those inside it."""
+        setting, before = scope.setting, len(self.blockers)
+        node = functions.with_attributes(node, setting.attributes)
+        name = setting.prefix + node_name(node)
+        if function := setting.local.get(functions.key_of(node)):
+            self._walk_function(scope, node, function, is_sure)
+        else:
+            reasons = faults(scope, node)
+            self.blockers += [Blocker(support.operator_name(node), x, name) for x in reasons]
+            graphs, is_taken = needed_subgraphs(scope, node)
+            for graph in graphs:
+                self._walk_subgraph(scope, graph, is_sure and is_taken)
+        return len(self.blockers) > before
+
+    def _walk_function(
+        self, scope: Scope, node: onnx.NodeProto, function: onnx.FunctionProto, is_sure: bool
+    ) -> None:
+        setting = dataclasses.replace(
+            scope.setting,
+            opsets={**scope.setting.opsets, **support.opsets_of(function)},
+            attributes={x.name: x for x in (*function.attribute_proto, *node.attribute)},
+            prefix=f"{scope.setting.prefix}{node_name(node)}/",
+        )
+        inner = Scope(setting, scope.builder)
+        try:
+            pairs = zip(function.input, node.input)
+            inner.values.update((own, scope.item(x)) for own, x in pairs if scope.has(x))
+            nodes = live_nodes(function.node, function.output, set(function.input))
+        except Error:
+            return  # the caller reports what the importer says
+        self._walk(inner, nodes, function.output, is_sure)
+
+    def _walk_subgraph(self, scope: Scope, graph: onnx.GraphProto, is_sure: bool) -> None:
+        inner, outputs = Scope(scope.setting, scope.builder, scope), [x.name for x in graph.output]
+        try:
+            inner.add_initializers(graph)
+            nodes = live_nodes(graph.node, outputs, own_names(graph), lambda name: True)
+        except Error:
+            return  # the caller reports what the importer says
+        self._stand_in(inner, [info.name for info in graph.input])
+        self._walk(inner, nodes, outputs, is_sure)
+
+
+def _spelt(name: str, axis: int, label: int | str) -> str:
+    """A size as `--shape` takes it."""
+    if isinstance(label, int) or re.fullmatch(r"[A-Za-z_]\w*", label, re.ASCII):
+        return str(label)
+    return re.sub(r"\W", "_", f"size_{name}_{axis}", flags=re.ASCII)

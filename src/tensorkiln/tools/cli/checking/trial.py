@@ -1,0 +1,43 @@
+"""Takes a model that converts through the rest of the compiler, where it may still fail."""
+
+import dataclasses
+
+from tensorkiln.api.models import Recipe, Shapes
+from tensorkiln.errors import DeviceError, Error, InputError, UnsupportedError, quoted
+from tensorkiln.graph.pinning import ANY_RANK
+from tensorkiln.specialize.specializing import SpecializingModel
+from tensorkiln.tools.cli.terminal import progress_bar
+from tensorkiln.tools.made_up import choose_shapes, make_up
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """The model has compiled, unless there is a `failure` or a reason why it is `untried`."""
+
+    failure: str = ""
+    untried: str = ""
+    is_made_up: bool = False
+
+
+def try_compiling(recipe: Recipe, shapes: Shapes | None) -> Trial:
+    try:
+        with progress_bar() as progress:
+            model = recipe.model(shapes, 1, progress)
+        return _specialize(model) if isinstance(model, SpecializingModel) else Trial()
+    except DeviceError:  # this machine lacks a tool, which says nothing of the model
+        raise
+    except Error as error:
+        return Trial(failure=str(error))
+
+
+def _specialize(model: SpecializingModel) -> Trial:
+    for tensor in model.inputs:
+        if tensor.shape == ANY_RANK:
+            return Trial(untried=f"the rank of input {quoted(tensor.name)} is not known")
+    shapes, _ = choose_shapes(model.inputs, {})
+    tensors = [dataclasses.replace(x, shape=shapes[x.name]) for x in model.inputs]
+    try:
+        model.specialized([make_up(tensor, [number])[0] for number, tensor in enumerate(tensors)])
+    except (InputError, UnsupportedError) as error:
+        return Trial(untried=f"made-up inputs are refused ({error})")
+    return Trial(is_made_up=True)

@@ -1,0 +1,104 @@
+"""A plan as a flat list of rows, in the order in which they run, with what each reads."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+
+from tensorkiln.ir.opaque import Binding, CFunction, Operation, Repetition
+from tensorkiln.ir.printer import show_shape
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.lowering.program.steps import Call, Step
+from tensorkiln.passes.kernels import KernelUse
+from tensorkiln.passes.opaque import Anchor, Nested, Plan
+
+# A generated kernel; written-out loops or a C function; control flow; the reading of a size.
+KERNEL, OPAQUE, CONTROL, SIZE = "kernel", "opaque", "control", "size"
+# Where a tensor comes from: the number of a row, or the name of an input.
+_Origin = int | str
+
+
+@dataclasses.dataclass
+class Row:
+    """`sources` are the rows that it reads. `inputs` and `outputs` name the model's own."""
+
+    kind: str
+    title: str
+    nodes: Sequence[str] = ()
+    depth: int = 0
+    results: Sequence[str] = ()
+    sources: Sequence[int] = ()
+    inputs: Sequence[str] = ()
+    outputs: Sequence[str] = ()
+
+    @property
+    def is_timed(self) -> bool:
+        """Such rows match the steps of a profile, in order."""
+        return self.kind in (KERNEL, OPAQUE)
+
+
+def rows_of(
+    plan: Plan[KernelUse], lowered: Plan[Call], inputs: Iterable[str], outputs: Iterable[str]
+) -> list[Row]:
+    lister = _Lister()
+    origins = lister.body(plan, lowered, list(inputs), 0)
+    for name, origin in zip(outputs, origins):
+        if isinstance(origin, int):
+            lister.rows[origin].outputs = (*lister.rows[origin].outputs, name)
+    return lister.rows
+
+
+class _Lister:
+    def __init__(self) -> None:
+        self.rows: list[Row] = []
+
+    def body(
+        self,
+        plan: Plan[KernelUse],
+        lowered: Plan[Call],
+        given: Sequence[_Origin | None],
+        depth: int,
+    ) -> list[_Origin | None]:
+        """Lists a plan's steps, and gives the origins of its outputs. Constants have none."""
+        origins, sizes_read = dict(zip(plan.parameters, given)), set[Tensor]()
+        for step, twin in zip(plan.steps, lowered.steps):
+            if not isinstance(step, Binding):
+                results = self._step(step, twin, origins, depth)
+                origins |= dict.fromkeys(results, len(self.rows) - 1)
+                self.rows[-1].results = [f"{x.dtype}{show_shape(x.shape)}" for x in results]
+            elif step.source and step.value is not step.variable and step.source not in sizes_read:
+                sizes_read.add(step.source)
+                self._add(Row(SIZE, "read a value", (), depth), [origins.get(step.source)])
+        return [origins.get(output) for output in plan.outputs]
+
+    def _step(
+        self,
+        step: KernelUse | Anchor | Nested[KernelUse],
+        twin: Step,
+        origins: Mapping[Tensor, _Origin | None],
+        depth: int,
+    ) -> Sequence[Tensor]:
+        if isinstance(step, Nested) and isinstance(twin, Nested):
+            operation, ends = step.operation, []
+            given = [origins.get(tensor) for tensor in operation.inputs]
+            titles = ["loop"] if isinstance(operation.work, Repetition) else ["if", "else"]
+            for title, plan, lowered in zip(titles, step.plans, twin.plans):
+                self._add(Row(CONTROL, title, operation.origins, depth), [])
+                ends += self.body(plan, lowered, given, depth + 1)
+            self._add(Row(CONTROL, f"end {titles[0]}", operation.origins, depth), ends)
+            return operation.results
+        title = twin.function.name if isinstance(twin, Call) else ""
+        if isinstance(step, KernelUse):
+            count = len(step.kernel.parameters)
+            self._add(
+                Row(KERNEL, title, step.origins, depth), map(origins.get, step.arguments[:count])
+            )
+            return step.arguments[count:]
+        assert isinstance(step, Operation)
+        title = step.work.name if isinstance(step.work, CFunction) else title
+        self._add(Row(OPAQUE, title, step.origins, depth), map(origins.get, step.inputs))
+        return step.results
+
+    def _add(self, row: Row, origins: Iterable[_Origin | None]) -> None:
+        distinct = dict.fromkeys(origins)
+        row.sources = [origin for origin in distinct if isinstance(origin, int)]
+        row.inputs = [origin for origin in distinct if isinstance(origin, str)]
+        self.rows.append(row)

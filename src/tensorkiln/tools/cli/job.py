@@ -1,0 +1,246 @@
+"""A model with its inputs, checked as far as they can be before any compiling."""
+
+import dataclasses
+import sys
+import time
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tensorkiln.api.models import Recipe, Shapes
+from tensorkiln.errors import ArtifactError, InputError, quoted
+from tensorkiln.frontend.onnx.formats import is_description
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.options.tuning_log import with_tuning
+from tensorkiln.runtime import container, feeds
+from tensorkiln.runtime.array_files import with_type
+from tensorkiln.runtime.artifact import GPU_TARGETS, Array, TensorInfo, make_known
+from tensorkiln.runtime.delegates.interface import Delegate
+from tensorkiln.runtime.gpu.device import open_device
+from tensorkiln.runtime.model import Model, load, thread_count
+from tensorkiln.runtime.os import host
+from tensorkiln.specialize.specializing import SpecializingModel
+from tensorkiln.target.machines import Target, resolve, resolve_levels, with_precision
+from tensorkiln.tools.cli import arguments, hub
+from tensorkiln.tools.cli.delegate_choice import DelegateChoice
+from tensorkiln.tools.cli.placements import show_summary
+from tensorkiln.tools.cli.terminal import counted, progress_bar, say, show_table
+from tensorkiln.tools.made_up import Shape, choose_shapes, make_up
+
+if TYPE_CHECKING:
+    from tensorkiln.tools.cli.onnx_inputs import Declared
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """`source` is a loaded model or one to compile. `origins` says where each input comes from.
+
+    One that is compiled already took `seconds`.
+    """
+
+    source: Any
+    feed: dict[str, Array]
+    origins: dict[str, str]
+    chosen_sizes: dict[str, int]
+    output_names: tuple[str, ...]
+    target: str | None
+    threads: int | None
+    constants: dict[str, Array] = dataclasses.field(default_factory=dict)
+    given_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
+    seed: int = 0
+    seconds: float = 0.0
+    precision: str | None = None
+    delegate: Delegate | None = None
+    tuning: Sequence[str] = ()
+
+    def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
+        """The model, by default for the feed's shapes, and the seconds that it took to compile."""
+        if isinstance(self.source, Model):
+            return self.source, self.seconds
+        shapes = exact_shapes(self.feed) if shapes is None else shapes
+        start = time.perf_counter()
+        levels = levels_for(self.target, self.precision, self.tuning, self.threads)
+        recipe = Recipe(Source(self.source), self.constants or None, levels, self.delegate)
+        with progress_bar() as progress:
+            model = recipe.model(shapes, thread_count(self.threads), progress)
+            if isinstance(model, SpecializingModel):
+                model.run(self.feed, seed=self.seed)  # it compiles now
+        return model, time.perf_counter() - start
+
+    def show_inputs(self) -> None:
+        if self.feed:
+            show_arrays("input", self.feed.items(), self.origins)
+        if self.chosen_sizes:
+            sizes = ", ".join(f"{label}={size}" for label, size in self.chosen_sizes.items())
+            say(f"Default sizes: {sizes}. Set others with --shape.")
+        say()
+
+
+def levels_for(
+    target: str | Sequence[str] | None,
+    precision: str | None,
+    tuning: Sequence[str] = (),
+    threads: int | None = None,
+) -> tuple[Target, ...]:
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        levels = with_precision(resolve_levels(target), precision or "float32")
+        levels = with_tuning(levels, list(tuning), thread_count(threads))
+    for warning in caught:
+        print(f"warning: {warning.message}", file=sys.stderr)
+    return levels
+
+
+def exact_shapes(feed: Mapping[str, Array]) -> dict[str, Shape]:
+    return {name: array.shape for name, array in feed.items()}
+
+
+def show_signature(inputs: Sequence[TensorInfo], outputs: Sequence[TensorInfo]) -> None:
+    rows = [
+        (kind, tensor.name, tensor.dtype, f"[{', '.join(map(str, tensor.shape))}]")
+        for kind, tensors in (("input", inputs), ("output", outputs))
+        for tensor in tensors
+    ]
+    show_table(("", "name", "type", "shape"), rows, "<<<<")
+    say()
+
+
+def show_arrays(title: str, arrays: Iterable[tuple[str, Array]], notes: Mapping[str, str]) -> None:
+    rows = [(name, a.dtype.name, str(list(a.shape)), notes[name]) for name, a in arrays]
+    show_table((title, "type", "shape", "values"), rows, "<<<<")
+
+
+def runs_on(model: Model) -> str:
+    is_gpu = model.target in GPU_TARGETS
+    return open_device(model.target).name if is_gpu else counted(model.threads, "thread")
+
+
+def show_compiled(model: Model, seconds: float) -> None:
+    origin = f"Compiled in {seconds:.2f} s" if seconds else "Loaded"
+    say(f"{origin} for {model.target}, {runs_on(model)}.")
+    if model.placements:
+        show_summary(model.placements)
+
+
+def check_machine(target: str | None, threads: int | None) -> None:
+    thread_count(threads)
+    if (name := resolve(target).name) in GPU_TARGETS:
+        open_device(name)
+    elif name not in host.runnable():
+        raise ArtifactError(
+            f"this machine ({host.describe()}) cannot run {name} code; leave --target out"
+        )
+
+
+def locate(address: str) -> str:
+    return hub.fetch(address) if address.startswith(hub.SCHEME) else address
+
+
+def refuse_options(path: str, options: Mapping[str, object]) -> None:
+    for option, value in options.items():
+        if value:
+            raise InputError(f"{quoted(path)} is compiled already, so {option} cannot apply to it")
+
+
+class _Saved:
+    """What `onnx_inputs.Declared` says of an ONNX file, for a saved model."""
+
+    def __init__(self, model: Model) -> None:
+        self._inputs = {tensor.name: tensor for tensor in model.inputs}
+        self.input_names = list(self._inputs)
+        self.output_names = tuple(tensor.name for tensor in model.outputs)
+
+    def describe(self, name: str, known: Shape | None, origin: str) -> TensorInfo:
+        tensor = self._inputs[name]
+        if known is not None and len(known) != len(tensor.shape):
+            raise InputError(
+                f"{origin} gives {list(known)}, which does not fit {feeds.describe(tensor)}"
+            )
+        return tensor
+
+
+@dataclasses.dataclass(frozen=True)
+class Request:
+    """What the command line says of a model and its inputs."""
+
+    address: str
+    inputs: Sequence[str]
+    shapes: Sequence[str]
+    constants: Sequence[str]
+    seed: int
+    target: str | None
+    threads: int | None
+    verify: bool | None = None
+    precision: str | None = None
+    delegate: DelegateChoice = dataclasses.field(default_factory=DelegateChoice)
+    tuning: Sequence[str] = ()
+
+    def prepare(self, must_run: bool = True) -> Job:
+        if must_run:
+            check_machine(self.target, self.threads)
+        path, start = locate(self.address), time.perf_counter()
+        source, declared, constants = self._open(path)
+        seconds = time.perf_counter() - start if is_description(path) else 0.0
+        names = [name for name in declared.input_names if name not in constants]
+        given = arguments.given_arrays(self.inputs, names)
+        known = arguments.given_shapes(self.shapes, names)
+        for name, array in given.items():
+            if known.setdefault(name, array.shape) != array.shape:
+                raise InputError(
+                    f"input {quoted(name)} has shape {list(array.shape)}, but --shape gives"
+                    f" {list(known[name])}"
+                )
+        inputs = [
+            declared.describe(name, known.get(name), "its file" if name in given else "--shape")
+            for name in names
+        ]
+        make_known([tensor.dtype for tensor in inputs])
+        shapes, chosen = choose_shapes(inputs, known)
+        feed, origins = {}, {}
+        for position, tensor in enumerate(inputs):
+            name = tensor.name
+            if name in given:
+                array = with_type(given[name], tensor.dtype)
+                feed[name], origins[name] = feeds.as_array(array, tensor), "given"
+            else:
+                sized = dataclasses.replace(tensor, shape=shapes[name])
+                feed[name], values = make_up(sized, (self.seed, position))
+                origins[name] = f"{values}, seed {self.seed}" if "random" in values else values
+        job = Job(source, feed, origins, chosen, declared.output_names, self.target, self.threads)
+        return dataclasses.replace(
+            job,
+            constants=constants,
+            given_shapes=known,
+            seed=self.seed,
+            seconds=seconds,
+            precision=self.precision,
+            tuning=self.tuning,
+            delegate=None if isinstance(source, Model) else self.delegate.for_onnx(),
+        )
+
+    def refuse_compiling(self, path: str) -> None:
+        options = {"--target": self.target, "--constant": self.constants}
+        refuse_options(path, options | {"--precision": self.precision, "--tuning": self.tuning})
+
+    def _open(self, path: str) -> tuple[str | Model, "_Saved | Declared", dict[str, Array]]:
+        if container.is_container(path):
+            self.refuse_compiling(path)
+            verify, delegate = self.verify is not False, self.delegate.for_saved(path)
+            model = load(path, self.threads, verify=verify, delegate=delegate)
+            return model, _Saved(model), {}
+        if self.verify:
+            raise InputError(f"--verify checks a .kiln file's weights, but {quoted(path)} is none")
+        if is_description(path):
+            from tensorkiln.api.composite import from_composite
+
+            options = {"--constant": self.constants, "--precision": self.precision}
+            more = {"--delegate": self.delegate, "--tuning": self.tuning}
+            given = [x for x, value in {**options, **more}.items() if value]
+            if given:
+                raise InputError(f"{quoted(path)} is a composite kernel, which takes no {given[0]}")
+            model = from_composite(path, self.target, self.threads)
+            return model, _Saved(model), {}
+        from tensorkiln.tools.cli import onnx_inputs
+
+        declared = onnx_inputs.Declared(path)
+        return path, declared, declared.constants(self.constants)

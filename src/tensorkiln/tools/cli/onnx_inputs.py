@@ -1,0 +1,50 @@
+"""What an ONNX file declares, read before any compiling. A saved model never needs this."""
+
+from collections.abc import Iterable
+
+from tensorkiln.errors import InputError, quoted
+from tensorkiln.frontend.onnx import signature
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.runtime.array_files import with_type
+from tensorkiln.runtime.artifact import Array, TensorInfo
+from tensorkiln.tools.cli.arguments import given_constants
+from tensorkiln.tools.made_up import Shape
+
+
+class Declared:
+    def __init__(self, path: str) -> None:
+        graph = Source(path).parse().proto.graph
+        sparse = (tensor.values for tensor in graph.sparse_initializer)
+        weights = {tensor.name for tensor in (*graph.initializer, *sparse)}
+        self._inputs = {str(info.name): info for info in graph.input}
+        self.input_names = [name for name in self._inputs if name not in weights]
+        self.output_names = tuple(str(info.name) for info in graph.output)
+
+    def constants(self, arguments: Iterable[str]) -> dict[str, Array]:
+        """What `--constant` pins. One number also serves for an input of shape [1]."""
+        pinned = {}
+        for name, value in given_constants(arguments, list(self._inputs)).items():
+            info = self._inputs[name]
+            if isinstance(value, int | float):
+                for _ in signature.declared_shape(info) or ():
+                    value = [value]
+            elif hasattr(value, "dtype"):
+                value = with_type(value, signature.declared_type(info))
+            pinned[name] = signature.pinned_value(info, value, None)
+        return pinned
+
+    def open_shapes(self, feed: dict[str, Array]) -> dict[str, Shape]:
+        """The fewest shapes that a compilation needs: those of inputs that declare none."""
+        lacking = (name for name in feed if signature.declared_shape(self._inputs[name]) is None)
+        return {name: feed[name].shape for name in lacking}
+
+    def describe(self, name: str, known: Shape | None, origin: str) -> TensorInfo:
+        """An input as the model declares it, once the user's shape is seen to fit."""
+        info = self._inputs[name]
+        dtype, declared = signature.declared_type(info), signature.declared_shape(info)
+        if declared is None and known is None:
+            raise InputError(
+                f"input {quoted(name)} has no shape in the model; give --input or --shape for it"
+            )
+        fitted = signature.input_shape(info, known, origin)
+        return TensorInfo(name, dtype, tuple(fitted if declared is None else declared))

@@ -1,0 +1,141 @@
+"""Compares a model with a reference, and prints what it finds."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+from tensorkiln.api.models import Shapes
+from tensorkiln.errors import InputError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.topology import node_name
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.specialize.specializing import SpecializingModel
+from tensorkiln.tools.cli.job import Job, exact_shapes
+from tensorkiln.tools.cli.onnx_inputs import Declared
+from tensorkiln.tools.cli.terminal import abridged, counted, say, show_table
+from tensorkiln.tools.cli.verifying.delegated import reloaded, uses_device
+from tensorkiln.tools.cli.verifying.parts import Outline
+from tensorkiln.tools.cli.verifying.references import EVALUATOR, engines, run_reference
+from tensorkiln.tools.cli.verifying.search import EXPRESSION, Search, random_outputs
+from tensorkiln.tools.cli.verifying.tolerance import Tolerance, default_rtol
+
+_NAMES_WIDTH = 300
+
+
+def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float | None) -> bool:
+    """Whether the results agree, both with the sizes pinned and with the file's left open."""
+    if not isinstance(job.source, str):
+        raise InputError("a .kiln file holds no graph to compare; give the ONNX file")
+    choices, outline = engines(reference), Outline(job.source, job.constants)
+    halves = outline.halves() | ({"float16"} if getattr(job.delegate, "float16", False) else set())
+    tolerance = Tolerance(default_rtol(halves) if rtol is None else rtol, atol)
+    declared = Declared(job.source)
+    ways: dict[str, Shapes] = {"for these sizes": exact_shapes(job.feed)}
+    inputs = (declared.describe(name, array.shape, "") for name, array in job.feed.items())
+    # With a delegate, symbolic sizes are pinned on first use: that would be the same code again.
+    if not job.delegate and any(isinstance(size, str) for x in inputs for size in x.shape):
+        ways["with symbolic sizes"] = declared.open_shapes(job.feed)
+    expected: dict[str, Array] = {}
+    for way, shapes in ways.items():
+        model, _ = job.compile(shapes)
+        results = model.run(job.feed, seed=job.seed)
+        if not expected:
+            random = random_outputs(outline, model, job.feed)
+            _note_random(outline, random)
+            engine, expected = _expected(job, choices, outline, outline.outputs)
+            job.show_inputs()
+        if job.delegate and not uses_device(model):
+            return False
+        say(f"Compiled {way}, against {engine}:")
+        compared = {name: expected[name] for name in results if name not in random}
+        if not _show_comparison(results, compared, tolerance):
+            suspect = _suspect(job, compared, tolerance) if job.delegate else job
+            _show_cause(suspect, shapes, outline, engine, tolerance)
+            return False
+    if job.delegate and not isinstance(model, SpecializingModel):
+        model, stored = reloaded(job, model)
+        say(f"Saved with {stored}, and loaded again:")
+        if not uses_device(model):
+            return False
+        if not _show_comparison(model.run(job.feed, seed=job.seed), compared, tolerance):
+            say("The results differ only after saving and loading. Suspect the stored networks.")
+            return False
+    absolute = "by each output's scale" if atol is None else f"{atol:g}"
+    rest = f", but for {counted(len(random), 'random output')}" if random else ""
+    say(f"The results match{rest} (rtol {tolerance.rtol:g}, atol {absolute}).")
+    return True
+
+
+def _note_random(outline: Outline, random: set[str]) -> None:
+    nodes = abridged((quoted(node_name(x)) for x in outline.random_nodes(outline.nodes)), 100)
+    reason = f"random operators ({nodes}) cannot be compared, as each engine draws its own numbers"
+    if random.issuperset(outline.outputs):
+        raise UnsupportedError(f"{reason}, and every output depends on them; scale the noise by 0")
+    if random:
+        say(f"Note: {reason}.")
+
+
+def _expected(
+    job: Job, choices: Sequence[str], outline: Outline, outputs: Sequence[str]
+) -> tuple[str, dict[str, Array]]:
+    feed = {**job.feed, **job.constants}
+    for engine in choices[:-1]:
+        try:
+            return engine, run_reference(engine, outline, outputs, feed)
+        except UnsupportedError as error:
+            say(f"Note: {error}")
+    return choices[-1], run_reference(choices[-1], outline, outputs, feed)
+
+
+def _show_comparison(
+    results: Mapping[str, Array], expected: Mapping[str, Array], tolerance: Tolerance
+) -> bool:
+    found = {name: tolerance.compare(results[name], want) for name, want in expected.items()}
+    rows = [
+        (name, f"{found[name].largest_error:.1e}", found[name].problem or "matches")
+        if name in found
+        else (name, "", "random, so not compared")
+        for name in results
+    ]
+    show_table(("output", "largest error", "result"), rows, "<><")
+    say()
+    return not any(comparison.problem for comparison in found.values())
+
+
+def _suspect(job: Job, expected: Mapping[str, Array], tolerance: Tolerance) -> Job:
+    """The job in which to search: without its delegate, if that is not needed to differ."""
+    plain = dataclasses.replace(job, delegate=None)
+    results = plain.compile()[0].run(job.feed, seed=job.seed)
+    if any(tolerance.compare(results[name], want).problem for name, want in expected.items()):
+        say("The model also differs without the delegate, so the search is on the CPU.")
+        return plain
+    say("The model matches without the delegate, so the search is on the device.")
+    return job
+
+
+def _show_cause(
+    job: Job, shapes: Shapes, outline: Outline, engine: str, tolerance: Tolerance
+) -> None:
+    what = "node that does" if job.delegate else "node and pass that do"
+    say(f"The results differ. Searching for the first {what}.")
+    _, expected = _expected(job, [engine], outline, outline.made(0, len(outline.nodes), 0))
+    search = Search(job, shapes, outline, expected, tolerance)
+    if (finding := search.first_nodes()) is None:
+        say("No node differs in a new compilation. Try again with TENSORKILN_CACHE=off.")
+        return
+    *before, node = outline.nodes[finding.start : finding.end]
+    say(f"First node: {quoted(node_name(node))} ({node.op_type})")
+    say(f"  In {quoted(finding.tensor)}, {finding.problem}.")
+    if before:
+        names = abridged((quoted(node_name(x)) for x in before), _NAMES_WIDTH)
+        say(f"  It differs only together with {counted(len(before), 'node')} before it: {names}.")
+    else:
+        say(f"  It differs alone, on the inputs that {engine} gives it.")
+    if job.delegate:
+        say("  Suspect the translation or the driver. For rounding, see --rtol and --atol.")
+        return
+    cause = search.first_pass(finding)
+    say(f"First pass: {cause}")
+    if cause.startswith(EXPRESSION) and before:
+        say("  It needs no optimisation, so rounding may just add up; see --rtol and --atol.")
+    elif cause.startswith(EXPRESSION):
+        advice = "; install onnxruntime for a second opinion" if engine == EVALUATOR else ""
+        say(f"  The two engines compute the operator differently, and either may be wrong{advice}.")

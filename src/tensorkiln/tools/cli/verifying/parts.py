@@ -1,0 +1,130 @@
+"""Stretches of a model's nodes, as models of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+import onnx
+from onnx import helper
+
+from tensorkiln.frontend.onnx import functions
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.frontend.onnx.tensors import ModelFile
+from tensorkiln.frontend.onnx.topology import live_nodes, names_read, own_names, subgraphs
+from tensorkiln.runtime.artifact import Array
+
+if TYPE_CHECKING:
+    from tensorkiln.frontend.onnx.wire import ParsedModel
+
+_HALVES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
+
+
+def set_outputs(graph: onnx.GraphProto, names: Iterable[str]) -> None:
+    declared = {
+        info.name: onnx.ValueInfoProto.FromString(info.SerializeToString()) for info in graph.output
+    }
+    del graph.output[:]
+    graph.output.extend(declared.get(name) or onnx.ValueInfoProto(name=name) for name in names)
+
+
+class Part(Source):
+    """The model in a file, with other outputs, and with inputs in place of the tensors `cut`."""
+
+    def __init__(self, path: str, outputs: Sequence[str], cut: Mapping[str, Array]) -> None:
+        super().__init__(path)
+        self.outputs, self.cut = outputs, cut
+
+    def parse(self) -> ParsedModel:
+        parsed = super().parse()
+        graph = parsed.proto.graph
+        set_outputs(graph, self.outputs)
+        for node in graph.node:
+            for position, name in enumerate(node.output):
+                if name in self.cut:
+                    node.output[position] = f"{name} (replaced by an input)"
+        for name, array in self.cut.items():
+            code = helper.np_dtype_to_tensor_dtype(array.dtype)
+            graph.input.append(helper.make_tensor_value_info(name, code, array.shape))
+        return parsed
+
+
+class Outline:
+    """The nodes that a model's outputs need, in order."""
+
+    def __init__(self, path: str, pinned: Collection[str]) -> None:
+        self.path, self._file = path, ModelFile(Source(path))
+        self._model = self._file.proto
+        graph = self._model.graph
+        self._local = functions.local_functions(self._model)
+        self.outputs = list(dict.fromkeys(info.name for info in graph.output))
+        self.nodes = live_nodes(graph.node, self.outputs, own_names(graph))
+        self._reads = [names_read(node) for node in self.nodes]
+        # What the compiler works out itself, from weights and shapes. A part must do so too.
+        self._folded = {tensor.name for tensor in graph.initializer}.union(pinned)
+        for node, reads in zip(self.nodes, self._reads):
+            is_constant = self._folded.issuperset(reads) and not self.random_nodes([node])
+            if is_constant or node.op_type in ("Shape", "Size"):
+                self._folded.update(node.output)
+
+    def _within(self, nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+        for node in nodes:
+            yield node
+            function = self._local.get(functions.key_of(node))
+            for owner in [function] if function else subgraphs(node):
+                yield from self._within(owner.node)
+
+    def random_nodes(self, nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
+        """Those that may draw numbers, in subgraphs and functions too."""
+        return [
+            node
+            for node in self._within(nodes)
+            if node.op_type.startswith("Random")
+            or node.op_type in ("Bernoulli", "Multinomial")
+            or (
+                node.op_type == "Dropout"
+                and any(node.input[2:])
+                and not self._is_off(node.input[2])
+            )
+        ]
+
+    def _is_off(self, flag: str) -> bool:
+        graph = self._model.graph
+        found = [x for x in graph.initializer if x.name == flag]
+        found += [
+            a.t for x in graph.node if flag in x.output for a in x.attribute if a.HasField("t")
+        ]
+        return any(not self._file.array(tensor, flag).any() for tensor in found)
+
+    def after(self, starts: Collection[onnx.NodeProto]) -> set[str]:
+        """The tensors that depend on some of the nodes."""
+        found = {name for node in starts for name in node.output}
+        for node, reads in zip(self.nodes, self._reads):
+            found.update(() if found.isdisjoint(reads) else node.output)
+        return found
+
+    def halves(self) -> set[str]:
+        """The 16-bit floats that the model declares or casts to."""
+        graph = self._model.graph
+        codes = {info.type.tensor_type.elem_type for info in (*graph.input, *graph.output)}
+        codes |= {tensor.data_type for tensor in graph.initializer}
+        codes |= {
+            a.i for node in self._within(self.nodes) for a in node.attribute if a.name == "to"
+        }
+        return {name for code, name in _HALVES.items() if code in codes}
+
+    def made(self, start: int, end: int, read_from: int) -> list[str]:
+        """What the nodes from `start` to `end` make for outputs, or for nodes from `read_from`."""
+        read = set(self.outputs).union(*self._reads[read_from:])
+        return [name for node in self.nodes[start:end] for name in node.output if name in read]
+
+    def part(self, start: int, outputs: Sequence[str], known: Mapping[str, Array]) -> Part:
+        """Computes the outputs from the `known` results of the nodes before `start`."""
+        needed, cut = set(outputs), dict[str, Array]()
+        for number, node in reversed(list(enumerate(self.nodes))):
+            wanted = [name for name in node.output if name in needed]
+            if number < start and all(x in known and x not in self._folded for x in wanted):
+                cut |= {name: known[name] for name in wanted}
+            elif wanted:
+                needed.update(self._reads[number])
+        return Part(self.path, outputs, cut)

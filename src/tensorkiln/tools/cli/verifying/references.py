@@ -1,0 +1,86 @@
+"""The engines that results are compared with."""
+
+import importlib
+import importlib.util
+import os
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+
+from tensorkiln.errors import InputError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.locations import location_entries
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.tools.cli.verifying.parts import Outline, set_outputs
+from tensorkiln.tools.cli.verifying.widening import widened
+
+RUNTIME, EVALUATOR = "onnxruntime", "onnx.reference"
+_FATAL_ONLY = 4
+
+
+def _onnxruntime(model: onnx.ModelProto, folder: str, feed: Mapping[str, Array]) -> Any:
+    runtime = importlib.import_module(RUNTIME)
+    options = runtime.SessionOptions()
+    options.log_severity_level = _FATAL_ONLY
+    # Its own rewrites are no part of what the model means.
+    options.graph_optimization_level = runtime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.add_session_config_entry("session.model_external_initializers_file_folder_path", folder)
+    session = runtime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return session.run(None, dict(feed))
+
+
+def _evaluator(model: onnx.ModelProto, folder: str, feed: Mapping[str, Array]) -> Any:
+    from onnx.reference import ReferenceEvaluator
+
+    onnx.external_data_helper.load_external_data_for_model(model, folder)
+    with np.errstate(all="ignore"), warnings.catch_warnings(action="ignore"):
+        return ReferenceEvaluator(model).run(None, dict(feed))
+
+
+_ENGINES: dict[str, Callable[[onnx.ModelProto, str, Mapping[str, Array]], Any]] = {
+    RUNTIME: _onnxruntime,
+    EVALUATOR: _evaluator,
+}
+
+
+def engines(chosen: str | None) -> list[str]:
+    """Those to try, in order."""
+    installed = [RUNTIME, EVALUATOR] if importlib.util.find_spec(RUNTIME) else [EVALUATOR]
+    if chosen is None or chosen in installed:
+        return installed if chosen is None else [chosen]
+    if chosen == RUNTIME:
+        raise UnsupportedError(f"{RUNTIME} is not installed: pip install {RUNTIME}")
+    raise InputError(f"--reference takes {RUNTIME} or {EVALUATOR}, not {quoted(chosen)}")
+
+
+def _resolve_links(model: onnx.ModelProto, source: Source) -> str:
+    """The engines refuse a download cache's links, so name the real files, from this folder."""
+    entries = list(location_entries(model))
+    paths = [source.external_path(entry.value).resolve() for entry in entries]
+    folder = os.path.commonpath([path.parent for path in paths]) if paths else os.curdir
+    for entry, path in zip(entries, paths):
+        entry.value = os.path.relpath(path, folder)
+    return folder
+
+
+def run_reference(
+    engine: str, outline: Outline, outputs: Sequence[str], feed: Mapping[str, Array]
+) -> dict[str, Array]:
+    """Those of the outputs that are tensors. Any tensor of the main graph may be named."""
+    try:
+        model = onnx.load(outline.path, format="protobuf", load_external_data=False)
+        set_outputs(model.graph, outputs)
+        if engine == EVALUATOR and outline.halves():
+            model = widened(model)
+        results = _ENGINES[engine](model, _resolve_links(model, Source(outline.path)), feed)
+    except MemoryError:
+        raise
+    except Exception as error:
+        # Neither engine has one type for its errors.
+        reason = " ".join(str(error).split())[:300] or type(error).__name__
+        raise UnsupportedError(f"{engine} cannot run the model: {reason}") from None
+    pairs = zip(outputs, results)
+    return {name: np.asarray(x) for name, x in pairs if isinstance(x, np.ndarray | np.generic)}

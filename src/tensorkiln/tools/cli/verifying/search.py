@@ -1,0 +1,150 @@
+"""Narrows a mismatch down to a few nodes, and then to a pass."""
+
+import bisect
+import contextlib
+import dataclasses
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from tensorkiln.api.models import Shapes
+from tensorkiln.errors import Error
+from tensorkiln.graph.graph import Graph
+from tensorkiln.options.tuning_log import with_tuning
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.runtime.model import Model, thread_count
+from tensorkiln.target.machines import resolve
+from tensorkiln.tools.cli.graphs import with_graph
+from tensorkiln.tools.cli.job import Job, exact_shapes
+from tensorkiln.tools.cli.verifying import passes
+from tensorkiln.tools.cli.verifying.parts import Outline, Part
+from tensorkiln.tools.cli.verifying.passes import Results, Stage
+from tensorkiln.tools.cli.verifying.tolerance import Tolerance
+
+EXPRESSION = "the operator's own expression"
+_SEEDS, _SAME = 24, Tolerance(0, 0)
+
+
+def random_outputs(outline: Outline, model: Model, feed: Mapping[str, Array]) -> set[str]:
+    """The outputs that chance decides. Noise that is scaled by zero decides nothing."""
+    draws = {n: own for n, x in enumerate(outline.nodes) if (own := outline.random_nodes([x]))}
+    names = {tensor.name for tensor in model.outputs}
+    suspects = names & outline.after([outline.nodes[n] for n in draws])
+    # A node with a seed of its own may draw the same numbers in every run.
+    seeded = [n for n in draws if any(a.name == "seed" for x in draws[n] for a in x.attribute)]
+    found = names & outline.after([outline.nodes[n] for n in seeded])
+    first = model.run(feed, seed=0) if suspects - found else {}
+    for seed in range(1, _SEEDS):
+        if steady := suspects - found:
+            other = model.run(feed, seed=seed)
+            found |= {name for name in steady if _SAME.compare(other[name], first[name]).problem}
+    return found
+
+
+@dataclasses.dataclass(frozen=True)
+class Finding:
+    """The nodes from `start` to `end` differ in a `tensor`, though their inputs are right."""
+
+    start: int
+    end: int
+    tensor: str
+    problem: str
+    part: Part
+
+
+class Search:
+    """`expected` has the reference's value for every tensor."""
+
+    def __init__(
+        self, job: Job, shapes: Shapes, outline: Outline, expected: Results, tolerance: Tolerance
+    ) -> None:
+        self._job, self._shapes, self._outline = job, shapes, outline
+        self._expected, self._tolerance = expected, tolerance
+        self._random: Collection[str] = ()
+
+    def first_nodes(self) -> Finding | None:
+        count = len(self._outline.nodes)
+        suspect = self._first_exposed()
+        if suspect is not None and (alone := self._stretch(suspect, suspect + 1)):
+            return alone
+        # Exposing tensors keeps them from fusing. A stretch exposes only what leaves it.
+        last = count
+        if suspect is not None and self._stretch(0, suspect + 1):
+            last = suspect + 1
+        elif not self._stretch(0, count):
+            return None
+        end = _first(1, last, lambda n: bool(self._stretch(0, n)))
+        length = _first(1, end, lambda n: bool(self._stretch(end - n, end)))
+        return self._stretch(end - length, end)
+
+    def first_pass(self, finding: Finding) -> str:
+        part, feed = finding.part, self._feed(finding.part)
+        constants, exact = self._job.constants, exact_shapes(feed)
+        plain = with_graph(part, exact, constants, feed, lambda x: passes.interpreted(x, feed))
+        if plain is not None and self._difference(plain):
+            return EXPRESSION
+        for stage in passes.stages():
+            # A stage that cannot be built without a later pass tells nothing.
+            with contextlib.suppress(Error):
+                if not self._difference(self._run(part, stage)):
+                    continue
+                if stage.name != passes.BARE:
+                    return stage.name
+                if plain is None:
+                    return f"{EXPRESSION}, or the code generated for it"
+                if self._shapes == exact_shapes(self._job.feed):
+                    return "the generated code, even as plain loops"
+                return f"{EXPRESSION} for symbolic sizes, or the code generated for it"
+        return "unknown, as the mismatch comes and goes; suspect unwritten memory or a race"
+
+    def _first_exposed(self) -> int | None:
+        """The first node that differs when every tensor is an output."""
+        outline = self._outline
+        names = [x for x in outline.made(0, len(outline.nodes), 0) if x in self._expected]
+
+        def run(model: Model, feed: Mapping[str, Array]) -> Results:
+            self._random = random_outputs(outline, model, feed)
+            return model.run(feed, seed=self._job.seed)
+
+        found = self._difference(self._run(outline.part(0, names, {}), passes.WHOLE, run))
+        return found and next(n for n, node in enumerate(outline.nodes) if found[0] in node.output)
+
+    def _stretch(self, start: int, end: int) -> Finding | None:
+        names = self._outline.made(start, end, end)
+        names = [x for x in names if x in self._expected and x not in self._random]
+        part = self._outline.part(start, names, self._expected)
+        found = self._difference(self._run(part, passes.WHOLE)) if names else None
+        return found and Finding(start, end, *found, part)
+
+    def _feed(self, part: Part) -> dict[str, Array]:
+        return {**self._job.feed, **part.cut}
+
+    def _run(
+        self,
+        part: Part,
+        stage: Stage,
+        run: Callable[[Model, Mapping[str, Array]], Results] | None = None,
+    ) -> Results:
+        job, feed = self._job, self._feed(part)
+
+        def work(graph: Graph) -> Results:
+            threads = thread_count(job.threads)
+            [target] = with_tuning([resolve(job.target)], list(job.tuning), threads)
+            if job.delegate:
+                model = passes.build_delegated(graph, job.delegate, target, threads)
+            else:
+                model = passes.build(graph, stage, target, threads)
+            own = {name: feed[name] for name in graph.inputs}
+            return run(model, own) if run else model.run(own, seed=job.seed)
+
+        return with_graph(part, self._shapes, job.constants, feed, work)
+
+    def _difference(self, results: Results) -> tuple[str, str] | None:
+        names: Sequence[str] = [name for name in results if name not in self._random]
+        for name in names:
+            if problem := self._tolerance.compare(results[name], self._expected[name]).problem:
+                return name, problem
+        return None
+
+
+def _first(low: int, high: int, holds: Callable[[int], bool]) -> int:
+    """A number for which a test holds, and not for the one before. It must hold for `high`."""
+    return bisect.bisect_left(range(high), True, low, key=holds)

@@ -1,0 +1,132 @@
+"""The tuner's benches on a Ray cluster: one for each node that is like this machine."""
+
+import contextlib
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+from tensorkiln.errors import ClusterError, quoted
+from tensorkiln.options.tuning_log import cpu_model
+from tensorkiln.tools.distributed import cluster
+from tensorkiln.tools.tuning.benches import Bench, BenchLost, LocalBench
+from tensorkiln.tools.tuning.trials import Trial, Verdict
+
+# For an actor to get its node's CPUs and start, or to answer after a trial's own time is up.
+_PATIENCE_SECONDS = 60.0
+_POLL_SECONDS = 0.1
+_ATTEMPTS = 3
+
+
+@contextlib.contextmanager
+def ray_benches(address: str | None, threads: int) -> Iterator[list[Bench]]:
+    """With no address, on a new local Ray. Leaving the block ends the measurements in flight."""
+    with cluster.connected(address, threads), contextlib.ExitStack() as stack:
+        started, refusals = [], []
+        for node in cluster.live_nodes():
+            if node.cpus >= threads:
+                started.append(stack.enter_context(contextlib.closing(RayBench(node))))
+            else:
+                refusals.append(f"node {node.name} has {node.cpus} of the {threads} CPUs needed")
+        benches: list[Bench] = []
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        for bench in started:
+            if problem := bench.why_unfit(deadline):
+                refusals.append(f"{bench.name} {problem}")
+                bench.close()
+            else:
+                benches.append(bench)
+        if not benches:
+            raise ClusterError(f"no node of the Ray cluster can measure: {'; '.join(refusals)}")
+        for refusal in refusals:
+            warnings.warn(f"{refusal}, so it is left out", RuntimeWarning, stacklevel=3)
+        yield benches
+
+
+def _version() -> str:
+    """That of the code which runs: a package that Ray ships to its nodes has no metadata."""
+    return str(sys.modules["tensorkiln"].__version__)
+
+
+class _Actor:
+    """Its worker process ends when it does."""
+
+    def __init__(self) -> None:
+        self._bench = LocalBench()
+
+    def identity(self) -> tuple[str, str]:
+        return _version(), cpu_model()
+
+    def measure(self, trial: Trial) -> Verdict:
+        return self._bench.measure(trial)
+
+
+class RayBench:
+    def __init__(self, node: cluster.Node) -> None:
+        self.name, self._node = f"node {node.name}", node
+        self._closing, self._busy = threading.Event(), threading.Lock()
+        self._actor = self._start()
+
+    def _start(self) -> Any:
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        # It takes every CPU, as other work on the node would disturb its timings.
+        here = NodeAffinitySchedulingStrategy(self._node.id, soft=False)
+        options = {"num_cpus": self._node.cpus, "scheduling_strategy": here}
+        return ray.remote(_Actor).options(**options).remote()
+
+    def why_unfit(self, deadline: float) -> str | None:
+        import ray
+
+        try:
+            version, cpu = self._answer(self._actor.identity.remote(), deadline)
+        except BenchLost:
+            return f"has not had all its CPUs free in {_PATIENCE_SECONDS:.0f} s"
+        except ray.exceptions.RayError as error:
+            return f"cannot run this version of tensorkiln ({cluster.last_line(error)})"
+        if version != _version():
+            return f"has tensorkiln {version}, not {_version()}"
+        return None if cpu == cpu_model() else f"has another CPU model, {quoted(cpu)}"
+
+    def measure(self, trial: Trial) -> Verdict:
+        import ray
+
+        with self._busy:
+            for _ in range(_ATTEMPTS):
+                self._check_open()
+                deadline = time.monotonic() + trial.seconds + _PATIENCE_SECONDS
+                try:
+                    verdict: Verdict = self._answer(self._actor.measure.remote(trial), deadline)
+                    return verdict
+                except ray.exceptions.RayError as error:
+                    reason = cluster.last_line(error)
+                if self._node.id not in {node.id for node in cluster.live_nodes()}:
+                    raise BenchLost("it has left the cluster")
+                ray.kill(self._actor)
+                self._actor = self._start()
+            raise BenchLost(f"its actor keeps failing: {reason}")
+
+    def _answer(self, call: Any, deadline: float) -> Any:
+        import ray
+
+        while not ray.wait([call], timeout=_POLL_SECONDS)[0]:
+            self._check_open()
+            if time.monotonic() > deadline:
+                raise BenchLost("it does not answer")
+        return ray.get(call)
+
+    def _check_open(self) -> None:
+        # After a shutdown, any call of Ray's would start a new one, with none of our settings.
+        if self._closing.is_set():
+            raise BenchLost("it is closed")
+
+    def close(self) -> None:
+        import ray
+
+        if not self._closing.is_set():
+            self._closing.set()
+            with self._busy:
+                ray.kill(self._actor)

@@ -1,0 +1,40 @@
+"""The types and ranks of a draft's tensors. What the file declares about them is not trusted."""
+
+import contextlib
+from collections.abc import Iterable
+
+import onnx
+
+from tensorkiln.errors import Error
+from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.topology import own_names
+from tensorkiln.tools.quantizing.draft import Draft, graphs_in
+from tensorkiln.tools.quantizing.running import source_of
+
+
+def inferred_types(draft: Draft) -> dict[str, onnx.TypeProto.Tensor]:
+    bare = onnx.ModelProto()
+    bare.CopyFrom(draft.proto)
+    del bare.graph.value_info[:], bare.graph.output[:]
+    with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
+        bare = onnx.shape_inference.infer_shapes(bare)
+    return {
+        info.name: info.type.tensor_type
+        for graph in reversed(list(graphs_in(bare.graph)))
+        for info in (*graph.input, *graph.value_info)
+    }
+
+
+def ranks_of(draft: Draft, names: Iterable[str]) -> dict[str, int]:
+    """Those that can be found, in the main graph alone: subgraphs may share names."""
+    own = own_names(draft.graph).union(*(node.output for node in draft.graph.node))
+    wanted = [name for name in names if name in own]
+    types = inferred_types(draft) if wanted else {}
+    shaped = [name for name in wanted if name in types and types[name].HasField("shape")]
+    ranks = {name: len(types[name].shape.dim) for name in shaped}
+    # ONNX loses the rank at a computed shape. The importer does not, but is slower.
+    if lost := [name for name in wanted if name not in ranks]:
+        with contextlib.suppress(Error):
+            outputs = import_onnx(source_of(draft, lost)).outputs
+            ranks |= {name: value.ndim for name, value in outputs.items()}
+    return ranks

@@ -1,0 +1,160 @@
+"""Finds the nodes that multiply by constant weights, and brings them into one form."""
+
+import collections
+import dataclasses
+import fnmatch
+from collections.abc import Collection, Iterator, Sequence
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+
+from tensorkiln.errors import InputError, ModelError, quoted
+from tensorkiln.frontend.onnx.topology import names_read, node_name, subgraphs
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.tools.quantizing.constants import Constants
+from tensorkiln.tools.quantizing.draft import Draft, attribute, graphs_in, kind, take_attribute
+
+PRODUCTS = ("Conv", "Gemm", "MatMul")
+
+
+@dataclasses.dataclass
+class Layer:
+    """A Conv, or a product whose weight is [inputs, outputs] and whose factors are 1."""
+
+    name: str
+    node: NodeProto
+    graph: GraphProto
+    weight: Array
+    bias: Array | None = None
+    adder: NodeProto | None = None  # the Add that holds a MatMul's bias, as its second input
+
+    @property
+    def axis(self) -> int:
+        """The weight's axis of output channels."""
+        return 0 if self.node.op_type == "Conv" else 1
+
+
+def excluded_names(graph: GraphProto, patterns: Sequence[str]) -> set[str]:
+    names = {node_name(node) for each in graphs_in(graph) for node in each.node}
+    excluded = set()
+    for pattern in patterns:
+        found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
+        if not found:
+            raise InputError(
+                f"exclude has {quoted(pattern)}, which matches no node; give a name from the"
+                ' report, or a pattern for whole names such as "*attention*"'
+            )
+        excluded.update(found)
+    return excluded
+
+
+def sole_readers(graph: GraphProto) -> dict[str, NodeProto]:
+    """For each tensor that one node alone needs, that node."""
+    reads = [(name, node) for node in graph.node for name in names_read(node)]
+    counts = collections.Counter([name for name, _ in reads] + [x.name for x in graph.output])
+    return {name: node for name, node in reads if counts[name] == 1}
+
+
+def find_layers(
+    draft: Draft, excluded: Collection[str], static: bool
+) -> tuple[list[Layer], dict[str, str]]:
+    """The layers to quantise, and why each other product stays as it is."""
+    layers, kept = [], {}
+    for graph, constants, node in _products(draft, draft.graph, None):
+        name, weight = node_name(node), constants.get(node.input[1])
+        if name in excluded:
+            kept[name] = "it is excluded"
+        elif kind(node) == "ConvTranspose":
+            kept[name] = "it is a ConvTranspose"
+        elif weight is None:
+            kept[name] = "its second operand is no constant"
+        elif reason := _obstacle(node, weight, constants, static, graph is draft.graph):
+            kept[name] = reason
+        else:
+            layers.append(_layer(draft, Layer(name, node, graph, weight), constants))
+    return layers, kept
+
+
+def _products(
+    draft: Draft, graph: GraphProto, outer: Constants | None
+) -> Iterator[tuple[GraphProto, Constants, NodeProto]]:
+    constants = Constants(draft, graph, outer)
+    for node in list(graph.node):
+        if kind(node) in (*PRODUCTS, "ConvTranspose") and len(node.input) > 1:
+            yield graph, constants, node
+        for inner in subgraphs(node):
+            yield from _products(draft, inner, constants)
+
+
+def _obstacle(
+    node: NodeProto, weight: Array, constants: Constants, static: bool, is_outermost: bool
+) -> str | None:
+    if weight.dtype.name not in (["float32"] if static else ["float32", "float16"]):
+        return f"its weights are {weight.dtype.name}"
+    if not weight.size or not weight.ndim:
+        return "its weights are empty or a scalar"
+    if static and not is_outermost:
+        return "it is inside control flow"
+    if constants.get(node.input[0]) is not None:
+        return "both its operands are constants"
+    if node.op_type != "Conv":
+        return None if weight.ndim == 2 else "its weights are no matrix"
+    if not static:
+        return "it is a Conv"
+    if any(node.input[2:]) and constants.get(node.input[2]) is None:
+        return "its bias is no constant"
+    return None
+
+
+def _layer(draft: Draft, layer: Layer, constants: Constants) -> Layer:
+    node = layer.node
+    node.name = node.name or draft.fresh(layer.name)
+    bias = constants.get(node.input[2]) if any(node.input[2:]) else None
+    for name, values in zip(node.input[1:], (layer.weight, bias)):
+        if values is not None and not np.isfinite(values).all():
+            raise ModelError(
+                f"{quoted(name)} of node {quoted(layer.name)} holds NaN or infinity; export the"
+                " model again, or exclude the node"
+            )
+    if node.op_type == "Gemm":
+        _plain_gemm(draft, layer, bias)
+    elif bias is not None:
+        if bias.shape != layer.weight.shape[:1]:
+            raise ModelError(
+                f"node {quoted(layer.name)} has {len(layer.weight)} output channels, but a bias of"
+                f" shape {list(bias.shape)}; export the model again"
+            )
+        layer.bias = bias
+    return layer
+
+
+def _plain_gemm(draft: Draft, layer: Layer, bias: Array | None) -> None:
+    """Engines have integer kernels only for factors of 1 and a bias that is one row."""
+    node, graph = layer.node, layer.graph
+    alpha, beta = take_attribute(node, "alpha", 1.0), take_attribute(node, "beta", 1.0)
+    if take_attribute(node, "transB", 0):
+        layer.weight = layer.weight.T
+    if alpha != 1:
+        layer.weight = layer.weight * alpha
+    if attribute(node, "transA", 0):
+        node.input[0] = draft.call(graph, "Transpose", [node.input[0]], f"{node.input[0]}_rows")
+    take_attribute(node, "transA")
+    columns = layer.weight.shape[1]
+    if bias is not None and bias.shape in ((), (1,), (1, 1), (columns,), (1, columns)):
+        layer.bias = np.broadcast_to(bias.reshape(-1) * beta, [columns])
+    elif any(node.input[2:]) and beta:
+        term, result = node.input[2], node.output[0]
+        if beta != 1:
+            factor = draft.constant(f"{result}_beta", np.array(beta, layer.weight.dtype))
+            term = draft.call(graph, "Mul", [term, factor], f"{term}_scaled")
+        node.output[0] = draft.fresh(f"{result}_product")
+        graph.node.add(op_type="Add", input=[node.output[0], term], output=[result])
+    store(draft, layer)
+
+
+def store(draft: Draft, layer: Layer) -> None:
+    """Makes the node read the layer's weight and bias, so that the draft stays a float model."""
+    inputs = layer.node.input
+    inputs[1:] = [draft.constant(inputs[1], layer.weight)]
+    if layer.bias is not None:
+        inputs.append(draft.constant(f"{layer.name}_bias", layer.bias))

@@ -1,0 +1,64 @@
+"""Applies the changes, and measures the error of each layer alone and of the whole model."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from onnx import TensorProto
+
+from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.report import LayerError
+from tensorkiln.tools.quantizing.rewriting import Change, apply
+from tensorkiln.tools.quantizing.rounding import Noise
+from tensorkiln.tools.quantizing.running import Runner
+
+
+def apply_and_measure(
+    draft: Draft, changes: Sequence[Change], twins: Mapping[str, str], runner: Runner | None
+) -> tuple[list[LayerError], dict[str, float]]:
+    layers = [change for change in changes if change.is_reported]
+    if runner is None:
+        apply(draft, changes, twins)
+        return _worst_first(layers, {}), {}
+    probes = {n: _probe(draft, x) for n, x in enumerate(layers) if x.graph is draft.graph}
+    outputs = {str(info.name): Noise() for info in draft.graph.output}
+    sums = [name for pair in probes.values() for name in pair]
+    before = runner.results("measuring", [*outputs, *sums])
+    apply(draft, changes, twins)
+    own = {number: Noise() for number in probes}
+    for (_, exact), (_, rounded) in zip(before, runner.results("measuring", outputs)):
+        for number, (signal, error) in probes.items():
+            own[number].signal += float(exact[signal])
+            own[number].error += float(exact[error])
+        for name, noise in outputs.items():
+            if exact[name].shape == rounded[name].shape:
+                noise.add(exact[name], rounded[name])
+            else:
+                noise.error = math.inf  # data decides its size, and decided otherwise
+    return _worst_first(layers, own), {name: noise.decibels for name, noise in outputs.items()}
+
+
+def _probe(draft: Draft, change: Change) -> list[str]:
+    """Runs the layer once more, on its float inputs rounded. Gives the two sums of `Noise`."""
+    graph, result = draft.graph, change.node.output[0]
+    twin = draft.call(graph, change.node.op_type, change.inputs, f"{result}_alone")
+    graph.node[-1].attribute.extend(change.node.attribute)
+    exact, rounded = (
+        draft.call(graph, "Cast", [name], f"{name}_wide", to=TensorProto.DOUBLE)
+        for name in (result, twin)
+    )
+    error = draft.call(graph, "Sub", [exact, rounded], f"{result}_error")
+    return [
+        draft.call(graph, "ReduceSumSquare", [name], f"{name}_power", keepdims=0)
+        for name in (exact, error)
+    ]
+
+
+def _worst_first(layers: Sequence[Change], own: Mapping[int, Noise]) -> list[LayerError]:
+    def decibels(noise: Noise | None) -> float | None:
+        return None if noise is None else noise.decibels
+
+    errors = [
+        LayerError(x.name, x.node.op_type, decibels(own.get(number)), decibels(x.weight_noise))
+        for number, x in enumerate(layers)
+    ]
+    return sorted(errors, key=lambda x: x.weight_snr or 0.0 if x.snr is None else x.snr)

@@ -1,0 +1,48 @@
+"""Keeps ONNX Runtime's optimiser from undoing what was asked for. No value changes.
+
+Both cures are a Sum, which that optimiser does not look through.
+"""
+
+from collections.abc import Collection, Sequence
+
+from tensorkiln.frontend.onnx.topology import node_name
+from tensorkiln.tools.quantizing.constants import Constants
+from tensorkiln.tools.quantizing.draft import Draft, kind
+from tensorkiln.tools.quantizing.layers import Layer, sole_readers
+from tensorkiln.tools.quantizing.placement import is_move
+
+_FUSED_INTO_GEMM = frozenset(
+    {"Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh"}
+    | {"ThresholdedRelu"}
+)
+
+
+def shield_floats(draft: Draft, kept: Collection[str], rounded: Collection[str]) -> None:
+    """It quantises the float weights of a node between two pairs by itself, and per tensor."""
+    graph, constants = draft.graph, Constants(draft, draft.graph)
+    behind_a_pair = set(rounded)
+    for node in list(graph.node):
+        if node.input and node.input[0] in behind_a_pair:
+            if is_move(node):
+                behind_a_pair.update(node.output)
+            elif node_name(node) in kept and constants.get(node.input[1]) is not None:
+                node.input[0] = draft.call(graph, "Sum", [node.input[0]], f"{node.input[0]}_plain")
+
+
+def part_from_activations(draft: Draft, layers: Sequence[Layer]) -> None:
+    """It joins a Gemm and its activation first, and then misses that the weights are in blocks."""
+    graphs = {id(x.graph): x.graph for x in layers}
+    sole = {key: sole_readers(graph) for key, graph in graphs.items()}
+    for layer in layers:
+        node, reader_of = layer.node, sole[id(layer.graph)]
+        if node.op_type == "Gemm" and layer.bias is None:
+            node.op_type = "MatMul"
+        last = reader_of.get(node.output[0]) if node.op_type == "MatMul" else node
+        if last is None or kind(last) not in ("Add", "Gemm"):
+            continue
+        if (after := reader_of.get(last.output[0])) and kind(after) in _FUSED_INTO_GEMM:
+            if last is node:
+                last = layer.graph.node.add(output=node.output)
+                node.op_type, node.output[0] = "MatMul", draft.fresh(f"{node.output[0]}_product")
+                last.input.extend([node.output[0], node.input.pop()])
+            last.op_type = "Sum"

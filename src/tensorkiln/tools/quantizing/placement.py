@@ -1,0 +1,104 @@
+"""Decides which nodes work on integers, and so which activations get a Q/DQ pair."""
+
+import math
+from collections.abc import Collection, Sequence
+
+from onnx import NodeProto
+
+from tensorkiln.frontend.onnx.topology import node_name
+from tensorkiln.tools.quantizing.constants import Constants
+from tensorkiln.tools.quantizing.draft import Draft, attribute, kind
+from tensorkiln.tools.quantizing.layers import Layer, sole_readers
+
+# Each result is among the values of the first input, so it keeps that input's grid.
+_MOVES = frozenset(
+    {"DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice"}
+    | {"SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
+)
+# Worth doing in integers between two integer nodes, on a grid of their own.
+_MIXERS = frozenset({"AveragePool", "Concat", "GlobalAveragePool"})
+UNBOUNDED = (-math.inf, math.inf)
+
+
+def is_move(node: NodeProto) -> bool:
+    if kind(node) == "Resize":
+        crops = attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize"
+        return attribute(node, "mode", b"nearest") == b"nearest" and not crops
+    return kind(node) in _MOVES and (kind(node) != "MaxPool" or not any(node.output[1:]))
+
+
+def activations(node: NodeProto) -> list[str]:
+    """The inputs that an integer node takes quantised, apart from its weights."""
+    return list(node.input if kind(node) in ("Add", "Concat") else node.input[:1])
+
+
+class Placement:
+    def __init__(self, draft: Draft, layers: Sequence[Layer], excluded: Collection[str]) -> None:
+        self._constants, self._readers = Constants(draft, draft.graph), sole_readers(draft.graph)
+        self._excluded = excluded
+        self.nodes = [layer.node for layer in layers]
+        # Results that exist only as integers, with the bounds of the Relu or Clip that made them.
+        self.made: dict[str, tuple[float, float]] = {}
+        self.same_as: dict[str, str] = {}
+        others = [node for node in draft.graph.node if node_name(node) not in excluded]
+        self._place(others)
+        read = [name for node in self.nodes for name in activations(node)]
+        self.tensors = list(dict.fromkeys([*read, *self.made]))
+
+    def _place(self, others: Sequence[NodeProto]) -> None:
+        inputs = {node.input[0] for node in self.nodes}
+        products: dict[str, tuple[float, float]] = {}
+        for node in self.nodes:
+            result, bounds = self._result(node)
+            # Engines have integer products with a float result, but no such convolution.
+            (self.made if node.op_type == "Conv" else products)[result] = bounds
+        carriers = []
+        for node in others:
+            given = activations(node)
+            if kind(node) == "Add":
+                # Where neither side nor the sum is needed as integers, rounding would gain nothing.
+                result, bounds = self._result(node)
+                is_residual = all(x in self.made or x in inputs or x in products for x in given)
+                if is_residual and (result in inputs or any(x in self.made for x in given)):
+                    self.nodes.append(node)
+                    self.made[result] = bounds
+            elif (is_move(node) or kind(node) in _MIXERS) and all(x in self.made for x in given):
+                carriers.append(node)
+                self.made.update(dict.fromkeys(node.output, UNBOUNDED))
+        # Only those stay that lead to another integer node.
+        read = {name for node in self.nodes for name in activations(node)}
+        for node in reversed(carriers):
+            if read.intersection(node.output):
+                self.nodes.append(node)
+                read.update(activations(node))
+                if is_move(node):
+                    self.same_as.update(dict.fromkeys(node.output, node.input[0]))
+            else:
+                for name in node.output:
+                    del self.made[name]
+        self.bounds = products | self.made
+
+    def _result(self, node: NodeProto) -> tuple[str, tuple[float, float]]:
+        """The node's result, or that of a Relu or Clip after it which rounding can stand in for."""
+        after = self._readers.get(node.output[0])
+        if after and node_name(after) not in self._excluded and (bounds := self._bounds(after)):
+            return after.output[0], bounds
+        return node.output[0], UNBOUNDED
+
+    def _bounds(self, node: NodeProto) -> tuple[float, float] | None:
+        if kind(node) != "Clip":
+            return (0.0, math.inf) if kind(node) == "Relu" else None
+        bounds = [-math.inf, math.inf]
+        for side, name in enumerate(node.input[1:3]):
+            if name:
+                if (value := self._constants.get(name)) is None or value.size != 1:
+                    return None
+                bounds[side] = float(value.item())
+        low, high = bounds
+        return (low, high) if low <= 0 <= high and low < high else None
+
+    def origin(self, name: str) -> str:
+        """The tensor whose grid this one shares."""
+        while name in self.same_as:
+            name = self.same_as[name]
+        return name

@@ -1,0 +1,115 @@
+"""Adds the quantised operands beside the float ones. Nodes switch to them only in `apply`."""
+
+import dataclasses
+from collections.abc import Collection, Mapping, Sequence
+
+import numpy as np
+from onnx import GraphProto, NodeProto
+
+from tensorkiln.frontend.onnx.topology import node_name
+from tensorkiln.pipeline.progress import Progress
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.tools.quantizing import rounding
+from tensorkiln.tools.quantizing.draft import Draft, prune
+from tensorkiln.tools.quantizing.layers import Layer
+from tensorkiln.tools.quantizing.placement import UNBOUNDED, Placement, activations
+
+
+@dataclasses.dataclass(frozen=True)
+class Change:
+    """A node, and the inputs that it is to have."""
+
+    name: str
+    node: NodeProto
+    graph: GraphProto
+    inputs: list[str]
+    is_reported: bool = False
+    weight_noise: rounding.Noise | None = None
+
+
+def in_blocks(
+    draft: Draft, layers: Sequence[Layer], bits: int, block: int, progress: Progress
+) -> list[Change]:
+    """Tied weights are written once for each layer: ONNX Runtime fuses no shared ones."""
+    changes = []
+    for number, layer in enumerate(layers):
+        progress("rounding", number, len(layers))
+        rounded, inputs = rounding.by_block(layer.weight, bits, block), list(layer.node.input)
+        operands = [
+            draft.constant(f"{inputs[1]}_quantized", rounded.numbers),
+            draft.constant(f"{inputs[1]}_scale", rounded.scales),
+        ]
+        name = f"{inputs[1]}_dequantized"
+        inputs[1] = draft.call(
+            layer.graph, "DequantizeLinear", operands, name, axis=0, block_size=block
+        )
+        changes.append(Change(layer.name, layer.node, layer.graph, inputs, True, rounded.noise))
+    return changes
+
+
+def in_integers(
+    draft: Draft,
+    layers: Sequence[Layer],
+    placement: Placement,
+    ranges: Mapping[str, tuple[float, float]],
+) -> tuple[list[Change], dict[str, str]]:
+    """The changes, and the rounded twin of each tensor that is to exist only as integers."""
+    graph, grids, parameters, twins = draft.graph, {}, {}, {}
+    for name, ends in ranges.items():
+        grid = grids[name] = rounding.grid_for(*ends, *placement.bounds.get(name, UNBOUNDED))
+        parameters[name] = [
+            draft.constant(f"{name}_scale", np.array(grid.scale, "float32")),
+            draft.constant(f"{name}_zero_point", np.array(grid.zero, "uint8")),
+        ]
+    for name in placement.tensors:
+        shared = parameters[placement.origin(name)]
+        numbers = draft.call(graph, "QuantizeLinear", [name, *shared], f"{name}_quantized")
+        twins[name] = draft.call(
+            graph, "DequantizeLinear", [numbers, *shared], f"{name}_dequantized"
+        )
+    changes = []
+    for layer in layers:
+        x, weight = layer.node.input[:2]
+        scale = grids[placement.origin(x)].scale
+        rounded = rounding.by_channel(layer.weight, layer.axis, layer.bias, scale)
+        inputs = [
+            twins[x],
+            _dequantized(draft, weight, rounded.numbers, rounded.scales, layer.axis),
+        ]
+        if layer.bias is not None:
+            scales = rounded.scales * np.float32(scale)
+            sums = np.rint(layer.bias / scales.astype("float64")).astype("int32")
+            bias = _dequantized(draft, (layer.adder or layer.node).input[-1], sums, scales, 0)
+            if layer.adder:
+                terms = [layer.node.output[0], bias]
+                changes.append(Change(node_name(layer.adder), layer.adder, graph, terms))
+            else:
+                inputs.append(bias)
+        changes.append(Change(layer.name, layer.node, graph, inputs, True, rounded.noise))
+    for node in placement.nodes[len(layers) :]:
+        inputs = [twins[name] for name in activations(node)]
+        inputs += node.input[len(inputs) :]
+        changes.append(Change(node_name(node), node, graph, inputs, node.op_type == "Add"))
+    return changes, {name: twins[name] for name in placement.made}
+
+
+def _dequantized(draft: Draft, name: str, numbers: Array, scales: Array, axis: int) -> str:
+    operands = [
+        draft.constant(f"{name}_quantized", numbers, shared=numbers.ndim > 1),
+        draft.constant(f"{name}_scale", scales),
+        draft.constant(f"{name}_zero_point", np.zeros(scales.shape, numbers.dtype)),
+    ]
+    return draft.call(draft.graph, "DequantizeLinear", operands, f"{name}_dequantized", axis=axis)
+
+
+def apply(draft: Draft, changes: Collection[Change], twins: Mapping[str, str]) -> None:
+    """Each twin takes its tensor's name, so that outputs and subgraphs get the rounded values."""
+    for change in changes:
+        change.node.input[:] = change.inputs
+    floats = {name: draft.fresh(f"{name}_float") for name in twins}
+    names = {twin: name for name, twin in twins.items()}
+    for node in draft.graph.node:
+        renamed = floats if node.op_type == "QuantizeLinear" else names
+        node.input[:] = [renamed.get(name, name) for name in node.input]
+        node.output[:] = [floats.get(name, names.get(name, name)) for name in node.output]
+    prune(draft.graph)

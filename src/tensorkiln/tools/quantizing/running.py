@@ -1,0 +1,68 @@
+"""Runs a draft with tensorkiln, straight from memory."""
+
+import contextvars
+from collections.abc import Iterable, Iterator, Mapping
+
+import onnx
+
+from tensorkiln.api.models import Recipe, Shapes
+from tensorkiln.errors import InputError
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.graph.ops.sizes import guessing_about_data
+from tensorkiln.pipeline.graphs import compile_graph
+from tensorkiln.pipeline.progress import Progress
+from tensorkiln.runtime.artifact import Array, Artifact
+from tensorkiln.runtime.model import Model
+from tensorkiln.target.machines import resolve_levels
+from tensorkiln.tools.quantizing.draft import Draft, prune, raw_bytes
+from tensorkiln.tools.quantizing.samples import Feed, Samples
+
+
+class _InMemory(Source):
+    def __init__(self, proto: onnx.ModelProto, name: str, held: Mapping[str, Array]) -> None:
+        super().__init__(proto)
+        self.name, self._arrays = name, held
+
+    def external_data(self, location: str, offset: int, length: int) -> memoryview:
+        return raw_bytes(self._arrays[location])
+
+
+def source_of(draft: Draft, outputs: Iterable[str]) -> Source:
+    """The draft as it is now, with these tensors as its outputs."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(draft.proto)
+    del proto.graph.output[:]
+    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs))
+    prune(proto.graph)
+    return _InMemory(proto, draft.source.name, draft.held)
+
+
+class _Uncached(Recipe):
+    """Nobody compiles these models twice, and the cache's key would miss their weights."""
+
+    def artifact(self, shapes: Shapes | None, progress: Progress) -> Artifact:
+        def compile_anew() -> Artifact:
+            guessing_about_data.set(self.guesses_about_data)
+            return compile_graph(self.graph(shapes), self.targets, progress)
+
+        return contextvars.copy_context().run(compile_anew)
+
+
+class Runner:
+    def __init__(self, draft: Draft, samples: Samples, threads: int, progress: Progress) -> None:
+        self._draft, self._samples = draft, samples
+        self._threads, self._progress = threads, progress
+
+    def results(self, phase: str, outputs: Iterable[str]) -> Iterator[tuple[str, Feed]]:
+        """Each sample's label and the values of these tensors, in the draft as it is now."""
+        recipe = _Uncached(source_of(self._draft, outputs), None, resolve_levels(None))
+        return self._run(phase, recipe.model(None, self._threads, self._progress))
+
+    def _run(self, phase: str, model: Model) -> Iterator[tuple[str, Feed]]:
+        for number, (label, feed) in enumerate(self._samples):
+            self._progress(phase, number, len(self._samples))
+            try:
+                results = model.run(feed)
+            except InputError as error:
+                raise InputError(f"{label}: {error}") from None
+            yield label, results

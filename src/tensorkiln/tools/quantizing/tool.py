@@ -1,0 +1,161 @@
+"""`kiln.quantize`: its arguments, and its steps in order."""
+
+import dataclasses
+import numbers
+import os
+import re
+import tempfile
+from collections.abc import Iterable
+from typing import Any
+
+from onnx import TensorProto
+
+from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.frontend.onnx.tensors import ModelFile
+from tensorkiln.frontend.onnx.topology import node_name
+from tensorkiln.pipeline.progress import Progress, quietly
+from tensorkiln.runtime.model import thread_count
+from tensorkiln.tools.quantizing import peers, rewriting, writing
+from tensorkiln.tools.quantizing.calibration import calibrate
+from tensorkiln.tools.quantizing.draft import Draft, graphs_in
+from tensorkiln.tools.quantizing.folding import fold_followers
+from tensorkiln.tools.quantizing.layers import excluded_names, find_layers
+from tensorkiln.tools.quantizing.measuring import apply_and_measure
+from tensorkiln.tools.quantizing.opsets import raise_opset
+from tensorkiln.tools.quantizing.placement import Placement
+from tensorkiln.tools.quantizing.report import Report
+from tensorkiln.tools.quantizing.running import Runner
+from tensorkiln.tools.quantizing.samples import Samples
+
+_PERCENTILE, _BLOCK = 99.99, 32
+_BLOCKS = (16, 32, 64, 128, 256)
+_OPSET_OF_CHANNELS, _OPSET_OF_BLOCKS = 13, 21
+_QUANTISED = re.compile(r"Q[A-Z].*|.*([Qq]uantize|Integer|NBits|Bnb4).*")
+
+
+def quantize(
+    model: Any,
+    output: str | os.PathLike[str],
+    samples: Any = None,
+    method: str = "minmax",
+    percentile: float = _PERCENTILE,
+    weights: int | None = None,
+    block: int = _BLOCK,
+    exclude: str | Iterable[str] = (),
+    threads: int | None = None,
+) -> Report:
+    """Write a quantised copy of an ONNX model (a path, bytes or an `onnx.ModelProto`) to `output`.
+
+    Activations and weights become 8-bit integers, on ranges that `method` finds from `samples`:
+    feeds, arrays, .npy and .npz files, or folders of those. With `weights`, 4 or 8, only the
+    weights of products are rounded, in blocks, and samples serve the report alone. Nodes whose
+    names match `exclude` stay as they are.
+    """
+    options = Options(method, percentile, weights, block, exclude, threads)
+    return quantize_with(options, model, output, samples, quietly)
+
+
+@dataclasses.dataclass
+class Options:
+    method: str
+    percentile: float
+    weights: int | None
+    block: int
+    exclude: str | Iterable[str]
+    threads: int | None
+
+    def __post_init__(self) -> None:
+        is_static = self.weights is None
+        if self.method not in ("minmax", "percentile"):
+            raise InputError(f'method must be "minmax" or "percentile", not {quoted(self.method)}')
+        if not isinstance(self.percentile, numbers.Real) or not 50 < float(self.percentile) <= 100:
+            raise InputError(
+                f"percentile must be above 50 and at most 100, not {self.percentile!r}"
+            )
+        if self.weights not in (None, 4, 8):
+            raise InputError(f"weights takes 4 or 8 bits, not {self.weights!r}")
+        if self.block not in _BLOCKS:
+            raise InputError(f"block must be 16, 32, 64, 128 or 256, not {self.block!r}")
+        if self.percentile != _PERCENTILE and self.method != "percentile":
+            raise InputError('percentile has no effect unless method is "percentile"')
+        if self.method != "minmax" and not is_static:
+            raise InputError("method has no effect with weights, as no activation is quantised")
+        if self.block != _BLOCK and is_static:
+            raise InputError("block has no effect unless weights is 4 or 8")
+        is_several = isinstance(self.exclude, Iterable) and not isinstance(self.exclude, str)
+        self.patterns: list[Any] = list(self.exclude) if is_several else [self.exclude]
+        if not all(isinstance(pattern, str) for pattern in self.patterns):
+            raise InputError(f"exclude takes names of nodes or patterns, not {self.exclude!r}")
+
+
+def quantize_with(
+    options: Options, model: Any, output: Any, samples: Any, progress: Progress
+) -> Report:
+    is_static, threads = options.weights is None, thread_count(options.threads)
+    if not isinstance(output, str | os.PathLike):
+        raise InputError(f"output must be a path, not {type(output).__name__}")
+    path, draft = os.fsdecode(output), _open(model)
+    writing.check_destination(path, draft)
+    if is_static and samples is None:
+        raise InputError(
+            "there is no calibration data; give samples, or set weights to 4 or 8 to quantise"
+            " the weights alone"
+        )
+    excluded = excluded_names(draft.graph, options.patterns)
+    raise_opset(draft, _OPSET_OF_CHANNELS if is_static else _OPSET_OF_BLOCKS)
+    layers, kept = find_layers(draft, excluded, is_static)
+    if not layers:
+        raise _nothing_to_do(draft, kept)
+    # Beside the output, since the system's temporary folder may be memory.
+    with tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))) as spool:
+        feeds = None if samples is None else Samples(samples, draft.graph, spool)
+        runner = None if feeds is None else Runner(draft, feeds, threads, progress)
+        twins: dict[str, str] = {}
+        if runner and is_static:
+            fold_followers(draft, layers, excluded)
+            placement = Placement(draft, layers, excluded)
+            measured = [name for name in placement.tensors if name not in placement.same_as]
+            percentile = options.percentile if options.method == "percentile" else None
+            ranges = calibrate(runner, measured, percentile)
+            peers.shield_floats(draft, kept, placement.made)
+            changes, twins = rewriting.in_integers(draft, layers, placement, ranges)
+            scheme = f"8-bit weights and activations ({options.method})"
+        else:
+            bits, block = int(options.weights or 0), int(options.block)
+            peers.part_from_activations(draft, layers)
+            changes = rewriting.in_blocks(draft, layers, bits, block, progress)
+            scheme = f"{bits}-bit weights in blocks of {block}"
+        errors, outputs = apply_and_measure(draft, changes, twins, runner)
+    files = {each: os.path.getsize(each) for each in writing.write(draft, path)}
+    return Report(scheme, len(feeds or ()), errors, outputs, kept, files)
+
+
+def _open(model: Any) -> Draft:
+    file = ModelFile(Source(model))
+    graphs = list(graphs_in(file.proto.graph))
+    nodes = [node for owner in (*graphs, *file.proto.functions) for node in owner.node]
+    signs = [
+        f"node {quoted(node_name(node))} is a {node.op_type}"
+        for node in nodes
+        if node.domain in ("", "ai.onnx", "com.microsoft") and _QUANTISED.fullmatch(node.op_type)
+    ] + [
+        f"{quoted(tensor.name)} has 4 bits"
+        for graph in graphs
+        for tensor in graph.initializer
+        if tensor.data_type in (TensorProto.INT4, TensorProto.UINT4)
+    ]
+    if signs:
+        raise ModelError(
+            f"{quoted(file.source.name)} is quantised already: {signs[0]}; give the float model"
+        )
+    return Draft(file)
+
+
+def _nothing_to_do(draft: Draft, kept: dict[str, str]) -> UnsupportedError:
+    examples = {reason: name for name, reason in reversed(kept.items())}
+    reasons = [f"node {quoted(name)} stays, as {reason}" for reason, name in examples.items()]
+    return UnsupportedError(
+        f"{quoted(draft.source.name)} has nothing to quantise: "
+        + ("; ".join(reasons) or "it has no Conv, Gemm or MatMul")
+    )

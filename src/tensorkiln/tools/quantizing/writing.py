@@ -1,0 +1,59 @@
+"""Writes a draft as an ONNX file, with a data file beside it if protobuf cannot hold it."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import onnx
+
+from tensorkiln.errors import InputError, quoted
+from tensorkiln.runtime.os import files
+from tensorkiln.tools.quantizing.draft import Draft, raw_bytes, tensors_in
+
+# Protobuf stops at 2 GiB. The rest is room for the tensors' own headers.
+_LARGEST_FILE = 2**31 - 2**24
+_PAGE = 4096
+
+
+def source_files(draft: Draft) -> list[Path]:
+    source = draft.source
+    own = [source.content] if isinstance(source.content, Path) else []
+    return own + [source.external_path(location) for location in source.external_files]
+
+
+def check_destination(path: str, draft: Draft) -> None:
+    if problem := files.why_unwritable(path):
+        raise InputError(f"cannot write {quoted(path)}: {problem}")
+    if os.path.exists(path) and any(os.path.samefile(path, own) for own in source_files(draft)):
+        raise InputError(f"{quoted(path)} is a file of the model itself; name another output")
+
+
+def write(draft: Draft, path: str) -> list[str]:
+    """The paths that were written. Each appears whole or not at all, and the model last."""
+    proto = onnx.ModelProto()
+    proto.CopyFrom(draft.proto)
+    held = [(x, draft.array(x)) for x in tensors_in(proto.graph) if x.external_data]
+    size = sum(x.nbytes // 2 if x.dtype.name == "int4" else x.nbytes for _, x in held)
+    paths = [path] if proto.ByteSize() + size <= _LARGEST_FILE else [path, f"{path}.data"]
+    for each in paths:
+        check_destination(each, draft)
+    try:
+        with contextlib.ExitStack() as stack:
+            model, *beside = [stack.enter_context(files.replacing(each)) for each in paths]
+            for tensor, array in held:
+                tensor.ClearField("external_data")
+                if not beside:
+                    tensor.ClearField("data_location")
+                    tensor.raw_data = bytes(raw_bytes(array))
+                    continue
+                beside[0].write(bytes(-beside[0].tell() % _PAGE))  # so that it can be mapped
+                place = {"location": os.path.basename(paths[1]), "offset": beside[0].tell()}
+                place["length"] = beside[0].write(raw_bytes(array))
+                for key, value in place.items():
+                    tensor.external_data.add(key=key, value=str(value))
+            model.write(proto.SerializeToString())
+            model.flush()
+            draft.source.check_mapped_files()
+    except OSError as error:
+        raise InputError(f"cannot write {quoted(path)}: {files.reason(error)}") from None
+    return paths

@@ -1,0 +1,200 @@
+"""Measurements of a whole model on an example's inputs. These run in a worker process."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import statistics
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from tensorkiln.api.models import Recipe, Shapes
+from tensorkiln.ir.expr import Var
+from tensorkiln.ir.opaque import Binding
+from tensorkiln.lowering.program import steps
+from tensorkiln.options.choices import Decisions
+from tensorkiln.passes.kernels import KernelUse
+from tensorkiln.passes.opaque import Nested
+from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.pipeline.graphs import plan_graph
+from tensorkiln.runtime import feeds
+from tensorkiln.runtime.artifact import Array, Step, TensorInfo, make_known
+from tensorkiln.runtime.model import Model
+from tensorkiln.target.machines import Tuned
+from tensorkiln.tools.made_up import choose_shapes, make_up
+from tensorkiln.tools.tuning.timing import Ratio, difference, in_turns
+from tensorkiln.tools.tuning.trials import Offered, Problem
+
+# A model that is quicker than this runs twice in its turn, so that it finds its own data cached.
+_CACHED_SECONDS = 0.03
+
+
+@dataclasses.dataclass(frozen=True)
+class Example:
+    """A model compiled for some `shapes`, and its inputs. `setup` loads the extensions it needs."""
+
+    recipe: Recipe
+    shapes: Shapes | None
+    feed: Mapping[str, Array]
+    threads: int
+    setup: Callable[[], None] | None = None
+
+    def __hash__(self) -> int:
+        return hash(repr(self.shapes))
+
+    def __eq__(self, other: object) -> bool:
+        """A worker serves one model."""
+        return isinstance(other, Example) and other.shapes == self.shapes
+
+
+def complete_feed(
+    recipe: Recipe, shapes: Shapes | None, given: Mapping[str, Array]
+) -> dict[str, Array]:
+    """With made-up values, and usual sizes, for the inputs that are not given."""
+    known = {name: tuple(np.shape(array)) for name, array in given.items()}
+    graph = recipe.graph({**(shapes or {}), **known})
+    declared = {x.name: x.shape for x in getattr(recipe.source.origin, "inputs", ())}
+    inputs = [
+        TensorInfo(
+            name, value.dtype, tuple(x if isinstance(x, int) else repr(x) for x in value.shape)
+        )
+        for name, value in graph.inputs.items()
+    ]
+    # A size that a given input has is that of the other axes with its label.
+    labelled = [
+        TensorInfo(name, "", declared[name])
+        for name in known
+        if len(declared.get(name, ())) == len(known[name])
+    ]
+    make_known([tensor.dtype for tensor in inputs])
+    sizes, _ = choose_shapes([*labelled, *(x for x in inputs if x.name not in known)], known)
+    return {
+        x.name: feeds.as_array(given[x.name], x)
+        if x.name in given
+        else make_up(dataclasses.replace(x, shape=sizes[x.name]), (0, n))[0]
+        for n, x in enumerate(inputs)
+    }
+
+
+class _Compiled:
+    """`keys` has that of each timed step's kernel, or "" for another kind of step."""
+
+    def __init__(self, example: Example, tuned: Tuned) -> None:
+        if example.setup:
+            example.setup()
+        self.example, [self.target] = example, example.recipe.targets
+        graph, self.decisions = example.recipe.graph(example.shapes), Decisions(tuned)
+        self.interface, plan = plan_graph(graph, (), self.target, self.decisions)
+        self.rewrites = list(self.decisions)
+        lowered = pipeline.lower_automatically(plan, self.target, decisions=self.decisions)
+        artifact = pipeline.make_artifact(self.interface, {self.target: lowered}, [*graph.outputs])
+        self.model, self.weight_bytes = Model(artifact, example.threads), artifact.weights.size
+        timed = [x for x in steps.every_step(plan) if not isinstance(x, Binding | Nested)]
+        self.kernels = {x.kernel.key: x.kernel for x in timed if isinstance(x, KernelUse)}
+        self.keys = [x.kernel.key if isinstance(x, KernelUse) else "" for x in timed]
+        self.steps = artifact.levels[0].steps
+        self.results = list(self.model.run(example.feed, seed=0).values())
+        self.is_quick = False
+        self.is_quick = sum(self.times().values()) < _CACHED_SECONDS
+
+    def times(self) -> Counter[str]:
+        """The seconds of one run, by key."""
+        for _ in range(1 + self.is_quick):
+            profile = self.model.profile(self.example.feed)
+        found: Counter[str] = Counter()
+        for key, step in zip(self.keys, profile):
+            found[key] += step.seconds  # type: ignore[assignment]
+        return found
+
+
+_compiled = functools.lru_cache(3)(_Compiled)
+
+
+@dataclasses.dataclass(frozen=True)
+class Subject:
+    """A kernel, or with no `problem` a rewrite of the model, and its share of the time."""
+
+    key: str
+    name: str
+    share: float
+    offered: Offered
+    problem: Problem | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Survey:
+    """Finds what there is to choose, and where the time goes."""
+
+    example: Example
+    tuned: Tuned
+
+    def run(self) -> tuple[list[Subject], float]:
+        """The subjects, and the seconds of a run."""
+        own, example = _compiled(self.example, self.tuned), self.example
+        runs = [run for pair in in_turns(own.times, own.times, 1, 0.2) for run in pair]
+        seconds = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+        total, counts = sum(seconds.values()) or 1e-9, Counter(own.keys)
+        sizes = {
+            size: actual
+            for given in own.interface.inputs
+            for size, actual in zip(given.tensor.shape, example.feed[given.name].shape)
+            if isinstance(size, Var)
+        }
+        subjects, first = [], dict(reversed(list(zip(own.keys, own.steps))))
+        for key, kernel in own.kernels.items():
+            problem = Problem.of(kernel, sizes, own.weight_bytes, own.target, example.threads)
+            if problem and seconds[key]:
+                name = f"{first[key].where()}{first[key].kernel}"
+                offered = own.decisions[key].offered
+                subjects.append(Subject(key, name, seconds[key] / total, offered, problem))
+        for key in own.rewrites:
+            choices = own.decisions[key]
+            spent = sum(
+                seconds[x] / counts[x]
+                for x, step in zip(own.keys, own.steps)
+                if not choices.origins.isdisjoint(step.nodes)
+            )
+            name = Step("", tuple(sorted(choices.origins))[:1]).where() + ", ".join(choices.offered)
+            subjects.append(Subject(key, name, spent / total, choices.offered, None))
+        return subjects, total
+
+
+@dataclasses.dataclass(frozen=True)
+class Compared:
+    """`changed` is about the kernels that only one of the two has, and `kernels` the others."""
+
+    seconds: float
+    whole: Ratio
+    changed: Ratio
+    kernels: dict[str, Ratio]
+    fault: str | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Comparison:
+    """Runs the model with two sets of choices in turn, for about so many `seconds`."""
+
+    example: Example
+    old: Tuned
+    new: Tuned
+    seconds: float
+
+    def run(self) -> Compared:
+        old, new = (_compiled(self.example, tuned) for tuned in (self.old, self.new))
+        pairs = in_turns(old.times, new.times, 6, self.seconds)
+        changed = {
+            key for key in {*old.keys, *new.keys} if old.keys.count(key) != new.keys.count(key)
+        }
+
+        def ratio(keys: set[str]) -> Ratio:
+            return Ratio.of([(sum(a[x] for x in keys), sum(b[x] for x in keys)) for a, b in pairs])
+
+        return Compared(
+            statistics.median(sum(times.values()) for times, _ in pairs),
+            ratio({*old.keys, *new.keys}),
+            ratio(changed),
+            {key: ratio({key}) for key in old.kernels if key not in changed},
+            difference(new.results, old.results),
+        )

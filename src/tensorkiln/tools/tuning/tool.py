@@ -1,0 +1,112 @@
+"""`kiln.tune`: checks its arguments, and starts a search."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib
+import math
+import numbers
+import os
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tensorkiln.api.models import Recipe, Shapes, as_source
+from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
+from tensorkiln.pipeline.progress import Progress, quietly
+from tensorkiln.runtime.model import thread_count
+from tensorkiln.runtime.os import files, host
+from tensorkiln.target.machines import Target, resolve, with_precision
+from tensorkiln.tools.tuning.examples import Example, complete_feed
+from tensorkiln.tools.tuning.report import Report
+from tensorkiln.tools.tuning.session import Session
+
+DEFAULT_BUDGET = 300.0
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    output: str | os.PathLike[str]
+    budget: float
+    target: Target
+    threads: int
+    ray: bool | str
+
+    def __post_init__(self) -> None:
+        budget, name = self.budget, quoted(self.target.name)
+        if (
+            isinstance(budget, bool)
+            or not isinstance(budget, numbers.Real)
+            or not 0 < budget < math.inf
+        ):
+            raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
+        if not isinstance(self.ray, bool | str):
+            raise InputError(f"ray must be True, False or a cluster's address, not {self.ray!r}")
+        if not isinstance(self.output, str | os.PathLike):
+            raise InputError(f"the output must be the path of a log, not {self.output!r}")
+        if problem := files.why_unwritable(self.output):
+            raise ArtifactError(f"cannot write {quoted(os.fsdecode(self.output))}: {problem}")
+        if self.target.gpu:
+            raise UnsupportedError(f"only schedules for a CPU can be tuned, not those for {name}")
+        if self.target.name not in host.runnable():
+            raise UnsupportedError(
+                f"this machine ({host.describe()}) cannot run code for {name}; tune on one that can"
+            )
+
+
+def tune(
+    model: Any,
+    output: str | os.PathLike[str],
+    budget: float = DEFAULT_BUDGET,
+    *,
+    inputs: Mapping[str, Any] | None = None,
+    shapes: Shapes | None = None,
+    constants: Mapping[str, Any] | None = None,
+    target: str | None = None,
+    precision: str = "float32",
+    threads: int | None = None,
+    ray: bool | str = False,
+) -> Report:
+    """Search for about `budget` seconds for faster schedules, and add them to the log `output`.
+
+    The model is timed on `inputs`; those that are left out are made up, in the given `shapes`.
+    With `ray`, trials run on a new local Ray cluster, or on the one at that address.
+    """
+    [level] = with_precision([resolve(target)], precision)
+    options = Options(output, budget, level, thread_count(threads), ray)
+    if not isinstance(inputs, Mapping | None):
+        raise InputError(f"inputs must be a dict from names to arrays, not {type(inputs).__name__}")
+    recipe = Recipe(as_source(model), constants, [level])
+    return tune_with(options, recipe, shapes, inputs or {}, quietly)
+
+
+def tune_with(
+    options: Options,
+    recipe: Recipe,
+    shapes: Shapes | None,
+    inputs: Mapping[str, Any],
+    progress: Progress,
+    setup: Callable[[], None] | None = None,
+) -> Report:
+    """Open sizes are tuned both open and pinned to the example's, as either may be compiled."""
+    start, feed = time.monotonic(), complete_feed(recipe, shapes, inputs)
+    pinned = Example(recipe, {x: feed[x].shape for x in feed}, feed, options.threads, setup)
+    declared = recipe.source.origin.inputs if recipe.source.origin else ()
+    examples = [pinned]
+    if any(not isinstance(size, int) for shape in (shapes or {}).values() for size in shape):
+        examples.append(dataclasses.replace(pinned, shapes=shapes))
+    elif any(isinstance(size, str) for x in declared if x.name in feed for size in x.shape):
+        examples.append(dataclasses.replace(pinned, shapes=None))
+    session = Session(examples, options.output, options.budget, progress)
+    preparing = time.monotonic() - start
+    with contextlib.ExitStack() as stack:
+        benches = []
+        if options.ray is not False:
+            distributed = importlib.import_module("tensorkiln.tools.distributed.benches")
+            address = None if options.ray is True else options.ray
+            benches = stack.enter_context(distributed.ray_benches(address, options.threads))
+        session.start = time.monotonic() - preparing  # a cluster's start is not of the budget
+        with contextlib.suppress(OSError), open(options.output, "ab"):
+            pass  # a model with nothing to tune still has a log
+        return session.run(benches)

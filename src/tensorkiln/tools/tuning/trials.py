@@ -1,0 +1,261 @@
+"""One candidate schedule of one kernel, measured by itself. This runs in a worker process."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from tensorkiln.errors import ScheduleError
+from tensorkiln.ir import index, serial
+from tensorkiln.ir.dtypes import INDEX
+from tensorkiln.ir.expr import Expr, Var
+from tensorkiln.ir.rewrite import substitute, variables
+from tensorkiln.ir.serial.reader import load_kernel
+from tensorkiln.ir.tensor import Constant, Placeholder, Tensor, is_known
+from tensorkiln.lowering.program.assemble import Interface
+from tensorkiln.lowering.program.signature import Input
+from tensorkiln.options.choices import Choices, Decisions
+from tensorkiln.options.tuning_log import LOSES, WINS, WRONG, Setting, setting
+from tensorkiln.passes.groups import Blocking, Group, Strips
+from tensorkiln.passes.kernels import Kernel, KernelUse
+from tensorkiln.passes.opaque import Plan
+from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.runtime import abi
+from tensorkiln.runtime.artifact import Array, Artifact, aligned_buffer, make_known
+from tensorkiln.runtime.buffers import Buffers, address
+from tensorkiln.runtime.executable import Executable
+from tensorkiln.target.machines import Choice, Target
+from tensorkiln.tools.tuning.timing import MARGIN, Ratio, difference, in_turns
+
+Timer = Callable[[], float]
+Offered = Mapping[str, Sequence[Choice]]
+
+_USUAL_CACHE, _LARGEST_RING = 32 * 2**20, 256 * 2**20
+# A candidate this much slower in its first turns gets no more.
+_HOPELESS = 1.25
+_MOST_ROUNDS = 4
+# Below this, an image might be too small for its model's windows.
+_SMALL_SIZE = 16
+
+
+@dataclasses.dataclass(frozen=True)
+class Problem:
+    """A kernel in a form that can travel, without weights. Its model has `model_bytes` of those."""
+
+    key: str
+    tensors: str
+    kind: str
+    dimensions: tuple[tuple[int, ...], ...]
+    blocking: Blocking | Strips | None
+    sizes: tuple[tuple[str, int], ...]
+    model_bytes: int
+    target: Target
+    threads: int
+
+    @classmethod
+    def of(
+        cls,
+        kernel: Kernel,
+        sizes: Mapping[Var, int],
+        model_bytes: int,
+        target: Target,
+        threads: int,
+    ) -> Problem | None:
+        """None for a kernel whose sizes data decides."""
+        group = kernel.group
+        tensors = [*kernel.parameters, *group.members]
+        used = variables(*(x.body for x in group.members), *(n for x in tensors for n in x.shape))
+        if not set(used) <= set(sizes):
+            return None
+        known, dimensions = tuple((x.name, sizes[x]) for x in used), tuple(group.members.values())
+        plain, text = dataclasses.replace(target, tuned=()), serial.save_json(tensors)
+        fields = group.kind, dimensions, group.blocking, known, model_bytes, plain, threads
+        return cls(kernel.key, text, *fields)
+
+    def smaller(self) -> Problem:
+        """At an eighth of its open sizes, where a winner must not be slower."""
+        sizes = tuple((name, max(n // 8, min(n, _SMALL_SIZE))) for name, n in self.sizes)
+        return dataclasses.replace(self, sizes=sizes)
+
+    def kernel(self) -> Kernel:
+        tensors, count = list(load_kernel(self.tensors)), len(self.dimensions)
+        members = dict(zip(tensors[-count:], self.dimensions))
+        return Kernel(tuple(tensors[:-count]), Group(self.kind, members, self.blocking))
+
+
+@dataclasses.dataclass(frozen=True)
+class Verdict:
+    """`ratio` is against the incumbent. `taken` and `offered` are the candidate's choices."""
+
+    outcome: str
+    ratio: Ratio | None = None
+    reason: str = ""
+    taken: Setting = ()
+    offered: Offered = dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Trial:
+    """It has hung if it takes more than so many `seconds`."""
+
+    problem: Problem
+    incumbent: Setting
+    candidate: Setting
+    seconds: float
+
+    def run(self) -> Verdict:
+        rig = _rig(self.problem)
+        old, _ = rig.incumbent(self.incumbent)
+        try:
+            new, choices = rig.build(self.candidate)
+        except ScheduleError as error:
+            return Verdict(LOSES, reason=str(error))
+        verdict = Verdict(LOSES, None, "", setting(choices.taken), choices.offered)
+        if new.levels[0].code == old.levels[0].code:
+            return dataclasses.replace(verdict, ratio=Ratio(1.0, 0.0))
+        if fault := difference(rig.results(new), rig.expected):
+            return dataclasses.replace(verdict, outcome=WRONG, reason=fault)
+        ratio, is_winner = rig.compare(old, new)
+        if is_winner and (smaller := self.problem.smaller()) != self.problem:
+            other, _ = _Rig(smaller).compare(old, new)
+            is_winner = other.value < 1 + MARGIN
+        return dataclasses.replace(verdict, outcome=WINS if is_winner else LOSES, ratio=ratio)
+
+
+def _noise(generator: np.random.Generator, shape: Sequence[int], dtype: str, low: float) -> Array:
+    """Values that keep sums finite, and that are valid as indices. They start on a cache line."""
+    array = (
+        aligned_buffer(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
+    )
+    if "float" in dtype:
+        array[...] = (generator.random(shape, np.float32) * (1 - low) + low) / 4
+    elif dtype == "uint32":  # words, which may hold two bfloat16
+        array[...] = generator.integers(0, 2**32, shape, np.uint32) & 0xBEFFBEFF | 0x3C003C00
+    elif dtype in ("int8", "uint8"):
+        array[...] = generator.integers(0, 256, shape, np.uint8).view(dtype)
+    else:
+        array[...] = generator.integers(0, 2, shape)
+    return array
+
+
+@functools.cache
+def _coldest() -> int:
+    """The bytes after which the last cache holds nothing of what went before."""
+    try:
+        text = Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text()
+        return min(2 * 1024 * int(text.strip().removesuffix("K")), _LARGEST_RING)
+    except (OSError, ValueError):
+        return 2 * _USUAL_CACHE
+
+
+@functools.lru_cache(1)
+def _ring(size: int) -> Array:
+    return aligned_buffer(size)
+
+
+class _Rig:
+    """A kernel with inputs, and what the default schedule makes of them."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self.kernel = problem, problem.kernel()
+        make_known([x.dtype for x in (*self.kernel.parameters, *self.kernel.group.outputs)])
+        self.incumbent = functools.lru_cache(1)(self.build)
+        # Some kernels, as those with a square root, give only NaN unless all is positive.
+        for low in (-1.0, 0.1):
+            self._make_inputs(low)
+            self.expected = self.results(self.build(())[0])
+            floats = [x for x in self.expected if "float" in x.dtype.name]
+            if all(np.isfinite(x).all() for x in floats):
+                break
+
+    def _make_inputs(self, low: float) -> None:
+        generator = np.random.default_rng(0)
+        sizes: dict[Var, Expr] = {Var(x, INDEX, True): index.of(n) for x, n in self.problem.sizes}
+        self.inputs = [Input(x.name, Placeholder(x.name, "int64", ()), x) for x in sizes]
+        self.arrays: list[Array] = [np.array(size.low, np.int64) for size in sizes.values()]
+        self.arguments: list[Tensor] = []
+        for tensor in self.kernel.parameters:
+            shape = [substitute(size, sizes).low for size in tensor.shape]
+            array = _noise(generator, shape, tensor.dtype, low)
+            if is_known(tensor):
+                tensor = Constant(tensor.name, tensor.dtype, tensor.shape, array)
+            else:
+                self.inputs.append(Input(tensor.name, tensor))
+                self.arrays.append(array)
+            self.arguments.append(tensor)
+
+    def build(self, choices: Setting) -> tuple[Artifact, Choices]:
+        kernel, target = self.kernel, self.problem.target
+        outputs, decisions = kernel.group.outputs, Decisions(((kernel.key, choices),))
+        use = KernelUse(kernel, (*self.arguments, *outputs), ())
+        plan = Plan([x.tensor for x in self.inputs], outputs, (), [use])
+        plans = {target: pipeline.lower_automatically(plan, target, decisions=decisions)}
+        names = [f"output {n}" for n in range(len(outputs))]
+        artifact = pipeline.make_artifact(Interface(self.inputs, False), plans, names)
+        return artifact, decisions[kernel.key]
+
+    def results(self, artifact: Artifact) -> list[Array]:
+        """What is never written keeps a value that is no result."""
+        executable = Executable(artifact, self.problem.threads)
+        shapes = [(x.shape, x.dtype) for x in getattr(self, "expected", ())]
+        blank = {n: np.full(shape, 77, dtype) for n, (shape, dtype) in enumerate(shapes)}
+        return executable(self.arrays, Buffers(blank, []))
+
+    def compare(self, old: Artifact, new: Artifact) -> tuple[Ratio, bool]:
+        """A candidate that looks good is loaded and timed afresh, at least twice, and must hold."""
+        timers = self._timers(old, new)
+        pairs = in_turns(*timers, 2, 0.0)
+        if min(new / old for old, new in pairs) < _HOPELESS:
+            pairs += in_turns(*timers, 4, 0.03)
+        if (ratio := Ratio.of(pairs)).value >= 1 - MARGIN:
+            return ratio, False
+        pairs = []
+        for turn in range(_MOST_ROUNDS):
+            more = in_turns(*self._timers(old, new), 10, 0.1)
+            pairs += more
+            ratio = Ratio.of(pairs)
+            if Ratio.of(more).value >= 1 - MARGIN:
+                break
+            if turn and ratio.wins:
+                return ratio, True
+        return ratio, False
+
+    def _timers(self, old: Artifact, new: Artifact) -> tuple[Timer, Timer]:
+        """Each run reads another copy of the weights, which is as cold as it is in the model."""
+        slot = max(old.weights.size, new.weights.size, abi.CACHE_LINE)
+        count = max(min(self.problem.model_bytes, _coldest()) // (2 * slot), 1)
+        ring = _ring(max(_coldest(), 2 * slot))[: count * 2 * slot].reshape(count, 2, slot)
+        for start in range(0, count, step := max(2**20 // slot, 1)):
+            for side, artifact in enumerate((old, new)):
+                ring[start : start + step, side, : artifact.weights.size] = artifact.weights
+        generator = np.random.default_rng(0)
+        outputs = [_noise(generator, x.shape, x.dtype.name, 0) for x in self.expected]
+        buffers = Buffers(dict(enumerate(outputs)), [])
+        return self._timer(old, ring[:, 0], buffers), self._timer(new, ring[:, 1], buffers)
+
+    def _timer(self, artifact: Artifact, copies: Array, buffers: Buffers) -> Timer:
+        executable, records = Executable(artifact, self.problem.threads), np.zeros((2, 2), np.int64)
+        places = itertools.cycle(
+            range(
+                address(copies),
+                address(copies) + len(copies) * copies.strides[0],
+                copies.strides[0],
+            )
+        )
+
+        def run() -> float:
+            executable.read_weights_at(next(places))
+            records[:] = 0
+            executable(self.arrays, buffers, 0, records)
+            return max(int(records[1, 0]), 1) * 1e-9
+
+        run()
+        return run
+
+
+_rig = functools.lru_cache(64)(_Rig)
