@@ -39,16 +39,74 @@ from tensorkiln.schedule import trace
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.te.tensor import ReduceAxis
 
-_MODULES = (expr, tensor, guard, loops, opaque, program, graph, resize, trace)
-_ABSTRACT = (
-    expr.Expr,
-    tensor.Storage,
-    tensor.Tensor,
-    loops.Statement,
-    program.Instruction,
-    opaque.Work,
-    opaque.Control,
-)
+# The keys are part of the format, so they stay when a class is renamed.
+_CLASSES: dict[str, type[Node]] = {
+    "Const": expr.Const,
+    "Var": expr.Var,
+    "Axis": expr.Axis,
+    "Poly": expr.Poly,
+    "Op": expr.Op,
+    "Load": expr.Load,
+    "Check": expr.Check,
+    "ScalarCall": expr.ScalarCall,
+    "Combiner": expr.Combiner,
+    "Reduce": expr.Reduce,
+    "Placeholder": tensor.Placeholder,
+    "Weight": tensor.Weight,
+    "Own": tensor.Own,
+    "Constant": tensor.Constant,
+    "Compute": tensor.Compute,
+    "Guard": guard.Guard,
+    "Buffer": loops.Buffer,
+    "Block": loops.Block,
+    "For": loops.For,
+    "While": loops.While,
+    "If": loops.If,
+    "Store": loops.Store,
+    "Prefetch": loops.Prefetch,
+    "Allocate": loops.Allocate,
+    "Isolate": loops.Isolate,
+    "AllocateShared": loops.AllocateShared,
+    "Cooperate": loops.Cooperate,
+    "Combine": loops.Combine,
+    "MultiplyTiles": loops.MultiplyTiles,
+    "Barrier": loops.Barrier,
+    "Launch": loops.Launch,
+    "Function": loops.Function,
+    "Binding": opaque.Binding,
+    "Body": opaque.Body,
+    "CFunction": opaque.CFunction,
+    "Procedure": opaque.Procedure,
+    "Accumulation": opaque.Accumulation,
+    "Choice": opaque.Choice,
+    "Repetition": opaque.Repetition,
+    "Operation": opaque.Operation,
+    "Result": opaque.Result,
+    "Argument": program.Argument,
+    "Address": program.Address,
+    "Held": program.Held,
+    "View": program.View,
+    "Bind": program.Bind,
+    "Require": program.Require,
+    "ReserveArena": program.ReserveArena,
+    "ReserveCell": program.ReserveCell,
+    "SwapCells": program.SwapCells,
+    "Copy": program.Copy,
+    "MakeOutput": program.MakeOutput,
+    "Invoke": program.Invoke,
+    "InvokeC": program.InvokeC,
+    "Branch": program.Branch,
+    "Repeat": program.Repeat,
+    "Program": program.Program,
+    "Value": graph.Value,
+    "Call": graph.Call,
+    "Definition": graph.Definition,
+    "Graph": graph.Graph,
+    "Sampling": resize.Sampling,
+    "LoopOf": trace.LoopOf,
+    "IndexMap": trace.IndexMap,
+    "Step": trace.Step,
+}
 
 
 def _place(function: Callable[..., Any]) -> tuple[str, int]:
@@ -187,11 +245,8 @@ def _add_globals() -> None:
 
 
 def _add_classes() -> None:
-    for module in _MODULES:
-        for name, cls in vars(module).items():
-            is_node = inspect.isclass(cls) and issubclass(cls, Node)
-            if is_node and cls.__module__ == module.__name__ and cls not in _ABSTRACT:
-                schema.add_class(cls, name, cls.defined_at)
+    for key, cls in _CLASSES.items():
+        schema.add_class(cls, key, cls.defined_at)
 
 
 _add_classes()
