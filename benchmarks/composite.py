@@ -20,7 +20,7 @@ import peers
 import torch
 
 import tensorkiln as kiln
-from tensorkiln.frontend.composite.description import Description, Step, parse
+from tensorkiln.frontend.composite.description import Description, OperatorEntry, parse
 
 PLAIN = {
     **{"Add": "add", "Sub": "sub", "Mul": "mul", "RealDiv": "div", "Pow": "pow", "Neg": "neg"},
@@ -31,7 +31,7 @@ PLAIN = {
 }
 
 
-def _axes(step: Step) -> list[int]:
+def _axes(step: OperatorEntry) -> list[int]:
     return np.ravel(step.attributes["axis"]).tolist()
 
 
@@ -40,7 +40,7 @@ def _assign(target: torch.Tensor, value: torch.Tensor, *result: torch.Tensor) ->
     return result[0] if result else value
 
 
-def torch_step(step: Step) -> Callable[..., torch.Tensor]:
+def torch_step(step: OperatorEntry) -> Callable[..., torch.Tensor]:
     """Raises KeyError for the few operators that this does not translate."""
     shape, dtype = step.result.shape, getattr(torch, step.result.dtype)
     if step.name in PLAIN:

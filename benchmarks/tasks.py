@@ -13,7 +13,7 @@ from models import read_feed
 from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.lowering.kernel.passes import count_tasks
-from tensorkiln.lowering.program.steps import Call
+from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.pipeline import graphs as graph_pipeline
 from tensorkiln.pipeline import kernels as pipeline
 from tensorkiln.target.machines import resolve
@@ -26,7 +26,7 @@ def split(path: Path, threads: int) -> list[tuple[str, int, int]]:
     shapes = {name: array.shape for name, array in read_feed(path).items()}
     _, plan = graph_pipeline.plan_graph(import_onnx(Source(path), shapes, None))
     calls = pipeline.lower_automatically(plan, resolve(None)).steps
-    kernels = (step for step in calls if isinstance(step, Call))
+    kernels = (step for step in calls if isinstance(step, KernelCall))
     return [(x.function.name, x.flops.low, count_tasks(x.function, threads).low) for x in kernels]
 
 

@@ -15,55 +15,46 @@ ROOT = Path(tensorkiln.__file__).parent
 # Lowest first: each may import only from those before it.
 ORDER = [
     "errors",
-    "internal_errors",
-    "progress",
     "runtime",
-    "neuron",
-    "pinning",
-    "made_up",
     "ir",
     "target",
-    "tuning_log",
+    "options",
     "te",
-    "ffi",
-    "gradients",
-    "ops",
+    "te.autodiff",
     "graph",
-    "delegates",
     "frontend",
+    "passes",
     "schedule",
-    "serial",
-    "stages",
+    "ir.serial",
     "lowering",
     "codegen",
-    "export",
     "pipeline",
-    "graph_pipeline",
     "cache",
-    "building",
-    "specializing",
-    "compiling",
-    "tuning",
-    "distributed",
-    "quantizing",
-    "composite",
-    "pytorch",
-    "session",
+    "specialize",
+    "api",
+    "interop",
     "backend",
+    "tools",
     "__init__",
-    "cli",
     "__main__",
 ]
 # `te.Schedule`, `te.grad` and the names of `kiln.ir` are imported only when somebody asks for them.
 LATE_EXPORTS = {
-    ("te/__init__.py", "gradients"),
+    ("te/__init__.py", "te.autodiff"),
     ("te/__init__.py", "schedule"),
-    ("ir/__init__.py", "serial"),
+    ("ir/__init__.py", "ir.serial"),
+    ("tools/cli/commands.py", "__init__"),  # for the version
 }
 
 
+def part_named(module):
+    """The longest entry of the order that a dotted name, below the package, starts with."""
+    names = module.split(".")
+    return next((x for x in (".".join(names[:2]), names[0]) if x in ORDER), None)
+
+
 def part_of(path):
-    return path.relative_to(ROOT).parts[0].removesuffix(".py")
+    return part_named(".".join(path.relative_to(ROOT).with_suffix("").parts))
 
 
 def imported_parts(path):
@@ -77,9 +68,9 @@ def imported_parts(path):
             module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
             names = [f"{module}.{alias.name}" for alias in node.names]
         for name in names:
-            top, part, *_ = f"{name}.".split(".")
+            top, _, rest = name.partition(".")
             if top == "tensorkiln":
-                yield part if part in ORDER else "__init__"
+                yield part_named(rest) or "__init__"
 
 
 def modules_loaded_by(code):
@@ -125,5 +116,5 @@ def test_the_runtime_loads_neither_onnx_nor_the_compiler():
 @pytest.mark.parametrize("arguments", [["--version"], ["--help"], ["run", "--help"]])
 def test_help_loads_nothing_heavy(arguments):
     modules = modules_loaded_by(f"from tensorkiln.tools.cli import main; main({arguments})")
-    assert parts_among(modules) == {"errors", "cli"}
+    assert parts_among(modules) == {"errors", "tools"}
     assert not modules & {"onnx", "llvmlite", "numpy", "huggingface_hub"}

@@ -12,7 +12,7 @@ from tensorkiln.ir.opaque import Result
 from tensorkiln.ir.patterns import match_contraction
 from tensorkiln.ir.rewrite import main_reduction
 from tensorkiln.ir.tensor import producers_first
-from tensorkiln.passes.opaque import Cut
+from tensorkiln.passes.opaque import Partition
 from tensorkiln.passes.planning import Planner
 
 SEEDS = int(os.environ.get("TENSORKILN_TEST_SEEDS", "10"))
@@ -92,7 +92,7 @@ def test_the_gradients_of_a_convolution_are_contractions(stride, dilation, taps,
     check([X, W], Y, size=23)
     head = te.placeholder(Y.shape, "float64")
     for gradient in te.grad(Y, [X, W], head):
-        plan = Planner().plan([], Cut.of([gradient.node]), [])
+        plan = Planner().plan([], Partition.of([gradient.node]), [])
         stages = [stage for use in plan.steps for stage in use.kernel.group.members]
         sums = [(x.axes, total) for x in stages if (total := main_reduction(x.body))]
         assert sums and all(match_contraction(axes, total) for axes, total in sums)

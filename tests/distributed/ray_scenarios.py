@@ -26,7 +26,7 @@ import ray.cluster_utils  # noqa: E402
 import tensorkiln as kiln  # noqa: E402
 from tensorkiln.tools.cli import main  # noqa: E402
 from tensorkiln.tools.distributed import benches, cluster  # noqa: E402
-from tensorkiln.tools.distributed.batch import Options, run_batch  # noqa: E402
+from tensorkiln.tools.distributed.batch import BatchOptions, run_batch  # noqa: E402
 from tensorkiln.tools.tuning.benches import BenchLost  # noqa: E402
 from tensorkiln.tools.tuning.session import Session  # noqa: E402
 
@@ -86,7 +86,7 @@ class TestCluster:
         write_shards(tmp_path / "in", x, 2)
         bad = {"id": [0, 1], "x": [x[0], None]}  # only a worker reads as far as the null
         pq.write_table(pa.table(bad), tmp_path / "in" / "bad.parquet")
-        options = Options(address=joined.address)
+        options = BatchOptions(address=joined.address)
         with concurrent.futures.ThreadPoolExecutor() as pool:
             job = pool.submit(run_batch, model._artifact, f"{tmp_path}/in", str(out), options)
             writers = list(pool.map(lambda x: writer_on(x, out, job), [joined.head_node, node]))

@@ -14,7 +14,7 @@ from onnx_models import compiled, imported
 
 import tensorkiln as kiln
 from tensorkiln.frontend.onnx.registry import OLDEST_OPSET
-from tensorkiln.graph.pinning import UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization
 
 REFUSALS = re.compile(
     r"has type \w+, which is (not|supported only for constants)|has the \w+ type"
@@ -65,7 +65,7 @@ def test_node_cases(cases, op_type):
         feed = {info.name: value for info, value in zip(case.model.graph.input, inputs)}
         try:
             imported(case.model)
-        except UndecidedError:
+        except NeedsSpecialization:
             pass
         except kiln.UnsupportedError as error:
             assert REFUSALS.search(str(error)), case.name

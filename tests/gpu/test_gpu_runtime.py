@@ -21,7 +21,7 @@ from tensorkiln import te
 from tensorkiln.ir.expr import SEED
 from tensorkiln.runtime import dlpack
 from tensorkiln.runtime.gpu import plans
-from tensorkiln.runtime.gpu.device import Block, open_device
+from tensorkiln.runtime.gpu.device import DeviceBlock, open_device
 
 PAIR = "(float[n,3] a, float[n,3] b) => (float[n,3] sum) {sum = Add(a, b)}"
 # Two kernels, with the arena between them.
@@ -139,7 +139,7 @@ def test_a_loop_reads_its_condition_and_grows_its_output(gpu):
 def test_rows_are_copied_and_padded(gpu, rows, size, room):
     memory = np.arange(1, 65, dtype="uint8")
     with (device := open_device(gpu)):
-        block = Block(device, memory.size)
+        block = DeviceBlock(device, memory.size)
         stream = device.new_stream(block)
         device.upload(stream, block.address, memory.copy())
         plans._copy(device, block.address + 1, block.address + 32, rows, size, room, stream)

@@ -24,8 +24,8 @@ from tensorkiln.runtime.delegates.neuron.network import (
     Code,
     Extension,
     Network,
-    Operation,
-    Tensor,
+    NeuronOperation,
+    NeuronTensor,
     Type,
 )
 
@@ -67,15 +67,15 @@ def driver(variant):
 
 
 def integer(value):
-    return Tensor(Type.INT32, value=np.array(value, np.int32))
+    return NeuronTensor(Type.INT32, value=np.array(value, np.int32))
 
 
 def add_then_tanh(weights=WEIGHTS, last=Code.TANH):
-    x, total, y = (Tensor(Type.TENSOR_FLOAT32, X.shape) for _ in range(3))
-    constant = Tensor(Type.TENSOR_FLOAT32, X.shape, value=weights)
+    x, total, y = (NeuronTensor(Type.TENSOR_FLOAT32, X.shape) for _ in range(3))
+    constant = NeuronTensor(Type.TENSOR_FLOAT32, X.shape, value=weights)
     operations = (
-        Operation(Code.ADD, (x, constant, integer(0)), total, ("shift",)),
-        Operation(last, (total,), y, ("squash",)),
+        NeuronOperation(Code.ADD, (x, constant, integer(0)), total, ("shift",)),
+        NeuronOperation(last, (total,), y, ("squash",)),
     )
     return Network(operations, (x,), (y,))
 
@@ -88,19 +88,21 @@ def assert_adds_then_tanh(runner, weights=WEIGHTS, tolerance=1e-6):
 
 def quantised(extension=REQUANTIZE, scales=(1.0, 2.0)):
     """A 1x1 convolution with per-channel weights, then the vendor's halving of the integers."""
-    x = Tensor(Type.TENSOR_QUANT8_ASYMM, (1, 1, 2, 1), scale=1.0)
-    wide, y = (Tensor(Type.TENSOR_QUANT8_ASYMM, (1, 1, 2, 2), scale=scale) for scale in (1.0, 2.0))
-    weights = Tensor(
+    x = NeuronTensor(Type.TENSOR_QUANT8_ASYMM, (1, 1, 2, 1), scale=1.0)
+    wide, y = (
+        NeuronTensor(Type.TENSOR_QUANT8_ASYMM, (1, 1, 2, 2), scale=scale) for scale in (1.0, 2.0)
+    )
+    weights = NeuronTensor(
         Type.TENSOR_QUANT8_SYMM_PER_CHANNEL,
         (2, 1, 1, 1),
         value=np.array([1, 3], np.int8),
         channel_scales=scales,
     )
-    bias = Tensor(Type.TENSOR_INT32, (2,), value=np.zeros(2, np.int32))
+    bias = NeuronTensor(Type.TENSOR_INT32, (2,), value=np.zeros(2, np.int32))
     parameters = map(integer, (0, 0, 0, 0, 1, 1, 0))
     operations = (
-        Operation(Code.CONV_2D, (x, weights, bias, *parameters), wide, ("conv",)),
-        Operation(Extension(*extension), (wide,), y, ("requantise",)),
+        NeuronOperation(Code.CONV_2D, (x, weights, bias, *parameters), wide, ("conv",)),
+        NeuronOperation(Extension(*extension), (wide,), y, ("requantise",)),
     )
     return Network(operations, (x,), (y,))
 
@@ -250,8 +252,8 @@ def test_refused_operations_are_named(driver):
 
 
 def test_a_long_list_of_refusals_is_cut(driver):
-    tensors = [Tensor(Type.TENSOR_FLOAT32, (1,)) for _ in range(11)]
-    chain = tuple(Operation(Code.TANH, (x,), y, ()) for x, y in itertools.pairwise(tensors))
+    tensors = [NeuronTensor(Type.TENSOR_FLOAT32, (1,)) for _ in range(11)]
+    chain = tuple(NeuronOperation(Code.TANH, (x,), y, ()) for x, y in itertools.pairwise(tensors))
     driver.refuse(Code.TANH)
     with pytest.raises(DelegateError, match=r"support (TANH; ){8}and 2 more\.$"):
         prepared(Network(chain, (tensors[0],), (tensors[-1],)))

@@ -15,7 +15,7 @@ from onnx_models import imported
 import tensorkiln as kiln
 from tensorkiln.ir import loops
 from tensorkiln.lowering.program import steps
-from tensorkiln.lowering.program.weights import Packed
+from tensorkiln.lowering.program.weights import PackedWeight
 from tensorkiln.pipeline import kernels as pipeline
 from tensorkiln.pipeline.graphs import plan_graph
 from tensorkiln.target.machines import resolve
@@ -34,12 +34,12 @@ def fast_paths(seed):
     plan = plan_graph(graph, target=target)[1]
     direct = plan_graph(graph, ["rewrite_convolutions"], target)[1]
     every = steps.every_step(pipeline.lower_automatically(plan, target))
-    calls = [step for step in every if isinstance(step, steps.Call)]
+    calls = [step for step in every if isinstance(step, steps.KernelCall)]
     statements = [x for call in calls for x in loops.walk(call.function.body)]
     taken = {
         "winograd": len(plan.steps) != len(direct.steps),
         "chain": any(call.function.name.startswith("blocks") for call in calls),
-        "packed": any(isinstance(x, Packed) for call in calls for x in call.arguments),
+        "packed": any(isinstance(x, PackedWeight) for call in calls for x in call.arguments),
         "parallel": any(isinstance(x, loops.For) and x.kind == loops.PARALLEL for x in statements),
     }
     return {name for name, is_taken in taken.items() if is_taken}

@@ -19,10 +19,10 @@ from tensorkiln.ir.rewrite import map_tensors, positions, redirect, substitute, 
 from tensorkiln.ir.safety import make_safe
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
-from tensorkiln.lowering.program.steps import Call
+from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.grouping import group_stages
-from tensorkiln.passes.opaque import Cut, Plan
+from tensorkiln.passes.opaque import Partition, Plan
 from tensorkiln.passes.planning import Planner
 from tensorkiln.pipeline import kernels as pipeline
 from tensorkiln.runtime.model import Model, thread_count
@@ -90,8 +90,8 @@ class _Prepared:
         axes = tuple(Axis(axis.name, size, axis.kind) for axis, size in zip(tensor.axes, shape))
         body = substitute(tensor.body, self._sizes | dict(zip(tensor.axes, positions(axes))))
         own = {
-            load.source: nodes.Own(tensor.name, tensor.dtype, shape)
-            for load in nodes.own_reads(body)[:1]
+            load.source: nodes.SelfReference(tensor.name, tensor.dtype, shape)
+            for load in nodes.self_reads(body)[:1]
         }
         body = redirect(body, own) if own else body
         return nodes.Compute(tensor.name, tensor.dtype, shape, axes, body, tensor.origins)
@@ -112,7 +112,7 @@ def _compiling(outputs: Any) -> Iterator[None]:
 
 def _lower(
     inputs: Any, outputs: Any, schedule: Schedule | None, targets: Sequence[Target]
-) -> tuple[Interface, dict[Target, Plan[Call]]]:
+) -> tuple[Interface, dict[Target, Plan[KernelCall]]]:
     results = _output_nodes(outputs)
     given = [getattr(item, "node", item) for item in _listed(inputs)]
     for place, item in enumerate(given):
@@ -120,7 +120,7 @@ def _lower(
             raise ModelError(f"an input must be a te.placeholder or a te.var, not {item!r}")
         if item in given[:place]:
             raise ModelError(f"{quoted(item.name)} is among the inputs twice")
-    cut, placeholders = Cut.of(results), [x for x in given if isinstance(x, nodes.Tensor)]
+    cut, placeholders = Partition.of(results), [x for x in given if isinstance(x, nodes.Tensor)]
     prepared = _Prepared([*placeholders, *cut.results, *cut.stored])
     bound = []
     for name, item in zip(_distinct([item.name for item in given]), given):

@@ -17,12 +17,12 @@ from tensorkiln.cache import cached
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx.source import Source, require_onnx
-from tensorkiln.graph.pinning import UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.options.tuning_log import Log, with_tuning
 from tensorkiln.pipeline.progress import Progress, quietly
-from tensorkiln.runtime.artifact import GPU_TARGETS, LATE, Array, Artifact, TensorInfo
+from tensorkiln.runtime.artifact import DATA_DEPENDENT, GPU_TARGETS, Array, Artifact, TensorInfo
 from tensorkiln.runtime.delegates.interface import Delegate, is_built_in, resolve_delegate
-from tensorkiln.runtime.executable import Executable, WrongGuess, kind_for
+from tensorkiln.runtime.executable import Executable, GuardFailure, kind_for
 from tensorkiln.runtime.model import KernelTime, Model, thread_count
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.ranks import RANKS, at_their_ranks
@@ -119,7 +119,7 @@ class Recipe:
     def model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
         try:
             return self._compiled_model(shapes, threads, progress)
-        except UndecidedError as need:
+        except NeedsSpecialization as need:
             compiler = functools.partial(self._kept()._pinned_model, copy.deepcopy(shapes), threads)
             usable = [target.name for target in self.targets if target.name in host.runnable()]
             best = (usable or [self.targets[-1].name])[-1]
@@ -131,7 +131,7 @@ class Recipe:
     def _compiled_model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
         artifact = self.artifact(shapes, progress)
         is_fixed = all(isinstance(size, int) for x in artifact.inputs for size in x.shape)
-        if is_fixed and not any(site.kind == LATE for site in artifact.levels[0].sites):
+        if is_fixed and not any(site.kind == DATA_DEPENDENT for site in artifact.levels[0].sites):
             return Model(artifact, threads)
         return Model(artifact, threads, _Variants(self._kept(), artifact.inputs, threads))
 
@@ -168,7 +168,7 @@ class _Variants:
         return _Variants, (self._recipe, self._inputs, self._threads)
 
     def __call__(
-        self, arrays: Sequence[Array], broken: WrongGuess, call: Callable[[Executable], Any]
+        self, arrays: Sequence[Array], broken: GuardFailure, call: Callable[[Executable], Any]
     ) -> Any:
         exact = tuple(array.shape for array in arrays)
         # Ever fewer guesses: about equal names, about any of the inputs' sizes, and about data.
@@ -179,7 +179,7 @@ class _Variants:
         start = max((n for n, x in enumerate(attempts) if n and x in self._compiled), default=0)
         try:
             for attempt in attempts[start:-1]:
-                with contextlib.suppress(WrongGuess, ModelError):
+                with contextlib.suppress(GuardFailure, ModelError):
                     return _answer(self._executable(attempt, exact), call)
             return _answer(self._executable(attempts[-1], exact), call)
         except (ModelError, InputError) as error:

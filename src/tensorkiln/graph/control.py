@@ -17,7 +17,7 @@ from tensorkiln.graph.passes import optimize
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index
 from tensorkiln.ir.guard import Guard
-from tensorkiln.ir.opaque import Choice, Repetition
+from tensorkiln.ir.opaque import IfOp, WhileOp
 from tensorkiln.ir.rewrite import variables
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size, to_index, to_node
@@ -46,7 +46,7 @@ def choice(
 ) -> Sequence[Tensor]:
     """The outputs of the first arm if the condition holds, or else those of the second."""
     bodies = tuple(expand_graph(optimize(arm)) for arm in arms)
-    return operate(Choice(bodies, sizes, condition.node), inputs, _results(results, "if"), "if")
+    return operate(IfOp(bodies, sizes, condition.node), inputs, _results(results, "if"), "if")
 
 
 @operator
@@ -63,7 +63,7 @@ def repetition(
 ) -> Sequence[Tensor]:
     """The last states of a loop, then its other outputs, stacked, and then its logs."""
     bodies, most = (expand_graph(optimize(body)),), to_index(limit, "a count")
-    work = Repetition(bodies, sizes, most, again.node, step, carried, appends)
+    work = WhileOp(bodies, sizes, most, again.node, step, carried, appends)
     return operate(work, inputs, _results(results, "loop"), "loop")
 
 

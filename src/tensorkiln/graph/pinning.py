@@ -33,7 +33,7 @@ class Pins:
         return f"pin {', and '.join(parts)}"
 
 
-class UndecidedError(UnsupportedError):
+class NeedsSpecialization(UnsupportedError):
     """`what` depends on the values of some inputs, and on the sizes with some labels.
 
     The importer fills in the rest, from which a model that specialises itself is made.

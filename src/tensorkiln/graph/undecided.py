@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Definition, Value
-from tensorkiln.graph.pinning import UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import variables
@@ -44,7 +44,7 @@ def undecided(builder: Builder, what: str, *needed: Value | ir.Expr) -> Unsuppor
             f"{what} depends on run-time data, but must be known when compiling; make it a"
             " constant, or pin the model's inputs that it comes from with constants="
         )
-    return UndecidedError(what, [x.tensor.name for x in inputs], [x.name for x in sizes])
+    return NeedsSpecialization(what, [x.tensor.name for x in inputs], [x.name for x in sizes])
 
 
 def _least(value: Value) -> int:

@@ -32,17 +32,17 @@ class Body(Node):
     bindings: tuple[Binding, ...]
 
 
-class Work(Node):
+class OperationKind(Node):
     """What an operation does."""
 
 
-class CFunction(Work):
+class CFunction(OperationKind):
     """Called with the inputs and then the results."""
 
     name: str
 
 
-class Procedure(Work):
+class Procedure(OperationKind):
     """Loops over a buffer for each input, and then one for each result.
 
     Each pair in `updates` is an input, and the result that starts as a copy of it. That may be
@@ -55,24 +55,24 @@ class Procedure(Work):
     updates: tuple[tuple[int, int], ...]
 
 
-class Accumulation(Work):
+class Accumulation(OperationKind):
     """Sums rows of the second input into the rows that the first one numbers from 1; 0 is none."""
 
 
-class Control(Work):
+class Control(OperationKind):
     """Runs bodies on the inputs. It sets `sizes`, which are those of its results that vary."""
 
     bodies: tuple[Body, ...]
     sizes: tuple[Var, ...]
 
 
-class Choice(Control):
+class IfOp(Control):
     """The first body if the condition holds, or else the second. One that fails has no outputs."""
 
     condition: Expr
 
 
-class Repetition(Control):
+class WhileOp(Control):
     """Repeats its body up to `limit` times, for as long as `again` holds after it.
 
     The first `carried` outputs are the next step's parameters. The others are stacked, but for
@@ -90,7 +90,7 @@ class Repetition(Control):
 class Operation(Node):
     """`results` stand for what it gives, by their names, types and shapes."""
 
-    work: Work
+    work: OperationKind
     inputs: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     origins: tuple[str, ...]

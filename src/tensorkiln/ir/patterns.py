@@ -10,7 +10,7 @@ from tensorkiln.ir import bounds, index, relations
 from tensorkiln.ir.expr import REDUCED, Axis, Check, Expr, Load, Reduce, is_op
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import nodes, reductions, rewrite, substitute_all
-from tensorkiln.ir.tensor import Tensor, is_known, loads
+from tensorkiln.ir.tensor import Tensor, is_constant, loads
 
 _LONGEST_REACH = 16
 _MOST_CASES = 8
@@ -148,7 +148,7 @@ def reach(position: Expr, axis: Axis) -> tuple[int, int] | None:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Operand:
+class ContractionOperand:
     """One of a contraction's two reads. `axes` are the output's that it alone depends on.
 
     Weights may have `companions`, such as their scales: constants that go along the same axes.
@@ -160,8 +160,8 @@ class Operand:
     companions: tuple[Load, ...] = ()
 
     @property
-    def is_known(self) -> bool:
-        return is_known(self.load.source)
+    def is_constant(self) -> bool:
+        return is_constant(self.load.source)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -172,15 +172,15 @@ class Contraction:
     The axes along which it is computed in blocks are `blocked`, and cannot serve for the lanes.
     """
 
-    operands: tuple[Operand, Operand]
+    operands: tuple[ContractionOperand, ContractionOperand]
     origins: dict[Axis, Axis]
     output_offset: Expr
     blocked: frozenset[Axis] = frozenset()
 
-    def orientations(self) -> list[tuple[Operand, Operand]]:
+    def orientations(self) -> list[tuple[ContractionOperand, ContractionOperand]]:
         """The ways to choose an operand for the lanes and one to broadcast."""
         a, b = self.operands
-        ways = [(x, y) for x, y in ((b, a), (a, b)) if x.axes and (y.axes or x.is_known)]
+        ways = [(x, y) for x, y in ((b, a), (a, b)) if x.axes and (y.axes or x.is_constant)]
         return [
             (x, y) for x, y in ways if self.blocked.isdisjoint(x.load.axes) and not y.companions
         ]
@@ -189,7 +189,7 @@ class Contraction:
 def _without_companions(
     reads: list[Load], reduction: Reduce
 ) -> tuple[list[Load], tuple[Load, ...]]:
-    known = sorted((x for x in reads if is_known(x.source)), key=lambda x: -len(x.axes))
+    known = sorted((x for x in reads if is_constant(x.source)), key=lambda x: -len(x.axes))
     if len(known) < 2 or len(known) != len(reads) - 1:
         return reads, ()
     kept = known[0].axes.difference(reduction.over)
@@ -228,7 +228,9 @@ def match_contraction(
         ({x: x for x in live}, offsets) if is_refined else refine(live, offsets)
     )
     kept = [axis for axis in origins if axis.kind != REDUCED and axis.extent is not index.ONE]
-    first = Operand(reads[0], a, [axis for axis in kept if axis in a.axes - b.axes])
-    second = Operand(reads[1], b, [axis for axis in kept if axis in b.axes - a.axes], companions)
+    first = ContractionOperand(reads[0], a, [axis for axis in kept if axis in a.axes - b.axes])
+    second = ContractionOperand(
+        reads[1], b, [axis for axis in kept if axis in b.axes - a.axes], companions
+    )
     match = Contraction((first, second), origins, output, frozenset(blocked))
     return match if match.orientations() else None

@@ -44,7 +44,7 @@ class Weight(Placeholder):
     """Stands for a constant in a kernel that serves several, so its values stay out of the code."""
 
 
-class Own(Tensor):
+class SelfReference(Tensor):
     """Stands for a recurrence in its own body, so that no node refers to itself."""
 
 
@@ -66,7 +66,7 @@ class Compute(Tensor):
         return tensors_read(self.body)
 
 
-def is_known(source: Storage) -> bool:
+def is_constant(source: Storage) -> bool:
     """Whether the values are there at compile time."""
     return isinstance(source, Constant | Weight)
 
@@ -77,16 +77,16 @@ def loads(*exprs: Expr) -> list[Load]:
     return [node for node in nodes if isinstance(node, Load)]
 
 
-def own_reads(expr: Expr) -> list[Load]:
-    return [load for load in loads(expr) if isinstance(load.source, Own)]
+def self_reads(expr: Expr) -> list[Load]:
+    return [load for load in loads(expr) if isinstance(load.source, SelfReference)]
 
 
 def is_recurrent(body: Expr) -> bool:
-    return bool(own_reads(body))
+    return bool(self_reads(body))
 
 
 def tensors_read(expr: Expr) -> tuple[Tensor, ...]:
-    sources = (load.source for load in loads(expr) if not isinstance(load.source, Own))
+    sources = (load.source for load in loads(expr) if not isinstance(load.source, SelfReference))
     return tuple(dict.fromkeys(source for source in sources if isinstance(source, Tensor)))
 
 

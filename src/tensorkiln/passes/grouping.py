@@ -14,13 +14,13 @@ from tensorkiln.ir.tensor import (
     Compute,
     Storage,
     Tensor,
-    is_known,
+    is_constant,
     is_recurrent,
     loads,
     tensors_read,
 )
 from tensorkiln.passes.fusion import Fused
-from tensorkiln.passes.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group
+from tensorkiln.passes.groups import FOLDED, HORIZONTAL, ROWS, SINGLE, TILES, Group
 from tensorkiln.passes.normalize import is_large
 
 _LARGEST_GROUP = 16
@@ -126,7 +126,7 @@ def _rows(group: Group, tensor: Compute, uses: _Uses) -> tuple[int, ...] | None:
 
 def _has_weights(stage: Fused) -> bool:
     """Whether constants vary with the position. They are packed whole, which tiles would undo."""
-    known = (load for load in loads(stage.body) if is_known(load.source))
+    known = (load for load in loads(stage.body) if is_constant(load.source))
     return any(axis.kind != REDUCED for load in known for axis in load.axes)
 
 
@@ -171,7 +171,7 @@ def _side_by_side(
             if len(host.members) >= _LARGEST_GROUP:
                 host = group
             if host is not group:
-                host.kind, host.members[output] = ABREAST, ()
+                host.kind, host.members[output] = HORIZONTAL, ()
         home[output] = host
     return post_order(home.values(), lambda group: [home[t] for t in inputs(group) if t in home])
 
@@ -180,7 +180,7 @@ def _sweep(stage: Fused) -> tuple[Hashable, ...] | None:
     """The large tensor that a stage reads whole, and whether it keeps or reduces its first axis."""
     for load in loads(stage.body):
         source = load.source
-        if isinstance(source, Tensor) and is_large(source) and not is_known(source):
+        if isinstance(source, Tensor) and is_large(source) and not is_constant(source):
             long = [(load.indices[n], source.shape[n]) for n in _long_dimensions(source)]
             kinds = [i.kind for i, size in long if isinstance(i, Axis) and i.extent is size]
             if len(kinds) == len(long):

@@ -8,7 +8,7 @@ from tensorkiln.ir.tensor import Compute
 # independent stages over the same data; a chain of products, a block at a time on each thread; and
 # a node with large temporaries, a strip at a time on all threads.
 SINGLE, ROWS, TILES, FOLDED = "single", "rows", "tiles", "folded"
-ABREAST, BLOCKS, STRIPS = "abreast", "blocks", "strips"
+HORIZONTAL, BLOCKS, STRIPS = "abreast", "blocks", "strips"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -57,4 +57,4 @@ class Group:
 
     @property
     def outputs(self) -> list[Compute]:
-        return list(self.members) if self.kind == ABREAST else list(self.members)[-1:]
+        return list(self.members) if self.kind == HORIZONTAL else list(self.members)[-1:]

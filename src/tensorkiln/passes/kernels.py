@@ -25,12 +25,12 @@ from tensorkiln.ir.expr import (
 from tensorkiln.ir.rewrite import nodes, rewrite_all, substitute, variables
 from tensorkiln.ir.tensor import (
     Compute,
-    Own,
     Placeholder,
+    SelfReference,
     Storage,
     Tensor,
     Weight,
-    is_known,
+    is_constant,
     tensors_read,
 )
 from tensorkiln.passes.fusion import Fused
@@ -116,7 +116,7 @@ def _fingerprint(
         return numbers.setdefault(item, len(numbers))
 
     rows: list[Hashable] = [
-        (number(tensor), tensor.dtype, tensor.shape, layouts[tensor], is_known(tensor))
+        (number(tensor), tensor.dtype, tensor.shape, layouts[tensor], is_constant(tensor))
         for tensor in (*inputs, *bodies)
     ]
     for tensor, body in bodies.items():
@@ -149,12 +149,12 @@ def _kernel(
     own: dict[Storage, Tensor] = {}
     for source in inputs:
         shape = tuple(source.shape[n] for n in layouts[source])
-        own[source] = (Weight if is_known(source) else Placeholder)(
+        own[source] = (Weight if is_constant(source) else Placeholder)(
             source.name, source.dtype, shape
         )
 
     def relocate(node: Expr) -> Expr | None:
-        if not isinstance(node, Load) or isinstance(node.source, Own):
+        if not isinstance(node, Load) or isinstance(node.source, SelfReference):
             return None
         return Load(own[node.source], tuple(node.indices[n] for n in layouts[node.source]))
 

@@ -13,7 +13,7 @@ from tensorkiln.ir.dots import same_bytes
 from tensorkiln.ir.expr import Expr, Load
 from tensorkiln.ir.patterns import case_axis, match_contraction
 from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_known, is_recurrent, loads
+from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_constant, is_recurrent, loads
 from tensorkiln.passes.fusion import Fused
 
 # A tensor's dimensions, outermost in memory first.
@@ -60,7 +60,7 @@ def aliases(fused: Mapping[Compute, Fused], layouts: Layouts) -> dict[Tensor, Te
 def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
     dimensions = range(len(tensor.axes))
     if contraction := match_contraction(tensor.axes, main_reduction(body)):
-        packed = [wide for wide, _ in contraction.orientations() if wide.is_known]
+        packed = [wide for wide, _ in contraction.orientations() if wide.is_constant]
         last = {contraction.origins[axis] for wide in packed[:1] for axis in wide.axes}
         return tuple(sorted(dimensions, key=lambda n: tensor.axes[n] in last))
 
@@ -69,7 +69,7 @@ def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
         size = bounds.estimate(index.mul(*load.source.shape))
         return len(load.axes.intersection(tensor.axes)), size, load.source in layouts
 
-    reads = [load for load in loads(body) if not is_known(load.source)]
+    reads = [load for load in loads(body) if not is_constant(load.source)]
     if not reads:
         return tuple(dimensions)
     leader = max(reads, key=weight)

@@ -143,14 +143,14 @@ class Dataflow:
         blocked = frozenset(axes[n] for n in cuts)
         return any(
             blocked.issubset(rows.axes)
-            and not rows.is_known
+            and not rows.is_constant
             and any(product.origins[x] not in axes for x in wide.axes)
             for wide, rows in dataclasses.replace(product, blocked=blocked).orientations()
         )
 
     def weight_bytes(self, members: Iterable[Compute]) -> int:
         products = [self.products[x] for x in members if x in self.products]
-        known = [x.load.source for product in products for x in product.operands if x.is_known]
+        known = [x.load.source for product in products for x in product.operands if x.is_constant]
         return sum(typical_bytes(x) for x in known if isinstance(x, Tensor))
 
     def in_order(self, members: Iterable[Compute]) -> list[Compute]:

@@ -17,7 +17,7 @@ from tensorkiln.ir.rewrite import map_tensors, redirect
 from tensorkiln.ir.tensor import Placeholder, Tensor
 
 K = TypeVar("K")
-Anchor = Operation | Binding
+FusionBarrier = Operation | Binding
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -27,7 +27,7 @@ class Plan(Generic[K]):
     parameters: Sequence[Tensor]
     outputs: Sequence[Tensor]
     guards: Sequence[Guard]
-    steps: Sequence[K | Anchor | Nested[K]]
+    steps: Sequence[K | FusionBarrier | Nested[K]]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -38,7 +38,7 @@ class Nested(Generic[K]):
     plans: Sequence[Plan[K]]
 
 
-def inputs_of(anchor: Anchor) -> tuple[Tensor, ...]:
+def inputs_of(anchor: FusionBarrier) -> tuple[Tensor, ...]:
     if isinstance(anchor, Operation):
         return anchor.inputs
     return () if anchor.source is None else (anchor.source,)
@@ -53,7 +53,7 @@ def _needed(roots: Sequence[Tensor], seen: Container[Tensor]) -> list[Tensor]:
     return post_order(unseen(roots), lambda tensor: unseen(tensor.inputs))
 
 
-def _with_inputs(anchor: Anchor, new: Mapping[Tensor, Tensor]) -> Anchor:
+def _with_inputs(anchor: FusionBarrier, new: Mapping[Tensor, Tensor]) -> FusionBarrier:
     if isinstance(anchor, Operation):
         results = tuple(new.get(result, result) for result in anchor.results)
         return Operation(anchor.work, tuple(new[x] for x in anchor.inputs), results, anchor.origins)
@@ -63,15 +63,15 @@ def _with_inputs(anchor: Anchor, new: Mapping[Tensor, Tensor]) -> Anchor:
 
 
 @dataclasses.dataclass(frozen=True)
-class Cut:
+class Partition:
     """Tensor expressions alone, and the `anchors` that run between them, in order."""
 
     outputs: Sequence[Tensor]
-    anchors: Sequence[Anchor]
+    anchors: Sequence[FusionBarrier]
 
     @classmethod
-    def of(cls, outputs: Sequence[Tensor], bindings: Sequence[Binding] = ()) -> Cut:
-        anchors: list[Anchor] = []
+    def of(cls, outputs: Sequence[Tensor], bindings: Sequence[Binding] = ()) -> Partition:
+        anchors: list[FusionBarrier] = []
         stand_ins: dict[Operation, tuple[Tensor, ...]] = {}
         seen: set[Tensor] = set()
         for roots, ending in (*((inputs_of(x), [x]) for x in bindings), (outputs, [])):
@@ -108,11 +108,11 @@ class Cut:
         operations = (x for x in self.anchors if isinstance(x, Operation))
         return {r for x in operations if not isinstance(x.work, Control) for r in x.results}
 
-    def mapped(self, new: Mapping[Tensor, Tensor]) -> Cut:
+    def mapped(self, new: Mapping[Tensor, Tensor]) -> Partition:
         anchors = [_with_inputs(anchor, new) for anchor in self.anchors]
-        return Cut([new[output] for output in self.outputs], anchors)
+        return Partition([new[output] for output in self.outputs], anchors)
 
-    def rewritten(self, rewrite: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Cut:
+    def rewritten(self, rewrite: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Partition:
         stored = self.stored
         return self.mapped(dict(zip(stored, rewrite(stored))))
 

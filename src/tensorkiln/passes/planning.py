@@ -23,7 +23,7 @@ from tensorkiln.passes.kernels import Kernel, KernelUse, cut_kernels
 from tensorkiln.passes.layout import Layouts, aliases, choose_layouts
 from tensorkiln.passes.narrow_weights import narrow_weights
 from tensorkiln.passes.narrowing import narrow_tensors
-from tensorkiln.passes.opaque import Anchor, Cut, Nested, Plan
+from tensorkiln.passes.opaque import FusionBarrier, Nested, Partition, Plan
 from tensorkiln.passes.round_operands import round_operands
 from tensorkiln.passes.winograd import rewrite_convolutions
 from tensorkiln.target.machines import Target
@@ -78,7 +78,7 @@ class Planner:
         self._kernels: dict[Hashable, Kernel] = {}
 
     def plan(
-        self, parameters: Sequence[Tensor], cut: Cut, guards: Sequence[Guard]
+        self, parameters: Sequence[Tensor], cut: Partition, guards: Sequence[Guard]
     ) -> Plan[KernelUse]:
         options: dict[str, dict[str, object]] = {
             round_operands.__name__: {"halves": self._rounded_nodes},
@@ -103,7 +103,7 @@ class Planner:
         uses = defaultdict(list)
         for use in self._kernel_uses(fused, layouts, stored, epochs):
             uses[epochs[use.arguments[-1]]].append(use)
-        steps: list[KernelUse | Anchor | Nested[KernelUse]] = []
+        steps: list[KernelUse | FusionBarrier | Nested[KernelUse]] = []
         for number, anchor in enumerate(cut.anchors):
             steps += [*uses[number], self._nested(anchor)]
         return Plan(parameters, outputs, guards, [*steps, *uses[len(cut.anchors)]])
@@ -133,11 +133,11 @@ class Planner:
             for use in cut_kernels(fused, groups, layouts, self._kernels)
         ]
 
-    def _nested(self, anchor: Anchor) -> Anchor | Nested[KernelUse]:
+    def _nested(self, anchor: FusionBarrier) -> FusionBarrier | Nested[KernelUse]:
         if not isinstance(anchor, Operation) or not isinstance(anchor.work, Control):
             return anchor
         plans = [
-            self.plan(body.parameters, Cut.of(body.outputs, body.bindings), body.guards)
+            self.plan(body.parameters, Partition.of(body.outputs, body.bindings), body.guards)
             for body in anchor.work.bodies
         ]
         return Nested(anchor, plans)

@@ -14,7 +14,7 @@ from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
 from tensorkiln.options.choices import Decisions
 from tensorkiln.passes.kernels import KernelUse
-from tensorkiln.passes.opaque import Cut, Plan
+from tensorkiln.passes.opaque import Partition, Plan
 from tensorkiln.passes.planning import Planner
 from tensorkiln.pipeline import kernels as pipeline
 from tensorkiln.pipeline.progress import Progress
@@ -35,7 +35,7 @@ def plan_graph(
     inputs = list(map(Input, graph.inputs, body.parameters))
     with compiler_pass("planning", graph.node_names()):
         plan = Planner(skipped, target, decisions, graph.halves).plan(
-            body.parameters, Cut.of(body.outputs, body.bindings), body.guards
+            body.parameters, Partition.of(body.outputs, body.bindings), body.guards
         )
     return Interface(inputs, labels_are_guesses=True), plan
 

@@ -23,14 +23,14 @@ from tensorkiln.lowering.kernel.accumulation import written_out
 from tensorkiln.lowering.kernel.function import Lowered, lower_procedure, lower_schedule
 from tensorkiln.lowering.program import steps
 from tensorkiln.lowering.program.assemble import Interface, assemble
-from tensorkiln.lowering.program.steps import Call
-from tensorkiln.lowering.program.weights import Packed, lay_out_weights
+from tensorkiln.lowering.program.steps import KernelCall
+from tensorkiln.lowering.program.weights import PackedWeight, lay_out_weights
 from tensorkiln.options.choices import Decisions, decisions_for
 from tensorkiln.passes.flops import count_flops
 from tensorkiln.passes.kernels import Kernel, KernelUse
-from tensorkiln.passes.opaque import Anchor, Nested, Plan
+from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
 from tensorkiln.pipeline.progress import Progress, quietly
-from tensorkiln.runtime.artifact import Array, Artifact, Level, Step, TensorInfo
+from tensorkiln.runtime.artifact import Array, Artifact, IsaVariant, StepInfo, TensorInfo
 from tensorkiln.runtime.needs import describe_need
 from tensorkiln.runtime.os import host
 from tensorkiln.schedule.auto.scheduler import schedule_group
@@ -53,7 +53,7 @@ def lower_automatically(
     target: Target,
     progress: Progress = quietly,
     decisions: Decisions | None = None,
-) -> Plan[Call]:
+) -> Plan[KernelCall]:
     uses = [step for step in steps.every_step(plan) if isinstance(step, KernelUse)]
     kernels: dict[Kernel, tuple[str, ...]] = {}
     for use in uses:
@@ -71,7 +71,7 @@ def lower_automatically(
             place = about_nodes(origins)
             raise ScheduleError(f"{place}the automatic schedule is refused: {error}") from error
 
-    def lower_step(step: KernelUse | Anchor | Nested[KernelUse]) -> steps.Step:
+    def lower_step(step: KernelUse | FusionBarrier | Nested[KernelUse]) -> steps.Step:
         match step:
             case KernelUse(kernel, arguments, origins):
                 given = dict(zip((*kernel.parameters, *kernel.group.outputs), arguments))
@@ -83,10 +83,12 @@ def lower_automatically(
             case Operation(Procedure() as work, inputs, results, origins):
                 function = lower_procedure(work, f"{work.name}{next(numbers)}", target)
                 updates = tuple((inputs[old], results[new]) for old, new in work.updates)
-                return Call(function, (*inputs, *results), index.ZERO, origins, results, updates)
+                return KernelCall(
+                    function, (*inputs, *results), index.ZERO, origins, results, updates
+                )
         return step
 
-    def lower_plan(own: Plan[KernelUse]) -> Plan[Call]:
+    def lower_plan(own: Plan[KernelUse]) -> Plan[KernelCall]:
         return Plan(own.parameters, own.outputs, own.guards, list(map(lower_step, own.steps)))
 
     with compiler_pass("lowering", _nodes(plan)):
@@ -97,7 +99,7 @@ def _nodes(plan: Plan[Any]) -> Iterator[str]:
     return (name for step in steps.every_step(plan) for name in steps.origins_of(step))
 
 
-def lower_as_scheduled(schedule: Schedule, target: Target) -> Call:
+def lower_as_scheduled(schedule: Schedule, target: Target) -> KernelCall:
     """All the stages of a schedule, as one kernel."""
     computed = [stage.tensor for stage in schedule.stages if stage.tensor.origins]
     origins = tuple(dict.fromkeys(name for tensor in computed for name in tensor.origins))
@@ -107,17 +109,17 @@ def lower_as_scheduled(schedule: Schedule, target: Target) -> Call:
 
 def _call(
     lowered: Lowered, flops: Expr, given: dict[Tensor, Tensor], origins: tuple[str, ...]
-) -> Call:
-    arguments: list[Tensor | Packed] = []
+) -> KernelCall:
+    arguments: list[Tensor | PackedWeight] = []
     for tensor in lowered.tensors:
         if packing := lowered.packed.get(tensor):
             [source] = packing.definition.inputs
             constant = given.get(source, source)
             assert isinstance(constant, Constant)
-            arguments.append(Packed(constant, packing))
+            arguments.append(PackedWeight(constant, packing))
         else:
             arguments.append(given.get(tensor, tensor))
-    return Call(lowered.function, tuple(arguments), flops, origins)
+    return KernelCall(lowered.function, tuple(arguments), flops, origins)
 
 
 def _describe(name: str, tensor: Tensor) -> TensorInfo:
@@ -128,7 +130,7 @@ def _describe(name: str, tensor: Tensor) -> TensorInfo:
 
 
 def make_programs(
-    interface: Interface, plans: Mapping[Target, Plan[Call]]
+    interface: Interface, plans: Mapping[Target, Plan[KernelCall]]
 ) -> tuple[dict[Target, Program], Array]:
     """A program for each target, and the weights that they share."""
     with compiler_pass("assembly", _nodes(next(iter(plans.values())))):
@@ -146,20 +148,22 @@ def target_for(functions: Sequence[loops.Function], target: Target) -> Target:
     return target.extended() if any(is_op(node, *DOTS) for node in every) else target
 
 
-def _summary(step: Call | Operation) -> Step:
-    if isinstance(step, Call):
-        return Step(step.function.name, step.origins)
+def _summary(step: KernelCall | Operation) -> StepInfo:
+    if isinstance(step, KernelCall):
+        return StepInfo(step.function.name, step.origins)
     assert isinstance(step.work, CFunction)
-    return Step(step.work.name, step.origins)
+    return StepInfo(step.work.name, step.origins)
 
 
-def refuse_host_functions(timed: Sequence[Call | Operation], target: Target) -> None:
+def refuse_host_functions(timed: Sequence[KernelCall | Operation], target: Target) -> None:
     calls: dict[loops.Function, list[str]] = {}
     for step in timed:
-        if isinstance(step, Call) and step.function not in calls:
+        if isinstance(step, KernelCall) and step.function not in calls:
             found = nodes(*loops.expressions(step.function.body))
             calls[step.function] = [x.function for x in found if isinstance(x, ScalarCall)]
-        for name in calls[step.function] if isinstance(step, Call) else [_summary(step).kernel]:
+        for name in (
+            calls[step.function] if isinstance(step, KernelCall) else [_summary(step).kernel]
+        ):
             raise UnsupportedError(
                 f"{_summary(step).where()}the C function {quoted(name)} has no schedule for target"
                 f" {quoted(target.name)}, and nothing falls back to the CPU; write it as a tensor"
@@ -168,24 +172,26 @@ def refuse_host_functions(timed: Sequence[Call | Operation], target: Target) -> 
 
 
 def _generate(
-    program: Program, plan: Plan[Call], target: Target, progress: Progress
-) -> tuple[Level, set[str]]:
+    program: Program, plan: Plan[KernelCall], target: Target, progress: Progress
+) -> tuple[IsaVariant, set[str]]:
     """The code for one target, and the C functions that it calls."""
     advance, timed = functools.partial(progress, "generating code"), steps.timed_steps(plan)
     summaries = tuple(map(_summary, timed))
-    origins = {step.function: step.origins for step in reversed(timed) if isinstance(step, Call)}
+    origins = {
+        step.function: step.origins for step in reversed(timed) if isinstance(step, KernelCall)
+    }
     if target.gpu:
         refuse_host_functions(timed, target)
         code, sites, device = gpu.generate(program, target, advance, origins)
-        return Level(target.name, code, sites, summaries, program.cells, device), set()
+        return IsaVariant(target.name, code, sites, summaries, program.cells, device), set()
     fitted = target_for(program.functions, target)
     code, sites, called = native.generate(program, fitted, advance, origins)
-    return Level(fitted.name, code, sites, summaries, program.cells), called
+    return IsaVariant(fitted.name, code, sites, summaries, program.cells), called
 
 
 def make_artifact(
     interface: Interface,
-    plans: Mapping[Target, Plan[Call]],
+    plans: Mapping[Target, Plan[KernelCall]],
     output_names: Sequence[str],
     progress: Progress = quietly,
 ) -> Artifact:

@@ -23,7 +23,7 @@ Array = npt.NDArray[Any]
 # So is an external one, whose first detail points to the message of a C function.
 BAD_INPUT, ANONYMOUS, NO_MEMORY, EXTERNAL = "input", "anonymous", "memory", "external"
 # A late one tests a size that data decides.
-LATE = "late"
+DATA_DEPENDENT = "late"
 FORMAT_VERSION = 4
 GPU_TARGETS = ("cuda", "opencl")
 _NAMED_NODES = 8
@@ -39,7 +39,7 @@ class TensorInfo:
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class ErrorSite:
     """A place where a run can fail. `message` holds `{0}`, `{1}`, ... for the details.
 
     `sizes` lists the input axes, as (input, axis), that the failed condition is about.
@@ -59,7 +59,7 @@ class Site:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class StepInfo:
     """One kernel call, which does the work of the user's `nodes`."""
 
     kernel: str
@@ -94,19 +94,19 @@ class DeviceCode:
 
 
 @dataclasses.dataclass(frozen=True)
-class Level:
+class IsaVariant:
     """The code for one target, as object files. For a GPU, they queue the `device`'s kernels."""
 
     target: str
     code: tuple[bytes, ...]
-    sites: tuple[Site, ...]
-    steps: tuple[Step, ...]
+    sites: tuple[ErrorSite, ...]
+    steps: tuple[StepInfo, ...]
     cells: int = 0
     device: DeviceCode | None = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Need:
+class ExternSymbol:
     """A C function that the code calls, and where it was when the code was compiled."""
 
     function: str
@@ -140,14 +140,14 @@ class Artifact:
 
     system: str
     architecture: str
-    levels: tuple[Level, ...]
+    levels: tuple[IsaVariant, ...]
     pool_code: bytes
     weights: Array
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     metadata: dict[str, str]
     returns_tuple: bool
-    needs: tuple[Need, ...] = ()
+    needs: tuple[ExternSymbol, ...] = ()
     in_place: tuple[tuple[int, int], ...] = ()
     version: int = FORMAT_VERSION
     origin: Origin | None = None
@@ -175,7 +175,7 @@ class Artifact:
         parts = self.delegation.parts if self.delegation else ()
         return self.weights.size + 3 * sum(part.fallback.size for part in parts)
 
-    def level_for_host(self) -> Level | None:
+    def level_for_host(self) -> IsaVariant | None:
         """For a GPU, this tells only that the entry point runs here."""
         usable = host.runnable() if self.system == host.SYSTEM else ()
         if usable and self.architecture == host.architecture():

@@ -23,11 +23,11 @@ from tensorkiln.runtime.artifact import (
     Artifact,
     DeviceCode,
     DeviceKernel,
-    Level,
-    Need,
+    ErrorSite,
+    ExternSymbol,
+    IsaVariant,
     Origin,
-    Site,
-    Step,
+    StepInfo,
     TensorInfo,
     aligned_buffer,
 )
@@ -60,7 +60,7 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         code.extend(piece)
         return len(code) - len(piece), len(piece)
 
-    def described(level: Level) -> dict[str, Any]:
+    def described(level: IsaVariant) -> dict[str, Any]:
         entry = dataclasses.asdict(level)
         entry["code"] = list(map(placed, level.code))
         if device := entry.pop("device"):
@@ -161,13 +161,14 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
 
         delegation = part_files.restore(header["delegation"], piece, attachment)
     levels = tuple(
-        Level(
+        IsaVariant(
             level["target"],
             tuple(map(piece, level["code"])),
             tuple(
-                Site(s["message"], tuple(map(tuple, s["sizes"])), s["kind"]) for s in level["sites"]
+                ErrorSite(s["message"], tuple(map(tuple, s["sizes"])), s["kind"])
+                for s in level["sites"]
             ),
-            tuple(Step(s["kernel"], tuple(s["nodes"])) for s in level["steps"]),
+            tuple(StepInfo(s["kernel"], tuple(s["nodes"])) for s in level["steps"]),
             level.get("cells", 0),
             device_code(level["device"]) if "device" in level else None,
         )
@@ -183,7 +184,7 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
         outputs=_tensors(header["outputs"]),
         metadata=header["metadata"],
         returns_tuple=header["returns_tuple"],
-        needs=tuple(Need(x["function"], x["library"]) for x in header.get("needs", ())),
+        needs=tuple(ExternSymbol(x["function"], x["library"]) for x in header.get("needs", ())),
         in_place=tuple((old, new) for old, new in header.get("in_place", ())),
         version=version,
         origin=_origin(header["origin"]) if header.get("origin") else None,

@@ -15,8 +15,8 @@ from tensorkiln.errors import ArtifactError, Error, InputError, quoted
 from tensorkiln.runtime import abi, container, seeds
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
+    DATA_DEPENDENT,
     EXTERNAL,
-    LATE,
     Array,
     Artifact,
     TensorInfo,
@@ -34,7 +34,7 @@ from tensorkiln.runtime.recycling import SMALLEST, recycled
 _Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
-class WrongGuess(InputError):
+class GuardFailure(InputError):
     """The sizes break an assumption of the code, though the model itself may allow them."""
 
     is_about_data = False
@@ -242,7 +242,7 @@ class Executable:
     ) -> BaseException:
         """No variant may start again from an input that may have been changed."""
         changed = [old for old, new in buffers.shared if results[new] is not None]
-        if not changed or not isinstance(failure, WrongGuess):
+        if not changed or not isinstance(failure, GuardFailure):
             return failure
         return InputError(
             f"{failure}; the model cannot adapt to this, as it may have begun to update"
@@ -261,8 +261,8 @@ class Executable:
             message = self.level.steps[context.step].where() + message
         if not context.details[abi.DETAILS - 1]:
             return InputError(message)
-        guess = WrongGuess(message)
-        guess.is_about_data = site.kind == LATE
+        guess = GuardFailure(message)
+        guess.is_about_data = site.kind == DATA_DEPENDENT
         return guess
 
 

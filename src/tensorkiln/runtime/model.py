@@ -15,7 +15,7 @@ from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import abi, container, feeds, seeds
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact, Origin, TensorInfo
 from tensorkiln.runtime.buffers import BufferChecker, no_output
-from tensorkiln.runtime.executable import Executable, WrongGuess, kind_for, wrong_machine
+from tensorkiln.runtime.executable import Executable, GuardFailure, kind_for, wrong_machine
 from tensorkiln.runtime.os import host
 
 # Importing what delegates need would slow the loading of every model.
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from tensorkiln.runtime.delegates.interface import Delegate, Placement
 
 # Given inputs that break a guess, and what broke, makes the call on code compiled for them.
-Variants = Callable[[Sequence[Array], WrongGuess, Callable[[Executable], Any]], Any]
+Variants = Callable[[Sequence[Array], GuardFailure, Callable[[Executable], Any]], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -188,7 +188,7 @@ class Model:
         executable = self._executable or self._kind(self._artifact, self._threads)
         try:
             return call(executable, arrays, *options)
-        except WrongGuess as guess:
+        except GuardFailure as guess:
             failure = guess.with_traceback(None)
         if self._variants is None and failure.is_about_data:
             raise InputError(f"{failure}; only a model from kiln.compile adapts to such data")

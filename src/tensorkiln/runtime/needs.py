@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from tensorkiln.errors import ArtifactError, quoted
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import Need
+from tensorkiln.runtime.artifact import ExternSymbol
 
 
 def _find(function: str) -> tuple[int | None, str]:
@@ -15,11 +15,11 @@ def _find(function: str) -> tuple[int | None, str]:
     return (found.address, found.library) if found else (None, "")
 
 
-def describe_need(function: str) -> Need:
-    return Need(function, _find(function)[1])
+def describe_need(function: str) -> ExternSymbol:
+    return ExternSymbol(function, _find(function)[1])
 
 
-def resolve_needs(needs: Sequence[Need]) -> dict[str, ctypes.c_void_p]:
+def resolve_needs(needs: Sequence[ExternSymbol]) -> dict[str, ctypes.c_void_p]:
     """The pointers that the code reads, by their symbols."""
     addresses = {need: _find(need.function)[0] for need in needs}
     if missing := [need for need, address in addresses.items() if address is None]:

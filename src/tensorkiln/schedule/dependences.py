@@ -10,7 +10,7 @@ from typing import Any
 from tensorkiln.ir import index
 from tensorkiln.ir.expr import Axis, Expr, Load
 from tensorkiln.ir.polyhedra import Formula, Space, guarded_loads
-from tensorkiln.ir.tensor import Own
+from tensorkiln.ir.tensor import SelfReference
 from tensorkiln.schedule.stage import Stage
 
 
@@ -34,7 +34,9 @@ def reads_of(space: Space, writer: Stage, reader: Stage) -> list[Dependence]:
     """One stage's reads of another's elements, or a recurrence's of its own."""
     found = []
     for load, path in guarded_loads(reader.plain_definition):
-        if load.source is writer.tensor or (writer is reader and isinstance(load.source, Own)):
+        if load.source is writer.tensor or (
+            writer is reader and isinstance(load.source, SelfReference)
+        ):
             first = Formula(space, "w", writer.tensor.axes).within(writer.tensor.axes)
             second = (
                 Formula(space, "r", reader.tensor.axes).within(reader.tensor.axes).assuming(path)

@@ -57,7 +57,7 @@ class Schedule:
         if isinstance(tensor, Stage) and tensor.schedule is self:
             return tensor
         [node] = tensor_nodes([tensor])
-        if nodes.is_known(node) and node in self._defined:
+        if nodes.is_constant(node) and node in self._defined:
             if node not in self._constants:
                 self._constants[node] = Stage(self, staging.plain_copy(node), stands_for=node)
             return self._constants[node]

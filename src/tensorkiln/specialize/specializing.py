@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
-from tensorkiln.graph.pinning import Pins, UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.runtime import buffers
 from tensorkiln.runtime.artifact import Array, Origin, TensorInfo
 from tensorkiln.runtime.delegates.interface import Placement
@@ -27,7 +27,9 @@ Compiler = Callable[[Mapping[str, Array], Mapping[str, Sequence[int | None]]], M
 
 
 class SpecializingModel(Model):
-    def __init__(self, need: UndecidedError, compiler: Compiler, threads: int, target: str) -> None:
+    def __init__(
+        self, need: NeedsSpecialization, compiler: Compiler, threads: int, target: str
+    ) -> None:
         self._reader = reader_for(need.inputs, target)
         self._need, self._compiler, self._threads, self._target = need, compiler, threads, target
         self._pins = need.pins
@@ -136,7 +138,7 @@ class SpecializingModel(Model):
             }
             try:
                 model = self._compiler(constants, shapes)
-            except UndecidedError as need:
+            except NeedsSpecialization as need:
                 self._pins = pins | need.pins
                 if self._pins == pins:
                     raise

@@ -9,13 +9,19 @@ from tensorkiln.errors import ModelError, quoted
 from tensorkiln.ir import dtypes, scalar
 from tensorkiln.ir.expr import Expr as Node
 from tensorkiln.ir.expr import ScalarCall
-from tensorkiln.ir.opaque import CFunction, Operation, Work, check_function_name, results_of
+from tensorkiln.ir.opaque import (
+    CFunction,
+    Operation,
+    OperationKind,
+    check_function_name,
+    results_of,
+)
 from tensorkiln.te.expr import Expr, Operand, to_node
 from tensorkiln.te.tensor import Tensor, compute, current_origins, placeholder
 
 
 def operate(
-    work: Work, inputs: Sequence[Tensor], results: Sequence[Tensor], name: str
+    work: OperationKind, inputs: Sequence[Tensor], results: Sequence[Tensor], name: str
 ) -> tuple[Tensor, ...]:
     """The results of an opaque stage, which are like the given ones."""
     origins = current_origins.get()

@@ -147,7 +147,7 @@ def recurrence(
     The compiler finds an order in which each element comes after those that it reads.
     """
     sizes = _shape(shape, name)
-    own = nodes.Own(name, dtypes.parse(dtype), sizes)
+    own = nodes.SelfReference(name, dtypes.parse(dtype), sizes)
     names = _axis_names(function, len(sizes) + 1, name)[1:]
     return _define(sizes, names, lambda *at: function(Tensor(own), *at), name, own)
 
@@ -157,7 +157,7 @@ def _define(
     names: Sequence[str],
     function: Callable[..., Operand],
     name: str,
-    own: nodes.Own | None,
+    own: nodes.SelfReference | None,
 ) -> Tensor:
     axes = tuple(ir.Axis(label, size, ir.SPATIAL) for label, size in zip(names, sizes))
     body = to_node(function(*map(Expr, positions(axes))), own.dtype if own else None)
@@ -166,7 +166,7 @@ def _define(
             f"{quoted(name)} is {own.dtype}, but its function gives {body.dtype}; use astype"
         )
     body = scalar.cast(body, own.dtype if own else dtypes.stored(body.dtype))
-    for load in nodes.own_reads(body):
+    for load in nodes.self_reads(body):
         if load.source is not own:
             raise ModelError(
                 f"{quoted(name)} reads {quoted(load.source.name)} while that is being defined;"

@@ -6,7 +6,14 @@ from collections.abc import Sequence
 from tensorkiln.codegen.export.constants import Constants
 from tensorkiln.codegen.export.header import STATUSES, TYPE_CODES, status
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import ANONYMOUS, EXTERNAL, NO_MEMORY, Artifact, Level, TensorInfo
+from tensorkiln.runtime.artifact import (
+    ANONYMOUS,
+    EXTERNAL,
+    NO_MEMORY,
+    Artifact,
+    IsaVariant,
+    TensorInfo,
+)
 
 MESSAGE_BYTES = 1024
 
@@ -51,7 +58,7 @@ def descriptions(artifact: Artifact, name: str, constants: Constants) -> str:
     return "\n".join(parts)
 
 
-def explainer(artifact: Artifact, level: Level, constants: Constants) -> str:
+def explainer(artifact: Artifact, level: IsaVariant, constants: Constants) -> str:
     """Defines `i32 @explain.TARGET(context, inputs, message)`, which also gives the status."""
     places = constants.array("ptr", (constants.string(step.where()) for step in level.steps))
     cases = " ".join(f"i64 {n}, label %site{n}" for n in range(1, len(level.sites) + 1))

@@ -6,14 +6,14 @@ from collections.abc import Sequence
 
 from tensorkiln.codegen.gpu.kernels import Parameters
 from tensorkiln.codegen.llvm.entry import Part
-from tensorkiln.codegen.llvm.kernels import Body
+from tensorkiln.codegen.llvm.kernels import FunctionEmitter
 from tensorkiln.codegen.llvm.text import Module, Writer, element_type
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.loops import Buffer, Launch, Statement
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import Site
+from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.runtime.gpu import commands
 from tensorkiln.target.machines import Target
 
@@ -21,7 +21,9 @@ from tensorkiln.target.machines import Target
 class HostModule(Module):
     """`launches` numbers the kernels."""
 
-    def __init__(self, target: Target, sites: dict[Site, int], launches: Sequence[Launch]) -> None:
+    def __init__(
+        self, target: Target, sites: dict[ErrorSite, int], launches: Sequence[Launch]
+    ) -> None:
         super().__init__(target, sites)
         self.numbers = {launch: number for number, launch in enumerate(launches)}
 
@@ -57,7 +59,7 @@ def _enqueue(out: Writer, kind: int, words: Sequence[tuple[str, str]]) -> None:
     out.do(f"store i64 {end}, ptr {out.offset(queue, commands.USED, 'i64')}")
 
 
-class HostBody(Body):
+class HostBody(FunctionEmitter):
     def statement(self, statement: Statement) -> None:
         if not isinstance(statement, Launch):
             return super().statement(statement)

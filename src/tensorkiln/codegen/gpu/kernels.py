@@ -37,7 +37,7 @@ from tensorkiln.ir.loops import (
     walk,
 )
 from tensorkiln.ir.rewrite import nodes
-from tensorkiln.runtime.artifact import Site
+from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.target.machines import Target
 
 
@@ -88,14 +88,14 @@ def module_source(target: Target, kernels: Sequence[str]) -> str:
 
 
 def kernel_source(
-    launch: Launch, target: Target, sites: dict[Site, int], is_aligned: bool = True
+    launch: Launch, target: Target, sites: dict[ErrorSite, int], is_aligned: bool = True
 ) -> str:
     """`sites` numbers the failures. Only buffers that are aligned allow wide accesses."""
     return _Printer(launch, target, sites).source(is_aligned)
 
 
 class _Printer:
-    def __init__(self, launch: Launch, target: Target, sites: dict[Site, int]) -> None:
+    def __init__(self, launch: Launch, target: Target, sites: dict[ErrorSite, int]) -> None:
         self.launch, self.sites = launch, sites
         self.read, self.written = map(set, accesses(launch.body))
         self.values = Values(target, self.written, self._fail)
@@ -149,7 +149,7 @@ class _Printer:
             self.values.line(self.dialect.pointer.format(type=kind, name=name, restrict=restrict))
         return self.dialect.parameter.format(type=kind, name=name, restrict=restrict)
 
-    def _fail(self, site: Site, details: Sequence[str]) -> None:
+    def _fail(self, site: ErrorSite, details: Sequence[str]) -> None:
         values, dialect = self.values, self.dialect
         status = self.sites.setdefault(site, len(self.sites) + 1)
         with values.scope(f"if (!{dialect.swap}(({dialect.in_global}int*)failure, 0, {status}))"):

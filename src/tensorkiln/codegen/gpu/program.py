@@ -14,7 +14,7 @@ from tensorkiln.ir import index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.loops import Function, Launch, walk
 from tensorkiln.lowering.gpu.memory import byte_count
-from tensorkiln.runtime.artifact import DeviceCode, DeviceKernel, Site
+from tensorkiln.runtime.artifact import DeviceCode, DeviceKernel, ErrorSite
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
 from tensorkiln.runtime.os import host
 from tensorkiln.target.machines import Target
@@ -47,9 +47,9 @@ def generate(
     target: Target,
     advance: Callable[[int, int], None],
     origins: native.Origins,
-) -> tuple[tuple[bytes, ...], tuple[Site, ...], DeviceCode]:
+) -> tuple[tuple[bytes, ...], tuple[ErrorSite, ...], DeviceCode]:
     """The host's objects, the failure sites, and the device's code."""
-    sites: dict[Site, int] = {}
+    sites: dict[ErrorSite, int] = {}
     misaligned = _misaligned(program)
     owners = {x: function for function in program.functions for x in launches_of(function)}
     launches, modules = list(owners), []

@@ -20,7 +20,7 @@ from tensorkiln.ir.node import post_order
 from tensorkiln.ir.primitives import FLOAT_FUNCTIONS
 from tensorkiln.ir.rewrite import needed_children
 from tensorkiln.ir.tensor import Storage
-from tensorkiln.runtime.artifact import Site
+from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
 from tensorkiln.target.machines import Target
 
@@ -35,7 +35,10 @@ class Values:
     """
 
     def __init__(
-        self, target: Target, written: Set[Storage], fail: Callable[[Site, Sequence[str]], None]
+        self,
+        target: Target,
+        written: Set[Storage],
+        fail: Callable[[ErrorSite, Sequence[str]], None],
     ) -> None:
         self.target, self.dialect, self._fail = target, DIALECTS[target.name], fail
         self._may_change = Contains(lambda node: isinstance(node, Load) and node.source in written)
@@ -112,7 +115,7 @@ class Values:
                 return self.declare(type_of(node), self.element(node))
             case Check(condition, value, message, details):
                 name = self.declare(type_of(node), "0")
-                self._require(condition, Site(message), details)
+                self._require(condition, ErrorSite(message), details)
                 with self.scope("else"):
                     self.line(f"{name} = {self(value)};")
                 return name
@@ -138,7 +141,7 @@ class Values:
         is_half = node.name == "cast" and types == {"float16", "float32"}
         return node.name in FLOAT_FUNCTIONS or (is_half and self.dialect.converts_float16)
 
-    def _require(self, condition: Expr, site: Site, details: Sequence[Expr]) -> None:
+    def _require(self, condition: Expr, site: ErrorSite, details: Sequence[Expr]) -> None:
         with self.scope(f"if (!{self(condition)})"):
             self._fail(site, self.all(details))
 

@@ -17,12 +17,14 @@ from tensorkiln.ir.loops import Buffer
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import loads
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import BAD_INPUT, LATE, NO_MEMORY, Site
+from tensorkiln.runtime.artifact import BAD_INPUT, DATA_DEPENDENT, NO_MEMORY, ErrorSite
 
 # LLVM's time grows faster than a function's length, so a long program is cut into parts.
 _PART = 32
 _PARAMETERS = "ptr %context, ptr %inputs, ptr %outputs, ptr %frame"
-_NO_MEMORY = Site("cannot allocate {0} bytes for these sizes; use smaller inputs", kind=NO_MEMORY)
+_NO_MEMORY = ErrorSite(
+    "cannot allocate {0} bytes for these sizes; use smaller inputs", kind=NO_MEMORY
+)
 _FROM_CONTEXT = {THREADS: "threads", SEED: "seed"}
 _CELL = "{ptr, i64}"
 
@@ -212,9 +214,9 @@ class Part:
             for load in loads(*(self.bound_from[x] for x in variables if x not in _FROM_CONTEXT))
             if isinstance(load.source, ir.Argument) and load.source.is_shape
         }
-        kind = LATE if any(map(is_late, variables)) else BAD_INPUT
+        kind = DATA_DEPENDENT if any(map(is_late, variables)) else BAD_INPUT
         named = () if guard.condition.reads else tuple(sorted(sizes))
-        self.values.require(guard.condition, Site(guard.message, named, kind), details)
+        self.values.require(guard.condition, ErrorSite(guard.message, named, kind), details)
 
     def _allocate(self, is_lacking: Callable[[], str], position: int, size: str) -> None:
         """Ask the caller for memory if it is lacking, and stop if it still is."""

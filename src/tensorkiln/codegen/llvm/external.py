@@ -12,7 +12,7 @@ from tensorkiln.ir.dtypes import BOOL
 from tensorkiln.ir.expr import ScalarCall
 from tensorkiln.ir.opaque import check_function_name
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import EXTERNAL, Site
+from tensorkiln.runtime.artifact import EXTERNAL, ErrorSite
 
 if TYPE_CHECKING:
     from tensorkiln.codegen.llvm.values import Values
@@ -54,7 +54,7 @@ def call_on_tensors(
         out.do(f"store {_TENSOR} {tensor}, ptr {out.offset(table, position, _TENSOR)}")
     message = out.emit(f"call ptr {_address(out, function)}(ptr {table}, i64 {len(tensors)})")
     passed = out.branch(out.emit(f"icmp ne ptr {message}, null"))
-    site = Site(f"{literal(quoted(function))} failed: ", kind=EXTERNAL)
+    site = ErrorSite(f"{literal(quoted(function))} failed: ", kind=EXTERNAL)
     values.fail(site, [out.emit(f"ptrtoint ptr {message} to i64")], returns=False)
     out.join(passed)
 

@@ -37,10 +37,12 @@ from tensorkiln.lowering.kernel.passes import ALIGNMENT
 _TRAITS = 'noinline nounwind "no-builtins"'
 
 
-def emit_kernel(module: Module, function: Function, kind: type[Body] | None = None) -> None:
+def emit_kernel(
+    module: Module, function: Function, kind: type[FunctionEmitter] | None = None
+) -> None:
     """Define `void name(context, scratch, buffers..., variables...)`."""
     name = module.symbol(function.name)
-    body = (kind or Body)(module, name, function.buffers, function.variables, {})
+    body = (kind or FunctionEmitter)(module, name, function.buffers, function.variables, {})
     body.statement(function.body)
     body.out.finish(f"void @{name}({', '.join(body.parameters)}) {_TRAITS}")
 
@@ -49,7 +51,7 @@ def _divides_by_a_size(node: Expr) -> bool:
     return is_op(node, "floordiv", "mod") and not isinstance(node.children[1], Const)
 
 
-class Body:
+class FunctionEmitter:
     def __init__(
         self,
         module: Module,
@@ -194,12 +196,12 @@ class Body:
         self.buffers.pop()
 
     def _outline(
-        self, fill: Callable[[Body], None], extra: Sequence[str] = ()
+        self, fill: Callable[[FunctionEmitter], None], extra: Sequence[str] = ()
     ) -> tuple[str, list[tuple[str, str]]]:
         """A function that is given all that is in scope, and the (type, value) pairs for it."""
         self.outlined += 1
         name = f"{self.name}.{self.outlined}"
-        body = Body(self.out.module, name, self.buffers, self.scalars, self.divisions)
+        body = FunctionEmitter(self.out.module, name, self.buffers, self.scalars, self.divisions)
         fill(body)
         body.out.finish(f"internal void @{name}({', '.join([*body.parameters, *extra])}) {_TRAITS}")
         captured = [("ptr", "%context"), ("ptr", "%scratch")]
@@ -208,7 +210,7 @@ class Body:
         return name, captured
 
     def _launch(self, loop: For) -> None:
-        def run_share(body: Body) -> None:
+        def run_share(body: FunctionEmitter) -> None:
             body.values.known[THREAD] = "%thread"
             body.scalars.append(THREAD)
             first = body.values(loop.start)

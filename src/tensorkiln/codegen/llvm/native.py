@@ -17,7 +17,7 @@ from tensorkiln.codegen.llvm.text import Module
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.program import Program
-from tensorkiln.runtime.artifact import Site
+from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.target.machines import BASELINES, Target
 
 # The user's nodes that each kernel computes.
@@ -79,12 +79,12 @@ def _kernels_object(source: str, target: Target, nodes: Sequence[str]) -> bytes:
 
 def generate(
     program: Program, target: Target, advance: Callable[[int, int], None], origins: Origins
-) -> tuple[tuple[bytes, ...], tuple[Site, ...], set[str]]:
+) -> tuple[tuple[bytes, ...], tuple[ErrorSite, ...], set[str]]:
     """A program's objects, its failure sites and the C functions that it calls.
 
     `advance` hears how many kernels are done.
     """
-    sites: dict[Site, int] = {}
+    sites: dict[ErrorSite, int] = {}
     called: set[str] = set()
     objects = []
     # LLVM works without the GIL, so it takes one module while the next is written.

@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln.ir import dtypes
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import Site
+from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.target.machines import Target
 
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}
@@ -59,7 +59,7 @@ def integers(values: Sequence[int], element: str = "i32") -> str:
 class Module:
     """Functions that are compiled together. Modules of one model share their `sites`."""
 
-    def __init__(self, target: Target, sites: dict[Site, int]) -> None:
+    def __init__(self, target: Target, sites: dict[ErrorSite, int]) -> None:
         self.target, self.sites = target, sites
         self.definitions: list[str] = []
         self.called: set[str] = set()
@@ -72,7 +72,7 @@ class Module:
         """A name that the code for another target in the same library does not have."""
         return f"{name}.{self.target.name}"
 
-    def site(self, site: Site) -> int:
+    def site(self, site: ErrorSite) -> int:
         """The status that a failure at this site gives."""
         return self.sites.setdefault(site, len(self.sites) + 1)
 

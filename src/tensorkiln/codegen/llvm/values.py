@@ -34,10 +34,10 @@ from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import needed_children
 from tensorkiln.ir.tensor import Storage
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import ANONYMOUS, Site
+from tensorkiln.runtime.artifact import ANONYMOUS, ErrorSite
 
 FAIL = "kiln.fail"
-DIVISION_BY_ZERO = Site("an integer is divided by zero", kind=ANONYMOUS)
+DIVISION_BY_ZERO = ErrorSite("an integer is divided by zero", kind=ANONYMOUS)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -193,7 +193,7 @@ class Values:
             case Load():
                 return self.memory.load(node)
             case Check(condition, value, message, details):
-                self.require(condition, Site(message), details)
+                self.require(condition, ErrorSite(message), details)
                 return self(value, node.lanes)
             case Reduce():
                 return self._reduce(node)
@@ -332,7 +332,7 @@ class Values:
         run(node.over)
         return out.emit(f"load {kinds[node.pick]}, ptr {slots[node.pick]}")
 
-    def require(self, condition: Expr, site: Site, details: Sequence[Expr] = ()) -> None:
+    def require(self, condition: Expr, site: ErrorSite, details: Sequence[Expr] = ()) -> None:
         """Unless the condition holds in every running lane, record the failure and return."""
         lanes = self.mask.lanes if self.mask else condition.lanes
         failing = self.narrowed(self(scalar.op("not", condition), lanes), lanes).register
@@ -353,7 +353,7 @@ class Values:
         bits = (f"i{lanes}", self._lane_bits(flags, lanes))
         return self.out.call(f"llvm.cttz.i{lanes}", f"i{lanes}", bits, ("i1", "false"))
 
-    def fail(self, site: Site, details: Sequence[str], returns: bool = True) -> None:
+    def fail(self, site: ErrorSite, details: Sequence[str], returns: bool = True) -> None:
         padded = [("i64", detail) for detail in [*details, *["0"] * abi.DETAILS][: abi.DETAILS]]
         status = ("i64", str(self.out.module.site(site)))
         fail = self.out.module.symbol(FAIL)

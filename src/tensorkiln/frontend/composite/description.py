@@ -34,7 +34,7 @@ class Described:
 
 
 @dataclasses.dataclass(frozen=True)
-class Step:
+class OperatorEntry:
     name: str
     operands: tuple[Described, ...]
     result: Described
@@ -46,7 +46,7 @@ class Step:
 class Description:
     inputs: tuple[Described, ...]
     outputs: tuple[Described, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[OperatorEntry, ...]
 
 
 def load(source: object) -> Mapping[str, Any]:
@@ -114,7 +114,7 @@ def _tensor(item: Mapping[str, Any], place: str) -> Described:
     return Described(name, tuple(shape), dtype, item.get("value"), place)
 
 
-def _step(item: Mapping[str, Any], place: str) -> Step:
+def _step(item: Mapping[str, Any], place: str) -> OperatorEntry:
     name, attributes = _field(item, "name", str, place), {}
     for attribute, here in _items(item, "attr", place, may_lack=True):
         attributes[_field(attribute, "name", str, here)] = attribute.get("value")
@@ -122,7 +122,7 @@ def _step(item: Mapping[str, Any], place: str) -> Step:
     if len(results) != 1:
         raise ModelError(f"{place}.output_desc must list one tensor, not {len(results)}")
     operands = tuple(_tensor(*x) for x in _items(item, "input_desc", place))
-    return Step(name, operands, _tensor(*results[0]), attributes, place)
+    return OperatorEntry(name, operands, _tensor(*results[0]), attributes, place)
 
 
 def parse(description: Mapping[str, Any]) -> Description:

@@ -7,8 +7,8 @@ import numpy as np
 
 from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
-from tensorkiln.frontend.composite.description import COMPLEX, Described, Description, Step
-from tensorkiln.frontend.composite.operators import OPERATORS, Site
+from tensorkiln.frontend.composite.description import COMPLEX, Described, Description, OperatorEntry
+from tensorkiln.frontend.composite.operators import OPERATORS, OperatorCall
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.ops.elementwise import cast
@@ -98,8 +98,8 @@ class _Scope:
             )
         return self.assigned.get(tensor.name) or self.values[tensor.name]
 
-    def convert(self, step: Step) -> None:
-        operands, site = list(map(self.value, step.operands)), Site(self.builder, step)
+    def convert(self, step: OperatorEntry) -> None:
+        operands, site = list(map(self.value, step.operands)), OperatorCall(self.builder, step)
         count = _ASSIGNMENTS.get(step.name) or OPERATORS[step.name][0]
         if not operands or count not in (None, len(operands)):
             raise ModelError(f"it takes {count or 'some'} operands, not {len(operands)}")

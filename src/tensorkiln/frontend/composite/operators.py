@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
-from tensorkiln.frontend.composite.description import Step
+from tensorkiln.frontend.composite.description import OperatorEntry
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import assemble, convolution, creation, gather, matmul, reduction, views
@@ -20,11 +20,11 @@ from tensorkiln.ir import dtypes
 
 
 @dataclasses.dataclass(frozen=True)
-class Site:
+class OperatorCall:
     """The step that is being converted."""
 
     builder: Builder
-    step: Step
+    step: OperatorEntry
 
     def call(self, op: Operator, *inputs: Value | None, **attributes: Any) -> Value:
         return self.builder.call(op, *inputs, **attributes)
@@ -63,7 +63,7 @@ def _converts(name: str, count: int | None = 1) -> Callable[[Converter], Convert
 
 
 def _arithmetic(names: dict[str, Operator], count: int, kind: str = "") -> None:
-    def convert(op: Operator, site: Site, *operands: Value) -> Value:
+    def convert(op: Operator, site: OperatorCall, *operands: Value) -> Value:
         values = site.widened(*operands)
         if not values[0].dtype.startswith(kind) or (values[0].dtype == "bool") != (kind == "bool"):
             raise ModelError(f"it takes {kind or 'numeric'} operands, not {operands[0].dtype}")
@@ -85,27 +85,27 @@ _arithmetic({"LogicalNot": ops.invert}, 1, "bool")
 
 
 @_converts("Equal", 2)
-def _equal(site: Site, a: Value, b: Value) -> Value:
+def _equal(site: OperatorCall, a: Value, b: Value) -> Value:
     return site.call(ops.equal, *site.widened(a, b))
 
 
 @_converts("NotEqual", 2)
-def _not_equal(site: Site, a: Value, b: Value) -> Value:
+def _not_equal(site: OperatorCall, a: Value, b: Value) -> Value:
     return site.call(ops.invert, _equal(site, a, b))
 
 
 @_converts("AddN", None)
-def _add_n(site: Site, *values: Value) -> Value:
+def _add_n(site: OperatorCall, *values: Value) -> Value:
     return functools.reduce(functools.partial(site.call, ops.add), site.widened(*values))
 
 
 @_converts("Rsqrt")
-def _rsqrt(site: Site, x: Value) -> Value:
+def _rsqrt(site: OperatorCall, x: Value) -> Value:
     return site.call(ops.reciprocal, OPERATORS["Sqrt"][1](site, x))
 
 
 @_converts("IsInf")
-def _is_inf(site: Site, x: Value) -> Value:
+def _is_inf(site: OperatorCall, x: Value) -> Value:
     return site.call(
         ops.isinf, site.call(ops.cast, x, dtype=_float(x)), negative=True, positive=True
     )
@@ -116,12 +116,12 @@ def _float(x: Value) -> str:
 
 
 @_converts("Select", 3)
-def _select(site: Site, condition: Value, a: Value, b: Value) -> Value:
+def _select(site: OperatorCall, condition: Value, a: Value, b: Value) -> Value:
     return site.call(ops.where, site.call(ops.cast, condition, dtype="bool"), a, b)
 
 
 @_converts("Cast")
-def _cast(site: Site, x: Value) -> Value:
+def _cast(site: OperatorCall, x: Value) -> Value:
     declared = site.step.result.dtype
     if (wanted := site.attribute("dst_type", (str,), declared)) != declared:
         raise ModelError(f"dst_type is {quoted(wanted)}, but its result is declared {declared}")
@@ -129,22 +129,22 @@ def _cast(site: Site, x: Value) -> Value:
 
 
 @_converts("BroadcastTo")
-def _broadcast_to(site: Site, x: Value) -> Value:
+def _broadcast_to(site: OperatorCall, x: Value) -> Value:
     return site.call(views.expand, x, shape=site.step.result.shape)
 
 
 @_converts("Reshape")
-def _reshape(site: Site, x: Value) -> Value:
+def _reshape(site: OperatorCall, x: Value) -> Value:
     return site.call(reshape, x, shape=site.step.result.shape)
 
 
 @_converts("Transpose")
-def _transpose(site: Site, x: Value) -> Value:
+def _transpose(site: OperatorCall, x: Value) -> Value:
     order = tuple(normalize_axis(axis, x.ndim) for axis in site.integers("perm", x.ndim))
     return site.call(views.transpose, x, order=order)
 
 
-def _reduce(kind: str, site: Site, x: Value) -> Value:
+def _reduce(kind: str, site: OperatorCall, x: Value) -> Value:
     axes = site.integers("axis") or tuple(range(x.ndim))
     keeps = site.attribute("keep_dims", (bool,), False)
     return site.call(reduction.reduce, *site.widened(x), kind=kind, axes=axes, keepdims=keeps)
@@ -155,13 +155,13 @@ for _kind in ("sum", "max", "min"):
 
 
 @_converts("ElemAny")
-def _any(site: Site, x: Value) -> Value:
+def _any(site: OperatorCall, x: Value) -> Value:
     flags = site.call(ops.cast, x, dtype="bool")
     return site.call(reduction.reduce, flags, kind="max", axes=(*range(x.ndim),), keepdims=False)
 
 
 @_converts("MatMul", 2)
-def _matmul(site: Site, a: Value, b: Value) -> Value:
+def _matmul(site: OperatorCall, a: Value, b: Value) -> Value:
     if a.ndim != 2:
         raise UnsupportedError(f"its operands must have 2 axes, not {a.ndim}")
     flags = {
@@ -172,7 +172,7 @@ def _matmul(site: Site, a: Value, b: Value) -> Value:
 
 
 @_converts("Conv2D", 2)
-def _conv(site: Site, image: Value, filters: Value) -> Value:
+def _conv(site: OperatorCall, image: Value, filters: Value) -> Value:
     if site.integers("group", 1, site.step.attributes.get("groups", 1)) != (1,):
         raise UnsupportedError("it must have one group")
     top, bottom, left, right = site.integers("pad_list", 4, [0] * 4)
@@ -189,20 +189,20 @@ def _conv(site: Site, image: Value, filters: Value) -> Value:
 
 
 @_converts("PadAkg")
-def _pad(site: Site, x: Value) -> Value:
+def _pad(site: OperatorCall, x: Value) -> Value:
     before, after = (site.integers(name, x.ndim) for name in ("head", "tail"))
     fill = site.number(site.attribute("pad_val", (float, int), 0), x.dtype)
     return site.call(assemble.pad, x, fill, before=before, after=after)
 
 
 @_converts("UnPadAkg")
-def _unpad(site: Site, x: Value) -> Value:
+def _unpad(site: OperatorCall, x: Value) -> Value:
     after = tuple(-count for count in site.integers("tail", x.ndim))
     return site.call(assemble.pad, x, None, before=(0,) * x.ndim, after=after)
 
 
 @_converts("OneHot", 3)
-def _one_hot(site: Site, indices: Value, on: Value, off: Value) -> Value:
+def _one_hot(site: OperatorCall, indices: Value, on: Value, off: Value) -> Value:
     [depth], [axis] = site.integers("depth", 1), site.integers("axis", 1, -1)
     values = site.call(
         assemble.concat, *(site.call(reshape, x, shape=(1,)) for x in (off, on)), axis=0
@@ -210,7 +210,7 @@ def _one_hot(site: Site, indices: Value, on: Value, off: Value) -> Value:
     return site.call(creation.one_hot, indices, values, depth=depth, axis=axis, from_end=False)
 
 
-def _unless_negative(site: Site, indices: Value, other: int) -> Value:
+def _unless_negative(site: OperatorCall, indices: Value, other: int) -> Value:
     """Indices as int64. Unlike in ONNX, a negative one does not count from the end."""
     if not dtypes.is_integer(indices.dtype):
         raise ModelError(f"its indices must be integers, not {indices.dtype}")
@@ -220,7 +220,7 @@ def _unless_negative(site: Site, indices: Value, other: int) -> Value:
 
 
 @_converts("Gather", 2)
-def _gather(site: Site, x: Value, indices: Value) -> Value:
+def _gather(site: OperatorCall, x: Value, indices: Value) -> Value:
     """An index out of range gives 0."""
     axis = normalize_axis(site.integers("axis", 1, 0)[0], x.ndim)
     size = site.step.operands[0].shape[axis]
@@ -231,7 +231,7 @@ def _gather(site: Site, x: Value, indices: Value) -> Value:
     return site.call(ops.where, inside, taken, site.number(0, x.dtype))
 
 
-def _part(position: int, site: Site, x: Value) -> Value:
+def _part(position: int, site: OperatorCall, x: Value) -> Value:
     return site.call(views.row, x, axis=x.ndim - 1, position=position)
 
 
@@ -240,7 +240,7 @@ _converts("CImag")(functools.partial(_part, 1))
 
 
 @_converts("Complex", 2)
-def _complex(site: Site, *parts: Value) -> Value:
+def _complex(site: OperatorCall, *parts: Value) -> Value:
     whole = (site.call(views.expand, x, shape=site.step.result.shape) for x in site.widened(*parts))
     return site.call(
         assemble.concat, *(site.call(unsqueeze, x, axes=(-1,)) for x in whole), axis=-1

@@ -19,7 +19,7 @@ from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import domain_of, live_nodes, own_names
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.graph.pinning import ANY_RANK, Pins, UndecidedError
+from tensorkiln.graph.pinning import ANY_RANK, NeedsSpecialization, Pins
 from tensorkiln.ir.expr import Var
 from tensorkiln.runtime.artifact import TensorInfo
 
@@ -44,14 +44,14 @@ def import_onnx(
     metadata = {str(entry.key): str(entry.value) for entry in model.metadata_props}
     try:
         if unranked:
-            unknown = UndecidedError(f"the shape of input {quoted(unranked[0])}", (), ())
+            unknown = NeedsSpecialization(f"the shape of input {quoted(unranked[0])}", (), ())
             unknown.pins = Pins(ranks=unranked)
             raise unknown
         sizes = [size for value in inputs.values() for size in value.tensor.node.shape]
         if needs_sizes and (free := [size.name for size in sizes if isinstance(size, Var)]):
-            raise UndecidedError("every size that a delegate works on", (), free)
+            raise NeedsSpecialization("every size that a delegate works on", (), free)
         scope.convert(nodes, [info.name for info in model.graph.output])
-    except UndecidedError as need:
+    except NeedsSpecialization as need:
         _describe(need, model.graph, inputs, labels)
         need.metadata, need.origin = metadata, source.origin
         raise
@@ -131,7 +131,7 @@ def _tensor(scope: Scope, name: str) -> Value | Either:
 
 
 def _describe(
-    need: UndecidedError, graph: onnx.GraphProto, inputs: Mapping[str, Value], labels: Labels
+    need: NeedsSpecialization, graph: onnx.GraphProto, inputs: Mapping[str, Value], labels: Labels
 ) -> None:
     need.pins |= Pins(
         axes=tuple(

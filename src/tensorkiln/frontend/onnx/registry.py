@@ -1,6 +1,6 @@
 """Converters: functions that turn one ONNX node into calls of operators.
 
-A converter takes a `Node`, then the node's inputs by position and its attributes by keyword.
+A converter takes a `OnnxNode`, then the node's inputs by position and its attributes by keyword.
 """
 
 from __future__ import annotations
@@ -73,7 +73,7 @@ def choose(attribute: str, value: object, choices: dict[Any, T]) -> T:
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class OnnxNode:
     """The node that is being converted. `used` says of each output whether anything reads it."""
 
     builder: Builder

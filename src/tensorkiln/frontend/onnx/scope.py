@@ -18,7 +18,7 @@ from tensorkiln.frontend.onnx.registry import (
     KEEPING_TYPES,
     STANDARD,
     Converter,
-    Node,
+    OnnxNode,
     attributes_read,
     find_converter,
 )
@@ -33,7 +33,7 @@ from tensorkiln.frontend.onnx.topology import (
 )
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.pinning import UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.ir.dtypes import HALVES
 
 
@@ -156,7 +156,7 @@ class Scope:
                         f"output {position}, {quoted(output)}, is not supported; export the model"
                         " for inference, without it"
                     )
-        except UndecidedError as error:
+        except NeedsSpecialization as error:
             if not setting.alias and not error.what.startswith("node "):
                 error.what = place + error.what
             raise
@@ -192,7 +192,7 @@ class Scope:
         opset = setting.opsets.get(domain, 1)
         converter, context = (
             find_converter(node.op_type, opset, domain),
-            Node(self.builder, opset, wanted),
+            OnnxNode(self.builder, opset, wanted),
         )
         if domain != STANDARD or node.op_type in support.WITHOUT_SCHEMA:
             return self._without_schema(node, converter, context, inputs)
@@ -233,7 +233,7 @@ class Scope:
         self,
         node: onnx.NodeProto,
         converter: Converter | None,
-        context: Node,
+        context: OnnxNode,
         inputs: Sequence[Item | None],
     ) -> Sequence[Item | None]:
         tensors = [item for item in inputs if item is None or isinstance(item, Value)]
@@ -271,7 +271,7 @@ class Scope:
 def _call(
     node: onnx.NodeProto,
     converter: Converter,
-    context: Node,
+    context: OnnxNode,
     inputs: Sequence[Item | None],
     attributes: dict[str, Any],
     schema: Schema | None,

@@ -27,7 +27,7 @@ _HALVED_E4M3 = tuple(
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class QuantizationBlock:
     """Reads little-endian fields at offsets from the start of one block."""
 
     data: Tensor
@@ -58,21 +58,21 @@ def _look_up(table: tuple[float, ...], code: Expr) -> Expr:
     return te.constant(np.array(table, np.float32), "codes")[code]
 
 
-def _five_bits(b: Block, at: int, j: Expr) -> Expr:
+def _five_bits(b: QuantizationBlock, at: int, j: Expr) -> Expr:
     return b.code(at + 4, 4, 16, j) | b.code(at, 1, 1, j) << 4
 
 
-def _q2_k(b: Block, j: Expr) -> Expr:
+def _q2_k(b: QuantizationBlock, j: Expr) -> Expr:
     both = b.byte(j // 16)
     return b.half(80) * (both & 15) * b.code(16, 2, 32, j) - b.half(82) * (both >> 4)
 
 
-def _q3_k(b: Block, j: Expr) -> Expr:
+def _q3_k(b: QuantizationBlock, j: Expr) -> Expr:
     scale = (b.code(96, 4, 8, j // 16) | b.code(104, 2, 4, j // 16) << 4) - 32
     return b.half(108) * scale * ((b.code(32, 2, 32, j) | b.code(0, 1, 32, j) << 2) - 4)
 
 
-def _with_six_bit_scales(b: Block, j: Expr, code: Expr) -> Expr:
+def _with_six_bit_scales(b: QuantizationBlock, j: Expr, code: Expr) -> Expr:
     """The last four groups keep their top bits above those of the first four."""
     group = j // 32
 
@@ -83,17 +83,17 @@ def _with_six_bit_scales(b: Block, j: Expr, code: Expr) -> Expr:
     return b.half(0) * six_bits(4, 0) * code - b.half(2) * six_bits(8, 4)
 
 
-def _q6_k(b: Block, j: Expr) -> Expr:
+def _q6_k(b: QuantizationBlock, j: Expr) -> Expr:
     code = b.code(0, 4, 64, j) | b.code(128, 2, 32, j) << 4
     return b.half(208) * b.signed(192 + j // 16) * (code - 32)
 
 
-def _iq4_xs(b: Block, j: Expr) -> Expr:
+def _iq4_xs(b: QuantizationBlock, j: Expr) -> Expr:
     scale = (b.code(4, 4, 1, j // 32) | b.code(2, 2, 1, j // 32) << 4) - 32
     return b.half(0) * scale * _look_up(_NONLINEAR, b.code(8, 4, 16, j))
 
 
-def _tq1_0(b: Block, j: Expr) -> Expr:
+def _tq1_0(b: QuantizationBlock, j: Expr) -> Expr:
     """A byte is a fraction of 256, and its digits in base 3 are the codes."""
     at = select(j < 160, j % 32, select(j < 240, 32 + j % 16, 48 + j % 4))
     digit = select(j < 160, j // 32, select(j < 240, j // 16 % 5, j // 4 % 4))
@@ -101,16 +101,16 @@ def _tq1_0(b: Block, j: Expr) -> Expr:
     return b.half(52) * (((b.byte(at) * power & 255) * 3 >> 8) - 1)
 
 
-def _mxfp4(b: Block, j: Expr) -> Expr:
+def _mxfp4(b: QuantizationBlock, j: Expr) -> Expr:
     return _look_up(_HALVED_E8M0, b.byte(0)) * _look_up(_DOUBLED_FP4, b.code(1, 4, 16, j))
 
 
-def _nvfp4(b: Block, j: Expr) -> Expr:
+def _nvfp4(b: QuantizationBlock, j: Expr) -> Expr:
     return _look_up(_HALVED_E4M3, b.byte(j // 16)) * _look_up(_DOUBLED_FP4, b.code(4, 4, 8, j))
 
 
 # The values and the bytes in a block, and how to read one value.
-FORMATS: dict[str, tuple[int, int, Callable[[Block, Expr], Expr]]] = {
+FORMATS: dict[str, tuple[int, int, Callable[[QuantizationBlock, Expr], Expr]]] = {
     "gguf:q1_0": (128, 18, lambda b, j: b.half(0) * (2 * b.code(2, 1, 1, j) - 1)),
     "gguf:q2_0": (64, 18, lambda b, j: b.half(0) * (b.code(2, 2, 1, j) - 1)),
     "gguf:q4_0": (32, 18, lambda b, j: b.half(0) * (b.code(2, 4, 16, j) - 8)),
@@ -146,5 +146,7 @@ def dequantize_packed(data: Tensor, *, layout: str, shape: tuple[int, ...]) -> T
         raise ModelError(f"the shape {list(shape)} must end in a multiple of {values}")
     count = math.prod(shape) // values
     require_shape(data, [count * size], "the packed bytes")
-    blocks = te.compute((count, values), lambda n, j: decode(Block(data, n * size), j), "unpacked")
+    blocks = te.compute(
+        (count, values), lambda n, j: decode(QuantizationBlock(data, n * size), j), "unpacked"
+    )
     return regroup(blocks, shape)

@@ -33,7 +33,7 @@ REAL_VALUE = struct.Struct("iiQNPPd")
 TYPE_CODES = {"i": 0, "u": 1, "f": 2, "c": 5, "b": 6}
 
 
-class Tensor(ctypes.Structure):
+class KilnTensor(ctypes.Structure):
     _fields_ = (
         ("data", c_void_p),
         ("device_type", c_int32),

@@ -59,7 +59,7 @@ def _make_tensor(
     payload = Payload(data, destroy)
     if not tensor:
         raise ExtensionError("kiln_tensor needs a KilnTensor, not NULL")
-    return tensors.adopt(abi.Tensor.from_address(tensor), type_key or None, payload)
+    return tensors.adopt(abi.KilnTensor.from_address(tensor), type_key or None, payload)
 
 
 def _make_function(

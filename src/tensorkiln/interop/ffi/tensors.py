@@ -86,10 +86,10 @@ def view(source: Any) -> Array:
     return array
 
 
-def describe(array: Array) -> abi.Tensor:
+def describe(array: Array) -> abi.KilnTensor:
     """An array as C sees it. The result keeps its own shape and strides alive."""
     sizes = ctypes.c_int64 * array.ndim
-    return abi.Tensor(
+    return abi.KilnTensor(
         data=array.ctypes.data,
         device_type=abi.CPU,
         ndim=array.ndim,
@@ -108,7 +108,7 @@ class _Memory:
         self.__array_interface__, self._owners = interface, owners
 
 
-def adopt(tensor: abi.Tensor, type_key: bytes | None, payload: Payload) -> NDArray:
+def adopt(tensor: abi.KilnTensor, type_key: bytes | None, payload: Payload) -> NDArray:
     """C's tensor, as the class that is registered for its type key."""
     cls = registered_class(type_key) or NDArray
     if not issubclass(cls, NDArray):
@@ -135,7 +135,7 @@ def adopt(tensor: abi.Tensor, type_key: bytes | None, payload: Payload) -> NDArr
     return made
 
 
-def _checked(tensor: abi.Tensor) -> tuple[np.dtype[Any], tuple[int, ...]]:
+def _checked(tensor: abi.KilnTensor) -> tuple[np.dtype[Any], tuple[int, ...]]:
     element = tensor.code, tensor.bits, tensor.lanes
     if tensor.device_type != abi.CPU:
         problem = f"its device.type is {tensor.device_type}, but must be KILN_CPU"

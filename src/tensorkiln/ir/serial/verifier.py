@@ -162,8 +162,8 @@ class Verifier:
         insist(len({x.tensor for x in inputs}) == len(graph.inputs), "an input is listed twice")
         insist(all(x.call is None and x.array is None for x in inputs), "an input has a value")
         for value in (*graph.ends(), *(x for call in calls for x in call.inputs if x)):
-            is_known = value.call is not None or value.array is not None or value in inputs
-            insist(is_known, f"{quoted(value.tensor.name)} is read, but is not among the inputs")
+            is_defined = value.call is not None or value.array is not None or value in inputs
+            insist(is_defined, f"{quoted(value.tensor.name)} is read, but is not among the inputs")
         tested = {guard.condition for guard in graph.guards}
         for call in calls:
             for guard in self._expansions[call].guards:
@@ -191,7 +191,7 @@ def _check_definition(tensor: tensors.Compute) -> None:
         insist(False, f"its body uses axis {quoted(stray.name)}, which nothing runs over")
     sources = {load.source for load in tensors.loads(tensor.body)}
     insist(all(isinstance(x, tensors.Tensor) for x in sources), "its body reads a buffer")
-    own = [(x.dtype, x.shape) for x in sources if isinstance(x, tensors.Own)]
+    own = [(x.dtype, x.shape) for x in sources if isinstance(x, tensors.SelfReference)]
     insist(own in ([], [(tensor.dtype, tensor.shape)]), "it reads itself as another tensor")
     for extent in [axis.extent for node in reductions(tensor.body) for axis in node.over]:
         insist(bounds.is_nonnegative(extent), "the extent of a reduced axis may be negative")

@@ -27,12 +27,12 @@ from tensorkiln.ir.opaque import Procedure
 from tensorkiln.ir.patterns import reach, unclamped
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import substitute_all, variables, with_body
-from tensorkiln.ir.tensor import Storage, Tensor, is_known, is_recurrent, loads
+from tensorkiln.ir.tensor import Storage, Tensor, is_constant, is_recurrent, loads
 from tensorkiln.lowering.gpu.launches import as_launches
 from tensorkiln.lowering.kernel import legality, passes, sharing
 from tensorkiln.lowering.kernel.domain import Domain, needed_span
 from tensorkiln.lowering.kernel.nest import Nest
-from tensorkiln.lowering.kernel.placement import Placement, place, whole
+from tensorkiln.lowering.kernel.placement import BufferLayout, place, whole
 from tensorkiln.lowering.program.weights import Packing
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.schedule.stage import Stage
@@ -81,7 +81,7 @@ def _is_packing(stage: Stage) -> bool:
         and stage.scope != "shared"
         and stage.tensor not in stage.schedule.outputs
         and len(stage.inputs) == 1
-        and is_known(stage.inputs[0])
+        and is_constant(stage.inputs[0])
         and stage.body.axes <= set(stage.tensor.axes)
         and not any(
             other.attachment and other.attachment[0] is stage for other in stage.schedule.stages
@@ -106,7 +106,7 @@ class _Lowering:
         computed = {stage.tensor for stage in self.stages}
         outputs = list(dict.fromkeys(schedule.outputs))
         self.parameters = [tensor for tensor in self.readers if tensor not in computed] + outputs
-        self.placements: dict[Storage, Placement] = {}
+        self.placements: dict[Storage, BufferLayout] = {}
         self.packed: dict[Tensor, Packing] = {}
         for tensor in self.parameters:
             own = schedule.stage_of(tensor)

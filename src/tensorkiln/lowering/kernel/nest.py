@@ -47,11 +47,11 @@ from tensorkiln.ir.loops import (
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.relations import Skew, ancestors, derive_coordinates
 from tensorkiln.ir.rewrite import nodes, rewrite_all, rewrite_loads, substitute, substitute_all
-from tensorkiln.ir.tensor import Own, Storage, loads, tensors_read
+from tensorkiln.ir.tensor import SelfReference, Storage, loads, tensors_read
 from tensorkiln.lowering.kernel import prefetch
 from tensorkiln.lowering.kernel.domain import Domain, Limit, Loop, projected
 from tensorkiln.lowering.kernel.partition import bounded, partition, split_range
-from tensorkiln.lowering.kernel.placement import Placement
+from tensorkiln.lowering.kernel.placement import BufferLayout
 
 # An epilogue of more operations than this, over a whole tile, is a loop and is not unrolled.
 # On a GPU, a loop would move the tile from registers to memory.
@@ -87,7 +87,7 @@ class Nest:
     def __init__(
         self,
         domain: Domain,
-        placements: Mapping[Storage, Placement],
+        placements: Mapping[Storage, BufferLayout],
         guests: Guests,
         hosted: Mapping[Storage, Axis],
         threads: Set[Axis],
@@ -323,7 +323,7 @@ class Nest:
         )
 
     def _stored(self, load: Load) -> Storage:
-        return self.stage.tensor if isinstance(load.source, Own) else load.source
+        return self.stage.tensor if isinstance(load.source, SelfReference) else load.source
 
     def _masking_reads(self, expr: Expr, limit: Limit) -> Expr:
         affected = ancestors(self.domain.relations, [limit.axis])

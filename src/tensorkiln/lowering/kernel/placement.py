@@ -20,7 +20,7 @@ _STAGGER_BYTES = 33 * 64
 
 
 @dataclasses.dataclass(frozen=True)
-class Placement:
+class BufferLayout:
     """`offsets` maps a position within the region to its place in the buffer."""
 
     buffer: Buffer
@@ -57,7 +57,9 @@ def _storage_order(stage: Stage) -> IndexMap | None:
     return IndexMap(axes, tuple(step if axis is folding.replaced else axis for axis in axes))
 
 
-def place(tensor: Tensor, stage: Stage | None, region: Sequence[Span], written: bool) -> Placement:
+def place(
+    tensor: Tensor, stage: Stage | None, region: Sequence[Span], written: bool
+) -> BufferLayout:
     shape, offsets = [span.extent for span in region], None
     if stage is not None and (order := _storage_order(stage)) is not None:
         local = tuple(Axis(f"i{n}", extent, SPATIAL) for n, extent in enumerate(shape))
@@ -69,4 +71,6 @@ def place(tensor: Tensor, stage: Stage | None, region: Sequence[Span], written: 
             step = index.add(index.mul(*shape[1:]), _STAGGER_BYTES // dtypes.itemsize(tensor.dtype))
             indices, shape = [indices[0], index.flatten(indices[1:], shape[1:])], [shape[0], step]
         offsets = IndexMap(local, (index.flatten(indices, shape),))
-    return Placement(Buffer(tensor.name, tensor.dtype, index.mul(*shape), written), region, offsets)
+    return BufferLayout(
+        Buffer(tensor.name, tensor.dtype, index.mul(*shape), written), region, offsets
+    )

@@ -12,7 +12,7 @@ from tensorkiln.ir.rewrite import substitute
 from tensorkiln.ir.tensor import Storage, loads
 from tensorkiln.lowering.kernel.domain import Domain, Loop
 from tensorkiln.lowering.kernel.partition import bounded
-from tensorkiln.lowering.kernel.placement import Placement
+from tensorkiln.lowering.kernel.placement import BufferLayout
 
 _LINE_BYTES = 64
 _MOST_LINES = 2
@@ -21,7 +21,9 @@ _MOST_LINES = 2
 Lower = Callable[[Expr], Expr]
 
 
-def hints(domain: Domain, placements: Mapping[Storage, Placement], lower: Lower) -> list[Statement]:
+def hints(
+    domain: Domain, placements: Mapping[Storage, BufferLayout], lower: Lower
+) -> list[Statement]:
     found: list[Statement] = []
     for tensor, axis in domain.stage.prefetched:
         moving = [
@@ -38,7 +40,7 @@ def hints(domain: Domain, placements: Mapping[Storage, Placement], lower: Lower)
 
 
 def _hint(
-    domain: Domain, placement: Placement, element: Load, axis: Axis, holder: Loop, lower: Lower
+    domain: Domain, placement: BufferLayout, element: Load, axis: Axis, holder: Loop, lower: Lower
 ) -> Statement:
     slab, offset = index.stride(element.indices[0], axis), lower(element.indices[0])
     inside = domain.loops[domain.loops.index(holder) + 1 :]

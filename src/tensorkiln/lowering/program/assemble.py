@@ -20,8 +20,8 @@ from tensorkiln.lowering.kernel.passes import aligned_bytes
 from tensorkiln.lowering.program import control, signature
 from tensorkiln.lowering.program.arena import Arena, Slot, lay_out
 from tensorkiln.lowering.program.control import Destination, byte_count
-from tensorkiln.lowering.program.steps import Call, Step, arguments_of, timed_steps
-from tensorkiln.lowering.program.weights import Item, Packed
+from tensorkiln.lowering.program.steps import KernelCall, Step, arguments_of, timed_steps
+from tensorkiln.lowering.program.weights import Item, PackedWeight
 from tensorkiln.passes.opaque import Nested, Plan
 
 
@@ -33,7 +33,9 @@ class Interface:
     labels_are_guesses: bool
 
 
-def assemble(interface: Interface, plan: Plan[Call], weights: Mapping[Item, int]) -> ir.Program:
+def assemble(
+    interface: Interface, plan: Plan[KernelCall], weights: Mapping[Item, int]
+) -> ir.Program:
     """`weights` gives the offset of each constant."""
     assembler = Assembler(plan, weights)
     inputs = [ir.Address(ir.INPUT, index.of(n)) for n in range(len(plan.parameters))]
@@ -48,7 +50,7 @@ def assemble(interface: Interface, plan: Plan[Call], weights: Mapping[Item, int]
 
 
 def _functions(steps: Iterable[Step]) -> tuple[Function, ...]:
-    return tuple(dict.fromkeys(step.function for step in steps if isinstance(step, Call)))
+    return tuple(dict.fromkeys(step.function for step in steps if isinstance(step, KernelCall)))
 
 
 def _scratch_tensors(functions: Iterable[Function]) -> list[Tensor]:
@@ -85,7 +87,7 @@ def _require_bound(instructions: Sequence[ir.Instruction]) -> None:
 class Assembler:
     """What all the bodies of a program share."""
 
-    def __init__(self, plan: Plan[Call], weights: Mapping[Item, int]) -> None:
+    def __init__(self, plan: Plan[KernelCall], weights: Mapping[Item, int]) -> None:
         self.weights, self.cells = weights, 0
         self.numbers = {step: number for number, step in enumerate(timed_steps(plan))}
         self._variables = itertools.count()
@@ -98,7 +100,7 @@ class Assembler:
         return Var(f"%bytes{next(self._variables)}", INDEX, True)
 
     def body(
-        self, plan: Plan[Call], inputs: Sequence[ir.Address], outputs: Sequence[Destination]
+        self, plan: Plan[KernelCall], inputs: Sequence[ir.Address], outputs: Sequence[Destination]
     ) -> list[ir.Instruction]:
         return _Sequence(self, plan, inputs, outputs, is_outermost=False).instructions()
 
@@ -109,14 +111,14 @@ class _Sequence:
     def __init__(
         self,
         assembler: Assembler,
-        plan: Plan[Call],
+        plan: Plan[KernelCall],
         inputs: Sequence[ir.Address],
         outputs: Sequence[Destination],
         is_outermost: bool,
     ) -> None:
         self.assembler, self.plan, self.is_outermost = assembler, plan, is_outermost
         self.outputs = dict(zip(plan.outputs, outputs))
-        self.addresses: dict[Tensor | Packed, ir.Address] = dict(zip(plan.parameters, inputs))
+        self.addresses: dict[Tensor | PackedWeight, ir.Address] = dict(zip(plan.parameters, inputs))
         self.addresses |= {tensor: place.address for tensor, place in self.outputs.items()}
         self.learnt: dict[Var, int] = {}
         self.scratch: dict[Step, ir.Address] = {}
@@ -149,9 +151,9 @@ class _Sequence:
         """Gives the constants their addresses, and finds the tensors that still have none."""
         steps, found = self.plan.steps, []
         written = {x for step in steps if isinstance(step, Operation) for x in step.results}
-        written |= {x for step in steps if isinstance(step, Call) for x in step.results}
+        written |= {x for step in steps if isinstance(step, KernelCall) for x in step.results}
         for argument in dict.fromkeys(x for step in steps for x in arguments_of(step)):
-            if isinstance(argument, Constant | Packed):
+            if isinstance(argument, Constant | PackedWeight):
                 offset = index.of(self.assembler.weights[argument])
                 self.addresses[argument] = ir.Address(ir.WEIGHTS, offset)
             elif argument not in self.addresses:
@@ -182,7 +184,7 @@ class _Sequence:
                 if tensor not in slots:
                     size = aligned_bytes(index.mul(*tensor.shape), tensor.dtype)
                     slots[tensor] = arena.take(size, self._moment(size))
-            if isinstance(step, Call) and (size := step.function.scratch) is not index.ZERO:
+            if isinstance(step, KernelCall) and (size := step.function.scratch) is not index.ZERO:
                 scratch[step] = arena.take(size, self._moment(size))
                 arena.release(scratch[step])
             for tensor in own:

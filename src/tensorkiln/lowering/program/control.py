@@ -12,9 +12,9 @@ from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import BOOL
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.guard import Guard
-from tensorkiln.ir.opaque import Choice, Control, Repetition
+from tensorkiln.ir.opaque import Control, IfOp, WhileOp
 from tensorkiln.ir.tensor import Tensor
-from tensorkiln.lowering.program.steps import Call
+from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.passes.opaque import Nested
 
 if TYPE_CHECKING:
@@ -49,14 +49,14 @@ def _binds(values: dict[Var, Expr]) -> list[ir.Instruction]:
 
 def instructions(
     assembler: Assembler,
-    step: Nested[Call],
+    step: Nested[KernelCall],
     inputs: Sequence[ir.Address],
     results: Sequence[ir.Address],
 ) -> list[ir.Instruction]:
     work = step.operation.work
-    if isinstance(work, Repetition):
+    if isinstance(work, WhileOp):
         return _repetition(assembler, step, work, inputs, results)
-    assert isinstance(work, Choice)
+    assert isinstance(work, IfOp)
     then, otherwise = (
         (
             *assembler.body(plan, inputs, list(map(_in_cell, results, plan.outputs))),
@@ -69,8 +69,8 @@ def instructions(
 
 def _repetition(
     assembler: Assembler,
-    step: Nested[Call],
-    work: Repetition,
+    step: Nested[KernelCall],
+    work: WhileOp,
     inputs: Sequence[ir.Address],
     results: Sequence[ir.Address],
 ) -> list[ir.Instruction]:
@@ -127,7 +127,7 @@ def _append(
 
 
 def _next_row(
-    work: Repetition, stack: Tensor, row: Tensor, cell: ir.Address, origins: Sequence[str]
+    work: WhileOp, stack: Tensor, row: Tensor, cell: ir.Address, origins: Sequence[str]
 ) -> Destination:
     making: list[ir.Instruction] = []
     place = "".join(f"node {literal(quoted(name))}: " for name in origins[:1])

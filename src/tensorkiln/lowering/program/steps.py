@@ -10,75 +10,75 @@ from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.opaque import Binding, Operation
 from tensorkiln.ir.tensor import Constant, Tensor
-from tensorkiln.lowering.program.weights import Item, Packed
+from tensorkiln.lowering.program.weights import Item, PackedWeight
 from tensorkiln.passes.kernels import KernelUse
-from tensorkiln.passes.opaque import Anchor, Nested, Plan, inputs_of
+from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan, inputs_of
 
 K = TypeVar("K")
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Call:
+class KernelCall:
     """A kernel with what each of its buffers is given, for the user's nodes `origins`.
 
     An opaque stage writes `results`. The second of each pair in `updates` starts as the first.
     """
 
     function: Function
-    arguments: tuple[Tensor | Packed, ...]
+    arguments: tuple[Tensor | PackedWeight, ...]
     flops: Expr
     origins: tuple[str, ...]
     results: tuple[Tensor, ...] = ()
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
 
 
-Step = Call | Anchor | Nested[Call]
+Step = KernelCall | FusionBarrier | Nested[KernelCall]
 
 
-def every_step(plan: Plan[K]) -> Iterator[K | Anchor | Nested[K]]:
+def every_step(plan: Plan[K]) -> Iterator[K | FusionBarrier | Nested[K]]:
     for step in plan.steps:
         yield step
         for inner in step.plans if isinstance(step, Nested) else ():
             yield from every_step(inner)
 
 
-def timed_steps(plan: Plan[Call]) -> list[Call | Operation]:
+def timed_steps(plan: Plan[KernelCall]) -> list[KernelCall | Operation]:
     """The calls of kernels and of C functions, in the order of their numbers."""
-    return [step for step in every_step(plan) if isinstance(step, Call | Operation)]
+    return [step for step in every_step(plan) if isinstance(step, KernelCall | Operation)]
 
 
-def arguments_of(step: Step) -> tuple[Tensor | Packed, ...]:
+def arguments_of(step: Step) -> tuple[Tensor | PackedWeight, ...]:
     """All that a step reads or writes, but for what control flow keeps in its own cells."""
-    if isinstance(step, Call):
+    if isinstance(step, KernelCall):
         return step.arguments
     if isinstance(step, Nested):
         return step.operation.inputs
     return inputs_of(step) if isinstance(step, Binding) else (*step.inputs, *step.results)
 
 
-def origins_of(step: Call | KernelUse | Anchor | Nested[Any]) -> tuple[str, ...]:
+def origins_of(step: KernelCall | KernelUse | FusionBarrier | Nested[Any]) -> tuple[str, ...]:
     if isinstance(step, Binding):
         return ()
     return step.operation.origins if isinstance(step, Nested) else step.origins
 
 
-def constants_of(plan: Plan[Call]) -> dict[Item, tuple[str, ...]]:
+def constants_of(plan: Plan[KernelCall]) -> dict[Item, tuple[str, ...]]:
     """Each with the nodes of a step that reads it."""
     return {
         x: origins_of(step)
         for step in every_step(plan)
         for x in arguments_of(step)
-        if isinstance(x, Constant | Packed)
+        if isinstance(x, Constant | PackedWeight)
     }
 
 
-def updated_in_place(plan: Plan[Call]) -> tuple[tuple[int, int], ...]:
+def updated_in_place(plan: Plan[KernelCall]) -> tuple[tuple[int, int], ...]:
     """The pairs of a parameter and an output that may be one buffer."""
     last_use = {x: step for step in plan.steps for x in arguments_of(step)}
     return tuple(
         (plan.parameters.index(old), plan.outputs.index(new))
         for step in plan.steps
-        if isinstance(step, Call)
+        if isinstance(step, KernelCall)
         for old, new in step.updates
         if old in plan.parameters and new in plan.outputs
         if last_use[old] is step and step.arguments.count(old) == 1

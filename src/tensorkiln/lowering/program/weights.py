@@ -36,19 +36,19 @@ class Packing:
 
 
 @dataclasses.dataclass(frozen=True)
-class Packed:
+class PackedWeight:
     constant: Constant
     packing: Packing
 
 
-Item = Constant | Packed
+Item = Constant | PackedWeight
 
 
 def _layout(item: Item) -> tuple[int, str, int]:
     """The number of elements, their type, and the bytes that they take with padding."""
     count, dtype = (
         (item.packing.count, item.packing.definition.dtype)
-        if isinstance(item, Packed)
+        if isinstance(item, PackedWeight)
         else (item.array.size, item.dtype)
     )
     size = count * dtypes.itemsize(dtype)
@@ -69,12 +69,12 @@ def lay_out_weights(items: Mapping[Item, Iterable[str]]) -> tuple[Array, dict[It
     for item, (count, dtype, size) in layouts.items():
         place: Array = np.ndarray(count, dtype, block, end)
         block[end + place.nbytes : end + size] = 0
-        if isinstance(item, Packed):
+        if isinstance(item, PackedWeight):
             with compiler_pass("packing", items[item]):
                 item.packing.write(item.constant.array, place)
         else:
             place.reshape(item.array.shape)[...] = item.array
-        earlier = copies[item.constant if isinstance(item, Packed) else item, size]
+        earlier = copies[item.constant if isinstance(item, PackedWeight) else item, size]
         new = block[end : end + size].view("int64")
         same = (at for at in earlier if np.array_equal(block[at : at + size].view("int64"), new))
         offsets[item] = next(same, end)

@@ -18,7 +18,7 @@ import numpy as np
 
 from tensorkiln.errors import DelegateError, quoted
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import Array, Step
+from tensorkiln.runtime.artifact import Array, StepInfo
 from tensorkiln.runtime.delegates.interface import (
     CPU,
     Delegate,
@@ -112,7 +112,7 @@ class _ReadyPart:
         return self._slots.get(os.getpid()) or self._slots.setdefault(os.getpid(), _Slot())
 
     def _where(self) -> str:
-        return Step("", self.part.subgraph.nodes).where()
+        return StepInfo("", self.part.subgraph.nodes).where()
 
 
 def _array_at(address: int, dtype: str, shape: tuple[int, ...]) -> Array:

@@ -11,8 +11,8 @@ import numpy as np
 
 from tensorkiln.runtime import dlpack
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.runtime.gpu.device import Block, Device
-from tensorkiln.runtime.gpu.tensors import Tensor
+from tensorkiln.runtime.gpu.device import Device, DeviceBlock
+from tensorkiln.runtime.gpu.tensors import DeviceTensor
 
 # The number of CUDA's legacy default stream, in the driver and in both protocols.
 DEFAULT_STREAM = 1
@@ -26,7 +26,7 @@ class DeviceArray:
     """
 
     def __init__(
-        self, device: Device, block: Block, shape: Sequence[int], dtype: np.dtype[Any]
+        self, device: Device, block: DeviceBlock, shape: Sequence[int], dtype: np.dtype[Any]
     ) -> None:
         self._device, self._block, self._shape, self._dtype = device, block, tuple(shape), dtype
 
@@ -41,7 +41,7 @@ class DeviceArray:
     def numpy(self) -> Array:
         """A copy in main memory, once the content is ready."""
         place = self._device, DEFAULT_STREAM, self._block.address
-        return Tensor(*place, self._shape, self._dtype, self, None).numpy()
+        return DeviceTensor(*place, self._shape, self._dtype, self, None).numpy()
 
     def tolist(self) -> Any:
         return self.numpy().tolist()

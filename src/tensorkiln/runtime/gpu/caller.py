@@ -17,9 +17,9 @@ from tensorkiln.runtime.callbacks import callback
 from tensorkiln.runtime.executable import Caller, terminated
 from tensorkiln.runtime.gpu import commands
 from tensorkiln.runtime.gpu.commands import ANSWER, FAILURE, HEADER, USED
-from tensorkiln.runtime.gpu.device import Block, Command, Device, Launcher, Mark, Stream
-from tensorkiln.runtime.gpu.plans import Planner
-from tensorkiln.runtime.gpu.tensors import Tensor
+from tensorkiln.runtime.gpu.device import Command, Device, DeviceBlock, Launcher, Mark, Stream
+from tensorkiln.runtime.gpu.plans import LaunchPlanner
+from tensorkiln.runtime.gpu.tensors import DeviceTensor
 from tensorkiln.runtime.recycling import recycled
 
 # The device's work cannot be called off, so a run that waits for it anyway stays at most twice so
@@ -36,10 +36,10 @@ class DeviceCaller(Caller):
         super().__init__(artifact, 0)
         self.device, self.own_stream = device, device.new_stream(self)
         self.stream: Stream = self.own_stream
-        self._plan = Planner(device, code.kernels, launcher, self.own_stream)
+        self._plan = LaunchPlanner(device, code.kernels, launcher, self.own_stream)
         # By their use: the arena, a cell's address, or a copy of an input or output.
-        self._blocks: dict[object, Block] = {}
-        self._output_blocks: list[list[Block]] = [[] for _ in artifact.outputs]
+        self._blocks: dict[object, DeviceBlock] = {}
+        self._output_blocks: list[list[DeviceBlock]] = [[] for _ in artifact.outputs]
         self._cells = np.zeros((artifact.levels[-1].cells, 2), np.int64)
         queue = np.zeros(commands.QUEUE_WORDS, np.int64)
         self._queue = queue.data
@@ -52,11 +52,11 @@ class DeviceCaller(Caller):
         # Of the present run.
         self.is_running, self._is_paced, self._queued = False, False, 0
         self._last_mark: Mark | None = None
-        self.pattern: Tensor | None = None
+        self.pattern: DeviceTensor | None = None
         self.kept: list[object] = []
         self.uploads: list[tuple[int, Array]] = []
         self.downloads: list[tuple[int, Array]] = []
-        self.written: list[Tensor] = []
+        self.written: list[DeviceTensor] = []
         # What earlier runs, which nobody has waited for, may still use.
         self._unfinished: collections.deque[tuple[Mark, list[object]]] = collections.deque()
         device.dispose_with(self, self._unfinished.clear)
@@ -73,7 +73,7 @@ class DeviceCaller(Caller):
             slack = size // 4 if self._blocks.pop(use, None) else 0
             del block
             try:
-                block = self._blocks[use] = Block(self.device, size, slack)
+                block = self._blocks[use] = DeviceBlock(self.device, size, slack)
             except DeviceError:
                 self._is_exhausted = True
                 raise
@@ -92,9 +92,9 @@ class DeviceCaller(Caller):
             device.zero(stream, self._queue[FAILURE], self.failure.nbytes)
             self._is_clean = True
 
-    def place(self, position: int, given: Array | Tensor, must_copy: bool) -> int:
+    def place(self, position: int, given: Array | DeviceTensor, must_copy: bool) -> int:
         """The address from which kernels read an input."""
-        if isinstance(given, Tensor):
+        if isinstance(given, DeviceTensor):
             if given.address and not given.address % commands.ALIGNMENT and not must_copy:
                 return given.address
             start = self._block(("input", position), given.nbytes)
@@ -128,7 +128,7 @@ class DeviceCaller(Caller):
             raise misshapen(made, self.artifact.outputs[position].name, shape)
         if made is None and self.pattern:
             made = self.pattern.like(shape, dtype, self._output_blocks[position])
-        if isinstance(made, Tensor):
+        if isinstance(made, DeviceTensor):
             self.results[position] = made.value
             self.written.append(made)
             return made.address if size else self._block(("output", position), 0)
@@ -187,7 +187,7 @@ class DeviceCaller(Caller):
 
     def _reserve(self, cell: int, size: int, kept: int) -> int:
         """A cell that must keep its content doubles, so that adding rows takes linear time."""
-        old, block = int(self._cells[cell, 0]), Block(self.device, size + 1, kept)
+        old, block = int(self._cells[cell, 0]), DeviceBlock(self.device, size + 1, kept)
         if old and kept:
             self.device.copy(self.stream, old, block.address, kept)
         self._blocks[block.address] = block

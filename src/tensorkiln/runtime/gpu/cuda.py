@@ -17,7 +17,7 @@ from tensorkiln.runtime.artifact import Array, DeviceCode, DeviceKernel
 from tensorkiln.runtime.buffers import address as host_address
 from tensorkiln.runtime.gpu import cuda_tensors
 from tensorkiln.runtime.gpu.device import Command, Device, Launcher, Mark, Stream
-from tensorkiln.runtime.gpu.tensors import Tensor
+from tensorkiln.runtime.gpu.tensors import DeviceTensor
 
 _Result = driver.CUresult
 _UPDATE = "update NVIDIA's driver to release 580 or later"
@@ -252,7 +252,7 @@ class Cuda(Device):
     def finish(self) -> None:
         self._call(driver.cuCtxSynchronize)
 
-    def tensor(self, value: Any, is_written: bool) -> Tensor:
+    def tensor(self, value: Any, is_written: bool) -> DeviceTensor:
         return cuda_tensors.tensor(self, value, is_written)
 
     def array(self, content: Array) -> Any:

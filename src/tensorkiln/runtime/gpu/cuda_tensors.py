@@ -13,14 +13,14 @@ import numpy as np
 from tensorkiln.runtime import dlpack, recycling
 from tensorkiln.runtime.artifact import Array, make_known
 from tensorkiln.runtime.gpu.arrays import DEFAULT_STREAM, DeviceArray
-from tensorkiln.runtime.gpu.device import GRANULE, Block, Device
-from tensorkiln.runtime.gpu.tensors import STRIDED, Tensor
+from tensorkiln.runtime.gpu.device import GRANULE, Device, DeviceBlock
+from tensorkiln.runtime.gpu.tensors import STRIDED, DeviceTensor
 
 _KINDS = {0: "int", dlpack.UNSIGNED: "uint", 2: "float", dlpack.BFLOAT: "bfloat", 5: "complex"}
 _BOOL = 6
 
 
-def tensor(device: Device, value: Any, is_written: bool) -> Tensor:
+def tensor(device: Device, value: Any, is_written: bool) -> DeviceTensor:
     if isinstance(value, DeviceArray):
         return _own(value)
     torch = sys.modules.get("torch")
@@ -30,7 +30,7 @@ def tensor(device: Device, value: Any, is_written: bool) -> Tensor:
 
 
 def uploaded(device: Device, content: Array) -> DeviceArray:
-    block = Block(device, content.nbytes)
+    block = DeviceBlock(device, content.nbytes)
     if content.nbytes:
         device.upload(DEFAULT_STREAM, block.address, content)
         device.wait(DEFAULT_STREAM)
@@ -54,12 +54,14 @@ def _require_first(number: int) -> None:
         )
 
 
-class _Plain(Tensor):
-    def like(self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[Block]) -> Tensor:
+class _Plain(DeviceTensor):
+    def like(
+        self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[DeviceBlock]
+    ) -> DeviceTensor:
         device, size = self.device, math.prod(shape) * dtype.itemsize
         block = recycling.unused(blocks, max(size, GRANULE))
         if block is None:
-            block = Block(device, size, size // 4 if blocks else 0)
+            block = DeviceBlock(device, size, size // 4 if blocks else 0)
         elif block.is_lent:
             # The stream that read it may be gone by now, so that no event can be put there.
             with device.exclusive:
@@ -70,13 +72,13 @@ class _Plain(Tensor):
         return _own(DeviceArray(device, block, shape, dtype))
 
 
-def _own(array: DeviceArray) -> Tensor:
+def _own(array: DeviceArray) -> DeviceTensor:
     """It needs no owner: its block is used again only in the same stream, and freed after it."""
     place = array._device, DEFAULT_STREAM, array._block.address
     return _Plain(*place, array.shape, array.dtype, array, None)
 
 
-def _from_dlpack(device: Device, value: Any, is_written: bool) -> Tensor:
+def _from_dlpack(device: Device, value: Any, is_written: bool) -> DeviceTensor:
     _require_first(value.__dlpack_device__()[1])
     try:
         capsule = value.__dlpack__(stream=DEFAULT_STREAM, max_version=(1, 0))
@@ -97,12 +99,14 @@ def _from_dlpack(device: Device, value: Any, is_written: bool) -> Tensor:
     return _Plain(device, DEFAULT_STREAM, address, shape, dtype, value, capsule)
 
 
-class _Torch(Tensor):
+class _Torch(DeviceTensor):
     """Outputs come from torch's allocator, so that its rules for streams hold for them."""
 
     precedence = 1
 
-    def like(self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[Block]) -> Tensor:
+    def like(
+        self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[DeviceBlock]
+    ) -> DeviceTensor:
         torch = sys.modules["torch"]
         try:
             made = torch.empty(shape, dtype=_torch_dtype(dtype), device=self.value.device)
@@ -116,7 +120,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> Any:
     return getattr(sys.modules["torch"], dtype.name)
 
 
-def _from_torch(device: Device, torch: Any, value: Any, is_written: bool) -> Tensor:
+def _from_torch(device: Device, torch: Any, value: Any, is_written: bool) -> DeviceTensor:
     """What `__dlpack__` would tell, at a fraction of its cost."""
     _require_first(value.get_device())
     if torch.cuda.is_current_stream_capturing():

@@ -17,7 +17,7 @@ from tensorkiln.errors import DeviceError, quoted
 from tensorkiln.runtime.artifact import Array, DeviceCode, DeviceKernel
 
 if TYPE_CHECKING:
-    from tensorkiln.runtime.gpu.tensors import Tensor
+    from tensorkiln.runtime.gpu.tensors import DeviceTensor
 
 # Work in one stream runs in order. A mark is a point in a stream.
 Stream: TypeAlias = Any
@@ -112,7 +112,7 @@ class Device(abc.ABC):
         """Wait until no work can still use what is then freed."""
 
     @abc.abstractmethod
-    def tensor(self, value: Any, is_written: bool) -> Tensor:
+    def tensor(self, value: Any, is_written: bool) -> DeviceTensor:
         """A caller's tensor, or BufferError with the reason. This needs no `with`."""
 
     @abc.abstractmethod
@@ -165,7 +165,7 @@ class Device(abc.ABC):
                 )
 
 
-class Block:
+class DeviceBlock:
     """Memory on a device, which is freed when nothing refers to this."""
 
     # Whether work in a stream that is not known here may use it.

@@ -13,8 +13,8 @@ from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.buffers import Buffers, address
 from tensorkiln.runtime.executable import Executable, terminated
 from tensorkiln.runtime.gpu.caller import DeviceCaller
-from tensorkiln.runtime.gpu.device import Block, Device, Launcher, open_device
-from tensorkiln.runtime.gpu.tensors import Tensor
+from tensorkiln.runtime.gpu.device import Device, DeviceBlock, Launcher, open_device
+from tensorkiln.runtime.gpu.tensors import DeviceTensor
 
 _precedence = operator.attrgetter("precedence")
 
@@ -27,17 +27,17 @@ class DeviceExecutable(Executable):
     def _prepare(self) -> None:
         assert self.level.device
         self._code = self.level.device
-        self._opened: tuple[Device, Launcher, Block] | None = None
+        self._opened: tuple[Device, Launcher, DeviceBlock] | None = None
         # A forked child may have inherited a lock that is held, so each process has its own.
         self._locks: dict[int, threading.Lock] = {}
 
-    def open(self) -> tuple[Device, Launcher, Block]:
+    def open(self) -> tuple[Device, Launcher, DeviceBlock]:
         """Load the kernels and the weights, once."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._opened is None:
                 with (device := open_device(self.level.target)):
                     launcher, weights = device.load(self._code), self.artifact.weights
-                    block = Block(device, weights.size)
+                    block = DeviceBlock(device, weights.size)
                     caller = DeviceCaller(
                         self.artifact, self._code, device, launcher, block.address
                     )
@@ -74,10 +74,10 @@ class DeviceExecutable(Executable):
 
     def _in_stream(self, caller: DeviceCaller, inputs: Sequence[Any], out: Buffers) -> list[Any]:
         """Run after the work that makes the call's tensors, and before what uses them next."""
-        device, tensors = caller.device, [x for x in inputs if isinstance(x, Tensor)]
+        device, tensors = caller.device, [x for x in inputs if isinstance(x, DeviceTensor)]
         gives_tensors = bool(tensors)
         buffers: Iterable[Any] = out.arrays.values()
-        tensors += [x for x in buffers if isinstance(x, Tensor)]
+        tensors += [x for x in buffers if isinstance(x, DeviceTensor)]
         lead = max(tensors, key=_precedence, default=None)
         stream = lead.stream if lead else caller.own_stream
         others = list({x.stream for x in tensors if x.stream != stream})
@@ -102,12 +102,12 @@ class DeviceExecutable(Executable):
         """Tells whether it has waited for the device."""
         context, given, made = caller.context, caller.inputs, caller.outputs
         # An input in main memory is safe from the kernels, which only see its copy.
-        shared = [(old, new) for old, new in out.shared if isinstance(inputs[old], Tensor)]
+        shared = [(old, new) for old, new in out.shared if isinstance(inputs[old], DeviceTensor)]
         # A variant may read an input for longer than the model's own code does.
         copied = {old for old, new in shared if (old, new) not in self._in_place}
         sizes: list[int] = []
         for position, x in enumerate(inputs):
-            must_copy = position in copied if isinstance(x, Tensor) else is_detached
+            must_copy = position in copied if isinstance(x, DeviceTensor) else is_detached
             given.data[position] = caller.place(position, x, must_copy)
             sizes += x.shape
         given.pack_sizes(given.sizes, 0, *sizes)

@@ -11,7 +11,7 @@ from tensorkiln.runtime import dlpack, feeds
 from tensorkiln.runtime.artifact import GPU_TARGETS, TensorInfo
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
 from tensorkiln.runtime.gpu.device import open_device
-from tensorkiln.runtime.gpu.tensors import Tensor
+from tensorkiln.runtime.gpu.tensors import DeviceTensor
 
 _ANY = TensorInfo("array", "", ())
 
@@ -30,14 +30,14 @@ def _target_of(value: Any) -> str | None:
 
 
 class DeviceReader(feeds.Reader):
-    """Gives a `Tensor` for what is on the device, and an array for the rest."""
+    """Gives a `DeviceTensor` for what is on the device, and an array for the rest."""
 
     def __init__(self, inputs: Sequence[TensorInfo], target: str) -> None:
         super().__init__(inputs)
         self._target = target
 
-    def _tensor(self, value: Any, name: str, is_written: bool) -> Tensor | None:
-        if isinstance(value, Tensor):
+    def _tensor(self, value: Any, name: str, is_written: bool) -> DeviceTensor | None:
+        if isinstance(value, DeviceTensor):
             return value
         try:
             if (target := _target_of(value)) is None:

@@ -20,8 +20,8 @@ import pyopencl as cl
 
 from tensorkiln.errors import DeviceError, quoted
 from tensorkiln.runtime.artifact import Array, DeviceCode
-from tensorkiln.runtime.gpu.device import Block, Command, Device, Launcher, Mark, Stream
-from tensorkiln.runtime.gpu.tensors import STRIDED, Tensor
+from tensorkiln.runtime.gpu.device import Command, Device, DeviceBlock, Launcher, Mark, Stream
+from tensorkiln.runtime.gpu.tensors import STRIDED, DeviceTensor
 
 _CHOICE = "TENSORKILN_OPENCL_DEVICE"
 _OFFSET_BITS = 44
@@ -232,7 +232,7 @@ class OpenCL(Device):
     ) -> None:
         (read, start), (written, at) = self._resolve(source), self._resolve(target)
         if read is written:  # OpenCL refuses two pitches within one buffer
-            spare = Block(self, rows * size)
+            spare = DeviceBlock(self, rows * size)
             self.copy(stream, source, spare.address, rows * size)
             read, start = self._resolve(spare.address)
         origins = {"src_origin": (start, 0), "dst_origin": (at, 0)}
@@ -270,7 +270,7 @@ class OpenCL(Device):
         """OpenCL itself keeps what queued work uses."""
 
     @_checked
-    def tensor(self, value: Any, is_written: bool) -> Tensor:
+    def tensor(self, value: Any, is_written: bool) -> DeviceTensor:
         buffer, queue = value.base_data, value.queue or self._queue
         if value.context != self._context:
             raise BufferError(
@@ -294,7 +294,7 @@ class OpenCL(Device):
         address = adopted.address + value.offset
         return _Tensor(self, queue, address, value.shape, value.dtype, value, adopted)
 
-    def empty(self, queue: Stream, shape: Sequence[int], dtype: np.dtype[Any]) -> Tensor:
+    def empty(self, queue: Stream, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceTensor:
         from pyopencl.array import Array
 
         size = math.prod(shape) * dtype.itemsize
@@ -311,10 +311,12 @@ class OpenCL(Device):
         return made.value
 
 
-class _Tensor(Tensor):
+class _Tensor(DeviceTensor):
     device: OpenCL
 
-    def like(self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[Block]) -> Tensor:
+    def like(
+        self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[DeviceBlock]
+    ) -> DeviceTensor:
         return self.device.empty(self.stream, shape, dtype)
 
     def written(self, mark: Mark) -> None:

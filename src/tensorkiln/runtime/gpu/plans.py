@@ -17,24 +17,24 @@ _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 _KEPT_PLANS, _KEPT_HASHES = 32, 64
 
 
-class Plan(NamedTuple):
+class LaunchPlan(NamedTuple):
     """The `request` is the last record, if that one wants an answer."""
 
     commands: list[Command]
     request: Sequence[int]
 
 
-class Planner:
+class LaunchPlanner:
     """It serves one context. `idle` is a stream that only the context's caller uses."""
 
     def __init__(
         self, device: Device, kernels: Sequence[DeviceKernel], launcher: Launcher, idle: Stream
     ) -> None:
         self._device, self._kernels, self._launcher, self._idle = device, kernels, launcher, idle
-        self._plans: dict[bytes, Plan] = {}
+        self._plans: dict[bytes, LaunchPlan] = {}
         self._seen: dict[int, bool] = {}
 
-    def __call__(self, records: bytes) -> Plan:
+    def __call__(self, records: bytes) -> LaunchPlan:
         plans, seen = self._plans, self._seen
         plan = plans.pop(records, None)
         if plan is None:
@@ -49,7 +49,7 @@ class Planner:
         plans[records] = plan
         return plan
 
-    def _plan(self, content: bytes, is_repeated: bool) -> Plan:
+    def _plan(self, content: bytes, is_repeated: bool) -> LaunchPlan:
         words, records, at = array.array("q", content).tolist(), [], 0
         while at < len(words):
             records.append(words[at : at + words[at + 1]])
@@ -63,7 +63,7 @@ class Planner:
             else:
                 launches = list(map(self._launch, run))
                 commands += self._device.recorded(launches, self._idle) if is_repeated else launches
-        return Plan(commands, request)
+        return LaunchPlan(commands, request)
 
     def _launch(self, record: list[int]) -> Command:
         number, blocks = record[2], record[3:6]

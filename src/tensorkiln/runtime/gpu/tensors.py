@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.runtime.gpu.device import Block, Device, Mark, Stream
+from tensorkiln.runtime.gpu.device import Device, DeviceBlock, Mark, Stream
 
 STRIDED = "it is not contiguous in row-major order; pass a contiguous copy"
 
 
-class Tensor:
+class DeviceTensor:
     """Contiguous, and ready in its `stream`. It has enough of an array's attributes for the checks.
 
     `value` is the caller's object, and `owner` what must be kept while work uses the memory.
@@ -40,7 +40,9 @@ class Tensor:
         self.ndim, self.size = len(shape), math.prod(shape)
         self.nbytes = self.size * dtype.itemsize
 
-    def like(self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[Block]) -> Tensor:
+    def like(
+        self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[DeviceBlock]
+    ) -> DeviceTensor:
         """A new tensor of the same library. `blocks` are those of this output's earlier runs."""
         raise NotImplementedError
 

@@ -3,7 +3,7 @@
 from tensorkiln.ir.expr import Load
 from tensorkiln.ir.patterns import is_window, match_contraction
 from tensorkiln.ir.tensor import is_recurrent
-from tensorkiln.passes.groups import ABREAST, FOLDED, ROWS, SINGLE, TILES, Group, Strips
+from tensorkiln.passes.groups import FOLDED, HORIZONTAL, ROWS, SINGLE, TILES, Group, Strips
 from tensorkiln.schedule.auto.cpu import together
 from tensorkiln.schedule.auto.cpu.blocks import by_blocks
 from tensorkiln.schedule.auto.cpu.contraction import schedule_contraction
@@ -16,7 +16,7 @@ from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target.machines import Target
 
-_TOGETHER = {ROWS: together.by_rows, TILES: together.by_tiles, ABREAST: together.side_by_side}
+_TOGETHER = {ROWS: together.by_rows, TILES: together.by_tiles, HORIZONTAL: together.side_by_side}
 
 
 def schedule_group(schedule: Schedule, group: Group, target: Target) -> str:

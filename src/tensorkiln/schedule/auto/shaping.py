@@ -69,7 +69,7 @@ def pack(stage: Stage, load: Load, order: Sequence[Axis]) -> Tensor | None:
     used = [axis for axis in order if not load.axes.isdisjoint(ancestors(stage.relations, [axis]))]
     if load not in unguarded_loads(stage):
         return None
-    if tensors.is_known(load.source):
+    if tensors.is_constant(load.source):
         is_static = all(isinstance(axis.extent, Const) for axis in used)
         if not is_static or points(used) > _MOST_GROWTH * index.mul(*load.source.shape).high + 4096:
             return None

@@ -12,7 +12,15 @@ from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load
 from tensorkiln.ir.opaque import Accumulation, Result
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import positions, redirect
-from tensorkiln.ir.tensor import Compute, Own, Storage, Tensor, loads, own_reads, producers_first
+from tensorkiln.ir.tensor import (
+    Compute,
+    SelfReference,
+    Storage,
+    Tensor,
+    loads,
+    producers_first,
+    self_reads,
+)
 from tensorkiln.te.autodiff.backward import Backward, Flow, Use, tensor_over
 from tensorkiln.te.autodiff.solving import Solver
 from tensorkiln.te.autodiff.transposing import contribution
@@ -103,10 +111,11 @@ class _Sweep:
         for load in loads(*(i for read in loads(tensor.body) for i in read.indices)):
             self._indexed |= dict.fromkeys(self._causes[load.source], tensor)
         backward = Backward(
-            tensor.name, lambda x: isinstance(x.source, Own) or bool(self._causes[x.source])
+            tensor.name,
+            lambda x: isinstance(x.source, SelfReference) or bool(self._causes[x.source]),
         )
         total = self._total(tensor)
-        body = redirect(tensor.body, {load.source: tensor for load in own_reads(tensor.body)})
+        body = redirect(tensor.body, {load.source: tensor for load in self_reads(tensor.body)})
         if body is not tensor.body:
             total = _adjoint_recurrence(tensor, body, total)
         self._spread(backward, backward.split(body, tensor.axes), tensor, total)
@@ -138,7 +147,7 @@ class _Sweep:
 
 def _adjoint_recurrence(tensor: Compute, body: Expr, head: Tensor) -> Tensor:
     """An element's gradient takes in those of the elements that read it: a recurrence again."""
-    own, axes = Own(head.name, head.dtype, head.shape), _axes(head)
+    own, axes = SelfReference(head.name, head.dtype, head.shape), _axes(head)
     backward = Backward(tensor.name, lambda load: load.source is tensor)
     flow = Flow(Load(own, tuple(positions(tensor.axes))))
     uses: list[Use] = [x for x in backward.uses(body, tensor.axes, flow) if x.load.source is tensor]

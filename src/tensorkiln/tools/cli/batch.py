@@ -85,7 +85,7 @@ def batch(
     from tensorkiln.runtime import container
     from tensorkiln.runtime.executable import wrong_machine
     from tensorkiln.tools.cli import job, ship
-    from tensorkiln.tools.distributed.batch import Options, run_batch
+    from tensorkiln.tools.distributed.batch import BatchOptions, run_batch
 
     load_extensions(extensions or ())
     path, start = job.locate(model), time.perf_counter()
@@ -97,7 +97,7 @@ def batch(
         artifact = ship.compiled(path, shapes or (), constants or (), wanted.resolve(threads or 1))
     if address is None and artifact.level_for_host() is None:
         raise ArtifactError(wrong_machine(artifact))
-    options = Options(
+    options = BatchOptions(
         _columns(columns or (), [tensor.name for tensor in artifact.inputs]),
         ids or None,
         _names(outputs or (), [tensor.name for tensor in artifact.outputs]) or None,

@@ -356,10 +356,10 @@ def quantize(
     extensions: Extensions = None,
 ) -> None:
     """Write a quantised ONNX model, and report the error of each layer."""
-    from tensorkiln.tools.quantizing.tool import Options
+    from tensorkiln.tools.quantizing.tool import QuantizeOptions
 
     load_extensions(extensions or ())
-    options = Options(method, percentile, weights, block, exclude or (), threads)
+    options = QuantizeOptions(method, percentile, weights, block, exclude or (), threads)
     quantizing.quantize_to_file(options, model, output, [*(more_samples or ()), *(samples or ())])
 
 

@@ -11,7 +11,7 @@ from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.ops.sizes import guessing_about_data
-from tensorkiln.graph.pinning import UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.tools.cli.job import exact_shapes
 
@@ -44,7 +44,7 @@ def _specialized(
     while True:
         try:
             return import_onnx(source, shapes, constants)
-        except UndecidedError as need:
+        except NeedsSpecialization as need:
             values = {name: feed[name] for name in need.pins.values if name not in constants}
             sizes = {name: feed[name].shape for name, _ in need.pins.axes}
             if not values and all(shapes.get(name) == shape for name, shape in sizes.items()):

@@ -7,7 +7,7 @@ import typer
 from tensorkiln.tools.cli.terminal import progress_bar, say
 
 if TYPE_CHECKING:
-    from tensorkiln.tools.quantizing.tool import Options
+    from tensorkiln.tools.quantizing.tool import QuantizeOptions
 
 MoreSamples = Annotated[
     list[str] | None, typer.Argument(metavar="SAMPLES", help="The same as --samples.")
@@ -41,7 +41,9 @@ Exclude = Annotated[
 ]
 
 
-def quantize_to_file(options: "Options", address: str, output: str, samples: list[str]) -> None:
+def quantize_to_file(
+    options: "QuantizeOptions", address: str, output: str, samples: list[str]
+) -> None:
     from tensorkiln.tools.cli.job import locate
     from tensorkiln.tools.quantizing.tool import quantize_with
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
-from tensorkiln.graph.pinning import UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact
 from tensorkiln.runtime.delegates.interface import Delegate
@@ -58,7 +58,7 @@ def compiled(
     try:
         with progress_bar() as progress:
             return Recipe(Source(path), values, levels, delegate).artifact(sizes, progress)
-    except UndecidedError as need:
+    except NeedsSpecialization as need:
         from tensorkiln.tools.cli.checking.survey import Survey
 
         # The compiler stops at the first such input; a survey finds the others too.

@@ -50,10 +50,10 @@ def tune_to_log(
     from tensorkiln.frontend.onnx.source import Source
     from tensorkiln.runtime.model import Model, thread_count
     from tensorkiln.tools.cli.job import levels_for
-    from tensorkiln.tools.tuning.tool import Options, tune_with
+    from tensorkiln.tools.tuning.tool import TuneOptions, tune_with
 
     [level], threads = levels_for(request.target, request.precision), thread_count(request.threads)
-    options = Options(output, budget, level, threads, ray == LOCAL_RAY or ray or False)
+    options = TuneOptions(output, budget, level, threads, ray == LOCAL_RAY or ray or False)
     job = request.prepare()
     if isinstance(job.source, Model):
         raise InputError(f"{quoted(request.address)} is no ONNX file, and only those can be tuned")

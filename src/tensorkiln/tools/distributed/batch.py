@@ -35,7 +35,7 @@ _LISTED_FAULTS = 3
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class BatchOptions:
     columns: Mapping[str, str] | None = None
     ids: Sequence[str] | None = None
     outputs: Sequence[str] | None = None
@@ -56,7 +56,11 @@ class Summary:
 
 
 def run_batch(
-    artifact: Artifact, source: str, output: str, options: Options, progress: Progress = quietly
+    artifact: Artifact,
+    source: str,
+    output: str,
+    options: BatchOptions,
+    progress: Progress = quietly,
 ) -> Summary:
     """Sound shards are finished before the error about the others is raised."""
     thread_count(options.threads)
@@ -158,7 +162,7 @@ class _Job:
         written = self.book.written()
         return [x for x in self.pieces if x.path not in written and x.shard not in self.faults]
 
-    def finish(self, content: Array, task: Task, options: Options, target: str) -> None:
+    def finish(self, content: Array, task: Task, options: BatchOptions, target: str) -> None:
         """What a dead worker held is left for another round, so nothing waits for a lost node."""
         self.progress("starting Ray", self.total - _rows_in(self.left()), self.total)
         with cluster.connected(options.address, (options.workers or 1) * (options.threads or 1)):
@@ -216,7 +220,7 @@ class _Job:
         return reason
 
 
-def _pool(options: Options, target: str) -> tuple[int, int, int]:
+def _pool(options: BatchOptions, target: str) -> tuple[int, int, int]:
     """The number of workers that fit now, and the threads and GPUs of each."""
     nodes, gpus = [x for x in cluster.live_nodes() if x.cpus], int(target == "cuda")
     wanted = options.workers or (1 if target in GPU_TARGETS and not gpus else None)

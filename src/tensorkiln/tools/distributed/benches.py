@@ -64,7 +64,7 @@ class _Actor:
 
 
 class RayBench:
-    def __init__(self, node: cluster.Node) -> None:
+    def __init__(self, node: cluster.ClusterNode) -> None:
         self.name, self._node = f"node {node.name}", node
         self._closing, self._busy = threading.Event(), threading.Lock()
         self._actor = self._start()

@@ -27,7 +27,7 @@ _GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n" + bytes(3) + _SETTINGS + bytes(5
 
 
 @dataclasses.dataclass(frozen=True)
-class Node:
+class ClusterNode:
     id: str
     name: str
     cpus: int
@@ -42,11 +42,11 @@ def require(*packages: str) -> None:
             )
 
 
-def live_nodes() -> list[Node]:
+def live_nodes() -> list[ClusterNode]:
     import ray
 
     return [
-        Node(
+        ClusterNode(
             node["NodeID"],
             f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})",
             int(node["Resources"].get("CPU", 0)),

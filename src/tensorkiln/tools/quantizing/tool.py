@@ -52,12 +52,12 @@ def quantize(
     weights of products are rounded, in blocks, and samples serve the report alone. Nodes whose
     names match `exclude` stay as they are.
     """
-    options = Options(method, percentile, weights, block, exclude, threads)
+    options = QuantizeOptions(method, percentile, weights, block, exclude, threads)
     return quantize_with(options, model, output, samples, quietly)
 
 
 @dataclasses.dataclass
-class Options:
+class QuantizeOptions:
     method: str
     percentile: float
     weights: int | None
@@ -90,7 +90,7 @@ class Options:
 
 
 def quantize_with(
-    options: Options, model: Any, output: Any, samples: Any, progress: Progress
+    options: QuantizeOptions, model: Any, output: Any, samples: Any, progress: Progress
 ) -> Report:
     is_static, threads = options.weights is None, thread_count(options.threads)
     if not isinstance(output, str | os.PathLike):

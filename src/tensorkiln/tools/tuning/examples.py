@@ -20,7 +20,7 @@ from tensorkiln.passes.opaque import Nested
 from tensorkiln.pipeline import kernels as pipeline
 from tensorkiln.pipeline.graphs import plan_graph
 from tensorkiln.runtime import feeds
-from tensorkiln.runtime.artifact import Array, Step, TensorInfo, make_known
+from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo, make_known
 from tensorkiln.runtime.model import Model
 from tensorkiln.target.machines import Tuned
 from tensorkiln.tools.made_up import choose_shapes, make_up
@@ -156,7 +156,9 @@ class Survey:
                 for x, step in zip(own.keys, own.steps)
                 if not choices.origins.isdisjoint(step.nodes)
             )
-            name = Step("", tuple(sorted(choices.origins))[:1]).where() + ", ".join(choices.offered)
+            name = StepInfo("", tuple(sorted(choices.origins))[:1]).where() + ", ".join(
+                choices.offered
+            )
             subjects.append(Subject(key, name, spent / total, choices.offered, None))
         return subjects, total
 

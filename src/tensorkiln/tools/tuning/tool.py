@@ -26,7 +26,7 @@ DEFAULT_BUDGET = 300.0
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class TuneOptions:
     output: str | os.PathLike[str]
     budget: float
     target: Target
@@ -74,7 +74,7 @@ def tune(
     With `ray`, trials run on a new local Ray cluster, or on the one at that address.
     """
     [level] = with_precision([resolve(target)], precision)
-    options = Options(output, budget, level, thread_count(threads), ray)
+    options = TuneOptions(output, budget, level, thread_count(threads), ray)
     if not isinstance(inputs, Mapping | None):
         raise InputError(f"inputs must be a dict from names to arrays, not {type(inputs).__name__}")
     recipe = Recipe(as_source(model), constants, [level])
@@ -82,7 +82,7 @@ def tune(
 
 
 def tune_with(
-    options: Options,
+    options: TuneOptions,
     recipe: Recipe,
     shapes: Shapes | None,
     inputs: Mapping[str, Any],

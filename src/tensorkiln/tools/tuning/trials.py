@@ -16,7 +16,7 @@ from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.ir.serial.reader import load_kernel
-from tensorkiln.ir.tensor import Constant, Placeholder, Tensor, is_known
+from tensorkiln.ir.tensor import Constant, Placeholder, Tensor, is_constant
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
 from tensorkiln.options.choices import Choices, Decisions
@@ -182,7 +182,7 @@ class _Rig:
         for tensor in self.kernel.parameters:
             shape = [substitute(size, sizes).low for size in tensor.shape]
             array = _noise(generator, shape, tensor.dtype, low)
-            if is_known(tensor):
+            if is_constant(tensor):
                 tensor = Constant(tensor.name, tensor.dtype, tensor.shape, array)
             else:
                 self.inputs.append(Input(tensor.name, tensor))

@@ -2,7 +2,7 @@
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.converters.normalization import at_least
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import attention as ops
 from tensorkiln.graph.ops.activations import soft_cap
@@ -13,7 +13,7 @@ from tensorkiln.graph.ops.sizes import same
 from tensorkiln.graph.ops.views import strided_slice
 
 
-def _by_heads(node: Node, x: Value, heads: int) -> Value:
+def _by_heads(node: OnnxNode, x: Value, heads: int) -> Value:
     if x.ndim == 3:
         return node.call(ops.split_heads, x, heads=heads)
     if x.ndim != 4:
@@ -31,7 +31,7 @@ def _window(size: int) -> int | None:
 
 @converts("Attention", since=23)
 def _attention(
-    node: Node,
+    node: OnnxNode,
     q: Value,
     k: Value,
     v: Value,
@@ -80,7 +80,7 @@ def _attention(
 
 @converts("RotaryEmbedding", since=23)
 def _rotary_embedding(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     cos: Value,
     sin: Value,

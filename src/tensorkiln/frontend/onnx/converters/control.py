@@ -12,7 +12,7 @@ from tensorkiln.frontend.onnx.carriers import tensors
 from tensorkiln.frontend.onnx.converters.sequences import item_at
 from tensorkiln.frontend.onnx.items import Either, Item, Listed, Single, captured, singles
 from tensorkiln.frontend.onnx.looping import MOST_UNROLLED
-from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.frontend.onnx.scope import Subgraph
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
@@ -29,7 +29,7 @@ from tensorkiln.graph.ops.sizes import (
     simplest,
     smaller,
 )
-from tensorkiln.graph.pinning import UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.ir.expr import MAX_SIZE
 from tensorkiln.te.expr import Expr, Size, to_index, to_node
 from tensorkiln.te.functions import select
@@ -38,10 +38,10 @@ from tensorkiln.te.functions import select
 _FEW_STEPS = 4
 
 
-def _flag(node: Node, builder: Builder, item: Item, what: str) -> Expr:
+def _flag(node: OnnxNode, builder: Builder, item: Item, what: str) -> Expr:
     if not isinstance(item, Value | Either) or item.dtype != "bool":
         raise ModelError(f"{what} must be a tensor of type bool")
-    inner, [value] = Node(builder, node.opset, ()), tensors(builder, [item])
+    inner, [value] = OnnxNode(builder, node.opset, ()), tensors(builder, [item])
     return inner.known(inner.scalar(value, what), what)[0]
 
 
@@ -51,7 +51,9 @@ def _check_outputs(graph: Subgraph, count: int) -> None:
 
 
 @converts("If", keeps_types=True)
-def _if(node: Node, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph) -> Sequence[Item]:
+def _if(
+    node: OnnxNode, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph
+) -> Sequence[Item]:
     def convert(arm: Subgraph, inner: Builder) -> list[Item]:
         _check_outputs(arm, len(node.used))
         return arm(inner, ())
@@ -66,7 +68,9 @@ def _if(node: Node, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph
     except RanksDiffer as difference:
         need = node.undecided(f"the condition (as {difference})", condition)
     # Specialising on what decides a size would mean a compilation for nearly every call.
-    if isinstance(need, UndecidedError) and not any(x.is_size for x in late_variables(condition)):
+    if isinstance(need, NeedsSpecialization) and not any(
+        x.is_size for x in late_variables(condition)
+    ):
         raise need
     try:
         return branch(node.builder, condition, arms, ranks_may_differ=True)
@@ -82,7 +86,7 @@ def _declared_one(body: Subgraph, position: int) -> tuple[int, ...]:
 
 @converts("Loop", keeps_types=True)
 def _loop(
-    node: Node,
+    node: OnnxNode,
     trips: Value | None = None,
     cond: Value | None = None,
     *initial: Item,
@@ -123,7 +127,7 @@ def _has_sequences(items: Sequence[Item]) -> bool:
 
 
 def _is_worth_unrolling(
-    node: Node, count: int, initial: Sequence[Item], stepper: looping.Stepper
+    node: OnnxNode, count: int, initial: Sequence[Item], stepper: looping.Stepper
 ) -> bool:
     """Whether the steps are few, and a trial that leaves no trace finds their conditions known."""
     if not 1 < count <= _FEW_STEPS or not _has_sequences(initial):
@@ -131,14 +135,14 @@ def _is_worth_unrolling(
     trial = Builder(node.builder)
     states = [captured(trial, node.builder, item) for item in initial]
     try:
-        _unrolled(Node(trial, node.opset, node.used), count, states, stepper, "")
+        _unrolled(OnnxNode(trial, node.opset, node.used), count, states, stepper, "")
     except UnsupportedError:
         return False
     return True
 
 
 def _unrolled(
-    node: Node, count: int, initial: Sequence[Item], stepper: looping.Stepper, reason: str
+    node: OnnxNode, count: int, initial: Sequence[Item], stepper: looping.Stepper, reason: str
 ) -> list[Item]:
     states, rows = list(initial), []
     for step in range(count):
@@ -157,7 +161,7 @@ def _unrolled(
     return [*states, *(_stack(node, column) for column in zip(*rows))]
 
 
-def _stack(node: Node, values: Sequence[Value]) -> Value:
+def _stack(node: OnnxNode, values: Sequence[Value]) -> Value:
     return node.call(assemble.concat, *(node.call(unsqueeze, x, axes=(0,)) for x in values), axis=0)
 
 
@@ -197,7 +201,7 @@ def _scanned(
     return control.repeat(builder, length, initial, stepper)
 
 
-def _split_inputs(node: Node, body: Subgraph, values: Sequence[Value], scanned: int) -> int:
+def _split_inputs(node: OnnxNode, body: Subgraph, values: Sequence[Value], scanned: int) -> int:
     """The number of states."""
     _check_outputs(body, len(node.used))
     if not 1 <= scanned <= len(values) or len(values) - scanned > len(node.used):
@@ -207,7 +211,7 @@ def _split_inputs(node: Node, body: Subgraph, values: Sequence[Value], scanned: 
 
 @converts("Scan", since=9, keeps_types=True)
 def _scan(
-    node: Node,
+    node: OnnxNode,
     *values: Value,
     body: Subgraph,
     num_scan_inputs: int,
@@ -236,7 +240,7 @@ def _scan(
 
 @converts("Scan", keeps_types=True)
 def _scan_8(
-    node: Node,
+    node: OnnxNode,
     lengths: Value | None,
     *values: Value,
     body: Subgraph,
@@ -258,7 +262,7 @@ def _scan_8(
 
         initial, inputs = list(map(own, values[:carried])), list(map(own, values[carried:]))
         if lengths:
-            length = Node(inner, node.opset, ()).size(own(lengths), "sequence_lens")
+            length = OnnxNode(inner, node.opset, ()).size(own(lengths), "sequence_lens")
             bounds = {"starts": (0,), "ends": (length,), "axes": (0,), "steps": (1,)}
             inputs = [inner.call(views.strided_slice, x, **bounds) for x in inputs]
         finals, stacks = _scanned(inner, body, initial, inputs, [0] * len(inputs), ways)
@@ -273,7 +277,7 @@ def _scan_8(
 
 
 @converts("SequenceMap", keeps_types=True)
-def _sequence_map(node: Node, first: Listed, *others: Item, body: Subgraph) -> Sequence[Item]:
+def _sequence_map(node: OnnxNode, first: Listed, *others: Item, body: Subgraph) -> Sequence[Item]:
     _check_outputs(body, len(node.used))
     builder, given = node.builder, (first, *others)
     lengths = [x.length for x in given if isinstance(x, Listed)]

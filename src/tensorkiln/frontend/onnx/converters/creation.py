@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import creation
@@ -16,7 +16,7 @@ from tensorkiln.te.expr import Expr, to_index
 
 @converts("Constant")
 def _constant(
-    node: Node,
+    node: OnnxNode,
     *,
     value: Array | None = None,
     sparse_value: Array | None = None,
@@ -34,7 +34,7 @@ def _constant(
 
 
 @converts("ConstantOfShape")
-def _constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) -> Value:
+def _constant_of_shape(node: OnnxNode, shape: Value, *, value: Array | None = None) -> Value:
     fill = np.zeros((), np.float32) if value is None else value
     if fill.size != 1:
         raise ModelError(f"attribute value must hold one element, but holds {fill.size}")
@@ -42,24 +42,26 @@ def _constant_of_shape(node: Node, shape: Value, *, value: Array | None = None) 
     return node.call(creation.full, element, shape=node.sizes(shape, "shape"))
 
 
-def _of_sizes(node: Node, sizes: Shape, shape: tuple[int, ...]) -> Value:
+def _of_sizes(node: OnnxNode, sizes: Shape, shape: tuple[int, ...]) -> Value:
     return node.builder.symbolic([Expr(to_index(s, "a size")) for s in sizes], shape, "int64")
 
 
 @converts("Shape", keeps_types=True)
-def _shape(node: Node, x: Value, *, start: int = 0, end: int | None = None) -> Value:
+def _shape(node: OnnxNode, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     sizes = x.shape[start:end]
     return _of_sizes(node, sizes, (len(sizes),))
 
 
 @converts("Size", keeps_types=True)
-def _size(node: Node, x: Value) -> Value:
+def _size(node: OnnxNode, x: Value) -> Value:
     return _of_sizes(node, (product(x.shape),), ())
 
 
 # 16-bit floats are always worked on in float32, whatever `stash_type` says.
 @converts("Range")
-def _range(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: int = 1) -> Value:
+def _range(
+    node: OnnxNode, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
+) -> Value:
     [first], [last], [step] = (
         node.known(node.scalar(value, name), name)
         for name, value in (("start", start), ("limit", limit), ("delta", delta))
@@ -68,7 +70,7 @@ def _range(node: Node, start: Value, limit: Value, delta: Value, *, stash_type: 
 
 
 @converts("EyeLike", keeps_types=True)
-def _eye_like(node: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
+def _eye_like(node: OnnxNode, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
     if x.ndim != 2:
         raise ModelError(f"the input must have 2 axes, but has {x.ndim}")
     result = x.dtype if dtype is None else element_type(dtype, "the result")
@@ -76,7 +78,9 @@ def _eye_like(node: Node, x: Value, *, dtype: int | None = None, k: int = 0) -> 
 
 
 @converts("OneHot", keeps_types=True)
-def _one_hot(node: Node, indices: Value, depth: Value, values: Value, *, axis: int = -1) -> Value:
+def _one_hot(
+    node: OnnxNode, indices: Value, depth: Value, values: Value, *, axis: int = -1
+) -> Value:
     size = node.size(node.call(cast, depth, dtype="int64"), "depth")
     pair = node.call(reshape, values, shape=(2,))
     return node.call(

@@ -4,7 +4,7 @@ import functools
 
 import numpy as np
 
-from tensorkiln.frontend.onnx.registry import Converter, Node, choose, converts
+from tensorkiln.frontend.onnx.registry import Converter, OnnxNode, choose, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import activations
@@ -84,119 +84,123 @@ for _name, _op in {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}.items
 
 
 @converts("Mean")
-def _mean(node: Node, *inputs: Value) -> Value:
+def _mean(node: OnnxNode, *inputs: Value) -> Value:
     return node.call(ops.mean, *inputs)
 
 
 @converts("Identity", keeps_types=True)
-def _identity(node: Node, x: Value) -> Value:
+def _identity(node: OnnxNode, x: Value) -> Value:
     return x
 
 
-def _converted(node: Node, x: Value, dtype: str) -> Value:
+def _converted(node: OnnxNode, x: Value, dtype: str) -> Value:
     """A cast to the same type does not round: it is what is left of a model's cast to float32."""
     return x if x.dtype == dtype else node.call(ops.cast, x, dtype=dtype)
 
 
 # `saturate` and `round_mode` only concern 8-bit floats, which are refused as types.
 @converts("Cast", keeps_types=True)
-def _cast(node: Node, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def _cast(node: OnnxNode, x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     return _converted(node, x, element_type(to, "the result"))
 
 
 @converts("CastLike", keeps_types=True)
 def _cast_like(
-    node: Node, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
+    node: OnnxNode, x: Value, like: Value, *, saturate: int = 1, round_mode: str = "up"
 ) -> Value:
     return _converted(node, x, like.dtype)
 
 
 @converts("Clip")
 def _clip_by_attributes(
-    node: Node, x: Value, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT
+    node: OnnxNode, x: Value, *, min: float = -_LARGEST_FLOAT, max: float = _LARGEST_FLOAT
 ) -> Value:
     return node.call(activations.clamp, x, low=min, high=max)
 
 
 @converts("Clip", since=11)
-def _clip(node: Node, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
+def _clip(node: OnnxNode, x: Value, low: Value | None = None, high: Value | None = None) -> Value:
     x = node.call(ops.maximum, x, node.scalar(low, "min")) if low else x
     return node.call(ops.minimum, x, node.scalar(high, "max")) if high else x
 
 
 @converts("BitCast", keeps_types=True)
-def _bit_cast(node: Node, x: Value, *, to: int) -> Value:
+def _bit_cast(node: OnnxNode, x: Value, *, to: int) -> Value:
     return node.call(ops.bit_cast, node.builder.rounded(x), dtype=element_type(to, "the result"))
 
 
 @converts("Mod")
-def _mod(node: Node, a: Value, b: Value, *, fmod: int = 0) -> Value:
+def _mod(node: OnnxNode, a: Value, b: Value, *, fmod: int = 0) -> Value:
     return node.call(choose("fmod", fmod, {0: ops.mod, 1: ops.fmod}), a, b)
 
 
 @converts("BitShift")
-def _bit_shift(node: Node, x: Value, count: Value, *, direction: str) -> Value:
+def _bit_shift(node: OnnxNode, x: Value, count: Value, *, direction: str) -> Value:
     left = choose("direction", direction, {"LEFT": True, "RIGHT": False})
     return node.call(ops.shift, x, count, left=left)
 
 
 @converts("IsInf", keeps_types=True)
-def _is_inf(node: Node, x: Value, *, detect_negative: int = 1, detect_positive: int = 1) -> Value:
+def _is_inf(
+    node: OnnxNode, x: Value, *, detect_negative: int = 1, detect_positive: int = 1
+) -> Value:
     x = node.widened(node.builder.rounded(x))
     return node.call(ops.isinf, x, negative=bool(detect_negative), positive=bool(detect_positive))
 
 
 @converts("LeakyRelu")
-def _leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
+def _leaky_relu(node: OnnxNode, x: Value, *, alpha: float = 0.01) -> Value:
     return node.call(activations.leaky_relu, x, alpha=alpha)
 
 
 @converts("ThresholdedRelu")
-def _thresholded_relu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
+def _thresholded_relu(node: OnnxNode, x: Value, *, alpha: float = 1.0) -> Value:
     return node.call(activations.thresholded_relu, x, alpha=alpha)
 
 
 @converts("Elu")
-def _elu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
+def _elu(node: OnnxNode, x: Value, *, alpha: float = 1.0) -> Value:
     return node.call(activations.elu, x, alpha=alpha)
 
 
 @converts("Selu")
-def _selu(node: Node, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
+def _selu(
+    node: OnnxNode, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102
+) -> Value:
     return node.call(activations.elu, x, alpha=alpha, gamma=gamma)
 
 
 @converts("Celu")
-def _celu(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
+def _celu(node: OnnxNode, x: Value, *, alpha: float = 1.0) -> Value:
     return node.call(activations.celu, x, alpha=alpha)
 
 
 @converts("HardSigmoid")
-def _hard_sigmoid(node: Node, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+def _hard_sigmoid(node: OnnxNode, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
     return node.call(activations.hard_sigmoid, x, alpha=alpha, beta=beta)
 
 
 @converts("Shrink")
-def _shrink(node: Node, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+def _shrink(node: OnnxNode, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return node.call(activations.shrink, x, bias=bias, threshold=lambd)
 
 
 @converts("Swish")
-def _swish(node: Node, x: Value, *, alpha: float = 1.0) -> Value:
+def _swish(node: OnnxNode, x: Value, *, alpha: float = 1.0) -> Value:
     return node.call(activations.swish, x, alpha=alpha)
 
 
 @converts("Gelu")
-def _gelu(node: Node, x: Value, *, approximate: str = "none") -> Value:
+def _gelu(node: OnnxNode, x: Value, *, approximate: str = "none") -> Value:
     forms = {"none": activations.gelu, "tanh": activations.gelu_tanh}
     return node.call(choose("approximate", approximate, forms), x)
 
 
 @converts("SwiGLU")
-def _swiglu(node: Node, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
+def _swiglu(node: OnnxNode, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
     return node.call(ops.multiply, _swish(node, gate, alpha=alpha), x)
 
 
 @converts("GeGLU")
-def _geglu(node: Node, gate: Value, x: Value, *, approximate: str = "none") -> Value:
+def _geglu(node: OnnxNode, gate: Value, x: Value, *, approximate: str = "none") -> Value:
     return node.call(ops.multiply, _gelu(node, gate, approximate=approximate), x)

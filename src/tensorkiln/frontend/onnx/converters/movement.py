@@ -5,7 +5,7 @@ import numpy as np
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.items import Item
 from tensorkiln.frontend.onnx.ranks import squeezed
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.halves import unrounded
 from tensorkiln.graph.ops import assemble, gather, views
@@ -33,7 +33,7 @@ def unreshaped(x: Value) -> Value | None:
 
 
 @converts("Reshape", keeps_types=True)
-def _reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
+def _reshape(node: OnnxNode, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes, copy_zeros = node.sizes(shape, "shape"), not allowzero
     if may_guess(*sizes) and all(variable.is_size for variable in late_variables(*sizes)):
         result, source = node.call(reshape, x, shape=sizes, copy_zeros=copy_zeros), unreshaped(x)
@@ -46,51 +46,51 @@ def _reshape(node: Node, x: Value, shape: Value, *, allowzero: int = 0) -> Value
 
 
 @converts("Flatten", keeps_types=True)
-def flatten(node: Node, x: Value, *, axis: int = 1) -> Value:
+def flatten(node: OnnxNode, x: Value, *, axis: int = 1) -> Value:
     cut = axis if axis == x.ndim else normalize_axis(axis, x.ndim)
     return node.call(reshape, x, shape=(product(x.shape[:cut]), product(x.shape[cut:])))
 
 
 @converts("Squeeze", keeps_types=True)
-def _squeeze(node: Node, x: Value, *, axes: tuple[int, ...] = ()) -> Item:
+def _squeeze(node: OnnxNode, x: Value, *, axes: tuple[int, ...] = ()) -> Item:
     return node.call(squeeze, x, axes=axes) if axes else squeezed(node.builder, x)
 
 
 @converts("Squeeze", since=13)
-def _squeeze_13(node: Node, x: Value, axes: Value | None = None) -> Item:
+def _squeeze_13(node: OnnxNode, x: Value, axes: Value | None = None) -> Item:
     if axes is None:
         return squeezed(node.builder, x)
     return node.call(squeeze, x, axes=node.numbers(axes, "axes"))
 
 
 @converts("Unsqueeze", keeps_types=True)
-def _unsqueeze(node: Node, x: Value, *, axes: tuple[int, ...]) -> Value:
+def _unsqueeze(node: OnnxNode, x: Value, *, axes: tuple[int, ...]) -> Value:
     return node.call(unsqueeze, x, axes=axes)
 
 
 @converts("Unsqueeze", since=13)
-def _unsqueeze_13(node: Node, x: Value, axes: Value) -> Value:
+def _unsqueeze_13(node: OnnxNode, x: Value, axes: Value) -> Value:
     return node.call(unsqueeze, x, axes=node.numbers(axes, "axes"))
 
 
 @converts("Transpose", keeps_types=True)
-def _transpose(node: Node, x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
+def _transpose(node: OnnxNode, x: Value, *, perm: tuple[int, ...] | None = None) -> Value:
     return node.call(views.transpose, x, order=tuple(range(x.ndim))[::-1] if perm is None else perm)
 
 
 @converts("Expand", keeps_types=True)
-def _expand(node: Node, x: Value, shape: Value) -> Value:
+def _expand(node: OnnxNode, x: Value, shape: Value) -> Value:
     return node.call(views.expand, x, shape=node.sizes(shape, "shape"))
 
 
 @converts("Tile", keeps_types=True)
-def _tile(node: Node, x: Value, repeats: Value) -> Value:
+def _tile(node: OnnxNode, x: Value, repeats: Value) -> Value:
     return node.call(views.tile, x, repeats=node.sizes(repeats, "repeats"))
 
 
 @converts("Slice", keeps_types=True)
 def _slice_by_attributes(
-    node: Node, x: Value, *, starts: Shape, ends: Shape, axes: tuple[int, ...] = ()
+    node: OnnxNode, x: Value, *, starts: Shape, ends: Shape, axes: tuple[int, ...] = ()
 ) -> Value:
     axes, steps = axes or tuple(range(len(starts))), (1,) * len(starts)
     return node.call(views.strided_slice, x, starts=starts, ends=ends, axes=axes, steps=steps)
@@ -98,7 +98,7 @@ def _slice_by_attributes(
 
 @converts("Slice", since=10)
 def _slice(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     starts: Value,
     ends: Value,
@@ -117,7 +117,7 @@ def _slice(
 
 
 @converts("Split", keeps_types=True)
-def _split(node: Node, x: Value, *, axis: int = 0, split: Shape = ()) -> tuple[Value, ...]:
+def _split(node: OnnxNode, x: Value, *, axis: int = 0, split: Shape = ()) -> tuple[Value, ...]:
     count = len(node.used)
     sizes = split or (x.shape[normalize_axis(axis, x.ndim)] // count,) * count
     if len(sizes) != count:
@@ -127,7 +127,7 @@ def _split(node: Node, x: Value, *, axis: int = 0, split: Shape = ()) -> tuple[V
 
 @converts("Split", since=13)
 def _split_13(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     split: Value | None = None,
     *,
@@ -145,13 +145,13 @@ def _split_13(
 
 
 @converts("Concat", keeps_types=True)
-def _concat(node: Node, *parts: Value, axis: int) -> Value:
+def _concat(node: OnnxNode, *parts: Value, axis: int) -> Value:
     return node.call(assemble.concat, *parts, axis=axis)
 
 
 @converts("Pad", keeps_types=True)
 def _pad_by_attributes(
-    node: Node, x: Value, *, pads: tuple[int, ...], mode: str = "constant", value: float = 0.0
+    node: OnnxNode, x: Value, *, pads: tuple[int, ...], mode: str = "constant", value: float = 0.0
 ) -> Value:
     fill = node.call(cast, node.builder.constant(np.array(value, np.float32)), dtype=x.dtype)
     return _pad(node, x, node.builder.constant(np.array(pads, np.int64)), fill, mode=mode)
@@ -159,7 +159,7 @@ def _pad_by_attributes(
 
 @converts("Pad", since=11)
 def _pad(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     pads: Value,
     fill: Value | None = None,
@@ -182,34 +182,34 @@ def _pad(
 
 
 @converts("Trilu", keeps_types=True)
-def _trilu(node: Node, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
+def _trilu(node: OnnxNode, x: Value, k: Value | None = None, *, upper: int = 1) -> Value:
     return node.call(assemble.triangle, x, k and node.scalar(k, "k"), upper=bool(upper))
 
 
 @converts("DepthToSpace", keeps_types=True)
-def _depth_to_space(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def _depth_to_space(node: OnnxNode, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     first = choose("mode", mode, _CHANNELS_FIRST)
     return node.call(views.depth_to_space, x, block=blocksize, channels_first=first)
 
 
 @converts("SpaceToDepth", keeps_types=True)
-def _space_to_depth(node: Node, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
+def _space_to_depth(node: OnnxNode, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
     first = choose("mode", mode, _CHANNELS_FIRST)
     return node.call(views.space_to_depth, x, block=blocksize, channels_first=first)
 
 
 @converts("Gather", keeps_types=True)
-def _gather(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def _gather(node: OnnxNode, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return node.call(gather.gather, x, indices, axis=axis)
 
 
 @converts("GatherElements", keeps_types=True)
-def _gather_elements(node: Node, x: Value, indices: Value, *, axis: int = 0) -> Value:
+def _gather_elements(node: OnnxNode, x: Value, indices: Value, *, axis: int = 0) -> Value:
     return node.call(gather.gather_elements, x, indices, axis=axis)
 
 
 @converts("GatherND", keeps_types=True)
-def _gather_nd(node: Node, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
+def _gather_nd(node: OnnxNode, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if indices.ndim:
         node.fixed(indices.shape[-1], "the last axis of the indices")
     return node.call(gather.gather_nd, x, indices, batch_axes=batch_dims)

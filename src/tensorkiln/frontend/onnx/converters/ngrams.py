@@ -6,7 +6,7 @@ import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx.converters.windows import Ints
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import ngrams
 from tensorkiln.graph.ops.assemble import concat
@@ -40,7 +40,7 @@ def _sources(results: list[int], width: int) -> Array:
 
 @converts("TfIdfVectorizer")
 def _tf_idf_vectorizer(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     *,
     max_gram_length: int,

@@ -3,7 +3,7 @@
 from onnx import TensorProto
 
 from tensorkiln.frontend.onnx.converters.movement import flatten, unreshaped
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import normalization as ops
@@ -16,11 +16,11 @@ from tensorkiln.ir import dtypes
 
 def _register_softmax(op_type: str, op: Operator) -> None:
     @converts(op_type)
-    def over_trailing_axes(node: Node, x: Value, *, axis: int = 1) -> Value:
+    def over_trailing_axes(node: OnnxNode, x: Value, *, axis: int = 1) -> Value:
         return node.call(op, x, axes=tuple(range(normalize_axis(axis, x.ndim), x.ndim)))
 
     @converts(op_type, since=13)
-    def over_one_axis(node: Node, x: Value, *, axis: int = -1) -> Value:
+    def over_one_axis(node: OnnxNode, x: Value, *, axis: int = -1) -> Value:
         return node.call(op, x, axes=(axis,))
 
 
@@ -29,13 +29,13 @@ _register_softmax("LogSoftmax", ops.log_softmax)
 
 
 @converts("Hardmax")
-def _hardmax(node: Node, x: Value, *, axis: int = 1) -> Value:
+def _hardmax(node: OnnxNode, x: Value, *, axis: int = 1) -> Value:
     rows = flatten(node, x, axis=normalize_axis(axis, x.ndim))
     return node.call(reshape, node.call(ops.hardmax, rows, axis=1), shape=x.shape)
 
 
 @converts("Hardmax", since=13)
-def _hardmax_13(node: Node, x: Value, *, axis: int = -1) -> Value:
+def _hardmax_13(node: OnnxNode, x: Value, *, axis: int = -1) -> Value:
     return node.call(ops.hardmax, x, axis=axis)
 
 
@@ -48,13 +48,13 @@ def at_least(dtype: str, precision: int, attribute: str) -> str:
     return max(dtype, named, key=dtypes.bits)
 
 
-def _stashed(node: Node, x: Value, stash_type: int) -> Value:
+def _stashed(node: OnnxNode, x: Value, stash_type: int) -> Value:
     return node.call(cast, x, dtype=at_least(x.dtype, stash_type, "stash_type"))
 
 
 @converts("LayerNormalization")
 def _layer_norm(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     scale: Value,
     bias: Value | None = None,
@@ -71,7 +71,7 @@ def _layer_norm(
 
 @converts("RMSNormalization")
 def _rms_norm(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     scale: Value,
     *,
@@ -85,7 +85,7 @@ def _rms_norm(
 
 @converts("BatchNormalization")
 def _batch_norm(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     *parameters: Value,
     epsilon: float = 1e-5,
@@ -113,7 +113,7 @@ def _batch_norm(
 
 @converts("InstanceNormalization")
 def _instance_norm(
-    node: Node, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
+    node: OnnxNode, x: Value, scale: Value, bias: Value, *, epsilon: float = 1e-5
 ) -> Value:
     if (image := _before_grouping(x)) is None:
         return node.call(ops.instance_norm, x, scale, bias, epsilon=epsilon)
@@ -138,7 +138,7 @@ def _before_grouping(x: Value) -> Value | None:
 
 @converts("GroupNormalization")
 def _group_norm(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     scale: Value,
     bias: Value,
@@ -159,18 +159,24 @@ def _group_norm(
 
 @converts("MeanVarianceNormalization")
 def _mean_variance_norm(
-    node: Node, x: Value, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
+    node: OnnxNode, x: Value, *, axes: tuple[int, ...] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Value:
     return node.call(ops.mean_variance_norm, x, axes=axes or tuple(range(x.ndim)), epsilon=epsilon)
 
 
 @converts("LpNormalization")
-def _lp_normalization(node: Node, x: Value, *, axis: int = -1, p: int = 2) -> Value:
+def _lp_normalization(node: OnnxNode, x: Value, *, axis: int = -1, p: int = 2) -> Value:
     return node.call(ops.lp_normalize, x, p=choose("p", p, {1: 1, 2: 2}), axis=axis)
 
 
 @converts("LRN")
 def _lrn(
-    node: Node, x: Value, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    node: OnnxNode,
+    x: Value,
+    *,
+    size: int,
+    alpha: float = 1e-4,
+    beta: float = 0.75,
+    bias: float = 1.0,
 ) -> Value:
     return node.call(ops.local_response_norm, x, size=size, alpha=alpha, beta=beta, bias=bias)

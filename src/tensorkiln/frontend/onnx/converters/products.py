@@ -1,25 +1,25 @@
 """Matrix products."""
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.einsum import einsum
 from tensorkiln.graph.ops.matmul import gemm, grouped_matmul, matmul
 
 
 @converts("MatMul")
-def _matmul(node: Node, a: Value, b: Value) -> Value:
+def _matmul(node: OnnxNode, a: Value, b: Value) -> Value:
     return node.call(matmul, a, b)
 
 
 @converts("Einsum")
-def _einsum(node: Node, *inputs: Value, equation: str) -> Value:
+def _einsum(node: OnnxNode, *inputs: Value, equation: str) -> Value:
     return node.call(einsum, *inputs, equation=equation)
 
 
 @converts("Gemm")
 def _gemm(
-    node: Node,
+    node: OnnxNode,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -39,7 +39,7 @@ def _gemm(
 # ONNX's body copies a matrix for each row, and counts a negative index from the end.
 @converts("GroupedMatMul", since=29)
 def _grouped_matmul(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     weights: Value,
     groups: Value,

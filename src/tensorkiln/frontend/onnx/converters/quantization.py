@@ -4,7 +4,7 @@ from typing import Any
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.converters.windows import Ints, check_kernel, padding_of
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import quantization as ops
@@ -25,7 +25,7 @@ def _named_type(attribute: str, code: int, default: str, allowed: tuple[str, ...
 # `saturate` only concerns 8-bit floats, which are refused as types.
 @converts("QuantizeLinear", keeps_types=True)
 def _quantize_linear(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -53,7 +53,7 @@ def _quantize_linear(
 
 @converts("DequantizeLinear", keeps_types=True)
 def _dequantize_linear(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     scale: Value,
     zero: Value | None = None,
@@ -72,14 +72,14 @@ def _dequantize_linear(
 
 @converts("DequantizePacked", since=29)
 def _dequantize_packed(
-    node: Node, x: Value, *, format: str, shape: Ints, output_dtype: int = 1
+    node: OnnxNode, x: Value, *, format: str, shape: Ints, output_dtype: int = 1
 ) -> Value:
     choose("format", format, FORMATS)
     values = node.call(dequantize_packed, x, layout=format, shape=shape)
     return node.builder.declared(values, _named_type("output_dtype", output_dtype, "", _FLOATS))
 
 
-def _leading(node: Node, parameter: Value, trailing: int) -> Value:
+def _leading(node: OnnxNode, parameter: Value, trailing: int) -> Value:
     """A list of parameters, as one for an axis that has `trailing` more after it."""
     if parameter.ndim != 1:
         return parameter
@@ -88,7 +88,7 @@ def _leading(node: Node, parameter: Value, trailing: int) -> Value:
 
 @converts("MatMulInteger")
 def _matmul_integer(
-    node: Node, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
+    node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
     left = node.call(ops.centred, a, a_zero and _leading(node, a_zero, int(a.ndim > 1)))
     return node.call(matmul, left, node.call(ops.centred, b, b_zero))
@@ -96,7 +96,7 @@ def _matmul_integer(
 
 @converts("QLinearMatMul")
 def _qlinear_matmul(
-    node: Node,
+    node: OnnxNode,
     a: Value,
     a_scale: Value,
     a_zero: Value,
@@ -123,7 +123,7 @@ def _geometry(
 
 
 def _operands(
-    node: Node, x: Value, weights: Value, x_zero: Value | None, weight_zero: Value | None
+    node: OnnxNode, x: Value, weights: Value, x_zero: Value | None, weight_zero: Value | None
 ) -> tuple[Value, Value]:
     """Centred before any padding, which so stands for the zero point."""
     per_filter = weight_zero and _leading(node, weight_zero, weights.ndim - 1)
@@ -133,7 +133,7 @@ def _operands(
 
 @converts("ConvInteger")
 def _conv_integer(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
@@ -153,7 +153,7 @@ def _conv_integer(
 
 @converts("QLinearConv")
 def _qlinear_conv(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     x_scale: Value,
     x_zero: Value,

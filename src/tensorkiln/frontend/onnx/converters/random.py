@@ -5,7 +5,7 @@ import struct
 import numpy as np
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import creation, random
@@ -15,7 +15,7 @@ from tensorkiln.ir.expr import SEED
 from tensorkiln.te import Expr
 
 
-def _stream(node: Node, seed: float | None) -> random.Stream:
+def _stream(node: OnnxNode, seed: float | None) -> random.Stream:
     """One of its own for this node, and for each step of the loops around it."""
     first = Expr(SEED)
     if seed is not None:
@@ -34,7 +34,7 @@ def _float_type(code: int | None, default: str) -> str:
 @converts("RandomUniformLike", keeps_types=True)
 @converts("RandomUniform", keeps_types=True)
 def _uniform(
-    node: Node,
+    node: OnnxNode,
     like: Value | None = None,
     *,
     shape: Shape = (),
@@ -56,7 +56,7 @@ def _uniform(
 @converts("RandomNormalLike", keeps_types=True)
 @converts("RandomNormal", keeps_types=True)
 def _normal(
-    node: Node,
+    node: OnnxNode,
     like: Value | None = None,
     *,
     shape: Shape = (),
@@ -77,7 +77,7 @@ def _normal(
 
 @converts("Bernoulli", keeps_types=True)
 def _bernoulli(
-    node: Node, chances: Value, *, dtype: int | None = None, seed: float | None = None
+    node: OnnxNode, chances: Value, *, dtype: int | None = None, seed: float | None = None
 ) -> Value:
     result = chances.dtype if dtype is None else element_type(dtype, "the result")
     return node.call(random.bernoulli, chances, stream=_stream(node, seed), dtype=result)
@@ -85,7 +85,7 @@ def _bernoulli(
 
 @converts("Multinomial")
 def _multinomial(
-    node: Node,
+    node: OnnxNode,
     logits: Value,
     *,
     dtype: int | None = None,
@@ -99,12 +99,12 @@ def _multinomial(
     return node.call(random.multinomial, logits, stream=stream, samples=sample_size, dtype=result)
 
 
-def _undropped(node: Node, x: Value, mask_type: str) -> tuple[Value, Value]:
+def _undropped(node: OnnxNode, x: Value, mask_type: str) -> tuple[Value, Value]:
     return x, node.call(creation.full, node.builder.constant(np.ones((), mask_type)), shape=x.shape)
 
 
 @converts("Dropout")
-def _dropout_7(node: Node, x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
+def _dropout_7(node: OnnxNode, x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
     """These versions have no training mode."""
     return _undropped(node, x, x.dtype if node.opset < 10 else "bool")
 
@@ -115,7 +115,7 @@ def _is_zero(value: Value) -> bool:
 
 @converts("Dropout", since=12)
 def _dropout(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     ratio: Value | None = None,
     training_mode: Value | None = None,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
-from tensorkiln.frontend.onnx.registry import Converter, Node, choose, converts
+from tensorkiln.frontend.onnx.registry import Converter, OnnxNode, choose, converts
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import Turn, capture
@@ -61,7 +61,7 @@ def named_functions(
 
 
 def gate_biases(
-    node: Node, both: Value, hidden: Size, reset_after: bool
+    node: OnnxNode, both: Value, hidden: Size, reset_after: bool
 ) -> tuple[Value, Value | None]:
     """What is added to the input's product, and what must wait for the reset gate."""
     width = simplest(both.shape[0] // 2)
@@ -132,7 +132,7 @@ def _with_batch(builder: Builder, x: Value, batch: Size) -> Value:
 
 def _layer(kind: _Kind) -> Converter:
     def convert(
-        node: Node,
+        node: OnnxNode,
         x: Value,
         w: Value,
         r: Value,
@@ -216,7 +216,7 @@ def _layer(kind: _Kind) -> Converter:
     return convert
 
 
-def stack_directions(node: Node, values: Sequence[Value], axis: int) -> Value:
+def stack_directions(node: OnnxNode, values: Sequence[Value], axis: int) -> Value:
     parts = (node.call(unsqueeze, value, axes=(axis,)) for value in values)
     return node.call(assemble.concat, *parts, axis=axis)
 

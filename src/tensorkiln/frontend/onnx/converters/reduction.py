@@ -1,6 +1,6 @@
 """Reductions and running totals."""
 
-from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import reduction, scan
 
@@ -8,14 +8,14 @@ from tensorkiln.graph.ops import reduction, scan
 def _register_reduce(op_type: str, kind: str, axes_as_input: int = 18) -> None:
     @converts(op_type)
     def by_attribute(
-        node: Node, x: Value, *, axes: tuple[int, ...] = (), keepdims: int = 1
+        node: OnnxNode, x: Value, *, axes: tuple[int, ...] = (), keepdims: int = 1
     ) -> Value:
         chosen = axes or tuple(range(x.ndim))
         return node.call(reduction.reduce, x, kind=kind, axes=chosen, keepdims=bool(keepdims))
 
     @converts(op_type, since=axes_as_input)
     def by_input(
-        node: Node,
+        node: OnnxNode,
         x: Value,
         axes: Value | None = None,
         *,
@@ -31,7 +31,7 @@ def _register_reduce(op_type: str, kind: str, axes_as_input: int = 18) -> None:
 def _register_locate(op_type: str, largest: bool) -> None:
     @converts(op_type)
     def locate(
-        node: Node, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+        node: OnnxNode, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
     ) -> Value:
         keep, last = bool(keepdims), bool(select_last_index)
         return node.call(reduction.locate, x, largest=largest, axis=axis, keepdims=keep, last=last)
@@ -40,7 +40,7 @@ def _register_locate(op_type: str, largest: bool) -> None:
 def _register_cumulative(op_type: str, product: bool) -> None:
     @converts(op_type)
     def cumulative(
-        node: Node, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
+        node: OnnxNode, x: Value, axis: Value, *, exclusive: int = 0, reverse: int = 0
     ) -> Value:
         return node.call(
             scan.cumulative,

@@ -7,7 +7,7 @@ import numpy as np
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.registry import require
 from tensorkiln.graph.ops.resize import (
@@ -42,15 +42,15 @@ def _check_count(entries: Sequence[object], count: int, what: str) -> None:
         raise ModelError(f"input {what} must have {count} entries, but has {len(entries)}")
 
 
-def _require(node: Node, condition: Operand, message: str) -> None:
+def _require(node: OnnxNode, condition: Operand, message: str) -> None:
     node.builder.requiring(lambda: require(condition, message))
 
 
-def _in_units(node: Node, number: Expr, denominator: int) -> Size:
+def _in_units(node: OnnxNode, number: Expr, denominator: int) -> Size:
     return node.builder.as_size(te.rint(number.astype("float64") * denominator).astype("int64"))
 
 
-def _scaled(node: Node, size: Size, scale: Expr) -> tuple[Size, Ratio]:
+def _scaled(node: OnnxNode, size: Size, scale: Expr) -> tuple[Size, Ratio]:
     _require(node, scale > 0, "the scales must be positive")
     fits = (scale >= 1 / _LARGEST_SCALE) & (scale <= _LARGEST_SCALE)
     message = f"a scale beyond {_LARGEST_SCALE} times is not supported; give sizes"
@@ -77,7 +77,7 @@ def _scaled(node: Node, size: Size, scale: Expr) -> tuple[Size, Ratio]:
     )
 
 
-def _from_scales(node: Node, old: Sequence[Size], scales: Value) -> list[tuple[Size, Ratio]]:
+def _from_scales(node: OnnxNode, old: Sequence[Size], scales: Value) -> list[tuple[Size, Ratio]]:
     entries = node.known(scales, "scales")
     _check_count(entries, len(old), "scales")
     return [_scaled(node, size, scale) for size, scale in zip(old, entries)]
@@ -96,7 +96,7 @@ def _from_sizes(old: Sequence[Size], new: Sequence[Size], policy: str) -> list[t
     return [(simplest((2 * size * up + down) // larger(2 * down, 1)), (up, down)) for size in old]
 
 
-def _regions(node: Node, roi: Value | None, count: int) -> list[Region]:
+def _regions(node: OnnxNode, roi: Value | None, count: int) -> list[Region]:
     if roi is None:
         raise ModelError("tf_crop_and_resize needs input roi")
     ends = node.known(roi, "roi")
@@ -115,13 +115,15 @@ def _reduced(start: Size, end: Size, unit: int) -> Region:
 
 
 @converts("Upsample")
-def _upsample(node: Node, x: Value, *, scales: tuple[float, ...], mode: str = "nearest") -> Value:
+def _upsample(
+    node: OnnxNode, x: Value, *, scales: tuple[float, ...], mode: str = "nearest"
+) -> Value:
     return _by_scales(node, x, node.builder.constant(np.array(scales, np.float32)), mode=mode)
 
 
 @converts("Upsample", since=9)
 @converts("Resize")
-def _by_scales(node: Node, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
+def _by_scales(node: OnnxNode, x: Value, scales: Value, *, mode: str = "nearest") -> Value:
     mode = choose("mode", mode, {"nearest": "nearest", "linear": "linear", "bilinear": "linear"})
     targets = _from_scales(node, x.shape, scales)
     return node.call(
@@ -136,7 +138,7 @@ def _by_scales(node: Node, x: Value, scales: Value, *, mode: str = "nearest") ->
 
 @converts("Resize", since=11)
 def _resize(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     roi: Value | None = None,
     scales: Value | None = None,

@@ -2,7 +2,7 @@
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.converters.windows import Ints, check_kernel
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import regions, sampling
 from tensorkiln.graph.ops.elementwise import cast
@@ -11,7 +11,7 @@ from tensorkiln.graph.ops.sizes import agree
 
 @converts("GridSample", since=20)
 def _grid_sample(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     grid: Value,
     *,
@@ -32,7 +32,7 @@ def _grid_sample(
 
 @converts("GridSample")
 def _grid_sample_16(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     grid: Value,
     *,
@@ -48,7 +48,7 @@ def _grid_sample_16(
 
 # ONNX's body chooses a rank by the values of `size`, so it could not be saved.
 @converts("AffineGrid", since=20)
-def _affine_grid(node: Node, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
+def _affine_grid(node: OnnxNode, theta: Value, size: Value, *, align_corners: int = 0) -> Value:
     shape = node.sizes(size, "size")
     if len(shape) not in (4, 5):
         raise ModelError(f"input size must have 4 or 5 entries, but has {len(shape)}")
@@ -60,7 +60,7 @@ def _affine_grid(node: Node, theta: Value, size: Value, *, align_corners: int = 
 
 @converts("DeformConv")
 def _deform_conv(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     weights: Value,
     offsets: Value,
@@ -88,7 +88,7 @@ def _deform_conv(
 
 @converts("RoiAlign")
 def _roi_align(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     boxes: Value,
     images: Value,
@@ -114,6 +114,6 @@ def _roi_align(
 
 @converts("MaxRoiPool")
 def _max_roi_pool(
-    node: Node, x: Value, boxes: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
+    node: OnnxNode, x: Value, boxes: Value, *, pooled_shape: Ints, spatial_scale: float = 1.0
 ) -> Value:
     return node.call(regions.max_roi_pool, x, boxes, bins=pooled_shape, scale=spatial_scale)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import creation, scatter, selection, views
 from tensorkiln.graph.ops.elementwise import cast
@@ -16,7 +16,13 @@ _REDUCTIONS = {name: name for name in scatter.REDUCTIONS}
 
 
 def _scattered(
-    node: Node, op: Operator, x: Value, indices: Value, updates: Value, reduction: str, **more: int
+    node: OnnxNode,
+    op: Operator,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    reduction: str,
+    **more: int,
 ) -> Value:
     """16-bit floats are combined in float32, but just moved as they are."""
     how, dtype = choose("reduction", reduction, _REDUCTIONS), x.dtype
@@ -27,7 +33,7 @@ def _scattered(
 
 @converts("ScatterND", keeps_types=True)
 def _scatter_nd(
-    node: Node, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
+    node: OnnxNode, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
     return _scattered(node, scatter.scatter_nd, x, indices, updates, reduction)
 
@@ -35,14 +41,20 @@ def _scatter_nd(
 @converts("Scatter", keeps_types=True)
 @converts("ScatterElements", keeps_types=True)
 def _scatter_elements(
-    node: Node, x: Value, indices: Value, updates: Value, *, axis: int = 0, reduction: str = "none"
+    node: OnnxNode,
+    x: Value,
+    indices: Value,
+    updates: Value,
+    *,
+    axis: int = 0,
+    reduction: str = "none",
 ) -> Value:
     return _scattered(node, scatter.scatter_elements, x, indices, updates, reduction, axis=axis)
 
 
 @converts("TensorScatter", keeps_types=True)
 def _tensor_scatter(
-    node: Node,
+    node: OnnxNode,
     cache: Value,
     update: Value,
     starts: Value | None = None,
@@ -57,7 +69,7 @@ def _tensor_scatter(
 
 @converts("MaxUnpool", keeps_types=True)
 def _max_unpool(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     indices: Value,
     output_shape: Value | None = None,
@@ -82,7 +94,7 @@ def _max_unpool(
 
 
 @converts("NonZero")
-def _non_zero(node: Node, x: Value) -> Value:
+def _non_zero(node: OnnxNode, x: Value) -> Value:
     flags = node.call(cast, x, dtype="bool")
     count = node.size(node.call(selection.count_true, flags), "the number of non-zero elements")
     if x.ndim == 0:
@@ -92,7 +104,7 @@ def _non_zero(node: Node, x: Value) -> Value:
 
 
 @converts("Compress", keeps_types=True)
-def _compress(node: Node, x: Value, condition: Value, *, axis: int | None = None) -> Value:
+def _compress(node: OnnxNode, x: Value, condition: Value, *, axis: int | None = None) -> Value:
     require_rank(condition.tensor, "input condition", 1, 1)
     if axis is None:
         x, axis = node.call(reshape, x, shape=(product(x.shape),)), 0
@@ -102,7 +114,7 @@ def _compress(node: Node, x: Value, condition: Value, *, axis: int | None = None
 
 @converts("ReverseSequence", keeps_types=True)
 def _reverse_sequence(
-    node: Node, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
+    node: OnnxNode, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Value:
     return node.call(
         selection.reverse_sequences, x, lengths, batch_axis=batch_axis, time_axis=time_axis

@@ -10,7 +10,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx import packing
 from tensorkiln.frontend.onnx.branching import branch
 from tensorkiln.frontend.onnx.items import Absent, Item, Listed, Packed, Part, Single, singles
-from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
@@ -34,7 +34,7 @@ from tensorkiln.te.functions import select
 _LONGEST = 2**12
 
 
-def _position(node: Node, sequence: Listed, position: Value, past_end: bool = False) -> Size:
+def _position(node: OnnxNode, sequence: Listed, position: Value, past_end: bool = False) -> Size:
     """Counted from the start."""
     [given], length = node.sizes(node.scalar(position, "position"), "position"), sequence.length
     message = "position {0} is out of range for a sequence of {1} tensors"
@@ -44,17 +44,17 @@ def _position(node: Node, sequence: Listed, position: Value, past_end: bool = Fa
 
 
 @converts("SequenceEmpty")
-def _empty(node: Node, *, dtype: int = onnx.TensorProto.FLOAT) -> Listed:
+def _empty(node: OnnxNode, *, dtype: int = onnx.TensorProto.FLOAT) -> Listed:
     return Listed((), element_type(dtype, "the sequence"))
 
 
 @converts("SequenceConstruct", keeps_types=True)
-def _construct(node: Node, *values: Value) -> Listed:
+def _construct(node: OnnxNode, *values: Value) -> Listed:
     return Listed(singles(node.builder, *values), values[0].dtype)
 
 
 @converts("SequenceLength")
-def _length(node: Node, sequence: Listed) -> Value:
+def _length(node: OnnxNode, sequence: Listed) -> Value:
     return node.builder.symbolic([Expr(to_index(sequence.length, "a length"))], (), "int64")
 
 
@@ -114,14 +114,14 @@ def item_at(builder: Builder, sequence: Listed, place: Size) -> Value:
 
 
 @converts("SequenceAt")
-def _at(node: Node, sequence: Listed, position: Value) -> Value:
+def _at(node: OnnxNode, sequence: Listed, position: Value) -> Value:
     place = _position(node, sequence, position)
     if not sequence.parts:
         raise ModelError("the sequence is empty")
     return item_at(node.builder, sequence, place)
 
 
-def _spliced(node: Node, sequence: Listed, place: Size, removed: int, *added: Value) -> Listed:
+def _spliced(node: OnnxNode, sequence: Listed, place: Size, removed: int, *added: Value) -> Listed:
     if len({len(part.shape) for part in sequence.parts}) > 1:
         place = node.fixed(place, "the position (as the tensors differ in rank)")
     before = packing.cut(node.builder, sequence, 0, place)
@@ -130,7 +130,7 @@ def _spliced(node: Node, sequence: Listed, place: Size, removed: int, *added: Va
 
 
 @converts("SequenceInsert", keeps_types=True)
-def _insert(node: Node, sequence: Listed, x: Value, position: Value | None = None) -> Listed:
+def _insert(node: OnnxNode, sequence: Listed, x: Value, position: Value | None = None) -> Listed:
     if x.dtype != sequence.element_type:
         raise ModelError(f"a sequence of {sequence.element_type} cannot hold {x.dtype}; use a Cast")
     place = _position(node, sequence, position, past_end=True) if position else sequence.length
@@ -140,7 +140,7 @@ def _insert(node: Node, sequence: Listed, x: Value, position: Value | None = Non
 
 
 @converts("SequenceErase")
-def _erase(node: Node, sequence: Listed, position: Value | None = None) -> Listed:
+def _erase(node: OnnxNode, sequence: Listed, position: Value | None = None) -> Listed:
     last = node.builder.constant(np.array(-1, np.int64))
     place = _position(node, sequence, position or last)
     if not sequence.parts:
@@ -148,7 +148,7 @@ def _erase(node: Node, sequence: Listed, position: Value | None = None) -> Liste
     return _spliced(node, sequence, place, 1)
 
 
-def _chunks(node: Node, length: Size, chunk: Size) -> Shape:
+def _chunks(node: OnnxNode, length: Size, chunk: Size) -> Shape:
     node.builder.requiring(lambda: require(chunk > 0, "split must be positive, not {0}", chunk))
     count = node.fixed(ceildiv(length, chunk), "the number of parts")
     if count > _LONGEST:
@@ -156,7 +156,7 @@ def _chunks(node: Node, length: Size, chunk: Size) -> Shape:
     return tuple(smaller(chunk, length - n * chunk) for n in range(count))
 
 
-def _unbound(node: Node, x: Value, axis: int, keeps_axis: bool) -> Listed:
+def _unbound(node: OnnxNode, x: Value, axis: int, keeps_axis: bool) -> Listed:
     """The slices along a dynamic axis."""
     others = [n for n in range(x.ndim) if n != axis]
     stack = node.call(views.transpose, x, order=(axis, *others))
@@ -166,7 +166,7 @@ def _unbound(node: Node, x: Value, axis: int, keeps_axis: bool) -> Listed:
 
 @converts("SplitToSequence", keeps_types=True)
 def _split(
-    node: Node, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
+    node: OnnxNode, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
 ) -> Listed:
     axis = normalize_axis(axis, x.ndim)
     if split and split.ndim:
@@ -185,7 +185,7 @@ def _split(
 
 
 @converts("ConcatFromSequence")
-def _concat(node: Node, sequence: Listed, *, axis: int, new_axis: int = 0) -> Value:
+def _concat(node: OnnxNode, sequence: Listed, *, axis: int, new_axis: int = 0) -> Value:
     builder, message = node.builder, "the sequence is empty, so the result has no shape"
     builder.requiring(lambda: require(sequence.length > 0, message))
     values = [part.value_in(builder) for part in sequence.parts if isinstance(part, Single)]
@@ -198,17 +198,19 @@ def _concat(node: Node, sequence: Listed, *, axis: int, new_axis: int = 0) -> Va
 
 
 @converts("Optional", keeps_types=True)
-def _optional(node: Node, item: Item | None = None, *, type: onnx.TypeProto | None = None) -> Item:
+def _optional(
+    node: OnnxNode, item: Item | None = None, *, type: onnx.TypeProto | None = None
+) -> Item:
     return item or Absent()
 
 
 @converts("OptionalHasElement", keeps_types=True)
-def _has_element(node: Node, item: Item | None = None) -> Value:
+def _has_element(node: OnnxNode, item: Item | None = None) -> Value:
     return node.builder.constant(np.array(isinstance(item, Value | Listed)))
 
 
 @converts("OptionalGetElement", keeps_types=True)
-def _get_element(node: Node, item: Item) -> Item:
+def _get_element(node: OnnxNode, item: Item) -> Item:
     if isinstance(item, Absent):
         raise ModelError("the optional is empty; test it with OptionalHasElement first")
     return item

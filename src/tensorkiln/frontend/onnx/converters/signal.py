@@ -1,7 +1,7 @@
 """Fourier transforms. The window functions are left to ONNX's bodies."""
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import Node, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import fourier
@@ -12,7 +12,7 @@ from tensorkiln.te.expr import Size
 
 
 def _transform(
-    node: Node, x: Value, axis: int, length: "Size | None", inverse: int, onesided: int
+    node: OnnxNode, x: Value, axis: int, length: "Size | None", inverse: int, onesided: int
 ) -> Value:
     require_rank(x.tensor, "the signal", 2)
     node.fixed(x.shape[-1], "whether the signal is real or complex")
@@ -28,7 +28,7 @@ def _transform(
 
 @converts("DFT")
 def _dft(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     length: Value | None = None,
     *,
@@ -42,7 +42,7 @@ def _dft(
 
 @converts("DFT", since=20)
 def _dft_20(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     length: Value | None = None,
     axis: Value | None = None,
@@ -56,7 +56,7 @@ def _dft_20(
 
 @converts("STFT")
 def _stft(
-    node: Node,
+    node: OnnxNode,
     signal: Value,
     step: Value,
     window: Value | None = None,
@@ -80,7 +80,7 @@ def _stft(
 
 @converts("MelWeightMatrix", keeps_types=True)
 def _mel_weight_matrix(
-    node: Node,
+    node: OnnxNode,
     bands: Value,
     length: Value,
     rate: Value,

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import reduction, sorting, suppression, views
 from tensorkiln.graph.ops.determinant import determinant
@@ -14,13 +14,13 @@ from tensorkiln.graph.ops.sizes import larger, normalize_axis, product, require_
 
 
 @converts("TopK", keeps_types=True)
-def _top_k_1(node: Node, x: Value, *, k: int, axis: int = -1) -> Sequence[Value]:
+def _top_k_1(node: OnnxNode, x: Value, *, k: int, axis: int = -1) -> Sequence[Value]:
     return node.builder.call_many(sorting.top_k, x, k=k, axis=axis, largest=True)
 
 
 @converts("TopK", since=10, keeps_types=True)
 def _top_k(
-    node: Node, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
+    node: OnnxNode, x: Value, k: Value, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> Sequence[Value]:
     """The results are always sorted, since any order will do where they need not be."""
     count = node.size(k, "k")
@@ -28,7 +28,9 @@ def _top_k(
 
 
 @converts("Unique", keeps_types=True)
-def _unique(node: Node, x: Value, *, axis: int | None = None, sorted: int = 1) -> Sequence[Value]:
+def _unique(
+    node: OnnxNode, x: Value, *, axis: int | None = None, sorted: int = 1
+) -> Sequence[Value]:
     if axis is None:
         x, axis = node.call(reshape, x, shape=(product(x.shape),)), 0
     axis = normalize_axis(axis, x.ndim)
@@ -42,7 +44,7 @@ def _unique(node: Node, x: Value, *, axis: int | None = None, sorted: int = 1) -
 
 @converts("NonMaxSuppression")
 def _non_max_suppression(
-    node: Node,
+    node: OnnxNode,
     boxes: Value,
     scores: Value,
     most: Value | None = None,
@@ -72,5 +74,5 @@ def _non_max_suppression(
 
 
 @converts("Det")
-def _det(node: Node, x: Value) -> Value:
+def _det(node: OnnxNode, x: Value) -> Value:
     return node.call(determinant, x)

@@ -3,7 +3,7 @@
 from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import Node, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import activations, convolution, pooling, reduction
 from tensorkiln.graph.ops.windows import Padding
@@ -35,7 +35,7 @@ def check_kernel(weights: Value, kernel_shape: Ints) -> None:
 
 @converts("Conv")
 def _conv(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -60,7 +60,7 @@ def _conv(
 
 @converts("ConvTranspose")
 def _conv_transpose(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -104,7 +104,7 @@ def pool_geometry(
 
 @converts("MaxPool")
 def _max_pool(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -127,7 +127,7 @@ def _max_pool(
 
 @converts("AveragePool")
 def _average_pool(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -153,7 +153,7 @@ def _order(p: int) -> int:
 
 @converts("LpPool")
 def _lp_pool(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     *,
     kernel_shape: Ints,
@@ -175,23 +175,23 @@ def _spatial_axes(x: Value) -> Ints:
 
 
 @converts("GlobalAveragePool")
-def _global_average_pool(node: Node, x: Value) -> Value:
+def _global_average_pool(node: OnnxNode, x: Value) -> Value:
     return node.call(reduction.reduce, x, kind="mean", axes=_spatial_axes(x), keepdims=True)
 
 
 @converts("GlobalMaxPool")
-def _global_max_pool(node: Node, x: Value) -> Value:
+def _global_max_pool(node: OnnxNode, x: Value) -> Value:
     return node.call(reduction.reduce, x, kind="max", axes=_spatial_axes(x), keepdims=True)
 
 
 @converts("GlobalLpPool")
-def _global_lp_pool(node: Node, x: Value, *, p: int = 2) -> Value:
+def _global_lp_pool(node: OnnxNode, x: Value, *, p: int = 2) -> Value:
     return node.call(reduction.lp_norm, x, p=_order(p), axes=_spatial_axes(x))
 
 
 @converts("Col2Im")
 def _col2im(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     image_shape: Value,
     block_shape: Value,
@@ -214,7 +214,7 @@ def _col2im(
 # ONNX has a body only for a fixed number of channels.
 @converts("CausalConvWithState", since=27)
 def _causal_conv_with_state(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     weights: Value,
     bias: Value | None = None,

@@ -6,8 +6,8 @@ import math
 import numpy as np
 
 from tensorkiln.runtime.delegates.interface import Layer
-from tensorkiln.runtime.delegates.neuron.builder import Builder, Order, Rule, result
-from tensorkiln.runtime.delegates.neuron.network import Code, Tensor, Type
+from tensorkiln.runtime.delegates.neuron.builder import NetworkBuilder, Order, Rule, result
+from tensorkiln.runtime.delegates.neuron.network import Code, NeuronTensor, Type
 from tensorkiln.runtime.delegates.neuron.quantisation import require_above_product, require_coarser
 from tensorkiln.runtime.delegates.neuron.tensors import (
     FUSE_CODES,
@@ -44,12 +44,14 @@ SQUASHING = {
 }
 
 
-def _input(builder: Builder, layer: Layer) -> tuple[Tensor, Order]:
+def _input(builder: NetworkBuilder, layer: Layer) -> tuple[NeuronTensor, Order]:
     order = builder.order_for(layer.inputs, len(layer.inputs[0].shape))
     return builder.read(layer.inputs[0], order), order
 
 
-def _aligned(builder: Builder, layer: Layer) -> tuple[list[Tensor], Tensor, Order]:
+def _aligned(
+    builder: NetworkBuilder, layer: Layer
+) -> tuple[list[NeuronTensor], NeuronTensor, Order]:
     """The inputs and a tensor for the result, all of one type and in one order."""
     order = builder.order_for(layer.inputs, len(layer.output.shape))
     inputs = [builder.read(x, order) for x in layer.inputs]
@@ -57,7 +59,7 @@ def _aligned(builder: Builder, layer: Layer) -> tuple[list[Tensor], Tensor, Orde
     return [builder.retyped(x, type_) for x in inputs], result(layer.output, order, type_), order
 
 
-def binary(builder: Builder, layer: Layer) -> None:
+def binary(builder: NetworkBuilder, layer: Layer) -> None:
     (a, b), output, order = _aligned(builder, layer)
     code = BINARY[layer.kind]
     if code == Code.DIV:
@@ -70,14 +72,14 @@ def binary(builder: Builder, layer: Layer) -> None:
 
 
 def _direct(code: Code) -> Rule:
-    def rule(builder: Builder, layer: Layer) -> None:
+    def rule(builder: NetworkBuilder, layer: Layer) -> None:
         inputs, output, order = _aligned(builder, layer)
         builder.define(layer.output, builder.emit(code, inputs, output), order)
 
     return rule
 
 
-def clip(builder: Builder, layer: Layer) -> None:
+def clip(builder: NetworkBuilder, layer: Layer) -> None:
     (x,), output, order = _aligned(builder, layer)
     activation = _activation((layer.attributes["low"], layer.attributes["high"]), output)
     if activation in RECTIFIERS and same_encoding(x, output):
@@ -88,7 +90,7 @@ def clip(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, output, order)
 
 
-def _activation(bounds: tuple[float, float], output: Tensor) -> str:
+def _activation(bounds: tuple[float, float], output: NeuronTensor) -> str:
     """The one with these bounds, or with others that a quantised output cannot tell from them."""
     names = [name for name in BOUNDS if BOUNDS[name] == bounds]
     if output.scale:
@@ -99,7 +101,7 @@ def _activation(bounds: tuple[float, float], output: Tensor) -> str:
     return names[0]
 
 
-def hard_sigmoid(builder: Builder, layer: Layer) -> None:
+def hard_sigmoid(builder: NetworkBuilder, layer: Layer) -> None:
     """As relu6(6 * alpha * x + 6 * beta) / 6."""
     require(not layer.output.scales, "Neuron has no quantised hard sigmoid")
     x, order = _input(builder, layer)
@@ -114,12 +116,12 @@ def hard_sigmoid(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, x, order)
 
 
-def squash(builder: Builder, layer: Layer) -> None:
+def squash(builder: NetworkBuilder, layer: Layer) -> None:
     code, scale, zero_point = SQUASHING[layer.kind]
     x, order = _input(builder, layer)
     output = like(x)
     if layer.output.scales:
-        output = with_type(Tensor(UNSIGNED, x.shape, scale, zero_point), x.type)
+        output = with_type(NeuronTensor(UNSIGNED, x.shape, scale, zero_point), x.type)
         require_coarser(output, layer)
         # The fixed range ends a whole step short of 1.
         wanted = tensor_of(layer.output)
@@ -133,7 +135,7 @@ def squash(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, builder.emit(code, inputs, output), order)
 
 
-def mean(builder: Builder, layer: Layer) -> None:
+def mean(builder: NetworkBuilder, layer: Layer) -> None:
     x, order = _input(builder, layer)
     axes, keepdims = layer.attributes["axes"], layer.attributes["keepdims"]
     require(axes, "Neuron's mean needs an axis")
@@ -146,13 +148,13 @@ def mean(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, builder.emit(Code.MEAN, inputs, output), order)
 
 
-def convert(builder: Builder, layer: Layer) -> None:
+def convert(builder: NetworkBuilder, layer: Layer) -> None:
     x, order = _input(builder, layer)
     output = builder.emit(CONVERSIONS[layer.kind], [x], result(layer.output, order))
     builder.define(layer.output, output, order)
 
 
-def requantize(builder: Builder, layer: Layer) -> None:
+def requantize(builder: NetworkBuilder, layer: Layer) -> None:
     builder.define(layer.output, *_input(builder, layer))
 
 

@@ -9,8 +9,8 @@ from tensorkiln.runtime.delegates.neuron.network import (
     Code,
     Extension,
     Network,
-    Operation,
-    Tensor,
+    NeuronOperation,
+    NeuronTensor,
     Type,
 )
 from tensorkiln.runtime.delegates.neuron.tensors import (
@@ -53,27 +53,29 @@ def long_axes(shape: Sequence[int], order: Order) -> Order:
     return tuple(axis for axis in order if shape[axis] > 1)
 
 
-def result(operand: Operand, order: Order, type_: Type | None = None) -> Tensor:
+def result(operand: Operand, order: Order, type_: Type | None = None) -> NeuronTensor:
     """A new tensor for an operand's values, perhaps in the other signedness."""
     tensor = like(tensor_of(operand), permuted(operand.shape, order) or (1,))
     return tensor if type_ is None else with_type(tensor, type_)
 
 
-class Builder:
+class NetworkBuilder:
     def __init__(self, inputs: Sequence[Operand], settings: Settings) -> None:
         self.settings = settings
         self.nodes: tuple[str, ...] = ()
         self._inputs = tuple(map(tensor_of, inputs))
-        self._operations: list[Operation] = []
+        self._operations: list[NeuronOperation] = []
         self._forms = {x: {plain(len(x.shape)): tensor} for x, tensor in zip(inputs, self._inputs)}
         self._makers: dict[Operand, tuple[str, ...]] = {}
-        self._before_reshape: dict[Tensor, Tensor] = {}
+        self._before_reshape: dict[NeuronTensor, NeuronTensor] = {}
 
-    def emit(self, code: Code | Extension, inputs: Sequence[Tensor], output: Tensor) -> Tensor:
+    def emit(
+        self, code: Code | Extension, inputs: Sequence[NeuronTensor], output: NeuronTensor
+    ) -> NeuronTensor:
         for tensor in (*inputs, output):
             width = DTYPES[tensor.type].itemsize if tensor.type in DTYPES else 1
             require(math.prod(tensor.shape) * width < 2**32, "Neuron's tensors are under 4 GiB")
-        self._operations.append(Operation(code, tuple(inputs), output, self.nodes))
+        self._operations.append(NeuronOperation(code, tuple(inputs), output, self.nodes))
         return output
 
     def order_for(self, operands: Sequence[Operand], rank: int) -> Order:
@@ -88,7 +90,7 @@ class Builder:
 
         return min(orders, key=cost, default=plain(rank))
 
-    def read(self, operand: Operand, order: Order | None = None) -> Tensor:
+    def read(self, operand: Operand, order: Order | None = None) -> NeuronTensor:
         """An operand in an order, by default ONNX's. With more axes, it is ready to broadcast."""
         order = plain(len(operand.shape)) if order is None else order
         tensor = self._in_order(operand, _own_order(operand, order))
@@ -97,14 +99,14 @@ class Builder:
         shape = (1,) * (len(order) - len(operand.shape)) + operand.shape
         return self.reshaped(tensor, permuted(shape, order))
 
-    def define(self, operand: Operand, tensor: Tensor, order: Order | None = None) -> None:
+    def define(self, operand: Operand, tensor: NeuronTensor, order: Order | None = None) -> None:
         """Say which tensor has a layer's result. It gets the operand's shape and quantisation."""
         order = plain(len(operand.shape)) if order is None else order
         wanted = result(operand, order)
         self._forms[operand] = {order: self.reshaped(self.converted(tensor, wanted), wanted.shape)}
         self._makers[operand] = self.nodes
 
-    def reshaped(self, tensor: Tensor, shape: tuple[int, ...]) -> Tensor:
+    def reshaped(self, tensor: NeuronTensor, shape: tuple[int, ...]) -> NeuronTensor:
         if tensor.shape == shape:
             return tensor
         require(tensor.type != Type.TENSOR_INT32, "Neuron cannot reshape int32 tensors")
@@ -117,24 +119,28 @@ class Builder:
         self._before_reshape[output] = source
         return output
 
-    def converted(self, tensor: Tensor, model: Tensor) -> Tensor:
+    def converted(self, tensor: NeuronTensor, model: NeuronTensor) -> NeuronTensor:
         """The nearest values in the quantisation of `model`."""
         if same_encoding(tensor, model):
             return tensor
         output = like(model, tensor.shape)
         if tensor.type != model.type:
-            floats = self.emit(Code.DEQUANTIZE, [tensor], Tensor(Type.TENSOR_FLOAT32, tensor.shape))
+            floats = self.emit(
+                Code.DEQUANTIZE, [tensor], NeuronTensor(Type.TENSOR_FLOAT32, tensor.shape)
+            )
             return self.emit(Code.QUANTIZE, [floats], output)
         if tensor.type == UNSIGNED and REQUANTIZE.device in self.settings.devices:
             return self.emit(REQUANTIZE, [tensor], output)
         return self.emit(Code.ADD, [tensor, zeros(tensor), integer(0)], output)
 
-    def retyped(self, tensor: Tensor, type_: Type) -> Tensor:
+    def retyped(self, tensor: NeuronTensor, type_: Type) -> NeuronTensor:
         """Exactly the same values, in the signedness of `type_`."""
         shifted = with_type(tensor, type_)
         return self.converted(tensor, shifted) if tensor.value is None else shifted
 
-    def padded(self, tensor: Tensor, pads: Sequence[tuple[int, int]], *value: Tensor) -> Tensor:
+    def padded(
+        self, tensor: NeuronTensor, pads: Sequence[tuple[int, int]], *value: NeuronTensor
+    ) -> NeuronTensor:
         if not any(map(any, pads)):
             return tensor
         output = like(tensor, [size + sum(pad) for size, pad in zip(tensor.shape, pads)])
@@ -142,7 +148,7 @@ class Builder:
         return self.emit(code, [tensor, integers(pads), *value], output)
 
     def network(self, operands: Sequence[Operand]) -> Network:
-        outputs: list[Tensor] = []
+        outputs: list[NeuronTensor] = []
         for operand in operands:
             self.nodes = self._makers.get(operand, ())
             tensor = self.read(operand)
@@ -157,14 +163,14 @@ class Builder:
         live = tuple(operation for operation in self._operations if operation.output in needed)
         return Network(live, self._inputs, tuple(outputs))
 
-    def _held(self, operand: Operand, order: Order) -> Tensor | None:
+    def _held(self, operand: Operand, order: Order) -> NeuronTensor | None:
         """A tensor whose bytes are already in this order."""
         wanted = long_axes(operand.shape, order)
         forms = self._forms[operand]
         alike = (forms[held] for held in forms if long_axes(operand.shape, held) == wanted)
         return forms.get(order) or next(alike, None)
 
-    def _in_order(self, operand: Operand, order: Order) -> Tensor:
+    def _in_order(self, operand: Operand, order: Order) -> NeuronTensor:
         shape = permuted(operand.shape, order) or (1,)
         if operand.array is not None:
             value = operand.array.transpose(order).reshape(shape)
@@ -184,4 +190,4 @@ def _own_order(operand: Operand, order: Order) -> Order:
     return tuple(axis - added for axis in order if axis >= added)
 
 
-Rule = Callable[[Builder, Layer], None]
+Rule = Callable[[NetworkBuilder, Layer], None]

@@ -12,7 +12,7 @@ from typing import ClassVar
 from tensorkiln.errors import DelegateError, InputError, quoted
 from tensorkiln.runtime.delegates.interface import Delegate, Layer, Runner, Subgraph
 from tensorkiln.runtime.delegates.neuron import translation
-from tensorkiln.runtime.delegates.neuron.driver import NeuronRunner, Options
+from tensorkiln.runtime.delegates.neuron.driver import DriverOptions, NeuronRunner
 from tensorkiln.runtime.delegates.neuron.library import load
 from tensorkiln.runtime.delegates.neuron.network import Extension
 
@@ -66,7 +66,7 @@ class NeuronDelegate(Delegate):
 
     def prepare(self, subgraph: Subgraph, stored: bytes | None) -> Runner:
         settings = self._settings()
-        options = Options(settings.devices, self.float16, tuple(settings.extensions.items()))
+        options = DriverOptions(settings.devices, self.float16, tuple(settings.extensions.items()))
         runner = NeuronRunner(load())
         try:
             if stored is not None and stored.startswith(options.stamp):

@@ -13,14 +13,14 @@ from tensorkiln.errors import DelegateError, quoted
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.delegates.interface import Runner
 from tensorkiln.runtime.delegates.neuron.library import Handle, Library
-from tensorkiln.runtime.delegates.neuron.model import Model, cache_token
+from tensorkiln.runtime.delegates.neuron.model import NeuronModel, cache_token
 from tensorkiln.runtime.delegates.neuron.network import Extension, Network
 
 _STAMP_BYTES = 16  # Keeps the driver's bytes, which follow it, aligned.
 
 
 @dataclasses.dataclass(frozen=True)
-class Options:
+class DriverOptions:
     """All that changes the compiled form of a subgraph."""
 
     devices: tuple[str, ...] = ()
@@ -42,10 +42,10 @@ class NeuronRunner(Runner):
 
     def __init__(self, library: Library) -> None:
         self._library = library
-        self._model = Model(library)
+        self._model = NeuronModel(library)
         self._compilation = Handle()
 
-    def compile(self, network: Network, options: Options, cache: str | None = None) -> None:
+    def compile(self, network: Network, options: DriverOptions, cache: str | None = None) -> None:
         self._model.define(network, float16=options.float16)
         try:
             self._create_compilation(options.devices)
@@ -111,7 +111,7 @@ class NeuronRunner(Runner):
             self._compilation,
         )
 
-    def _use_cache(self, folder: str, network: Network, options: Options) -> None:
+    def _use_cache(self, folder: str, network: Network, options: DriverOptions) -> None:
         try:
             self._library.require("NeuronCompilation_setCaching", ", or leave out `cache`")
             os.makedirs(folder, exist_ok=True)
@@ -129,7 +129,7 @@ class NeuronRunner(Runner):
                 stacklevel=2,
             )
 
-    def _serialised(self, options: Options) -> bytes | None:
+    def _serialised(self, options: DriverOptions) -> bytes | None:
         """None if the library cannot store networks, or not this one, as after a cache hit."""
         size = ctypes.c_size_t()
         try:

@@ -9,14 +9,19 @@ import numpy as np
 from tensorkiln.errors import DelegateError, quoted
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.delegates.neuron.library import ChannelScales, Handle, Library, OperandType
-from tensorkiln.runtime.delegates.neuron.network import Extension, Network, Operation, Tensor
+from tensorkiln.runtime.delegates.neuron.network import (
+    Extension,
+    Network,
+    NeuronOperation,
+    NeuronTensor,
+)
 
 # The library copies a constant up to this size at once. Of a larger one it keeps the address.
 _MAX_COPIED_BYTES = 128
 _MAX_NAMED_OPERATIONS = 8
 
 
-class Model:
+class NeuronModel:
     """An empty model handle, with the memory that the library may read until it is freed."""
 
     def __init__(self, library: Library) -> None:
@@ -66,7 +71,7 @@ class Model:
     def _call(self, name: str, *arguments: object) -> None:
         self.library.call(name, self.handle, *arguments)
 
-    def _add_operand(self, tensor: Tensor, number: int) -> None:
+    def _add_operand(self, tensor: NeuronTensor, number: int) -> None:
         rank, dimensions = _counted(tensor.shape)
         self._call(
             "NeuronModel_addOperand",
@@ -85,7 +90,7 @@ class Model:
                 self.borrowed.append(value)
             self._call("NeuronModel_setOperandValue", number, value.ctypes.data, value.nbytes)
 
-    def _add_operation(self, operation: Operation, numbers: dict[Tensor, int]) -> None:
+    def _add_operation(self, operation: NeuronOperation, numbers: dict[NeuronTensor, int]) -> None:
         operands = (
             *_counted([numbers[tensor] for tensor in operation.inputs]),
             *_counted([numbers[operation.output]]),
@@ -126,7 +131,7 @@ def cache_token(network: Network, context: object) -> bytes:
     return digest.digest()
 
 
-def _numbered(network: Network) -> dict[Tensor, int]:
+def _numbered(network: Network) -> dict[NeuronTensor, int]:
     tensors = list(network.inputs)
     for operation in network.operations:
         tensors += (*operation.inputs, operation.output)
@@ -137,7 +142,7 @@ def _counted(values: Sequence[int]) -> tuple[int, "ctypes.Array[ctypes.c_uint32]
     return len(values), (ctypes.c_uint32 * len(values))(*values) if values else None
 
 
-def _described(operation: Operation) -> str:
+def _described(operation: NeuronOperation) -> str:
     if not operation.nodes:
         return operation.code.name
     noun = "node" if len(operation.nodes) == 1 else "nodes"

@@ -2,7 +2,7 @@
 
 from tensorkiln.runtime.delegates.interface import Layer
 from tensorkiln.runtime.delegates.neuron.builder import (
-    Builder,
+    NetworkBuilder,
     Rule,
     long_axes,
     permuted,
@@ -13,7 +13,7 @@ from tensorkiln.runtime.delegates.neuron.network import Code
 from tensorkiln.runtime.delegates.neuron.tensors import encoded, integer, real, require
 
 
-def reshape(builder: Builder, layer: Layer) -> None:
+def reshape(builder: NetworkBuilder, layer: Layer) -> None:
     (x,), shape = layer.inputs, layer.output.shape
     old, new = long_axes(x.shape, plain(len(x.shape))), long_axes(shape, plain(len(shape)))
     if permuted(x.shape, old) != permuted(shape, new):
@@ -26,7 +26,7 @@ def reshape(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, builder.read(x, order), new_order)
 
 
-def transpose(builder: Builder, layer: Layer) -> None:
+def transpose(builder: NetworkBuilder, layer: Layer) -> None:
     """The same tensor, read in another order. Data moves only when a later layer needs it to."""
     (x,) = layer.inputs
     order = builder.order_for([x], len(x.shape))
@@ -34,7 +34,7 @@ def transpose(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, builder.read(x, order), new_order)
 
 
-def concat(builder: Builder, layer: Layer) -> None:
+def concat(builder: NetworkBuilder, layer: Layer) -> None:
     order = builder.order_for(layer.inputs, len(layer.output.shape))
     output = result(layer.output, order)
     parts = [builder.converted(builder.read(x, order), output) for x in layer.inputs]
@@ -43,7 +43,7 @@ def concat(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, joined, order)
 
 
-def pad(builder: Builder, layer: Layer) -> None:
+def pad(builder: NetworkBuilder, layer: Layer) -> None:
     before, after, value = (layer.attributes[name] for name in ("before", "after", "value"))
     require(min((0, *before, *after)) == 0, "Neuron has no negative padding")
     order = builder.order_for(layer.inputs, len(layer.output.shape))

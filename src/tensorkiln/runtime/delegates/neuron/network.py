@@ -58,7 +58,7 @@ class Extension:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Tensor:
+class NeuronTensor:
     """A scalar has no shape. A constant's `value` has the bytes to send, in any strides."""
 
     type: Type
@@ -71,10 +71,10 @@ class Tensor:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Operation:
+class NeuronOperation:
     code: Code | Extension
-    inputs: tuple[Tensor, ...]
-    output: Tensor
+    inputs: tuple[NeuronTensor, ...]
+    output: NeuronTensor
     nodes: tuple[str, ...]
 
 
@@ -82,6 +82,6 @@ class Operation:
 class Network:
     """Its inputs and outputs hold the same bytes as the subgraph's, in the same order."""
 
-    operations: tuple[Operation, ...]
-    inputs: tuple[Tensor, ...]
-    outputs: tuple[Tensor, ...]
+    operations: tuple[NeuronOperation, ...]
+    inputs: tuple[NeuronTensor, ...]
+    outputs: tuple[NeuronTensor, ...]

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from tensorkiln.runtime.delegates.interface import Layer
-from tensorkiln.runtime.delegates.neuron.builder import Builder, Rule
-from tensorkiln.runtime.delegates.neuron.network import Code, Tensor
+from tensorkiln.runtime.delegates.neuron.builder import NetworkBuilder, Rule
+from tensorkiln.runtime.delegates.neuron.network import Code, NeuronTensor
 from tensorkiln.runtime.delegates.neuron.quantisation import (
     bias_of,
     filter_of,
@@ -24,7 +24,7 @@ from tensorkiln.runtime.delegates.neuron.tensors import (
 )
 
 
-def linear(builder: Builder, layer: Layer) -> None:
+def linear(builder: NetworkBuilder, layer: Layer) -> None:
     x = builder.read(layer.inputs[0])
     units, depth = layer.inputs[1].shape
     weights = filter_of(layer, x, (0, 2, 3, 1), 0)
@@ -44,7 +44,7 @@ def linear(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, output)
 
 
-def matmul(builder: Builder, layer: Layer) -> None:
+def matmul(builder: NetworkBuilder, layer: Layer) -> None:
     a, b = map(builder.read, layer.inputs)
     output = tensor_of(layer.output)
     if layer.output.scales:
@@ -62,7 +62,9 @@ def matmul(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, output)
 
 
-def _stacked(builder: Builder, x: Tensor, shape: tuple[int, ...], batch: tuple[int, ...]) -> Tensor:
+def _stacked(
+    builder: NetworkBuilder, x: NeuronTensor, shape: tuple[int, ...], batch: tuple[int, ...]
+) -> NeuronTensor:
     """One matrix for each place in the batch: Neuron's product does not broadcast, but ADD does."""
     full = (*batch, *shape[-2:])
     if math.prod(full) == math.prod(shape):

@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 
 from tensorkiln.runtime.delegates.interface import Layer
-from tensorkiln.runtime.delegates.neuron.network import Tensor, Type
+from tensorkiln.runtime.delegates.neuron.network import NeuronTensor, Type
 from tensorkiln.runtime.delegates.neuron.tensors import (
     SIGNED,
     TYPES,
@@ -19,7 +19,7 @@ from tensorkiln.runtime.delegates.neuron.tensors import (
 SCALE_SLACK = 1.05
 
 
-def require_coarser(fixed: Tensor, layer: Layer) -> None:
+def require_coarser(fixed: NeuronTensor, layer: Layer) -> None:
     """A result that Neuron rounds to `fixed` must stay within a step once it is requantised."""
     require(
         all(scale * SCALE_SLACK >= fixed.scale for scale in layer.output.scales),
@@ -27,7 +27,7 @@ def require_coarser(fixed: Tensor, layer: Layer) -> None:
     )
 
 
-def require_above_product(a: Tensor, b: Tensor, output: Tensor) -> None:
+def require_above_product(a: NeuronTensor, b: NeuronTensor, output: NeuronTensor) -> None:
     product = a.scale * b.scale
     require(
         not product or output.scale > max(product, single(product)),
@@ -35,7 +35,9 @@ def require_above_product(a: Tensor, b: Tensor, output: Tensor) -> None:
     )
 
 
-def filter_of(layer: Layer, x: Tensor, order: tuple[int, ...], channel_axis: int) -> Tensor:
+def filter_of(
+    layer: Layer, x: NeuronTensor, order: tuple[int, ...], channel_axis: int
+) -> NeuronTensor:
     """A layer's weights, as four axes in `order`. Output channels end up along `channel_axis`."""
     weights = layer.inputs[1]
     if weights.array is None:
@@ -45,23 +47,23 @@ def filter_of(layer: Layer, x: Tensor, order: tuple[int, ...], channel_axis: int
     scales = tuple(map(single, weights.scales))
     if len(scales) <= 1:
         scale = scales[0] if scales else 0.0
-        tensor = Tensor(TYPES[weights.dtype], value.shape, scale, weights.zero_point, value)
+        tensor = NeuronTensor(TYPES[weights.dtype], value.shape, scale, weights.zero_point, value)
         return with_type(tensor, x.type)
     require(
         TYPES[weights.dtype] == SIGNED and weights.axis == order[channel_axis],
         "Neuron's per-channel weights are int8, with a scale for each output channel",
     )
-    tensor = Tensor(Type.TENSOR_QUANT8_SYMM_PER_CHANNEL, value.shape, value=value)
+    tensor = NeuronTensor(Type.TENSOR_QUANT8_SYMM_PER_CHANNEL, value.shape, value=value)
     return dataclasses.replace(tensor, channel_scales=scales, channel_axis=channel_axis)
 
 
-def bias_of(layer: Layer, x: Tensor, weights: Tensor, channels: int) -> Tensor:
+def bias_of(layer: Layer, x: NeuronTensor, weights: NeuronTensor, channels: int) -> NeuronTensor:
     """Neuron always needs one. If quantised, it is in the units of the sums."""
     given = layer.inputs[2].array if len(layer.inputs) > 2 else np.zeros(channels)
     if given is None:
         raise Refusal("Neuron needs a constant bias")
     if x.type == Type.TENSOR_FLOAT32:
-        return Tensor(x.type, (channels,), value=given.astype(np.float32))
+        return NeuronTensor(x.type, (channels,), value=given.astype(np.float32))
     units = x.scale * np.array(weights.channel_scales or [weights.scale])
     require(
         all(0 < single(unit) < np.inf for unit in (units.min(), units.max())),
@@ -74,4 +76,4 @@ def bias_of(layer: Layer, x: Tensor, weights: Tensor, channels: int) -> Tensor:
         "the units of the sums are too coarse for the bias",
     )
     scale = single(x.scale * weights.scale)
-    return Tensor(Type.TENSOR_INT32, (channels,), scale, value=steps.astype(np.int32))
+    return NeuronTensor(Type.TENSOR_INT32, (channels,), scale, value=steps.astype(np.int32))

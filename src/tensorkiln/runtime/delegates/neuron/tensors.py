@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from tensorkiln.runtime.delegates.interface import Layer, Operand
-from tensorkiln.runtime.delegates.neuron.network import Tensor, Type
+from tensorkiln.runtime.delegates.neuron.network import NeuronTensor, Type
 
 UNSIGNED = Type.TENSOR_QUANT8_ASYMM
 SIGNED = Type.TENSOR_QUANT8_ASYMM_SIGNED
@@ -36,26 +36,26 @@ def single(value: float) -> float:
         return float(np.float32(value))
 
 
-def tensor_of(operand: Operand) -> Tensor:
+def tensor_of(operand: Operand) -> NeuronTensor:
     """Neuron has no tensors of rank 0, so those get one axis."""
     require(len(operand.scales) <= 1, "Neuron has per-channel scales only for weights")
     shape = operand.shape or (1,)
     value = None if operand.array is None else operand.array.reshape(shape)
     scale = single(operand.scales[0]) if operand.scales else 0.0
-    return Tensor(TYPES[operand.dtype], shape, scale, operand.zero_point, value)
+    return NeuronTensor(TYPES[operand.dtype], shape, scale, operand.zero_point, value)
 
 
-def like(tensor: Tensor, shape: Sequence[int] | None = None) -> Tensor:
+def like(tensor: NeuronTensor, shape: Sequence[int] | None = None) -> NeuronTensor:
     """A new result with the same type and quantisation."""
     shape = tensor.shape if shape is None else tuple(shape)
-    return Tensor(tensor.type, shape, tensor.scale, tensor.zero_point)
+    return NeuronTensor(tensor.type, shape, tensor.scale, tensor.zero_point)
 
 
-def same_encoding(a: Tensor, b: Tensor) -> bool:
+def same_encoding(a: NeuronTensor, b: NeuronTensor) -> bool:
     return (a.type, a.scale, a.zero_point) == (b.type, b.scale, b.zero_point)
 
 
-def with_type(tensor: Tensor, type_: Type) -> Tensor:
+def with_type(tensor: NeuronTensor, type_: Type) -> NeuronTensor:
     """The same real values in the other signedness, if that is what `type_` has."""
     if tensor.type == type_:
         return tensor
@@ -66,34 +66,34 @@ def with_type(tensor: Tensor, type_: Type) -> Tensor:
     return dataclasses.replace(tensor, type=type_, zero_point=zero_point, value=value)
 
 
-def encoded(real: float, tensor: Tensor) -> int:
+def encoded(real: float, tensor: NeuronTensor) -> int:
     """The nearest of a quantised tensor's values."""
     require(not math.isnan(real), "a quantised tensor cannot hold NaN")
     limits = np.iinfo(DTYPES[tensor.type])
     return int(np.clip(np.rint(real / tensor.scale) + tensor.zero_point, limits.min, limits.max))
 
 
-def zeros(tensor: Tensor, shape: tuple[int, ...] = (1,)) -> Tensor:
+def zeros(tensor: NeuronTensor, shape: tuple[int, ...] = (1,)) -> NeuronTensor:
     value = np.full(shape, tensor.zero_point, DTYPES[tensor.type])
     return dataclasses.replace(like(tensor, shape), value=value)
 
 
-def integer(value: int) -> Tensor:
-    return Tensor(Type.INT32, value=np.array(value, np.int32))
+def integer(value: int) -> NeuronTensor:
+    return NeuronTensor(Type.INT32, value=np.array(value, np.int32))
 
 
-def boolean(value: bool) -> Tensor:
-    return Tensor(Type.BOOL, value=np.array(value, np.bool_))
+def boolean(value: bool) -> NeuronTensor:
+    return NeuronTensor(Type.BOOL, value=np.array(value, np.bool_))
 
 
-def real(value: float) -> Tensor:
-    return Tensor(Type.FLOAT32, value=np.array(value, np.float32))
+def real(value: float) -> NeuronTensor:
+    return NeuronTensor(Type.FLOAT32, value=np.array(value, np.float32))
 
 
-def integers(values: Sequence[int] | Sequence[tuple[int, int]]) -> Tensor:
+def integers(values: Sequence[int] | Sequence[tuple[int, int]]) -> NeuronTensor:
     array = np.array(values, np.int32)
-    return Tensor(Type.TENSOR_INT32, array.shape, value=array)
+    return NeuronTensor(Type.TENSOR_INT32, array.shape, value=array)
 
 
-def fuse_code(layer: Layer) -> Tensor:
+def fuse_code(layer: Layer) -> NeuronTensor:
     return integer(FUSE_CODES[layer.attributes["activation"]])

@@ -5,7 +5,7 @@ import math
 from tensorkiln.errors import DelegateError, quoted
 from tensorkiln.runtime.delegates.interface import Layer, Operand, Subgraph
 from tensorkiln.runtime.delegates.neuron import arithmetic, movement, products, windows
-from tensorkiln.runtime.delegates.neuron.builder import Builder, Rule, Settings
+from tensorkiln.runtime.delegates.neuron.builder import NetworkBuilder, Rule, Settings
 from tensorkiln.runtime.delegates.neuron.network import Network
 from tensorkiln.runtime.delegates.neuron.tensors import TYPES, Refusal, require, single, tensor_of
 
@@ -17,7 +17,7 @@ WITH_INT32 = {"add", "subtract", "multiply", "matmul", "custom"}
 WITH_MIXED_TYPES = {"quantize", "dequantize", "custom"}
 
 
-def custom(builder: Builder, layer: Layer) -> None:
+def custom(builder: NetworkBuilder, layer: Layer) -> None:
     operator = layer.attributes["operator"]
     extensions = builder.settings.extensions
     require(operator in extensions, f"no Neuron extension is given for {quoted(operator)}")
@@ -55,7 +55,7 @@ def refusal(layer: Layer, settings: Settings) -> str | None:
 def _network(subgraph: Subgraph, settings: Settings) -> Network:
     for layer in subgraph.layers:
         _check_layer(layer)
-    builder = Builder(subgraph.inputs, settings)
+    builder = NetworkBuilder(subgraph.inputs, settings)
     for layer in subgraph.layers:
         builder.nodes = layer.nodes
         RULES[layer.kind](builder, layer)

@@ -5,14 +5,14 @@ from collections.abc import Sequence
 
 from tensorkiln.runtime.delegates.interface import Layer
 from tensorkiln.runtime.delegates.neuron.builder import (
-    Builder,
+    NetworkBuilder,
     Order,
     Rule,
     permuted,
     plain,
     result,
 )
-from tensorkiln.runtime.delegates.neuron.network import Code, Tensor
+from tensorkiln.runtime.delegates.neuron.network import Code, NeuronTensor
 from tensorkiln.runtime.delegates.neuron.quantisation import (
     bias_of,
     filter_of,
@@ -52,7 +52,7 @@ def _slides(layer: Layer, kernel: Sequence[int]) -> list[Slide]:
     return [Slide(), *slides][-2:]
 
 
-def _trimmed(slides: Sequence[Slide], x: Tensor, output: Tensor) -> list[Slide]:
+def _trimmed(slides: Sequence[Slide], x: NeuronTensor, output: NeuronTensor) -> list[Slide]:
     """Without the padding that no window reaches."""
     require(all(min(s.before, s.after) >= 0 for s in slides), "Neuron has no negative padding")
     return [
@@ -62,13 +62,13 @@ def _trimmed(slides: Sequence[Slide], x: Tensor, output: Tensor) -> list[Slide]:
 
 
 def _padded_first(
-    builder: Builder, x: Tensor, slides: Sequence[Slide]
-) -> tuple[Tensor, list[Slide]]:
+    builder: NetworkBuilder, x: NeuronTensor, slides: Sequence[Slide]
+) -> tuple[NeuronTensor, list[Slide]]:
     x = builder.padded(x, [(0, 0), *((s.before, s.after) for s in slides), (0, 0)])
     return x, [dataclasses.replace(s, before=0, after=0) for s in slides]
 
 
-def _pads_and_strides(slides: Sequence[Slide]) -> list[Tensor]:
+def _pads_and_strides(slides: Sequence[Slide]) -> list[NeuronTensor]:
     down, across = slides
     values = across.before, across.after, down.before, down.after, across.stride, down.stride
     return list(map(integer, values))
@@ -80,7 +80,9 @@ def _channels_last(layer: Layer) -> Order:
     return (0, *range(2, rank), 1)
 
 
-def _images(builder: Builder, layer: Layer, order: Order) -> tuple[Tensor, Tensor]:
+def _images(
+    builder: NetworkBuilder, layer: Layer, order: Order
+) -> tuple[NeuronTensor, NeuronTensor]:
     """A layer's input, and a tensor for its result, both with four axes."""
 
     def image(shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -91,7 +93,7 @@ def _images(builder: Builder, layer: Layer, order: Order) -> tuple[Tensor, Tenso
     return builder.reshaped(x, image(x.shape)), like(output, image(output.shape))
 
 
-def conv(builder: Builder, layer: Layer) -> None:
+def conv(builder: NetworkBuilder, layer: Layer) -> None:
     order = _channels_last(layer)
     x, output = _images(builder, layer, order)
     slides = _trimmed(_slides(layer, layer.inputs[1].shape[2:]), x, output)
@@ -117,7 +119,7 @@ def conv(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, output, order)
 
 
-def conv_transpose(builder: Builder, layer: Layer) -> None:
+def conv_transpose(builder: NetworkBuilder, layer: Layer) -> None:
     order = _channels_last(layer)
     slides = _slides(layer, layer.inputs[1].shape[2:])
     require(layer.attributes["groups"] == 1, "Neuron's transposed convolutions have no groups")
@@ -140,7 +142,7 @@ def conv_transpose(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, output, order)
 
 
-def pool(builder: Builder, layer: Layer) -> None:
+def pool(builder: NetworkBuilder, layer: Layer) -> None:
     order = _channels_last(layer)
     x, output = _images(builder, layer, order)
     slides = _trimmed(_slides(layer, layer.attributes["kernel"]), x, output)
@@ -161,7 +163,7 @@ def pool(builder: Builder, layer: Layer) -> None:
     builder.define(layer.output, builder.emit(code, inputs, like(x, output.shape)), order)
 
 
-def resize_linear(builder: Builder, layer: Layer) -> None:
+def resize_linear(builder: NetworkBuilder, layer: Layer) -> None:
     before, after = layer.inputs[0].shape, layer.output.shape
 
     def keeps_ends(order: Order) -> bool:

@@ -16,7 +16,7 @@ from tensorkiln.passes.groups import Blocking, Side
 from tensorkiln.schedule.auto import shaping
 from tensorkiln.schedule.auto.cpu.contraction import shape_block
 from tensorkiln.schedule.auto.cpu.general import schedule_general, shape_inner_loops
-from tensorkiln.schedule.auto.cpu.matching import Block, match_stage
+from tensorkiln.schedule.auto.cpu.matching import ChainBlock, match_stage
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target.machines import Target
 
@@ -47,7 +47,7 @@ def by_blocks(stages: Mapping[Stage, list[Axis]], blocking: Blocking, target: Ta
             continue
         still, loops = (outer, steps) if stage is root else (axes[:-count], axes[-count:])
         lengths = [side.lengths[number] for side in sides]
-        if match := match_stage(stage, still, list(map(Block, axes[-count:], loops, lengths))):
+        if match := match_stage(stage, still, list(map(ChainBlock, axes[-count:], loops, lengths))):
             copies.append(shape_block(stage, target, match))
         else:
             shape_inner_loops(stage, target, [*still, *loops, *axes[-count:]])

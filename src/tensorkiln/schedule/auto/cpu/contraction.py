@@ -47,7 +47,7 @@ def schedule_contraction(stage: Stage, target: Target, match: Match) -> None:
     tiling.arrange(outer, tiles)
     is_reused = points(tile.broadcast.axes) > 2 * tile.height
     packed = tiling.pack(is_reused)
-    if tile.broadcast.is_known and tile.broadcast.axes and not target.packs_like:
+    if tile.broadcast.is_constant and tile.broadcast.axes and not target.packs_like:
         order = [*tiling.batch, *row_loops, *tiling.slabs, *tiling.depth, *tiling.rows]
         shaping.pack(stage, tile.broadcast.load, order)
 
@@ -124,7 +124,11 @@ class Tiling:
         """Pack the wide operand. Gives the copy's stage, if that must run."""
         stage, wide = self.stage, self.tile.wide
         is_contiguous = step_size(wide.offset, self.tile.columns[-1]) == 1
-        if is_contiguous and not wide.is_known and not shaping.either(stage, "packed", is_reused):
+        if (
+            is_contiguous
+            and not wide.is_constant
+            and not shaping.either(stage, "packed", is_reused)
+        ):
             return None
         inner = [*self.slabs, *self.depth, *self.strips, self.vector, self.lane]
         packed = shaping.pack(stage, wide.load, [*self.batch, self.panel, *inner])
@@ -132,9 +136,9 @@ class Tiling:
         for companion in wide.companions:
             copy = shaping.pack(stage, companion, [*self.batch, self.panel, *inner])
             self._is_packed = self._is_packed and copy is not None
-        if packed and wide.is_known and shaping.either(stage, "prefetch", self._is_shared):
+        if packed and wide.is_constant and shaping.either(stage, "prefetch", self._is_shared):
             stage.prefetch(packed, (self.slabs or [self.panel])[-1])
-        if packed is None or wide.is_known:
+        if packed is None or wide.is_constant:
             return None
         _schedule_packing(stage.schedule[packed], is_contiguous)
         return stage.schedule[packed]
@@ -156,12 +160,12 @@ class Tiling:
 def _is_streamed(tile: Tile, wide_bytes: int, target: Target) -> bool:
     """Whether each panel goes through many rows, not each tile of rows through all panels."""
     rows = points(tile.broadcast.axes)
-    return not tile.wide.is_known or wide_bytes > target.l2_bytes // 2 or rows <= _FEWEST_ROWS
+    return not tile.wide.is_constant or wide_bytes > target.l2_bytes // 2 or rows <= _FEWEST_ROWS
 
 
 def _reduced_loops(stage: Stage, tile: Tile) -> list[Axis]:
     """The reduced loops, in the order in which the operands that are not packed lie in memory."""
-    offsets = [x.offset for x in (tile.broadcast, tile.wide) if not x.is_known]
+    offsets = [x.offset for x in (tile.broadcast, tile.wide) if not x.is_constant]
     reduced = stage.reduced_loops
     reduced.sort(key=lambda axis: -step_size(offsets[0], axis) if offsets else 0)
     if stage.reduction and axes_used_as_values(*stage.reduction.values):
@@ -174,11 +178,13 @@ def _reduced_loops(stage: Stage, tile: Tile) -> list[Axis]:
 
 def _tiles_per_task(stage: Stage, tile: Tile, tiles: Axis, others: Sequence[Axis]) -> Expr:
     """How many tiles of rows a panel serves once it is packed, or fetched from memory."""
-    most, least = (_STREAMED_ROWS, 1) if tile.wide.is_known else (PACKED_ROWS, _FEWEST_PACKED_ROWS)
+    most, least = (
+        (_STREAMED_ROWS, 1) if tile.wide.is_constant else (PACKED_ROWS, _FEWEST_PACKED_ROWS)
+    )
     sizes = [n for n in _ROWS_OF_A_TASK if n // 2 < points(tile.broadcast.axes)]
     most = shaping.choose(stage, "rows", most, *sizes)
     most, least = (max(rows // tile.height, 1) for rows in (most, least))
-    if tile.broadcast.is_known:  # packed in this order, so the size must be a constant
+    if tile.broadcast.is_constant:  # packed in this order, so the size must be a constant
         parts = min(-(-shaping.ENOUGH_TASKS // points(others)), points([tiles]))
         return index.of(min(max(-(-points([tiles]) // parts), least), most))
     return shaping.task_size(tiles.extent, others, most, least)

@@ -11,7 +11,7 @@ from tensorkiln.ir import index, patterns
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Op, is_op
 from tensorkiln.ir.patterns import points, step_size
 from tensorkiln.ir.rewrite import nodes, reductions
-from tensorkiln.ir.tensor import is_known, loads
+from tensorkiln.ir.tensor import is_constant, loads
 from tensorkiln.schedule.auto import shaping
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.target.machines import Target
@@ -38,7 +38,7 @@ class _Access:
 
     @property
     def can_be_packed(self) -> bool:
-        return self.load is not None and is_known(self.load.source) and not self.offset.reads
+        return self.load is not None and is_constant(self.load.source) and not self.offset.reads
 
 
 def _operations(*exprs: Expr) -> int:

@@ -16,7 +16,7 @@ from tensorkiln.schedule.stage import Stage
 
 
 @dataclasses.dataclass(frozen=True)
-class Block:
+class ChainBlock:
     """Up to `length` steps of a tensor's `axis`, which `loop` makes."""
 
     axis: Axis
@@ -39,7 +39,7 @@ class Match:
 
 
 def match_stage(
-    stage: Stage, fixed: Sequence[Axis] = (), blocks: Sequence[Block] = ()
+    stage: Stage, fixed: Sequence[Axis] = (), blocks: Sequence[ChainBlock] = ()
 ) -> Match | None:
     """If the stage combines two reads, its other loops are refined, whether it matches or not."""
     if stage.reduction is None or operand_reads(stage.reduction) is None:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr
-from tensorkiln.ir.patterns import Contraction, Operand, points, runs, step_size
+from tensorkiln.ir.patterns import Contraction, ContractionOperand, points, runs, step_size
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.target.machines import Target
 
@@ -33,8 +33,8 @@ class Tile:
     `columns` are the axes that the vectors run along.
     """
 
-    wide: Operand
-    broadcast: Operand
+    wide: ContractionOperand
+    broadcast: ContractionOperand
     columns: list[Axis]
     lanes: int
     vectors: int
@@ -64,16 +64,16 @@ def _extent(axes: list[Axis]) -> Expr:
     return index.mul(*(axis.extent for axis in axes))
 
 
-def _heights(broadcast: Operand, target: Target) -> range:
-    most = _MOST_PACKED_ROWS if broadcast.is_known and not target.packs_like else _MOST_ROWS
+def _heights(broadcast: ContractionOperand, target: Target) -> range:
+    most = _MOST_PACKED_ROWS if broadcast.is_constant and not target.packs_like else _MOST_ROWS
     return range(1, max(min(most, _extent(broadcast.axes).high), 1) + 1)
 
 
-def _straddles(contraction: Contraction, broadcast: Operand, height: int) -> bool:
+def _straddles(contraction: Contraction, broadcast: ContractionOperand, height: int) -> bool:
     """Whether the rows of a tile may lie unevenly: across the end of a line, or of a block."""
     lines = runs(broadcast.axes, [broadcast.offset, contraction.output_offset])
     line = [axis for run in lines[-1:] for axis in run if axis not in contraction.blocked]
-    is_broken = 0 < len(line) < len(broadcast.axes) and not broadcast.is_known
+    is_broken = 0 < len(line) < len(broadcast.axes) and not broadcast.is_constant
     return is_broken and not index.divides(index.of(height), _extent(line))
 
 
@@ -85,11 +85,11 @@ def choose_tile(
     `pick` is given the names of those that fit, the likeliest to be fastest first.
     """
     tiles = _candidates(contraction, dtype, target)
-    if target.packs_like and any(operand.is_known for operand in contraction.operands):
+    if target.packs_like and any(operand.is_constant for operand in contraction.operands):
         sharing = dataclasses.replace(target.packs_like, packs_like=target.packs_like)
         lead = _candidates(contraction, dtype, sharing)[0]
         tiles = [tile for tile in tiles if tile.wide is lead.wide]
-        if lead.wide.is_known:
+        if lead.wide.is_constant:
             tile = next(tile for tile in tiles if lead.width % tile.width == 0)
             return tile, lead.width // tile.width
     named = {
@@ -109,13 +109,13 @@ def _candidates(contraction: Contraction, dtype: str, target: Target) -> list[Ti
     ]
     tiles = []
     for wide, broadcast in contraction.orientations():
-        laid_out = [contraction.output_offset, *([] if wide.is_known else [wide.offset])]
+        laid_out = [contraction.output_offset, *([] if wide.is_constant else [wide.offset])]
         columns = runs(wide.axes, laid_out)[-1]
         row_count, column_count = _extent(broadcast.axes), _extent(columns)
         repeats = outputs / points([*broadcast.axes, *columns])
         is_stored_whole = step_size(contraction.output_offset, columns[-1]) == 1
         packing = 0.0
-        if not wide.is_known:
+        if not wide.is_constant:
             step = step_size(wide.offset, columns[-1])
             per_element = 0.1 if step == 1 else 0.5 if step < math.inf else 3
             packing = per_element * depth * points(columns) * _steps(row_count, PACKED_ROWS)

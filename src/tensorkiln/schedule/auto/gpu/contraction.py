@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from tensorkiln.ir import dots
 from tensorkiln.ir.dots import TILE_GROUPS, TILE_QUAD, TILE_WORDS, WARP
 from tensorkiln.ir.expr import Axis, Load, Op
-from tensorkiln.ir.patterns import Contraction, Operand, points, step_size
+from tensorkiln.ir.patterns import Contraction, ContractionOperand, points, step_size
 from tensorkiln.schedule.auto import shaping
 from tensorkiln.schedule.auto.cpu.matching import Match
 from tensorkiln.schedule.auto.gpu import steps
@@ -68,9 +68,9 @@ def _cost(tile: Tile, rows: int, columns: int, batch: int) -> float:
     return max(blocks, steps.MULTIPROCESSORS) * tile.rows * tile.columns * (1 + reads)
 
 
-def _depth(stage: Stage, operands: Sequence[Operand]) -> tuple[Axis, Axis]:
+def _depth(stage: Stage, operands: Sequence[ContractionOperand]) -> tuple[Axis, Axis]:
     """One loop for the reduction, in the order of memory, and the innermost of its parts."""
-    offsets = [x.offset for x in operands if not x.is_known] or [operands[0].offset]
+    offsets = [x.offset for x in operands if not x.is_constant] or [operands[0].offset]
     loops = sorted(stage.reduced_loops, key=lambda axis: -step_size(offsets[0], axis))
     return shaping.fuse_all(stage, loops), loops[-1]
 
@@ -137,7 +137,7 @@ def _fits_tensor_cores(stage: Stage, depth: Axis, target: Target) -> bool:
 
 def _staged(
     stage: Stage,
-    operand: Operand,
+    operand: ContractionOperand,
     outer: Sequence[Axis],
     own: Axis,
     depth: Axis,
@@ -147,7 +147,7 @@ def _staged(
 ) -> Stage | None:
     """An operand's tile in shared memory. Weights are first packed in the order of their tiles."""
     pair = [own, depth] if is_by_rows else [depth, own]
-    packed = operand.is_known and shaping.pack(stage, operand.load, [*outer, *pair])
+    packed = operand.is_constant and shaping.pack(stage, operand.load, [*outer, *pair])
     if packed:
         copy: Stage | None = stage.schedule[stage.schedule.cache_read(packed, stage, "shared")]
     else:

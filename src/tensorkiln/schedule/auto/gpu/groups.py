@@ -8,10 +8,10 @@ from tensorkiln.ir.expr import Axis
 from tensorkiln.ir.patterns import points
 from tensorkiln.ir.polyhedra import Space
 from tensorkiln.ir.rewrite import reductions
-from tensorkiln.ir.tensor import is_known, is_recurrent, loads
+from tensorkiln.ir.tensor import is_constant, is_recurrent, loads
 from tensorkiln.passes.groups import BLOCKS, ROWS, Group
 from tensorkiln.schedule.auto import shaping
-from tensorkiln.schedule.auto.cpu.matching import Block, match_stage
+from tensorkiln.schedule.auto.cpu.matching import ChainBlock, match_stage
 from tensorkiln.schedule.auto.gpu import contraction, general
 from tensorkiln.schedule.auto.gpu.steps import long_loops
 from tensorkiln.schedule.auto.ordering import Distances, find_order, impose
@@ -89,7 +89,7 @@ def _held_rows(stages: Stages, count: int) -> dict[Stage, list[Axis]]:
             or -1 in rows
             or len(readers) < 2
             or schedule.stage_of(tensor)
-            or is_known(tensor)
+            or is_constant(tensor)
         ):
             continue
         row = index.mul(*(size for n, size in enumerate(tensor.shape) if n not in rows))
@@ -108,7 +108,9 @@ def _by_blocks(stages: Stages, target: Target) -> None:
         if not axes:
             continue
         still, own = ([*fixed, blocks], rows) if stage is root else (axes[:-1], axes[-1])
-        if match := match_stage(stage, still, [Block(axes[-1], own, contraction.BLOCK_TILE.rows)]):
+        if match := match_stage(
+            stage, still, [ChainBlock(axes[-1], own, contraction.BLOCK_TILE.rows)]
+        ):
             contraction.shape_block(stage, match)
         else:
             shaping.refine_loops(stage, [*still, own])

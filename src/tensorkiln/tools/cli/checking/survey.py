@@ -26,7 +26,7 @@ from tensorkiln.frontend.onnx.topology import (
 )
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.pinning import Pins, UndecidedError
+from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.tools.cli.checking.nodes import faults, needed_subgraphs
 from tensorkiln.tools.cli.checking.stand_ins import StandIns
 
@@ -147,7 +147,7 @@ class Survey:
     ) -> None:
         try:
             scope.convert_node(node, used)
-        except UndecidedError as need:
+        except NeedsSpecialization as need:
             self._note(need)
             self._look_at(scope, node, False)
         except Error as error:
@@ -160,7 +160,7 @@ class Survey:
             else:
                 self.unconverted += 1
 
-    def _note(self, need: UndecidedError) -> None:
+    def _note(self, need: NeedsSpecialization) -> None:
         axes = tuple(
             (name, axis)
             for name, value in self._inputs.items()

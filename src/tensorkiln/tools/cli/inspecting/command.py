@@ -10,7 +10,7 @@ from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.partition.cutting import split_graph
 from tensorkiln.graph.passes import optimize
-from tensorkiln.lowering.program.steps import Call, timed_steps
+from tensorkiln.lowering.program.steps import KernelCall, timed_steps
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Plan
 from tensorkiln.pipeline import kernels as pipeline
@@ -56,7 +56,7 @@ class _Compiled:
 
     graph: Graph
     plan: Plan[KernelUse]
-    lowered: Plan[Call]
+    lowered: Plan[KernelCall]
     rows: Sequence[Row]
     page: str
     placements: Sequence[Placement]

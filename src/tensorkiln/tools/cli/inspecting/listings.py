@@ -11,7 +11,7 @@ from tensorkiln.errors import InputError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.ir.loops import Function
 from tensorkiln.lowering.gpu.memory import byte_count
-from tensorkiln.lowering.program.steps import Call, every_step
+from tensorkiln.lowering.program.steps import KernelCall, every_step
 from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import Plan
 from tensorkiln.pipeline.kernels import schedule_kernel, target_for
@@ -19,13 +19,13 @@ from tensorkiln.target.machines import Target
 
 
 def distinct_kernels(
-    plan: Plan[KernelUse], lowered: Plan[Call], names: Collection[str]
+    plan: Plan[KernelUse], lowered: Plan[KernelCall], names: Collection[str]
 ) -> Iterator[tuple[Function, Kernel | None]]:
     """Those that are named, or else all. An opaque step has loops, but no stages."""
     found = {
         call.function.name: (call.function, use.kernel if isinstance(use, KernelUse) else None)
         for use, call in zip(every_step(plan), every_step(lowered))
-        if isinstance(call, Call)
+        if isinstance(call, KernelCall)
     }
     for name in names:
         if name not in found:

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
-from tensorkiln.ir.opaque import Binding, CFunction, Operation, Repetition
+from tensorkiln.ir.opaque import Binding, CFunction, Operation, WhileOp
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.tensor import Tensor
-from tensorkiln.lowering.program.steps import Call, Step
+from tensorkiln.lowering.program.steps import KernelCall, Step
 from tensorkiln.passes.kernels import KernelUse
-from tensorkiln.passes.opaque import Anchor, Nested, Plan
+from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
 
 # A generated kernel; written-out loops or a C function; control flow; the reading of a size.
 KERNEL, OPAQUE, CONTROL, SIZE = "kernel", "opaque", "control", "size"
@@ -36,7 +36,7 @@ class Row:
 
 
 def rows_of(
-    plan: Plan[KernelUse], lowered: Plan[Call], inputs: Iterable[str], outputs: Iterable[str]
+    plan: Plan[KernelUse], lowered: Plan[KernelCall], inputs: Iterable[str], outputs: Iterable[str]
 ) -> list[Row]:
     lister = _Lister()
     origins = lister.body(plan, lowered, list(inputs), 0)
@@ -53,7 +53,7 @@ class _Lister:
     def body(
         self,
         plan: Plan[KernelUse],
-        lowered: Plan[Call],
+        lowered: Plan[KernelCall],
         given: Sequence[_Origin | None],
         depth: int,
     ) -> list[_Origin | None]:
@@ -71,7 +71,7 @@ class _Lister:
 
     def _step(
         self,
-        step: KernelUse | Anchor | Nested[KernelUse],
+        step: KernelUse | FusionBarrier | Nested[KernelUse],
         twin: Step,
         origins: Mapping[Tensor, _Origin | None],
         depth: int,
@@ -79,13 +79,13 @@ class _Lister:
         if isinstance(step, Nested) and isinstance(twin, Nested):
             operation, ends = step.operation, []
             given = [origins.get(tensor) for tensor in operation.inputs]
-            titles = ["loop"] if isinstance(operation.work, Repetition) else ["if", "else"]
+            titles = ["loop"] if isinstance(operation.work, WhileOp) else ["if", "else"]
             for title, plan, lowered in zip(titles, step.plans, twin.plans):
                 self._add(Row(CONTROL, title, operation.origins, depth), [])
                 ends += self.body(plan, lowered, given, depth + 1)
             self._add(Row(CONTROL, f"end {titles[0]}", operation.origins, depth), ends)
             return operation.results
-        title = twin.function.name if isinstance(twin, Call) else ""
+        title = twin.function.name if isinstance(twin, KernelCall) else ""
         if isinstance(step, KernelUse):
             count = len(step.kernel.parameters)
             self._add(

@@ -16,7 +16,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased
 from tensorkiln.frontend.onnx.converters.microsoft.positions import one_position
-from tensorkiln.frontend.onnx.registry import Node
+from tensorkiln.frontend.onnx.registry import OnnxNode
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import attention as ops
 from tensorkiln.graph.ops.assemble import concat
@@ -33,7 +33,7 @@ from tensorkiln.graph.ops.views import resized, row, split
 from tensorkiln.te.expr import Size
 
 
-def added(node: Node, scores: Value, bias: Value | None) -> Value:
+def added(node: OnnxNode, scores: Value, bias: Value | None) -> Value:
     """The scores plus a bias, or without those that a mask of booleans hides."""
     if bias is None:
         return scores
@@ -43,14 +43,14 @@ def added(node: Node, scores: Value, bias: Value | None) -> Value:
     )
 
 
-def in_use(node: Node, cache: Value, length: Size) -> Value:
+def in_use(node: OnnxNode, cache: Value, length: Size) -> Value:
     """The first positions of a cache, in the type of arithmetic."""
     shape = replaced(cache.shape, cache.ndim - 2, length)
     return node.widened(node.call(resized, cache, shape=shape))
 
 
 def attended(
-    node: Node,
+    node: OnnxNode,
     heads: tuple[Value, Value, Value],
     mask: Value | None,
     bias: Value | None,
@@ -75,7 +75,7 @@ def attended(
     return node.call(ops.merge_heads, node.call(ops.attend, weights, values)), scores
 
 
-def _extended(node: Node, cache: Value, new: Value, used: Size | None) -> tuple[Value, Value]:
+def _extended(node: OnnxNode, cache: Value, new: Value, used: Size | None) -> tuple[Value, Value]:
     """The cache with new tokens at its end or after those `used`, and the part that is in use."""
     new = node.call(cast, new, dtype=cache.dtype)
     if used is None:
@@ -90,7 +90,7 @@ def _extended(node: Node, cache: Value, new: Value, used: Size | None) -> tuple[
 
 
 def _projected(
-    node: Node, x: Value, weights: Value, bias: Value | None, sizes: Shape, heads: int
+    node: OnnxNode, x: Value, weights: Value, bias: Value | None, sizes: Shape, heads: int
 ) -> list[Value]:
     check_rank(x, "input", 3)
     check_rank(weights, "weights", 2)
@@ -103,7 +103,7 @@ def _projected(
 
 
 def with_heads(
-    node: Node, parts: list[Value], bias: Value | None, sizes: Shape, heads: int
+    node: OnnxNode, parts: list[Value], bias: Value | None, sizes: Shape, heads: int
 ) -> list[Value]:
     """Each part gets its share of the bias. One that has heads already has had its bias too."""
     check_shapes(node, [sum(sizes)], bias=bias)
@@ -115,7 +115,7 @@ def with_heads(
 
 
 def with_past(
-    node: Node, k: Value, v: Value, past: Value | None, used: Size | None
+    node: OnnxNode, k: Value, v: Value, past: Value | None, used: Size | None
 ) -> tuple[Value | None, Value, Value]:
     """The cache that holds both keys and values, if it is needed, and all of each."""
     if not past and not node.wants(1):
@@ -130,7 +130,7 @@ def with_past(
 
 @contributed("Attention")
 def _attention(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     weights: Value,
     bias: Value | None = None,
@@ -177,7 +177,7 @@ def _attention(
     return result, present
 
 
-def _unpacked(node: Node, packed: Value, name: str, heads: int, count: int) -> list[Value]:
+def _unpacked(node: OnnxNode, packed: Value, name: str, heads: int, count: int) -> list[Value]:
     """From (batch, position, head, part, feature), each part by (batch, position, features)."""
     check_rank(packed, name, 5)
     batch, length, _, _, width = packed.shape
@@ -188,7 +188,7 @@ def _unpacked(node: Node, packed: Value, name: str, heads: int, count: int) -> l
 
 @contributed("MultiHeadAttention")
 def _multi_head_attention(
-    node: Node,
+    node: OnnxNode,
     query: Value,
     key: Value | None = None,
     value: Value | None = None,

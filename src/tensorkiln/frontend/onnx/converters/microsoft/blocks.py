@@ -18,7 +18,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     positive,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased
-from tensorkiln.frontend.onnx.registry import Node, choose
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose
 from tensorkiln.frontend.onnx.tensors import unpack_bits
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import elementwise
@@ -48,7 +48,7 @@ class _Weights:
     block: int
 
 
-def _table(node: Node, x: Value, name: str, rows: int, columns: int) -> Value:
+def _table(node: OnnxNode, x: Value, name: str, rows: int, columns: int) -> Value:
     """Older files hold these flat."""
     if x.ndim == 2 and 1 not in x.shape:
         check_shapes(node, (rows, columns), **{name: x})
@@ -57,11 +57,11 @@ def _table(node: Node, x: Value, name: str, rows: int, columns: int) -> Value:
     return node.call(reshape, x, shape=(rows, columns))
 
 
-def _byte(node: Node, value: int, like: Value) -> Value:
+def _byte(node: OnnxNode, value: int, like: Value) -> Value:
     return node.call(full, node.builder.constant(np.array(value, np.uint8)), shape=like.shape)
 
 
-def _zero_points(node: Node, given: Value, bits: int, rows: int, blocks: int) -> Value:
+def _zero_points(node: OnnxNode, given: Value, bits: int, rows: int, blocks: int) -> Value:
     if given.dtype == "uint8":
         packed = _table(node, given, "zero_points", rows, -(-blocks * bits // 8))
         return node.call(unpacked, packed, bits=bits, count=blocks)
@@ -70,11 +70,13 @@ def _zero_points(node: Node, given: Value, bits: int, rows: int, blocks: int) ->
     return node.call(elementwise.cast, zeros, dtype="uint8") if is_whole else zeros
 
 
-def _transposed(node: Node, x: Value) -> Value:
+def _transposed(node: OnnxNode, x: Value) -> Value:
     return node.call(transpose, x, order=(1, 0))
 
 
-def _regrouped(node: Node, a: Value, weights: _Weights, groups: Value) -> tuple[Value, _Weights]:
+def _regrouped(
+    node: OnnxNode, a: Value, weights: _Weights, groups: Value
+) -> tuple[Value, _Weights]:
     """The same product in plain blocks, where `groups` gives the block of each weight in a row."""
     depth, padded = weights.codes.shape[1], weights.scales.shape[1] * weights.block
     check_rank(groups, "g_idx", 1)
@@ -95,7 +97,7 @@ def _regrouped(node: Node, a: Value, weights: _Weights, groups: Value) -> tuple[
     return a, _Weights(weights.codes, scales, zeros, block=1)
 
 
-def _product(node: Node, a: Value, weights: _Weights, middle: int) -> Value:
+def _product(node: OnnxNode, a: Value, weights: _Weights, middle: int) -> Value:
     scales, zeros, block = weights.scales, weights.zeros, weights.block
     whole = zeros if zeros.dtype == "uint8" else _byte(node, middle, scales)
     codes = node.builder.constant(weights.codes, "weights")
@@ -117,7 +119,7 @@ def _product(node: Node, a: Value, weights: _Weights, middle: int) -> Value:
 
 @contributed("MatMulNBits")
 def _matmul_n_bits(
-    node: Node,
+    node: OnnxNode,
     a: Value,
     b: Bytes,
     scales: Value,
@@ -166,7 +168,7 @@ def _matmul_n_bits(
 
 @contributed("GatherBlockQuantized")
 def _gather_block_quantized(
-    node: Node,
+    node: OnnxNode,
     data: Bytes,
     indices: Integers,
     scales: Value,

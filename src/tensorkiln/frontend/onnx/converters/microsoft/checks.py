@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, TypeVar
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.registry import MICROSOFT, Node, choose, converts
+from tensorkiln.frontend.onnx.registry import MICROSOFT, OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.sizes import require_shape
 from tensorkiln.te.expr import Size
@@ -77,7 +77,7 @@ def _check_inputs(parameters: Sequence[inspect.Parameter], inputs: Sequence[Valu
     return shared[1] if shared else "float32"
 
 
-def _prepared(node: Node, parameter: inspect.Parameter, value: Value) -> Value:
+def _prepared(node: OnnxNode, parameter: inspect.Parameter, value: Value) -> Value:
     is_cache = _without_none(parameter.annotation) == Cache
     return node.builder.rounded(value) if is_cache else node.widened(value)
 
@@ -92,7 +92,9 @@ def contributed(
         places = [p for p in parameters.values() if p.kind is not p.KEYWORD_ONLY][1:]
 
         @functools.wraps(converter)
-        def checking(node: Node, *inputs: Value | None, **attributes: Any) -> list[Value | None]:
+        def checking(
+            node: OnnxNode, *inputs: Value | None, **attributes: Any
+        ) -> list[Value | None]:
             for name, value in attributes.items():
                 if parameters[name].kind is not inspect.Parameter.KEYWORD_ONLY:
                     raise ModelError(f"{name} must be an input, not an attribute")
@@ -131,7 +133,7 @@ def check_rank(x: Value, name: str, *ranks: int) -> None:
         )
 
 
-def check_shapes(node: Node, shape: Sequence[Size], **inputs: Value | None) -> None:
+def check_shapes(node: OnnxNode, shape: Sequence[Size], **inputs: Value | None) -> None:
     """Each of the inputs that is given must have the shape."""
     for name, x in inputs.items():
         if x is not None:

@@ -8,7 +8,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     check_shapes,
     contributed,
 )
-from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, Node, choose, find_converter
+from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OnnxNode, choose, find_converter
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import activations, elementwise
 from tensorkiln.graph.ops.elementwise import add, multiply
@@ -37,7 +37,7 @@ _ACTIVATIONS: dict[str, tuple[str, ...]] = {
 _SCALED = {"ParametricSoftplus": activations.softplus, "ScaledTanh": elementwise.tanh}
 
 
-def biased(node: Node, x: Value, bias: Value | None) -> Value:
+def biased(node: OnnxNode, x: Value, bias: Value | None) -> Value:
     """`x` plus a vector along its last axis."""
     if bias is None:
         return x
@@ -47,18 +47,18 @@ def biased(node: Node, x: Value, bias: Value | None) -> Value:
     return node.call(add, x, bias)
 
 
-def _number(node: Node, value: float, like: Value) -> Value:
+def _number(node: OnnxNode, value: float, like: Value) -> Value:
     return node.builder.constant(np.array(value, like.dtype))
 
 
-def times(node: Node, x: Value, factor: float) -> Value:
+def times(node: OnnxNode, x: Value, factor: float) -> Value:
     return x if factor == 1 else node.call(multiply, x, _number(node, factor, x))
 
 
-def standard(node: Node, op_type: str, *inputs: Value | None, **attributes: object) -> Value:
+def standard(node: OnnxNode, op_type: str, *inputs: Value | None, **attributes: object) -> Value:
     converter = find_converter(op_type, NEWEST_OPSET)
     assert converter is not None
-    result = converter(Node(node.builder, NEWEST_OPSET, (True,)), *inputs, **attributes)
+    result = converter(OnnxNode(node.builder, NEWEST_OPSET, (True,)), *inputs, **attributes)
     assert isinstance(result, Value)
     return result
 
@@ -67,7 +67,7 @@ def _parameter_names(activation: str) -> tuple[str, ...]:
     return choose("activation", activation, _ACTIVATIONS) if activation else ()
 
 
-def _activated(node: Node, x: Value, activation: str, parameters: dict[str, float]) -> Value:
+def _activated(node: OnnxNode, x: Value, activation: str, parameters: dict[str, float]) -> Value:
     if activation == "Clip":
         return standard(node, "Clip", x, *(_number(node, y, x) for y in parameters.values()))
     if activation in _SCALED:
@@ -77,39 +77,39 @@ def _activated(node: Node, x: Value, activation: str, parameters: dict[str, floa
 
 
 @contributed("Gelu")
-def _gelu(node: Node, x: Value) -> Value:
+def _gelu(node: OnnxNode, x: Value) -> Value:
     return node.call(activations.gelu, x)
 
 
 @contributed("BiasGelu")
-def _bias_gelu(node: Node, x: Value, bias: Value) -> Value:
+def _bias_gelu(node: OnnxNode, x: Value, bias: Value) -> Value:
     return node.call(activations.gelu, biased(node, x, bias))
 
 
 @contributed("FastGelu")
-def _fast_gelu(node: Node, x: Value, bias: Value | None = None) -> Value:
+def _fast_gelu(node: OnnxNode, x: Value, bias: Value | None = None) -> Value:
     return node.call(activations.gelu_tanh, biased(node, x, bias))
 
 
 @contributed("QuickGelu")
-def _quick_gelu(node: Node, x: Value, *, alpha: float = 1.702) -> Value:
+def _quick_gelu(node: OnnxNode, x: Value, *, alpha: float = 1.702) -> Value:
     return node.call(activations.swish, x, alpha=alpha)
 
 
 @contributed("BiasSplitGelu")
-def _bias_split_gelu(node: Node, x: Value, bias: Value) -> Value:
+def _bias_split_gelu(node: OnnxNode, x: Value, bias: Value) -> Value:
     whole = biased(node, x, bias)
     left, right = node.builder.call_many(split, whole, axis=-1, sizes=(x.shape[-1] // 2,) * 2)
     return node.call(multiply, left, node.call(activations.gelu, right))
 
 
 @contributed("BiasAdd")
-def _bias_add(node: Node, x: Value, bias: Value, skip: Value) -> Value:
+def _bias_add(node: OnnxNode, x: Value, bias: Value, skip: Value) -> Value:
     check_shapes(node, x.shape, skip=skip)
     return node.call(add, biased(node, x, bias), skip)
 
 
-def _rearranged(node: Node, x: Value, name: str, swap: int, rows_first: int) -> Value:
+def _rearranged(node: OnnxNode, x: Value, name: str, swap: int, rows_first: int) -> Value:
     """With `rows_first`, the batch axes lie between the rows and the columns."""
     order = list(range(x.ndim))
     if rows_first:
@@ -123,7 +123,7 @@ def _rearranged(node: Node, x: Value, name: str, swap: int, rows_first: int) -> 
 
 @contributed("FusedMatMul")
 def _fused_matmul(
-    node: Node,
+    node: OnnxNode,
     a: Value,
     b: Value,
     *,
@@ -140,7 +140,7 @@ def _fused_matmul(
 
 @contributed("FusedGemm")
 def _fused_gemm(
-    node: Node,
+    node: OnnxNode,
     a: Value,
     b: Value,
     c: Value | None = None,
@@ -170,7 +170,7 @@ def _fused_gemm(
 
 @contributed("FusedConv")
 def _fused_conv(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     weights: Value,
     bias: Value | None = None,

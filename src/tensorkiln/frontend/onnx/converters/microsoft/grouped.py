@@ -16,7 +16,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     together,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.positions import rotated
-from tensorkiln.frontend.onnx.registry import Node, choose
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import attention as ops
 from tensorkiln.graph.ops.activations import soft_cap
@@ -32,7 +32,7 @@ from tensorkiln.te.expr import Size
 
 
 def _by_heads(
-    node: Node, query: Value, key: Value | None, value: Value | None, heads: int, shared: int
+    node: OnnxNode, query: Value, key: Value | None, value: Value | None, heads: int, shared: int
 ) -> list[Value]:
     """Queries, keys and values; the first input holds all three if the others are left out."""
     positive("num_heads", heads)
@@ -50,12 +50,12 @@ def _by_heads(
     return [node.call(ops.split_heads, x, heads=n) for x, n in zip(packed, counts)]
 
 
-def _normalized(node: Node, x: Value, weight: Value, epsilon: float) -> Value:
+def _normalized(node: OnnxNode, x: Value, weight: Value, epsilon: float) -> Value:
     check_shapes(node, x.shape[3:], norm_weight=weight)
     return node.call(rms_norm, x, weight, axis=-1, epsilon=epsilon)
 
 
-def _written(node: Node, cache: Value | None, new: Value, starts: Value, total: Size) -> Value:
+def _written(node: OnnxNode, cache: Value | None, new: Value, starts: Value, total: Size) -> Value:
     if cache is None:
         zero = node.builder.constant(np.zeros((), new.dtype))
         cache = node.call(full, zero, shape=replaced(new.shape, 2, 0))
@@ -75,7 +75,7 @@ def _window(window: int, causal: bool) -> int | None:
 
 @contributed("GroupQueryAttention")
 def _group_query_attention(
-    node: Node,
+    node: OnnxNode,
     query: Value,
     key: Value | None,
     value: Value | None,

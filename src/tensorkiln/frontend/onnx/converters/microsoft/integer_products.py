@@ -18,7 +18,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased, times
 from tensorkiln.frontend.onnx.converters.microsoft.normalization import embedded
 from tensorkiln.frontend.onnx.converters.microsoft.qlinear import quantized, real
-from tensorkiln.frontend.onnx.registry import Node, choose
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import quantization as ops
 from tensorkiln.graph.ops.elementwise import multiply
@@ -30,7 +30,7 @@ from tensorkiln.graph.ops.views import split, transpose
 Quantized = tuple[Value, Value, Value | None]
 
 
-def _centred(node: Node, a: Quantized, b: Quantized) -> tuple[Value, Value]:
+def _centred(node: OnnxNode, a: Quantized, b: Quantized) -> tuple[Value, Value]:
     """Both operands less their zero points. Only the right one may have several."""
     check_type(a[2], "a_zero_point", a[0].dtype)
     check_type(b[2], "b_zero_point", b[0].dtype)
@@ -38,19 +38,19 @@ def _centred(node: Node, a: Quantized, b: Quantized) -> tuple[Value, Value]:
     return left, node.call(ops.centred, b[0], b[2])
 
 
-def float_product(node: Node, a: Quantized, b: Quantized) -> Value:
+def float_product(node: OnnxNode, a: Quantized, b: Quantized) -> Value:
     sums = node.call(matmul, *_centred(node, a, b))
     return node.call(ops.rescaled, sums, node.call(multiply, a[1], b[1]))
 
 
-def dynamically_quantized(node: Node, x: Value) -> Quantized:
+def dynamically_quantized(node: OnnxNode, x: Value) -> Quantized:
     scale, zero = node.builder.call_many(ops.dynamic_range, x)
     return quantized(node, x, scale, zero, "uint8"), scale, zero
 
 
 @contributed("MatMulIntegerToFloat")
 def _matmul_integer_to_float(
-    node: Node,
+    node: OnnxNode,
     a: Bytes,
     b: Bytes,
     a_scale: Value,
@@ -64,7 +64,7 @@ def _matmul_integer_to_float(
 
 @contributed("DynamicQuantizeMatMul")
 def _dynamic_quantize_matmul(
-    node: Node,
+    node: OnnxNode,
     a: Value,
     b: Bytes,
     b_scale: Value,
@@ -77,7 +77,7 @@ def _dynamic_quantize_matmul(
 
 @contributed("QGemm")
 def _gemm(
-    node: Node,
+    node: OnnxNode,
     a: Bytes,
     a_scale: Value,
     a_zero: Bytes,
@@ -113,7 +113,7 @@ def _gemm(
 
 @contributed("QAttention")
 def _attention(
-    node: Node,
+    node: OnnxNode,
     x: Bytes,
     weights: Bytes,
     bias: Value,
@@ -155,7 +155,7 @@ def _attention(
 
 @contributed("QEmbedLayerNormalization")
 def _embed_layer_norm(
-    node: Node,
+    node: OnnxNode,
     input_ids: Integers,
     segment_ids: Integers | None,
     words: Bytes,

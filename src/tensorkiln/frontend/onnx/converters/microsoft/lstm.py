@@ -23,7 +23,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.integer_products import (
     float_product,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.qlinear import real
-from tensorkiln.frontend.onnx.registry import Node, choose
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.creation import full
@@ -34,13 +34,13 @@ from tensorkiln.graph.ops.views import resized, row
 from tensorkiln.te.expr import Size
 
 
-def _fitted(node: Node, x: Value, name: str, *shape: Size) -> Value:
+def _fitted(node: OnnxNode, x: Value, name: str, *shape: Size) -> Value:
     """The input in the very sizes that it must have, so that no state seems to vary."""
     check_shapes(node, shape, **{name: x})
     return node.call(resized, x, shape=shape)
 
 
-def _weights(node: Node, name: str, parts: Sequence[Value], *shape: Size) -> list[Value]:
+def _weights(node: OnnxNode, name: str, parts: Sequence[Value], *shape: Size) -> list[Value]:
     """A scale and a zero point are for a direction, or for each of its columns."""
     matrix, scale, zero = parts
     check_type(zero, f"{name}_zero_point", matrix.dtype)
@@ -53,7 +53,7 @@ def _weights(node: Node, name: str, parts: Sequence[Value], *shape: Size) -> lis
 
 @contributed("DynamicQuantizeLSTM")
 def _lstm(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     w: Bytes,
     r: Bytes,
@@ -104,7 +104,7 @@ def _lstm(
 
     def step(own: tuple[Activation, ...], inner: Builder, *values: Value) -> Sequence[Value]:
         inputs, r, r_scale, r_zero, p, h, c = values
-        body = Node(inner, node.opset, ())
+        body = OnnxNode(inner, node.opset, ())
         weights = body.call(dequantize_linear, r, r_scale, r_zero, axis=1, block=0, dtype="float32")
         rounded = real(body, *dynamically_quantized(body, h))
         return inner.call_many(

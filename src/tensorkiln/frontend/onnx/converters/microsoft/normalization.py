@@ -16,7 +16,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased
 from tensorkiln.frontend.onnx.converters.microsoft.positions import positions_from
 from tensorkiln.frontend.onnx.converters.normalization import at_least
-from tensorkiln.frontend.onnx.registry import STANDARD, Node
+from tensorkiln.frontend.onnx.registry import STANDARD, OnnxNode
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.creation import full
@@ -26,13 +26,13 @@ from tensorkiln.graph.ops.sizes import stretched
 from tensorkiln.graph.ops.transformer import count_ones, inverse_rms, table_rows
 
 
-def _plus(node: Node, x: Value, other: Value, what: str) -> Value:
+def _plus(node: OnnxNode, x: Value, other: Value, what: str) -> Value:
     """A sum in which only `other` may broadcast."""
     node.builder.requiring(lambda: stretched(other.tensor, x.shape, what))
     return node.call(add, x, other)
 
 
-def _skipped(node: Node, x: Value, skip: Value, bias: Value | None) -> Value:
+def _skipped(node: OnnxNode, x: Value, skip: Value, bias: Value | None) -> Value:
     check_rank(x, "input", 2, 3)
     check_rank(skip, "skip", 2, 3)
     return _plus(node, biased(node, x, bias), skip, "input skip")
@@ -40,7 +40,7 @@ def _skipped(node: Node, x: Value, skip: Value, bias: Value | None) -> Value:
 
 @contributed("SkipLayerNormalization", statistics=(1, 2))
 def _skip_layer_norm(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     skip: Value,
     gamma: Value,
@@ -56,7 +56,7 @@ def _skip_layer_norm(
 
 @contributed("SkipSimplifiedLayerNormalization", statistics=(1, 2))
 def _skip_rms_norm(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     skip: Value,
     gamma: Value,
@@ -74,7 +74,7 @@ def _skip_rms_norm(
 @contributed("SimplifiedLayerNormalization", statistics=(1,))
 @contributed("SimplifiedLayerNormalization", STANDARD, statistics=(1,))
 def _rms_norm(
-    node: Node,
+    node: OnnxNode,
     x: AnyFloat,
     scale: Value,
     *,
@@ -89,7 +89,7 @@ def _rms_norm(
 
 
 def embedded(
-    node: Node,
+    node: OnnxNode,
     rows: Callable[[int, Value], Value],
     ids: tuple[Value, Value | None, Value | None],
     gamma: Value,
@@ -120,7 +120,7 @@ def embedded(
 
 @contributed("EmbedLayerNormalization")
 def _embed_layer_norm(
-    node: Node,
+    node: OnnxNode,
     input_ids: Integers,
     segment_ids: Integers | None,
     word_embedding: Value,

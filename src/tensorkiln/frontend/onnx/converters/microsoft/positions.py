@@ -11,7 +11,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     flag,
     positive,
 )
-from tensorkiln.frontend.onnx.registry import Node, choose
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.attention import merge_heads, rotate, split_heads
 from tensorkiln.graph.ops.reshape import reshape
@@ -20,19 +20,19 @@ from tensorkiln.graph.ops.views import resized
 from tensorkiln.te.expr import Expr, Size, to_index
 
 
-def one_position(node: Node, position: Size) -> Value:
+def one_position(node: OnnxNode, position: Size) -> Value:
     """A size, as a tensor without axes."""
     return node.builder.symbolic([Expr(to_index(position, "a position"))], (), "int64")
 
 
-def positions_from(node: Node, first: Size | Value, length: Size) -> Value:
+def positions_from(node: OnnxNode, first: Size | Value, length: Size) -> Value:
     """Consecutive positions that the whole batch shares, by (1, token)."""
     start = first if isinstance(first, Value) else one_position(node, first)
     return node.call(count_from, node.call(reshape, start, shape=(1,)), length=length)
 
 
 def rotated(
-    node: Node, x: Value, cos: Value, sin: Value, positions: Value, interleaved: bool
+    node: OnnxNode, x: Value, cos: Value, sin: Value, positions: Value, interleaved: bool
 ) -> Value:
     """Turns as many pairs of each head's features as the tables have columns."""
     check_rank(cos, "cos_cache", 2)
@@ -41,14 +41,14 @@ def rotated(
     return node.call(rotate, x, *angles, features=2 * _pairs(node, cos), interleaved=interleaved)
 
 
-def _pairs(node: Node, cos: Value) -> int:
+def _pairs(node: OnnxNode, cos: Value) -> int:
     pairs = node.fixed(cos.shape[1], "the width of input cos_cache")
     if not pairs:
         raise ModelError("input cos_cache has no columns")
     return pairs
 
 
-def _recut(node: Node, table: Value, pairs: int) -> Value:
+def _recut(node: OnnxNode, table: Value, pairs: int) -> Value:
     """ONNX Runtime reads a wider table as if it were dense rows of `pairs`, not by its columns."""
     rows, columns = table.shape
     flat = node.call(reshape, table, shape=(rows * columns,))
@@ -57,7 +57,7 @@ def _recut(node: Node, table: Value, pairs: int) -> Value:
 
 @contributed("RotaryEmbedding")
 def _rotary_embedding(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     position_ids: Integers,
     cos_cache: Value,

@@ -17,7 +17,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import standard
 from tensorkiln.frontend.onnx.converters.windows import Ints
-from tensorkiln.frontend.onnx.registry import Node
+from tensorkiln.frontend.onnx.registry import OnnxNode
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import elementwise
 from tensorkiln.graph.ops.assemble import concat
@@ -28,26 +28,28 @@ from tensorkiln.graph.ops.views import transpose
 
 
 def _parameters(
-    node: Node, scale: Value, zero: Value | None, name: str, dtype: str
+    node: OnnxNode, scale: Value, zero: Value | None, name: str, dtype: str
 ) -> tuple[Value, Value | None]:
     check_type(zero, f"{name}_zero_point", dtype)
     return node.scalar(scale, f"{name}_scale"), zero and node.scalar(zero, f"{name}_zero_point")
 
 
-def real(node: Node, x: Value, scale: Value, zero: Value | None, name: str = "x") -> Value:
+def real(node: OnnxNode, x: Value, scale: Value, zero: Value | None, name: str = "x") -> Value:
     """The floats that a tensor with one scale stands for."""
     parameters = _parameters(node, scale, zero, name, x.dtype)
     return node.call(dequantize_linear, x, *parameters, axis=0, block=0, dtype="float32")
 
 
-def quantized(node: Node, y: Value, scale: Value, zero: Value | None, dtype: str) -> Value:
+def quantized(node: OnnxNode, y: Value, scale: Value, zero: Value | None, dtype: str) -> Value:
     parameters = _parameters(node, scale, zero, "y", dtype)
     return node.call(
         quantize_linear, y, *parameters, axis=0, block=0, precision="float32", dtype=dtype
     )
 
 
-def on_images(node: Node, x: Value, channels_last: int, work: Callable[[Value], Value]) -> Value:
+def on_images(
+    node: OnnxNode, x: Value, channels_last: int, work: Callable[[Value], Value]
+) -> Value:
     """`work` takes and gives images whose channels come first."""
     if not flag("channels_last", channels_last):
         return work(x)
@@ -58,7 +60,7 @@ def on_images(node: Node, x: Value, channels_last: int, work: Callable[[Value], 
 
 @contributed("QuantizeLinear")
 def _quantize_linear(
-    node: Node, x: Value, scale: Value, zero: Unchecked | None = None, *, axis: int = 1
+    node: OnnxNode, x: Value, scale: Value, zero: Unchecked | None = None, *, axis: int = 1
 ) -> Value:
     check_type(zero, "y_zero_point", *BYTES, "int16", "uint16")
     return standard(node, "QuantizeLinear", x, scale, zero, axis=axis)
@@ -66,7 +68,7 @@ def _quantize_linear(
 
 @contributed("DequantizeLinear")
 def _dequantize_linear(
-    node: Node, x: Unchecked, scale: Value, zero: Unchecked | None = None, *, axis: int = 1
+    node: OnnxNode, x: Unchecked, scale: Value, zero: Unchecked | None = None, *, axis: int = 1
 ) -> Value:
     check_type(x, "x", *BYTES, "int16", "uint16", "int32")
     check_type(zero, "x_zero_point", x.dtype)
@@ -76,7 +78,7 @@ def _dequantize_linear(
 def _register_binary(op_type: str, op: Operator) -> None:
     @contributed(op_type)
     def convert(
-        node: Node,
+        node: OnnxNode,
         a: Bytes,
         a_scale: Value,
         a_zero: Bytes | None,
@@ -97,7 +99,7 @@ _register_binary("QLinearMul", elementwise.multiply)
 
 @contributed("QLinearWhere")
 def _where(
-    node: Node,
+    node: OnnxNode,
     condition: Booleans,
     a: Bytes,
     a_scale: Value,
@@ -115,7 +117,7 @@ def _where(
 
 
 @contributed("QLinearConcat")
-def _concat(node: Node, y_scale: Value, y_zero: Bytes, *inputs: Unchecked, axis: int) -> Value:
+def _concat(node: OnnxNode, y_scale: Value, y_zero: Bytes, *inputs: Unchecked, axis: int) -> Value:
     if not inputs or len(inputs) % 3:
         raise ModelError("after the first two, its inputs must be tensor, scale and zero point")
     parts = []
@@ -130,7 +132,7 @@ def _concat(node: Node, y_scale: Value, y_zero: Bytes, *inputs: Unchecked, axis:
 
 @contributed("QLinearConv")
 def _conv(
-    node: Node,
+    node: OnnxNode,
     x: Bytes,
     x_scale: Value,
     x_zero: Bytes,
@@ -161,7 +163,7 @@ def _conv(
 
 @contributed("NhwcMaxPool")
 def _max_pool(
-    node: Node,
+    node: OnnxNode,
     x: Bytes,
     *,
     kernel_shape: Ints,

@@ -9,7 +9,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import Bytes, contribu
 from tensorkiln.frontend.onnx.converters.microsoft.fused import standard
 from tensorkiln.frontend.onnx.converters.microsoft.qlinear import on_images, quantized, real
 from tensorkiln.frontend.onnx.converters.windows import Ints, pool_geometry
-from tensorkiln.frontend.onnx.registry import Node
+from tensorkiln.frontend.onnx.registry import OnnxNode
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import activations
 from tensorkiln.graph.ops.normalization import softmax
@@ -23,7 +23,7 @@ def _unary(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value
 
     def register(function: Callable[..., Value]) -> Callable[..., Value]:
         def convert(
-            node: Node,
+            node: OnnxNode,
             x: Bytes,
             x_scale: Value,
             x_zero: Bytes | None,
@@ -46,35 +46,35 @@ def _unary(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value
 
 
 @_unary("QLinearSigmoid")
-def _sigmoid(node: Node, x: Value) -> Value:
+def _sigmoid(node: OnnxNode, x: Value) -> Value:
     return node.call(activations.sigmoid, x)
 
 
 @_unary("QLinearLeakyRelu")
-def _leaky_relu(node: Node, x: Value, *, alpha: float = 0.01) -> Value:
+def _leaky_relu(node: OnnxNode, x: Value, *, alpha: float = 0.01) -> Value:
     return node.call(activations.leaky_relu, x, alpha=alpha)
 
 
 @_unary("QLinearSoftmax")
-def _softmax(node: Node, x: Value, *, opset: int, axis: int = -1) -> Value:
+def _softmax(node: OnnxNode, x: Value, *, opset: int, axis: int = -1) -> Value:
     first = normalize_axis(axis, x.ndim)
     return node.call(softmax, x, axes=(first,) if opset >= 13 else tuple(range(first, x.ndim)))
 
 
 @_unary("QLinearReduceMean")
-def _reduce_mean(node: Node, x: Value, *, axes: Ints = (), keepdims: int = 1) -> Value:
+def _reduce_mean(node: OnnxNode, x: Value, *, axes: Ints = (), keepdims: int = 1) -> Value:
     chosen = axes or tuple(range(x.ndim))
     return node.call(reduce, x, kind="mean", axes=chosen, keepdims=flag("keepdims", keepdims))
 
 
 @_unary("QLinearGlobalAveragePool")
-def _global_average_pool(node: Node, x: Value, *, channels_last: int = 0) -> Value:
+def _global_average_pool(node: OnnxNode, x: Value, *, channels_last: int = 0) -> Value:
     return on_images(node, x, channels_last, lambda x: standard(node, "GlobalAveragePool", x))
 
 
 @_unary("QLinearAveragePool")
 def _average_pool(
-    node: Node,
+    node: OnnxNode,
     x: Value,
     *,
     kernel_shape: Ints,
