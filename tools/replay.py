@@ -75,7 +75,7 @@ def recording(path: Path, compiles: bool) -> Iterator[list[str]]:
 def record_model(model: Path, target: str, folder: Path) -> None:
     with (
         recording(folder / f"{model.stem}.{target}", compiles=False) as sources,
-        mock.patch.object(Artifact, "level_for_host", return_value=None),  # nothing is loaded
+        mock.patch.object(Artifact, "variant_for_host", return_value=None),  # nothing is loaded
     ):
         weights = kiln.compile(model, target=target)._artifact.weights
         sources.append(f"; weights {hashlib.sha256(weights.data).hexdigest()}")

@@ -88,7 +88,7 @@ def cached(source: Source, options: Sequence[Any], compile: Callable[[], Artifac
     if folder is None:
         return compile()
     try:
-        entry = _Entry(folder, source, _frozen(options))
+        entry = _CacheEntry(folder, source, _frozen(options))
     except (TypeError, OSError):
         return compile()
     with contextlib.suppress(Error, OSError, ValueError, TypeError):
@@ -101,7 +101,7 @@ def cached(source: Source, options: Sequence[Any], compile: Callable[[], Artifac
     return artifact
 
 
-class _Entry:
+class _CacheEntry:
     """Which external files a model reads is known only once it is parsed, so a note says."""
 
     def __init__(self, folder: Path, source: Source, options: Any) -> None:

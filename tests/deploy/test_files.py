@@ -122,8 +122,8 @@ def test_levels_share_one_copy_of_the_weights(depth):
     assert together.weights.size <= 1.02 * alone._artifact.weights.size
     x = np.random.default_rng(0).standard_normal((3, depth, 5, 5), "f")
     expected = onnx.reference.ReferenceEvaluator(source).run(None, {"x": x})
-    for level in together.levels[: len(host.levels())]:
-        model = kiln.Model(dataclasses.replace(together, levels=(level,)), 2)
+    for level in together.variants[: len(host.levels())]:
+        model = kiln.Model(dataclasses.replace(together, variants=(level,)), 2)
         for result, wanted in zip(model(x), expected):
             np.testing.assert_allclose(result, wanted, atol=1e-5 * abs(wanted).max())
 
@@ -242,7 +242,9 @@ def test_files_of_format_1_open(reopened):
         assert artifact.architecture == architecture and artifact.metadata == {"about": "a sample"}
         assert [tensor.shape for tensor in artifact.inputs] == [("rows", 8), ("picks",)]
     [usable] = [
-        path for path in SAMPLES.glob("format-1-*") if container.load(path, False).level_for_host()
+        path
+        for path in SAMPLES.glob("format-1-*")
+        if container.load(path, False).variant_for_host()
     ]
     model, x = reopened(usable, threads=2), np.arange(16_000, dtype="f").reshape(-1, 8) % 5
     product, picked = model(x, [3, -1])
@@ -259,8 +261,8 @@ def test_files_of_later_formats_open(version, reopened):
     artifacts = [container.load(path, verify=True) for path in paths]
     assert [x.architecture for x in artifacts] == ["aarch64", "x86_64"]
     assert all(x.version == version for x in artifacts)
-    assert all([need.function for need in x.needs] == ["cbrtf"] for x in artifacts)
-    [model] = [reopened(path) for path, x in zip(paths, artifacts) if x.level_for_host()]
+    assert all([need.function for need in x.externs] == ["cbrtf"] for x in artifacts)
+    [model] = [reopened(path) for path, x in zip(paths, artifacts) if x.variant_for_host()]
     cache = np.zeros((1, 4, 2), "f")
     feed = {"x": [8, -1, 27], "cache": cache, "row": [[[1, 2]]], "at": [2], "trips": 2}
     results = model.run(feed, out={"updated": cache}, seed=1)

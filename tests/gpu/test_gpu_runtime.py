@@ -62,9 +62,9 @@ def refused(message, kind=kiln.InputError):
 
 
 def with_device_code(model, **changes):
-    [level] = model._artifact.levels
+    [level] = model._artifact.variants
     level = dataclasses.replace(level, device=dataclasses.replace(level.device, **changes))
-    return kiln.Model(dataclasses.replace(model._artifact, levels=(level,)), 1)
+    return kiln.Model(dataclasses.replace(model._artifact, variants=(level,)), 1)
 
 
 def python(code, *arguments, **environment):
@@ -183,7 +183,7 @@ def test_files_pickles_sessions_and_profiles(gpu, tmp_path):
     model, x, path = compiled(CENTRE, gpu), ramp(4, 5), tmp_path / "model.kiln"
     model.save(path)
     loaded = kiln.load(path)
-    assert loaded._artifact.levels == model._artifact.levels
+    assert loaded._artifact.variants == model._artifact.variants
     provider = {"cuda": "CUDAExecutionProvider", "opencl": "OpenCLExecutionProvider"}[gpu]
     for other in (loaded, pickle.loads(pickle.dumps(model))):
         assert other.target == gpu and (other(x) == centred(x)).all()
@@ -197,7 +197,7 @@ def test_files_pickles_sessions_and_profiles(gpu, tmp_path):
 
 def test_limits_are_checked(gpu, monkeypatch):
     model, a = compiled(PAIR, gpu), ramp(1000, 3)
-    kernels = model._artifact.levels[0].device.kernels
+    kernels = model._artifact.variants[0].device.kernels
     for change, message in [
         ({"threads": (1024, 64, 1)}, "65536 threads in a block"),
         ({"shared_bytes": 2**30}, "1073741824 bytes of shared memory"),
@@ -471,7 +471,7 @@ def test_each_generation_finds_its_code(cuda, capability):
     cuda.settings.capability, a = capability, ramp(2, 3)
     model = compiled(PAIR, "cuda")
     form = {86: "sm_80", 90: "sm_90", 120: "ptx"}[capability]
-    modules = tuple({form: x[form]} for x in model._artifact.levels[0].device.modules)
+    modules = tuple({form: x[form]} for x in model._artifact.variants[0].device.modules)
     assert (with_device_code(model, modules=modules)(a, a) == 2 * a).all()
 
 

@@ -215,7 +215,7 @@ def test_compiling_for_another_machine_needs_no_library(no_library, tmp_path):
     assert subgraphs(model) == ["a b", "c y"]
     model.save(tmp_path / "m.kiln")
     for part in container.load(tmp_path / "m.kiln", verify=True).delegation.parts:
-        [level] = container.from_memory(part.fallback, "the fallback").levels
+        [level] = container.from_memory(part.fallback, "the fallback").variants
         assert (part.stored, level.target) == (None, OTHER_MACHINE)
     with pytest.raises(kiln.ArtifactError, match="cannot run"):
         model(X)
@@ -242,7 +242,7 @@ def test_delegated_files_of_each_format_open(driver, version, is_rejected):
     artifacts = [container.load(path, verify=True) for path in paths]
     assert [x.architecture for x in artifacts] == ["aarch64", "x86_64"]
     assert all(x.version == version for x in artifacts)
-    [path] = [path for path, x in zip(paths, artifacts) if x.level_for_host()]
+    [path] = [path for path, x in zip(paths, artifacts) if x.variant_for_host()]
     if is_rejected:
         driver.fail("NeuronCompilation_finish")
     with warnings.catch_warnings(action="ignore" if is_rejected else "error"):

@@ -63,7 +63,7 @@ def test_any_choices_give_the_same_result(seed):
     target = dataclasses.replace(resolve(None), tuned=tuple(tuned.items()))
     chosen = Recipe(Source(model), None, [target]).model(shapes, 2, quietly)
     default = kiln.compile(model, shapes)
-    assert chosen._artifact.levels[0].code != default._artifact.levels[0].code
+    assert chosen._artifact.variants[0].code != default._artifact.variants[0].code
     for got, want in zip(chosen.run(feed).values(), default.run(feed).values()):
         np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-4 * np.abs(want).max())
 

@@ -32,7 +32,7 @@ def tuned(log, threads=1):
 
 
 def code(model):
-    return model._artifact.levels[-1].code
+    return model._artifact.variants[-1].code
 
 
 @pytest.fixture(scope="module")

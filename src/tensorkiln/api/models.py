@@ -22,7 +22,7 @@ from tensorkiln.options.tuning_log import Log, with_tuning
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.artifact import DATA_DEPENDENT, GPU_TARGETS, Array, Artifact, TensorInfo
 from tensorkiln.runtime.delegates.interface import Delegate, is_built_in, resolve_delegate
-from tensorkiln.runtime.executable import Executable, GuardFailure, kind_for
+from tensorkiln.runtime.executable import Executable, GuardFailure, executable_class
 from tensorkiln.runtime.model import KernelTime, Model, thread_count
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.ranks import RANKS, at_their_ranks
@@ -131,7 +131,7 @@ class Recipe:
     def _compiled_model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
         artifact = self.artifact(shapes, progress)
         is_fixed = all(isinstance(size, int) for x in artifact.inputs for size in x.shape)
-        if is_fixed and not any(site.kind == DATA_DEPENDENT for site in artifact.levels[0].sites):
+        if is_fixed and not any(site.kind == DATA_DEPENDENT for site in artifact.variants[0].sites):
             return Model(artifact, threads)
         return Model(artifact, threads, _Variants(self._kept(), artifact.inputs, threads))
 
@@ -206,7 +206,7 @@ class _Variants:
                 self._recipe.graph(dict(zip(names, exact)))
                 recipe = dataclasses.replace(self._recipe, guesses_about_data=guesses)
                 artifact = recipe.artifact(dict(zip(names, shapes)), quietly)
-                self._compiled[key] = kind_for(artifact)(artifact, self._threads)
+                self._compiled[key] = executable_class(artifact)(artifact, self._threads)
             executable = self._compiled[key] = self._compiled.pop(key)
             if len(self._compiled) > _KEPT_VARIANTS:
                 del self._compiled[next(iter(self._compiled))]

@@ -6,7 +6,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.runtime.artifact import make_known
+from tensorkiln.runtime.artifact import register_dtypes
 
 Array = npt.NDArray[Any]
 
@@ -28,7 +28,7 @@ _RANGES |= {BOOL: (0, 1), INDEX: _RANGES["int64"]}
 def parse(dtype: Any) -> str:
     """The name of anything that numpy takes for a type."""
     if isinstance(dtype, str):
-        make_known([dtype])
+        register_dtypes([dtype])
     try:
         name = np.dtype(dtype).name if dtype is not None else "None"
     except (TypeError, ValueError):

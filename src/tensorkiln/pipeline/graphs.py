@@ -78,6 +78,6 @@ def compile_delegated(
     options = dataclasses.asdict(delegate)
     return dataclasses.replace(
         artifact,
-        needs=tuple(need for need in artifact.needs if need.function not in own),
+        externs=tuple(need for need in artifact.externs if need.function not in own),
         delegation=Delegation(delegate.name, options, tuple(parts), split.placements),
     )

@@ -31,7 +31,7 @@ from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.artifact import Array, Artifact, IsaVariant, StepInfo, TensorInfo
-from tensorkiln.runtime.needs import describe_need
+from tensorkiln.runtime.externs import describe_extern
 from tensorkiln.runtime.os import host
 from tensorkiln.schedule.auto.scheduler import schedule_group
 from tensorkiln.schedule.schedule import Schedule
@@ -207,13 +207,13 @@ def make_artifact(
     return Artifact(
         system=host.SYSTEM,
         architecture=target.architecture,
-        levels=tuple(levels),
+        variants=tuple(levels),
         pool_code=b"" if target.gpu else native.pool_code(target.architecture),
         weights=weights,
         inputs=tuple(_describe(item.name, item.tensor) for item in interface.inputs),
         outputs=tuple(map(_describe, output_names, plan.outputs)),
         metadata={},
         returns_tuple=len(output_names) != 1,
-        needs=tuple(map(describe_need, sorted(needs))),
+        externs=tuple(map(describe_extern, sorted(needs))),
         in_place=steps.updated_in_place(plan),
     )

@@ -30,7 +30,7 @@ def part_function(number: int) -> str:
 DETAILS = 8
 # The `position` with which `allocate` is asked for the arena, not an output.
 ARENA = -1
-# The statuses that are no site's: a callback has raised an exception, or `terminate` is set.
+# The statuses of no error site: a callback has raised an exception, or `terminate` is set.
 INTERRUPTED, TERMINATED = -1, -2
 
 MAX_THREADS = 256
@@ -46,7 +46,7 @@ Hook = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 
 
 class Context(ctypes.Structure):
-    """The state of one caller. A positive `status` is 1 more than the number of a failure site."""
+    """The state of one caller. A positive `status` is 1 more than the number of an error site."""
 
     _fields_ = (
         ("status", ctypes.c_int64),
@@ -62,7 +62,8 @@ class Context(ctypes.Structure):
         # If not null, a pair for the clock, and one that sums each step's nanoseconds and flops.
         # In version 1, each pair gets the clock after its step.
         ("profile", ctypes.c_void_p),
-        # Zeroed `{void *data; int64_t capacity}`. Generated code fills them; their owner frees.
+        # The dynamic buffers: zeroed `{void *data; int64_t capacity}`. Generated code allocates
+        # them, and the owner of the context frees them.
         ("cells", ctypes.c_void_p),
         ("seed", ctypes.c_uint64),
         # The rest is from version 4 on. If not null, a byte that stops the run once it is not 0.

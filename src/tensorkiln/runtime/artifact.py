@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 
 Array = npt.NDArray[Any]
 
-# The kinds of site. An anonymous one is in a kernel that serves many nodes; its step names them.
-# So is an external one, whose first detail points to the message of a C function.
+# The kinds of error site, as files spell them. An anonymous site is in a kernel that several nodes
+# share, so the failed step names the nodes. An external site is anonymous too, and its first detail
+# points to the message of a C function.
 BAD_INPUT, ANONYMOUS, NO_MEMORY, EXTERNAL = "input", "anonymous", "memory", "external"
-# A late one tests a size that data decides.
+# This kind tests a data-dependent size.
 DATA_DEPENDENT = "late"
 FORMAT_VERSION = 4
 GPU_TARGETS = ("cuda", "opencl")
@@ -31,7 +32,7 @@ _NAMED_NODES = 8
 
 @dataclasses.dataclass(frozen=True)
 class TensorInfo:
-    """An input or an output. A size that varies is given by its name."""
+    """An input or an output. A dynamic size is given by its name."""
 
     name: str
     dtype: str
@@ -72,7 +73,7 @@ class StepInfo:
 
 @dataclasses.dataclass(frozen=True)
 class DeviceKernel:
-    """Its arguments are 64-bit words, and the first so many are `pointers`.
+    """A GPU kernel. Its arguments are 64-bit words, of which the first `pointers` are addresses.
 
     In OpenCL a pointer is two parameters: a buffer, and an offset in bytes.
     """
@@ -86,7 +87,7 @@ class DeviceKernel:
 
 @dataclasses.dataclass(frozen=True)
 class DeviceCode:
-    """Each module has its forms by name: "sm_80", "sm_90" and "ptx" for CUDA, or "opencl"."""
+    """A program's GPU code. A module maps "sm_80", "sm_90", "ptx" or "opencl" to that form."""
 
     kernels: tuple[DeviceKernel, ...]
     modules: tuple[dict[str, bytes], ...]
@@ -101,7 +102,7 @@ class IsaVariant:
     code: tuple[bytes, ...]
     sites: tuple[ErrorSite, ...]
     steps: tuple[StepInfo, ...]
-    cells: int = 0
+    dynamic_buffers: int = 0
     device: DeviceCode | None = None
 
 
@@ -133,21 +134,21 @@ class Origin:
 
 @dataclasses.dataclass(frozen=True)
 class Artifact:
-    """The best of the `levels` is the last.
+    """A compiled model. Its ISA `variants` run from the oldest machine to the newest.
 
-    Each pair `in_place` is the position of an input, and that of an output that may be its buffer.
+    Each pair in `in_place` is the position of an input, and of an output that may alias it.
     """
 
     system: str
     architecture: str
-    levels: tuple[IsaVariant, ...]
+    variants: tuple[IsaVariant, ...]
     pool_code: bytes
     weights: Array
     inputs: tuple[TensorInfo, ...]
     outputs: tuple[TensorInfo, ...]
     metadata: dict[str, str]
     returns_tuple: bool
-    needs: tuple[ExternSymbol, ...] = ()
+    externs: tuple[ExternSymbol, ...] = ()
     in_place: tuple[tuple[int, int], ...] = ()
     version: int = FORMAT_VERSION
     origin: Origin | None = None
@@ -175,15 +176,15 @@ class Artifact:
         parts = self.delegation.parts if self.delegation else ()
         return self.weights.size + 3 * sum(part.fallback.size for part in parts)
 
-    def level_for_host(self) -> IsaVariant | None:
-        """For a GPU, this tells only that the entry point runs here."""
+    def variant_for_host(self) -> IsaVariant | None:
+        """The best variant that runs here. For a GPU, only its entry point is known to run."""
         usable = host.runnable() if self.system == host.SYSTEM else ()
         if usable and self.architecture == host.architecture():
             usable += GPU_TARGETS
-        return next((level for level in reversed(self.levels) if level.target in usable), None)
+        return next((x for x in reversed(self.variants) if x.target in usable), None)
 
 
-def make_known(dtypes: Collection[str]) -> None:
+def register_dtypes(dtypes: Collection[str]) -> None:
     """Teach numpy the types that it lacks. That is slow, so it waits until one is met."""
     if "bfloat16" in dtypes:
         try:

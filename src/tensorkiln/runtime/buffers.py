@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.errors import InputError, quoted
-from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, make_known
-from tensorkiln.runtime.feeds import Reader, describe
+from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, register_dtypes
+from tensorkiln.runtime.feeds import FeedReader, describe
 
 # In numpy's C ABI an array's data pointer is the first field after the object's header. This reads
 # that field of the object at `8 * index`, many times faster than `.ctypes.data` does.
@@ -82,11 +82,11 @@ def _unfit(buffer: Array, tensor: TensorInfo) -> InputError:
 class BufferChecker:
     """Checks all but the sizes that vary. Those are known only while the model runs."""
 
-    def __init__(self, artifact: Artifact, reader: Reader) -> None:
+    def __init__(self, artifact: Artifact, reader: FeedReader) -> None:
         self._reader = reader
-        self._address = _any_address if artifact.levels[-1].device else address
+        self._address = _any_address if artifact.variants[-1].device else address
         self._inputs, self._outputs = artifact.inputs, artifact.outputs
-        make_known([tensor.dtype for tensor in artifact.outputs])
+        register_dtypes([tensor.dtype for tensor in artifact.outputs])
         self._in_place = set(artifact.in_place)
         self._wanted = {}
         for position, tensor in enumerate(artifact.outputs):

@@ -60,9 +60,10 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         code.extend(piece)
         return len(code) - len(piece), len(piece)
 
-    def described(level: IsaVariant) -> dict[str, Any]:
-        entry = dataclasses.asdict(level)
-        entry["code"] = list(map(placed, level.code))
+    def described(variant: IsaVariant) -> dict[str, Any]:
+        entry = dataclasses.asdict(variant)
+        entry["code"] = list(map(placed, variant.code))
+        entry["cells"] = entry.pop("dynamic_buffers")
         if device := entry.pop("device"):
             modules = [{form: placed(x) for form, x in m.items()} for m in device["modules"]]
             entry["device"] = device | {"modules": modules}
@@ -75,11 +76,11 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         "outputs": [dataclasses.asdict(tensor) for tensor in artifact.outputs],
         "returns_tuple": artifact.returns_tuple,
         "metadata": artifact.metadata,
-        "needs": [dataclasses.asdict(need) for need in artifact.needs],
+        "needs": [dataclasses.asdict(extern) for extern in artifact.externs],
         "in_place": artifact.in_place,
         "origin": artifact.origin and dataclasses.asdict(artifact.origin),
         "pool_code": placed(artifact.pool_code),
-        "levels": list(map(described, artifact.levels)),
+        "levels": list(map(described, artifact.variants)),
     }
     if artifact.delegation:
         from tensorkiln.runtime.delegates import part_files
@@ -160,31 +161,31 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
         from tensorkiln.runtime.delegates import part_files
 
         delegation = part_files.restore(header["delegation"], piece, attachment)
-    levels = tuple(
+    variants = tuple(
         IsaVariant(
-            level["target"],
-            tuple(map(piece, level["code"])),
+            variant["target"],
+            tuple(map(piece, variant["code"])),
             tuple(
                 ErrorSite(s["message"], tuple(map(tuple, s["sizes"])), s["kind"])
-                for s in level["sites"]
+                for s in variant["sites"]
             ),
-            tuple(StepInfo(s["kernel"], tuple(s["nodes"])) for s in level["steps"]),
-            level.get("cells", 0),
-            device_code(level["device"]) if "device" in level else None,
+            tuple(StepInfo(s["kernel"], tuple(s["nodes"])) for s in variant["steps"]),
+            variant.get("cells", 0),
+            device_code(variant["device"]) if "device" in variant else None,
         )
-        for level in header["levels"]
+        for variant in header["levels"]
     )
     return Artifact(
         system=header["system"],
         architecture=header["architecture"],
-        levels=levels,
+        variants=variants,
         pool_code=piece(header["pool_code"]),
         weights=weights[: header.get("own_weights")],
         inputs=_tensors(header["inputs"]),
         outputs=_tensors(header["outputs"]),
         metadata=header["metadata"],
         returns_tuple=header["returns_tuple"],
-        needs=tuple(ExternSymbol(x["function"], x["library"]) for x in header.get("needs", ())),
+        externs=tuple(ExternSymbol(x["function"], x["library"]) for x in header.get("needs", ())),
         in_place=tuple((old, new) for old, new in header.get("in_place", ())),
         version=version,
         origin=_origin(header["origin"]) if header.get("origin") else None,

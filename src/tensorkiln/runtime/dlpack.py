@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.runtime.artifact import Array, make_known
+from tensorkiln.runtime.artifact import Array, register_dtypes
 
 UNSIGNED, BFLOAT = 1, 4
 # Memory on a CUDA device, and memory that CUDA moves there when it is used.
@@ -92,7 +92,7 @@ def view(source: Any) -> Array:
     except (AttributeError, RuntimeError, TypeError, ValueError) as error:
         raise BufferError(str(error)) from None
     if bits.is_bfloat16:
-        make_known(["bfloat16"])
+        register_dtypes(["bfloat16"])
         return array.view("bfloat16")
     return array
 

@@ -21,17 +21,17 @@ from tensorkiln.runtime.artifact import (
     Artifact,
     TensorInfo,
     aligned_buffer,
-    make_known,
+    register_dtypes,
 )
 from tensorkiln.runtime.buffers import Buffers, address, misshapen
 from tensorkiln.runtime.callbacks import callback
-from tensorkiln.runtime.needs import resolve_needs
+from tensorkiln.runtime.externs import resolve_externs
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.os.loader import Library
 from tensorkiln.runtime.pool import shared_pool
 from tensorkiln.runtime.recycling import SMALLEST, recycled
 
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
+_EntryPoint = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class GuardFailure(InputError):
@@ -45,8 +45,8 @@ def terminated() -> Error:
 
 
 def wrong_machine(artifact: Artifact) -> str:
-    targets = ", ".join(level.target for level in artifact.levels)
-    if artifact.levels[-1].device:
+    targets = ", ".join(variant.target for variant in artifact.variants)
+    if artifact.variants[-1].device:
         targets = f"{artifact.architecture} with {targets}"
     return (
         f"the code is for {artifact.system} on {targets}, which this machine ({host.describe()})"
@@ -74,7 +74,7 @@ class _Descriptors:
         self.pack_sizes = struct.Struct(f"{starts[-1]}q").pack_into
 
 
-def _free_cells(table: ctypes.Array[ctypes.c_void_p]) -> None:
+def _free_dynamic_buffers(table: ctypes.Array[ctypes.c_void_p]) -> None:
     free = ctypes.CDLL(None).free
     for pointer in table[::2]:
         free(ctypes.c_void_p(pointer))
@@ -83,7 +83,7 @@ def _free_cells(table: ctypes.Array[ctypes.c_void_p]) -> None:
 class Caller:
     """A context with its arena. It serves one call at a time."""
 
-    def __init__(self, artifact: Artifact, cells: int) -> None:
+    def __init__(self, artifact: Artifact, dynamic_buffers: int) -> None:
         self.artifact = artifact
         self.inputs, self.outputs = _Descriptors(artifact.inputs), _Descriptors(artifact.outputs)
         self.dtypes = [np.dtype(tensor.dtype) for tensor in artifact.outputs]
@@ -92,10 +92,10 @@ class Caller:
         self.offered: dict[int, Array] = {}
         self.context = abi.Context(weights=artifact.weights.ctypes.data)
         self.address = ctypes.c_void_p(ctypes.addressof(self.context))
-        if cells:
-            table = (ctypes.c_void_p * (2 * cells))()
+        if dynamic_buffers:
+            table = (ctypes.c_void_p * (2 * dynamic_buffers))()
             self.context.cells = ctypes.addressof(table)
-            weakref.finalize(self, _free_cells, table).atexit = False
+            weakref.finalize(self, _free_dynamic_buffers, table).atexit = False
         self.connect()
 
     def connect(self) -> None:
@@ -133,20 +133,20 @@ class Executable:
     """Safe to call from many threads at once."""
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
-        level = artifact.level_for_host()
-        if level is None:
+        variant = artifact.variant_for_host()
+        if variant is None:
             raise ArtifactError(wrong_machine(artifact))
-        self.artifact, self.level, self.threads = artifact, level, threads
-        make_known([tensor.dtype for tensor in (*artifact.inputs, *artifact.outputs)])
-        entry = abi.entry_symbol(level.target)
-        imports, self.parts = resolve_needs(artifact.needs), None
+        self.artifact, self.variant, self.threads = artifact, variant, threads
+        register_dtypes([tensor.dtype for tensor in (*artifact.inputs, *artifact.outputs)])
+        entry = abi.entry_symbol(variant.target)
+        imports, self.parts = resolve_externs(artifact.externs), None
         if artifact.delegation:
             from tensorkiln.runtime.delegates.parts import Parts
 
             self.parts = Parts(artifact.delegation, functools.partial(_open_fallback, threads))
             imports |= self.parts.imports
-        self._library = Library(level.code, [entry], imports)
-        self._entry = _Entry(self._library.address(entry))
+        self._library = Library(variant.code, [entry], imports)
+        self._entry = _EntryPoint(self._library.address(entry))
         self._nulls = np.zeros(len(artifact.outputs), np.int64).data
         self._in_place = set(artifact.in_place)
         self._idle: list[Caller] = []
@@ -171,7 +171,7 @@ class Executable:
         self._idle[-1].context.weights = copy
 
     def _new_caller(self) -> Caller:
-        caller = Caller(self.artifact, self.level.cells)
+        caller = Caller(self.artifact, self.variant.dynamic_buffers)
         context = caller.context
         context.threads, context.launch = self.threads, self._pool.launch
         context.pool = self._pool.address
@@ -252,13 +252,13 @@ class Executable:
     def _failure(self, context: abi.Context, inputs: Sequence[Array]) -> Error:
         if context.status == abi.TERMINATED:
             return terminated()
-        site = self.level.sites[context.status - 1]
+        site = self.variant.sites[context.status - 1]
         sizes = [inputs[position].shape[axis] for position, axis in site.sizes]
         message = site.template(self.artifact.inputs).format(*context.details, *sizes)
         if site.kind == EXTERNAL:
             message += ctypes.string_at(context.details[0]).decode(errors="replace")
         if site.kind in (ANONYMOUS, EXTERNAL):
-            message = self.level.steps[context.step].where() + message
+            message = self.variant.steps[context.step].where() + message
         if not context.details[abi.DETAILS - 1]:
             return InputError(message)
         guess = GuardFailure(message)
@@ -266,8 +266,8 @@ class Executable:
         return guess
 
 
-def kind_for(artifact: Artifact) -> type[Executable]:
-    if artifact.levels[-1].device is None:
+def executable_class(artifact: Artifact) -> type[Executable]:
+    if artifact.variants[-1].device is None:
         return Executable
     from tensorkiln.runtime.gpu.executable import DeviceExecutable
 

@@ -28,7 +28,7 @@ _STT_OBJECT = 1
 
 
 @dataclasses.dataclass(frozen=True)
-class Library:
+class ExtensionLibrary:
     """An extension's shared library. It is never unloaded, as anything may point into it."""
 
     name: str
@@ -49,13 +49,13 @@ class NativeFunction:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Entry:
+class _Registered:
     value: Any
     owner: str
 
 
-_entries: dict[_Key, _Entry] = {}
-_libraries: list[Library] = []
+_entries: dict[_Key, _Registered] = {}
+_libraries: list[ExtensionLibrary] = []
 _tried_packages: set[str] = set()
 _lock = threading.RLock()
 os.register_at_fork(
@@ -68,7 +68,7 @@ class Registrations:
 
     def __init__(self, owner: str) -> None:
         self._owner = owner
-        self._staged: dict[_Key, _Entry] = {}
+        self._staged: dict[_Key, _Registered] = {}
 
     def add(self, kind: str, name: tuple[str, ...], value: Any) -> None:
         if not all(isinstance(part, str) for part in name) or not name[-1]:
@@ -81,13 +81,13 @@ class Registrations:
             )
         _refuse_taken((kind, name), self._staged)
         _refuse_taken((kind, name), _entries)
-        self._staged[kind, name] = _Entry(value, self._owner)
+        self._staged[kind, name] = _Registered(value, self._owner)
 
     def staged(self, kind: str, name: tuple[str, ...]) -> Any:
         entry = self._staged.get((kind, name))
         return entry and entry.value
 
-    def commit(self, library: Library | None = None) -> None:
+    def commit(self, library: ExtensionLibrary | None = None) -> None:
         with _lock:
             for key in self._staged:
                 _refuse_taken(key, _entries)
@@ -98,7 +98,7 @@ class Registrations:
             _entries.update(self._staged)
 
 
-def _refuse_taken(key: _Key, entries: dict[_Key, _Entry]) -> None:
+def _refuse_taken(key: _Key, entries: dict[_Key, _Registered]) -> None:
     if key in entries:
         raise ExtensionError(
             f"{key[0]} {quoted('.'.join(key[1]))} is already registered, by {entries[key].owner};"
@@ -123,7 +123,7 @@ def names(kind: str) -> list[str]:
     return sorted(".".join(name) for other, name in list(_entries) if other == kind)
 
 
-def libraries() -> tuple[Library, ...]:
+def libraries() -> tuple[ExtensionLibrary, ...]:
     return tuple(_libraries)
 
 
@@ -190,13 +190,13 @@ def own_function(handle: ctypes.CDLL, path: str, name: str) -> int | None:
     return place[0] if place and os.path.realpath(place[1]) == path else None
 
 
-class _Place(ctypes.Structure):
+class _DlInfo(ctypes.Structure):
     """`Dl_info`."""
 
     _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
 
 
-class _Symbol(ctypes.Structure):
+class _ElfSymbol(ctypes.Structure):
     """The start of `Elf64_Sym`."""
 
     _fields_ = (("name", ctypes.c_uint32), ("info", ctypes.c_uint8))
@@ -208,7 +208,7 @@ def _locate(handle: ctypes.CDLL, name: str) -> tuple[int, str] | None:
         address = ctypes.cast(handle[name], ctypes.c_void_p)
     except (AttributeError, ValueError):
         return None
-    process, place, symbol = ctypes.CDLL(None), _Place(), ctypes.POINTER(_Symbol)()
+    process, place, symbol = ctypes.CDLL(None), _DlInfo(), ctypes.POINTER(_ElfSymbol)()
     if hasattr(process, "dladdr1"):
         known = process.dladdr1(address, ctypes.byref(place), ctypes.byref(symbol), _RTLD_DL_SYMENT)
     else:

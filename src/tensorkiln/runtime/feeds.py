@@ -8,7 +8,7 @@ import numpy as np
 
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.runtime import dlpack
-from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
+from tensorkiln.runtime.artifact import Array, TensorInfo, register_dtypes
 
 
 def describe(tensor: TensorInfo) -> str:
@@ -90,14 +90,14 @@ def as_buffer(value: Any, name: str) -> Array:
         raise InputError(f"cannot use {what}: {error}") from None
 
 
-class Reader:
-    """Reads the feeds of one model. An array that fits as it is takes the short way."""
+class FeedReader:
+    """Reads the feeds of one model. An array that fits as it is takes the fast path."""
 
     # A reader for a GPU has its own, which also take tensors on the device.
     view, fit, buffer = staticmethod(view), staticmethod(as_array), staticmethod(as_buffer)
 
     def __init__(self, inputs: Sequence[TensorInfo]) -> None:
-        make_known([tensor.dtype for tensor in inputs])
+        register_dtypes([tensor.dtype for tensor in inputs])
         self._inputs = inputs
         self._names = [tensor.name for tensor in inputs]
         self._name_set = set(self._names)

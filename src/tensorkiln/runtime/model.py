@@ -15,7 +15,7 @@ from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import abi, container, feeds, seeds
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact, Origin, TensorInfo
 from tensorkiln.runtime.buffers import BufferChecker, no_output
-from tensorkiln.runtime.executable import Executable, GuardFailure, kind_for, wrong_machine
+from tensorkiln.runtime.executable import Executable, GuardFailure, executable_class, wrong_machine
 from tensorkiln.runtime.os import host
 
 # Importing what delegates need would slow the loading of every model.
@@ -45,16 +45,16 @@ def thread_count(threads: int | None) -> int:
     return int(threads)
 
 
-def reader_for(inputs: Sequence[TensorInfo], target: str) -> feeds.Reader:
+def reader_for(inputs: Sequence[TensorInfo], target: str) -> feeds.FeedReader:
     if target not in GPU_TARGETS:
-        return feeds.Reader(inputs)
+        return feeds.FeedReader(inputs)
     from tensorkiln.runtime.gpu.feeds import DeviceReader
 
     return DeviceReader(inputs, target)
 
 
 def profile_run(executable: Executable, arrays: Sequence[Array]) -> list[KernelTime]:
-    steps = executable.level.steps
+    steps = executable.variant.steps
     records = np.zeros((len(steps) + 1, 2), np.int64)
     executable(arrays, profile=records)
     clocks = records[:, 0]
@@ -86,10 +86,10 @@ class Model:
         self._known_outputs = set(self._output_names)
         order = artifact.output_order()
         self._repeating = order if len(order) > len(artifact.outputs) else None
-        self._reader = reader_for(artifact.inputs, artifact.levels[-1].target)
-        self._kind = kind_for(artifact)
+        self._reader = reader_for(artifact.inputs, artifact.variants[-1].target)
+        self._kind = executable_class(artifact)
         # Code for another machine can be compiled and saved here; running it says why it cannot.
-        self._executable = self._kind(artifact, threads) if artifact.level_for_host() else None
+        self._executable = self._kind(artifact, threads) if artifact.variant_for_host() else None
         if self._executable and (parts := self._executable.parts):
             self._artifact = dataclasses.replace(artifact, delegation=parts.finished())
 
@@ -116,8 +116,8 @@ class Model:
 
     @property
     def target(self) -> str:
-        """The level that runs here, or else the best one."""
-        return (self._artifact.level_for_host() or self._artifact.levels[-1]).target
+        """The ISA variant that runs here, or else the best one."""
+        return (self._artifact.variant_for_host() or self._artifact.variants[-1]).target
 
     @property
     def placements(self) -> tuple[Placement, ...]:
@@ -217,7 +217,7 @@ def load(
     """
     count, artifact = thread_count(threads), container.load(path, verify)
     try:
-        if artifact.level_for_host() is None:
+        if artifact.variant_for_host() is None:
             raise ArtifactError(wrong_machine(artifact))
         if delegate is not None:
             from tensorkiln.runtime.delegates.interface import resolve_delegate

@@ -62,7 +62,7 @@ def _fields() -> str:
 
 
 def _cell_count(artifact: Artifact) -> int:
-    return max(level.cells for level in artifact.levels)
+    return max(level.dynamic_buffers for level in artifact.variants)
 
 
 def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
@@ -70,7 +70,7 @@ def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
     constants = Constants()
     rank = max((len(tensor.shape) for tensor in artifact.outputs), default=0)
     inputs, outputs = len(artifact.inputs), len(artifact.outputs)
-    targets = [level.target for level in artifact.levels]
+    targets = [level.target for level in artifact.variants]
     parts = [
         f'target triple = "{BASELINES[artifact.architecture].triple}"',
         "%tensor = type {ptr, ptr, i32, i32}",
@@ -87,7 +87,7 @@ def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
         machine.cpu_counter(constants),
         checksum.crc32(constants),
         reports.descriptions(artifact, name, constants),
-        *(reports.explainer(artifact, level, constants) for level in artifact.levels),
+        *(reports.explainer(artifact, level, constants) for level in artifact.variants),
         _start_up(name, constants),
         _life_cycle(artifact, name, seal, constants),
         _allocator(outputs),
@@ -337,7 +337,7 @@ take{n}:
 
 
 def _runner(artifact: Artifact, name: str, constants: Constants) -> str:
-    count, targets = len(artifact.outputs), [level.target for level in artifact.levels]
+    count, targets = len(artifact.outputs), [level.target for level in artifact.variants]
     entries = constants.array("ptr", (f"@{abi.entry_symbol(target)}" for target in targets))
     explainers = constants.array("ptr", (f"@explain.{target}" for target in targets))
     taking = "".join(_taking_input(artifact, n, constants) for n in range(len(artifact.inputs)))

@@ -49,7 +49,7 @@ def _listed(tensors: Sequence[TensorInfo]) -> str:
 
 
 def _needed(artifact: Artifact) -> str:
-    lines = [f" *   {_comment(x.function)}  {_comment(x.library)}\n" for x in artifact.needs]
+    lines = [f" *   {_comment(x.function)}  {_comment(x.library)}\n" for x in artifact.externs]
     return "".join([" * The program must also link these functions:\n", *lines]) if lines else ""
 
 
@@ -57,7 +57,7 @@ def c_header(artifact: Artifact, name: str) -> str:
     types = ",\n".join(f"  TENSORKILN_{t.upper()} = {code}" for t, code in TYPE_CODES.items())
     statuses = ",\n".join(f"  TENSORKILN_{key} = {status(key)}" for key in STATUSES)
     return f"""\
-/* The model "{name}", compiled by tensorkiln for {", ".join(x.target for x in artifact.levels)}.
+/* The model "{name}", compiled by tensorkiln for {", ".join(x.target for x in artifact.variants)}.
  *
  * Inputs:
 {_listed(artifact.inputs)} * Outputs:

@@ -48,7 +48,7 @@ def refuse_gpu(target: str) -> None:
 def _pointers_to_needs(artifact: Artifact) -> bytes:
     target = BASELINES[artifact.architecture]
     lines = [f'target triple = "{target.triple}"']
-    for name in (check_function_name(need.function) for need in artifact.needs):
+    for name in (check_function_name(need.function) for need in artifact.externs):
         lines += [f"declare void @{name}()", f"@{abi.extern_symbol(name)} = constant ptr @{name}"]
     return object_code("\n".join(lines), target)
 
@@ -59,12 +59,12 @@ def export_library(
     """The files written. None of them is replaced until all are complete."""
     check_name(name)
     refuse_delegated(artifact)
-    refuse_gpu(artifact.levels[-1].target)
+    refuse_gpu(artifact.variants[-1].target)
     weights = artifact.weights.data
     seal = hashlib.sha256(weights).digest()
     api = object_code(api_source(artifact, name, seal), BASELINES[artifact.architecture])
-    objects = [api, artifact.pool_code, *(code for x in artifact.levels for code in x.code)]
-    if artifact.needs:
+    objects = [api, artifact.pool_code, *(code for x in artifact.variants for code in x.code)]
+    if artifact.externs:
         objects.append(_pointers_to_needs(artifact))
     paths = [folder / f"lib{name}.so", folder / f"{name}.h", folder / f"{name}.weights"]
     try:
@@ -72,7 +72,7 @@ def export_library(
         with temporaries.scratch_folder() as scratch:
             linked = scratch / paths[0].name
             exported = [f"{name}_{function}" for function in FUNCTIONS]
-            link(linkers, objects, exported, linked, is_complete=not artifact.needs)
+            link(linkers, objects, exported, linked, is_complete=not artifact.externs)
             contents: list[list[bytes | memoryview]] = [
                 [linked.read_bytes()],
                 [c_header(artifact, name).encode()],

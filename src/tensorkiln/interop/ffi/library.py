@@ -14,7 +14,7 @@ from tensorkiln.interop.ffi import abi, host
 from tensorkiln.interop.ffi.functions import Function
 from tensorkiln.interop.ffi.objects import Payload
 from tensorkiln.runtime import extensions
-from tensorkiln.runtime.extensions import Library, Registrations
+from tensorkiln.runtime.extensions import ExtensionLibrary, Registrations
 
 # Of a 64-bit ELF header: the magic, and the offset, entry size and count of the section headers.
 _ELF = struct.Struct("5s35xQ10xHH")
@@ -24,7 +24,7 @@ _stamps: dict[str, tuple[int, int, int]] = {}
 _locks: dict[tuple[int, str], threading.RLock] = {}
 
 
-def load_library(path: str | os.PathLike[str]) -> Library:
+def load_library(path: str | os.PathLike[str]) -> ExtensionLibrary:
     """Load an extension's shared library, which registers what it has; if that fails, nothing.
 
     Loading it again changes nothing. A library is a program: load only what you would run.
@@ -42,7 +42,7 @@ def load_library(path: str | os.PathLike[str]) -> Library:
         raise ExtensionError(f"{what}: {kind}{error}") from cause
 
 
-def _load(path: str) -> Library:
+def _load(path: str) -> ExtensionLibrary:
     stamp = _inspect(path)
     if _stamps.get(path, stamp) != stamp:
         raise ExtensionError("it has changed since this process loaded it; start a new process")
@@ -62,7 +62,7 @@ def _load(path: str) -> Library:
         _ctypes.dlclose(handle._handle)  # nothing points into it yet, and it may be built again
         raise
     _stamps[path] = stamp
-    library = Library(abi.text(extension.name), path, handle)
+    library = ExtensionLibrary(abi.text(extension.name), path, handle)
     loading = host.Loading(Registrations(f"the extension {library}"))
     token = host.loading.set(loading)
     try:

@@ -13,7 +13,7 @@ from tensorkiln.interop.ffi import abi
 from tensorkiln.interop.ffi.failures import ArgumentError
 from tensorkiln.interop.ffi.objects import Object, Payload, instance, registered_class
 from tensorkiln.runtime import dlpack
-from tensorkiln.runtime.artifact import make_known
+from tensorkiln.runtime.artifact import register_dtypes
 
 Array = npt.NDArray[Any]
 
@@ -148,7 +148,7 @@ def _checked(tensor: abi.KilnTensor) -> tuple[np.dtype[Any], tuple[int, ...]]:
     elif min(shape := tuple(tensor.shape[: tensor.ndim] if tensor.ndim else ()), default=0) < 0:
         problem = f"its shape {list(shape)} has a negative size"
     elif element == _BFLOAT16:
-        make_known(["bfloat16"])
+        register_dtypes(["bfloat16"])
         return np.dtype("bfloat16"), shape
     else:
         return _DTYPES[element], shape

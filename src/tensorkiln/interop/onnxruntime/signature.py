@@ -59,17 +59,15 @@ def outputs_of(model: Model) -> list[NodeArg]:
     labels = {size for tensor in origin.inputs for size in tensor.shape}
     pinned = labels - {size for tensor in model.inputs for size in tensor.shape}
 
+    def reported(derived: int | str, label: int | str) -> int | str:
+        is_known = isinstance(derived, int) and (isinstance(label, int) or label in pinned)
+        return derived if label == "" or is_known else label
+
     def shape(tensor: TensorInfo) -> Sequence[int | str]:
         derived, own = _named(tensor.shape, labels), declared.get(tensor.name, ())
         if len(own) != len(derived):
             return derived
-        return [
-            size
-            if label == ""
-            or (isinstance(size, int) and (isinstance(label, int) or label in pinned))
-            else label
-            for size, label in zip(derived, own)
-        ]
+        return list(map(reported, derived, own))
 
     return [_argument(tensor, shape(tensor)) for tensor in model.outputs]
 

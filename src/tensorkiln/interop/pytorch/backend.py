@@ -20,12 +20,12 @@ def compile_graph(
     graph: torch.fx.GraphModule, examples: Sequence[Any], options: Mapping[str, Any] | None = None
 ) -> Callable[..., Any]:
     options = dict(options or {})
-    for name in options.keys() - _OPTIONS:
+    if unknown := [name for name in options if name not in _OPTIONS]:
         raise InputError(
-            f"there is no option {quoted(name)}; the options are {', '.join(_OPTIONS)}"
+            f"there is no option {quoted(unknown[0])}; the options are {', '.join(_OPTIONS)}"
         )
     require_cpu(examples, 'the backend "tensorkiln"', "kiln.compile on an exported program")
-    return _Compiled(graph, examples, **options)
+    return _CompiledGraph(graph, examples, **options)
 
 
 class _Inference(torch.autograd.Function):
@@ -50,7 +50,7 @@ class _Number:
         return self.value
 
 
-class _Compiled:
+class _CompiledGraph:
     """Dynamo passes the weights as arguments. With `freeze`, they are compiled in."""
 
     def __init__(
@@ -74,11 +74,13 @@ class _Compiled:
         ]
         self._frozen = [n for n in tensors if freeze and _is_weight(examples[n])]
         self._fed = [n for n in tensors if n not in self._frozen]
-        self._open = {
+        self._dynamic_axes = {
             n: [axis for axis, size in enumerate(traced[n].shape) if isinstance(size, torch.SymInt)]
             for n in self._fed
         }
-        axes = {str(traced[n].shape[a]): (n, a) for n, own in self._open.items() for a in own}
+        axes = {
+            str(traced[n].shape[a]): (n, a) for n, own in self._dynamic_axes.items() for a in own
+        }
         # Dynamo also passes each symbolic size as a number.
         self._sizes = {
             n: axes[str(x)]
@@ -134,10 +136,12 @@ class _Compiled:
         for n in self._frozen:
             module.register_buffer(f"weight{n}", arguments[n].detach())
         fed = [arguments[n].detach() for n in self._fed]
-        open_sizes = [dict.fromkeys(self._open[n], torch.export.Dim.AUTO) for n in self._fed]
+        dynamic_sizes = [
+            dict.fromkeys(self._dynamic_axes[n], torch.export.Dim.AUTO) for n in self._fed
+        ]
         try:
             with torch.no_grad():
-                program = torch.export.export(module, (fed,), dynamic_shapes=(open_sizes,))
+                program = torch.export.export(module, (fed,), dynamic_shapes=(dynamic_sizes,))
         except Error:
             raise
         except Exception as error:
@@ -152,6 +156,6 @@ def _is_weight(tensor: torch.Tensor) -> bool:
 
 
 def _fits(model: Model, tensors: Sequence[torch.Tensor]) -> bool:
-    """Exporting may have fixed a size that dynamo left open."""
+    """Exporting may have fixed a size that dynamo left dynamic."""
     sizes = (pair for info, x in zip(model.inputs, tensors) for pair in zip(info.shape, x.shape))
     return all(isinstance(own, str) or own == given for own, given in sizes)

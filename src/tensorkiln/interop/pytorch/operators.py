@@ -43,9 +43,9 @@ def _operator(inputs: list[Any], outputs: list[te.Tensor], threads: int | None) 
 def _schema_type(item: te.Tensor | te.Expr) -> str:
     if isinstance(item, te.Tensor):
         return "Tensor"
-    return (
-        "SymInt" if dtypes.is_integer(item.dtype) else "bool" if item.dtype == "bool" else "float"
-    )
+    if dtypes.is_integer(item.dtype):
+        return "SymInt"
+    return "bool" if item.dtype == "bool" else "float"
 
 
 def _sum(parts: Sequence[te.Tensor]) -> te.Tensor:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.runtime.artifact import Array, make_known
+from tensorkiln.runtime.artifact import Array, register_dtypes
 from tensorkiln.runtime.delegates.interface import (
     Delegation,
     Layer,
@@ -73,7 +73,7 @@ def _with_tuples(item: Any) -> Any:
 
 
 def _subgraph(entry: dict[str, Any], weights: Callable[[Place], Array]) -> Subgraph:
-    make_known([x["dtype"] for x in entry["operands"]])
+    register_dtypes([x["dtype"] for x in entry["operands"]])
     operands = []
     for fields in map(_with_tuples, entry["operands"]):
         if place := fields["array"]:

@@ -40,7 +40,7 @@ class DeviceCaller(Caller):
         # By their use: the arena, a cell's address, or a copy of an input or output.
         self._blocks: dict[object, DeviceBlock] = {}
         self._output_blocks: list[list[DeviceBlock]] = [[] for _ in artifact.outputs]
-        self._cells = np.zeros((artifact.levels[-1].cells, 2), np.int64)
+        self._cells = np.zeros((artifact.variants[-1].dynamic_buffers, 2), np.int64)
         queue = np.zeros(commands.QUEUE_WORDS, np.int64)
         self._queue = queue.data
         context = self.context

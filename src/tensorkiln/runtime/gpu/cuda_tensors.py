@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.runtime import dlpack, recycling
-from tensorkiln.runtime.artifact import Array, make_known
+from tensorkiln.runtime.artifact import Array, register_dtypes
 from tensorkiln.runtime.gpu.arrays import DEFAULT_STREAM, DeviceArray
 from tensorkiln.runtime.gpu.device import GRANULE, Device, DeviceBlock
 from tensorkiln.runtime.gpu.tensors import STRIDED, DeviceTensor
@@ -39,7 +39,7 @@ def uploaded(device: Device, content: Array) -> DeviceArray:
 
 @functools.cache
 def _dtype(name: str) -> np.dtype[Any]:
-    make_known([name])
+    register_dtypes([name])
     try:
         return np.dtype(name)
     except TypeError:

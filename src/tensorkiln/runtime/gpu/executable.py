@@ -25,8 +25,8 @@ class DeviceExecutable(Executable):
     _idle: list[Any]
 
     def _prepare(self) -> None:
-        assert self.level.device
-        self._code = self.level.device
+        assert self.variant.device
+        self._code = self.variant.device
         self._opened: tuple[Device, Launcher, DeviceBlock] | None = None
         # A forked child may have inherited a lock that is held, so each process has its own.
         self._locks: dict[int, threading.Lock] = {}
@@ -35,7 +35,7 @@ class DeviceExecutable(Executable):
         """Load the kernels and the weights, once."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._opened is None:
-                with (device := open_device(self.level.target)):
+                with (device := open_device(self.variant.target)):
                     launcher, weights = device.load(self._code), self.artifact.weights
                     block = DeviceBlock(device, weights.size)
                     caller = DeviceCaller(

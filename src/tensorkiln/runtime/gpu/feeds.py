@@ -29,7 +29,7 @@ def _target_of(value: Any) -> str | None:
     return None
 
 
-class DeviceReader(feeds.Reader):
+class DeviceReader(feeds.FeedReader):
     """Gives a `DeviceTensor` for what is on the device, and an array for the rest."""
 
     def __init__(self, inputs: Sequence[TensorInfo], target: str) -> None:

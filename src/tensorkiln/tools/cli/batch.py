@@ -95,7 +95,7 @@ def batch(
         artifact = container.load(path, verify=True)
     else:
         artifact = ship.compiled(path, shapes or (), constants or (), wanted.resolve(threads or 1))
-    if address is None and artifact.level_for_host() is None:
+    if address is None and artifact.variant_for_host() is None:
         raise ArtifactError(wrong_machine(artifact))
     options = BatchOptions(
         _columns(columns or (), [tensor.name for tensor in artifact.inputs]),

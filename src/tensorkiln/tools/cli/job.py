@@ -14,7 +14,7 @@ from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options.tuning_log import with_tuning
 from tensorkiln.runtime import container, feeds
 from tensorkiln.runtime.array_files import with_type
-from tensorkiln.runtime.artifact import GPU_TARGETS, Array, TensorInfo, make_known
+from tensorkiln.runtime.artifact import GPU_TARGETS, Array, TensorInfo, register_dtypes
 from tensorkiln.runtime.delegates.interface import Delegate
 from tensorkiln.runtime.gpu.device import open_device
 from tensorkiln.runtime.model import Model, load, thread_count
@@ -194,7 +194,7 @@ class Request:
             declared.describe(name, known.get(name), "its file" if name in given else "--shape")
             for name in names
         ]
-        make_known([tensor.dtype for tensor in inputs])
+        register_dtypes([tensor.dtype for tensor in inputs])
         shapes, chosen = choose_shapes(inputs, known)
         feed, origins = {}, {}
         for position, tensor in enumerate(inputs):

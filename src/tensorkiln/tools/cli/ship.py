@@ -68,7 +68,7 @@ def compiled(
 
 def _report(artifact: Artifact, paths: Sequence[Path]) -> None:
     show_signature(artifact.inputs, artifact.listed_outputs())
-    say(f"Compiled for {artifact.system} on {', '.join(x.target for x in artifact.levels)}.")
+    say(f"Compiled for {artifact.system} on {', '.join(x.target for x in artifact.variants)}.")
     for path in paths:
         say(f"Wrote {path} ({path.stat().st_size:,} bytes).")
 
@@ -112,7 +112,7 @@ def _save_delegated(model: Model, output: str) -> None:
     show_summary(model.placements)
     if saved.delegation.parts:
         say(f"The file holds {stored_networks(saved.delegation)}.")
-        if saved.level_for_host() is None:
+        if saved.variant_for_host() is None:
             say(f"Finish it on the device: tensorkiln compile {shlex.quote(output)} -o FILE.kiln")
 
 
@@ -141,7 +141,7 @@ def export_to_folder(
         refuse_options(path, {"--shape": shapes, "--constant": constants, **wanted.options()})
         artifact = container.load(path, verify=True)
         refuse_delegated(artifact)
-        refuse_gpu(artifact.levels[-1].target)
+        refuse_gpu(artifact.variants[-1].target)
         linkers = find_linkers(artifact.architecture)
     else:
         refuse_gpu(levels[-1].name)

@@ -93,7 +93,7 @@ def run_batch(
         if kept < job.total:
             for fault in list(faults.values())[:_LISTED_FAULTS]:
                 warnings.warn(f"{fault}; going on with the other shards", stacklevel=2)
-            job.finish(content, task, options, artifact.levels[-1].target)
+            job.finish(content, task, options, artifact.variants[-1].target)
     if faults:
         raise _failure(faults)
     return Summary(len(shards), job.total, kept)

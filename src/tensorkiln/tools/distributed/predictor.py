@@ -11,7 +11,7 @@ import numpy as np
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.runtime import container, feeds
 from tensorkiln.runtime.array_files import with_type
-from tensorkiln.runtime.artifact import Array, TensorInfo, make_known
+from tensorkiln.runtime.artifact import Array, TensorInfo, register_dtypes
 from tensorkiln.runtime.model import Model, load, selected, thread_count
 
 BATCH_SIZE = 32
@@ -135,7 +135,7 @@ class RowSignature:
         batch_size: int | None,
         round_floats: bool,
     ) -> "RowSignature":
-        make_known([tensor.dtype for tensor in (*inputs, *outputs)])
+        register_dtypes([tensor.dtype for tensor in (*inputs, *outputs)])
         named = {tensor.name: tensor.name for tensor in inputs}
         for name in (columns or {}).keys() - named.keys():
             raise InputError(f"there is no input {quoted(name)}; {feeds.expected(inputs)}")

@@ -20,7 +20,7 @@ from tensorkiln.passes.opaque import Nested
 from tensorkiln.pipeline import kernels as pipeline
 from tensorkiln.pipeline.graphs import plan_graph
 from tensorkiln.runtime import feeds
-from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo, make_known
+from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo, register_dtypes
 from tensorkiln.runtime.model import Model
 from tensorkiln.target.machines import Tuned
 from tensorkiln.tools.made_up import choose_shapes, make_up
@@ -68,7 +68,7 @@ def complete_feed(
         for name in known
         if len(declared.get(name, ())) == len(known[name])
     ]
-    make_known([tensor.dtype for tensor in inputs])
+    register_dtypes([tensor.dtype for tensor in inputs])
     sizes, _ = choose_shapes([*labelled, *(x for x in inputs if x.name not in known)], known)
     return {
         x.name: feeds.as_array(given[x.name], x)
@@ -94,7 +94,7 @@ class _Compiled:
         timed = [x for x in steps.every_step(plan) if not isinstance(x, Binding | Nested)]
         self.kernels = {x.kernel.key: x.kernel for x in timed if isinstance(x, KernelUse)}
         self.keys = [x.kernel.key if isinstance(x, KernelUse) else "" for x in timed]
-        self.steps = artifact.levels[0].steps
+        self.steps = artifact.variants[0].steps
         self.results = list(self.model.run(example.feed, seed=0).values())
         self.is_quick = False
         self.is_quick = sum(self.times().values()) < _CACHED_SECONDS

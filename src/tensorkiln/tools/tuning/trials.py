@@ -26,7 +26,7 @@ from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import Plan
 from tensorkiln.pipeline import kernels as pipeline
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import Array, Artifact, aligned_buffer, make_known
+from tensorkiln.runtime.artifact import Array, Artifact, aligned_buffer, register_dtypes
 from tensorkiln.runtime.buffers import Buffers, address
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.target.machines import Choice, Target
@@ -116,7 +116,7 @@ class Trial:
         except ScheduleError as error:
             return Verdict(LOSES, reason=str(error))
         verdict = Verdict(LOSES, None, "", setting(choices.taken), choices.offered)
-        if new.levels[0].code == old.levels[0].code:
+        if new.variants[0].code == old.variants[0].code:
             return dataclasses.replace(verdict, ratio=Ratio(1.0, 0.0))
         if fault := difference(rig.results(new), rig.expected):
             return dataclasses.replace(verdict, outcome=WRONG, reason=fault)
@@ -163,7 +163,7 @@ class _Rig:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, self.kernel = problem, problem.kernel()
-        make_known([x.dtype for x in (*self.kernel.parameters, *self.kernel.group.outputs)])
+        register_dtypes([x.dtype for x in (*self.kernel.parameters, *self.kernel.group.outputs)])
         self.incumbent = functools.lru_cache(1)(self.build)
         # Some kernels, as those with a square root, give only NaN unless all is positive.
         for low in (-1.0, 0.1):

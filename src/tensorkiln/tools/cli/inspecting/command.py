@@ -143,7 +143,7 @@ def _inspect_saved(request: Request, wanted: Wanted) -> None:
     request.refuse_compiling(path)
     artifact = container.load(path, verify=True).using(request.delegate.for_saved(path))
     placements = artifact.delegation.placements if artifact.delegation else ()
-    level = artifact.level_for_host() or artifact.levels[-1]
+    level = artifact.variant_for_host() or artifact.variants[-1]
     rows = [Row(KERNEL, step.kernel, step.nodes) for step in level.steps]
     if wanted.html is not None:
         job = request.prepare()
@@ -159,9 +159,9 @@ def _inspect_saved(request: Request, wanted: Wanted) -> None:
 
 
 def _contents(artifact: Artifact) -> list[tuple[str, str]]:
-    here = artifact.level_for_host()
+    here = artifact.variant_for_host()
     rows = [("format", f"version {artifact.version}, for {artifact.system}")]
-    for level in artifact.levels:
+    for level in artifact.variants:
         if level.device:
             rows += _device_contents(level.device, level.target, artifact.architecture)
             continue
@@ -171,7 +171,7 @@ def _contents(artifact: Artifact) -> list[tuple[str, str]]:
     if delegation := artifact.delegation:
         rows.append(("delegate", f"{delegation.name}, with {stored_networks(delegation)}"))
         rows += [("option", f"{key}={json.dumps(x)}") for key, x in delegation.options.items()]
-    rows += [("needs", f"{need.function} from {need.library}") for need in artifact.needs]
+    rows += [("needs", f"{need.function} from {need.library}") for need in artifact.externs]
     rows += [
         ("in place", f"{artifact.inputs[old].name} as {artifact.outputs[new].name}")
         for old, new in artifact.in_place

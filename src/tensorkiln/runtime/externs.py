@@ -1,4 +1,4 @@
-"""The C functions that compiled code calls."""
+"""Extern symbols: the C functions that compiled code calls."""
 
 import ctypes
 from collections.abc import Sequence
@@ -15,20 +15,21 @@ def _find(function: str) -> tuple[int | None, str]:
     return (found.address, found.library) if found else (None, "")
 
 
-def describe_need(function: str) -> ExternSymbol:
+def describe_extern(function: str) -> ExternSymbol:
     return ExternSymbol(function, _find(function)[1])
 
 
-def resolve_needs(needs: Sequence[ExternSymbol]) -> dict[str, ctypes.c_void_p]:
+def resolve_externs(externs: Sequence[ExternSymbol]) -> dict[str, ctypes.c_void_p]:
     """The pointers that the code reads, by their symbols."""
-    addresses = {need: _find(need.function)[0] for need in needs}
-    if missing := [need for need, address in addresses.items() if address is None]:
+    addresses = {extern: _find(extern.function)[0] for extern in externs}
+    if missing := [extern for extern, address in addresses.items() if address is None]:
         wanted = ", ".join(
             f"{quoted(x.function)} from {x.library}" if x.library else quoted(x.function)
             for x in missing
         )
+        functions = "functions" if len(missing) > 1 else "function"
         raise ArtifactError(
-            f"the model calls the C function{'s' * (len(missing) > 1)} {wanted}, which no loaded"
+            f"the model calls the C {functions} {wanted}, which no loaded"
             " library defines; install the extension, or load it first with kiln.load_library or"
             " --extension"
         )
