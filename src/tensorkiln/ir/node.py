@@ -33,7 +33,14 @@ def defining_place() -> tuple[str, int]:
     return frame.f_code.co_filename, frame.f_lineno
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+def stored_as(name: str, **options: Any) -> Any:
+    """A `dataclasses.field` that IR JSON calls `name`, so that a rename orphans no saved file."""
+    return dataclasses.field(metadata={"stored_as": name}, **options)
+
+
+@dataclass_transform(
+    frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field, stored_as)
+)
 class Node:
     """Compared by identity. For an interned node, that is equality of its fields."""
 

@@ -39,7 +39,8 @@ from tensorkiln.schedule import trace
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.te.tensor import ReduceAxis
 
-# The keys are part of the format, so they stay when a class is renamed.
+# The keys are part of the format, so they stay when a class is renamed. A renamed field keeps its
+# name with `stored_as`.
 _CLASSES: dict[str, type[Node]] = {
     "Const": expr.Const,
     "Var": expr.Var,

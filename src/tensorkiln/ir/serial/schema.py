@@ -21,7 +21,8 @@ Fields = dict[str, Any]
 class NodeType:
     """The parameters of `make` are the fields, and the annotations of `declaration` their types.
 
-    Where `is_value`, identity means nothing, so equal ones are saved once.
+    Fields go by their stored names. Where `is_value`, identity means nothing, so equal ones are
+    saved once.
     """
 
     key: str
@@ -41,7 +42,7 @@ class NodeType:
     @functools.cached_property
     def annotations(self) -> dict[str, Any]:
         declared = hints.resolved(self.declaration)
-        return {name: declared.get(name, Any) for name in self.parameters}
+        return {name: declared.get(x.name, Any) for name, x in self.parameters.items()}
 
     def check(self, fields: Fields) -> None:
         for name, value in fields.items():
@@ -59,7 +60,7 @@ class NodeType:
         }
 
     def _default(self, name: str) -> Any:
-        field = getattr(self.make, "__dataclass_fields__", {}).get(name)
+        field = _dataclass_fields(self.make).get(self.parameters[name].name)
         if field and field.default_factory is not dataclasses.MISSING:
             return field.default_factory()
         if self.parameters[name].default is inspect.Parameter.empty:
@@ -68,18 +69,25 @@ class NodeType:
 
     def build(self, fields: Fields) -> Any:
         """Passes by position what it can, as interned nodes take no keywords."""
-        named = {n: fields[n] for n, p in self.parameters.items() if p.kind is p.KEYWORD_ONLY}
-        return self.make(*[fields[name] for name in self.parameters if name not in named], **named)
+        values = [(x, fields[name]) for name, x in self.parameters.items()]
+        keywords = {x.name: value for x, value in values if x.kind is x.KEYWORD_ONLY}
+        return self.make(*[value for x, value in values if x.name not in keywords], **keywords)
 
 
 TYPES: dict[str, NodeType] = {}
 _BY_CLASS: dict[type, NodeType] = {}
 
 
+def _dataclass_fields(make: Callable[..., Any]) -> dict[str, dataclasses.Field[Any]]:
+    return getattr(make, "__dataclass_fields__", {})
+
+
 def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+    """Those of a constructor, by the names under which they are stored."""
+    stored = {n: x.metadata.get("stored_as", n) for n, x in _dataclass_fields(make).items()}
     if isinstance(make, type) and inspect.isfunction(initializer := make.__init__):  # type: ignore[misc]
         make = functools.partial(initializer, None)
-    return dict(inspect.signature(make).parameters)
+    return {stored.get(name, name): x for name, x in inspect.signature(make).parameters.items()}
 
 
 def _sketch(value: Any) -> str:
@@ -119,14 +127,18 @@ def add_class(cls: type, key: str, place: tuple[str, int] | None = None) -> None
     """Register a class whose constructor takes its attributes."""
     if not any({"__init__", "__new__"} & vars(base).keys() for base in cls.__mro__[:-1]):
         dataclasses.dataclass(frozen=True, eq=False)(cls)
-    names = tuple(_parameters(cls))
+    names = {stored: x.name for stored, x in _parameters(cls).items()}
     declared = [name for base in cls.__mro__ for name in inspect.get_annotations(base)]
-    if undeclared := [name for name in names if name not in declared]:
+    if undeclared := [name for name in names.values() if name not in declared]:
         raise ModelError(
             f"cannot register {quoted(key)}: its constructor takes {undeclared[0]}, which is not"
             " an annotated attribute"
         )
-    add_type(cls, NodeType(key, cls, lambda x: {n: getattr(x, n) for n in names}, cls), place)
+
+    def split(node: Any) -> Fields:
+        return {stored: getattr(node, name) for stored, name in names.items()}
+
+    add_type(cls, NodeType(key, cls, split, cls), place)
 
 
 @overload
