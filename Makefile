@@ -16,7 +16,7 @@ gpu:
 	$(MAKE) .venv-gpu/installed
 	@# The tests would skip a device that cannot be used, or take the stand-in. This fails instead.
 	.venv-gpu/bin/tensorkiln demo --target cuda
-	.venv-gpu/bin/python -m pytest tests/gpu
+	.venv-gpu/bin/python -m pytest -m gpu
 	.venv-gpu/bin/python benchmarks/gpu.py
 
 clean:

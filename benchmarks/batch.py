@@ -2,6 +2,8 @@
 
 Memory is the proportional set size of all the job's processes, Ray's among them. As in the tests,
 Ray runs in a network namespace that has only loopback.
+
+    python -m benchmarks.batch
 """
 
 import argparse
@@ -20,9 +22,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 import tensorkiln as kiln
-
-sys.path.append(str(Path(__file__).parent.parent / "tests" / "distributed"))
-import loopback
+from tests.support import loopback
 
 WIDTHS = (256, 1024, 1024, 16)
 SHARDS, BATCH_SIZE = 4, 32
@@ -97,7 +97,9 @@ def main():
     parser.add_argument("--isolated", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     if not options.isolated:
-        sys.exit(subprocess.call(loopback.isolated(sys.executable, *sys.argv, "--isolated")))
+        sys.exit(
+            subprocess.call(loopback.isolated(sys.executable, *sys.orig_argv[1:], "--isolated"))
+        )
     loopback.require_loopback_only()
     size = options.rows // SHARDS
     cases = {"few": (SHARDS, size), "more": (10 * SHARDS, size), "larger": (SHARDS, 10 * size)}

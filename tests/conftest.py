@@ -5,6 +5,12 @@ import pytest
 
 from tensorkiln.pipeline import graphs as graph_pipeline
 
+pytest_plugins = [
+    "tests.support.cuda.fixtures",
+    "tests.support.neuron.fixtures",
+    "tests.support.saved_networks",
+]
+
 # Tests, and the processes that they start, neither read nor fill the user's cache.
 os.environ["TENSORKILN_CACHE"] = "off"
 # Many tests start Python, which would compile the package each time, and BLAS's threads spin.

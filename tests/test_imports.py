@@ -107,7 +107,8 @@ def test_importing_the_package_loads_only_its_errors():
 
 
 def test_the_runtime_loads_neither_onnx_nor_the_compiler():
-    names = [f"tensorkiln.runtime.{path.stem}" for path in ROOT.glob("runtime/[!_]*.py")]
+    paths = [path.relative_to(ROOT.parent) for path in ROOT.glob("runtime/**/[!_]*.py")]
+    names = [".".join(path.with_suffix("").parts) for path in paths]
     modules = modules_loaded_by(f"import {', '.join(names)}")
     assert parts_among(modules) == {"errors", "runtime"}
     assert "onnx" not in modules

@@ -5,11 +5,11 @@ import random
 import sys
 
 import pytest
-import samples
 
 import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.ir import load_json, save_json
+from tests.support import ir_samples as samples
 
 KERNEL = save_json(samples.scheduled_product())
 GRAPH = save_json(samples.graph())

@@ -6,13 +6,13 @@ import linecache
 
 import numpy as np
 import pytest
-import samples
 
 import tensorkiln as kiln
 from tensorkiln import ir, te
 from tensorkiln.graph.ops.activations import relu
 from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.ir import Array, load_json, register_node, save_json, structural_equal
+from tests.support import ir_samples as samples
 
 A, B = te.placeholder((4, 4), name="A"), te.placeholder((4, 4), name="B")
 V = te.placeholder(64, name="V")

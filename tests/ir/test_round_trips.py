@@ -7,10 +7,8 @@ import struct
 import weakref
 from pathlib import Path
 
-import networks
 import numpy as np
 import pytest
-import samples
 
 import tensorkiln as kiln
 from tensorkiln import te
@@ -22,6 +20,8 @@ from tensorkiln.pipeline.progress import quietly
 from tensorkiln.runtime.model import Model
 from tensorkiln.target.machines import resolve
 from tensorkiln.te.tensor import view_as_constant
+from tests.support import REPOSITORY, networks
+from tests.support import ir_samples as samples
 
 X = np.arange(12, dtype="float32").reshape(3, 4)
 
@@ -212,7 +212,7 @@ def test_a_guard_on_many_sizes_loads_and_reports_them():
 
 
 def test_the_manual_runs():
-    page = (Path(__file__).parents[2] / "docs/ir.md").read_text()
+    page = (REPOSITORY / "docs/ir.md").read_text()
     names = {"__name__": __name__}
     exec("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)), names)
     [sample] = re.findall(r"```json\n(.*?)```", page, re.DOTALL)

@@ -1,0 +1,103 @@
+"""Realistic networks against numpy. TENSORKILN_TEST_SEEDS=N runs more of them."""
+
+import os
+import signal
+import time
+
+import numpy as np
+import pytest
+
+import tensorkiln as kiln
+from tensorkiln.ir import loops
+from tensorkiln.lowering.program import steps
+from tensorkiln.lowering.program.weights import PackedWeight
+from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.pipeline.graphs import plan_graph
+from tensorkiln.target.machines import resolve
+from tests.support.networks import parse, seeds
+from tests.support.onnx_models import imported
+from tests.support.realistic import run_networks
+from tests.support.realistic.net_families import generate
+from tests.support.realistic.net_oracle import Expected
+
+QUICK_SEEDS = 14
+
+
+@pytest.mark.parametrize("seed", seeds(QUICK_SEEDS))
+def test_a_network_at_every_size(seed):
+    problem, calls = run_networks.check(seed, threads=2)
+    assert problem is None and calls["valid"]
+
+
+def fast_paths(seed):
+    graph, target = imported(generate(seed)[0].model()), resolve("x86-64-v3")
+    plan = plan_graph(graph, target=target)[1]
+    direct = plan_graph(graph, ["rewrite_convolutions"], target)[1]
+    every = steps.every_step(pipeline.lower_automatically(plan, target))
+    calls = [step for step in every if isinstance(step, steps.KernelCall)]
+    statements = [x for call in calls for x in loops.walk(call.function.body)]
+    taken = {
+        "winograd": len(plan.steps) != len(direct.steps),
+        "chain": any(call.function.name.startswith("blocks") for call in calls),
+        "packed": any(isinstance(x, PackedWeight) for call in calls for x in call.arguments),
+        "parallel": any(isinstance(x, loops.For) and x.kind == loops.PARALLEL for x in statements),
+    }
+    return {name for name, is_taken in taken.items() if is_taken}
+
+
+def test_the_first_seeds_take_every_fast_path():
+    missing = {"winograd", "chain", "packed", "parallel"}
+    for seed in range(QUICK_SEEDS):
+        missing -= fast_paths(seed) if missing else set()
+    assert not missing
+
+
+def test_a_seed_always_gives_the_same_network():
+    (first, calls), (second, again) = generate(5), generate(5)
+    assert (first.model(), calls) == (second.model(), again)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_one_wrong_element_is_found(seed):
+    net = generate(seed)[0]
+    graph = net.model().graph
+    expected = Expected(graph, net.feed(net.usual))
+    for output in net.outputs:
+        results = {x.name: expected.values[x.name].astype(x.dtype) for x in net.outputs}
+        assert expected.mismatch(results) is None
+        spoilt = results[output.name]
+        share = 0.02 if net.dtype == np.float16 else 0.001
+        spoilt.flat[-1] += share * np.abs(spoilt).max() if spoilt.dtype.kind == "f" else -1
+        assert expected.mismatch(results).startswith(f"{output.name} has")
+
+
+def test_only_scores_that_tie_may_change_places():
+    text = "(float[4] x) => (int64[2] best) { top, best = TopK<axis=0, largest=1>(x, k) }"
+    expected = Expected(parse(text, k=[2]).graph, {"x": np.float32([3, 1, 3, 2])})
+    orders = [0, 2], [2, 0], [0, 0], [0, 3]
+    is_right = [expected.mismatch({"best": np.array(x)}) is None for x in orders]
+    assert is_right == [True, True, False, False]
+
+
+def test_only_invalid_sizes_may_be_refused():
+    def refuse(feed):
+        raise kiln.InputError("no")
+
+    graph = parse("(float[n] x) => (float[n] y) { y = Add(x, w) }", w=np.ones(2, "f")).graph
+    fits, misfits = {"x": np.ones(2, "f")}, {"x": np.ones(3, "f")}
+    assert run_networks.judge_call(refuse, graph, fits) == ("valid", "refused: no")
+    assert run_networks.judge_call(refuse, graph, misfits) == ("invalid", None)
+    assert run_networks.judge_call(dict, graph, misfits)[1].startswith("accepted")
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_crash_or_a_hang_is_only_a_failure(monkeypatch):
+    acts = [
+        lambda: os.kill(os.getpid(), signal.SIGKILL),
+        lambda: time.sleep(60),
+        lambda: (None, {}),
+    ]
+    monkeypatch.setattr(run_networks, "check", lambda seed, *options: acts[seed]())
+    outcomes = run_networks.isolated_checks(range(3), jobs=2, seconds=1)
+    problems = {seed: problem for seed, problem, _ in outcomes}
+    assert problems == {0: "exit status -9", 1: "no end in 1 s", 2: None}

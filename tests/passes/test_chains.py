@@ -1,0 +1,181 @@
+"""Kernels that run a block of rows at a time: attention, and chains of convolutions."""
+
+import numpy as np
+import pytest
+from onnx.reference import ReferenceEvaluator
+
+import tensorkiln as kiln
+from tensorkiln.ir.program import Invoke
+from tensorkiln.lowering.kernel.passes import count_tasks
+from tensorkiln.passes import blocking
+from tensorkiln.runtime.os import host
+from tests.support.networks import arena_bytes, kinds, parse, program_of, seeds, weights
+
+MASKS = {
+    "none": ("", "masked = Identity(scores)"),
+    "added": (", float[b,h,n,m] mask", "masked = Add(scores, mask)"),
+    "chosen": (", bool[n,m] mask", "masked = Where(mask, scores, lowest)"),
+    "causal": (
+        "",
+        """size = Shape<start=2>(scores)
+        ones = Expand(yes, size)
+        lower = Trilu<upper=0>(ones)
+        bias = Where(lower, zero, lowest)
+        masked = Add(scores, bias)""",
+    ),
+}
+
+
+def attention(mask):
+    """As PyTorch exports it: a row that is masked out whole gives zeros."""
+    extra, masking = MASKS[mask]
+    text = f"""(float[b,h,n,20] q, float[b,h,m,20] k, float[b,h,m,24] v {extra})
+        => (float[b,h,n,24] mixed) {{
+        turned = Transpose<perm=[0,1,3,2]>(k)
+        left = Mul(q, scale)
+        right = Mul(turned, scale)
+        scores = MatMul(left, right)
+        {masking}
+        shares = Softmax(masked)
+        hidden = IsNaN(shares)
+        kept = Where(hidden, zero, shares)
+        mixed = MatMul(kept, v)
+    }}"""
+    numbers = {"scale": 0.4, "zero": 0, "lowest": -np.inf}
+    return parse(text, **{k: np.float32(x) for k, x in numbers.items()}, yes=True)
+
+
+def attention_feed(mask, b, h, n, m):
+    feed = weights(q=(b, h, n, 20), k=(b, h, m, 20), v=(b, h, m, 24))
+    visible = np.random.default_rng(n).random((b, h, n, m)) < 0.7
+    visible[..., n // 2, :] = False
+    masks = {"added": np.where(visible, 0.5, -np.inf).astype("f"), "chosen": visible[0, 0]}
+    return feed | ({"mask": masks[mask]} if mask in masks else {})
+
+
+def assert_agrees(compiled, model, feed):
+    with np.errstate(invalid="ignore"):
+        [expected] = ReferenceEvaluator(model).run(None, feed)
+    [result] = compiled.run(feed).values()
+    scale = np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=2e-5 * scale, strict=True)
+    return result
+
+
+@pytest.mark.parametrize(
+    ("mask", "target"), [*((x, None) for x in MASKS), *(("added", x) for x in host.levels()[:-1])]
+)
+def test_attention_is_one_kernel_for_any_mask_and_size(mask, target):
+    compiled = kiln.compile(attention(mask), target=target, threads=3)
+    for sizes in [(1, 1, 1, 1), (2, 3, 7, 50), (1, 2, 49, 17), (1, 1, 197, 197), (2, 2, 24, 1500)]:
+        assert_agrees(compiled, attention(mask), attention_feed(mask, *sizes))
+    assert kinds(compiled, attention_feed(mask, 1, 2, 30, 30)) == ["blocks"]
+
+
+@pytest.mark.parametrize("mask", ["none", "causal"])
+def test_attention_takes_memory_in_proportion_to_the_length(mask):
+    def arena(length):
+        shapes = {"q": (1, 2, length, 20), "k": (1, 2, length, 20), "v": (1, 2, length, 24)}
+        return arena_bytes(program_of(attention(mask), shapes), threads=2)
+
+    assert arena(16384) <= 4.1 * arena(4096) < 4096**2
+
+
+@pytest.mark.parametrize("taken", ["Gather<axis=1>(mixed, first)", "Slice(mixed, last, end, one)"])
+def test_one_token_of_attention_at_any_length(taken):
+    """A block of one row is no contraction, though its stage was one."""
+    text = f"""(float[b,n,64] x) => (float[] y) {{
+        q = MatMul(x, w)
+        k = Transpose<perm=[0,2,1]>(x)
+        scores = MatMul(q, k)
+        shares = Softmax(scores)
+        mixed = MatMul(shares, x)
+        y = {taken}
+    }}"""
+    model = parse(text, **weights(w=(64, 64)), first=0, last=[-1], end=[2**62], one=[1])
+    compiled = kiln.compile(model)
+    for b, n in [(2, 9), (1, 1), (3, 70)]:
+        assert_agrees(compiled, model, weights(x=(b, n, 64)))
+
+
+def random_network(rng):
+    """Convolutions, pools and residual sums, with random strides, padding and channels."""
+    channels, lines, learned = 3, ["x0 = Identity(x)"], {}
+    for n in range(1, rng.integers(3, 7)):
+        kind, old = rng.choice(["point", "depth", "dense", "pool", "residual"]), f"x{n - 1}"
+        side = int(rng.choice([2, 3, 5]))
+        pads = [side // 2, side // 2, side - 1 - side // 2, side - 1]
+        window = f"kernel_shape=[{side},{side}], pads={pads}, strides=[{rng.integers(1, 3)},1]"
+        filters = int(rng.choice([8, 19, 40]))
+        if kind == "point":
+            learned[f"w{n}"], channels = (filters, channels, 1, 1), filters
+            lines += [f"y{n} = Conv({old}, w{n})"]
+        elif kind == "depth":
+            learned[f"w{n}"] = (channels, 1, side, side)
+            lines += [f"y{n} = Conv<group={channels}, {window}>({old}, w{n})"]
+        elif kind == "dense":
+            learned[f"w{n}"], channels = (filters, channels, side, side), filters
+            lines += [f"y{n} = Conv<{window}>({old}, w{n})"]
+        elif kind == "pool":
+            lines += [f"y{n} = AveragePool<count_include_pad=1, {window}>({old})"]
+        else:
+            learned |= {f"u{n}": (48, channels, 1, 1), f"v{n}": (48, 1, 3, 3)}
+            learned[f"w{n}"] = (channels, 48, 1, 1)
+            lines += [
+                f"a{n} = Conv({old}, u{n})",
+                f"b{n} = Conv<group=48, pads=[1,1,1,1]>(a{n}, v{n})",
+                f"c{n} = Conv(b{n}, w{n})",
+                f"y{n} = Add(c{n}, {old})",
+            ]
+        lines += [f"x{n} = LeakyRelu(y{n})"]
+    learned["w"] = (5, channels, 1, 1)
+    body = "\n".join([*lines, f"y = Conv(x{n}, w)"])
+    return parse(f"(float[n,3,h,w] x) => (float[] y) {{ {body} }}", **weights(**learned))
+
+
+@pytest.fixture
+def eager(monkeypatch):
+    """Make chains pay at any size, and their blocks short."""
+    monkeypatch.setattr(blocking, "CACHED_ELEMENTS", 0)
+    monkeypatch.setattr(blocking, "_SPILL", 1000)
+    monkeypatch.setattr(blocking, "_SHORT_TASK", 10**9)
+    monkeypatch.setattr(blocking, "_BLOCK_BYTES", 96 * 1024)
+
+
+@pytest.mark.parametrize("seed", seeds(4))
+def test_random_chains_of_convolutions(seed, eager, tmp_path):
+    rng = np.random.default_rng(seed)
+    model, shape = random_network(rng), (rng.integers(1, 3), 3, *rng.integers(5, 30, 2))
+    shapes = [{"x": shape}, {"x": shape}, {"x": ("n", *shape[1:])}, None][seed % 4]
+    compiled = kiln.compile(model, shapes=shapes, target=rng.choice(host.levels()), threads=1)
+    feed = {"x": rng.standard_normal(shape, "f")}
+    result = assert_agrees(compiled, model, feed)
+    compiled.save(tmp_path / "m.kiln")
+    for threads in (2, 5):
+        np.testing.assert_array_equal(kiln.load(tmp_path / "m.kiln", threads)(feed["x"]), result)
+    assert "blocks" in kinds(compiled, feed) or seed >= 8
+
+
+def test_a_large_expansion_never_leaves_the_cache():
+    text = """(float[1,16,90,90] x) => (float[1,24,45,45] y) {
+        first = Conv(x, w_first)
+        wide = Conv(first, w_wide)
+        lit = Relu(wide)
+        spread = Conv<group=96, pads=[1,1,1,1], strides=[2,2]>(lit, w_spread)
+        y = Conv(spread, w_narrow)
+    }"""
+    sizes = {"w_wide": (96, 16, 1, 1), "w_spread": (96, 1, 3, 3), "w_narrow": (24, 96, 1, 1)}
+    model, feed = (
+        parse(text, **weights(w_first=(16, 16, 1, 1), **sizes)),
+        weights(x=(1, 16, 90, 90)),
+    )
+    compiled = kiln.compile(model)
+    assert_agrees(compiled, model, feed)
+    assert any({"wide", "spread"} <= set(step.nodes) for step in compiled.profile(feed))
+
+
+def test_large_products_make_tasks_for_the_threads_that_there_are():
+    text = "(float[128,768] x) => (float[128,768] y) { y = MatMul(x, w) }"
+    steps = program_of(parse(text, **weights(w=(768, 768))), None).instructions
+    [kernel] = [step.function for step in steps if isinstance(step, Invoke)]
+    assert count_tasks(kernel, 64).value >= 64 > count_tasks(kernel, 2).value >= 8

@@ -1,0 +1,126 @@
+"""3 x 3 convolutions with fewer multiplications."""
+
+import numpy as np
+import pytest
+from numpy.lib.stride_tricks import sliding_window_view
+
+import tensorkiln as kiln
+from tensorkiln import te
+from tensorkiln.passes import winograd
+from tensorkiln.runtime.os import host
+from tests.support.networks import parse, weights
+
+
+def direct(x, w, pads=(1, 1, 1, 1)):
+    padded = np.pad(x.astype("d"), [(0, 0), (0, 0), pads[::2], pads[1::2]])
+    with np.errstate(invalid="ignore"):
+        return np.einsum("nchwrs,kcrs->nkhw", sliding_window_view(padded, (3, 3), (2, 3)), w)
+
+
+def convolution(w, pads=(1, 1, 1, 1), strides=1):
+    text = f"""(float[n,{w.shape[1]},h,w] x) => (float[] y) {{
+        y = Conv<pads={list(pads)}, strides=[{strides},{strides}]>(x, filters)
+    }}"""
+    return parse(text, filters=w)
+
+
+def share_of_direct_work(compiled, x, w):
+    y = compiled(x)
+    return sum(step.flops for step in compiled.profile({"x": x})) / (2 * y.size * w[0].size)
+
+
+def assert_close(result, expected):
+    finite = np.isfinite(expected)
+    np.testing.assert_array_equal(result[~finite], expected[~finite])
+    error = np.abs(result[finite] - expected[finite]).max(initial=0)
+    assert error <= 1e-5 * np.abs(expected[finite]).max(initial=0)
+
+
+@pytest.mark.parametrize(
+    ("side", "pads", "target"),
+    [(2, (0, 0, 0, 0), host.levels()[0]), (3, (2, 0, 1, 3), None), (4, (1, 1, 1, 1), None)],
+)
+def test_every_tile_at_any_size(side, pads, target, monkeypatch):
+    monkeypatch.setattr(winograd, "_best_tile", lambda convolution: side)
+    [w] = weights(w=(37, 21, 3, 3)).values()
+    compiled = kiln.compile(convolution(w, pads), target=target, threads=2)
+    for n, rows, columns in [(1, 3, 3), (2, 7, 12), (1, 30, 5), (0, 4, 4)]:
+        [x] = weights(x=(n, 21, rows, columns)).values()
+        assert_close(compiled(x), direct(x, w, pads))
+
+
+def test_it_is_chosen_by_cost():
+    def share(channels, size, strides=1):
+        x, w = weights(x=(1, channels, size, size), w=(channels, channels, 3, 3)).values()
+        compiled = kiln.compile(convolution(w, strides=strides), shapes={"x": x.shape})
+        return share_of_direct_work(compiled, x, w)
+
+    assert share(64, 28) < 0.4
+    assert min(share(4, 28), share(64, 2), share(64, 28, strides=2)) >= 1
+
+
+def test_large_float16_weights_are_not_transformed():
+    [w] = weights(w=(256, 256, 3, 3)).values()
+    text = "(float16[1,256,14,14] x) => (float16[] y) { y = Conv<pads=[1,1,1,1]>(x, w) }"
+    compiled = kiln.compile(parse(text, w=w.astype("float16")), target="x86-64-v3")
+    assert compiled._artifact.weights.size < 0.6 * w.nbytes
+
+
+def test_infinity_and_nan_reach_only_their_own_windows():
+    x, w = weights(x=(2, 64, 20, 20), w=(64, 64, 3, 3)).values()
+    compiled = kiln.compile(convolution(w), shapes={"x": x.shape})
+    assert share_of_direct_work(compiled, x, w) < 0.4
+    x[0, 3, 0, 0], x[0, 9, 10, 6], x[1, 5, 19, 7], x[1, 0, 5, 5] = np.nan, np.inf, -np.inf, np.nan
+    assert_close(compiled(x), direct(x, w))
+
+
+@pytest.mark.parametrize("side", [2, 3, 4])
+def test_missing_data_reaches_only_its_own_windows(side, monkeypatch):
+    monkeypatch.setattr(winograd, "_best_tile", lambda convolution: side)
+    x, w = weights(x=(1, 32, 45, 42), w=(32, 32, 3, 3)).values()
+    # A channel in other units must not hide what happens in the rest.
+    x[:, 0], w[:, 0] = 1e4 * x[:, 0], w[:, 0] / 1e4
+    compiled = kiln.compile(convolution(w), shapes={"x": x.shape})
+    missing = np.random.default_rng(side).random(x.shape[2:]) < 0.02
+    missing[20:33, 9:30] = missing[-1, 4] = missing[7, -1] = True
+    is_clean = direct(missing[None, None], np.ones((1, 1, 3, 3)))[0, 0] == 0
+    for fill, channels, scale in [
+        (-9999, slice(1, None), 1),
+        (1e37, 5, 1),
+        (-9999, 5, 0),
+        (1, 5, 1e-6),
+    ]:
+        spoilt = x * np.float32(scale)
+        spoilt[0, channels, missing] = fill
+        assert_close(compiled(spoilt)[..., is_clean], direct(spoilt, w)[..., is_clean])
+
+
+def test_ordinary_data_is_not_computed_again():
+    """The direct sum of small integers is exact, and the transforms are not."""
+    numbers = np.random.default_rng(0)
+    x, w = (numbers.integers(-9, 9, s).astype("f") for s in [(1, 64, 29, 29), (64, 64, 3, 3)])
+    compiled = kiln.compile(convolution(w), shapes={"x": x.shape})
+    sparse = x * (numbers.random(x.shape[2:]) < 0.5)
+    for image in (x, 1024 * np.maximum(x, 0), sparse):
+        assert (compiled(image) != direct(image, w)).any(1).all()
+
+
+def test_values_that_overflow_only_in_the_transform():
+    x, w = weights(x=(1, 64, 20, 20), w=(64, 64, 3, 3)).values()
+    x, w = np.sign(x) * np.float32(2e38), w / 1000
+    assert_close(kiln.compile(convolution(w), shapes={"x": x.shape})(x), direct(x, w))
+
+
+def test_a_users_own_convolution_in_another_layout():
+    x, w = weights(x=(1, 48, 18, 22), w=(80, 48, 3, 3)).values()
+    image, filters = te.placeholder((18, 22, 48), name="x"), te.constant(w.transpose(2, 3, 1, 0))
+    r, s, c = te.reduce_axis(3), te.reduce_axis(3), te.reduce_axis(48)
+
+    def element(i, j, k):
+        is_inside = (i + r >= 1) & (i + r < 19) & (j + s >= 1) & (j + s < 23)
+        pixel = te.where(is_inside, image[i + r - 1, j + s - 1, c], 0)
+        return te.maximum(te.sum(filters[r, s, c, k] * pixel, axis=[c, r, s]), 0)
+
+    kernel, last = kiln.build([image], te.compute((18, 22, 80), element)), x[0].transpose(1, 2, 0)
+    assert_close(kernel(last), direct(x, w)[0].transpose(1, 2, 0).clip(0))
+    assert share_of_direct_work(kernel, last, w) < 0.5

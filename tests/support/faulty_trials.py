@@ -1,0 +1,48 @@
+"""Trials whose candidates misbehave inside the worker, and a model small enough to tune quickly."""
+
+import ctypes
+import dataclasses
+import time
+
+from tensorkiln.schedule.auto.cpu import contraction
+from tensorkiln.tools.tuning import trials
+from tests.support.networks import parse, weights
+
+
+def dense(rows=96, name="x"):
+    text = f"""(float[{rows},128] {name}) => (float[{rows},96] y) {{
+        product = MatMul({name}, w)
+        y = Relu(product)
+    }}"""
+    return parse(text, **weights(w=(128, 96)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Faulty(trials.Trial):
+    fault: str = ""
+
+    def run(self):
+        if self.fault == "crashed":
+            ctypes.string_at(0)
+        if self.fault == "hung":
+            time.sleep(600)
+        if self.fault != "wrong":
+            return super().run()
+        # Once the default's result is known, the scheduler begins to lose the last term.
+        trials._rig(self.problem).incumbent(self.incumbent)
+        right = contraction._unrolled_depth
+
+        def short(stage, depth, tile, target):
+            from tensorkiln.ir import index, scalar
+            from tensorkiln.ir.expr import Reduce
+
+            old, k = stage.reduction, stage.reduction.over[0]
+            term = scalar.op("select", index.less(k, 127), *old.values, *old.combiner.identities)
+            stage.reduction = Reduce(old.combiner, (term,), old.over, 0)
+            return right(stage, depth, tile, target)
+
+        contraction._unrolled_depth = short
+        try:
+            return super().run()
+        finally:
+            contraction._unrolled_depth = right

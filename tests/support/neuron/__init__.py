@@ -1,0 +1,1 @@
+"""A strict stand-in for MediaTek's Neuron Adapter library, and models to run on it."""

@@ -1,0 +1,1 @@
+"""Random ONNX graphs, and onnx.reference as their oracle."""

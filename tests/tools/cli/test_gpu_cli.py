@@ -1,0 +1,165 @@
+"""The command line, composite kernels and PyTorch, with the GPU targets."""
+
+import functools
+import json
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+import tensorkiln as kiln
+from tensorkiln import te
+from tensorkiln.runtime.gpu import device
+from tensorkiln.tools.cli import main
+from tensorkiln.tools.cli.verifying import references
+
+pytestmark = pytest.mark.gpu
+
+X = np.linspace(-1, 1, 256, dtype="float32").reshape(4, 64)
+
+
+@kiln.register_op("gpu_cli", "InC")
+def in_c(x):
+    return te.compute(x.shape, lambda *at: te.call_extern("float32", "cbrtf", x[at]))
+
+
+def save(body, path="m.onnx"):
+    header = '<ir_version: 10, opset_import: ["" : 21, "gpu_cli" : 1]>'
+    text = f"{header} main (float[4, 64] x) => (float[4, 64] y) {{ {body} }}"
+    onnx.save(onnx.parser.parse_model(text), path)
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    save("y = Softmax(x)")
+
+    def call(*arguments, status=0):
+        with pytest.raises(SystemExit) as stopped:
+            main(arguments)
+        out, err = capsys.readouterr()
+        assert stopped.value.code == status, out + err
+        return out + err
+
+    return call
+
+
+@pytest.fixture
+def no_device(monkeypatch):
+    def refuse(target):
+        raise kiln.DeviceError(f"there is no {target} device")
+
+    monkeypatch.setattr(device, "_opened", {})
+    monkeypatch.setattr(device, "_open", refuse)
+
+
+def test_a_file_runs_and_is_timed(gpu, cli):
+    np.save("x.npy", X)
+    assert f"on {gpu}." in cli("compile", "m.onnx", "-o", "m.kiln", "--target", gpu)
+    name = device.open_device(gpu).name
+    assert f"Loaded for {gpu}, {name}." in cli("run", "m.kiln", "x.npy", "-o", "y.npy")
+    np.testing.assert_allclose(np.load("y.npy"), np.exp(X) / np.exp(X).sum(1)[:, None], 1e-5)
+    text = cli("bench", "m.kiln", "--runs", "2")
+    assert "GFLOP/s" in text and "wait for the device" in text and "peak" not in text
+    report = json.loads(cli("bench", "m.onnx", "--target", gpu, "--runs", "2", "--json"))
+    [kernel] = report["kernels"]
+    assert (report["device"], report["peak_gflops"], kernel["share_of_peak"]) == (name, None, None)
+    assert kernel["ms"] > 0
+    cli("inspect", "m.onnx", "--target", gpu, "--html", "m.html")
+    assert f"Measured for {gpu} on " in Path("m.html").read_text()
+
+
+def test_verify(gpu, cli):
+    assert "The results match" in cli("verify", "m.onnx", "--target", gpu)
+
+
+def test_verify_traces_a_mismatch(gpu, cli, monkeypatch):
+    def wrong(*arguments):
+        return {name: x + 1 for name, x in references.run_reference(*arguments).items()}
+
+    save("y = Neg(x)")
+    monkeypatch.setattr("tensorkiln.tools.cli.verifying.command.run_reference", wrong)
+    text = cli("verify", "m.onnx", "--target", gpu, status=1)
+    assert 'First node: "Neg:y"' in text and "First pass" in text
+
+
+def test_devices(gpu, cli):
+    pattern = rf"^{gpu}: .*models run on {re.escape(device.open_device(gpu).name)}\n  0: \w"
+    assert re.search(pattern, cli("devices"), re.MULTILINE)
+
+
+@pytest.mark.parametrize(("target", "keyword"), [("opencl", "kernel"), ("cuda", "__global__")])
+def test_without_a_device(cli, no_device, target, keyword):
+    if target == "cuda":
+        pytest.importorskip("cuda.bindings.nvrtc")
+    chosen, block = ("--target", target), r"blocks of \d+ x \d+ x \d+ threads, with [\d,]+ bytes"
+    assert "No blockers" in cli("check", "m.onnx", *chosen)
+    text = cli("inspect", "m.onnx", *chosen, "--schedules", "--loops", "--assembly")
+    assert keyword in text.partition("# source of")[2] and re.search(block, text)
+    cli("compile", "m.onnx", "-o", "m.kiln", *chosen)
+    text = cli("inspect", "m.kiln")
+    assert re.search(block, text) and "runs here" not in text
+    assert f"{target}: not available: there is no {target} device" in cli("devices")
+    for command in ("run", "bench", "verify"):
+        assert cli(command, "m.onnx", *chosen, status=1) == f"error: there is no {target} device\n"
+    assert f"there is no {target} device" in cli("run", "m.kiln", status=1)
+    for model in (("m.kiln",), ("m.onnx", *chosen)):
+        text = cli("export", *model, "-o", "out", "--name", "net", status=1)
+        assert f'cannot export a model for target "{target}"' in text and not Path("out").exists()
+
+
+def test_what_stays_on_the_cpu_is_refused(cli):
+    text = cli("inspect", "m.onnx", "--target", "opencl", "--delegate", "neuron", status=1)
+    assert "works beside the CPU" in text
+    save("y = gpu_cli.InC(x)")
+    assert "No blockers" in cli("check", "m.onnx")
+    for command in ("check", "inspect"):
+        assert '"cbrtf" has no schedule' in cli(command, "m.onnx", "--target", "opencl", status=1)
+
+
+def description(assigns=False):
+    x, y, z = ({"tensor_name": n, "shape": [4, 64], "data_type": "float32"} for n in "xyz")
+    steps = [{"name": "Neg", "input_desc": [[x]], "output_desc": [y]}]
+    steps += [{"name": "Assign", "input_desc": [[x], [y]], "output_desc": [z]}] * assigns
+    outputs = [z if assigns else y]
+    return {"process": "cuda", "input_desc": [[x]], "output_desc": outputs, "op_desc": steps}
+
+
+def test_a_composite_kernel(gpu, cli):
+    kernel = kiln.from_composite(description(), gpu)
+    [result] = kernel(kiln.to_device(X, gpu))
+    assert ((result.get() if gpu == "opencl" else result.numpy()) == -X).all()
+    Path("k.json").write_text(json.dumps(description()))
+    for command in (("run",), ("bench", "--runs", "1")):
+        text = cli(*command, "k.json", "--target", gpu)
+        assert f"for {gpu}, " in text and "warning" not in text
+
+
+def test_a_composite_kernel_assigns_only_in_main_memory(gpu):
+    kernel, x = kiln.from_composite(description(assigns=True), gpu), X.copy()
+    kernel(x)
+    assert (x == -X).all()
+    with pytest.raises(kiln.InputError, match="only arrays in main memory"):
+        kernel(kiln.to_device(X, gpu))
+
+
+def test_a_description_for_cuda_does_not_go_to_the_cpu_silently():
+    with pytest.warns(UserWarning, match="compiled for the CPU"):
+        assert (kiln.from_composite(description())(X)[0] == -X).all()
+
+
+def test_pytorch_refuses_cuda_tensors():
+    torch = pytest.importorskip("torch")
+    from torch._subclasses.fake_tensor import FakeTensorMode
+
+    from tensorkiln.interop.pytorch.backend import compile_graph
+
+    A = te.placeholder((4,))
+    operator = kiln.torch_op([A], te.compute((4,), lambda i: -A[i]))
+    with FakeTensorMode():
+        x = torch.empty(4, device="cuda")
+        for call in (functools.partial(operator, x), functools.partial(compile_graph, None, [x])):
+            with pytest.raises(kiln.UnsupportedError, match="on the CPU, not on cuda"):
+                call()
