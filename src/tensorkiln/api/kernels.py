@@ -129,7 +129,7 @@ def _lower(
             bound.append(Input(name, number, prepared.resize(item)))
         else:
             bound.append(Input(name, prepared.tensors[item]))
-    interface = Interface(bound, labels_are_guesses=False)
+    interface = Interface(bound, assumes_labels=False)
     parameters, cut = [item.tensor for item in bound], cut.mapped(prepared.tensors)
     if schedule is None:
         plan = Planner(target=targets[-1]).plan(parameters, cut, prepared.guards)

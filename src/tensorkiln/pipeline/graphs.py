@@ -37,7 +37,7 @@ def plan_graph(
         plan = Planner(skipped, target, decisions, graph.halves).plan(
             body.parameters, Partition.of(body.outputs, body.bindings), body.guards
         )
-    return Interface(inputs, labels_are_guesses=True), plan
+    return Interface(inputs, assumes_labels=True), plan
 
 
 def compile_graph(graph: Graph, targets: Sequence[Target], progress: Progress) -> Artifact:

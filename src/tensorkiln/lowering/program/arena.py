@@ -1,8 +1,8 @@
-"""Plans the memory of all intermediate tensors.
+"""Memory planning: gives each intermediate tensor a slot of the arena.
 
-Tensors whose lives do not overlap share a slot. A slot is as large as its largest tenant, which
-for symbolic sizes is worked out when the model runs. Slots whose sizes are learnt at the same
-moment form a region, which is one block of memory.
+Tensors whose live ranges do not overlap share a slot. A slot is as large as its largest tensor,
+which for symbolic sizes is computed at run time. Slots whose sizes become known at the same
+program point form a region, which is one allocation.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ _MOST_WASTE = 8
 
 @dataclasses.dataclass(eq=False)
 class Slot:
-    moment: int
+    point: int
     sizes: dict[Expr, None] = dataclasses.field(default_factory=dict)
     estimate: int = 0
 
@@ -43,16 +43,16 @@ class Arena:
         self.regions: dict[int, list[Slot]] = defaultdict(list)
         self._free: list[Slot] = []
 
-    def take(self, size: Expr, moment: int) -> Slot:
-        """The free slot that fits best. Of equals, the last one used is likeliest to be cached."""
+    def take(self, size: Expr, point: int) -> Slot:
+        """The best-fitting free slot, or a new one. Ties go to the last used, which is in cache."""
         need = _when_large(size)
-        free = [slot for slot in reversed(self._free) if slot.moment >= moment]
+        free = [slot for slot in reversed(self._free) if slot.point >= point]
         if usable := [slot for slot in free if slot.estimate <= _MOST_WASTE * need]:
             slot = min(usable, key=lambda s: (s.estimate < need, abs(s.estimate - need)))
             self._free.remove(slot)
         else:
-            slot = Slot(moment)
-            self.regions[moment].append(slot)
+            slot = Slot(point)
+            self.regions[point].append(slot)
         slot.sizes[size], slot.estimate = None, max(slot.estimate, need)
         return slot
 
@@ -63,7 +63,7 @@ class Arena:
 def lay_out(
     slots: list[Slot], new_variable: Callable[[], Var]
 ) -> tuple[dict[Slot, Expr], Expr, list[Instruction]]:
-    """Each slot's offset, the size of them all, and the instructions that work these out."""
+    """Each slot's offset, the size of them all, and the instructions that compute these."""
     instructions: list[Instruction] = []
 
     def named(value: Expr) -> Expr:

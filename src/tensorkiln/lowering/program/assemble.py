@@ -1,4 +1,4 @@
-"""Puts a lowered plan together as a Program, with its memory and its weights."""
+"""Assembles a lowered plan into a Program: its guards, its memory and its calls."""
 
 from __future__ import annotations
 
@@ -30,23 +30,25 @@ class Interface:
     """What a program takes: an input for each parameter of its plan."""
 
     inputs: Sequence[signature.Input]
-    labels_are_guesses: bool
+    assumes_labels: bool
 
 
 def assemble(
     interface: Interface, plan: Plan[KernelCall], weights: Mapping[Item, int]
 ) -> ir.Program:
-    """`weights` gives the offset of each constant."""
+    """The Program of a plan. `weights` gives each constant's offset in the block of weights."""
     assembler = Assembler(plan, weights)
     inputs = [ir.Address(ir.INPUT, index.of(n)) for n in range(len(plan.parameters))]
     outputs = [
         Destination(ir.Address(ir.OUTPUT, index.of(n)), [ir.MakeOutput(n, x.shape, byte_count(x))])
         for n, x in enumerate(plan.outputs)
     ]
-    instructions = signature.bind_inputs(interface.inputs, interface.labels_are_guesses)
-    instructions += _Sequence(assembler, plan, inputs, outputs, is_outermost=True).instructions()
+    instructions = signature.bind_inputs(interface.inputs, interface.assumes_labels)
+    instructions += _PlanAssembler(
+        assembler, plan, inputs, outputs, is_outermost=True
+    ).instructions()
     _require_bound(instructions)
-    return ir.Program(_functions(timed_steps(plan)), tuple(instructions), assembler.cells)
+    return ir.Program(_functions(timed_steps(plan)), tuple(instructions), assembler.dynamic_buffers)
 
 
 def _functions(steps: Iterable[Step]) -> tuple[Function, ...]:
@@ -85,16 +87,16 @@ def _require_bound(instructions: Sequence[ir.Instruction]) -> None:
 
 
 class Assembler:
-    """What all the bodies of a program share."""
+    """The state that a program's plan shares with the bodies of its control flow."""
 
     def __init__(self, plan: Plan[KernelCall], weights: Mapping[Item, int]) -> None:
-        self.weights, self.cells = weights, 0
+        self.weights, self.dynamic_buffers = weights, 0
         self.numbers = {step: number for number, step in enumerate(timed_steps(plan))}
         self._variables = itertools.count()
 
-    def new_cell(self) -> ir.Address:
-        self.cells += 1
-        return ir.Address(ir.CELL, index.ZERO, self.cells - 1)
+    def new_dynamic_buffer(self) -> ir.Address:
+        self.dynamic_buffers += 1
+        return ir.Address(ir.CELL, index.ZERO, self.dynamic_buffers - 1)
 
     def new_size(self) -> Var:
         return Var(f"%bytes{next(self._variables)}", INDEX, True)
@@ -102,11 +104,11 @@ class Assembler:
     def body(
         self, plan: Plan[KernelCall], inputs: Sequence[ir.Address], outputs: Sequence[Destination]
     ) -> list[ir.Instruction]:
-        return _Sequence(self, plan, inputs, outputs, is_outermost=False).instructions()
+        return _PlanAssembler(self, plan, inputs, outputs, is_outermost=False).instructions()
 
 
-class _Sequence:
-    """One plan. Moment `n` lies before its step `n`."""
+class _PlanAssembler:
+    """Assembles one plan. Program point `n` lies before its step `n`."""
 
     def __init__(
         self,
@@ -120,32 +122,34 @@ class _Sequence:
         self.outputs = dict(zip(plan.outputs, outputs))
         self.addresses: dict[Tensor | PackedWeight, ir.Address] = dict(zip(plan.parameters, inputs))
         self.addresses |= {tensor: place.address for tensor, place in self.outputs.items()}
-        self.learnt: dict[Var, int] = {}
+        self.bound_at: dict[Var, int] = {}
         self.scratch: dict[Step, ir.Address] = {}
-        self.due: dict[int, list[ir.Instruction]] = defaultdict(list)
-        for moment, step in enumerate(plan.steps, 1):
+        self.before: dict[int, list[ir.Instruction]] = defaultdict(list)
+        for point, step in enumerate(plan.steps, 1):
             if isinstance(step, Binding):
-                self.learnt.setdefault(step.variable, moment)
+                self.bound_at.setdefault(step.variable, point)
             elif isinstance(step, Nested):
                 assert isinstance(step.operation.work, Control)
-                self.learnt |= dict.fromkeys(step.operation.work.sizes, moment)
-                self.addresses |= {x: assembler.new_cell() for x in step.operation.results}
+                self.bound_at |= dict.fromkeys(step.operation.work.sizes, point)
+                self.addresses |= {
+                    x: assembler.new_dynamic_buffer() for x in step.operation.results
+                }
 
-    def _moment(self, *exprs: Expr) -> int:
-        """The first at which some expressions have values."""
-        found = variables(*exprs) if self.learnt else []
-        return max((self.learnt.get(variable, 0) for variable in found), default=0)
+    def _earliest_point(self, *exprs: Expr) -> int:
+        """The first program point at which all the variables of the expressions are bound."""
+        found = variables(*exprs) if self.bound_at else []
+        return max((self.bound_at.get(variable, 0) for variable in found), default=0)
 
     def instructions(self) -> list[ir.Instruction]:
         temporaries = self._temporaries()
         self._place_guards(temporaries)
         self._place_memory(set(temporaries))
         for tensor, destination in self.outputs.items():
-            self.due[self._moment(*tensor.shape)] += destination.making
+            self.before[self._earliest_point(*tensor.shape)] += destination.allocation
         found = []
-        for moment, step in enumerate(self.plan.steps):
-            found += [*self.due[moment], *self._step(step)]
-        return [*found, *self.due[len(self.plan.steps)]]
+        for point, step in enumerate(self.plan.steps):
+            found += [*self.before[point], *self._step(step)]
+        return [*found, *self.before[len(self.plan.steps)]]
 
     def _temporaries(self) -> list[Tensor]:
         """Gives the constants their addresses, and finds the tensors that still have none."""
@@ -169,8 +173,8 @@ class _Sequence:
         for guard in (*plan.guards, *signature.size_guards(stored)):
             if guard.condition not in tested:
                 tested.add(guard.condition)
-                moment = self._moment(guard.condition, guard.retry, *guard.details)
-                self.due[moment].append(ir.Require(guard))
+                point = self._earliest_point(guard.condition, guard.retry, *guard.details)
+                self.before[point].append(ir.Require(guard))
 
     def _place_memory(self, temporaries: set[Tensor]) -> None:
         steps, arena = self.plan.steps, Arena()
@@ -183,22 +187,22 @@ class _Sequence:
             for tensor in own:
                 if tensor not in slots:
                     size = aligned_bytes(index.mul(*tensor.shape), tensor.dtype)
-                    slots[tensor] = arena.take(size, self._moment(size))
+                    slots[tensor] = arena.take(size, self._earliest_point(size))
             if isinstance(step, KernelCall) and (size := step.function.scratch) is not index.ZERO:
-                scratch[step] = arena.take(size, self._moment(size))
+                scratch[step] = arena.take(size, self._earliest_point(size))
                 arena.release(scratch[step])
             for tensor in own:
                 if last_use[tensor] is step:
                     arena.release(slots[tensor])
         places: dict[Slot, ir.Address] = {}
-        for moment, region in arena.regions.items():
+        for point, region in arena.regions.items():
             offsets, size, instructions = lay_out(region, self.assembler.new_size)
-            if self.is_outermost and not moment:
+            if self.is_outermost and not point:
                 start = ir.Address(ir.ARENA, index.ZERO)
-                self.due[moment] += [*instructions, ir.ReserveArena(size)]
+                self.before[point] += [*instructions, ir.ReserveArena(size)]
             else:
-                start = self.assembler.new_cell()
-                self.due[moment] += [*instructions, ir.ReserveCell(start.cell, size, index.ZERO)]
+                start = self.assembler.new_dynamic_buffer()
+                self.before[point] += [*instructions, ir.ReserveCell(start.cell, size, index.ZERO)]
             places |= {slot: dataclasses.replace(start, place=x) for slot, x in offsets.items()}
         self.addresses |= {tensor: places[slot] for tensor, slot in slots.items()}
         self.scratch = {step: places[slot] for step, slot in scratch.items()}
@@ -208,7 +212,7 @@ class _Sequence:
         if isinstance(step, Binding):
             if step.value is step.variable:
                 return []
-            return [ir.Bind(step.variable, rewrite_loads(step.value, self._held))]
+            return [ir.Bind(step.variable, rewrite_loads(step.value, self._load_in_memory))]
         if isinstance(step, Nested):
             results = [self.addresses[result] for result in step.operation.results]
             return control.instructions(self.assembler, step, addresses, results)
@@ -222,7 +226,7 @@ class _Sequence:
         copies = [self._copy(old, new) for old, new in step.updates]
         return [*copies, ir.Invoke(step.function, tuple(addresses), scratch, number, step.flops)]
 
-    def _held(self, load: Load) -> Expr:
+    def _load_in_memory(self, load: Load) -> Expr:
         tensor = load.source
         assert isinstance(tensor, Tensor)
         size, address = index.mul(*tensor.shape), self.addresses[tensor]

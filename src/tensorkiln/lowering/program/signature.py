@@ -1,10 +1,10 @@
-"""The start of the Program: binds sizes from the inputs, and checks them."""
+"""The Program's prologue: binds the symbolic sizes from the inputs' shapes, and checks them."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 
 from tensorkiln.errors import ModelError, UnsupportedError, literal, quoted
 from tensorkiln.ir import index, scalar
@@ -20,7 +20,7 @@ from tensorkiln.ir.tensor import MAX_ELEMENTS, Tensor
 
 @dataclasses.dataclass(frozen=True)
 class Input:
-    """A tensor, or with `value` a number that stands for that expression."""
+    """An input of a program. A scalar input has a `value`: the expression that it supplies."""
 
     name: str
     tensor: Tensor
@@ -28,28 +28,28 @@ class Input:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Given:
-    """An expression whose value the caller supplies."""
+class _Supplied:
+    """An equation: the declared `expr` must equal the caller's `actual` size or scalar."""
 
     expr: Expr
     actual: Expr
     what: str
 
 
-def _givens(inputs: Sequence[Input]) -> list[_Given]:
+def _supplied_values(inputs: Sequence[Input]) -> list[_Supplied]:
     sizes, numbers = [], []
     for position, item in enumerate(inputs):
         name, shape = literal(quoted(item.name)), item.tensor.shape
         table = Argument(f"shape{position}", INDEX, index.of(len(shape)), False, position, True)
         for axis, size in enumerate(shape):
-            sizes.append(_Given(size, at(table, index.of(axis)), f"axis {axis} of {name}"))
+            sizes.append(_Supplied(size, at(table, index.of(axis)), f"axis {axis} of {name}"))
         if item.value is not None:
             data = Argument(f"input{position}", item.value.dtype, index.ONE, False, position, False)
-            numbers.append(_Given(item.value, at(data, index.ZERO), name))
+            numbers.append(_Supplied(item.value, at(data, index.ZERO), name))
     return sorted(sizes + numbers, key=lambda given: not isinstance(given.expr, Var))
 
 
-def _solved(given: _Given, variable: Var) -> Expr | None:
+def _solved(given: _Supplied, variable: Var) -> Expr | None:
     """The variable's value, if the given expression is a multiple of it plus something else."""
     if given.expr is variable:
         return given.actual
@@ -63,40 +63,49 @@ def _solved(given: _Given, variable: Var) -> Expr | None:
     return None
 
 
-def bind_inputs(inputs: Sequence[Input], labels_are_guesses: bool) -> list[Instruction]:
-    """With `labels_are_guesses`, two axes of one name may be allowed to differ after all."""
+def _next_solvable(
+    pending: Sequence[_Supplied], bound: Container[Var]
+) -> tuple[_Supplied, Bind | None]:
+    """The first equation that has no unknown, or one that it can be solved for."""
+    for given in pending:
+        unbound = [v for v in variables(given.expr) if v not in bound]
+        if not unbound:
+            return given, None
+        if len(unbound) == 1 and (value := _solved(given, unbound[0])) is not None:
+            return given, Bind(unbound[0], value)
+    raise unbound_error(unbound[0])
+
+
+def bind_inputs(inputs: Sequence[Input], assumes_labels: bool) -> list[Instruction]:
+    """The instructions that bind each variable of the inputs, and check its other uses.
+
+    With `assumes_labels`, it is only an assumption that axes with one label have one size. If they
+    differ, a guard fails and the model is specialised again; otherwise that is an error.
+    """
     instructions: list[Instruction] = []
-    source: dict[Var, _Given] = {}
-    pending = _givens(inputs)
+    source: dict[Var, _Supplied] = {}
+    pending = _supplied_values(inputs)
     while pending:
-        for given in pending:
-            unbound = [v for v in variables(given.expr) if v not in source]
-            value = _solved(given, unbound[0]) if len(unbound) == 1 else None
-            if not unbound or value is not None:
-                break
-        else:
-            raise unbound_error(unbound[0])
+        given, bind = _next_solvable(pending, source)
         pending.remove(given)
-        if value is not None:
-            source[unbound[0]] = given
-            instructions.append(Bind(unbound[0], value))
-            if unbound[0].is_size:
-                fits = scalar.op(
-                    "le", *(scalar.cast(x, "uint64") for x in (value, index.of(MAX_SIZE)))
-                )
-                message = f"{given.what} is {{0}}, which is no size"
-                instructions.append(Require(Guard(fits, message, (given.actual,), index.FALSE)))
-        if value is not given.actual:
-            instructions.append(Require(_agreement(given, source, labels_are_guesses)))
+        if bind:
+            source[bind.variable] = given
+            instructions.append(bind)
+        if bind and bind.variable.is_size:
+            unsigned = [scalar.cast(x, "uint64") for x in (bind.value, index.of(MAX_SIZE))]
+            fits, message = scalar.op("le", *unsigned), f"{given.what} is {{0}}, which is no size"
+            instructions.append(Require(Guard(fits, message, (given.actual,), index.FALSE)))
+        if not bind or bind.value is not given.actual:
+            instructions.append(Require(_agreement(given, source, assumes_labels)))
     return instructions
 
 
-def _agreement(given: _Given, source: dict[Var, _Given], labels_are_guesses: bool) -> Guard:
+def _agreement(given: _Supplied, source: dict[Var, _Supplied], assumes_labels: bool) -> Guard:
     expr, retry = given.expr, index.FALSE
     message = f"{given.what} must be {{1}}, but is {{0}}"
     if isinstance(expr, Var):
         message = f"{given.what} ({{0}}) must match {source[expr].what} ({{1}})"
-        retry = index.TRUE if labels_are_guesses else retry
+        retry = index.TRUE if assumes_labels else retry
     elif not isinstance(expr, Const):
         message = f"{given.what} is {{0}}, but must be {literal(repr(expr))}, which is {{1}}"
     details = (scalar.cast(given.actual, INDEX), scalar.cast(expr, INDEX))
@@ -111,7 +120,7 @@ def unbound_error(variable: Var) -> ModelError:
 
 
 def size_guards(tensors: Iterable[Tensor]) -> list[Guard]:
-    """Conditions under which no count of bytes can overflow. They are tested in floats."""
+    """Guards that no tensor's byte count overflows. They multiply in floats, which cannot."""
     guards: dict[Expr, Guard] = {}
     for tensor in tensors:
         count = index.mul(*tensor.shape)

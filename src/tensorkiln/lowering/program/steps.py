@@ -19,9 +19,10 @@ K = TypeVar("K")
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelCall:
-    """A kernel with what each of its buffers is given, for the user's nodes `origins`.
+    """A call of a kernel, with an argument for each of its buffers.
 
-    An opaque stage writes `results`. The second of each pair in `updates` starts as the first.
+    `origins` names the user's nodes that it computes. `results` are what an opaque operation
+    writes. Each pair in `updates` is an input, and a result that starts as a copy of it.
     """
 
     function: Function
@@ -48,7 +49,7 @@ def timed_steps(plan: Plan[KernelCall]) -> list[KernelCall | Operation]:
 
 
 def arguments_of(step: Step) -> tuple[Tensor | PackedWeight, ...]:
-    """All that a step reads or writes, but for what control flow keeps in its own cells."""
+    """All that a step reads or writes, except the dynamic buffers of control flow."""
     if isinstance(step, KernelCall):
         return step.arguments
     if isinstance(step, Nested):
@@ -63,7 +64,7 @@ def origins_of(step: KernelCall | KernelUse | FusionBarrier | Nested[Any]) -> tu
 
 
 def constants_of(plan: Plan[KernelCall]) -> dict[Item, tuple[str, ...]]:
-    """Each with the nodes of a step that reads it."""
+    """The constants that a plan reads, each with the user's nodes of one step that reads it."""
     return {
         x: origins_of(step)
         for step in every_step(plan)
@@ -73,7 +74,7 @@ def constants_of(plan: Plan[KernelCall]) -> dict[Item, tuple[str, ...]]:
 
 
 def updated_in_place(plan: Plan[KernelCall]) -> tuple[tuple[int, int], ...]:
-    """The pairs of a parameter and an output that may be one buffer."""
+    """The positions of each parameter and output that may alias."""
     last_use = {x: step for step in plan.steps for x in arguments_of(step)}
     return tuple(
         (plan.parameters.index(old), plan.outputs.index(new))

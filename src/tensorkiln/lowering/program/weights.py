@@ -17,7 +17,10 @@ from tensorkiln.schedule.trace import IndexMap
 
 @dataclasses.dataclass(frozen=True)
 class Packing:
-    """A copy of the one input of `definition`, in `count` elements, in order or at `offsets`."""
+    """How a constant is rearranged at compile time: `definition` computes the copy from it.
+
+    The copy takes `count` elements. They lie in row-major order, or else at `offsets`.
+    """
 
     definition: Compute
     count: int
@@ -58,8 +61,8 @@ def _layout(item: Item) -> tuple[int, str, int]:
 def lay_out_weights(items: Mapping[Item, Iterable[str]]) -> tuple[Array, dict[Item, int]]:
     """The block, and each item's offset in it. Each item comes with the nodes that read it.
 
-    Each value is written once, where it stays. Copies of one constant that come out the same, as
-    they do for several levels of a target, share a place; the room left over is never touched.
+    Each value is written once, in its final place. Equal copies of a constant, as several ISA
+    variants make, share a place; the memory that this leaves over is never touched.
     """
     layouts = {item: _layout(item) for item in items}
     block = aligned_buffer(sum(size for _, _, size in layouts.values()))
