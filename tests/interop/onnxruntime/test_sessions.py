@@ -154,8 +154,10 @@ set_default_logger_severity(3)
 session = InferenceSession({str(saved)!r}, SessionOptions())
 assert session.run(None, dict(x=[[1, 1]], unused=0, v=[[1, 1, 1]]))[0].tolist() == [[2, 3]]
 assert session.get_modelmeta().version == 3 and session.get_outputs() and get_device() == "CPU"
-parts = {{name.split(".")[1] for name in sys.modules if name.startswith("tensorkiln.")}}
-assert parts == {{"errors", "pinning", "progress", "runtime", "session"}}, parts
+running = ("tensorkiln.errors", "tensorkiln.runtime", "tensorkiln.interop")
+rest = {{x for x in sys.modules if x.startswith("tensorkiln.") and not x.startswith(running)}}
+light = ("graph", "graph.pinning", "pipeline", "pipeline.progress")
+assert rest <= {{f"tensorkiln.{{name}}" for name in light}}, rest
 assert "onnx" not in sys.modules
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)

@@ -193,7 +193,8 @@ print(*sys.modules)
 """
     results, modules = python(code, tmp_path / "m.onnx").splitlines()
     assert results == f"{model.placements} {model(np.ones((4, 8), 'f')).tolist()}"
-    compiler = [f"tensorkiln.{x}" for x in ("te", "ops", "graph", "delegates", "codegen")]
+    parts = ("te", "graph.graph", "graph.ops", "graph.partition", "codegen")
+    compiler = [f"tensorkiln.{x}" for x in parts]
     assert not {"onnx", *compiler} & set(modules.split())
 
 
