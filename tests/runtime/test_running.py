@@ -11,7 +11,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.ir.expr import SEED
 from tensorkiln.runtime import dlpack
 
@@ -41,7 +41,7 @@ def model():
 def updating():
     """Adds the first element of `step` to that of `cache`, which may be done in place."""
     cache, step = te.placeholder((4,), name="cache"), te.placeholder((4,), name="step")
-    loops = Loops("update", [cache, step], [(cache.shape, "float32")], updates=[(0, 0)])
+    loops = LoopBuilder("update", [cache, step], [(cache.shape, "float32")], updates=[(0, 0)])
     loops.results[0][0] = loops.results[0][0] + loops.inputs[1][0]
     return kiln.build([cache, step], loops.finish()[0], threads=1)
 

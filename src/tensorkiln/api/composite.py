@@ -12,7 +12,7 @@ import numpy as np
 
 from tensorkiln.errors import InputError, UnsupportedError, quoted
 from tensorkiln.frontend.composite import description as descriptions
-from tensorkiln.frontend.composite.description import COMPLEX, Described, Description
+from tensorkiln.frontend.composite.description import COMPLEX, Description, TensorEntry
 from tensorkiln.frontend.composite.importer import Effects, import_composite
 from tensorkiln.pipeline.graphs import compile_graph
 from tensorkiln.pipeline.progress import quietly
@@ -45,7 +45,7 @@ def from_composite(
     return CompositeModel(artifact, count, parsed, effects)
 
 
-def _infos(tensors: Sequence[Described]) -> tuple[TensorInfo, ...]:
+def _infos(tensors: Sequence[TensorEntry]) -> tuple[TensorInfo, ...]:
     return tuple(TensorInfo(tensor.name, tensor.dtype, tensor.shape) for tensor in tensors)
 
 

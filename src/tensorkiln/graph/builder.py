@@ -20,7 +20,7 @@ from tensorkiln.graph.halves import declared, unrounded
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.quantization import centred, dequantize_linear, scale_ratio
 from tensorkiln.graph.ops.registry import Operator, expand, operator, require, with_guards
-from tensorkiln.graph.ops.sizes import Shape, late_variables, require_sizes, same
+from tensorkiln.graph.ops.sizes import Shape, data_dependent_variables, require_sizes, same
 from tensorkiln.graph.ops.views import resized
 from tensorkiln.ir import bounds, dtypes, index, scalar
 from tensorkiln.ir import expr as ir
@@ -136,7 +136,7 @@ class Builder:
 
     def as_size(self, element: Expr) -> Size:
         """An integer element as a size. Arithmetic in fewer bits is guessed not to have wrapped."""
-        if any(not variable.is_size for variable in late_variables(element)):
+        if any(not variable.is_size for variable in data_dependent_variables(element)):
             # Beyond any size, so that sums of such numbers cannot wrap.
             wide = te.minimum(element, 2**62) if element.dtype == "uint64" else element
             held = te.clip(wide.astype("int64"), -2 * ir.MAX_SIZE, 2 * ir.MAX_SIZE)
@@ -162,7 +162,7 @@ class Builder:
 
     def named_shape(self, shape: Sequence[Size]) -> Shape:
         """The same sizes. One that is made from raw data is checked, and becomes a variable."""
-        is_raw = [any(not x.is_size for x in late_variables(size)) for size in shape]
+        is_raw = [any(not x.is_size for x in data_dependent_variables(size)) for size in shape]
         if not any(is_raw):
             return tuple(shape)
         self.requiring(lambda: _require_possible(shape))

@@ -23,7 +23,7 @@ _KINDS: dict[type, str] = {list: "a list", dict: "an object", str: "a string"}
 
 
 @dataclasses.dataclass(frozen=True)
-class Described:
+class TensorEntry:
     """A tensor, found at `place`. One with a `value` is a constant."""
 
     name: str
@@ -36,16 +36,16 @@ class Described:
 @dataclasses.dataclass(frozen=True)
 class OperatorEntry:
     name: str
-    operands: tuple[Described, ...]
-    result: Described
+    operands: tuple[TensorEntry, ...]
+    result: TensorEntry
     attributes: dict[str, Any]
     place: str
 
 
 @dataclasses.dataclass(frozen=True)
 class Description:
-    inputs: tuple[Described, ...]
-    outputs: tuple[Described, ...]
+    inputs: tuple[TensorEntry, ...]
+    outputs: tuple[TensorEntry, ...]
     steps: tuple[OperatorEntry, ...]
 
 
@@ -100,7 +100,7 @@ def _items(
     return [(_typed(item, dict, here), here) for item, here in found]
 
 
-def _tensor(item: Mapping[str, Any], place: str) -> Described:
+def _tensor(item: Mapping[str, Any], place: str) -> TensorEntry:
     shape, dtype = _field(item, "shape", list, place), _field(item, "data_type", str, place)
     if not all(type(size) is int and size >= 0 for size in shape):
         raise ModelError(f"{place}.shape must hold fixed sizes, but is {repr(shape)[:80]}")
@@ -111,7 +111,7 @@ def _tensor(item: Mapping[str, Any], place: str) -> Described:
     if (layout := item.get("format") or "ND") not in _ROW_MAJOR:
         raise UnsupportedError(f"{place}.format is {quoted(layout)}; only row-major ones work")
     name = _field(item, "tensor_name", str, place)
-    return Described(name, tuple(shape), dtype, item.get("value"), place)
+    return TensorEntry(name, tuple(shape), dtype, item.get("value"), place)
 
 
 def _step(item: Mapping[str, Any], place: str) -> OperatorEntry:

@@ -7,7 +7,12 @@ import numpy as np
 
 from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
-from tensorkiln.frontend.composite.description import COMPLEX, Described, Description, OperatorEntry
+from tensorkiln.frontend.composite.description import (
+    COMPLEX,
+    Description,
+    OperatorEntry,
+    TensorEntry,
+)
 from tensorkiln.frontend.composite.operators import OPERATORS, OperatorCall
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
@@ -30,7 +35,7 @@ class Effects:
     results: tuple[str, ...]
 
 
-def _stored(tensor: Described) -> tuple[tuple[int, ...], str]:
+def _stored(tensor: TensorEntry) -> tuple[tuple[int, ...], str]:
     if tensor.dtype == COMPLEX:
         return (*tensor.shape, 2), "float32"
     return tensor.shape, dtypes.parse(tensor.dtype)
@@ -69,7 +74,7 @@ def import_composite(description: Description) -> tuple[Graph, Effects]:
 class _Scope:
     def __init__(self, description: Description) -> None:
         self.builder = Builder()
-        self.declared: dict[str, Described] = {}
+        self.declared: dict[str, TensorEntry] = {}
         self.values: dict[str, Value] = {}
         self.assigned: dict[str, Value] = {}
         self.fakes: dict[str, str] = {}
@@ -78,12 +83,12 @@ class _Scope:
             self._define(tensor, self.builder.input(tensor.name, dtype, shape))
         self.inputs = dict(self.values)
 
-    def _define(self, tensor: Described, value: Value) -> None:
+    def _define(self, tensor: TensorEntry, value: Value) -> None:
         if tensor.name in self.values:
             raise ModelError(f"{tensor.place} defines {quoted(tensor.name)} a second time")
         self.declared[tensor.name], self.values[tensor.name] = tensor, value
 
-    def value(self, tensor: Described) -> Value:
+    def value(self, tensor: TensorEntry) -> Value:
         if tensor.value is not None:
             return self.builder.constant(_constant(tensor))
         if (first := self.declared.get(tensor.name)) is None:
@@ -99,7 +104,7 @@ class _Scope:
         return self.assigned.get(tensor.name) or self.values[tensor.name]
 
     def convert(self, step: OperatorEntry) -> None:
-        operands, site = list(map(self.value, step.operands)), OperatorCall(self.builder, step)
+        operands, node = list(map(self.value, step.operands)), OperatorCall(self.builder, step)
         count = _ASSIGNMENTS.get(step.name) or OPERATORS[step.name][0]
         if not operands or count not in (None, len(operands)):
             raise ModelError(f"it takes {count or 'some'} operands, not {len(operands)}")
@@ -110,18 +115,18 @@ class _Scope:
                 "only CReal and CImag take complex numbers, and Complex gives them"
             )
         if step.name not in _ASSIGNMENTS:
-            value = OPERATORS[step.name][1](site, *operands)
+            value = OPERATORS[step.name][1](node, *operands)
             return self._define(step.result, self._fitted(value, step.result))
         target = step.operands[0]
         if target.value is not None or target.name not in self.inputs:
             raise ModelError(f"its target, {quoted(target.name)}, must be an input")
         self.assigned[target.name] = self._fitted(operands[1], target)
-        if site.attribute("fake_output", (bool,), False):
+        if node.attribute("fake_output", (bool,), False):
             self.fakes[step.result.name] = target.name
             return self._define(step.result, self.assigned[target.name])
         return self._define(step.result, self._fitted(operands[-1], step.result))
 
-    def _fitted(self, value: Value, like: Described) -> Value:
+    def _fitted(self, value: Value, like: TensorEntry) -> Value:
         """In the declared type. A scalar may have any shape of one element."""
         shape, dtype = _stored(like)
         is_scalar = math.prod(shape) == 1 and all(size == 1 for size in value.shape)
@@ -132,7 +137,7 @@ class _Scope:
         return self.builder.call(cast, self.builder.call(reshape, value, shape=shape), dtype=dtype)
 
 
-def _constant(tensor: Described) -> dtypes.Array:
+def _constant(tensor: TensorEntry) -> dtypes.Array:
     shape, dtype = _stored(tensor)
     try:
         given = np.asarray(tensor.value)

@@ -63,11 +63,11 @@ def _converts(name: str, count: int | None = 1) -> Callable[[Converter], Convert
 
 
 def _arithmetic(names: dict[str, Operator], count: int, kind: str = "") -> None:
-    def convert(op: Operator, site: OperatorCall, *operands: Value) -> Value:
-        values = site.widened(*operands)
+    def convert(op: Operator, node: OperatorCall, *operands: Value) -> Value:
+        values = node.widened(*operands)
         if not values[0].dtype.startswith(kind) or (values[0].dtype == "bool") != (kind == "bool"):
             raise ModelError(f"it takes {kind or 'numeric'} operands, not {operands[0].dtype}")
-        return site.call(op, *values)
+        return node.call(op, *values)
 
     for name, op in names.items():
         _converts(name, count)(functools.partial(convert, op))
@@ -85,29 +85,29 @@ _arithmetic({"LogicalNot": ops.invert}, 1, "bool")
 
 
 @_converts("Equal", 2)
-def _equal(site: OperatorCall, a: Value, b: Value) -> Value:
-    return site.call(ops.equal, *site.widened(a, b))
+def _equal(node: OperatorCall, a: Value, b: Value) -> Value:
+    return node.call(ops.equal, *node.widened(a, b))
 
 
 @_converts("NotEqual", 2)
-def _not_equal(site: OperatorCall, a: Value, b: Value) -> Value:
-    return site.call(ops.invert, _equal(site, a, b))
+def _not_equal(node: OperatorCall, a: Value, b: Value) -> Value:
+    return node.call(ops.invert, _equal(node, a, b))
 
 
 @_converts("AddN", None)
-def _add_n(site: OperatorCall, *values: Value) -> Value:
-    return functools.reduce(functools.partial(site.call, ops.add), site.widened(*values))
+def _add_n(node: OperatorCall, *values: Value) -> Value:
+    return functools.reduce(functools.partial(node.call, ops.add), node.widened(*values))
 
 
 @_converts("Rsqrt")
-def _rsqrt(site: OperatorCall, x: Value) -> Value:
-    return site.call(ops.reciprocal, OPERATORS["Sqrt"][1](site, x))
+def _rsqrt(node: OperatorCall, x: Value) -> Value:
+    return node.call(ops.reciprocal, OPERATORS["Sqrt"][1](node, x))
 
 
 @_converts("IsInf")
-def _is_inf(site: OperatorCall, x: Value) -> Value:
-    return site.call(
-        ops.isinf, site.call(ops.cast, x, dtype=_float(x)), negative=True, positive=True
+def _is_inf(node: OperatorCall, x: Value) -> Value:
+    return node.call(
+        ops.isinf, node.call(ops.cast, x, dtype=_float(x)), negative=True, positive=True
     )
 
 
@@ -116,38 +116,38 @@ def _float(x: Value) -> str:
 
 
 @_converts("Select", 3)
-def _select(site: OperatorCall, condition: Value, a: Value, b: Value) -> Value:
-    return site.call(ops.where, site.call(ops.cast, condition, dtype="bool"), a, b)
+def _select(node: OperatorCall, condition: Value, a: Value, b: Value) -> Value:
+    return node.call(ops.where, node.call(ops.cast, condition, dtype="bool"), a, b)
 
 
 @_converts("Cast")
-def _cast(site: OperatorCall, x: Value) -> Value:
-    declared = site.step.result.dtype
-    if (wanted := site.attribute("dst_type", (str,), declared)) != declared:
+def _cast(node: OperatorCall, x: Value) -> Value:
+    declared = node.step.result.dtype
+    if (wanted := node.attribute("dst_type", (str,), declared)) != declared:
         raise ModelError(f"dst_type is {quoted(wanted)}, but its result is declared {declared}")
     return x
 
 
 @_converts("BroadcastTo")
-def _broadcast_to(site: OperatorCall, x: Value) -> Value:
-    return site.call(views.expand, x, shape=site.step.result.shape)
+def _broadcast_to(node: OperatorCall, x: Value) -> Value:
+    return node.call(views.expand, x, shape=node.step.result.shape)
 
 
 @_converts("Reshape")
-def _reshape(site: OperatorCall, x: Value) -> Value:
-    return site.call(reshape, x, shape=site.step.result.shape)
+def _reshape(node: OperatorCall, x: Value) -> Value:
+    return node.call(reshape, x, shape=node.step.result.shape)
 
 
 @_converts("Transpose")
-def _transpose(site: OperatorCall, x: Value) -> Value:
-    order = tuple(normalize_axis(axis, x.ndim) for axis in site.integers("perm", x.ndim))
-    return site.call(views.transpose, x, order=order)
+def _transpose(node: OperatorCall, x: Value) -> Value:
+    order = tuple(normalize_axis(axis, x.ndim) for axis in node.integers("perm", x.ndim))
+    return node.call(views.transpose, x, order=order)
 
 
-def _reduce(kind: str, site: OperatorCall, x: Value) -> Value:
-    axes = site.integers("axis") or tuple(range(x.ndim))
-    keeps = site.attribute("keep_dims", (bool,), False)
-    return site.call(reduction.reduce, *site.widened(x), kind=kind, axes=axes, keepdims=keeps)
+def _reduce(kind: str, node: OperatorCall, x: Value) -> Value:
+    axes = node.integers("axis") or tuple(range(x.ndim))
+    keeps = node.attribute("keep_dims", (bool,), False)
+    return node.call(reduction.reduce, *node.widened(x), kind=kind, axes=axes, keepdims=keeps)
 
 
 for _kind in ("sum", "max", "min"):
@@ -155,84 +155,84 @@ for _kind in ("sum", "max", "min"):
 
 
 @_converts("ElemAny")
-def _any(site: OperatorCall, x: Value) -> Value:
-    flags = site.call(ops.cast, x, dtype="bool")
-    return site.call(reduction.reduce, flags, kind="max", axes=(*range(x.ndim),), keepdims=False)
+def _any(node: OperatorCall, x: Value) -> Value:
+    flags = node.call(ops.cast, x, dtype="bool")
+    return node.call(reduction.reduce, flags, kind="max", axes=(*range(x.ndim),), keepdims=False)
 
 
 @_converts("MatMul", 2)
-def _matmul(site: OperatorCall, a: Value, b: Value) -> Value:
+def _matmul(node: OperatorCall, a: Value, b: Value) -> Value:
     if a.ndim != 2:
         raise UnsupportedError(f"its operands must have 2 axes, not {a.ndim}")
     flags = {
-        name: site.attribute(name, (bool,), site.step.attributes.get(other, False))
+        name: node.attribute(name, (bool,), node.step.attributes.get(other, False))
         for name, other in (("transpose_a", "transpose_x1"), ("transpose_b", "transpose_x2"))
     }
-    return site.call(matmul.gemm, *site.widened(a, b), None, alpha=1.0, beta=1.0, **flags)
+    return node.call(matmul.gemm, *node.widened(a, b), None, alpha=1.0, beta=1.0, **flags)
 
 
 @_converts("Conv2D", 2)
-def _conv(site: OperatorCall, image: Value, filters: Value) -> Value:
-    if site.integers("group", 1, site.step.attributes.get("groups", 1)) != (1,):
+def _conv(node: OperatorCall, image: Value, filters: Value) -> Value:
+    if node.integers("group", 1, node.step.attributes.get("groups", 1)) != (1,):
         raise UnsupportedError("it must have one group")
-    top, bottom, left, right = site.integers("pad_list", 4, [0] * 4)
-    product = site.call(
+    top, bottom, left, right = node.integers("pad_list", 4, [0] * 4)
+    product = node.call(
         convolution.conv,
-        *(site.call(views.transpose, x, order=(0, 3, 1, 2)) for x in site.widened(image, filters)),
+        *(node.call(views.transpose, x, order=(0, 3, 1, 2)) for x in node.widened(image, filters)),
         None,
-        strides=site.integers("stride")[-2:],
-        dilations=site.integers("dilation", None, [1, 1])[-2:],
+        strides=node.integers("stride")[-2:],
+        dilations=node.integers("dilation", None, [1, 1])[-2:],
         padding=(top, left, bottom, right),
         groups=1,
     )
-    return site.call(views.transpose, product, order=(0, 2, 3, 1))
+    return node.call(views.transpose, product, order=(0, 2, 3, 1))
 
 
 @_converts("PadAkg")
-def _pad(site: OperatorCall, x: Value) -> Value:
-    before, after = (site.integers(name, x.ndim) for name in ("head", "tail"))
-    fill = site.number(site.attribute("pad_val", (float, int), 0), x.dtype)
-    return site.call(assemble.pad, x, fill, before=before, after=after)
+def _pad(node: OperatorCall, x: Value) -> Value:
+    before, after = (node.integers(name, x.ndim) for name in ("head", "tail"))
+    fill = node.number(node.attribute("pad_val", (float, int), 0), x.dtype)
+    return node.call(assemble.pad, x, fill, before=before, after=after)
 
 
 @_converts("UnPadAkg")
-def _unpad(site: OperatorCall, x: Value) -> Value:
-    after = tuple(-count for count in site.integers("tail", x.ndim))
-    return site.call(assemble.pad, x, None, before=(0,) * x.ndim, after=after)
+def _unpad(node: OperatorCall, x: Value) -> Value:
+    after = tuple(-count for count in node.integers("tail", x.ndim))
+    return node.call(assemble.pad, x, None, before=(0,) * x.ndim, after=after)
 
 
 @_converts("OneHot", 3)
-def _one_hot(site: OperatorCall, indices: Value, on: Value, off: Value) -> Value:
-    [depth], [axis] = site.integers("depth", 1), site.integers("axis", 1, -1)
-    values = site.call(
-        assemble.concat, *(site.call(reshape, x, shape=(1,)) for x in (off, on)), axis=0
+def _one_hot(node: OperatorCall, indices: Value, on: Value, off: Value) -> Value:
+    [depth], [axis] = node.integers("depth", 1), node.integers("axis", 1, -1)
+    values = node.call(
+        assemble.concat, *(node.call(reshape, x, shape=(1,)) for x in (off, on)), axis=0
     )
-    return site.call(creation.one_hot, indices, values, depth=depth, axis=axis, from_end=False)
+    return node.call(creation.one_hot, indices, values, depth=depth, axis=axis, from_end=False)
 
 
-def _unless_negative(site: OperatorCall, indices: Value, other: int) -> Value:
+def _unless_negative(node: OperatorCall, indices: Value, other: int) -> Value:
     """Indices as int64. Unlike in ONNX, a negative one does not count from the end."""
     if not dtypes.is_integer(indices.dtype):
         raise ModelError(f"its indices must be integers, not {indices.dtype}")
-    wide = site.call(ops.cast, indices, dtype="int64")
-    is_negative = site.call(ops.less, wide, site.number(0, "int64"))
-    return site.call(ops.where, is_negative, site.number(other, "int64"), wide)
+    wide = node.call(ops.cast, indices, dtype="int64")
+    is_negative = node.call(ops.less, wide, node.number(0, "int64"))
+    return node.call(ops.where, is_negative, node.number(other, "int64"), wide)
 
 
 @_converts("Gather", 2)
-def _gather(site: OperatorCall, x: Value, indices: Value) -> Value:
+def _gather(node: OperatorCall, x: Value, indices: Value) -> Value:
     """An index out of range gives 0."""
-    axis = normalize_axis(site.integers("axis", 1, 0)[0], x.ndim)
-    size = site.step.operands[0].shape[axis]
-    places, last = _unless_negative(site, indices, size), site.number(size - 1, "int64")
-    taken = site.call(gather.gather, x, site.call(ops.minimum, places, last), axis=axis)
-    inside = site.call(ops.less_equal, places, last)
-    inside = site.call(reshape, inside, shape=(*indices.shape, *[1] * (x.ndim - axis - 1)))
-    return site.call(ops.where, inside, taken, site.number(0, x.dtype))
+    axis = normalize_axis(node.integers("axis", 1, 0)[0], x.ndim)
+    size = node.step.operands[0].shape[axis]
+    places, last = _unless_negative(node, indices, size), node.number(size - 1, "int64")
+    taken = node.call(gather.gather, x, node.call(ops.minimum, places, last), axis=axis)
+    inside = node.call(ops.less_equal, places, last)
+    inside = node.call(reshape, inside, shape=(*indices.shape, *[1] * (x.ndim - axis - 1)))
+    return node.call(ops.where, inside, taken, node.number(0, x.dtype))
 
 
-def _part(position: int, site: OperatorCall, x: Value) -> Value:
-    return site.call(views.row, x, axis=x.ndim - 1, position=position)
+def _part(position: int, node: OperatorCall, x: Value) -> Value:
+    return node.call(views.row, x, axis=x.ndim - 1, position=position)
 
 
 _converts("CReal")(functools.partial(_part, 0))
@@ -240,8 +240,8 @@ _converts("CImag")(functools.partial(_part, 1))
 
 
 @_converts("Complex", 2)
-def _complex(site: OperatorCall, *parts: Value) -> Value:
-    whole = (site.call(views.expand, x, shape=site.step.result.shape) for x in site.widened(*parts))
-    return site.call(
-        assemble.concat, *(site.call(unsqueeze, x, axes=(-1,)) for x in whole), axis=-1
+def _complex(node: OperatorCall, *parts: Value) -> Value:
+    whole = (node.call(views.expand, x, shape=node.step.result.shape) for x in node.widened(*parts))
+    return node.call(
+        assemble.concat, *(node.call(unsqueeze, x, axes=(-1,)) for x in whole), axis=-1
     )

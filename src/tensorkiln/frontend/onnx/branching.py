@@ -1,4 +1,4 @@
-"""Passes items of any kind out of the arms of an If, as tensors."""
+"""Builds an If whose arms give ONNX values of any kind, by passing them out as tensors."""
 
 import dataclasses
 import functools
@@ -8,13 +8,13 @@ import numpy as np
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx import packing
-from tensorkiln.frontend.onnx.items import (
-    Absent,
-    Either,
-    Item,
-    Listed,
-    Packed,
-    Single,
+from tensorkiln.frontend.onnx.values import (
+    DynamicRank,
+    EmptyOptional,
+    OnnxValue,
+    PackedTensors,
+    SingleTensor,
+    TensorSequence,
     by_case,
     cases_of,
     rank,
@@ -32,40 +32,40 @@ from tensorkiln.te.expr import Expr, Size, to_node
 
 @dataclasses.dataclass(frozen=True)
 class _Join:
-    """The tensors that each valid arm gives for one output, and how the results make an item."""
+    """One output of an If: the tensors that each valid arm gives, and how to rebuild the value."""
 
     given: Sequence[Sequence[Value]]
-    item: Callable[[Sequence[Value]], Item]
+    rebuild: Callable[[Sequence[Value]], OnnxValue]
 
 
 def branch(
     builder: Builder,
     condition: Expr,
-    arms: Sequence[Callable[[Builder], Sequence[Item]]],
+    arms: Sequence[Callable[[Builder], Sequence[OnnxValue]]],
     *,
     ranks_may_differ: bool,
-) -> list[Item]:
-    """The items of the first arm if the condition holds, or else those of the second."""
+) -> list[OnnxValue]:
+    """The outputs of the first arm if the condition holds, or else those of the second."""
     built = control.build_arms(builder, arms)
-    valid = {inner: items for inner, items in built.items() if not isinstance(items, ModelError)}
+    valid = {inner: values for inner, values in built.items() if not isinstance(values, ModelError)}
     joins = []
-    for position, items in enumerate(zip(*valid.values())):
-        by_arm = dict(zip(valid, items))
-        tensors = {inner: x for inner, x in by_arm.items() if isinstance(x, Value | Either)}
-        lists = {inner: x for inner, x in by_arm.items() if isinstance(x, Listed)}
-        if any(isinstance(x, Absent) for x in items):
+    for position, values in enumerate(zip(*valid.values())):
+        by_arm = dict(zip(valid, values))
+        tensors = {inner: x for inner, x in by_arm.items() if isinstance(x, Value | DynamicRank)}
+        lists = {inner: x for inner, x in by_arm.items() if isinstance(x, TensorSequence)}
+        if any(isinstance(x, EmptyOptional) for x in values):
             if tensors or lists:
                 raise RanksDiffer(f"output {position} is an optional that only one arm fills")
-            joins.append(_Join([()] * len(valid), lambda _: Absent()))
-        elif items[0].dtype != items[-1].dtype:
-            first, last = items[0].dtype, items[-1].dtype
+            joins.append(_Join([()] * len(valid), lambda _: EmptyOptional()))
+        elif values[0].dtype != values[-1].dtype:
+            first, last = values[0].dtype, values[-1].dtype
             raise ModelError(f"output {position} is {first} or {last}, by the arm taken")
         elif lists:
             joins.append(_join_sequences(builder, lists))
-        elif ranks_may_differ or any(isinstance(x, Either) for x in items):
+        elif ranks_may_differ or any(isinstance(x, DynamicRank) for x in values):
             joins.append(_join_cases(builder, condition, tensors))
         else:
-            plain = [x for x in items if isinstance(x, Value)]
+            plain = [x for x in values if isinstance(x, Value)]
             if plain[0].ndim != plain[-1].ndim:
                 raise RanksDiffer(f"output {position} has {plain[0].ndim} or {plain[-1].ndim} axes")
             joins.append(_Join([[x] for x in plain], lambda results: results[0]))
@@ -75,65 +75,75 @@ def branch(
     for number, inner in enumerate(valid):
         outputs[inner] = [value for join in joins for value in join.given[number]]
     results = iter(control.join_arms(builder, condition, {x: outputs[x] for x in built}))
-    return [join.item([next(results) for _ in join.given[0]]) for join in joins]
+    return [join.rebuild([next(results) for _ in join.given[0]]) for join in joins]
 
 
-def _join_sequences(builder: Builder, arms: dict[Builder, Listed]) -> _Join:
-    """The parts that all the arms start with stay where they are, so appending copies none."""
+def _join_sequences(builder: Builder, arms: dict[Builder, TensorSequence]) -> _Join:
+    """Joins sequences. Their common prefix stays outside the If, so appending copies nothing."""
     lists = list(arms.values())
     dtype, kept = lists[0].element_type, 0
-    for first, last in zip(lists[0].parts, lists[-1].parts):
+    for first, last in zip(lists[0].chunks, lists[-1].chunks):
         if first is not last or first.owner in arms:
             break
         kept += 1
-    start = lists[0].parts[:kept]
-    tails = {inner: sequence.parts[kept:] for inner, sequence in arms.items()}
-    every = [part for tail in tails.values() for part in tail]
-    ranks = {tuple(len(part.shape) for part in tail) for tail in tails.values()}
-    if len(ranks) == 1 and all(isinstance(part, Single) for part in every):
+    start = lists[0].chunks[:kept]
+    tails = {inner: sequence.chunks[kept:] for inner, sequence in arms.items()}
+    every = [chunk for tail in tails.values() for chunk in tail]
+    ranks = {tuple(len(chunk.shape) for chunk in tail) for tail in tails.values()}
+    if len(ranks) == 1 and all(isinstance(chunk, SingleTensor) for chunk in every):
         given = [
-            [part.value_in(inner) for part in tail if isinstance(part, Single)]
+            [chunk.value_in(inner) for chunk in tail if isinstance(chunk, SingleTensor)]
             for inner, tail in tails.items()
         ]
-        return _Join(given, lambda results: Listed((*start, *singles(builder, *results)), dtype))
-    packing.require_one_rank(part.shape for part in (*start, *every))
+        return _Join(
+            given, lambda results: TensorSequence((*start, *singles(builder, *results)), dtype)
+        )
+    packing.require_one_rank(chunk.shape for chunk in (*start, *every))
     is_local = functools.partial(control.is_local, local=control.defined_in(*arms))
-    shape = packing.shared_shape(packing.outside_shape(part, is_local) for part in every)
-    packs = [packing.pack(inner, Listed(tail, dtype), shape) for inner, tail in tails.items()]
+    shape = packing.shared_shape(packing.outside_shape(chunk, is_local) for chunk in every)
+    packs = [
+        packing.pack(inner, TensorSequence(tail, dtype), shape) for inner, tail in tails.items()
+    ]
     return _Join(
-        [[part.data, part.table] for part in packs],
-        lambda results: Listed((*start, Packed(builder, results[0], results[1], shape)), dtype),
+        [[chunk.data, chunk.table] for chunk in packs],
+        lambda results: TensorSequence(
+            (*start, PackedTensors(builder, results[0], results[1], shape)), dtype
+        ),
     )
 
 
-def _join_cases(builder: Builder, condition: Expr, arms: dict[Builder, Value | Either]) -> _Join:
-    """A result for each rank that an arm may give. The other arm fills it with zeros."""
+def _join_cases(
+    builder: Builder, condition: Expr, arms: dict[Builder, Value | DynamicRank]
+) -> _Join:
+    """Joins tensors of different ranks: one result for each rank, of which one is valid."""
     cases = {inner: cases_of(inner, x) for inner, x in arms.items()}
     values = [value for own in cases.values() for _, value in own]
     form = _length if all(map(_may_be_a_shape, values)) else rank
     is_local = functools.partial(control.is_local, local=control.defined_in(*arms))
-    shapes, dtype = {form(x): stand_in_shape(x, is_local) for x in values}, values[0].dtype
+    shapes, dtype = {form(x): filler_shape(x, is_local) for x in values}, values[0].dtype
     forms = sorted(shapes, reverse=True)
     given = []
     for inner, own in cases.items():
         by_form = {form(value): value for _, value in own}
-        given.append([by_form.get(x) or stand_in(inner, shapes[x], dtype) for x in forms])
+        given.append([by_form.get(x) or filler(inner, shapes[x], dtype) for x in forms])
     if len(forms) == 1:
         return _Join(given, lambda results: results[0])
-    depth = max((x.depth for x in arms.values() if isinstance(x, Either)), default=0)
+    depth = max((x.depth for x in arms.values() if isinstance(x, DynamicRank)), default=0)
     if len(values) == len(arms):
         holds = {form(values[0]): condition, form(values[1]): ~condition}
         conditions = [holds[x] for x in forms]
-        return _Join(given, lambda results: Either(builder, tuple(zip(conditions, results)), depth))
+        return _Join(
+            given, lambda results: DynamicRank(builder, tuple(zip(conditions, results)), depth)
+        )
     # The arms' own conditions have no value outside them, so each also says which form it gave.
     for outputs, (inner, x) in zip(given, arms.items()):
         outputs.append(inner.symbolic([by_case(x, form)], (), "int64"))
 
-    def item(results: Sequence[Value]) -> Either:
+    def rebuild(results: Sequence[Value]) -> DynamicRank:
         [taken] = builder.read(results[-1])
-        return Either(builder, tuple((taken == x, y) for x, y in zip(forms, results)), depth)
+        return DynamicRank(builder, tuple((taken == x, y) for x, y in zip(forms, results)), depth)
 
-    return _Join(given, item)
+    return _Join(given, rebuild)
 
 
 def _may_be_a_shape(value: Value) -> bool:
@@ -145,14 +155,14 @@ def _length(value: Value) -> int:
     return value.tensor.node.shape[0].low
 
 
-def stand_in_shape(like: Value, is_local: Callable[[Size], bool]) -> Shape:
-    """Those sizes of a value that have a meaning even if its body never runs, and else 0."""
+def filler_shape(like: Value, is_local: Callable[[Size], bool]) -> Shape:
+    """A value's shape, with 0 for each size that is undefined unless its body runs."""
     return tuple(
         size if isinstance(to_node(size), ir.Const | ir.Var) and not is_local(size) else 0
         for size in like.shape
     )
 
 
-def stand_in(builder: Builder, shape: Shape, dtype: str) -> Value:
-    """The value of a case that does not hold."""
+def filler(builder: Builder, shape: Shape, dtype: str) -> Value:
+    """Zeros, as the unused value of a case that does not hold."""
     return builder.call(full, builder.constant(np.zeros((), dtype)), shape=shape)

@@ -84,12 +84,12 @@ def fitted(
     if len(inputs) > most and _Parameter.VAR_POSITIONAL not in kinds:
         raise ModelError(f"the number of inputs must be at most {most}, but is {len(inputs)}")
     rest = [p for p in parameters if p not in places[: len(inputs)]]
-    known = [p.name for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
+    names = [p.name for p in rest if p.kind in (p.POSITIONAL_OR_KEYWORD, p.KEYWORD_ONLY)]
     for name in attributes:
-        if name not in known and _Parameter.VAR_KEYWORD not in kinds:
+        if name not in names and _Parameter.VAR_KEYWORD not in kinds:
             raise ModelError(
                 f"there is no attribute {quoted(name)}; the attributes are"
-                f" {', '.join(sorted(known)) or 'none'}"
+                f" {', '.join(sorted(names)) or 'none'}"
             )
     for p in rest:
         if p.default is p.empty and p.name not in attributes:

@@ -7,8 +7,8 @@ import onnx
 from onnx import defs, helper
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
-from tensorkiln.frontend.onnx.items import Item
 from tensorkiln.frontend.onnx.topology import domain_of, subgraphs
+from tensorkiln.frontend.onnx.values import OnnxValue
 from tensorkiln.graph.graph import Value
 
 MAX_NESTING, MAX_NODES = 32, 2**18
@@ -53,17 +53,17 @@ def has_standard_body(op_type: str, opset: int) -> bool:
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def _type_of(item: Item | None) -> onnx.TypeProto:
-    if not isinstance(item, Value):
+def _type_of(value: OnnxValue | None) -> onnx.TypeProto:
+    if not isinstance(value, Value):
         return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else None for size in item.shape]
+    shape = [size if isinstance(size, int) else None for size in value.shape]
     return helper.make_tensor_type_proto(
-        helper.np_dtype_to_tensor_dtype(np.dtype(item.dtype)), shape
+        helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), shape
     )
 
 
 def standard_body(
-    node: onnx.NodeProto, opset: int, inputs: Sequence[Item | None]
+    node: onnx.NodeProto, opset: int, inputs: Sequence[OnnxValue | None]
 ) -> onnx.FunctionProto:
     """With the operator's defaults as those of the function."""
     schema = defs.get_schema(node.op_type, opset)
@@ -73,7 +73,7 @@ def standard_body(
     )
     if dependent:
         given = [*inputs, *[None] * (len(node.input) - len(inputs))]
-        types = [_type_of(item).SerializeToString() for item in given]
+        types = [_type_of(value).SerializeToString() for value in given]
         make = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
         try:
             data = make(max(dependent), node.SerializeToString(), types)

@@ -10,13 +10,13 @@ import tensorkiln.frontend.onnx.converters  # noqa: F401 (importing it registers
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx import functions, ranks, signature, support
-from tensorkiln.frontend.onnx.items import Either
 from tensorkiln.frontend.onnx.origin import origin_of
 from tensorkiln.frontend.onnx.registry import STANDARD
-from tensorkiln.frontend.onnx.scope import Scope, Setting
+from tensorkiln.frontend.onnx.scope import FunctionContext, Scope
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import domain_of, live_nodes, own_names
+from tensorkiln.frontend.onnx.values import DynamicRank
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.pinning import ANY_RANK, NeedsSpecialization, Pins
@@ -35,8 +35,8 @@ def import_onnx(
 ) -> Graph:
     """`shapes` pins or relabels the sizes of inputs, and `constants` pins their values."""
     scope, nodes = open_model(source)
-    setting, model = scope.setting, scope.setting.file.proto
-    support.refuse(support.unsupported_nodes(nodes, setting.opsets, setting.local))
+    context, model = scope.context, scope.context.file.proto
+    support.refuse(support.unsupported_nodes(nodes, context.opsets, context.local))
     source.origin = origin_of(model)
     if unranked := _unranked(scope, shapes, constants):
         shapes = {**(shapes or {}), **dict.fromkeys(unranked, ANY_RANK)}
@@ -51,12 +51,12 @@ def import_onnx(
         if needs_sizes and (free := [size.name for size in sizes if isinstance(size, Var)]):
             raise NeedsSpecialization("every size that a delegate works on", (), free)
         scope.convert(nodes, [info.name for info in model.graph.output])
-    except NeedsSpecialization as need:
-        _describe(need, model.graph, inputs, labels)
-        need.metadata, need.origin = metadata, source.origin
+    except NeedsSpecialization as error:
+        _describe(error, model.graph, inputs, labels)
+        error.metadata, error.origin = metadata, source.origin
         raise
-    items = {str(info.name): _tensor(scope, info.name) for info in model.graph.output}
-    outputs = ranks.as_outputs(scope.builder, items)
+    values = {str(info.name): _tensor(scope, info.name) for info in model.graph.output}
+    outputs = ranks.as_outputs(scope.builder, values)
     for info in model.graph.output:
         declared, value = signature.declared_shape(info), outputs[str(info.name)]
         if declared is not None and len(declared) == value.ndim:
@@ -71,12 +71,14 @@ def open_model(source: Source) -> tuple[Scope, list[onnx.NodeProto]]:
     graph = file.proto.graph
     if not graph.output:
         raise ModelError(f"{quoted(source.name)} has no outputs; export the model again")
-    setting = Setting(file, functions.local_functions(file.proto), support.opsets_of(file.proto))
-    scope = Scope(setting, Builder())
+    context = FunctionContext(
+        file, functions.local_functions(file.proto), support.opsets_of(file.proto)
+    )
+    scope = Scope(context, Builder())
     scope.add_initializers(graph)
     nodes = live_nodes(graph.node, [info.name for info in graph.output], own_names(graph))
     if any(domain_of(node) == STANDARD for node in nodes):
-        support.check_opset(setting.opsets, source.name)
+        support.check_opset(context.opsets, source.name)
     return scope, nodes
 
 
@@ -84,7 +86,7 @@ def declare_inputs(
     scope: Scope, shapes: object, constants: object
 ) -> tuple[dict[str, Value], Labels]:
     """The inputs that are left to give at run time, and the labels of their sizes."""
-    declared, builder = scope.setting.file.proto.graph.input, scope.builder
+    declared, builder = scope.context.file.proto.graph.input, scope.builder
     names = [info.name for info in declared]
     if len(set(names)) < len(names):
         raise ModelError("two inputs have the same name; give each its own")
@@ -108,7 +110,7 @@ def declare_inputs(
 
 def _unranked(scope: Scope, shapes: object, constants: object) -> tuple[str, ...]:
     """The inputs whose rank neither the file nor the caller gives."""
-    declared = scope.setting.file.proto.graph.input
+    declared = scope.context.file.proto.graph.input
     names = [info.name for info in declared]
     pinned = signature.check_names("constants", constants, names)
     if not isinstance(shapes, Mapping | None):
@@ -121,25 +123,25 @@ def _unranked(scope: Scope, shapes: object, constants: object) -> tuple[str, ...
     )
 
 
-def _tensor(scope: Scope, name: str) -> Value | Either:
-    if not isinstance(item := scope.item(name), Value | Either):
+def _tensor(scope: Scope, name: str) -> Value | DynamicRank:
+    if not isinstance(value := scope.lookup(name), Value | DynamicRank):
         raise UnsupportedError(
             f"output {quoted(name)} is a sequence or an optional, which is not supported; export"
             " the model with tensors as its outputs"
         )
-    return item
+    return value
 
 
 def _describe(
-    need: NeedsSpecialization, graph: onnx.GraphProto, inputs: Mapping[str, Value], labels: Labels
+    error: NeedsSpecialization, graph: onnx.GraphProto, inputs: Mapping[str, Value], labels: Labels
 ) -> None:
-    need.pins |= Pins(
+    error.pins |= Pins(
         axes=tuple(
             (name, axis)
             for name, value in inputs.items()
             for axis, size in enumerate(value.tensor.node.shape)
-            if isinstance(size, Var) and size.name in need.labels
+            if isinstance(size, Var) and size.name in error.labels
         )
     )
-    need.inputs = tuple(TensorInfo(name, x.dtype, labels[name]) for name, x in inputs.items())
-    need.outputs = tuple(map(signature.declared_output, graph.output))
+    error.inputs = tuple(TensorInfo(name, x.dtype, labels[name]) for name, x in inputs.items())
+    error.outputs = tuple(map(signature.declared_output, graph.output))

@@ -1,12 +1,12 @@
-"""Loops over items of any kind. The body is converted again until the carriers fit it."""
+"""Builds a While over ONNX values. The body is converted again until the state's layouts fit it."""
 
 from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
 
-from tensorkiln.frontend.onnx.carriers import Carrier, carrier_for, tensors
-from tensorkiln.frontend.onnx.items import Item
+from tensorkiln.frontend.onnx.loop_state import LoopState, initial_layout, plain_tensors
+from tensorkiln.frontend.onnx.values import OnnxValue
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import Turn
@@ -15,74 +15,74 @@ from tensorkiln.graph.ops.sizes import proved
 from tensorkiln.ir.rewrite import variables
 from tensorkiln.te.expr import Expr, Size, to_node
 
-# A loop of up to this many steps can be written out, where generated code cannot run it.
+# A loop of up to this many steps can be unrolled, where generated code cannot run it.
 MOST_UNROLLED = 512
 
 # Takes the builder to use, the number of the step, and the states. Gives whether to go on, and
 # the next states followed by a row for each stack.
-Stepper = Callable[[Builder, Size, Sequence[Item]], tuple[Expr, Sequence[Item]]]
+LoopBody = Callable[[Builder, Size, Sequence[OnnxValue]], tuple[Expr, Sequence[OnnxValue]]]
 
 
 class _TooNarrow(Exception):
-    """A step does not fit the carriers, but would fit these."""
+    """A step does not fit the layouts of the state, but would fit these."""
 
-    def __init__(self, carriers: list[Carrier]) -> None:
-        self.carriers = carriers
+    def __init__(self, layouts: list[LoopState]) -> None:
+        self.layouts = layouts
 
 
 def repeat(
     builder: Builder,
     limit: Size,
-    initial: Sequence[Item],
-    stepper: Stepper,
+    initial: Sequence[OnnxValue],
+    body: LoopBody,
     must_stop: bool = False,
-) -> list[Item]:
+) -> list[OnnxValue]:
     """The last states and then the stacks. `limit` and `must_stop` are as in `control.repeat`."""
-    carriers = list(map(carrier_for, initial))
+    layouts = list(map(initial_layout, initial))
     while True:
         try:
-            return _repeat_with(carriers, builder, limit, initial, stepper, must_stop)
+            return _repeat_with(layouts, builder, limit, initial, body, must_stop)
         except _TooNarrow as wider:
-            carriers = wider.carriers
+            layouts = wider.layouts
 
 
 def _repeat_with(
-    carriers: list[Carrier],
+    layouts: list[LoopState],
     builder: Builder,
     limit: Size,
-    initial: Sequence[Item],
-    stepper: Stepper,
+    initial: Sequence[OnnxValue],
+    body: LoopBody,
     must_stop: bool,
-) -> list[Item]:
-    first = [x for carrier, item in zip(carriers, initial) for x in carrier.states(builder, item)]
+) -> list[OnnxValue]:
+    first = [x for layout, value in zip(layouts, initial) for x in layout.states(builder, value)]
     outer = set(variables(*(size for x in first for size in x.tensor.node.shape)))
-    kinds = [kind for carrier in carriers for kind in carrier.logs()]
+    kinds = [kind for layout in layouts for kind in layout.buffers()]
 
-    def items(owner: Builder, values: Sequence[Value]) -> list[Item]:
-        states, logs = iter(values[: len(first)]), iter(values[len(first) :])
-        return [carrier.item(owner, states, logs) for carrier in carriers]
+    def values(owner: Builder, tensors: Sequence[Value]) -> list[OnnxValue]:
+        states, buffers = iter(tensors[: len(first)]), iter(tensors[len(first) :])
+        return [layout.rebuild(owner, states, buffers) for layout in layouts]
 
-    def turn(inner: Builder, step: Size, values: Sequence[Value]) -> Turn:
-        before = items(inner, values)
-        again, outputs = stepper(inner, step, before)
-        sizes = variables(to_node(step), *(size for x in values for size in x.tensor.node.shape))
+    def turn(inner: Builder, step: Size, tensors: Sequence[Value]) -> Turn:
+        before = values(inner, tensors)
+        again, outputs = body(inner, step, before)
+        sizes = variables(to_node(step), *(size for x in tensors for size in x.tensor.node.shape))
         local = (set(sizes) - outer) | control.defined_in(inner)
         is_local = functools.partial(control.is_local, local=local)
-        changes = list(zip(carriers, before, outputs))
-        wider = [carrier.widened(old, new, is_local) for carrier, old, new in changes]
+        changes = list(zip(layouts, before, outputs))
+        wider = [layout.widened(old, new, is_local) for layout, old, new in changes]
         if isinstance(limit, int) and limit <= MOST_UNROLLED and proved(again):
-            # Where a rank changes, such a loop is better written out: each step then knows its own.
+            # Where a rank changes, such a loop is better unrolled: each step then has a fixed rank.
             for old, new in zip(before, outputs):
                 if isinstance(old, Value) and isinstance(new, Value):
                     control.check_rank(old, new)
-        if wider != carriers:
+        if wider != layouts:
             raise _TooNarrow(wider)
         return Turn(
-            [x for carrier, _, new in changes for x in carrier.states(inner, new)],
-            tensors(inner, outputs[len(carriers) :]),
+            [x for layout, _, new in changes for x in layout.states(inner, new)],
+            plain_tensors(inner, outputs[len(layouts) :]),
             again,
-            [x for carrier, old, new in changes for x in carrier.appended(inner, old, new)],
+            [x for layout, old, new in changes for x in layout.appended(inner, old, new)],
         )
 
     finals, stacks = control.repeat(builder, limit, first, turn, kinds, must_stop)
-    return [*items(builder, finals), *stacks]
+    return [*values(builder, finals), *stacks]

@@ -1,4 +1,4 @@
-"""What a file says of itself, for callers who ask as they would ask ONNX Runtime."""
+"""A model's declared signature and metadata, as ONNX Runtime's API reports them."""
 
 import onnx
 

@@ -10,13 +10,13 @@ from collections.abc import Callable, Mapping, Sequence
 
 from tensorkiln.errors import ModelError, UnsupportedError, literal, quoted
 from tensorkiln.frontend.onnx.branching import branch
-from tensorkiln.frontend.onnx.items import Either, Item, by_case, rank
+from tensorkiln.frontend.onnx.values import DynamicRank, OnnxValue, by_case, rank
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.registry import require
 from tensorkiln.graph.ops.reshape import squeeze, unsqueeze
-from tensorkiln.graph.ops.sizes import guessing_about_data, late_variables, proved, same
+from tensorkiln.graph.ops.sizes import data_dependent_variables, guessing_about_data, proved, same
 from tensorkiln.runtime.ranks import RANKS
 from tensorkiln.te.expr import Expr, to_node
 
@@ -26,65 +26,68 @@ _DEEPEST = 12
 # One node is converted for at most two to the power of this many cases.
 _MOST_CONDITIONS = 6
 
-AnyRank = Value | Either
-Convert = Callable[[Builder, Sequence[Value]], Sequence[Item]]
+AnyRank = Value | DynamicRank
+Convert = Callable[[Builder, Sequence[Value]], Sequence[OnnxValue]]
 
 
-def squeezed(builder: Builder, x: Value, kept: tuple[int, ...] = ()) -> Item:
-    """`x` without its axes of size 1. Those in `kept` are known to have another size."""
-    doubtful = [
+def squeezed(builder: Builder, x: Value, kept: tuple[int, ...] = ()) -> OnnxValue:
+    """`x` without its axes of size 1. The axes in `kept` have been tested, and are not 1."""
+    maybe_one = [
         axis
         for axis, size in enumerate(x.shape)
-        if axis not in kept and late_variables(size) and not same(size, 1) and not proved(size != 1)
+        if axis not in kept
+        and data_dependent_variables(size)
+        and not same(size, 1)
+        and not proved(size != 1)
     ]
-    if not doubtful or len(doubtful) > _MOST_CONDITIONS:
+    if not maybe_one or len(maybe_one) > _MOST_CONDITIONS:
         return builder.call(squeeze, x, axes=None, kept=kept)
-    axis = doubtful[-1]
+    axis = maybe_one[-1]
 
-    def without(inner: Builder) -> list[Item]:
+    def without(inner: Builder) -> list[OnnxValue]:
         rest = inner.call(squeeze, capture(inner, builder, x), axes=(axis,))
         return [squeezed(inner, rest, tuple(later - 1 for later in kept))]
 
-    def with_it(inner: Builder) -> list[Item]:
+    def with_it(inner: Builder) -> list[OnnxValue]:
         return [squeezed(inner, capture(inner, builder, x), (*kept, axis))]
 
     is_one = Expr(to_node(x.shape[axis] == 1))
     return branch(builder, is_one, [without, with_it], ranks_may_differ=True)[0]
 
 
-def _assumed(builder: Builder, item: Either, what: str) -> Value:
+def _assumed(builder: Builder, value: DynamicRank, what: str) -> Value:
     """The first case, and a guard that it holds."""
-    holds, value = item.cases[0]
-    message = f"the rank of {literal(what)} depends on data, and was taken to be {value.ndim}"
+    holds, tensor = value.cases[0]
+    message = f"the rank of {literal(what)} depends on data, and was assumed to be {tensor.ndim}"
     may_retry = guessing_about_data.get()
     if not may_retry:
         message += "; reshape it to one rank first"
     builder.requiring(lambda: require(holds, message, retry=may_retry))
-    return capture(builder, item.owner, value)
+    return capture(builder, value.owner, tensor)
 
 
 def _narrowed(
-    inner: Builder, owner: Builder, item: AnyRank, condition: Expr, holds: bool
+    inner: Builder, owner: Builder, value: AnyRank, condition: Expr, holds: bool
 ) -> AnyRank:
     """What is left of a tensor's cases in an arm where a condition holds, or does not."""
-    if isinstance(item, Value):
-        return capture(inner, owner, item)
-    if item.cases[0][0].node is not condition.node:
-        return item
-    left = item.cases[:1] if holds else item.cases[1:]
+    if isinstance(value, Value):
+        return capture(inner, owner, value)
+    if value.cases[0][0].node is not condition.node:
+        return value
+    left = value.cases[:1] if holds else value.cases[1:]
     if len(left) == 1:
-        return capture(inner, item.owner, left[0][1])
-    return dataclasses.replace(item, cases=left)
+        return capture(inner, value.owner, left[0][1])
+    return dataclasses.replace(value, cases=left)
 
 
 def _for_each_case(
     builder: Builder, inputs: Sequence[AnyRank], convert: Convert, ranks_may_differ: bool
-) -> Sequence[Item]:
-    condition = next((x.cases[0][0] for x in inputs if isinstance(x, Either)), None)
+) -> Sequence[OnnxValue]:
+    condition = next((x.cases[0][0] for x in inputs if isinstance(x, DynamicRank)), None)
     if condition is None:
         return convert(builder, [x for x in inputs if isinstance(x, Value)])
 
-    def arm(holds: bool, inner: Builder) -> Sequence[Item]:
+    def arm(holds: bool, inner: Builder) -> Sequence[OnnxValue]:
         narrowed = [_narrowed(inner, builder, x, condition, holds) for x in inputs]
         return _for_each_case(inner, narrowed, convert, ranks_may_differ)
 
@@ -92,7 +95,9 @@ def _for_each_case(
     return branch(builder, condition, arms, ranks_may_differ=ranks_may_differ)
 
 
-def by_cases(builder: Builder, inputs: Sequence[Either], convert: Convert) -> Sequence[Item]:
+def by_cases(
+    builder: Builder, inputs: Sequence[DynamicRank], convert: Convert
+) -> Sequence[OnnxValue]:
     """The outputs of a node. `convert` makes them from one case of each input at a time."""
     depth = 1 + max(x.depth for x in inputs)
     conditions = {holds.node for x in inputs for holds, _ in x.cases[:-1]}
@@ -102,43 +107,48 @@ def by_cases(builder: Builder, inputs: Sequence[Either], convert: Convert) -> Se
         with contextlib.suppress(ModelError, UnsupportedError):
             results = _for_each_case(builder, inputs, convert, ranks_may_differ=True)
             return [
-                dataclasses.replace(x, depth=depth) if isinstance(x, Either) else x for x in results
+                dataclasses.replace(x, depth=depth) if isinstance(x, DynamicRank) else x
+                for x in results
             ]
     return convert(builder, [_assumed(builder, x, "an input") for x in inputs])
 
 
-def _at_highest_rank(builder: Builder, item: Either) -> Value:
+def _at_highest_rank(builder: Builder, value: DynamicRank) -> Value:
     """Any case, with axes of size 1 in front."""
-    highest = item.cases[0][1].ndim
+    highest = value.cases[0][1].ndim
 
-    def padded(inner: Builder, case: Sequence[Value]) -> list[Item]:
+    def padded(inner: Builder, case: Sequence[Value]) -> list[OnnxValue]:
         return [inner.call(unsqueeze, x, axes=tuple(range(highest - x.ndim))) for x in case]
 
-    [result] = _for_each_case(builder, [item], padded, ranks_may_differ=False)
+    [result] = _for_each_case(builder, [value], padded, ranks_may_differ=False)
     assert isinstance(result, Value)
     return result
 
 
-def has_one_rank(item: AnyRank) -> bool:
-    return isinstance(item, Value) or item.cases[0][1].ndim == item.cases[-1][1].ndim
+def has_one_rank(value: AnyRank) -> bool:
+    return isinstance(value, Value) or value.cases[0][1].ndim == value.cases[-1][1].ndim
 
 
-def one_tensor(builder: Builder, item: AnyRank, what: str) -> Value:
+def one_tensor(builder: Builder, value: AnyRank, what: str) -> Value:
     """A tensor for a place that takes only one rank."""
-    if isinstance(item, Value):
-        return item
-    return _at_highest_rank(builder, item) if has_one_rank(item) else _assumed(builder, item, what)
+    if isinstance(value, Value):
+        return value
+    return (
+        _at_highest_rank(builder, value) if has_one_rank(value) else _assumed(builder, value, what)
+    )
 
 
-def as_outputs(builder: Builder, items: Mapping[str, AnyRank]) -> dict[str, Value]:
+def as_outputs(builder: Builder, values: Mapping[str, AnyRank]) -> dict[str, Value]:
     """A model's outputs. Where no rank may be assumed, one more output gives all their ranks."""
     builder.origins = ()
-    is_fixed = all(map(has_one_rank, items.values()))
+    is_fixed = all(map(has_one_rank, values.values()))
     if is_fixed or guessing_about_data.get():
-        return {name: one_tensor(builder, x, f"output {quoted(name)}") for name, x in items.items()}
+        return {
+            name: one_tensor(builder, x, f"output {quoted(name)}") for name, x in values.items()
+        }
     outputs = {
         name: x if isinstance(x, Value) else _at_highest_rank(builder, x)
-        for name, x in items.items()
+        for name, x in values.items()
     }
-    ranks = [by_case(x, rank) for x in items.values()]
+    ranks = [by_case(x, rank) for x in values.values()]
     return outputs | {RANKS: builder.symbolic(ranks, (len(ranks),), "int64")}

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
-from tensorkiln.frontend.onnx.items import Item
+from tensorkiln.frontend.onnx.values import OnnxValue
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.registry import Operator, require
@@ -26,7 +26,7 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 STANDARD, MICROSOFT = "", "com.microsoft"
 _LONGEST_LIST, _LONGEST_READ = 2**16, 2**10
 
-Converter = Callable[..., Item | Sequence[Item | None]]
+Converter = Callable[..., OnnxValue | Sequence[OnnxValue | None]]
 F = TypeVar("F", bound=Converter)
 T = TypeVar("T")
 
@@ -96,7 +96,7 @@ class OnnxNode:
         """In float32, if it is a 16-bit float."""
         return self.builder.widened(value)
 
-    def undecided(self, what: str, *needed: Value | Size) -> UnsupportedError:
+    def needs_specialization(self, what: str, *needed: Value | Size) -> UnsupportedError:
         """The error to raise if something must be a constant, and depends on `needed`.
 
         Where the model's inputs decide those, it is then compiled for each value that they take.
@@ -104,24 +104,24 @@ class OnnxNode:
         causes = [x if isinstance(x, Value) else to_node(x) for x in needed]
         return undecided(self.builder, what, *causes)
 
-    def fixed(self, size: Size, what: str) -> int:
+    def static_size(self, size: Size, what: str) -> int:
         """A size that must be a constant."""
         if isinstance(size, int):
             return size
-        raise self.undecided(what, size)
+        raise self.needs_specialization(what, size)
 
-    def known(self, value: Value, what: str) -> list[Expr]:
+    def elements(self, value: Value, what: str) -> list[Expr]:
         """The elements of a short input, as expressions that shapes and guards may hold."""
         if value.ndim > 1:
             raise ModelError(f"input {what} must be a list, but has {value.ndim} axes")
-        count = self.fixed(product(value.shape), f"the length of input {what}")
+        count = self.static_size(product(value.shape), f"the length of input {what}")
         if count > (_LONGEST_LIST if value.array is not None else _LONGEST_READ):
             raise ModelError(f"input {what} is too long: it has {count} entries")
         return self.builder.read(value)
 
     def sizes(self, value: Value, what: str) -> Shape:
         """The elements of an integer input: ints, or expressions of sizes and of data."""
-        return tuple(map(self.builder.as_size, self.known(value, what)))
+        return tuple(map(self.builder.as_size, self.elements(value, what)))
 
     def size(self, value: Value, what: str) -> Size:
         """The one element of an integer input, which must not be negative."""
@@ -133,8 +133,8 @@ class OnnxNode:
     def numbers(self, value: Value, what: str) -> tuple[Any, ...]:
         """The elements of an input that must be a constant."""
         if value.array is None:
-            raise self.undecided(f"input {what}", value)
-        self.known(value, what)
+            raise self.needs_specialization(f"input {what}", value)
+        self.elements(value, what)
         return tuple(value.array.ravel().tolist())
 
     def number(self, value: Value, what: str) -> Any:

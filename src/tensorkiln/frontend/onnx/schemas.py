@@ -9,8 +9,8 @@ import onnx
 from onnx import AttributeProto, defs
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
-from tensorkiln.frontend.onnx.items import Item
 from tensorkiln.frontend.onnx.tensors import ModelFile
+from tensorkiln.frontend.onnx.values import EmptyOptional, OnnxValue
 
 _OPTION = defs.OpSchema.FormalParameterOption
 _TYPE_NAMES = {"float": "float32", "double": "float64"}
@@ -36,13 +36,13 @@ class Schema:
     required: tuple[str, ...]
     output_variables: tuple[str, ...]
 
-    def input_like(self, output: int, values: Sequence[Item | None]) -> Item | None:
+    def input_like(self, output: int, values: Sequence[OnnxValue | None]) -> OnnxValue | None:
         """An input whose type an output shares."""
         variable = self.output_variables[min(output, len(self.output_variables) - 1)]
         formals = (self.inputs[min(n, len(self.inputs) - 1)] for n in range(len(values)))
         return next((x for x, p in zip(values, formals) if x and p.variable == variable), None)
 
-    def check_inputs(self, values: Sequence[Item | None]) -> None:
+    def check_inputs(self, values: Sequence[OnnxValue | None]) -> None:
         _check_count(len(values), self.input_counts, "input")
         seen: dict[str, tuple[str, str]] = {}
         for position, value in enumerate(values):
@@ -110,10 +110,11 @@ def decode(attribute: AttributeProto, file: ModelFile, what: str) -> Any:
 
 
 def _own_names(name: str) -> list[str]:
-    """The `dtype` of the items that have one of ONNX's types."""
+    """The `dtype` of the values that have one of ONNX's types."""
     element = name.rpartition("(")[2].rstrip(")")
     element = _TYPE_NAMES.get(element, element)
-    return [f"seq({element})" if "seq(" in name else element, *["optional"] * ("optional" in name)]
+    dtype = f"seq({element})" if "seq(" in name else element
+    return [dtype, EmptyOptional.dtype] if "optional" in name else [dtype]
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Converts the nodes of one graph or function, and knows what its names stand for."""
+"""Converts the nodes of one graph or function, and maps its names to values."""
 
 from __future__ import annotations
 
@@ -11,9 +11,8 @@ import onnx
 
 from tensorkiln.errors import Error, InternalError, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
-from tensorkiln.frontend.onnx import custom, functions, nibbles, ranks, support
+from tensorkiln.frontend.onnx import custom, functions, int4, ranks, support
 from tensorkiln.frontend.onnx.cast_pairs import CastPairs
-from tensorkiln.frontend.onnx.items import Either, Item, captured
 from tensorkiln.frontend.onnx.registry import (
     KEEPING_TYPES,
     STANDARD,
@@ -31,6 +30,7 @@ from tensorkiln.frontend.onnx.topology import (
     node_name,
     own_names,
 )
+from tensorkiln.frontend.onnx.values import DynamicRank, OnnxValue, captured
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.pinning import NeedsSpecialization
@@ -38,10 +38,11 @@ from tensorkiln.ir.dtypes import HALVES
 
 
 @dataclasses.dataclass(frozen=True)
-class Setting:
-    """What holds for a function's nodes and their subgraphs, or for those of the main graph.
+class FunctionContext:
+    """What the nodes of one function, or of the main graph, share with their subgraphs.
 
-    Nodes go by `prefix` and their own names, or all by `alias` if those mean nothing to the user.
+    Messages call a node by `prefix` and its name. In the function body of a standard operator,
+    whose nodes the user never wrote, all are called `alias`.
     """
 
     file: ModelFile
@@ -53,19 +54,19 @@ class Setting:
 
 
 @dataclasses.dataclass(frozen=True)
-class Subgraph:
-    """An attribute of control flow. Call it to convert its nodes, with any builder inside."""
+class GraphAttribute:
+    """A subgraph of If, Loop or Scan. Call it to convert its nodes, with any builder inside."""
 
     graph: onnx.GraphProto
     outer: Scope
 
-    def __call__(self, builder: Builder, inputs: Sequence[Item]) -> list[Item]:
+    def __call__(self, builder: Builder, inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
         graph, origins = self.graph, builder.origins
         if len(inputs) != len(graph.input):
             raise ModelError(f"its subgraph must have {len(inputs)} inputs, not {len(graph.input)}")
-        scope = Scope(self.outer.setting, builder, self.outer)
+        scope = Scope(self.outer.context, builder, self.outer)
         scope.add_initializers(graph)
-        scope.values.update((info.name, item) for info, item in zip(graph.input, inputs))
+        scope.values.update((info.name, value) for info, value in zip(graph.input, inputs))
         outputs = [info.name for info in graph.output]
         try:
             scope.convert(
@@ -73,13 +74,15 @@ class Subgraph:
             )
         finally:
             builder.origins = origins
-        return list(map(scope.item, outputs))
+        return list(map(scope.lookup, outputs))
 
 
 class Scope:
-    def __init__(self, setting: Setting, builder: Builder, outer: Scope | None = None) -> None:
-        self.setting, self.builder, self.outer = setting, builder, outer
-        self.values: dict[str, Item] = {}
+    def __init__(
+        self, context: FunctionContext, builder: Builder, outer: Scope | None = None
+    ) -> None:
+        self.context, self.builder, self.outer = context, builder, outer
+        self.values: dict[str, OnnxValue] = {}
         self.initializers: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {}
         self._pairs = CastPairs()
 
@@ -95,14 +98,14 @@ class Scope:
         is_own = name in self.values or name in self.initializers
         return is_own or (self.outer is not None and self.outer.has(name))
 
-    def item(self, name: str) -> Item:
+    def lookup(self, name: str) -> OnnxValue:
         if name not in self.values and name in self.initializers:
-            array = self.setting.file.array(self.initializers[name], f"initializer {quoted(name)}")
+            array = self.context.file.array(self.initializers[name], f"initializer {quoted(name)}")
             self.values[name] = self.builder.constant(array, str(name))
         elif name not in self.values:
             if self.outer is None:
                 raise ModelError(f"{quoted(name)} is needed, but has no value; export it again")
-            self.values[name] = captured(self.builder, self.outer.builder, self.outer.item(name))
+            self.values[name] = captured(self.builder, self.outer.builder, self.outer.lookup(name))
         return self.values[name]
 
     def _stored(self, name: str) -> onnx.TensorProto | onnx.SparseTensorProto | None:
@@ -113,19 +116,19 @@ class Scope:
             return self.initializers.get(name)
         return self.outer._stored(name)
 
-    def _either(self, name: str) -> Either | None:
+    def _dynamic_rank(self, name: str) -> DynamicRank | None:
         """What a name stands for, if that is a tensor whose rank depends on data."""
         if name in self.values or name in self.initializers or self.outer is None:
-            item = self.values.get(name)
-            return item if isinstance(item, Either) else None
-        return self.outer._either(name)
+            value = self.values.get(name)
+            return value if isinstance(value, DynamicRank) else None
+        return self.outer._dynamic_rank(name)
 
-    def _input(self, node: onnx.NodeProto, position: int) -> Item | None:
+    def _input(self, node: onnx.NodeProto, position: int) -> OnnxValue | None:
         name = node.input[position]
         if not name or not self.has(name):
             return None
-        array = nibbles.read_by(node, position, self._stored(name), self.setting.file)
-        return self.item(name) if array is None else self.builder.constant(array, str(name))
+        array = int4.read_by(node, position, self._stored(name), self.context.file)
+        return self.lookup(name) if array is None else self.builder.constant(array, str(name))
 
     def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Collection[str]) -> None:
         used = {*outputs, *(name for node in nodes for name in names_read(node))}
@@ -133,14 +136,14 @@ class Scope:
             self.convert_node(node, used)
 
     def convert_node(self, node: onnx.NodeProto, used: Collection[str]) -> None:
-        setting = self.setting
-        name = setting.alias or setting.prefix + node_name(node)
+        context = self.context
+        name = context.alias or context.prefix + node_name(node)
         self.builder.origins = (name,)
-        if eithers := {x: found for x in node.input if (found := self._either(x))}:
-            self._convert_by_cases(node, used, eithers)
+        if dynamic := {x: found for x in node.input if (found := self._dynamic_rank(x))}:
+            self._convert_by_cases(node, used, dynamic)
             return
-        node = functions.with_attributes(node, setting.attributes)
-        if (tensor := nibbles.held_by(node)) is not None:
+        node = functions.with_attributes(node, context.attributes)
+        if (tensor := int4.held_by(node)) is not None:
             self.initializers[node.output[0]] = tensor  # what reads it decides if it is allowed
             return
         wanted = tuple(bool(output) and output in used for output in node.output)
@@ -149,53 +152,53 @@ class Scope:
             with compiler_pass("import", [name]):
                 results = dict(enumerate(self._results(node, name, wanted)))
             for position, output in enumerate(node.output):
-                if (item := results.get(position)) is not None:
-                    self.values[output] = item
+                if (value := results.get(position)) is not None:
+                    self.values[output] = value
                 elif wanted[position]:
                     raise UnsupportedError(
                         f"output {position}, {quoted(output)}, is not supported; export the model"
                         " for inference, without it"
                     )
         except NeedsSpecialization as error:
-            if not setting.alias and not error.what.startswith("node "):
+            if not context.alias and not error.what.startswith("node "):
                 error.what = place + error.what
             raise
         except Error as error:
-            if setting.alias or isinstance(error, InternalError):
+            if context.alias or isinstance(error, InternalError):
                 raise
             raise type(error)(place + str(error).removeprefix(f"node {quoted(name)}: ")) from None
 
     def _convert_by_cases(
-        self, node: onnx.NodeProto, used: Collection[str], eithers: Mapping[str, Either]
+        self, node: onnx.NodeProto, used: Collection[str], dynamic: Mapping[str, DynamicRank]
     ) -> None:
         outputs = [name for name in node.output if name and name in used]
 
-        def convert(builder: Builder, case: Sequence[Value]) -> list[Item]:
-            scope = Scope(self.setting, builder, self)
-            scope.values.update(zip(eithers, case))
+        def convert(builder: Builder, case: Sequence[Value]) -> list[OnnxValue]:
+            scope = Scope(self.context, builder, self)
+            scope.values.update(zip(dynamic, case))
             scope.convert_node(node, used)
-            return list(map(scope.item, outputs))
+            return list(map(scope.lookup, outputs))
 
-        results = ranks.by_cases(self.builder, list(eithers.values()), convert)
+        results = ranks.by_cases(self.builder, list(dynamic.values()), convert)
         self.values.update(zip(outputs, results))
 
     def _results(
         self, node: onnx.NodeProto, name: str, wanted: tuple[bool, ...]
-    ) -> Sequence[Item | None]:
-        setting, domain = self.setting, domain_of(node)
+    ) -> Sequence[OnnxValue | None]:
+        context, domain = self.context, domain_of(node)
         inputs = [self._input(node, position) for position in range(len(node.input))]
-        if function := setting.local.get(functions.key_of(node)):
-            named = dataclasses.replace(setting, prefix=f"{name}/")
+        if function := context.local.get(functions.key_of(node)):
+            named = dataclasses.replace(context, prefix=f"{name}/")
             return self._inline(function, node, inputs, wanted, named)
-        support.refuse(support.unsupported_nodes([node], setting.opsets, {}))
+        support.refuse(support.unsupported_nodes([node], context.opsets, {}))
         self.builder.note_precision([x for x in inputs if isinstance(x, Value)])
-        opset = setting.opsets.get(domain, 1)
-        converter, context = (
+        opset = context.opsets.get(domain, 1)
+        converter, onnx_node = (
             find_converter(node.op_type, opset, domain),
             OnnxNode(self.builder, opset, wanted),
         )
         if domain != STANDARD or node.op_type in support.WITHOUT_SCHEMA:
-            return self._without_schema(node, converter, context, inputs)
+            return self._without_schema(node, converter, onnx_node, inputs)
         schema = find_schema(node.op_type, max(opset, support.USED_EARLY.get(node.op_type, 0)))
         if schema is None:
             raise ModelError(f"opset {opset} has no such operator; export for a newer opset")
@@ -204,28 +207,30 @@ class Scope:
         schema.check_inputs(inputs)
         schema.check_outputs(len(node.output))
         read = attributes_read(converter) if converter else frozenset(schema.attribute_types)
-        attributes = schema.attributes(node, read, setting.file)
+        attributes = schema.attributes(node, read, context.file)
         if converter is None:
             body = functions.standard_body(node, opset, inputs)
             return self._inline(
-                body, node, inputs, wanted, dataclasses.replace(setting, alias=name)
+                body, node, inputs, wanted, dataclasses.replace(context, alias=name)
             )
         for key, value in attributes.items():
-            attributes[key] = Subgraph(value, self) if isinstance(value, onnx.GraphProto) else value
+            attributes[key] = (
+                GraphAttribute(value, self) if isinstance(value, onnx.GraphProto) else value
+            )
         first = inputs[0] if inputs else None
         if isinstance(first, Value) and self._pairs.is_closed_by(node, first.dtype == "float16"):
             return [self.builder.declared(first, "float16")]
         if isinstance(first, Value) and first.dtype in HALVES and self._updates_cache(node):
             # Storing the whole cache in float32 too would slow each step of decoding.
             inputs = [self.builder.rounded(x) if isinstance(x, Value) else x for x in inputs]
-        return _call(node, converter, context, inputs, attributes, schema)
+        return _call(node, converter, onnx_node, inputs, attributes, schema)
 
     def _updates_cache(self, node: onnx.NodeProto) -> bool:
         """Whether a node makes one of the model's outputs by writing into one of its inputs."""
-        is_main = self.outer is None and not (self.setting.prefix or self.setting.alias)
+        is_main = self.outer is None and not (self.context.prefix or self.context.alias)
         if not is_main or node.op_type not in ("Concat", "ScatterElements", "ScatterND"):
             return False
-        graph = self.setting.file.proto.graph
+        graph = self.context.file.proto.graph
         is_input = any(info.name == node.input[0] for info in graph.input)
         return is_input and any(info.name == node.output[0] for info in graph.output)
 
@@ -233,58 +238,58 @@ class Scope:
         self,
         node: onnx.NodeProto,
         converter: Converter | None,
-        context: OnnxNode,
-        inputs: Sequence[Item | None],
-    ) -> Sequence[Item | None]:
-        tensors = [item for item in inputs if item is None or isinstance(item, Value)]
+        onnx_node: OnnxNode,
+        inputs: Sequence[OnnxValue | None],
+    ) -> Sequence[OnnxValue | None]:
+        tensors = [value for value in inputs if value is None or isinstance(value, Value)]
         if len(tensors) < len(inputs):
             raise UnsupportedError("its inputs must be tensors")
-        file = self.setting.file
+        file = self.context.file
         if converter is None:
             made = custom.convert_custom(node, tensors, self.builder, file)
             return [made.get(output) for output in node.output]
         attributes = custom.attributes_of(node, file)
-        given = custom.fitted(functools.partial(converter, context), tensors, attributes)
-        return _call(node, converter, context, given, attributes, None)
+        given = custom.fitted(functools.partial(converter, onnx_node), tensors, attributes)
+        return _call(node, converter, onnx_node, given, attributes, None)
 
     def _inline(
         self,
         function: onnx.FunctionProto,
         node: onnx.NodeProto,
-        inputs: Sequence[Item | None],
+        inputs: Sequence[OnnxValue | None],
         wanted: Sequence[bool],
-        setting: Setting,
-    ) -> list[Item | None]:
+        context: FunctionContext,
+    ) -> list[OnnxValue | None]:
         if len(inputs) > len(function.input) or any(wanted[len(function.output) :]):
             raise ModelError("it has more inputs or outputs than its function")
-        attributes = {item.name: item for item in (*function.attribute_proto, *node.attribute)}
-        opsets = {**setting.opsets, **support.opsets_of(function)}
+        attributes = {value.name: value for value in (*function.attribute_proto, *node.attribute)}
+        opsets = {**context.opsets, **support.opsets_of(function)}
         scope = Scope(
-            dataclasses.replace(setting, opsets=opsets, attributes=attributes), self.builder
+            dataclasses.replace(context, opsets=opsets, attributes=attributes), self.builder
         )
         scope.values.update((name, x) for name, x in zip(function.input, inputs) if x is not None)
         outputs = [name for name, is_wanted in zip(function.output, wanted) if is_wanted]
         scope.convert(live_nodes(function.node, outputs, set(function.input)), outputs)
-        return [scope.item(name) if name in outputs else None for name in function.output]
+        return [scope.lookup(name) if name in outputs else None for name in function.output]
 
 
 def _call(
     node: onnx.NodeProto,
     converter: Converter,
-    context: OnnxNode,
-    inputs: Sequence[Item | None],
+    onnx_node: OnnxNode,
+    inputs: Sequence[OnnxValue | None],
     attributes: dict[str, Any],
     schema: Schema | None,
-) -> Sequence[Item | None]:
+) -> Sequence[OnnxValue | None]:
     """Arithmetic on 16-bit floats is done in float32, and the results are not rounded."""
     halves = [x for x in inputs if isinstance(x, Value) and x.dtype in HALVES]
     if (domain_of(node), node.op_type) in KEEPING_TYPES:
         halves = []
-    given = [context.widened(x) if isinstance(x, Value) and x in halves else x for x in inputs]
-    result = converter(context, *given, **attributes)
+    given = [onnx_node.widened(x) if isinstance(x, Value) and x in halves else x for x in inputs]
+    result = converter(onnx_node, *given, **attributes)
     results = list(result) if isinstance(result, Sequence) else [result]
-    for position, item in enumerate(results if halves else ()):
+    for position, value in enumerate(results if halves else ()):
         like = schema.input_like(position, inputs) if schema else halves[0]
-        if isinstance(item, Value) and item.dtype == "float32" and like and like in halves:
-            results[position] = context.builder.declared(item, like.dtype)
+        if isinstance(value, Value) and value.dtype == "float32" and like and like in halves:
+            results[position] = onnx_node.builder.declared(value, like.dtype)
     return results

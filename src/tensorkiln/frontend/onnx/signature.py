@@ -94,7 +94,7 @@ def input_shape(info: onnx.ValueInfoProto, wanted: Any, argument: str) -> list[D
         elif isinstance(entry, bool) or not isinstance(entry, int | np.integer):
             raise InputError(f"{what} takes an integer, a label or None, not {entry!r}")
         elif not 0 <= int(entry) <= MAX_SIZE:
-            raise InputError(f"{what} cannot have size {entry}; use None to leave it open")
+            raise InputError(f"{what} cannot have size {entry}; use None to leave it dynamic")
         elif isinstance(own, int) and entry != own:
             raise InputError(f"{what} is fixed at {own} in the file, but {argument} gives {entry}")
         else:
@@ -140,7 +140,7 @@ def pinned_value(info: onnx.ValueInfoProto, value: Any, shape: Any) -> Array:
 
 
 def labels(declared: Sequence[Dimension], sizes: Sequence[Size]) -> tuple[Dimension, ...]:
-    """The file's names for the sizes that are open, and the numbers for those that are not."""
+    """The file's names for the dynamic sizes, and the numbers for the fixed ones."""
     return tuple(
         size if isinstance(size, int) else label if label and isinstance(label, str) else str(size)
         for label, size in zip(declared, sizes)

@@ -57,13 +57,17 @@ def unsupported_nodes(
     opsets: Mapping[str, int],
     local: Mapping[Key, onnx.FunctionProto],
 ) -> Iterator[onnx.NodeProto]:
-    """Also those in local functions, but not in subgraphs, which may never be needed."""
+    """The nodes that cannot be converted.
+
+    This looks into local functions, but not in subgraphs, which may never be needed.
+    """
     pending, seen = [(nodes, opsets)], set()
     while pending:
         some, versions = pending.pop()
         for node in some:
             if (key := functions.key_of(node)) not in local:
-                yield from [] if is_supported(node, versions) else [node]
+                if not is_supported(node, versions):
+                    yield node
             elif key not in seen:
                 seen.add(key)
                 pending.append((local[key].node, {**versions, **opsets_of(local[key])}))
@@ -87,8 +91,9 @@ def refuse(nodes: Iterable[onnx.NodeProto]) -> None:
         missing.setdefault(operator_name(node), "; ".join(notes))
     if missing:
         listed = ", ".join(f"{quoted(name)} ({notes})" for name, notes in missing.items())
+        noun = "operators" if len(missing) > 1 else "operator"
         raise UnsupportedError(
-            f"unsupported operator{'s' * (len(missing) > 1)} {listed}; export the model with the"
+            f"unsupported {noun} {listed}; export the model with the"
             " operators that docs/operators.md lists, or load the extension that registers what"
             " is missing"
         )

@@ -30,7 +30,7 @@ _TYPES: dict[int, tuple[str, str]] = {
     TensorProto.UINT64: ("uint64", "uint64_data"),
 }
 # Integers of 4 bits, which only constants may have.
-NIBBLES = (TensorProto.INT4, TensorProto.UINT4)
+INT4_TYPES = (TensorProto.INT4, TensorProto.UINT4)
 
 
 def element_type(code: int, what: str) -> str:
@@ -38,7 +38,7 @@ def element_type(code: int, what: str) -> str:
         return _TYPES[code][0]
     if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
         raise ModelError(f"{what} has no valid element type ({code}); export the model again")
-    if code in NIBBLES:
+    if code in INT4_TYPES:
         raise UnsupportedError(
             f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is supported only"
             " for constants that DequantizeLinear or GatherBlockQuantized reads; use 8 bits here"
@@ -86,7 +86,7 @@ class ModelFile:
             return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
         return np.frombuffer(data, dtype).reshape(shape)
 
-    def nibbles(self, tensor: TensorProto, what: str) -> Array:
+    def int4_array(self, tensor: TensorProto, what: str) -> Array:
         """The values of an int4 or uint4 tensor, in a byte each."""
         shape = _shape(list(tensor.dims), what)
         count = math.prod(shape)

@@ -63,11 +63,11 @@ def _large_fields(data: memoryview) -> Iterator[tuple[int, int, int, int]]:
 
 
 class ParsedModel:
-    """A model in which a large tensor's `raw_data` is only a ticket; `raw_data()` redeems it."""
+    """A model in which a large tensor's `raw_data` is only a key, which `raw_data()` looks up."""
 
     def __init__(self, data: bytes) -> None:
         self._lifted: dict[bytes, memoryview] = {}
-        self._ticket = os.urandom(16)  # so that no real data looks like a ticket
+        self._prefix = os.urandom(16)  # so that no real data looks like a key
         self.proto = onnx.ModelProto.FromString(self._lift(memoryview(data), "model"))
 
     def raw_data(self, tensor: onnx.TensorProto) -> bytes | memoryview:
@@ -76,9 +76,9 @@ class ParsedModel:
 
     def _lift(self, data: memoryview, kind: str) -> bytes:
         if kind == "raw data":
-            ticket = self._ticket + _varint(len(self._lifted))
-            self._lifted[ticket] = data
-            return ticket
+            key = self._prefix + _varint(len(self._lifted))
+            self._lifted[key] = data
+            return key
         pieces: list[bytes | memoryview] = []
         copied = 0
         for number, header, start, end in _large_fields(data):

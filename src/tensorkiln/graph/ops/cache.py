@@ -1,7 +1,7 @@
 """Key-value caches whose batch entries each have a length of their own, which data decides."""
 
 from tensorkiln import te
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import checked, operator, require
 from tensorkiln.graph.ops.sizes import (
     larger,
@@ -80,7 +80,9 @@ def append_tokens(
     room = cache.shape[axis]
     require_shape(cache, replaced(new.shape, axis, room), "the cache")
     shape = replaced(cache.shape, axis, larger(room, total) if grows else room)
-    loops = Loops("append_tokens", [cache, new, starts], [(shape, cache.dtype)], updates=[(0, 0)])
+    loops = LoopBuilder(
+        "append_tokens", [cache, new, starts], [(shape, cache.dtype)], updates=[(0, 0)]
+    )
     [_, source, start_of], [target] = loops.inputs, loops.results
     with loops.each(shape[:axis]) as head:
         start = loops.let(simplest(start_of[head[-2]]))

@@ -21,7 +21,7 @@ from tensorkiln.graph.ops.sizes import (
     simplest,
     unflatten,
 )
-from tensorkiln.graph.ops.views import part
+from tensorkiln.graph.ops.views import axis_slice
 from tensorkiln.graph.ops.windows import (
     Padding,
     Window,
@@ -29,14 +29,14 @@ from tensorkiln.graph.ops.windows import (
     padded,
     positions,
     require_kernel,
-    share_padding,
     slide,
+    split_padding,
 )
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 
 
-def share(channels: Size, groups: int, what: str) -> Size:
+def group_size(channels: Size, groups: int, what: str) -> Size:
     if groups < 1:
         raise ModelError(f"the number of groups must be positive, but is {groups}")
     require(channels % groups == 0, f"cannot split {{0}} {what} into {groups} groups", channels)
@@ -45,7 +45,7 @@ def share(channels: Size, groups: int, what: str) -> Size:
 
 def _correlate(x: Tensor, weights: Tensor, windows: Sequence[Window], groups: int) -> Tensor:
     filters, depth = weights.shape[:2]
-    per_group = larger(share(filters, groups, "filters"), 1)
+    per_group = larger(group_size(filters, groups, "filters"), 1)
     source = padded(x, windows, 0)
 
     def correlation(n: Expr, co: Expr, *at: Expr) -> Expr:
@@ -93,7 +93,7 @@ def _phase_weights(
     weights: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int
 ) -> Tensor:
     """The filters of a plain convolution, for each group, position in a stride and filter."""
-    depth, per_group = share(weights.shape[0], groups, "channels"), weights.shape[1]
+    depth, per_group = group_size(weights.shape[0], groups, "channels"), weights.shape[1]
     kernel = weights.shape[2:]
     taps = [simplest((k - 1) * d // s + 1) for k, d, s in zip(kernel, dilations, strides)]
     filters = (groups, *strides, larger(per_group, 1))
@@ -142,7 +142,7 @@ def conv_transpose(
         whole = (size - 1) * stride + (kernel - 1) * dilations[axis] + 1 + extras[axis]
         if isinstance(padding, str):
             length = wanted[axis] if output_shape else size * stride
-            cropped = share_padding(larger(whole - length, 0), padding)[0]
+            cropped = split_padding(larger(whole - length, 0), padding)[0]
         else:
             length, cropped = whole - widths[axis] - widths[rank + axis], widths[axis]
         require(length >= 0, f"axis {axis + 2} of size {{0}} is smaller than its padding", size)
@@ -220,4 +220,4 @@ def causal_conv(
         lambda n, c, i: te.sum(history[n, c, i + k * dilation] * weights[c, 0, k], k),
         "conv",
     )
-    return add_bias(sums, bias), part(history, 2, length, kept)
+    return add_bias(sums, bias), axis_slice(history, 2, length, kept)

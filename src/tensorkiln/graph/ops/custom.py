@@ -45,18 +45,18 @@ def custom(
         raise UnsupportedError(
             f"no operator {quoted(f'{domain}.{name}')} is registered; load its extension"
         )
-    stand_ins = [x and _stand_in(x, f"input {number}") for number, x in enumerate(inputs)]
-    outputs = [result.node for result in _call(definition, stand_ins, dict(attributes))]
-    _check_closed(outputs, [x for x in stand_ins if x])
+    opaque = [x and _opaque_input(x, f"input {number}") for number, x in enumerate(inputs)]
+    outputs = [result.node for result in _call(definition, opaque, dict(attributes))]
+    _check_closed(outputs, [x for x in opaque if x])
     safe, guards = make_safe(outputs, about_this_node(""))
     for guard in guards:
         require(Expr(guard.condition), guard.message, *map(Expr, guard.details))
-    real = {safe.get(s.node, s.node): x.node for s, x in zip(stand_ins, inputs) if s and x}
+    real = {safe.get(s.node, s.node): x.node for s, x in zip(opaque, inputs) if s and x}
     joined = map_tensors([safe[output] for output in outputs], lambda t: real.get(t, t))
     return [Tensor(joined[safe[output]]) for output in outputs]
 
 
-def _stand_in(tensor: Tensor, name: str) -> Tensor:
+def _opaque_input(tensor: Tensor, name: str) -> Tensor:
     """Hides the graph before the operator. It is computed, as the input may be inlined too."""
     return te.compute(tensor.shape, te.placeholder(tensor.shape, tensor.dtype, name), name)
 

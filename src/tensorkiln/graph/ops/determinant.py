@@ -1,7 +1,7 @@
 """Determinants, by Gaussian elimination."""
 
 from tensorkiln import te
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.sizes import agree, product, require_rank
 from tensorkiln.ir import scalar
@@ -15,7 +15,7 @@ def determinant(x: Tensor) -> Tensor:
     require_rank(x, "the input", 2)
     size = agree(x.shape[-2], x.shape[-1], "the last two sizes")
     count = product(x.shape[:-2])
-    loops = Loops("determinant", [x], [(x.shape[:-2], x.dtype)])
+    loops = LoopBuilder("determinant", [x], [(x.shape[:-2], x.dtype)])
     source, target = loops.inputs[0].viewed((count, size * size)), loops.results[0].viewed([count])
     with loops.rows(count, size * size * 4) as n:
         flat = loops.scratch([size * size], "float64")

@@ -13,7 +13,7 @@ from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
 
 
-def _known_range(position: Expr) -> tuple[int, int] | None:
+def _constant_range(position: Expr) -> tuple[int, int] | None:
     """The least and the greatest value of an index that is read from a constant."""
     node = position.node
     if isinstance(node, ir.Const):
@@ -32,15 +32,15 @@ def look_up(x: Tensor, at: Mapping[int, Expr], place: Callable[..., Expr], alone
     for axis, value in at.items():
         size = x.shape[axis]
         message = f"index {{0}} is out of range for axis {axis} of size {{1}}"
-        known = _known_range(value) if alone else None
-        for extreme in known or ():
+        bounds = _constant_range(value) if alone else None
+        for extreme in bounds or ():
             require(size > max(extreme, ~extreme), message, extreme, size)
         # Compared as int64, since arithmetic on indices is taken not to overflow.
         value = value.astype("int64")
-        if known is None:
+        if bounds is None:
             tests.append(((value >= -size) & (value < size), message, value, size))
         i = simplest(value)
-        positions.append(i if known and known[0] >= 0 else select(i < 0, i + size, i))
+        positions.append(i if bounds and bounds[0] >= 0 else select(i < 0, i + size, i))
     result = place(*positions)
     for inside, message, value, size in tests:
         result = checked(inside, result, message, value, size)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from tensorkiln import te
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.ir import dtypes, scalar
 from tensorkiln.te import Expr
 from tensorkiln.te.expr import Size
@@ -35,7 +35,9 @@ def comes_after(a: Entry, b: Entry) -> Expr:
 class Heap:
     """Room for some entries. Once they are arranged, the one that comes last is at place 0."""
 
-    def __init__(self, loops: Loops, room: Size, dtype: str, order: Order = comes_after) -> None:
+    def __init__(
+        self, loops: LoopBuilder, room: Size, dtype: str, order: Order = comes_after
+    ) -> None:
         self._loops, self._order = loops, order
         self.keys = loops.scratch([room], dtype)
         self.positions = loops.scratch([room], dtypes.INDEX)

@@ -1,6 +1,6 @@
 """Writes out the loops of an operator that is no tensor expression, such as a sort.
 
-    loops = Loops("reverse", [x], [(x.shape, x.dtype)])
+    loops = LoopBuilder("reverse", [x], [(x.shape, x.dtype)])
     [source], [target] = loops.inputs, loops.results
     with loops.range(n) as i:
         target[i] = source[n - 1 - i]
@@ -41,10 +41,12 @@ _GRAIN = 2**13
 _LANES = 16
 
 
-class Memory:
+class LoopArray:
     """A row-major array. One without axes is read and written as `memory.value`."""
 
-    def __init__(self, owner: Loops, shape: Sequence[Size], dtype: str, written: bool) -> None:
+    def __init__(
+        self, owner: LoopBuilder, shape: Sequence[Size], dtype: str, written: bool
+    ) -> None:
         self.shape: Shape = tuple(shape)
         self.dtype, self._owner = dtypes.stored(dtype), owner
         size = to_index(product(shape), "a size")
@@ -59,7 +61,7 @@ class Memory:
         stored = scalar.cast(to_node(value, self.buffer.dtype), self.buffer.dtype)
         self._owner.add(loops.Store((self[at].node,), (stored,)))
 
-    def viewed(self, shape: Sequence[Size]) -> Memory:
+    def viewed(self, shape: Sequence[Size]) -> LoopArray:
         """The same elements in another shape."""
         view = copy.copy(self)
         view.shape = tuple(shape)
@@ -74,8 +76,10 @@ class Memory:
         self[()] = value
 
 
-class Loops:
-    """Each result is a shape and a type. Its elements are undefined until they are written.
+class LoopBuilder:
+    """Builds the loop nest of one opaque operation, statement by statement.
+
+    Each result is a shape and a type. Its elements are undefined until they are written.
 
     `updates` pairs the position of an input with that of a result which starts as its copy. The
     caller of the model may then pass one buffer for both, so that input must not be read here.
@@ -91,8 +95,8 @@ class Loops:
         self._name, self._tensors, self._updates = name, inputs, tuple(updates)
         self._buffers = 0
         self._blocks: list[list[loops.Statement | loops.Buffer]] = [[]]
-        self.inputs = [Memory(self, x.shape, x.dtype, written=False) for x in inputs]
-        self.results = [Memory(self, shape, dtype, written=True) for shape, dtype in results]
+        self.inputs = [LoopArray(self, x.shape, x.dtype, written=False) for x in inputs]
+        self.results = [LoopArray(self, shape, dtype, written=True) for shape, dtype in results]
 
     def count_buffer(self) -> int:
         self._buffers += 1
@@ -110,13 +114,13 @@ class Loops:
                 rest = loops.block([item, rest])
         return rest
 
-    def scratch(self, shape: Sequence[Size], dtype: str) -> Memory:
+    def scratch(self, shape: Sequence[Size], dtype: str) -> LoopArray:
         """Memory until the end of the block. Its shape is made of the model's sizes."""
-        memory = Memory(self, shape, dtype, written=True)
+        memory = LoopArray(self, shape, dtype, written=True)
         self._blocks[-1].append(memory.buffer)
         return memory
 
-    def variable(self, value: Operand) -> Memory:
+    def variable(self, value: Operand) -> LoopArray:
         memory = self.scratch((), to_node(value).dtype)
         memory.value = value
         return memory

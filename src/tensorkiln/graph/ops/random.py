@@ -10,7 +10,7 @@ import numpy as np
 
 from tensorkiln import te
 from tensorkiln.graph.ops.elementwise import number
-from tensorkiln.graph.ops.procedure import Loops, Memory
+from tensorkiln.graph.ops.procedure import LoopArray, LoopBuilder
 from tensorkiln.graph.ops.registry import checked, operator, require
 from tensorkiln.graph.ops.sizes import Shape, flatten, require_rank, require_sizes
 from tensorkiln.ir import dtypes, scalar
@@ -45,12 +45,12 @@ def _key(stream: Stream) -> Tensor:
     key = word(0)
     for part in stream:
         key = _mixed((key + _STEP) ^ part.astype("uint64"))
-    loops = Loops("key", [], [((2,), "uint64")])
+    loops = LoopBuilder("key", [], [((2,), "uint64")])
     loops.results[0][0], loops.results[0][1] = key, _mixed(~key)
     return loops.finish()[0]
 
 
-def _bits(key: Tensor | Memory, at: Sequence[Expr], shape: Shape) -> Expr:
+def _bits(key: Tensor | LoopArray, at: Sequence[Expr], shape: Shape) -> Expr:
     # With one word alone, every stream would be a stretch of the same sequence.
     return _mixed(_mixed(flatten(at, shape).astype("uint64") * _STEP + key[0]) ^ key[1])
 
@@ -146,7 +146,7 @@ def multinomial(logits: Tensor, *, stream: Stream, samples: int, dtype: str) -> 
         return select(logits[row, i] == peaks[row], 1, te.exp(logits[row, i] - peaks[row]))
 
     inputs = [peaks, te.compute(logits.shape, weight, "weights"), _key(stream)]
-    loops = Loops("multinomial", inputs, [(shape, dtype)])
+    loops = LoopBuilder("multinomial", inputs, [(shape, dtype)])
     (peak, weights, key), [target] = loops.inputs, loops.results
     with loops.rows(batch, classes + 16 * samples) as row:
         message = "row {0} of the input holds NaN, or gives no class a chance"

@@ -13,7 +13,7 @@ from tensorkiln.graph.ops.elementwise import add, multiply, number, pointwise, t
 from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.graph.ops.reduction import mapped
 from tensorkiln.graph.ops.registry import checked, operator
-from tensorkiln.graph.ops.views import part
+from tensorkiln.graph.ops.views import axis_slice
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
@@ -61,7 +61,7 @@ def _activate(activation: Activation, clip: float | None, x: Tensor) -> Tensor:
 
 
 def _gates(x: Tensor, hidden: Size, count: int) -> list[Tensor]:
-    return [part(x, x.ndim - 1, n * hidden, hidden) for n in range(count)]
+    return [axis_slice(x, x.ndim - 1, n * hidden, hidden) for n in range(count)]
 
 
 @operator
@@ -75,7 +75,7 @@ def rnn_cell(
 def gru_cell(
     x: Tensor,
     weights: Tensor,
-    late_bias: Tensor | None,
+    reset_bias: Tensor | None,
     h: Tensor,
     *,
     functions: tuple[Activation, ...],
@@ -84,18 +84,18 @@ def gru_cell(
 ) -> Tensor:
     """The gates are update, reset and candidate.
 
-    With `reset_after`, the reset gate scales the state's product plus `late_bias`, not the state.
+    With `reset_after`, the reset gate scales the state's product plus `reset_bias`, not the state.
     """
     f, g = (functools.partial(_activate, function, clip) for function in functions)
     hidden = h.shape[1]
-    own = matmul(h, weights if reset_after else part(weights, 1, 0, 2 * hidden))
+    own = matmul(h, weights if reset_after else axis_slice(weights, 1, 0, 2 * hidden))
     given = _gates(x, hidden, 3)
     update, reset = (f(add(a, b)) for a, b in zip(_gates(own, hidden, 2), given))
     if reset_after:
-        recalled = part(own, 1, 2 * hidden, hidden)
-        recalled = multiply(reset, add(recalled, late_bias) if late_bias else recalled)
+        recalled = axis_slice(own, 1, 2 * hidden, hidden)
+        recalled = multiply(reset, add(recalled, reset_bias) if reset_bias else recalled)
     else:
-        recalled = matmul(multiply(reset, h), part(weights, 1, 2 * hidden, hidden))
+        recalled = matmul(multiply(reset, h), axis_slice(weights, 1, 2 * hidden, hidden))
     return blend(update, h, g(add(recalled, given[2])))
 
 

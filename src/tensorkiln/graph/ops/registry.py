@@ -43,13 +43,13 @@ def expand(
     attributes: dict[str, Any],
     origins: tuple[str, ...],
 ) -> Expansion:
-    """An operator's tensor expressions, and what they need of the sizes."""
+    """An operator's tensor expressions, and the guards on their sizes."""
     result, guards = with_guards(lambda: op(*inputs, **attributes), origins)
     return Expansion((result,) if isinstance(result, Tensor) else tuple(result), guards)
 
 
 def with_guards(work: Callable[[], T], origins: tuple[str, ...]) -> tuple[T, tuple[Guard, ...]]:
-    """What a function gives, and all that it requires."""
+    """A function's result, and the guards that it emitted through `require`."""
     guards: list[Guard] = []
     collecting, naming = _guards.set(guards), current_origins.set(origins)
     try:
@@ -76,10 +76,10 @@ def _with_fewer_details(
 
 
 def require(condition: Operand, message: str, *details: Size, retry: Operand = False) -> None:
-    """Insist on a condition on sizes: now if it can be decided, else when the model runs.
+    """Check a condition on sizes: now if it is constant, else by a guard when the model runs.
 
     `message` holds `{0}`, `{1}`, ... for the details. Give `retry` where a failure may mean only
-    that the symbolic form was a guess; the model is then compiled for the sizes at hand.
+    that an assumption was wrong; the model is then compiled for the sizes at hand.
     """
     test = to_node(condition)
     values = tuple(to_index(detail, "a size") for detail in details)

@@ -86,7 +86,7 @@ def _resolve_zero(x: Tensor, axis: int, size: Size) -> Size:
     elif same(size, 0):
         return x.shape[axis]
     elif not same(size, x.shape[axis]):
-        message = f"entry {axis} of the shape was taken not to be 0"
+        message = f"entry {axis} of the shape was assumed not to be 0"
         require((size != 0) | (x.shape[axis] == 0), message, retry=True)
     return size
 
@@ -131,12 +131,12 @@ def reshape(x: Tensor, *, shape: Shape, copy_zeros: bool = False) -> Tensor:
 
 @operator
 def squeeze(x: Tensor, *, axes: tuple[int, ...] | None, kept: tuple[int, ...] = ()) -> Tensor:
-    """Without `axes`, a dynamic size is assumed not to be 1. For those in `kept` that is known."""
+    """Without `axes`, a dynamic size is assumed not to be 1. Those in `kept` were tested."""
     if axes is None:
         axes = tuple(axis for axis, size in enumerate(x.shape) if same(size, 1))
         for axis, size in enumerate(x.shape):
             if axis not in (*axes, *kept):
-                require(size != 1, f"axis {axis} was taken not to have size 1", retry=True)
+                require(size != 1, f"axis {axis} was assumed not to have size 1", retry=True)
     axes = normalize_axes(axes, x.ndim)
     for axis in axes:
         require(x.shape[axis] == 1, f"cannot squeeze axis {axis} of size {{0}}", x.shape[axis])

@@ -13,8 +13,8 @@ from tensorkiln.graph.ops.reduction import mapped
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import (
     ceildiv,
+    data_dependent_variables,
     larger,
-    late_variables,
     replaced,
     require_sizes,
     same,
@@ -36,7 +36,7 @@ BY_DIRECTION = "by_direction"
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class AxisMapping:
     """`count` samples of an axis of `size`. The scale is `up / down`, before any rounding."""
 
     size: Size
@@ -72,8 +72,10 @@ class Grid:
         return twice * (self.size - 1), 2 * unit * steps
 
 
-COORDINATES: dict[str, Callable[[Grid, Expr], Ratio]] = {
-    name: method for name, method in vars(Grid).items() if callable(method) and name[0] != "_"
+COORDINATES: dict[str, Callable[[AxisMapping, Expr], Ratio]] = {
+    name: method
+    for name, method in vars(AxisMapping).items()
+    if callable(method) and name[0] != "_"
 }
 ROUNDINGS: dict[str, Callable[[Size, Size], Size]] = {
     "floor": lambda top, bottom: top // bottom,
@@ -109,7 +111,7 @@ def _real(size: Size) -> Expr:
     return Expr(to_node(size)).astype("float64")
 
 
-def _weights(grid: Grid, sampling: Sampling, reach: Size, dtype: str) -> Tensor:
+def _weights(grid: AxisMapping, sampling: Sampling, reach: Size, dtype: str) -> Tensor:
     """For each sample, the weights of the `reach` elements on either side of it."""
     squeeze = te.minimum(_real(grid.up) / _real(grid.down), 1) if sampling.antialias else 1
 
@@ -134,7 +136,7 @@ def _weights(grid: Grid, sampling: Sampling, reach: Size, dtype: str) -> Tensor:
     )
 
 
-def _resample(x: Tensor, axis: int, grid: Grid, sampling: Sampling) -> Tensor:
+def _resample(x: Tensor, axis: int, grid: AxisMapping, sampling: Sampling) -> Tensor:
     radius = 2 if sampling.mode == "cubic" else 1
     reach: Size = radius
     if sampling.antialias:
@@ -156,8 +158,8 @@ def _resample(x: Tensor, axis: int, grid: Grid, sampling: Sampling) -> Tensor:
             weight = weights[at[axis], tap]
             term = read(top // bottom + tap + 1 - reach) * weight
             # Data may leave this axis as it is, and a NaN must not then reach its neighbours.
-            is_open = late_variables(grid.up, grid.down, *grid.region)
-            value = te.sum(select(weight == 0, 0, term) if is_open else term, tap)
+            is_data_dependent = data_dependent_variables(grid.up, grid.down, *grid.region)
+            value = te.sum(select(weight == 0, 0, term) if is_data_dependent else term, tap)
         if sampling.coordinates == "tf_crop_and_resize":
             inside = (top >= 0) & (top <= (grid.size - 1) * bottom)
             value = select(inside, value, Expr(to_node(sampling.outside)).astype(x.dtype))
@@ -188,7 +190,7 @@ def resize(
     for axis, (size, count, (up, down), region) in enumerate(zip(x.shape, counts, scales, regions)):
         if not (same(size, count) and same(up, down) and all(map(same, region, WHOLE))):
             require((size > 0) | (count == 0), f"axis {axis} is empty, so it cannot be resized")
-            grid = Grid(size, simplest(count), larger(up, 1), larger(down, 1), region)
+            grid = AxisMapping(size, simplest(count), larger(up, 1), larger(down, 1), region)
             result = _resample(result, axis, grid, sampling)
     if not rounds:
         return result

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln import te
 from tensorkiln.errors import UnsupportedError
-from tensorkiln.graph.ops.convolution import add_bias, require_channels, share
+from tensorkiln.graph.ops.convolution import add_bias, group_size, require_channels
 from tensorkiln.graph.ops.elementwise import number
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.reshape import regroup
@@ -151,9 +151,9 @@ def deform_conv(
             f"a kernel of {len(kernel)} axes has too many corners; 4 is the most"
         )
     windows = slide(x, tuple(kernel), strides, dilations, padding)
-    per_group = larger(share(filters, groups, "filters"), 1)
+    per_group = larger(group_size(filters, groups, "filters"), 1)
     require_channels(x, depth * groups)
-    sharing = larger(share(x.shape[1], offset_groups, "channels"), 1)
+    sharing = larger(group_size(x.shape[1], offset_groups, "channels"), 1)
     batch, counts, taps = x.shape[0], [w.count for w in windows], product(kernel)
     require_shape(offsets, (batch, offset_groups * taps * len(kernel), *counts), "the offsets")
     if mask is not None:

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.reduction import mapped
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import (
@@ -36,7 +36,7 @@ _MERGES: dict[str, Callable[[Expr, Expr], Expr]] = {
 REDUCTIONS = (*_MERGES, "mean")
 
 
-def _position(loops: Loops, value: Expr, size: Size, axis: int) -> Expr:
+def _position(loops: LoopBuilder, value: Expr, size: Size, axis: int) -> Expr:
     # Compared as int64, since arithmetic on indices is taken not to overflow.
     value = value.astype("int64")
     message = f"index {{0}} is out of range for axis {axis} of size {{1}}"
@@ -94,7 +94,7 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -
     count, width = product(places), product(x.shape[depth:])
     for axis in range(depth):
         _require_room(x, axis, count)
-    loops = Loops("scatter_nd", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
+    loops = LoopBuilder("scatter_nd", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
     wanted, source = loops.inputs[1].viewed((count, depth)), loops.inputs[2].viewed((count, width))
     target = loops.results[0].viewed((*x.shape[:depth], width))
     with loops.range(count) as n:
@@ -124,7 +124,7 @@ def scatter_elements(
             message = f"axis {other} of the indices has size {{0}}, but the data has only {{1}}"
             require(used <= size, message, used, size)
     _require_room(x, axis, product(shape))
-    loops = Loops("scatter", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
+    loops = LoopBuilder("scatter", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
     (_, wanted, source), [target] = loops.inputs, loops.results
     with loops.rows(product(shape[:axis]), product(shape[axis:])) as row:
         outer = unflatten(row, shape[:axis])
@@ -160,7 +160,7 @@ def write_cache(
     require(held <= room, "a cache of length {0} cannot shrink to {1}", held, room)
     require(count <= room, "an update of length {0} does not fit in a cache of {1}", count, room)
     result = (replaced(cache.shape, axis, room), cache.dtype)
-    loops = Loops("write_cache", [cache, update, *filter(None, [starts])], [result], [(0, 0)])
+    loops = LoopBuilder("write_cache", [cache, update, *filter(None, [starts])], [result], [(0, 0)])
     if starts:
         require_shape(starts, (batch,), "the write indices")
     if starts and not circular:
@@ -197,7 +197,7 @@ def unpool(x: Tensor, indices: Tensor, *, shape: Shape) -> Tensor:
     require_shape(indices, x.shape, "the indices")
     require_sizes(shape)
     count, room = product(x.shape), product(shape)
-    loops = Loops("unpool", [x, indices], [(shape, x.dtype)])
+    loops = LoopBuilder("unpool", [x, indices], [(shape, x.dtype)])
     source, offsets = (memory.viewed([count]) for memory in loops.inputs)
     target = loops.results[0].viewed([room])
     loops.along(room, lambda i: target.__setitem__(i, 0))

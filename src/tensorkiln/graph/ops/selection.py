@@ -2,7 +2,7 @@
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.recurrent import checked_lengths
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.sizes import Shape, replaced, require_rank, require_shape, simplest
@@ -20,7 +20,7 @@ def count_true(flags: Tensor) -> Tensor:
 @operator
 def true_positions(flags: Tensor, *, count: Size) -> Tensor:
     """A column for each of the `count` flags that are set, in row-major order."""
-    loops = Loops("true_positions", [flags], [((flags.ndim, count), "int64")])
+    loops = LoopBuilder("true_positions", [flags], [((flags.ndim, count), "int64")])
     [source], [target] = loops.inputs, loops.results
     found = loops.variable(0)
     with loops.each(flags.shape[:-1]) as row:

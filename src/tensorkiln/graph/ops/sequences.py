@@ -1,7 +1,7 @@
 """Tensors packed end to end in a vector, with a table of each one's offset and then its shape."""
 
 from tensorkiln import te
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.sizes import Shape, flatten, product, simplest
 from tensorkiln.te import Expr, Tensor
@@ -53,7 +53,7 @@ def packed_offset(table: Tensor, *, position: Size, end: Size) -> Tensor:
 def packed_concat(data: Tensor, table: Tensor, *, axis: int, shape: Shape) -> Tensor:
     """The tensors side by side along an axis. That is known to give this shape."""
     rows, inner = product(shape[:axis]), product(shape[axis + 1 :])
-    loops = Loops("packed_concat", [data, table], [(shape, data.dtype)])
+    loops = LoopBuilder("packed_concat", [data, table], [(shape, data.dtype)])
     source, entries = loops.inputs
     target = loops.results[0].viewed((rows, shape[axis] * inner))
     filled = loops.variable(0)

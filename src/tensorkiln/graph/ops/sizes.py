@@ -19,18 +19,21 @@ guessing_about_data = contextvars.ContextVar("guessing_about_data", default=True
 
 
 def proved(condition: Operand) -> bool:
-    """Whether a condition is known to hold. False means unknown."""
+    """Whether a condition simplifies to true. False means unproved."""
     return to_node(condition) is index.TRUE
 
 
-def late_variables(*sizes: Size) -> list[ir.Var]:
-    """Those that data decides."""
+def data_dependent_variables(*sizes: Size) -> list[ir.Var]:
+    """The variables in some sizes that come from tensor data, not from the inputs' shapes."""
     return [x for x in variables(*map(to_node, sizes)) if ir.is_late(x)]
 
 
-def may_guess(*sizes: Size) -> bool:
-    """A wrong guess about the inputs' sizes is mended by pinning them; one about data is not."""
-    return guessing_about_data.get() or not late_variables(*sizes)
+def may_assume(*sizes: Size) -> bool:
+    """Whether a guard may assume something about these sizes.
+
+    If it fails, pinning the inputs' shapes repairs it, unless the sizes are data-dependent.
+    """
+    return guessing_about_data.get() or not data_dependent_variables(*sizes)
 
 
 def same(a: Size, b: Size) -> bool:
@@ -59,7 +62,7 @@ def _plainer(a: Size, b: Size) -> Size:
 
 
 def agree(a: Size, b: Size, what: str) -> Size:
-    """One size that both must be."""
+    """Requires two sizes to be equal, and gives the simpler one."""
     require(a == b, f"{what} must be equal, but are {{0}} and {{1}}", a, b)
     return _plainer(a, b)
 
@@ -70,10 +73,10 @@ def _broadcast_size(a: Size, b: Size) -> Size:
     if isinstance(a, int) and isinstance(b, Expr):
         a, b = b, a
     may_be_one = (a == 1) | (b == 1)
-    if not may_guess(a, b) and not same(a, b):
+    if not may_assume(a, b) and not same(a, b):
         require((a == b) | may_be_one, "cannot broadcast sizes {0} and {1}", a, b)
         return b if isinstance(b, int) else simplest(select(a == 1, b, a))
-    # A symbolic size is guessed not to be a 1 that stretches, unless it cannot be anything else.
+    # A symbolic size is assumed not to be a 1 that broadcasts, unless it cannot be anything else.
     if proved(a != b) and not proved(~Expr(to_node(may_be_one))):
         stretched, other = (a, b) if proved(b != 1) else (b, a)
         require(stretched == 1, "cannot broadcast sizes {0} and {1}", a, b, retry=may_be_one)
@@ -94,7 +97,7 @@ def broadcast_read(x: Tensor, at: Sequence[Size], shape: Sequence[Size]) -> Expr
     def position(size: Size, i: Size, full: Size) -> Size:
         if same(size, 1) or proved(size != full):
             return 0
-        return i if same(size, full) or may_guess(size, full) else smaller(i, size - 1)
+        return i if same(size, full) or may_assume(size, full) else smaller(i, size - 1)
 
     skipped = len(at) - x.ndim
     return x(*map(position, x.shape, at[skipped:], shape[skipped:]))
@@ -164,7 +167,7 @@ def stretched(x: Tensor, shape: Sequence[Size], what: str) -> Callable[..., Expr
     require_rank(x, what, 0, len(shape))
     message = f"cannot broadcast {what} from size {{0}} to {{1}}"
     for size, full in zip(x.shape, shape[len(shape) - x.ndim :]):
-        if not may_guess(size, full):
+        if not may_assume(size, full):
             require((size == full) | (size == 1), message, size, full)
         elif not same(size, 1):
             require(

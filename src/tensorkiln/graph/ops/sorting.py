@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from tensorkiln import te
 from tensorkiln.graph.ops.heap import Entry, Heap, comes_after, sort_key
-from tensorkiln.graph.ops.procedure import Loops, Memory
+from tensorkiln.graph.ops.procedure import LoopArray, LoopBuilder
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import Shape, larger, normalize_axis, product, replaced
 from tensorkiln.te import Expr, Tensor
@@ -22,7 +22,7 @@ def top_k(x: Tensor, *, k: Size, axis: int, largest: bool) -> Sequence[Tensor]:
     outer, length, inner = _around(x.shape, axis)
     require((k >= 0) & (k <= length), "k is {0}, but the axis has {1} elements", k, length)
     shape = replaced(x.shape, axis, k)
-    loops = Loops("top_k", [x], [(shape, x.dtype), (shape, "int64")])
+    loops = LoopBuilder("top_k", [x], [(shape, x.dtype), (shape, "int64")])
     source = loops.inputs[0].viewed((outer, length, inner))
     values, positions = (result.viewed((outer, k, inner)) for result in loops.results)
     with loops.when(k > 0), loops.rows(outer * inner, length + 16 * k) as row:
@@ -50,7 +50,7 @@ def top_k(x: Tensor, *, k: Size, axis: int, largest: bool) -> Sequence[Tensor]:
 class _Slices:
     """Compares the slices across the middle axis of some memory, element by element."""
 
-    def __init__(self, loops: Loops, source: Memory) -> None:
+    def __init__(self, loops: LoopBuilder, source: LoopArray) -> None:
         self._loops, self._source = loops, source
         self._width = product([source.shape[0], source.shape[2]])
 
@@ -82,7 +82,7 @@ def distinct(x: Tensor, *, axis: int, in_order: bool) -> Sequence[Tensor]:
     """
     shape = _around(x.shape, axis)
     length = shape[1]
-    loops = Loops("distinct", [x], [((), "int64"), *[((length,), "int64")] * 3])
+    loops = LoopBuilder("distinct", [x], [((), "int64"), *[((length,), "int64")] * 3])
     count, firsts, sizes, groups = loops.results
     slices = _Slices(loops, loops.inputs[0].viewed(shape))
     key_type = slices.first_key(0).dtype

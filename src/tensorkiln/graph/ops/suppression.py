@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensorkiln import te
 from tensorkiln.graph.ops.elementwise import number
 from tensorkiln.graph.ops.heap import Heap, comes_after, sort_key
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.sizes import require_shape
 from tensorkiln.te import Expr, Tensor
@@ -50,7 +50,7 @@ def suppress(
     require_shape(boxes, (batch, length, 4), "the boxes")
     inputs = [boxes, scores, most_overlap, *filter(None, [least_score])]
     results = [((batch, classes), "int64"), ((batch, classes, most), "int64")]
-    loops = Loops("suppress", inputs, results)
+    loops = LoopBuilder("suppress", inputs, results)
     (corners, rated, limit, *floor), (counts, chosen) = loops.inputs, loops.results
     loops.require((limit.value >= 0) & (limit.value <= 1), "iou_threshold must be from 0 to 1")
     with loops.each((batch, classes), parallel=True) as row:
@@ -86,7 +86,7 @@ def suppress(
 @operator
 def list_kept(counts: Tensor, chosen: Tensor, *, total: Size) -> Tensor:
     """The sample, class and position of each box that `suppress` kept."""
-    loops = Loops("list_kept", [counts, chosen], [((total, 3), "int64")])
+    loops = LoopBuilder("list_kept", [counts, chosen], [((total, 3), "int64")])
     (lengths, positions), [target] = loops.inputs, loops.results
     line = loops.variable(0)
     with loops.each(counts.shape) as row, loops.range(lengths[row]) as i:

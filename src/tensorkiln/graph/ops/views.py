@@ -11,9 +11,9 @@ from tensorkiln.graph.ops.sizes import (
     broadcast_read,
     broadcast_shapes,
     ceildiv,
+    data_dependent_variables,
     larger,
-    late_variables,
-    may_guess,
+    may_assume,
     normalize_axes,
     normalize_axis,
     proved,
@@ -53,7 +53,7 @@ def expand(x: Tensor, *, shape: Shape) -> Tensor:
     wanted = list(shape)
     for axis in range(-min(len(shape), x.ndim), 0):
         size, entry = x.shape[axis], shape[axis]
-        if not same(size, 1) and any(not v.is_size for v in late_variables(entry)):
+        if not same(size, 1) and any(not v.is_size for v in data_dependent_variables(entry)):
             wanted[axis] = simplest(select(entry == 1, size, entry))
     full = broadcast_shapes(x.shape, wanted)
     if len(full) == x.ndim and all(map(same, full, x.shape)):
@@ -78,14 +78,14 @@ def _from_start(bound: Size, size: Size) -> Size:
     if isinstance(bound, int):
         if abs(bound) >= _FAR and not proved(size > abs(bound) - 1):
             require(
-                size <= abs(bound) - 1, "the axis was taken to end before the slice", retry=True
+                size <= abs(bound) - 1, "the axis was assumed to end before the slice", retry=True
             )
             return size if bound > 0 else -1
         return simplest(bound + size) if bound < 0 else bound
-    if late_variables(bound):
+    if data_dependent_variables(bound):
         return simplest(select(bound < 0, bound + size, bound))
     from_end = proved(bound <= 0)
-    message = "the sign of a slice's bound, {0}, was guessed wrong"
+    message = "the sign of a slice's bound, {0}, was not as assumed"
     require(bound < 0 if from_end else bound >= 0, message, bound, retry=True)
     return simplest(bound + size) if from_end else bound
 
@@ -98,12 +98,12 @@ def _span(size: Size, start: Size, end: Size, step: int) -> tuple[Size, Size]:
     if step < 0:
         first = smaller(larger(first, 0), size - 1)
         return first, larger(ceildiv(first - larger(last, -1), -step), 0)
-    is_open = isinstance(size, Expr) or late_variables(first)
-    if is_open and same(last - first, 1) and may_guess(size, first):
-        # A length that is known to be 1 can broadcast and be squeezed.
+    is_dynamic = isinstance(size, Expr) or data_dependent_variables(first)
+    if is_dynamic and same(last - first, 1) and may_assume(size, first):
+        # A constant length of 1 can broadcast and be squeezed.
         inside = (first >= 0) & (first < size)
         if not proved(~inside):
-            require(inside, "element {0} of {1} was taken to exist", first, size, retry=True)
+            require(inside, "element {0} of {1} was assumed to exist", first, size, retry=True)
             return first, 1
     first = larger(first, 0)
     return first, larger(ceildiv(smaller(last, size) - first, step), 0)
@@ -131,8 +131,8 @@ def strided_slice(
     )
 
 
-def part(x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
-    """A stretch of one axis that is known to lie inside it."""
+def axis_slice(x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
+    """A range of one axis. The caller has checked its bounds."""
     if same(length, x.shape[axis]):
         return x
     shape = replaced(x.shape, axis, length)
@@ -141,7 +141,7 @@ def part(x: Tensor, axis: int, start: Size, length: Size) -> Tensor:
 
 @operator
 def row(x: Tensor, *, axis: int, position: Size) -> Tensor:
-    """`x` at one position of an axis, which is known to exist."""
+    """`x` at one position of an axis. The caller has checked the position."""
     shape = (*x.shape[:axis], *x.shape[axis + 1 :])
     return te.compute(shape, lambda *at: x(*at[:axis], position, *at[axis:]), "row")
 
@@ -154,7 +154,7 @@ def flip(x: Tensor, *, axis: int) -> Tensor:
 
 @operator
 def resized(x: Tensor, *, shape: Shape) -> Tensor:
-    """The start of `x` along each axis. The sizes are known to be no larger than its own."""
+    """The start of `x` along each axis. The caller has checked that the sizes fit."""
     return te.compute(shape, lambda *at: x(*at), x.name)
 
 
@@ -165,7 +165,7 @@ def split(x: Tensor, *, axis: int, sizes: Shape) -> list[Tensor]:
     whole = x.shape[axis]
     require(sum(sizes) == whole, "the parts add up to {0}, but the axis has {1}", sum(sizes), whole)
     starts = itertools.accumulate(sizes, initial=0)
-    return [part(x, axis, start, size) for start, size in zip(starts, sizes)]
+    return [axis_slice(x, axis, start, size) for start, size in zip(starts, sizes)]
 
 
 def _whole_blocks(size: Size, block: int, what: str) -> Size:
@@ -187,8 +187,8 @@ def depth_to_space(x: Tensor, *, block: int, channels_first: bool) -> Tensor:
     channels = _whole_blocks(depth, block * block, "number of channels")
 
     def read(n: Expr, c: Expr, h: Expr, w: Expr) -> Expr:
-        cell = h % block * block + w % block
-        source = c * block * block + cell if channels_first else cell * channels + c
+        offset = h % block * block + w % block
+        source = c * block * block + offset if channels_first else offset * channels + c
         return x[n, source, h // block, w // block]
 
     return te.compute((batch, channels, height * block, width * block), read, "depth_to_space")
@@ -200,6 +200,6 @@ def space_to_depth(x: Tensor, *, block: int, channels_first: bool) -> Tensor:
     batch, channels = x.shape[:2]
     height = _whole_blocks(x.shape[2], block, "height")
     width = _whole_blocks(x.shape[3], block, "width")
-    cells = regroup(x, (batch, channels, height, block, width, block))
-    moved = transpose(cells, order=(0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4))
+    blocks = regroup(x, (batch, channels, height, block, width, block))
+    moved = transpose(blocks, order=(0, 1, 3, 5, 2, 4) if channels_first else (0, 3, 5, 1, 2, 4))
     return regroup(moved, (batch, channels * block * block, height, width))

@@ -11,7 +11,7 @@ from tensorkiln.graph.ops.sizes import (
     Shape,
     ceildiv,
     larger,
-    may_guess,
+    may_assume,
     proved,
     require_rank,
     simplest,
@@ -62,7 +62,7 @@ def require_kernel(size: Size) -> None:
     require((size > 0) & (size <= _LARGEST), message, size)
 
 
-def share_padding(total: Size, odd_end: str) -> tuple[Size, Size]:
+def split_padding(total: Size, odd_end: str) -> tuple[Size, Size]:
     half = simplest(total // 2)
     rest = simplest(total - half)
     return (half, rest) if odd_end == "upper" else (rest, half)
@@ -75,7 +75,7 @@ def _overhang(count: Size, stride: int, room: Size) -> int:
 
 
 def _is_assumed_to_fit(size: Size, taps: Size, room: Size) -> bool:
-    return proved(taps <= _ASSUMED_TO_FIT) and may_guess(size) and not proved(room < 0)
+    return proved(taps <= _ASSUMED_TO_FIT) and may_assume(size) and not proved(room < 0)
 
 
 def slide(
@@ -106,7 +106,7 @@ def slide(
         overhang: Size = 0
         if isinstance(padding, str):
             count = ceildiv(size, stride)
-            before, after = share_padding(larger((count - 1) * stride + span - size, 0), padding)
+            before, after = split_padding(larger((count - 1) * stride + span - size, 0), padding)
         else:
             before, after = widths[axis], widths[rank + axis]
             room = size + before + after - span

@@ -9,7 +9,7 @@ from tensorkiln import te
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Call, Graph, Value
 from tensorkiln.graph.ops.registry import operator
-from tensorkiln.graph.partition.partition import Region, partition
+from tensorkiln.graph.partition.partition import DelegatedRegion, partition
 from tensorkiln.ir.node import post_order
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.delegates.interface import CPU, Delegate, Placement, Subgraph, place_of
@@ -25,7 +25,7 @@ def delegated(
 
 
 @dataclasses.dataclass(frozen=True)
-class Split:
+class PartitionedGraph:
     """`parts` pairs each subgraph with the graph that does the same on the CPU."""
 
     rest: Graph
@@ -33,16 +33,16 @@ class Split:
     placements: tuple[Placement, ...]
 
 
-def split_graph(graph: Graph, delegate: Delegate) -> Split:
+def split_graph(graph: Graph, delegate: Delegate) -> PartitionedGraph:
     with compiler_pass("partitioning", graph.node_names()):
         regions, reasons = partition(graph, delegate)
-    stand_ins: dict[Value, Value] = {}
+    replacements: dict[Value, Value] = {}
     for number, region in enumerate(regions):
         results = tuple((x.dtype, x.shape) for x in region.subgraph.outputs)
         attributes = {"part": number, "results": results}
         call = Call(delegated, region.inputs, attributes, region.subgraph.nodes)
-        stand_ins |= {x: Value(x.tensor, None, call, n) for n, x in enumerate(region.outputs)}
-    new = _rebuilt(graph.ends(), stand_ins)
+        replacements |= {x: Value(x.tensor, None, call, n) for n, x in enumerate(region.outputs)}
+    new = _rebuilt(graph.ends(), replacements)
     rest = dataclasses.replace(
         graph,
         outputs={name: new[value] for name, value in graph.outputs.items()},
@@ -56,32 +56,32 @@ def split_graph(graph: Graph, delegate: Delegate) -> Split:
         for node in region.subgraph.nodes
     ]
     # A node's last call comes first, and its reason covers the others.
-    stayed = {node: why for call, why in reversed(reasons.items()) for node in call.origins}
-    placements += [Placement(node, CPU, reason) for node, reason in stayed.items()]
+    on_cpu = {node: why for call, why in reversed(reasons.items()) for node in call.origins}
+    placements += [Placement(node, CPU, reason) for node, reason in on_cpu.items()]
     names = dict.fromkeys(graph.node_names())
     order = {name: number for number, name in enumerate(names)}
     placements.sort(key=lambda placement: order.get(placement.node, -1))
-    return Split(rest, [(x.subgraph, _alone(x)) for x in regions], tuple(placements))
+    return PartitionedGraph(rest, [(x.subgraph, _as_graph(x)) for x in regions], tuple(placements))
 
 
-def _alone(region: Region) -> Graph:
+def _as_graph(region: DelegatedRegion) -> Graph:
     given = {x: Value(te.placeholder(x.shape, x.dtype)) for x in region.inputs}
     new = _rebuilt(region.outputs, given)
     inputs = {f"input {n}": given[x] for n, x in enumerate(region.inputs)}
     return Graph(inputs, {f"output {n}": new[x] for n, x in enumerate(region.outputs)}, ())
 
 
-def _rebuilt(ends: Sequence[Value], stand_ins: Mapping[Value, Value]) -> dict[Value, Value]:
+def _rebuilt(ends: Sequence[Value], replacements: Mapping[Value, Value]) -> dict[Value, Value]:
     """All that some values need, with stand-ins for some of it."""
 
     def sources(value: Value) -> list[Value]:
-        call = stand_ins.get(value, value).call
+        call = replacements.get(value, value).call
         return [x for x in call.inputs if x] if call else []
 
     new: dict[Value, Value] = {}
     calls: dict[Call, Call] = {}
     for old in post_order(ends, sources):
-        new[old] = value = stand_ins.get(old, old)
+        new[old] = value = replacements.get(old, old)
         if (call := value.call) is not None:
             if call not in calls:
                 inputs = tuple(x and new[x] for x in call.inputs)

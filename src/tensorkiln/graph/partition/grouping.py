@@ -39,21 +39,21 @@ def join_neighbours(sources: Mapping[T, Sequence[T]], chosen: Container[T]) -> l
         readers[large] = {x for x in readers[large] | readers.pop(small) if group[x] != large}
 
     edges = [(a, b) for b in sources for a in sources[b] if a in chosen and b in chosen]
-    # A join may remove the detour that barred an earlier one.
+    # A join may remove the detour that blocked an earlier one.
     while True:
-        barred = []
+        blocked = []
         for edge in edges:
             first, second = (group[node] for node in edge)
             if first == second:
                 continue
             horizon = max(horizon, position[edge[1]])
             if has_detour(first, second):
-                barred.append(edge)
+                blocked.append(edge)
             else:
                 join(first, second)
-        if len(barred) == len(edges):
+        if len(blocked) == len(edges):
             break
-        edges = barred
+        edges = blocked
     joined = defaultdict(list)
     for node in sources:
         if node in chosen:

@@ -19,13 +19,13 @@ from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.graph.ops.reshape import reshape, squeeze, unsqueeze
 from tensorkiln.graph.ops.resize import resize
 from tensorkiln.graph.ops.views import transpose
-from tensorkiln.graph.ops.windows import Window, share_padding, slide
-from tensorkiln.graph.partition.operands import Stays, constant, known
+from tensorkiln.graph.ops.windows import Window, slide, split_padding
+from tensorkiln.graph.partition.operands import NotDelegable, constant, constant_array
 from tensorkiln.runtime.delegates.interface import Operand
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
+class CallView:
     """A call, with the way to its operands: as floats, or as the bytes behind them."""
 
     call: Call
@@ -49,8 +49,8 @@ class View:
 
 
 # A kind, its inputs and its attributes.
-Draft = tuple[str, Sequence[Operand], dict[str, Any]]
-Rule = Callable[[View], Draft]
+LayerSpec = tuple[str, Sequence[Operand], dict[str, Any]]
+Rule = Callable[[CallView], LayerSpec]
 RULES: dict[Operator, Rule] = {}
 WITH_ACTIVATION = (
     *("add", "subtract", "multiply", "divide"),
@@ -66,33 +66,33 @@ def _describes(*ops: Operator) -> Callable[[Rule], Rule]:
     return register
 
 
-def _as_it_is(kind: str, *attributes: str) -> Rule:
+def _direct(kind: str, *attributes: str) -> Rule:
     return lambda view: (kind, view.operands(), {name: view[name] for name in attributes})
 
 
 RULES |= {
-    elementwise.add: _as_it_is("add"),
-    elementwise.subtract: _as_it_is("subtract"),
-    elementwise.multiply: _as_it_is("multiply"),
-    activations.sigmoid: _as_it_is("sigmoid"),
-    elementwise.tanh: _as_it_is("tanh"),
-    activations.hard_swish: _as_it_is("hard_swish"),
-    activations.hard_sigmoid: _as_it_is("hard_sigmoid", "alpha", "beta"),
-    activations.prelu: _as_it_is("prelu"),
-    transpose: _as_it_is("transpose", "order"),
-    **dict.fromkeys((reshape, squeeze, unsqueeze), _as_it_is("reshape")),
+    elementwise.add: _direct("add"),
+    elementwise.subtract: _direct("subtract"),
+    elementwise.multiply: _direct("multiply"),
+    activations.sigmoid: _direct("sigmoid"),
+    elementwise.tanh: _direct("tanh"),
+    activations.hard_swish: _direct("hard_swish"),
+    activations.hard_sigmoid: _direct("hard_sigmoid", "alpha", "beta"),
+    activations.prelu: _direct("prelu"),
+    transpose: _direct("transpose", "order"),
+    **dict.fromkeys((reshape, squeeze, unsqueeze), _direct("reshape")),
 }
 
 
 @_describes(elementwise.divide)
-def _divide(view: View) -> Draft:
+def _divide(view: CallView) -> LayerSpec:
     if view.value(0).dtype.startswith(("int", "uint")):
-        raise Stays("it divides integers")
+        raise NotDelegable("it divides integers")
     return "divide", view.operands(), {}
 
 
 @_describes(activations.leaky_relu)
-def _leaky_relu(view: View) -> Draft:
+def _leaky_relu(view: CallView) -> LayerSpec:
     x, alpha = view.operand(0), view["alpha"]
     slope = constant(np.array(alpha, np.float32))
     if x.scales and 0 < alpha < math.inf:
@@ -107,14 +107,14 @@ def _geometry(windows: Sequence[Window]) -> dict[str, Any]:
 
 
 @_describes(convolution.conv)
-def _conv(view: View) -> Draft:
+def _conv(view: CallView) -> LayerSpec:
     operands, geometry = view.with_bias(), (view[x] for x in ("strides", "dilations", "padding"))
     windows = slide(view.value(0).tensor, operands[1].shape[2:], *geometry)
     return "conv", operands, _geometry(windows) | {"groups": view["groups"]}
 
 
 @_describes(convolution.conv_transpose)
-def _conv_transpose(view: View) -> Draft:
+def _conv_transpose(view: CallView) -> LayerSpec:
     operands, padding = view.with_bias(), view["padding"]
     sizes, kernel, lengths = (x.shape[2:] for x in (*operands[:2], view.output))
     strides, dilations = (view[name] or (1,) * len(sizes) for name in ("strides", "dilations"))
@@ -124,7 +124,7 @@ def _conv_transpose(view: View) -> Draft:
         for size, stride, taps, dilation, length in zip(sizes, strides, kernel, dilations, lengths)
     ]
     if isinstance(padding, str):
-        before = [share_padding(max(a + b, 0), padding)[0] for a, b in zip(excess, extras)]
+        before = [split_padding(max(a + b, 0), padding)[0] for a, b in zip(excess, extras)]
     else:
         before = padding[: len(sizes)] or [0] * len(sizes)
     after = tuple(whole - start for whole, start in zip(excess, before))
@@ -133,13 +133,13 @@ def _conv_transpose(view: View) -> Draft:
 
 
 @_describes(batch_norm)
-def _batch_norm(view: View) -> Draft:
+def _batch_norm(view: CallView) -> LayerSpec:
     """A depthwise convolution with one tap."""
     x = view.operand(0)
     if x.dtype != "float32" or len(x.shape) < 3:
-        raise Stays("batch normalisation is a layer only on float32 images")
+        raise NotDelegable("batch normalisation is a layer only on float32 images")
     scale, shift, mean, variance = (
-        known(view.value(n), "a statistic").astype(np.float64) for n in range(1, 5)
+        constant_array(view.value(n), "a statistic").astype(np.float64) for n in range(1, 5)
     )
     with np.errstate(all="ignore"):
         gain = scale / np.sqrt(variance + view["epsilon"])
@@ -150,14 +150,14 @@ def _batch_norm(view: View) -> Draft:
 
 
 @_describes(pooling.max_pool, pooling.average_pool)
-def _pool(view: View) -> Draft:
+def _pool(view: CallView) -> LayerSpec:
     x, geometry = view.operand(0), dict(view.call.attributes)
     counting = {key: geometry.pop(key) for key in ["count_padding"] if key in geometry}
     counts_overhang = geometry.pop("count_overhang", False)
     windows = pooling.pool_windows(view.value(0).tensor, **geometry)
     if counting.get("count_padding") and not counts_overhang and any(w.overhang for w in windows):
         if any(w.before or w.after for w in windows):
-            raise Stays("it counts its padding, but not what ceil_mode adds")
+            raise NotDelegable("it counts its padding, but not what ceil_mode adds")
         counting["count_padding"] = False
     return view.call.op.__name__, [x], _geometry(windows) | counting | {"kernel": view["kernel"]}
 
@@ -168,14 +168,14 @@ def _by_rows(weights: Operand) -> Operand:
     return dataclasses.replace(weights, shape=weights.shape[::-1], array=weights.array.T, axis=axis)
 
 
-def _linear(x: Operand, weights: Operand, *bias: Operand) -> Draft:
+def _linear(x: Operand, weights: Operand, *bias: Operand) -> LayerSpec:
     if len(weights.scales) > 1 and weights.axis:
-        raise Stays("its weights have scales along the axis that is summed")
+        raise NotDelegable("its weights have scales along the axis that is summed")
     return "linear", [x, weights, *bias], {}
 
 
 @_describes(matmul)
-def _matmul(view: View) -> Draft:
+def _matmul(view: CallView) -> LayerSpec:
     a, b = view.operands()
     if b.array is not None and len(b.shape) == 2 and b.dtype != "int32":
         return _linear(a, _by_rows(b))
@@ -183,81 +183,81 @@ def _matmul(view: View) -> Draft:
 
 
 @_describes(gemm)
-def _gemm(view: View) -> Draft:
+def _gemm(view: CallView) -> LayerSpec:
     a, b, *bias = view.with_bias()
     alpha, beta = view["alpha"], view["beta"]
     if view["transpose_a"] or (alpha != 1 and (b.array is None or b.dtype != "float32")):
-        raise Stays("it transposes or scales an operand that is not a float32 constant")
+        raise NotDelegable("it transposes or scales an operand that is not a float32 constant")
     if b.array is None:
         if bias or view["transpose_b"]:
-            raise Stays("it has a bias or a transposition, and no constant weights")
+            raise NotDelegable("it has a bias or a transposition, and no constant weights")
         return "matmul", [a, b], {}
     b = b if alpha == 1 else constant(b.array * np.float32(alpha))
     weights = b if view["transpose_b"] else _by_rows(b)
     if not bias or not beta:
         return _linear(a, weights)
     if (array := bias[0].array) is None or math.prod(array.shape[:-1]) != 1:
-        raise Stays("its bias is not one constant row")
+        raise NotDelegable("its bias is not one constant row")
     row = np.broadcast_to(array.ravel() * array.dtype.type(beta), weights.shape[:1])
     return _linear(a, weights, constant(row))
 
 
 @_describes(softmax)
-def _softmax(view: View) -> Draft:
+def _softmax(view: CallView) -> LayerSpec:
     x = view.operand(0)
     axes = [axis % len(x.shape) for axis in view["axes"]]
     long = [axis for axis in axes if x.shape[axis] > 1] or axes[:1]
     if len(long) != 1 or view.call.attributes.get("allow_hidden_rows"):
-        raise Stays("it is no plain softmax along one axis")
+        raise NotDelegable("it is no plain softmax along one axis")
     return "softmax", [x], {"axis": long[0]}
 
 
 @_describes(assemble.concat)
-def _concat(view: View) -> Draft:
+def _concat(view: CallView) -> LayerSpec:
     return "concat", view.operands(), {"axis": view["axis"] % len(view.output.shape)}
 
 
 @_describes(assemble.pad)
-def _pad(view: View) -> Draft:
+def _pad(view: CallView) -> LayerSpec:
     x, fill = view.operand(0), view.call.inputs[1]
-    value = float(known(fill, "the value to pad with")) if fill else 0.0
+    value = float(constant_array(fill, "the value to pad with")) if fill else 0.0
     if x.dtype == view.value(0).dtype and x.scales:
         value = (value - x.zero_point) * x.scales[0]
     if not all(isinstance(width, int) for width in (*view["before"], *view["after"])):
-        raise Stays("its widths are known only when the model runs")
+        raise NotDelegable("its widths are known only when the model runs")
     return "pad", [x], {"before": view["before"], "after": view["after"], "value": value}
 
 
 @_describes(reduce)
-def _mean(view: View) -> Draft:
+def _mean(view: CallView) -> LayerSpec:
     x = view.operand(0)
     if view["kind"] != "mean" or not view["axes"] or view.value(0).dtype.startswith("int"):
-        raise Stays("of the reductions, only the mean of real numbers is a layer")
+        raise NotDelegable("of the reductions, only the mean of real numbers is a layer")
     axes = tuple(sorted({axis % len(x.shape) for axis in view["axes"]}))
     return "mean", [x], {"axes": axes, "keepdims": view["keepdims"]}
 
 
 @_describes(resize)
-def _resize(view: View) -> Draft:
+def _resize(view: CallView) -> LayerSpec:
     x, sampling, counts = view.operand(0), view["sampling"], view.output.shape
     coordinates = sampling.coordinates
     if sampling.mode != "linear" or sampling.antialias or sampling.exclude_outside:
-        raise Stays("of the ways to resize, only plain linear interpolation is a layer")
+        raise NotDelegable("of the ways to resize, only plain linear interpolation is a layer")
     for size, count, (up, down) in zip(x.shape, counts, view["scales"]):
         if not isinstance(up * down, int) or size * up != count * down:
-            raise Stays("its scale does not give a whole number of elements")
+            raise NotDelegable("its scale does not give a whole number of elements")
     keeps_two = all(count > 1 or count == size for size, count in zip(x.shape, counts))
     if coordinates == "half_pixel_symmetric" or (coordinates == "pytorch_half_pixel" and keeps_two):
         coordinates = "half_pixel"
     if coordinates not in ("half_pixel", "align_corners", "asymmetric"):
-        raise Stays(f"its coordinates are {coordinates}")
+        raise NotDelegable(f"its coordinates are {coordinates}")
     return "resize_linear", [x], {"coordinates": coordinates}
 
 
 @_describes(custom)
-def _custom(view: View) -> Draft:
+def _custom(view: CallView) -> LayerSpec:
     if view["attributes"] or not all(view.call.inputs):
-        raise Stays("a custom operator with attributes or absent inputs is no layer")
+        raise NotDelegable("a custom operator with attributes or absent inputs is no layer")
     return "custom", view.operands(), {"operator": f"{view['domain']}.{view['name']}"}
 
 

@@ -24,43 +24,43 @@ from tensorkiln.runtime.delegates.interface import Operand
 
 BYTES = ("int8", "uint8")
 # These give some of the bytes that they get, which so keep their meaning.
-MOVING = (reshape, squeeze, unsqueeze, transpose, max_pool, concat, pad)
+DATA_MOVEMENT = (reshape, squeeze, unsqueeze, transpose, max_pool, concat, pad)
 # A scale and a zero point.
-Grid = tuple[float, int]
+Quantization = tuple[float, int]
 
 
-class Stays(Exception):
+class NotDelegable(Exception):
     """Says why a call is no layer."""
 
 
-def maker(value: Value | None) -> Call | None:
+def producer(value: Value | None) -> Call | None:
     return None if value is None else value.call or value.folded
 
 
-def known(value: Value | None, what: str) -> Array:
+def constant_array(value: Value | None, what: str) -> Array:
     if value is None or value.array is None:
-        raise Stays(f"{what} is not a constant")
+        raise NotDelegable(f"{what} is not a constant")
     return value.array
 
 
 def _zero_point(zero: Value | None) -> int:
-    points = np.unique(known(zero, "a zero point")) if zero else np.zeros(1)
+    points = np.unique(constant_array(zero, "a zero point")) if zero else np.zeros(1)
     if len(points) != 1:
-        raise Stays("its zero points differ between channels")
+        raise NotDelegable("its zero points differ between channels")
     return int(points[0])
 
 
 def _scales(scale: Value | None) -> tuple[float, ...]:
-    scales = known(scale, "a scale").ravel()
+    scales = constant_array(scale, "a scale").ravel()
     if scales.dtype != np.float32 or not (np.isfinite(scales) & (scales > 0)).all():
-        raise Stays("its scales are not positive float32 numbers")
+        raise NotDelegable("its scales are not positive float32 numbers")
     return tuple(scales.tolist())
 
 
-def grid_of(scale: Value | None, zero: Value | None) -> Grid:
+def quantization_of(scale: Value | None, zero: Value | None) -> Quantization:
     first, *others = _scales(scale)
     if others:
-        raise Stays("a tensor that is no constant has more than one scale")
+        raise NotDelegable("a tensor that is no constant has more than one scale")
     return first, _zero_point(zero)
 
 
@@ -75,14 +75,14 @@ class IntegerProduct:
     @classmethod
     def of(cls, last: Call) -> IntegerProduct:
         sums, ratio, zero = last.inputs
-        product, scaling = maker(sums), maker(ratio)
+        product, scaling = producer(sums), producer(ratio)
         if product is None or scaling is None or scaling.op is not scale_ratio:
-            raise Stays("its sums come from no product with constant scales")
+            raise NotDelegable("its sums come from no product with constant scales")
         operands = []
         for operand, scale in zip(product.inputs[:2], scaling.inputs):
-            centring = maker(operand)
+            centring = producer(operand)
             if centring is None or centring.op is not centred or centring.inputs[0] is None:
-                raise Stays("it is no product of bytes")
+                raise NotDelegable("it is no product of bytes")
             operands.append((centring.inputs[0], scale, centring.inputs[1]))
         return cls(product, tuple(operands), (scaling.inputs[2], zero))
 
@@ -93,28 +93,28 @@ class Operands:
     def __init__(self, calls: Sequence[Call], values: Sequence[Value]) -> None:
         self.values: dict[Operand, Value] = {}
         self._operands: dict[Value, Operand] = {}
-        self._leaders: dict[Value, Value] = {}
-        self._grids: dict[Value, Grid] = {}
+        self._parents: dict[Value, Value] = {}
+        self._quantizations: dict[Value, Quantization] = {}
         made = [(x, x.call) for x in values if x.call and x.dtype in BYTES]
         for value, call in made:
-            for source in call.inputs if call.op in MOVING else ():
+            for source in call.inputs if call.op in DATA_MOVEMENT else ():
                 if source and source.array is None:
-                    self._leaders[self._leader(source)] = self._leader(value)
-        claims = [(x, *c.inputs[1:]) for x, c in made if c.op is quantize_linear]
+                    self._parents[self._root(source)] = self._root(value)
+        uses = [(x, *c.inputs[1:]) for x, c in made if c.op is quantize_linear]
         for value, call in made:
             if call.op is requantize and (product := _product_or_none(call)):
-                claims += [(value, *product.result), *product.operands]
-        claims += [call.inputs for call in calls if call.op is dequantize_linear]
-        for claimed, scale, zero in claims:
+                uses += [(value, *product.result), *product.operands]
+        uses += [call.inputs for call in calls if call.op is dequantize_linear]
+        for quantized, scale, zero in uses:
             try:
-                assert claimed is not None
-                self._grids.setdefault(self._leader(claimed), grid_of(scale, zero))
-            except Stays:
+                assert quantized is not None
+                self._quantizations.setdefault(self._root(quantized), quantization_of(scale, zero))
+            except NotDelegable:
                 continue
 
-    def _leader(self, value: Value) -> Value:
-        while (leader := self._leaders.get(value, value)) is not value:
-            value = leader
+    def _root(self, value: Value) -> Value:
+        while (parent := self._parents.get(value, value)) is not value:
+            value = parent
         return value
 
     def plain(self, value: Value | None) -> Operand:
@@ -123,12 +123,12 @@ class Operands:
         if value not in self._operands:
             shape = tuple(size for size in value.shape if isinstance(size, int))
             if len(shape) < value.ndim:
-                raise Stays("a size is known only when the model runs")
+                raise NotDelegable("a size is known only when the model runs")
             if 0 in shape:
-                raise Stays("a tensor is empty")
+                raise NotDelegable("a tensor is empty")
             operand = Operand(value.dtype, shape, self._constant(value))
             if value.dtype in BYTES and operand.array is None:
-                scale, zero = self._grids.get(self._leader(value), (1.0, 0))
+                scale, zero = self._quantizations.get(self._root(value), (1.0, 0))
                 operand = dataclasses.replace(operand, scales=(scale,), zero_point=zero)
             self._operands[value], self.values[operand] = operand, value
         return self._operands[value]
@@ -141,41 +141,43 @@ class Operands:
             return real_values(self.decoded(value)).astype(value.dtype)
         return None
 
-    def on_grid(self, value: Value, scale: Value | None, zero: Value | None) -> Operand:
+    def activation(self, value: Value, scale: Value | None, zero: Value | None) -> Operand:
         operand = self.plain(value)
         if value.dtype not in BYTES:
-            raise Stays(f"it is quantised to {value.dtype}, not to 8 bits")
-        if grid_of(scale, zero) != (*operand.scales, operand.zero_point):
-            raise Stays("another node gives the same bytes another scale or zero point")
+            raise NotDelegable(f"it is quantised to {value.dtype}, not to 8 bits")
+        if quantization_of(scale, zero) != (*operand.scales, operand.zero_point):
+            raise NotDelegable("another node gives the same bytes another scale or zero point")
         return operand
 
     def quantized(
         self, value: Value, scale: Value | None, zero: Value | None, axis: int
     ) -> Operand:
         if value.array is None:
-            return self.on_grid(value, scale, zero)
+            return self.activation(value, scale, zero)
         array, scales, origin = value.array, _scales(scale), _zero_point(zero)
         if not array.size:
-            raise Stays("a tensor is empty")
+            raise NotDelegable("a tensor is empty")
         if len(scales) == 1:
             return Operand(value.dtype, array.shape, array, scales, origin)
         axis = axis % array.ndim if array.ndim > 1 else 0
         if len(scales) != array.shape[axis]:
-            raise Stays("its scales are not one for each channel")
+            raise NotDelegable("its scales are not one for each channel")
         if origin:
             shifted = array.astype(np.int64) - origin
             if shifted.min() < -128 or shifted.max() > 127:
-                raise Stays("its weights have a scale for each channel, but are not symmetric")
+                raise NotDelegable(
+                    "its weights have a scale for each channel, but are not symmetric"
+                )
             array = shifted.astype(np.int8)
         return Operand(array.dtype.name, array.shape, array, scales, 0, axis)
 
     def decoded(self, value: Value | None) -> Operand:
         """The bytes that a float value is dequantised from."""
-        call = maker(value)
+        call = producer(value)
         if call is None or call.op is not dequantize_linear:
-            raise Stays("an input is not quantised")
+            raise NotDelegable("an input is not quantised")
         if call.attributes["block"]:
-            raise Stays("its weights are quantised by blocks")
+            raise NotDelegable("its weights are quantised by blocks")
         source, scale, zero = call.inputs
         assert source is not None
         return self.quantized(source, scale, zero, call.attributes["axis"])
@@ -184,7 +186,7 @@ class Operands:
 def _product_or_none(call: Call) -> IntegerProduct | None:
     try:
         return IntegerProduct.of(call)
-    except Stays:
+    except NotDelegable:
         return None
 
 

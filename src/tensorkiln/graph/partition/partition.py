@@ -10,8 +10,8 @@ import numpy as np
 
 from tensorkiln.graph.graph import Call, Graph, Value
 from tensorkiln.graph.partition.grouping import join_neighbours
-from tensorkiln.graph.partition.matching import Match, Matcher
-from tensorkiln.graph.partition.operands import Stays
+from tensorkiln.graph.partition.matching import LayerMatch, Matcher
+from tensorkiln.graph.partition.operands import NotDelegable
 from tensorkiln.ir.node import post_order
 from tensorkiln.runtime.delegates.interface import Delegate, Layer, Subgraph
 
@@ -22,7 +22,7 @@ _TRANSCENDENTAL, _THEIR_FLOPS = ("sigmoid", "tanh", "softmax"), 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Region:
+class DelegatedRegion:
     """A subgraph, and the values at its border."""
 
     subgraph: Subgraph
@@ -31,37 +31,37 @@ class Region:
     calls: tuple[Call, ...]
 
 
-def partition(graph: Graph, delegate: Delegate) -> tuple[list[Region], dict[Call, str]]:
+def partition(graph: Graph, delegate: Delegate) -> tuple[list[DelegatedRegion], dict[Call, str]]:
     """The regions, and a reason for each call that stays."""
-    barred: dict[Call, str] = {}
-    matcher = Matcher(graph, delegate, barred)
+    excluded: dict[Call, str] = {}
+    matcher = Matcher(graph, delegate, excluded)
     while True:
-        cover = _Cover(graph, matcher, barred)
+        cover = _Cover(graph, matcher, excluded)
         regions = cover.regions()
         # What goes back to the CPU changes what its neighbours are worth.
         more = cover.conversions_beside_cpu() or _too_small(regions, delegate)
         if not more:
             return regions, cover.reasons
-        barred |= more
+        excluded |= more
 
 
 class _Cover:
     """A layer or a reason for each value that is needed."""
 
-    def __init__(self, graph: Graph, matcher: Matcher, barred: Mapping[Call, str]) -> None:
-        self.ends, self.matcher, self.barred = graph.ends(), matcher, barred
-        self.matches: dict[Value, Match] = {}
+    def __init__(self, graph: Graph, matcher: Matcher, excluded: Mapping[Call, str]) -> None:
+        self.ends, self.matcher, self.excluded = graph.ends(), matcher, excluded
+        self.matches: dict[Value, LayerMatch] = {}
         self.reasons: dict[Call, str] = {}
         self.sources: dict[Value, list[Value]] = {}
         # Data decides sizes in turn, and any later call on the CPU may use them. So each turn is
         # a node, a number, which follows the value that decides and precedes those calls.
         self.after: dict[Value | int, list[Value | int]] = {-1: []}
-        waves = [*([x.source] for x in graph.definitions if x.source), graph.outputs.values()]
-        for turn, roots in enumerate(waves):
+        stages = [*([x.source] for x in graph.definitions if x.source), graph.outputs.values()]
+        for stage, roots in enumerate(stages):
             for value in post_order([x for x in roots if x not in self.after], self._new_sources):
                 is_on_cpu = value.call is not None and value not in self.matches
-                self.after[value] = [*self.sources[value], *([turn - 1] if is_on_cpu else [])]
-            self.after[turn] = [turn - 1, *roots]
+                self.after[value] = [*self.sources[value], *([stage - 1] if is_on_cpu else [])]
+            self.after[stage] = [stage - 1, *roots]
 
     def _new_sources(self, value: Value) -> list[Value]:
         if value not in self.sources:
@@ -72,11 +72,11 @@ class _Cover:
         call = value.call
         assert call is not None
         try:
-            if call in self.barred:
-                raise Stays(self.barred[call])
+            if call in self.excluded:
+                raise NotDelegable(self.excluded[call])
             self.matches[value] = self.matcher.match(value)
             return list(self.matches[value].inputs)
-        except Stays as reason:
+        except NotDelegable as reason:
             self.reasons[call] = str(reason)
             return [x for x in call.inputs if x]
 
@@ -91,21 +91,23 @@ class _Cover:
             or (found.layer.kind == "quantize" and found.inputs[0] in on_cpu)
         }
 
-    def regions(self) -> list[Region]:
+    def regions(self) -> list[DelegatedRegion]:
         sources, joined = self.sources, join_neighbours(self.after, self.matches)
         groups = [[x for x in group if isinstance(x, Value)] for group in joined]
-        homes = {value: number for number, group in enumerate(groups) for value in group}
-        exported = {x for y in sources for x in sources[y] if homes.get(x) != homes.get(y)}
+        region_of = {value: number for number, group in enumerate(groups) for value in group}
+        exported = {x for y in sources for x in sources[y] if region_of.get(x) != region_of.get(y)}
         exported.update(self.ends)
         return [self._region(group, exported) for group in groups]
 
-    def _region(self, group: Sequence[Value], exported: set[Value]) -> Region:
+    def _region(self, group: Sequence[Value], exported: set[Value]) -> DelegatedRegion:
         matches, inside = [self.matches[value] for value in group], set(group)
         inputs = tuple(dict.fromkeys(x for m in matches for x in m.inputs if x not in inside))
         outputs = tuple(value for value in group if value in exported)
         border = (tuple(map(self.matcher.operands.plain, side)) for side in (inputs, outputs))
         subgraph = Subgraph(tuple(found.layer for found in matches), *border)
-        return Region(subgraph, inputs, outputs, tuple(c for m in matches for c in m.calls))
+        return DelegatedRegion(
+            subgraph, inputs, outputs, tuple(c for m in matches for c in m.calls)
+        )
 
 
 def _flops(layer: Layer) -> int:
@@ -122,7 +124,7 @@ def _flops(layer: Layer) -> int:
     return 0 if kind in _MOVING else max(count, math.prod(first))
 
 
-def _too_small(regions: Sequence[Region], delegate: Delegate) -> dict[Call, str]:
+def _too_small(regions: Sequence[DelegatedRegion], delegate: Delegate) -> dict[Call, str]:
     found: dict[Call, str] = {}
     for region in regions:
         subgraph = region.subgraph

@@ -1,7 +1,7 @@
 """The loops that sum rows into the places that data gives."""
 
 from tensorkiln import te
-from tensorkiln.graph.ops.procedure import Loops
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.sizes import simplest
 from tensorkiln.ir.opaque import Operation, Result
 
@@ -9,7 +9,7 @@ from tensorkiln.ir.opaque import Operation, Result
 def written_out(operation: Operation) -> Operation:
     """An accumulation as a procedure. It goes in order, so its sums are the same in every run."""
     [result] = map(te.Tensor, operation.results)
-    loops = Loops(
+    loops = LoopBuilder(
         "accumulate", list(map(te.Tensor, operation.inputs)), [(result.shape, result.dtype)]
     )
     (rows, values), [sums] = loops.inputs, loops.results

@@ -8,12 +8,19 @@ import numpy as np
 from tensorkiln.errors import ModelError, UnsupportedError
 from tensorkiln.frontend.onnx import looping, signature
 from tensorkiln.frontend.onnx.branching import branch
-from tensorkiln.frontend.onnx.carriers import tensors
-from tensorkiln.frontend.onnx.converters.sequences import item_at
-from tensorkiln.frontend.onnx.items import Either, Item, Listed, Single, captured, singles
+from tensorkiln.frontend.onnx.converters.sequences import element_at
+from tensorkiln.frontend.onnx.loop_state import plain_tensors
 from tensorkiln.frontend.onnx.looping import MOST_UNROLLED
 from tensorkiln.frontend.onnx.registry import OnnxNode, converts
-from tensorkiln.frontend.onnx.scope import Subgraph
+from tensorkiln.frontend.onnx.scope import GraphAttribute
+from tensorkiln.frontend.onnx.values import (
+    DynamicRank,
+    OnnxValue,
+    SingleTensor,
+    TensorSequence,
+    captured,
+    singles,
+)
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import RanksDiffer, Turn, capture
@@ -22,8 +29,8 @@ from tensorkiln.graph.ops import assemble, views
 from tensorkiln.graph.ops.reshape import unsqueeze
 from tensorkiln.graph.ops.sizes import (
     agree,
+    data_dependent_variables,
     larger,
-    late_variables,
     normalize_axis,
     proved,
     simplest,
@@ -34,27 +41,27 @@ from tensorkiln.ir.expr import MAX_SIZE
 from tensorkiln.te.expr import Expr, Size, to_index, to_node
 from tensorkiln.te.functions import select
 
-# A loop of this many steps that carries a sequence is written out, so its tensors need no copies.
+# A loop of this many steps that carries a sequence is unrolled, so its tensors need no copies.
 _FEW_STEPS = 4
 
 
-def _flag(node: OnnxNode, builder: Builder, item: Item, what: str) -> Expr:
-    if not isinstance(item, Value | Either) or item.dtype != "bool":
+def _flag(node: OnnxNode, builder: Builder, value: OnnxValue, what: str) -> Expr:
+    if not isinstance(value, Value | DynamicRank) or value.dtype != "bool":
         raise ModelError(f"{what} must be a tensor of type bool")
-    inner, [value] = OnnxNode(builder, node.opset, ()), tensors(builder, [item])
-    return inner.known(inner.scalar(value, what), what)[0]
+    inner, [tensor] = OnnxNode(builder, node.opset, ()), plain_tensors(builder, [value])
+    return inner.elements(inner.scalar(tensor, what), what)[0]
 
 
-def _check_outputs(graph: Subgraph, count: int) -> None:
+def _check_outputs(graph: GraphAttribute, count: int) -> None:
     if len(graph.graph.output) != count:
         raise ModelError(f"its subgraph must have {count} outputs, not {len(graph.graph.output)}")
 
 
 @converts("If", keeps_types=True)
 def _if(
-    node: OnnxNode, cond: Value, *, then_branch: Subgraph, else_branch: Subgraph
-) -> Sequence[Item]:
-    def convert(arm: Subgraph, inner: Builder) -> list[Item]:
+    node: OnnxNode, cond: Value, *, then_branch: GraphAttribute, else_branch: GraphAttribute
+) -> Sequence[OnnxValue]:
+    def convert(arm: GraphAttribute, inner: Builder) -> list[OnnxValue]:
         _check_outputs(arm, len(node.used))
         return arm(inner, ())
 
@@ -66,19 +73,19 @@ def _if(
     try:
         return branch(node.builder, condition, arms, ranks_may_differ=False)
     except RanksDiffer as difference:
-        need = node.undecided(f"the condition (as {difference})", condition)
+        error = node.needs_specialization(f"the condition (as {difference})", condition)
     # Specialising on what decides a size would mean a compilation for nearly every call.
-    if isinstance(need, NeedsSpecialization) and not any(
-        x.is_size for x in late_variables(condition)
+    if isinstance(error, NeedsSpecialization) and not any(
+        x.is_size for x in data_dependent_variables(condition)
     ):
-        raise need
+        raise error
     try:
         return branch(node.builder, condition, arms, ranks_may_differ=True)
     except RanksDiffer:
-        raise need from None
+        raise error from None
 
 
-def _declared_one(body: Subgraph, position: int) -> tuple[int, ...]:
+def _declared_one(body: GraphAttribute, position: int) -> tuple[int, ...]:
     """The shape of the step's number or of the condition: a scalar, unless the body has an axis."""
     inputs = body.graph.input
     return (1,) if position < len(inputs) and signature.declared_shape(inputs[position]) else ()
@@ -89,9 +96,9 @@ def _loop(
     node: OnnxNode,
     trips: Value | None = None,
     cond: Value | None = None,
-    *initial: Item,
-    body: Subgraph,
-) -> Sequence[Item]:
+    *initial: OnnxValue,
+    body: GraphAttribute,
+) -> Sequence[OnnxValue]:
     builder = node.builder
     _check_outputs(body, 1 + len(node.used))
     if len(node.used) < len(initial):
@@ -103,7 +110,9 @@ def _loop(
         limit = simplest(select(_flag(node, builder, cond, "cond"), limit, 0))
     [limit] = builder.named_shape([smaller(limit, MAX_SIZE)])
 
-    def run_body(inner: Builder, step: Size, states: Sequence[Item]) -> tuple[Expr, list[Item]]:
+    def run_body(
+        inner: Builder, step: Size, states: Sequence[OnnxValue]
+    ) -> tuple[Expr, list[OnnxValue]]:
         number = inner.symbolic([Expr(to_index(step, "a step"))], _declared_one(body, 0), "int64")
         going = inner.constant(np.full(_declared_one(body, 1), True))
         again, *rest = body(inner, [number, going, *states])
@@ -118,32 +127,36 @@ def _loop(
         if not _has_sequences(initial) and not isinstance(error, RanksDiffer):
             raise
         reason = str(error)
-    count = node.fixed(limit, f"the trip count (as {reason})")
+    count = node.static_size(limit, f"the trip count (as {reason})")
     return _unrolled(node, count, initial, run_body, reason)
 
 
-def _has_sequences(items: Sequence[Item]) -> bool:
-    return any(isinstance(item, Listed) for item in items)
+def _has_sequences(values: Sequence[OnnxValue]) -> bool:
+    return any(isinstance(value, TensorSequence) for value in values)
 
 
 def _is_worth_unrolling(
-    node: OnnxNode, count: int, initial: Sequence[Item], stepper: looping.Stepper
+    node: OnnxNode, count: int, initial: Sequence[OnnxValue], run_step: looping.LoopBody
 ) -> bool:
-    """Whether the steps are few, and a trial that leaves no trace finds their conditions known."""
+    """Whether the steps are few, and a trial conversion finds their conditions constant."""
     if not 1 < count <= _FEW_STEPS or not _has_sequences(initial):
         return count == 1
     trial = Builder(node.builder)
-    states = [captured(trial, node.builder, item) for item in initial]
+    states = [captured(trial, node.builder, value) for value in initial]
     try:
-        _unrolled(OnnxNode(trial, node.opset, node.used), count, states, stepper, "")
+        _unrolled(OnnxNode(trial, node.opset, node.used), count, states, run_step, "")
     except UnsupportedError:
         return False
     return True
 
 
 def _unrolled(
-    node: OnnxNode, count: int, initial: Sequence[Item], stepper: looping.Stepper, reason: str
-) -> list[Item]:
+    node: OnnxNode,
+    count: int,
+    initial: Sequence[OnnxValue],
+    run_step: looping.LoopBody,
+    reason: str,
+) -> list[OnnxValue]:
     states, rows = list(initial), []
     for step in range(count):
         if step == MOST_UNROLLED:
@@ -151,13 +164,13 @@ def _unrolled(
                 f"{reason}, which is supported only up to {MOST_UNROLLED} steps; make it a scan"
                 " output"
             )
-        again, outputs = stepper(node.builder, step, states)
+        again, outputs = run_step(node.builder, step, states)
         states = list(outputs[: len(initial)])
-        rows.append(tensors(node.builder, outputs[len(initial) :]))
+        rows.append(plain_tensors(node.builder, outputs[len(initial) :]))
         if proved(~again):
             break
         if not proved(again) and step + 1 < count:
-            raise node.undecided(f"the condition (as {reason})", again)
+            raise node.needs_specialization(f"the condition (as {reason})", again)
     return [*states, *(_stack(node, column) for column in zip(*rows))]
 
 
@@ -177,7 +190,7 @@ def _common(builder: Builder, sizes: Sequence[Size], what: str) -> Size:
 
 def _scanned(
     builder: Builder,
-    body: Subgraph,
+    body: GraphAttribute,
     initial: Sequence[Value],
     inputs: Sequence[Value],
     axes: Sequence[int],
@@ -185,7 +198,7 @@ def _scanned(
 ) -> tuple[Sequence[Value], Sequence[Value]]:
     length = _common(builder, [x.shape[axis] for x, axis in zip(inputs, axes)], "the lengths")
 
-    def stepper(inner: Builder, step: Size, states: Sequence[Value]) -> Turn:
+    def run_step(inner: Builder, step: Size, states: Sequence[Value]) -> Turn:
         rows = [
             inner.call(
                 views.row,
@@ -195,13 +208,15 @@ def _scanned(
             )
             for x, axis, is_reversed in zip(inputs, axes, directions)
         ]
-        outputs = tensors(inner, body(inner, [*states, *rows]))
+        outputs = plain_tensors(inner, body(inner, [*states, *rows]))
         return Turn(outputs[: len(states)], outputs[len(states) :])
 
-    return control.repeat(builder, length, initial, stepper)
+    return control.repeat(builder, length, initial, run_step)
 
 
-def _split_inputs(node: OnnxNode, body: Subgraph, values: Sequence[Value], scanned: int) -> int:
+def _split_inputs(
+    node: OnnxNode, body: GraphAttribute, values: Sequence[Value], scanned: int
+) -> int:
     """The number of states."""
     _check_outputs(body, len(node.used))
     if not 1 <= scanned <= len(values) or len(values) - scanned > len(node.used):
@@ -213,7 +228,7 @@ def _split_inputs(node: OnnxNode, body: Subgraph, values: Sequence[Value], scann
 def _scan(
     node: OnnxNode,
     *values: Value,
-    body: Subgraph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     scan_input_axes: tuple[int, ...] = (),
     scan_input_directions: tuple[int, ...] = (),
@@ -243,7 +258,7 @@ def _scan_8(
     node: OnnxNode,
     lengths: Value | None,
     *values: Value,
-    body: Subgraph,
+    body: GraphAttribute,
     num_scan_inputs: int,
     directions: tuple[int, ...] = (),
 ) -> Sequence[Value]:
@@ -251,12 +266,12 @@ def _scan_8(
     carried, builder = _split_inputs(node, body, values, num_scan_inputs), node.builder
     ways = _for_each(directions, num_scan_inputs, "directions")
     for position, x in enumerate(values):
-        normalize_axis(int(position >= carried), x.ndim)
+        normalize_axis(0 if position < carried else 1, x.ndim)  # raises if that axis is missing
     batched = (*values, *filter(None, [lengths]))
     batch = _common(builder, [size for x in batched for size in x.shape[:1]], "the batch sizes")
     longest = values[-1].shape[1]
 
-    def stepper(inner: Builder, sample: Size, _: Sequence[Value]) -> Turn:
+    def run_step(inner: Builder, sample: Size, _: Sequence[Value]) -> Turn:
         def own(x: Value) -> Value:
             return inner.call(views.row, capture(inner, builder, x), axis=0, position=sample)
 
@@ -273,34 +288,42 @@ def _scan_8(
             padded.append(inner.call(assemble.pad, stack, None, before=zeros, after=after))
         return Turn((), [*finals, *padded])
 
-    return control.repeat(builder, batch, (), stepper)[1]
+    return control.repeat(builder, batch, (), run_step)[1]
 
 
 @converts("SequenceMap", keeps_types=True)
-def _sequence_map(node: OnnxNode, first: Listed, *others: Item, body: Subgraph) -> Sequence[Item]:
+def _sequence_map(
+    node: OnnxNode, first: TensorSequence, *others: OnnxValue, body: GraphAttribute
+) -> Sequence[OnnxValue]:
     _check_outputs(body, len(node.used))
     builder, given = node.builder, (first, *others)
-    lengths = [x.length for x in given if isinstance(x, Listed)]
+    lengths = [x.length for x in given if isinstance(x, TensorSequence)]
     length = _common(builder, lengths, "the lengths of its sequences")
-    if not first.parts:
+    if not first.chunks:
         raise UnsupportedError("an empty sequence gives its outputs no type")
 
     def mapped(inner: Builder, position: Size) -> list[Value]:
         inputs = [
-            item_at(inner, x, position) if isinstance(x, Listed) else captured(inner, builder, x)
+            element_at(inner, x, position)
+            if isinstance(x, TensorSequence)
+            else captured(inner, builder, x)
             for x in given
         ]
-        return tensors(inner, body(inner, inputs))
+        return plain_tensors(inner, body(inner, inputs))
 
-    if isinstance(length, int) and all(isinstance(part, Single) for part in first.parts):
+    if isinstance(length, int) and all(isinstance(chunk, SingleTensor) for chunk in first.chunks):
         rows = [mapped(builder, position) for position in range(length)]
-        return [Listed(singles(builder, *column), column[0].dtype) for column in zip(*rows)]
+        return [TensorSequence(singles(builder, *column), column[0].dtype) for column in zip(*rows)]
 
-    def append(inner: Builder, step: Size, lists: Sequence[Item]) -> tuple[Expr, list[Item]]:
-        pairs = zip((x for x in lists if isinstance(x, Listed)), mapped(inner, step))
+    def append(
+        inner: Builder, step: Size, lists: Sequence[OnnxValue]
+    ) -> tuple[Expr, list[OnnxValue]]:
+        pairs = zip((x for x in lists if isinstance(x, TensorSequence)), mapped(inner, step))
         return Expr(to_node(True)), [
-            Listed((*x.parts, Single(inner, y)), y.dtype) for x, y in pairs
+            TensorSequence((*x.chunks, SingleTensor(inner, y)), y.dtype) for x, y in pairs
         ]
 
-    empty = [Listed((), x.dtype) for x in mapped(Builder(builder), Expr(builder.new_size()))]
+    empty = [
+        TensorSequence((), x.dtype) for x in mapped(Builder(builder), Expr(builder.new_size()))
+    ]
     return looping.repeat(builder, length, empty, append)

@@ -63,7 +63,7 @@ def _range(
     node: OnnxNode, start: Value, limit: Value, delta: Value, *, stash_type: int = 1
 ) -> Value:
     [first], [last], [step] = (
-        node.known(node.scalar(value, name), name)
+        node.elements(node.scalar(value, name), name)
         for name, value in (("start", start), ("limit", limit), ("delta", delta))
     )
     return node.call(creation.arange, start=first, limit=last, step=step)

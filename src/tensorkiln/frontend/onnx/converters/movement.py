@@ -3,9 +3,9 @@
 import numpy as np
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.items import Item
 from tensorkiln.frontend.onnx.ranks import squeezed
 from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.values import OnnxValue
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.halves import unrounded
 from tensorkiln.graph.ops import assemble, gather, views
@@ -14,8 +14,8 @@ from tensorkiln.graph.ops.reshape import reshape, settled_shape, squeeze, unsque
 from tensorkiln.graph.ops.sizes import (
     Shape,
     ceildiv,
-    late_variables,
-    may_guess,
+    data_dependent_variables,
+    may_assume,
     normalize_axes,
     normalize_axis,
     product,
@@ -35,7 +35,9 @@ def unreshaped(x: Value) -> Value | None:
 @converts("Reshape", keeps_types=True)
 def _reshape(node: OnnxNode, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes, copy_zeros = node.sizes(shape, "shape"), not allowzero
-    if may_guess(*sizes) and all(variable.is_size for variable in late_variables(*sizes)):
+    if may_assume(*sizes) and all(
+        variable.is_size for variable in data_dependent_variables(*sizes)
+    ):
         result, source = node.call(reshape, x, shape=sizes, copy_zeros=copy_zeros), unreshaped(x)
         # Where sizes are sums, such as h - 2, the indices of a round trip would not cancel.
         if source and source.ndim == result.ndim and all(map(same, source.shape, result.shape)):
@@ -52,12 +54,12 @@ def flatten(node: OnnxNode, x: Value, *, axis: int = 1) -> Value:
 
 
 @converts("Squeeze", keeps_types=True)
-def _squeeze(node: OnnxNode, x: Value, *, axes: tuple[int, ...] = ()) -> Item:
+def _squeeze(node: OnnxNode, x: Value, *, axes: tuple[int, ...] = ()) -> OnnxValue:
     return node.call(squeeze, x, axes=axes) if axes else squeezed(node.builder, x)
 
 
 @converts("Squeeze", since=13)
-def _squeeze_13(node: OnnxNode, x: Value, axes: Value | None = None) -> Item:
+def _squeeze_13(node: OnnxNode, x: Value, axes: Value | None = None) -> OnnxValue:
     if axes is None:
         return squeezed(node.builder, x)
     return node.call(squeeze, x, axes=node.numbers(axes, "axes"))
@@ -211,5 +213,5 @@ def _gather_elements(node: OnnxNode, x: Value, indices: Value, *, axis: int = 0)
 @converts("GatherND", keeps_types=True)
 def _gather_nd(node: OnnxNode, x: Value, indices: Value, *, batch_dims: int = 0) -> Value:
     if indices.ndim:
-        node.fixed(indices.shape[-1], "the last axis of the indices")
+        node.static_size(indices.shape[-1], "the last axis of the indices")
     return node.call(gather.gather_nd, x, indices, batch_axes=batch_dims)

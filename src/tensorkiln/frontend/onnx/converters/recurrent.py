@@ -25,7 +25,7 @@ DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, 
 
 
 @dataclasses.dataclass(frozen=True)
-class _Kind:
+class LayerKind:
     cell: Operator
     gates: int
     activations: tuple[str, ...]
@@ -33,14 +33,20 @@ class _Kind:
 
 
 KINDS = {
-    "RNN": _Kind(recurrent.rnn_cell, 1, ("Tanh",)),
-    "GRU": _Kind(recurrent.gru_cell, 3, ("Sigmoid", "Tanh")),
-    "LSTM": _Kind(recurrent.lstm_cell, 4, ("Sigmoid", "Tanh", "Tanh"), ("initial_h", "initial_c")),
+    "RNN": LayerKind(recurrent.rnn_cell, 1, ("Tanh",)),
+    "GRU": LayerKind(recurrent.gru_cell, 3, ("Sigmoid", "Tanh")),
+    "LSTM": LayerKind(
+        recurrent.lstm_cell, 4, ("Sigmoid", "Tanh", "Tanh"), ("initial_h", "initial_c")
+    ),
 }
 
 
 def named_functions(
-    kind: _Kind, ways: int, names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]
+    kind: LayerKind,
+    ways: int,
+    names: Sequence[str],
+    alphas: Sequence[float],
+    betas: Sequence[float],
 ) -> list[tuple[Activation, ...]]:
     """Those of each direction. Only a function that has a parameter uses up a value."""
     each = len(kind.activations)
@@ -68,13 +74,15 @@ def gate_biases(
     first, second = node.builder.call_many(views.split, both, axis=0, sizes=(width, width))
     if not reset_after:
         return node.call(elementwise.add, first, second), None
-    early, late = node.builder.call_many(views.split, second, axis=0, sizes=(2 * hidden, hidden))
-    early = node.call(assemble.pad, early, None, before=(0,), after=(hidden,))
-    return node.call(elementwise.add, first, early), late
+    before_reset, after_reset = node.builder.call_many(
+        views.split, second, axis=0, sizes=(2 * hidden, hidden)
+    )
+    before_reset = node.call(assemble.pad, before_reset, None, before=(0,), after=(hidden,))
+    return node.call(elementwise.add, first, before_reset), after_reset
 
 
 @dataclasses.dataclass(frozen=True)
-class Sweep:
+class Direction:
     """One direction of a layer. Its values belong to `owner`. A sequence that ends stands still."""
 
     owner: Builder
@@ -103,7 +111,7 @@ class Sweep:
 
     def _loop(self, builder: Builder, batch: Size) -> Sequence[Value]:
         """The last states and then the stacked rows, in code for one size of batch."""
-        steps, open_batch = self.inputs.shape[:2]
+        steps, dynamic_batch = self.inputs.shape[:2]
 
         def stepper(inner: Builder, step: Size, old: Sequence[Value]) -> Turn:
             own = functools.partial(capture, inner, self.owner)
@@ -120,7 +128,7 @@ class Sweep:
 
         first = [_with_batch(builder, capture(builder, self.owner, x), batch) for x in self.initial]
         finals, stacks = control.repeat(builder, steps, first, stepper)
-        return [_with_batch(builder, x, open_batch) for x in (*finals, *stacks)]
+        return [_with_batch(builder, x, dynamic_batch) for x in (*finals, *stacks)]
 
 
 def _with_batch(builder: Builder, x: Value, batch: Size) -> Value:
@@ -130,7 +138,7 @@ def _with_batch(builder: Builder, x: Value, batch: Size) -> Value:
     return builder.call(views.resized, x, shape=replaced(x.shape, x.ndim - 2, batch))
 
 
-def _layer(kind: _Kind) -> Converter:
+def _layer(kind: LayerKind) -> Converter:
     def convert(
         node: OnnxNode,
         x: Value,
@@ -189,12 +197,12 @@ def _layer(kind: _Kind) -> Converter:
         def one_way(way: int) -> list[Value | None]:
             w, r, b, p = (a and node.call(views.row, a, axis=0, position=way) for a in arrays)
             w, r = (node.call(views.transpose, matrix, order=(1, 0)) for matrix in (w, r))
-            inputs, late = node.call(matmul, x, w), None
+            inputs, after_reset = node.call(matmul, x, w), None
             if b:
-                b, late = gate_biases(node, b, hidden, bool(linear_before_reset))
+                b, after_reset = gate_biases(node, b, hidden, bool(linear_before_reset))
                 inputs = node.call(elementwise.add, inputs, b)
             extras, options = {
-                recurrent.gru_cell: ([late], {"reset_after": bool(linear_before_reset)}),
+                recurrent.gru_cell: ([after_reset], {"reset_after": bool(linear_before_reset)}),
                 recurrent.lstm_cell: ([p], {"coupled": bool(input_forget)}),
             }.get(kind.cell, ([], {}))
 
@@ -204,7 +212,7 @@ def _layer(kind: _Kind) -> Converter:
                 )
 
             states = [node.call(views.row, s, axis=state_axis, position=way) for s in initial]
-            return Sweep(
+            return Direction(
                 builder, cell, inputs, [r, *extras], states, lengths, ways[way], node.wants(0)
             ).results()
 

@@ -78,7 +78,7 @@ def _scaled(node: OnnxNode, size: Size, scale: Expr) -> tuple[Size, Ratio]:
 
 
 def _from_scales(node: OnnxNode, old: Sequence[Size], scales: Value) -> list[tuple[Size, Ratio]]:
-    entries = node.known(scales, "scales")
+    entries = node.elements(scales, "scales")
     _check_count(entries, len(old), "scales")
     return [_scaled(node, size, scale) for size, scale in zip(old, entries)]
 
@@ -99,7 +99,7 @@ def _from_sizes(old: Sequence[Size], new: Sequence[Size], policy: str) -> list[t
 def _regions(node: OnnxNode, roi: Value | None, count: int) -> list[Region]:
     if roi is None:
         raise ModelError("tf_crop_and_resize needs input roi")
-    ends = node.known(roi, "roi")
+    ends = node.elements(roi, "roi")
     _check_count(ends, 2 * count, "roi")
     for end in ends:
         _require(node, abs(end) <= _LARGEST_SCALE, "input roi must hold fractions of the axes")

@@ -1,4 +1,4 @@
-"""Sequences and optionals. Whether an optional holds anything is known by now."""
+"""Sequences and optionals. Whether an optional holds anything is decided at compile time."""
 
 import functools
 from collections.abc import Sequence
@@ -9,9 +9,17 @@ import onnx
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx import packing
 from tensorkiln.frontend.onnx.branching import branch
-from tensorkiln.frontend.onnx.items import Absent, Item, Listed, Packed, Part, Single, singles
 from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.frontend.onnx.tensors import element_type
+from tensorkiln.frontend.onnx.values import (
+    Chunk,
+    EmptyOptional,
+    OnnxValue,
+    PackedTensors,
+    SingleTensor,
+    TensorSequence,
+    singles,
+)
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import assemble, selection, views
@@ -34,36 +42,39 @@ from tensorkiln.te.functions import select
 _LONGEST = 2**12
 
 
-def _position(node: OnnxNode, sequence: Listed, position: Value, past_end: bool = False) -> Size:
+def _position(
+    node: OnnxNode, sequence: TensorSequence, position: Value, past_end: bool = False
+) -> Size:
     """Counted from the start."""
     [given], length = node.sizes(node.scalar(position, "position"), "position"), sequence.length
     message = "position {0} is out of range for a sequence of {1} tensors"
-    inside = (given >= -length) & (given < length + int(past_end))
+    end = length + 1 if past_end else length
+    inside = (given >= -length) & (given < end)
     node.builder.requiring(lambda: require(inside, message, given, length))
     return simplest(select(given < 0, given + length, given))
 
 
 @converts("SequenceEmpty")
-def _empty(node: OnnxNode, *, dtype: int = onnx.TensorProto.FLOAT) -> Listed:
-    return Listed((), element_type(dtype, "the sequence"))
+def _empty(node: OnnxNode, *, dtype: int = onnx.TensorProto.FLOAT) -> TensorSequence:
+    return TensorSequence((), element_type(dtype, "the sequence"))
 
 
 @converts("SequenceConstruct", keeps_types=True)
-def _construct(node: OnnxNode, *values: Value) -> Listed:
-    return Listed(singles(node.builder, *values), values[0].dtype)
+def _construct(node: OnnxNode, *values: Value) -> TensorSequence:
+    return TensorSequence(singles(node.builder, *values), values[0].dtype)
 
 
 @converts("SequenceLength")
-def _length(node: OnnxNode, sequence: Listed) -> Value:
+def _length(node: OnnxNode, sequence: TensorSequence) -> Value:
     return node.builder.symbolic([Expr(to_index(sequence.length, "a length"))], (), "int64")
 
 
-def _one_of(builder: Builder, parts: Sequence[Single], place: Size) -> Value:
-    if len(parts) == 1:
-        return parts[0].value_in(builder)
+def _one_of(builder: Builder, chunks: Sequence[SingleTensor], place: Size) -> Value:
+    if len(chunks) == 1:
+        return chunks[0].value_in(builder)
     if isinstance(place, int):
-        return parts[place].value_in(builder)
-    if len({len(part.shape) for part in parts}) > 1:
+        return chunks[place].value_in(builder)
+    if len({len(chunk.shape) for chunk in chunks}) > 1:
         raise undecided(builder, "the position (as the tensors differ in rank)", place.node)
 
     def size(sizes: Shape) -> Size:
@@ -72,102 +83,108 @@ def _one_of(builder: Builder, parts: Sequence[Single], place: Size) -> Value:
         )
         return simplest(chosen)
 
-    shape = builder.named_shape([size(sizes) for sizes in zip(*(x.shape for x in parts))])
-    values = [part.value_in(builder) for part in parts]
+    shape = builder.named_shape([size(sizes) for sizes in zip(*(x.shape for x in chunks))])
+    values = [chunk.value_in(builder) for chunk in chunks]
     return builder.call(selection.one_of, *values, position=place, shape=shape)
 
 
-def _trailing_singles(parts: Sequence[Part]) -> list[Single]:
-    found: list[Single] = []
-    for part in parts:
-        if isinstance(part, Single):
-            found.append(part)
+def _trailing_singles(chunks: Sequence[Chunk]) -> list[SingleTensor]:
+    found: list[SingleTensor] = []
+    for chunk in chunks:
+        if isinstance(chunk, SingleTensor):
+            found.append(chunk)
         else:
             found.clear()
     return found
 
 
-def item_at(builder: Builder, sequence: Listed, place: Size) -> Value:
-    """The tensor at a position that is known to exist. No other is copied."""
-    parts, dtype = sequence.parts, sequence.element_type
-    last = parts[-1]
-    tail = _trailing_singles(parts)
-    head = Listed(parts[: -max(len(tail), 1)], dtype)
+def element_at(builder: Builder, sequence: TensorSequence, place: Size) -> Value:
+    """The tensor at a position that the caller has checked. No other is copied."""
+    chunks, dtype = sequence.chunks, sequence.element_type
+    last = chunks[-1]
+    tail = _trailing_singles(chunks)
+    head = TensorSequence(chunks[: -max(len(tail), 1)], dtype)
     within = simplest(place - head.length)
 
     def in_head(inner: Builder) -> list[Value]:
-        return [item_at(inner, head, place)]
+        return [element_at(inner, head, place)]
 
     def in_tail(inner: Builder) -> list[Value]:
-        if isinstance(last, Packed):
-            return [packing.packed_item(inner, last, within, dtype)]
+        if isinstance(last, PackedTensors):
+            return [packing.packed_element(inner, last, within, dtype)]
         return [_one_of(inner, tail, within)]
 
-    if not head.parts or proved(within >= 0):
+    if not head.chunks or proved(within >= 0):
         return in_tail(builder)[0]
     if proved(within < 0):
         return in_head(builder)[0]
     is_in_head = Expr(to_node(within < 0))
-    [item] = branch(builder, is_in_head, [in_head, in_tail], ranks_may_differ=False)
-    assert isinstance(item, Value)
-    return item
+    [value] = branch(builder, is_in_head, [in_head, in_tail], ranks_may_differ=False)
+    assert isinstance(value, Value)
+    return value
 
 
 @converts("SequenceAt")
-def _at(node: OnnxNode, sequence: Listed, position: Value) -> Value:
+def _at(node: OnnxNode, sequence: TensorSequence, position: Value) -> Value:
     place = _position(node, sequence, position)
-    if not sequence.parts:
+    if not sequence.chunks:
         raise ModelError("the sequence is empty")
-    return item_at(node.builder, sequence, place)
+    return element_at(node.builder, sequence, place)
 
 
-def _spliced(node: OnnxNode, sequence: Listed, place: Size, removed: int, *added: Value) -> Listed:
-    if len({len(part.shape) for part in sequence.parts}) > 1:
-        place = node.fixed(place, "the position (as the tensors differ in rank)")
-    before = packing.cut(node.builder, sequence, 0, place)
-    after = packing.cut(node.builder, sequence, place + removed, sequence.length)
-    return Listed((*before, *singles(node.builder, *added), *after), sequence.element_type)
+def _spliced(
+    node: OnnxNode, sequence: TensorSequence, place: Size, removed: int, *added: Value
+) -> TensorSequence:
+    if len({len(chunk.shape) for chunk in sequence.chunks}) > 1:
+        place = node.static_size(place, "the position (as the tensors differ in rank)")
+    before = packing.subsequence(node.builder, sequence, 0, place)
+    after = packing.subsequence(node.builder, sequence, place + removed, sequence.length)
+    return TensorSequence((*before, *singles(node.builder, *added), *after), sequence.element_type)
 
 
 @converts("SequenceInsert", keeps_types=True)
-def _insert(node: OnnxNode, sequence: Listed, x: Value, position: Value | None = None) -> Listed:
+def _insert(
+    node: OnnxNode, sequence: TensorSequence, x: Value, position: Value | None = None
+) -> TensorSequence:
     if x.dtype != sequence.element_type:
         raise ModelError(f"a sequence of {sequence.element_type} cannot hold {x.dtype}; use a Cast")
     place = _position(node, sequence, position, past_end=True) if position else sequence.length
-    if not sequence.parts or same(place, sequence.length):
-        return Listed((*sequence.parts, Single(node.builder, x)), x.dtype)
+    if not sequence.chunks or same(place, sequence.length):
+        return TensorSequence((*sequence.chunks, SingleTensor(node.builder, x)), x.dtype)
     return _spliced(node, sequence, place, 0, x)
 
 
 @converts("SequenceErase")
-def _erase(node: OnnxNode, sequence: Listed, position: Value | None = None) -> Listed:
+def _erase(
+    node: OnnxNode, sequence: TensorSequence, position: Value | None = None
+) -> TensorSequence:
     last = node.builder.constant(np.array(-1, np.int64))
     place = _position(node, sequence, position or last)
-    if not sequence.parts:
+    if not sequence.chunks:
         raise ModelError("the sequence is empty")
     return _spliced(node, sequence, place, 1)
 
 
 def _chunks(node: OnnxNode, length: Size, chunk: Size) -> Shape:
     node.builder.requiring(lambda: require(chunk > 0, "split must be positive, not {0}", chunk))
-    count = node.fixed(ceildiv(length, chunk), "the number of parts")
+    count = node.static_size(ceildiv(length, chunk), "the number of parts")
     if count > _LONGEST:
         raise ModelError(f"there would be {count} parts, but a sequence may have {_LONGEST}")
     return tuple(smaller(chunk, length - n * chunk) for n in range(count))
 
 
-def _unbound(node: OnnxNode, x: Value, axis: int, keeps_axis: bool) -> Listed:
+def _unbound(node: OnnxNode, x: Value, axis: int, keeps_axis: bool) -> TensorSequence:
     """The slices along a dynamic axis."""
     others = [n for n in range(x.ndim) if n != axis]
     stack = node.call(views.transpose, x, order=(axis, *others))
     shape = replaced(x.shape, axis, 1) if keeps_axis else stack.shape[1:]
-    return Listed((packing.pack_rows(node.builder, stack, shape),), x.dtype)
+    return TensorSequence((packing.pack_rows(node.builder, stack, shape),), x.dtype)
 
 
 @converts("SplitToSequence", keeps_types=True)
 def _split(
     node: OnnxNode, x: Value, split: Value | None = None, *, axis: int = 0, keepdims: int = 1
-) -> Listed:
+) -> TensorSequence:
     axis = normalize_axis(axis, x.ndim)
     if split and split.ndim:
         sizes, keeps_axis = node.sizes(split, "split"), True
@@ -178,39 +195,41 @@ def _split(
         if same(chunk, 1) and not isinstance(x.shape[axis], int):
             return _unbound(node, x, axis, keeps_axis)
         sizes = _chunks(node, x.shape[axis], chunk)
-    parts = node.builder.call_many(views.split, x, axis=axis, sizes=sizes)
+    chunks = node.builder.call_many(views.split, x, axis=axis, sizes=sizes)
     if not keeps_axis:
-        parts = tuple(node.call(squeeze, part, axes=(axis,)) for part in parts)
-    return Listed(singles(node.builder, *parts), x.dtype)
+        chunks = tuple(node.call(squeeze, chunk, axes=(axis,)) for chunk in chunks)
+    return TensorSequence(singles(node.builder, *chunks), x.dtype)
 
 
 @converts("ConcatFromSequence")
-def _concat(node: OnnxNode, sequence: Listed, *, axis: int, new_axis: int = 0) -> Value:
+def _concat(node: OnnxNode, sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
     builder, message = node.builder, "the sequence is empty, so the result has no shape"
     builder.requiring(lambda: require(sequence.length > 0, message))
-    values = [part.value_in(builder) for part in sequence.parts if isinstance(part, Single)]
-    if len(values) < len(sequence.parts):
+    values = [
+        chunk.value_in(builder) for chunk in sequence.chunks if isinstance(chunk, SingleTensor)
+    ]
+    if len(values) < len(sequence.chunks):
         join = packing.stacked if new_axis else packing.concatenated
         joined = join(builder, packing.pack(builder, sequence), axis)
         return builder.declared(joined, sequence.element_type)
-    parts = (node.call(unsqueeze, x, axes=(axis,)) if new_axis else x for x in values)
-    return node.call(assemble.concat, *parts, axis=axis)
+    chunks = (node.call(unsqueeze, x, axes=(axis,)) if new_axis else x for x in values)
+    return node.call(assemble.concat, *chunks, axis=axis)
 
 
 @converts("Optional", keeps_types=True)
 def _optional(
-    node: OnnxNode, item: Item | None = None, *, type: onnx.TypeProto | None = None
-) -> Item:
-    return item or Absent()
+    node: OnnxNode, value: OnnxValue | None = None, *, type: onnx.TypeProto | None = None
+) -> OnnxValue:
+    return value or EmptyOptional()
 
 
 @converts("OptionalHasElement", keeps_types=True)
-def _has_element(node: OnnxNode, item: Item | None = None) -> Value:
-    return node.builder.constant(np.array(isinstance(item, Value | Listed)))
+def _has_element(node: OnnxNode, value: OnnxValue | None = None) -> Value:
+    return node.builder.constant(np.array(isinstance(value, Value | TensorSequence)))
 
 
 @converts("OptionalGetElement", keeps_types=True)
-def _get_element(node: OnnxNode, item: Item) -> Item:
-    if isinstance(item, Absent):
+def _get_element(node: OnnxNode, value: OnnxValue) -> OnnxValue:
+    if isinstance(value, EmptyOptional):
         raise ModelError("the optional is empty; test it with OptionalHasElement first")
-    return item
+    return value

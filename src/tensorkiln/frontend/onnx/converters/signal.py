@@ -15,7 +15,7 @@ def _transform(
     node: OnnxNode, x: Value, axis: int, length: "Size | None", inverse: int, onesided: int
 ) -> Value:
     require_rank(x.tensor, "the signal", 2)
-    node.fixed(x.shape[-1], "whether the signal is real or complex")
+    node.static_size(x.shape[-1], "whether the signal is real or complex")
     axis = normalize_axis(axis, x.ndim)
     if axis == x.ndim - 1:
         raise ModelError("the last axis holds real and imaginary parts, so it is no signal")

@@ -5,11 +5,11 @@ import dataclasses
 import onnx
 
 from tensorkiln.errors import Error
-from tensorkiln.frontend.onnx import nibbles, support
+from tensorkiln.frontend.onnx import int4, support
 from tensorkiln.frontend.onnx.registry import STANDARD, attributes_read, find_converter
 from tensorkiln.frontend.onnx.schemas import find_schema
 from tensorkiln.frontend.onnx.scope import Scope
-from tensorkiln.frontend.onnx.tensors import NIBBLES, element_type
+from tensorkiln.frontend.onnx.tensors import INT4_TYPES, element_type
 from tensorkiln.frontend.onnx.topology import domain_of, subgraphs
 from tensorkiln.graph.graph import Value
 
@@ -21,7 +21,7 @@ def needed_subgraphs(scope: Scope, node: onnx.NodeProto) -> tuple[list[onnx.Grap
     owner: Scope | None = scope
     while owner and node.op_type == "If" and node.input:
         name = node.input[0]
-        known = owner.item(name) if name in owner.initializers else owner.values.get(name)
+        known = owner.lookup(name) if name in owner.initializers else owner.values.get(name)
         if isinstance(known, Value) and known.array is not None and known.array.size == 1:
             arm = "then_branch" if known.array.item() else "else_branch"
             return [item.g for item in node.attribute if item.name == arm], True
@@ -31,10 +31,10 @@ def needed_subgraphs(scope: Scope, node: onnx.NodeProto) -> tuple[list[onnx.Grap
 
 def faults(scope: Scope, node: onnx.NodeProto) -> list[str]:
     """What can be seen without the node's inputs."""
-    setting, reasons = scope.setting, []
-    if not support.is_supported(node, setting.opsets):
+    context, reasons = scope.context, []
+    if not support.is_supported(node, context.opsets):
         return [support.why_refused(node) or _MISSING]
-    opset = setting.opsets.get(STANDARD, 1)
+    opset = context.opsets.get(STANDARD, 1)
     schema = find_schema(node.op_type, opset) if domain_of(node) == STANDARD else None
     converter = find_converter(node.op_type, opset)
     for attribute in node.attribute if schema and converter else ():
@@ -44,14 +44,14 @@ def faults(scope: Scope, node: onnx.NodeProto) -> list[str]:
             dataclasses.replace(schema, required=()),
         )
         try:
-            lenient.attributes(alone, attributes_read(converter), setting.file)
+            lenient.attributes(alone, attributes_read(converter), context.file)
         except Error as error:
             reasons.append(str(error))
     for position, name in enumerate(node.input):
         if (tensor := scope.initializers.get(name)) is None:
             continue
         dense = tensor.values if isinstance(tensor, onnx.SparseTensorProto) else tensor
-        if dense.data_type in NIBBLES and nibbles.may_read(node, position):
+        if dense.data_type in INT4_TYPES and int4.may_read(node, position):
             continue
         try:
             element_type(dense.data_type, "an initializer")

@@ -12,9 +12,8 @@ from tensorkiln.api.models import Shapes
 from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx import functions, importer, signature, support
-from tensorkiln.frontend.onnx.items import Absent, Listed
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDARD
-from tensorkiln.frontend.onnx.scope import Scope, Setting
+from tensorkiln.frontend.onnx.scope import FunctionContext, Scope
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import (
@@ -24,6 +23,7 @@ from tensorkiln.frontend.onnx.topology import (
     node_name,
     own_names,
 )
+from tensorkiln.frontend.onnx.values import EmptyOptional, TensorSequence
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
@@ -58,7 +58,9 @@ class Survey:
         self.nodes = live_nodes(graph.node, outputs, own_names(graph))
         opsets = support.opsets_of(file.proto)
         is_certain = self._check_opset(opsets, source.name)
-        scope = Scope(Setting(file, functions.local_functions(file.proto), opsets), Builder())
+        scope = Scope(
+            FunctionContext(file, functions.local_functions(file.proto), opsets), Builder()
+        )
         scope.add_initializers(graph)
         self._inputs, self._labels = self._declare(scope, shapes, constants)
         self._walk(scope, self.nodes, outputs, is_certain)
@@ -93,7 +95,7 @@ class Survey:
     def _declare(
         self, scope: Scope, shapes: Shapes, constants: Mapping[str, Any]
     ) -> tuple[dict[str, Value], importer.Labels]:
-        declared = scope.setting.file.proto.graph.input
+        declared = scope.context.file.proto.graph.input
         for info in [x for x in declared if x.name not in (*scope.initializers, *constants)]:
             try:
                 signature.declared_type(info)
@@ -110,7 +112,7 @@ class Survey:
 
     def _check_output(self, scope: Scope, name: str) -> None:
         try:
-            if scope.has(name) and isinstance(scope.item(name), Listed | Absent):
+            if scope.has(name) and isinstance(scope.lookup(name), TensorSequence | EmptyOptional):
                 raise UnsupportedError(
                     f"output {quoted(name)} is a sequence or an optional, which is not supported"
                 )
@@ -154,7 +156,7 @@ class Survey:
             if self._look_at(scope, node, is_sure):
                 return
             if is_sure or isinstance(error, UnsupportedError):
-                name = scope.setting.prefix + node_name(node)
+                name = scope.context.prefix + node_name(node)
                 reason = str(error).removeprefix(f"node {quoted(name)} ({node.op_type}): ")
                 self.blockers.append(Blocker(support.operator_name(node), reason, name))
             else:
@@ -176,10 +178,10 @@ class Survey:
 
     def _look_at(self, scope: Scope, node: onnx.NodeProto, is_sure: bool) -> bool:
         """Whether there are blockers in a node that was not converted, or in those inside it."""
-        setting, before = scope.setting, len(self.blockers)
-        node = functions.with_attributes(node, setting.attributes)
-        name = setting.prefix + node_name(node)
-        if function := setting.local.get(functions.key_of(node)):
+        context, before = scope.context, len(self.blockers)
+        node = functions.with_attributes(node, context.attributes)
+        name = context.prefix + node_name(node)
+        if function := context.local.get(functions.key_of(node)):
             self._walk_function(scope, node, function, is_sure)
         else:
             reasons = faults(scope, node)
@@ -192,23 +194,23 @@ class Survey:
     def _walk_function(
         self, scope: Scope, node: onnx.NodeProto, function: onnx.FunctionProto, is_sure: bool
     ) -> None:
-        setting = dataclasses.replace(
-            scope.setting,
-            opsets={**scope.setting.opsets, **support.opsets_of(function)},
+        context = dataclasses.replace(
+            scope.context,
+            opsets={**scope.context.opsets, **support.opsets_of(function)},
             attributes={x.name: x for x in (*function.attribute_proto, *node.attribute)},
-            prefix=f"{scope.setting.prefix}{node_name(node)}/",
+            prefix=f"{scope.context.prefix}{node_name(node)}/",
         )
-        inner = Scope(setting, scope.builder)
+        inner = Scope(context, scope.builder)
         try:
             pairs = zip(function.input, node.input)
-            inner.values.update((own, scope.item(x)) for own, x in pairs if scope.has(x))
+            inner.values.update((own, scope.lookup(x)) for own, x in pairs if scope.has(x))
             nodes = live_nodes(function.node, function.output, set(function.input))
         except Error:
             return  # the caller reports what the importer says
         self._walk(inner, nodes, function.output, is_sure)
 
     def _walk_subgraph(self, scope: Scope, graph: onnx.GraphProto, is_sure: bool) -> None:
-        inner, outputs = Scope(scope.setting, scope.builder, scope), [x.name for x in graph.output]
+        inner, outputs = Scope(scope.context, scope.builder, scope), [x.name for x in graph.output]
         try:
             inner.add_initializers(graph)
             nodes = live_nodes(graph.node, outputs, own_names(graph), lambda name: True)

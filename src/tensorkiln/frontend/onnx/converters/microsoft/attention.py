@@ -9,7 +9,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     Refused,
     check_rank,
     check_shapes,
-    contributed,
+    contrib_op,
     flag,
     positive,
     together,
@@ -128,7 +128,7 @@ def with_past(
     return present, k, v
 
 
-@contributed("Attention")
+@contrib_op("Attention")
 def _attention(
     node: OnnxNode,
     x: Value,
@@ -186,7 +186,7 @@ def _unpacked(node: OnnxNode, packed: Value, name: str, heads: int, count: int) 
     return [node.call(reshape, x, shape=(batch, length, heads * width)) for x in parts]
 
 
-@contributed("MultiHeadAttention")
+@contrib_op("MultiHeadAttention")
 def _multi_head_attention(
     node: OnnxNode,
     query: Value,

@@ -14,7 +14,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     check_rank,
     check_shapes,
     check_type,
-    contributed,
+    contrib_op,
     positive,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased
@@ -117,7 +117,7 @@ def _product(node: OnnxNode, a: Value, weights: _Weights, middle: int) -> Value:
     return node.call(elementwise.subtract, y, node.call(matmul, sums, offsets))
 
 
-@contributed("MatMulNBits")
+@contrib_op("MatMulNBits")
 def _matmul_n_bits(
     node: OnnxNode,
     a: Value,
@@ -166,7 +166,7 @@ def _matmul_n_bits(
     return biased(node, _product(node, a, weights, middle), bias)
 
 
-@contributed("GatherBlockQuantized")
+@contrib_op("GatherBlockQuantized")
 def _gather_block_quantized(
     node: OnnxNode,
     data: Bytes,

@@ -82,7 +82,7 @@ def _prepared(node: OnnxNode, parameter: inspect.Parameter, value: Value) -> Val
     return node.builder.rounded(value) if is_cache else node.widened(value)
 
 
-def contributed(
+def contrib_op(
     op_type: str, domain: str = MICROSOFT, statistics: Collection[int] = ()
 ) -> Callable[[F], F]:
     """Like `converts`. Float outputs get the inputs' type, except those among `statistics`."""

@@ -6,7 +6,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     check_rank,
     check_shapes,
-    contributed,
+    contrib_op,
 )
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OnnxNode, choose, find_converter
 from tensorkiln.graph.graph import Value
@@ -76,34 +76,34 @@ def _activated(node: OnnxNode, x: Value, activation: str, parameters: dict[str, 
     return standard(node, activation, x, **parameters) if activation else x
 
 
-@contributed("Gelu")
+@contrib_op("Gelu")
 def _gelu(node: OnnxNode, x: Value) -> Value:
     return node.call(activations.gelu, x)
 
 
-@contributed("BiasGelu")
+@contrib_op("BiasGelu")
 def _bias_gelu(node: OnnxNode, x: Value, bias: Value) -> Value:
     return node.call(activations.gelu, biased(node, x, bias))
 
 
-@contributed("FastGelu")
+@contrib_op("FastGelu")
 def _fast_gelu(node: OnnxNode, x: Value, bias: Value | None = None) -> Value:
     return node.call(activations.gelu_tanh, biased(node, x, bias))
 
 
-@contributed("QuickGelu")
+@contrib_op("QuickGelu")
 def _quick_gelu(node: OnnxNode, x: Value, *, alpha: float = 1.702) -> Value:
     return node.call(activations.swish, x, alpha=alpha)
 
 
-@contributed("BiasSplitGelu")
+@contrib_op("BiasSplitGelu")
 def _bias_split_gelu(node: OnnxNode, x: Value, bias: Value) -> Value:
     whole = biased(node, x, bias)
     left, right = node.builder.call_many(split, whole, axis=-1, sizes=(x.shape[-1] // 2,) * 2)
     return node.call(multiply, left, node.call(activations.gelu, right))
 
 
-@contributed("BiasAdd")
+@contrib_op("BiasAdd")
 def _bias_add(node: OnnxNode, x: Value, bias: Value, skip: Value) -> Value:
     check_shapes(node, x.shape, skip=skip)
     return node.call(add, biased(node, x, bias), skip)
@@ -121,7 +121,7 @@ def _rearranged(node: OnnxNode, x: Value, name: str, swap: int, rows_first: int)
     return node.call(transpose, x, order=tuple(order))
 
 
-@contributed("FusedMatMul")
+@contrib_op("FusedMatMul")
 def _fused_matmul(
     node: OnnxNode,
     a: Value,
@@ -138,7 +138,7 @@ def _fused_matmul(
     return times(node, node.call(matmul, left, right), alpha)
 
 
-@contributed("FusedGemm")
+@contrib_op("FusedGemm")
 def _fused_gemm(
     node: OnnxNode,
     a: Value,
@@ -168,7 +168,7 @@ def _fused_gemm(
     return _activated(node, product, activation, given)
 
 
-@contributed("FusedConv")
+@contrib_op("FusedConv")
 def _fused_conv(
     node: OnnxNode,
     x: Value,

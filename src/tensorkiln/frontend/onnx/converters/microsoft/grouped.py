@@ -10,7 +10,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     Refused,
     check_rank,
     check_shapes,
-    contributed,
+    contrib_op,
     flag,
     positive,
     together,
@@ -73,7 +73,7 @@ def _window(window: int, causal: bool) -> int | None:
     return window
 
 
-@contributed("GroupQueryAttention")
+@contrib_op("GroupQueryAttention")
 def _group_query_attention(
     node: OnnxNode,
     query: Value,

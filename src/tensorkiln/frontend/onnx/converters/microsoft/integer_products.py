@@ -10,7 +10,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     Sums,
     check_rank,
     check_type,
-    contributed,
+    contrib_op,
     flag,
     positive,
     together,
@@ -48,7 +48,7 @@ def dynamically_quantized(node: OnnxNode, x: Value) -> Quantized:
     return quantized(node, x, scale, zero, "uint8"), scale, zero
 
 
-@contributed("MatMulIntegerToFloat")
+@contrib_op("MatMulIntegerToFloat")
 def _matmul_integer_to_float(
     node: OnnxNode,
     a: Bytes,
@@ -62,7 +62,7 @@ def _matmul_integer_to_float(
     return biased(node, float_product(node, (a, a_scale, a_zero), (b, b_scale, b_zero)), bias)
 
 
-@contributed("DynamicQuantizeMatMul")
+@contrib_op("DynamicQuantizeMatMul")
 def _dynamic_quantize_matmul(
     node: OnnxNode,
     a: Value,
@@ -75,7 +75,7 @@ def _dynamic_quantize_matmul(
     return biased(node, y, bias)
 
 
-@contributed("QGemm")
+@contrib_op("QGemm")
 def _gemm(
     node: OnnxNode,
     a: Bytes,
@@ -111,7 +111,7 @@ def _gemm(
     return node.call(ops.requantize, sums, ratio, node.scalar(y_zero, "y_zero_point"))
 
 
-@contributed("QAttention")
+@contrib_op("QAttention")
 def _attention(
     node: OnnxNode,
     x: Bytes,
@@ -153,7 +153,7 @@ def _attention(
     return result, present
 
 
-@contributed("QEmbedLayerNormalization")
+@contrib_op("QEmbedLayerNormalization")
 def _embed_layer_norm(
     node: OnnxNode,
     input_ids: Integers,

@@ -15,7 +15,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     check_rank,
     check_shapes,
     check_type,
-    contributed,
+    contrib_op,
     flag,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.integer_products import (
@@ -51,7 +51,7 @@ def _weights(node: OnnxNode, name: str, parts: Sequence[Value], *shape: Size) ->
     return found
 
 
-@contributed("DynamicQuantizeLSTM")
+@contrib_op("DynamicQuantizeLSTM")
 def _lstm(
     node: OnnxNode,
     x: Value,
@@ -117,7 +117,7 @@ def _lstm(
         inputs = float_product(node, dynamically_quantized(node, x), (w, w_scale, w_zero))
         if bias:
             inputs = node.call(add, inputs, layers.gate_biases(node, part(bias), hidden, False)[0])
-        return layers.Sweep(
+        return layers.Direction(
             node.builder,
             functools.partial(step, functions[way]),
             inputs,

@@ -9,7 +9,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     Integers,
     check_rank,
     check_shapes,
-    contributed,
+    contrib_op,
     flag,
     together,
 )
@@ -38,7 +38,7 @@ def _skipped(node: OnnxNode, x: Value, skip: Value, bias: Value | None) -> Value
     return _plus(node, biased(node, x, bias), skip, "input skip")
 
 
-@contributed("SkipLayerNormalization", statistics=(1, 2))
+@contrib_op("SkipLayerNormalization", statistics=(1, 2))
 def _skip_layer_norm(
     node: OnnxNode,
     x: Value,
@@ -54,7 +54,7 @@ def _skip_layer_norm(
     return *node.builder.call_many(layer_norm, total, gamma, beta, axis=-1, epsilon=epsilon), total
 
 
-@contributed("SkipSimplifiedLayerNormalization", statistics=(1, 2))
+@contrib_op("SkipSimplifiedLayerNormalization", statistics=(1, 2))
 def _skip_rms_norm(
     node: OnnxNode,
     x: Value,
@@ -71,8 +71,8 @@ def _skip_rms_norm(
     return node.call(rms_norm, total, gamma, axis=-1, epsilon=epsilon), mean, inverse, total
 
 
-@contributed("SimplifiedLayerNormalization", statistics=(1,))
-@contributed("SimplifiedLayerNormalization", STANDARD, statistics=(1,))
+@contrib_op("SimplifiedLayerNormalization", statistics=(1,))
+@contrib_op("SimplifiedLayerNormalization", STANDARD, statistics=(1,))
 def _rms_norm(
     node: OnnxNode,
     x: AnyFloat,
@@ -118,7 +118,7 @@ def embedded(
     return result, node.call(full, zero, shape=(batch,)), total
 
 
-@contributed("EmbedLayerNormalization")
+@contrib_op("EmbedLayerNormalization")
 def _embed_layer_norm(
     node: OnnxNode,
     input_ids: Integers,

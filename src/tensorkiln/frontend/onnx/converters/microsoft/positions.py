@@ -7,7 +7,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     Integers,
     check_rank,
     check_shapes,
-    contributed,
+    contrib_op,
     flag,
     positive,
 )
@@ -42,7 +42,7 @@ def rotated(
 
 
 def _pairs(node: OnnxNode, cos: Value) -> int:
-    pairs = node.fixed(cos.shape[1], "the width of input cos_cache")
+    pairs = node.static_size(cos.shape[1], "the width of input cos_cache")
     if not pairs:
         raise ModelError("input cos_cache has no columns")
     return pairs
@@ -55,7 +55,7 @@ def _recut(node: OnnxNode, table: Value, pairs: int) -> Value:
     return node.call(reshape, node.call(resized, flat, shape=(rows * pairs,)), shape=(rows, pairs))
 
 
-@contributed("RotaryEmbedding")
+@contrib_op("RotaryEmbedding")
 def _rotary_embedding(
     node: OnnxNode,
     x: Value,
@@ -84,7 +84,7 @@ def _rotary_embedding(
     by_heads = x
     if x.ndim == 3:
         if not num_heads and not rotary_embedding_dim:
-            num_heads = node.fixed(x.shape[2], "the input's last size") // turned
+            num_heads = node.static_size(x.shape[2], "the input's last size") // turned
         positive("num_heads", num_heads)
         by_heads = node.call(split_heads, x, heads=num_heads)
     batch, heads, length, width = by_heads.shape

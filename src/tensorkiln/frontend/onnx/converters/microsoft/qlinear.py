@@ -12,7 +12,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     Sums,
     Unchecked,
     check_type,
-    contributed,
+    contrib_op,
     flag,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import standard
@@ -58,7 +58,7 @@ def on_images(
     return node.call(transpose, y, order=(0, *range(2, x.ndim), 1))
 
 
-@contributed("QuantizeLinear")
+@contrib_op("QuantizeLinear")
 def _quantize_linear(
     node: OnnxNode, x: Value, scale: Value, zero: Unchecked | None = None, *, axis: int = 1
 ) -> Value:
@@ -66,7 +66,7 @@ def _quantize_linear(
     return standard(node, "QuantizeLinear", x, scale, zero, axis=axis)
 
 
-@contributed("DequantizeLinear")
+@contrib_op("DequantizeLinear")
 def _dequantize_linear(
     node: OnnxNode, x: Unchecked, scale: Value, zero: Unchecked | None = None, *, axis: int = 1
 ) -> Value:
@@ -76,7 +76,7 @@ def _dequantize_linear(
 
 
 def _register_binary(op_type: str, op: Operator) -> None:
-    @contributed(op_type)
+    @contrib_op(op_type)
     def convert(
         node: OnnxNode,
         a: Bytes,
@@ -97,7 +97,7 @@ _register_binary("QLinearAdd", elementwise.add)
 _register_binary("QLinearMul", elementwise.multiply)
 
 
-@contributed("QLinearWhere")
+@contrib_op("QLinearWhere")
 def _where(
     node: OnnxNode,
     condition: Booleans,
@@ -116,7 +116,7 @@ def _where(
     return quantized(node, y, y_scale, y_zero, a.dtype)
 
 
-@contributed("QLinearConcat")
+@contrib_op("QLinearConcat")
 def _concat(node: OnnxNode, y_scale: Value, y_zero: Bytes, *inputs: Unchecked, axis: int) -> Value:
     if not inputs or len(inputs) % 3:
         raise ModelError("after the first two, its inputs must be tensor, scale and zero point")
@@ -130,7 +130,7 @@ def _concat(node: OnnxNode, y_scale: Value, y_zero: Bytes, *inputs: Unchecked, a
     return node.call(concat, *parts, axis=axis)
 
 
-@contributed("QLinearConv")
+@contrib_op("QLinearConv")
 def _conv(
     node: OnnxNode,
     x: Bytes,
@@ -161,7 +161,7 @@ def _conv(
     )
 
 
-@contributed("NhwcMaxPool")
+@contrib_op("NhwcMaxPool")
 def _max_pool(
     node: OnnxNode,
     x: Bytes,

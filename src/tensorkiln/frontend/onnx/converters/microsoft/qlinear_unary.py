@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 
-from tensorkiln.frontend.onnx.converters.microsoft.checks import Bytes, contributed, flag
+from tensorkiln.frontend.onnx.converters.microsoft.checks import Bytes, contrib_op, flag
 from tensorkiln.frontend.onnx.converters.microsoft.fused import standard
 from tensorkiln.frontend.onnx.converters.microsoft.qlinear import on_images, quantized, real
 from tensorkiln.frontend.onnx.converters.windows import Ints, pool_geometry
@@ -39,7 +39,7 @@ def _unary(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value
             for f in (convert, function)
         )
         vars(convert)["__signature__"] = inspect.Signature(inputs[:-1] + attributes[2:])
-        contributed(op_type)(convert)
+        contrib_op(op_type)(convert)
         return function
 
     return register

@@ -1,4 +1,4 @@
-"""What a name in an ONNX graph can stand for. Only tensors reach the Graph."""
+"""The kinds of ONNX value: tensors, sequences and optionals. Only tensors reach the Graph."""
 
 import dataclasses
 import functools
@@ -16,7 +16,7 @@ SharedShape = tuple[Expr | int | None, ...]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Single:
+class SingleTensor:
     """One tensor of a sequence. A body inside `owner` captures it only if it reads it."""
 
     owner: Builder
@@ -35,7 +35,7 @@ class Single:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Packed:
+class PackedTensors:
     """A dynamic number of tensors of a sequence, end to end in the vector `data`.
 
     `table` has a row for each: its offset, and then its shape. 16-bit floats are held in float32.
@@ -54,14 +54,14 @@ class Packed:
         return capture(builder, self.owner, self.data), capture(builder, self.owner, self.table)
 
 
-Part = Single | Packed
+Chunk = SingleTensor | PackedTensors
 
 
 @dataclasses.dataclass(frozen=True)
-class Listed:
-    """A sequence of tensors."""
+class TensorSequence:
+    """An ONNX sequence, as consecutive chunks: single tensors, and packed runs of them."""
 
-    parts: tuple[Part, ...]
+    chunks: tuple[Chunk, ...]
     element_type: str
 
     @property
@@ -70,11 +70,11 @@ class Listed:
 
     @functools.cached_property
     def length(self) -> Size:
-        return simplest(sum(part.count for part in self.parts))
+        return simplest(sum(chunk.count for chunk in self.chunks))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
-class Either:
+class DynamicRank:
     """A tensor whose rank depends on data: a value for each rank, the highest first.
 
     Exactly one of the conditions holds, and the other values mean nothing. `depth` counts the
@@ -91,34 +91,34 @@ class Either:
 
 
 @dataclasses.dataclass(frozen=True)
-class Absent:
-    """An optional that holds nothing. One that holds something is that thing."""
+class EmptyOptional:
+    """An optional that holds nothing. A filled optional is represented by its content."""
 
     dtype = "optional"
 
 
-Item = Value | Listed | Either | Absent
+OnnxValue = Value | TensorSequence | DynamicRank | EmptyOptional
 
 
-def captured(inner: Builder, owner: Builder, item: Item) -> Item:
-    """What an item of `owner` is called in a builder inside it."""
-    return capture(inner, owner, item) if isinstance(item, Value) else item
+def captured(inner: Builder, owner: Builder, value: OnnxValue) -> OnnxValue:
+    """A value of `owner`, as seen from a nested builder."""
+    return capture(inner, owner, value) if isinstance(value, Value) else value
 
 
-def cases_of(builder: Builder, item: Value | Either) -> list[tuple[Expr, Value]]:
-    """A tensor's cases, as a builder calls them. A plain one has a single case."""
-    if isinstance(item, Value):
-        return [(Expr(to_node(True)), item)]
-    return [(holds, capture(builder, item.owner, value)) for holds, value in item.cases]
+def cases_of(builder: Builder, value: Value | DynamicRank) -> list[tuple[Expr, Value]]:
+    """A tensor's (condition, value) cases, captured by a builder. A plain tensor has one case."""
+    if isinstance(value, Value):
+        return [(Expr(to_node(True)), value)]
+    return [(holds, capture(builder, value.owner, tensor)) for holds, tensor in value.cases]
 
 
-def by_case(item: Value | Either, number: Callable[[Value], int]) -> Expr:
-    """The number of whichever case holds, as an int64."""
-    if isinstance(item, Value):
-        return Expr(to_node(number(item), "int64"))
-    result = by_case(item.cases[-1][1], number)
-    for holds, value in item.cases[:-1]:
-        result = select(holds, number(value), result)
+def by_case(value: Value | DynamicRank, number: Callable[[Value], int]) -> Expr:
+    """`number` applied to the case that holds at run time, as an int64."""
+    if isinstance(value, Value):
+        return Expr(to_node(number(value), "int64"))
+    result = by_case(value.cases[-1][1], number)
+    for holds, tensor in value.cases[:-1]:
+        result = select(holds, number(tensor), result)
     return result
 
 
@@ -126,5 +126,5 @@ def rank(value: Value) -> int:
     return value.ndim
 
 
-def singles(builder: Builder, *values: Value) -> tuple[Single, ...]:
-    return tuple(Single(builder, value) for value in values)
+def singles(builder: Builder, *values: Value) -> tuple[SingleTensor, ...]:
+    return tuple(SingleTensor(builder, value) for value in values)

@@ -1,13 +1,13 @@
 """Constants of 4-bit integers. They become bytes, so only what dequantises them may read them.
 
-Anything else would take the wider type at its word: QuantizeLinear would saturate at 8 bits.
+Anything else would treat them as 8-bit: QuantizeLinear would saturate at 8 bits.
 """
 
 import onnx
 
 from tensorkiln.errors import quoted
 from tensorkiln.frontend.onnx.registry import MICROSOFT, STANDARD
-from tensorkiln.frontend.onnx.tensors import NIBBLES, ModelFile
+from tensorkiln.frontend.onnx.tensors import INT4_TYPES, ModelFile
 from tensorkiln.frontend.onnx.topology import domain_of
 from tensorkiln.ir.dtypes import Array
 
@@ -29,15 +29,15 @@ def held_by(node: onnx.NodeProto) -> onnx.TensorProto | None:
         return None
     if [attribute.name for attribute in node.attribute] != ["value"]:
         return None
-    return node.attribute[0].t if node.attribute[0].t.data_type in NIBBLES else None
+    return node.attribute[0].t if node.attribute[0].t.data_type in INT4_TYPES else None
 
 
 def read_by(node: onnx.NodeProto, position: int, stored: object, file: ModelFile) -> Array | None:
     """The values of a node's input, if it is stored in 4 bits and the node may read that."""
-    if not isinstance(stored, onnx.TensorProto) or stored.data_type not in NIBBLES:
+    if not isinstance(stored, onnx.TensorProto) or stored.data_type not in INT4_TYPES:
         return None
     if not may_read(node, position):
         return None
-    values = file.nibbles(stored, f"initializer {quoted(node.input[position])}")
+    values = file.int4_array(stored, f"initializer {quoted(node.input[position])}")
     # To GatherBlockQuantized, uint8 means bytes that are still packed.
     return values.view("int8") if node.op_type == "GatherBlockQuantized" else values
