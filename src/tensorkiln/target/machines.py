@@ -10,10 +10,18 @@ import numpy as np
 
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.runtime.os import host
+from tensorkiln.runtime.os.features import VARIANTS
 
 _KIB = 1024
 # Keys of `ir.dots.DOTS`, which a model that comes from the cache must not have to import.
 MIXED_BYTES, SIGNED_BYTES, BFLOAT16 = "dot_u8_s8", "dot_s8_s8", "dot_bf16"
+_DOTS_BY_FEATURE = {
+    "avxvnni": MIXED_BYTES,
+    "avx512vnni": MIXED_BYTES,
+    "avx512bf16": BFLOAT16,
+    "dotprod": SIGNED_BYTES,
+    "sm_80": BFLOAT16,
+}
 
 Choice = str | int | bool
 # By the key of a kernel or a rewrite, the choices that differ from the default, each by its name.
@@ -22,7 +30,7 @@ Tuned = tuple[tuple[str, tuple[tuple[str, Choice], ...]], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
-    """What one block of threads may have. With `has_warps` come shuffles and tensor cores."""
+    """The limits of one block of threads. A GPU that `has_warps` can shuffle between lanes."""
 
     has_warps: bool
     threads: int = 1024
@@ -36,15 +44,12 @@ class Target:
     cpu: str
     vector_bytes: int
     registers: int
-    fused_multiply_add: bool
-    cheap_masks: bool
     l2_bytes: int
+    # The name implies them. Cache keys hold the repr, in which a set's order would vary.
+    features: frozenset[str] = dataclasses.field(repr=False)
     # Where several levels go in one file, the one whose order of weights they all use.
     packs_like: "Target | None" = None
-    # The dot products that are instructions, and what LLVM calls the features that add them.
-    dots: tuple[str, ...] = ()
-    features: str = ""
-    # The extension of this level that code with dot products is for, where the host has one.
+    # For the default target, the host's best variant. Only code with dot products requires it.
     extension: str | None = None
     precision: str = "float32"
     # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
@@ -58,12 +63,26 @@ class Target:
     @property
     def converts_float16(self) -> bool:
         """Whether the CPU has instructions between float16 and float32."""
-        return self.name != "x86-64-v2"
+        return not self.features.isdisjoint({"f16c", "neon"})
+
+    @property
+    def fused_multiply_add(self) -> bool:
+        return not self.features.isdisjoint({"fma", "neon"})
+
+    @property
+    def cheap_masks(self) -> bool:
+        """Whether a masked load or store costs no more than a plain one."""
+        return "avx512f" in self.features
+
+    @property
+    def dots(self) -> set[str]:
+        """The dot products that are instructions."""
+        return {dot for feature, dot in _DOTS_BY_FEATURE.items() if feature in self.features}
 
     def extended(self) -> "Target":
         if self.extension is None:
             return self
-        more = EXTENDED[self.extension]
+        more = _NAMED[self.extension]
         return dataclasses.replace(more, l2_bytes=self.l2_bytes, precision=self.precision)
 
     @property
@@ -78,41 +97,27 @@ _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 # Only these names reach LLVM, which ends the process on one that it does not know.
 TARGETS = {
-    target.name: target
-    for target in (
-        Target("x86-64-v2", _X86, "x86-64-v2", 16, 16, False, False, 256 * _KIB),
-        Target("x86-64-v3", _X86, "x86-64-v3", 32, 16, True, False, 512 * _KIB),
-        Target("x86-64-v4", _X86, "x86-64-v4", 64, 32, True, True, 1024 * _KIB),
-        Target("aarch64", _ARM, "generic", 16, 32, True, False, 512 * _KIB),
+    name: Target(name, triple, cpu, vector_bytes, registers, l2_bytes, VARIANTS[name])
+    for name, triple, cpu, vector_bytes, registers, l2_bytes in (
+        ("x86-64-v2", _X86, "x86-64-v2", 16, 16, 256 * _KIB),
+        ("x86-64-v3", _X86, "x86-64-v3", 32, 16, 512 * _KIB),
+        ("x86-64-v4", _X86, "x86-64-v4", 64, 32, 1024 * _KIB),
+        ("aarch64", _ARM, "generic", 16, 32, 512 * _KIB),
     )
 }
-
-
-def _extending(base: str, suffix: str, features: str, *dots: str) -> Target:
-    return dataclasses.replace(TARGETS[base], name=f"{base}-{suffix}", dots=dots, features=features)
-
-
-EXTENDED = {
-    target.name: target
-    for target in (
-        _extending("x86-64-v3", "vnni", "+avxvnni", MIXED_BYTES),
-        _extending("x86-64-v4", "vnni", "+avx512vnni", MIXED_BYTES),
-        _extending("x86-64-v4", "bf16", "+avx512vnni,+avx512bf16", MIXED_BYTES, BFLOAT16),
-        _extending("aarch64", "dotprod", "+dotprod", SIGNED_BYTES),
-    )
-}
-# The best of an architecture is its last.
 _NAMED = {
-    name: target
-    for base in TARGETS
-    for name, target in (TARGETS | EXTENDED).items()
-    if name.startswith(base)
+    name: dataclasses.replace(level, name=name, features=features)
+    for name, features in VARIANTS.items()
+    for level in TARGETS.values()
+    if name.startswith(level.name)
 }
 PRECISIONS = ("float32", "bfloat16")
 
-# For code that must run on every CPU of an architecture: the thread pool, and the choice of level.
+# For code that must run on every CPU of an architecture: the thread pool, and a library's C API.
 BASELINES = {
-    "x86_64": dataclasses.replace(TARGETS["x86-64-v2"], name="x86-64", cpu="x86-64"),
+    "x86_64": dataclasses.replace(
+        TARGETS["x86-64-v2"], name="x86-64", cpu="x86-64", features=frozenset()
+    ),
     "aarch64": TARGETS["aarch64"],
 }
 
@@ -122,7 +127,8 @@ GPUS = {"cuda": Gpu(has_warps=True), "opencl": Gpu(has_warps=False)}
 
 def _on_gpu(name: str) -> Target:
     gpu, base = GPUS[name], BASELINES[resolve(None).architecture]
-    return dataclasses.replace(base, name=name, gpu=gpu, dots=(BFLOAT16,) if gpu.has_warps else ())
+    features = frozenset({"sm_80"} if name == "cuda" else ())
+    return dataclasses.replace(base, name=name, gpu=gpu, features=features)
 
 
 def _host_l2_bytes() -> int | None:
@@ -142,9 +148,8 @@ def resolve(target: str | None) -> Target:
                 f"this machine ({host.describe()}) is none of the targets, which are Linux on"
                 f" {', '.join(TARGETS)}"
             )
-        best = TARGETS[levels[-1]]
-        extensions = [name for name in host.runnable() if name.startswith(f"{best.name}-")]
-        extension = extensions[-1] if extensions else None
+        best, variant = TARGETS[levels[-1]], host.runnable()[-1]
+        extension = None if variant == best.name else variant
         cache = _host_l2_bytes() or best.l2_bytes
         return dataclasses.replace(best, l2_bytes=cache, extension=extension)
     if re.search("apple|darwin|mac|windows|win32|win64", str(target).lower()):

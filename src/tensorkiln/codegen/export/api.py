@@ -1,15 +1,16 @@
 """The functions of an exported library's header, as LLVM IR, so that no C compiler is needed.
 
-A C context starts with the entry point's own. Each output has two buffers, used in turn, so that
-one run's outputs can be the next one's inputs.
+The C API's context extends `abi.Context`. Outputs are double-buffered, so that one run's outputs
+can be the next one's inputs.
 """
 
 import ctypes
 import zlib
 
 from tensorkiln.codegen.export import checksum, machine, reports
-from tensorkiln.codegen.export.constants import Constants
+from tensorkiln.codegen.export.constants import ConstantPool
 from tensorkiln.codegen.export.header import TYPE_CODES, status
+from tensorkiln.codegen.llvm.support import field
 from tensorkiln.errors import quoted
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Artifact
@@ -19,6 +20,11 @@ from tensorkiln.target.machines import BASELINES
 _PATH_BYTES = 4096
 # Linux's numbers, the same on both architectures.
 _READ_CLOSE_ON_EXEC, _SEEK_END, _PROT_READ, _MAP_SHARED, _MADV_HUGEPAGE = 0o2000000, 2, 1, 1, 14
+
+_CONTEXT_FIELDS = (
+    *("threads", "launch", "pool", "weights", "arena", "arena_bytes"),
+    *("allocate", "cells", "seed"),
+)
 
 _LIBC = """
 declare ptr @calloc(i64, i64)
@@ -42,35 +48,24 @@ declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
 
 def _fields() -> str:
     """Pointers to the fields of `%context`, under their names."""
-    inner = (
-        "threads",
-        "launch",
-        "pool",
-        "weights",
-        "arena",
-        "arena_bytes",
-        "allocate",
-        "cells",
-        "seed",
-    )
     own = ("level", "turn", "given", "wanted", "buffers", "message", "table")
-    lines = [f"%{f} = getelementptr i8, ptr %context, i64 {abi.context_offset(f)}" for f in inner]
+    lines = [f"%{name} = {field(name)}" for name in _CONTEXT_FIELDS]
     lines += [
         f"%{f} = getelementptr %whole, ptr %context, i64 0, i32 {n}" for n, f in enumerate(own, 1)
     ]
     return "\n  ".join(lines)
 
 
-def _cell_count(artifact: Artifact) -> int:
-    return max(level.dynamic_buffers for level in artifact.variants)
+def _dynamic_buffer_count(artifact: Artifact) -> int:
+    return max(variant.dynamic_buffers for variant in artifact.variants)
 
 
-def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
-    """`seal` follows the weights in their file, and ties it to this library."""
-    constants = Constants()
+def api_source(artifact: Artifact, name: str, digest: bytes) -> str:
+    """`digest` is the hash of the weights. It ends their file, and ties it to this library."""
+    constants = ConstantPool()
     rank = max((len(tensor.shape) for tensor in artifact.outputs), default=0)
     inputs, outputs = len(artifact.inputs), len(artifact.outputs)
-    targets = [level.target for level in artifact.variants]
+    targets = [variant.target for variant in artifact.variants]
     parts = [
         f'target triple = "{BASELINES[artifact.architecture].triple}"',
         "%tensor = type {ptr, ptr, i32, i32}",
@@ -79,25 +74,25 @@ def api_source(artifact: Artifact, name: str, seal: bytes) -> str:
         f"%buffer = type {{ptr, i64, [{rank} x i64]}}",
         f"%whole = type {{[{ctypes.sizeof(abi.Context) // 8} x i64], i64, i64,"
         f" [{inputs} x %descriptor], [{outputs} x %descriptor], [2 x [{outputs} x %buffer]],"
-        f" [{reports.MESSAGE_BYTES} x i8], [{_cell_count(artifact)} x {{ptr, i64}}]}}",
+        f" [{reports.MESSAGE_BYTES} x i8], [{_dynamic_buffer_count(artifact)} x {{ptr, i64}}]}}",
         _LIBC,
         f"declare void @{abi.POOL_LAUNCH}()",
         *(f"declare i64 @{abi.entry_symbol(target)}(ptr, ptr, ptr)" for target in targets),
-        machine.level_chooser(artifact.architecture, targets),
+        machine.variant_chooser(artifact.architecture, targets),
         machine.cpu_counter(constants),
         checksum.crc32(constants),
         reports.descriptions(artifact, name, constants),
-        *(reports.explainer(artifact, level, constants) for level in artifact.variants),
+        *(reports.explainer(artifact, variant, constants) for variant in artifact.variants),
         _start_up(name, constants),
-        _life_cycle(artifact, name, seal, constants),
+        _life_cycle(artifact, name, digest, constants),
         _allocator(outputs),
         _runner(artifact, name, constants),
     ]
     return "\n".join([*parts, str(constants)])
 
 
-def _start_up(name: str, constants: Constants) -> str:
-    """Finds the default weights while the library's path, which may be relative, still holds."""
+def _start_up(name: str, constants: ConstantPool) -> str:
+    """Finds the default weights at load time: the library's path may be relative, and so expire."""
     return f"""
 @pool = internal global [{abi.POOL_BYTES} x i8] zeroinitializer, align {abi.CACHE_LINE}
 @beside = internal global [{_PATH_BYTES} x i8] zeroinitializer
@@ -130,8 +125,8 @@ done:
 }}"""
 
 
-def _life_cycle(artifact: Artifact, name: str, seal: bytes, constants: Constants) -> str:
-    size = artifact.weights.size + len(seal)
+def _life_cycle(artifact: Artifact, name: str, digest: bytes, constants: ConstantPool) -> str:
+    size = artifact.weights.size + len(digest)
     frees = "\n  ".join(
         f"%held{n}.at = getelementptr %buffer, ptr %buffers, i64 {n}\n"
         f"  %held{n} = load ptr, ptr %held{n}.at\n  call void @free(ptr %held{n})"
@@ -140,7 +135,7 @@ def _life_cycle(artifact: Artifact, name: str, seal: bytes, constants: Constants
     frees += "".join(
         f"\n  %cell{n}.at = getelementptr {{ptr, i64}}, ptr %table, i64 {n}\n"
         f"  %cell{n} = load ptr, ptr %cell{n}.at\n  call void @free(ptr %cell{n})"
-        for n in range(_cell_count(artifact))
+        for n in range(_dynamic_buffer_count(artifact))
     )
     return f"""
 define i32 @{name}_create(ptr %path, i32 %asked, ptr %result) {{
@@ -151,7 +146,7 @@ begin:
   %too.many = icmp ugt i32 %asked, {abi.MAX_THREADS}
   br i1 %too.many, label %bad.argument, label %choose
 choose:
-  %chosen = call i64 @choose_level()
+  %chosen = call i64 @choose_variant()
   %none = icmp slt i64 %chosen, 0
   br i1 %none, label %bad.cpu, label %open
 open:
@@ -173,7 +168,7 @@ measure:
   br i1 %is.whole, label %compare, label %mismatch
 compare:
   %seal = getelementptr i8, ptr %mapped, i64 {artifact.weights.size}
-  %order = call i32 @memcmp(ptr %seal, ptr {constants.data(seal)}, i64 {len(seal)})
+  %order = call i32 @memcmp(ptr %seal, ptr {constants.data(digest)}, i64 {len(digest)})
   %is.ours = icmp eq i32 %order, 0
   br i1 %is.ours, label %verify, label %mismatch
 verify:
@@ -291,7 +286,7 @@ for.output:
 }}"""
 
 
-def _taking_input(artifact: Artifact, n: int, constants: Constants) -> str:
+def _input_checker(artifact: Artifact, n: int, constants: ConstantPool) -> str:
     tensor = artifact.inputs[n]
     rank, name = len(tensor.shape), quoted(tensor.name).replace("%", "%%")
     wrong = f"an input of type %d and rank %d does not fit {describe(tensor).replace('%', '%%')}"
@@ -336,12 +331,12 @@ take{n}:
   store ptr %shape{n}, ptr %given{n}.shape"""
 
 
-def _runner(artifact: Artifact, name: str, constants: Constants) -> str:
-    count, targets = len(artifact.outputs), [level.target for level in artifact.variants]
+def _runner(artifact: Artifact, name: str, constants: ConstantPool) -> str:
+    count, targets = len(artifact.outputs), [variant.target for variant in artifact.variants]
     entries = constants.array("ptr", (f"@{abi.entry_symbol(target)}" for target in targets))
     explainers = constants.array("ptr", (f"@explain.{target}" for target in targets))
-    taking = "".join(_taking_input(artifact, n, constants) for n in range(len(artifact.inputs)))
-    asking = "".join(
+    checks = "".join(_input_checker(artifact, n, constants) for n in range(len(artifact.inputs)))
+    blank_outputs = "".join(
         f"""
   %sizes{n} = getelementptr [{count} x %buffer], ptr %buffers, i64 %side, i64 {n}, i32 2
   %blank{n} = insertvalue %descriptor zeroinitializer, ptr %sizes{n}, 1
@@ -349,7 +344,7 @@ def _runner(artifact: Artifact, name: str, constants: Constants) -> str:
   store %descriptor %blank{n}, ptr %wanted{n}"""
         for n in range(count)
     )
-    giving = "".join(
+    results = "".join(
         f"""
   %made{n} = load ptr, ptr %wanted{position}
   %half{n} = insertvalue %tensor {{ptr null, ptr null, i32 {len(tensor.shape)},
@@ -377,8 +372,8 @@ complain:
   br label %refuse
 refuse:
   ret i32 {status("BAD_ARGUMENT")}
-check:{taking}
-  %side = load i64, ptr %turn{asking}
+check:{checks}
+  %side = load i64, ptr %turn{blank_outputs}
   %chosen = load i64, ptr %level
   %entry.at = getelementptr ptr, ptr {entries}, i64 %chosen
   %entry = load ptr, ptr %entry.at
@@ -393,7 +388,7 @@ explain:
   %explainer = load ptr, ptr %explainer.at
   %status = call i32 %explainer(ptr %context, ptr %inputs, ptr %message)
   ret i32 %status
-give:{giving}
+give:{results}
   %other = xor i64 %side, 1
   store i64 %other, ptr %turn
   ret i32 {status("OK")}

@@ -6,21 +6,21 @@ instruction that some CPUs lack.
 
 import zlib
 
-from tensorkiln.codegen.export.constants import Constants
+from tensorkiln.codegen.export.constants import ConstantPool
 
 _BLOCK = 16
 _ONES = 0xFFFFFFFF
 
 
-def _table(following: int, constants: Constants) -> str:
-    """What each byte adds to the remainder, if so many others follow it."""
+def _table(following: int, constants: ConstantPool) -> str:
+    """For each value of a byte, what it adds to the remainder when `following` bytes come after."""
     # zlib inverts the remainder before and after.
     entries = (zlib.crc32(bytes([byte]) + bytes(following), _ONES) ^ _ONES for byte in range(256))
     return constants.array("i32", (f"u0x{entry:08x}" for entry in entries))
 
 
-def _step(size: int, constants: Constants) -> str:
-    """Defines `@crc32.SIZE`, which adds so many bytes to a remainder."""
+def _step(size: int, constants: ConstantPool) -> str:
+    """Defines `@crc32.SIZE`, which adds `size` bytes to a remainder."""
     lines = [
         f"define internal i32 @crc32.{size}(i32 %remainder, ptr %data) alwaysinline {{",
         f"%sum{size} = {'lshr i32 %remainder, 8' if size == 1 else 'add i32 0, 0'}",
@@ -41,7 +41,7 @@ def _step(size: int, constants: Constants) -> str:
     return "\n  ".join([*lines, "ret i32 %sum0\n}"])
 
 
-def crc32(constants: Constants) -> str:
+def crc32(constants: ConstantPool) -> str:
     """Defines `i32 @crc32(ptr data, i64 size)`."""
     return f"""
 {_step(_BLOCK, constants)}

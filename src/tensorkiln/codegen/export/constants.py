@@ -3,7 +3,12 @@
 from collections.abc import Iterable
 
 
-class Constants:
+def byte_array(content: bytes) -> str:
+    escaped = "".join(f"\\{byte:02x}" for byte in content)
+    return f'[{len(content)} x i8] c"{escaped}"'
+
+
+class ConstantPool:
     def __init__(self) -> None:
         self._names: dict[str, str] = {}
 
@@ -11,8 +16,7 @@ class Constants:
         return self._names.setdefault(typed_value, f"@constant.{len(self._names)}")
 
     def data(self, content: bytes) -> str:
-        escaped = "".join(f"\\{byte:02x}" for byte in content)
-        return self._define(f'[{len(content)} x i8] c"{escaped}"')
+        return self._define(byte_array(content))
 
     def string(self, text: str) -> str:
         return self.data(text.encode(errors="backslashreplace") + b"\0")

@@ -12,7 +12,7 @@ TYPE_CODES = {
     **{"float16": 10, "bfloat16": 16},
 }
 
-# Each status's number is its place here.
+# A status's number is its index here.
 STATUSES = {
     "OK": "success",
     "BAD_ARGUMENT": "an argument is null or out of range",
@@ -48,7 +48,7 @@ def _listed(tensors: Sequence[TensorInfo]) -> str:
     )
 
 
-def _needed(artifact: Artifact) -> str:
+def _externs(artifact: Artifact) -> str:
     lines = [f" *   {_comment(x.function)}  {_comment(x.library)}\n" for x in artifact.externs]
     return "".join([" * The program must also link these functions:\n", *lines]) if lines else ""
 
@@ -61,7 +61,7 @@ def c_header(artifact: Artifact, name: str) -> str:
  *
  * Inputs:
 {_listed(artifact.inputs)} * Outputs:
-{_listed(artifact.listed_outputs())}{_needed(artifact)} */
+{_listed(artifact.listed_outputs())}{_externs(artifact)} */
 #ifndef TENSORKILN_MODEL_{name}_H
 #define TENSORKILN_MODEL_{name}_H
 

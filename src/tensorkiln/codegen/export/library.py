@@ -17,7 +17,7 @@ from tensorkiln.runtime.artifact import GPU_TARGETS, Artifact
 from tensorkiln.runtime.os import files, temporaries
 from tensorkiln.target.machines import BASELINES
 
-# The library would hide one of the system's, or its functions would.
+# A library of such a name, or its functions, would shadow the system's.
 _RESERVED = ("c", "m", "dl", "rt", "pthread", "gcc", "gcc_s", "sem", "timer", "tensorkiln")
 
 
@@ -45,10 +45,10 @@ def refuse_gpu(target: str) -> None:
         )
 
 
-def _pointers_to_needs(artifact: Artifact) -> bytes:
+def _extern_pointers(artifact: Artifact) -> bytes:
     target = BASELINES[artifact.architecture]
     lines = [f'target triple = "{target.triple}"']
-    for name in (check_function_name(need.function) for need in artifact.externs):
+    for name in (check_function_name(x.function) for x in artifact.externs):
         lines += [f"declare void @{name}()", f"@{abi.extern_symbol(name)} = constant ptr @{name}"]
     return object_code("\n".join(lines), target)
 
@@ -56,16 +56,16 @@ def _pointers_to_needs(artifact: Artifact) -> bytes:
 def export_library(
     artifact: Artifact, folder: Path, name: str, linkers: Sequence[Linker]
 ) -> list[Path]:
-    """The files written. None of them is replaced until all are complete."""
+    """Gives the files written. None of them is replaced until all are complete."""
     check_name(name)
     refuse_delegated(artifact)
     refuse_gpu(artifact.variants[-1].target)
     weights = artifact.weights.data
-    seal = hashlib.sha256(weights).digest()
-    api = object_code(api_source(artifact, name, seal), BASELINES[artifact.architecture])
+    digest = hashlib.sha256(weights).digest()
+    api = object_code(api_source(artifact, name, digest), BASELINES[artifact.architecture])
     objects = [api, artifact.pool_code, *(code for x in artifact.variants for code in x.code)]
     if artifact.externs:
-        objects.append(_pointers_to_needs(artifact))
+        objects.append(_extern_pointers(artifact))
     paths = [folder / f"lib{name}.so", folder / f"{name}.h", folder / f"{name}.weights"]
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,7 +76,7 @@ def export_library(
             contents: list[list[bytes | memoryview]] = [
                 [linked.read_bytes()],
                 [c_header(artifact, name).encode()],
-                [weights, seal],
+                [weights, digest],
             ]
         with contextlib.ExitStack() as stack:
             for path, pieces, mode in zip(paths, contents, (0o777, 0o666, 0o666)):

@@ -43,7 +43,7 @@ def link(
     library: Path,
     is_complete: bool,
 ) -> None:
-    """The library's folder is used for scratch files. One that `is_complete` needs only libc."""
+    """Scratch files go in the library's folder. If it `is_complete`, an undefined symbol fails."""
     folder = library.parent
     names = [f"part{number}.o" for number in range(len(objects))]
     for name, code in zip(names, objects):
@@ -52,15 +52,14 @@ def link(
     (folder / "symbols").write_text(f"{{ global: {'; '.join(exported)}; local: *; }};\n")
     # The pool's threads never stop, so the library may never be unloaded.
     options = ["--version-script=symbols", f"-soname={library.name}", "--as-needed"]
-    keywords = ["nodelete", "noexecstack", *(["defs"] if is_complete else [])]
+    for keyword in ["nodelete", "noexecstack", *(["defs"] if is_complete else [])]:
+        options += ["-z", keyword]
     failures = []
     for command, is_driver in linkers:
         if is_driver:
-            rest = [*(f"-Wl,{x}" for x in options), *(f"-Wl,-z,{x}" for x in keywords), *names]
-            rest += ["-lm", "-lpthread", "-ldl"]
+            rest = [f"-Wl,{','.join(options)}", *names, "-lm", "-lpthread", "-ldl"]
         else:
-            rest = [*options, *(word for x in keywords for word in ("-z", x)), *names]
-            rest += ["-l:libm.so.6", "-l:libc.so.6"]
+            rest = [*options, *names, "-l:libm.so.6", "-l:libc.so.6"]
         arguments = [*command, "-shared", "-s", "-o", library.name, *rest]
         try:
             done = subprocess.run(

@@ -1,25 +1,14 @@
-"""What an exported library asks of its machine, as LLVM IR: which CPU, and how many."""
+"""LLVM IR with which an exported library detects the CPU's features and counts its cores."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
-from tensorkiln.codegen.export.constants import Constants
-from tensorkiln.runtime.os import host
+from tensorkiln.codegen.export.constants import ConstantPool, byte_array
+from tensorkiln.runtime.os import features
+from tensorkiln.runtime.os.features import VARIANTS
 
-# What each level adds to the one before: bits of CPUID 1's ECX, of CPUID 7's EBX, of CPUID
-# 0x80000001's ECX, and of XCR0, which says what registers the system saves.
-_X86_BITS = {
-    "x86-64-v2": ((0, 9, 13, 19, 20, 23), (), (0,), ()),
-    "x86-64-v3": ((12, 22, 26, 27, 28, 29), (3, 5, 8), (5,), (1, 2)),
-    "x86-64-v4": ((), (16, 17, 28, 30, 31), (), (5, 6, 7)),
-}
-_WORDS = ("%basic", "%extended", "%more", "%saved")
-# What an extension adds to its level: bits of CPUID 7's ECX, and of the EAX of its next subleaf.
-_X86_EXTENSIONS = {
-    "x86-64-v3-vnni": ((), (4,)),
-    "x86-64-v4-vnni": ((11,), ()),
-    "x86-64-v4-bf16": ((11,), (5,)),
-}
-_EXTENSION_WORDS = ("%newer", "%newest")
+# The words that hold the bits of a level, and those of an extension.
+_LEVEL_WORDS = (features.LEAF_1_ECX, features.LEAF_7_EBX, features.EXTENDED_ECX, features.XCR0)
+_EXTENSION_WORDS = (features.LEAF_7_ECX, features.LEAF_7_1_EAX)
 
 # LLVM has no intrinsic for CPUID, and llvmlite no assembler for other machines, so these are bytes:
 #   push rbx; mov eax, edi; mov ecx, edx; cpuid; store eax, ebx, ecx, edx at [rsi]; pop rbx; ret
@@ -29,12 +18,9 @@ _XGETBV = bytes.fromhex("31c9 0f01d0 c3")
 
 
 def _raw_function(signature: str, code: bytes) -> str:
-    data = "".join(f"\\{byte:02x}" for byte in code)
     # Weak, so that LLVM draws no conclusion from the empty body.
-    return (
-        f'define weak hidden {signature} naked noinline prologue [{len(code)} x i8] c"{data}"'
-        " { unreachable }"
-    )
+    traits = f"naked noinline prologue {byte_array(code)}"
+    return f"define weak hidden {signature} {traits} {{ unreachable }}"
 
 
 def _aarch64_chooser(targets: Sequence[str]) -> str:
@@ -42,9 +28,9 @@ def _aarch64_chooser(targets: Sequence[str]) -> str:
     return f"""
 declare i64 @getauxval(i64)
 
-define internal i64 @choose_level() {{
-  %capabilities = call i64 @getauxval(i64 {host.HARDWARE_CAPABILITIES})
-  %bit = and i64 %capabilities, {1 << host.DOT_PRODUCT_BIT}
+define internal i64 @choose_variant() {{
+  %capabilities = call i64 @getauxval(i64 {features.AT_HWCAP})
+  %bit = and i64 %capabilities, {features.mask({"dotprod"}, features.HWCAP)}
   %has.dot = icmp ne i64 %bit, 0
   %best = select i1 %has.dot, i64 {len(targets) - 1}, i64 {plain}
   ret i64 %best
@@ -52,18 +38,18 @@ define internal i64 @choose_level() {{
 """
 
 
-def level_chooser(architecture: str, targets: Sequence[str]) -> str:
-    """Defines `i64 @choose_level()`: the place of the best target that runs here, or -1."""
+def variant_chooser(architecture: str, targets: Sequence[str]) -> str:
+    """Defines `i64 @choose_variant()`: the index of the best target that runs here, or -1."""
     if architecture != "x86_64":
         return _aarch64_chooser(targets)
     tests: list[str] = []
     best, usable = "-1", "true"
 
-    def test(name: str, words: Sequence[str], bits: Sequence[Sequence[int]], given: str) -> str:
+    def test(name: str, words: Sequence[str], added: Set[str], given: str) -> str:
         nonlocal best
-        for word, wanted in zip(words, bits):
-            mask, tag = sum(1 << bit for bit in wanted), f"{word}.{name}"
-            tests.append(f"{tag} = and i32 {word}, u0x{mask:08x}")
+        for word in words:
+            mask, tag = features.mask(added, word), f"%{word}.{name}"
+            tests.append(f"{tag} = and i32 %{word}, u0x{mask:08x}")
             tests.append(f"{tag}.has = icmp eq i32 {tag}, u0x{mask:08x}")
             tests.append(f"{tag}.all = and i1 {tag}.has, {given}")
             given = f"{tag}.all"
@@ -72,10 +58,13 @@ def level_chooser(architecture: str, targets: Sequence[str]) -> str:
             best = f"%best.{name}"
         return given
 
-    for level, bits in _X86_BITS.items():
-        usable = test(level, _WORDS, bits, usable)
-        for name in (name for name in _X86_EXTENSIONS if name.startswith(level)):
-            test(name, _EXTENSION_WORDS, _X86_EXTENSIONS[name], usable)
+    tested = frozenset[str]()
+    for name in (name for name in VARIANTS if name.startswith("x86")):
+        if name in features.LEVELS:
+            usable = test(name, _LEVEL_WORDS, VARIANTS[name] - tested, usable)
+            tested = VARIANTS[name]
+        else:
+            test(name, _EXTENSION_WORDS, VARIANTS[name] - tested, usable)
     lines = "\n  ".join(tests)
     return f"""
 {_raw_function("void @kiln.cpuid(i32 %leaf, ptr %words, i32 %subleaf)", _CPUID)}
@@ -89,7 +78,7 @@ define internal i32 @cpuid_word(i32 %leaf, i32 %subleaf, i64 %place) {{
   ret i32 %word
 }}
 
-define internal i64 @choose_level() {{
+define internal i64 @choose_variant() {{
 entry:
   %leaves = call i32 @cpuid_word(i32 0, i32 0, i64 0)
   %basic = call i32 @cpuid_word(i32 1, i32 0, i64 2)
@@ -99,7 +88,7 @@ entry:
   %has.seventh = icmp uge i32 %leaves, 7
   %extended = select i1 %has.seventh, i32 %seventh, i32 0
   %more = call i32 @cpuid_word(i32 u0x80000001, i32 0, i64 2)
-  %osxsave = and i32 %basic, {1 << 27}
+  %osxsave = and i32 %basic, {1 << features.OSXSAVE_BIT}
   %can.ask = icmp ne i32 %osxsave, 0
   br i1 %can.ask, label %ask, label %test
 ask:
@@ -113,7 +102,7 @@ test:
 """
 
 
-def cpu_counter(constants: Constants) -> str:
+def cpu_counter(constants: ConstantPool) -> str:
     """Defines `i64 @usable_cpus()`: the smaller of the affinity mask and the container's quota."""
     text, cgroup = constants.string, "/sys/fs/cgroup"
     return f"""

@@ -3,8 +3,9 @@
 import string
 from collections.abc import Sequence
 
-from tensorkiln.codegen.export.constants import Constants
+from tensorkiln.codegen.export.constants import ConstantPool
 from tensorkiln.codegen.export.header import STATUSES, TYPE_CODES, status
+from tensorkiln.codegen.llvm.support import field
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
@@ -19,7 +20,7 @@ MESSAGE_BYTES = 1024
 
 
 def _lookup(function: str, table: str, element: str, count: int, missing: str) -> str:
-    """A function from a number to an entry of a table, or for pointers to what the entry holds."""
+    """Defines a function from an index to the entry of a table of pointers, or to its address."""
     value = "load ptr, ptr %entry" if element == "ptr" else "getelementptr i8, ptr %entry, i64 0"
     return f"""
 define ptr @{function}(i32 %position) {{
@@ -34,7 +35,7 @@ missing:
 }}"""
 
 
-def tensor_table(tensors: Sequence[TensorInfo], constants: Constants) -> str:
+def tensor_table(tensors: Sequence[TensorInfo], constants: ConstantPool) -> str:
     def entry(tensor: TensorInfo) -> str:
         shape = constants.array("i64", (n if isinstance(n, int) else -1 for n in tensor.shape))
         labels = (constants.string(n) if isinstance(n, str) else "null" for n in tensor.shape)
@@ -47,7 +48,7 @@ def tensor_table(tensors: Sequence[TensorInfo], constants: Constants) -> str:
     return constants.array("%info", map(entry, tensors))
 
 
-def descriptions(artifact: Artifact, name: str, constants: Constants) -> str:
+def descriptions(artifact: Artifact, name: str, constants: ConstantPool) -> str:
     texts = constants.array("ptr", map(constants.string, STATUSES.values()))
     unknown = constants.string("unknown status")
     parts = [_lookup(f"{name}_status_text", texts, "ptr", len(STATUSES), unknown)]
@@ -58,32 +59,33 @@ def descriptions(artifact: Artifact, name: str, constants: Constants) -> str:
     return "\n".join(parts)
 
 
-def explainer(artifact: Artifact, level: IsaVariant, constants: Constants) -> str:
+def explainer(artifact: Artifact, variant: IsaVariant, constants: ConstantPool) -> str:
     """Defines `i32 @explain.TARGET(context, inputs, message)`, which also gives the status."""
-    places = constants.array("ptr", (constants.string(step.where()) for step in level.steps))
-    cases = " ".join(f"i64 {n}, label %site{n}" for n in range(1, len(level.sites) + 1))
+    places = constants.array("ptr", (constants.string(step.where()) for step in variant.steps))
+    cases = " ".join(f"i64 {n}, label %site{n}" for n in range(1, len(variant.sites) + 1))
     lines = [
-        f"define internal i32 @explain.{level.target}(ptr %context, ptr %inputs, ptr %message) {{",
-        f"%details = getelementptr i8, ptr %context, i64 {abi.context_offset('details')}",
-        f"%step.at = getelementptr i8, ptr %context, i64 {abi.context_offset('step')}",
+        f"define internal i32 @explain.{variant.target}"
+        "(ptr %context, ptr %inputs, ptr %message) {",
+        f"%details = {field('details')}",
+        f"%step.at = {field('step')}",
         "%step = load i64, ptr %step.at",
         f"%place.at = getelementptr ptr, ptr {places}, i64 %step",
-        f"%site.at = getelementptr i8, ptr %context, i64 {abi.context_offset('status')}",
+        f"%site.at = {field('status')}",
         "%site = load i64, ptr %site.at",
         f"switch i64 %site, label %unknown [{cases}]",
         f"unknown:\nret i32 {status('BAD_INPUT')}",
     ]
-    for number, site in enumerate(level.sites, 1):
+    for number, site in enumerate(variant.sites, 1):
         lines.append(f"site{number}:")
         pattern, arguments = "", []
         if site.kind in (ANONYMOUS, EXTERNAL):
             lines.append(f"%place{number} = load ptr, ptr %place.at")
             pattern, arguments = "%s", [f"ptr %place{number}"]
-        for text, field, _, _ in string.Formatter().parse(site.template(artifact.inputs)):
-            pattern += text.replace("%", "%%") + ("%lld" if field else "")
-            if field:
+        for text, detail, _, _ in string.Formatter().parse(site.template(artifact.inputs)):
+            pattern += text.replace("%", "%%") + ("%lld" if detail else "")
+            if detail:
                 value = f"%value{number}.{len(arguments)}"
-                table, place = "%details", int(field)
+                table, place = "%details", int(detail)
                 if place >= abi.DETAILS:
                     position, place = site.sizes[place - abi.DETAILS]
                     table = f"{value}.shape"

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tensorkiln.codegen.gpu.kernels import Parameters
-from tensorkiln.codegen.llvm.entry import Part
+from tensorkiln.codegen.llvm.entry import EntryPart
 from tensorkiln.codegen.llvm.kernels import FunctionEmitter
 from tensorkiln.codegen.llvm.text import Module, Writer, element_type
 from tensorkiln.ir import dtypes, index
@@ -19,7 +19,7 @@ from tensorkiln.target.machines import Target
 
 
 class HostModule(Module):
-    """`launches` numbers the kernels."""
+    """A module of host code, which names a kernel by its index in `launches`."""
 
     def __init__(
         self, target: Target, sites: dict[ErrorSite, int], launches: Sequence[Launch]
@@ -34,18 +34,17 @@ def _header(out: Writer, field: int, kind: str = "i64") -> str:
 
 def _flush(out: Writer) -> None:
     out.do(f"call void {out.context_field('launch')}(ptr %context)")
-    # Signals in quick succession can keep Python from ever getting to this.
+    # The queue is emptied here, as signals in quick succession could keep Python from doing so.
     used = out.offset(out.context_field("pool"), commands.USED, "i64")
     out.do(f"store i64 {commands.HEADER}, ptr {used}")
 
 
 def _enqueue(out: Writer, kind: int, words: Sequence[tuple[str, str]]) -> None:
-    """Each word is a type and a value."""
+    """Append a command to the queue. Its words are (type, value) pairs."""
     length, queue = len(words) + 2, out.context_field("pool")
     room = commands.QUEUE_WORDS - length
-    fits = out.branch(out.emit(f"icmp sgt i64 {_header(out, commands.USED)}, {room}"))
-    _flush(out)
-    out.join(fits)
+    with out.when(out.emit(f"icmp sgt i64 {_header(out, commands.USED)}, {room}")):
+        _flush(out)
     used = _header(out, commands.USED)
     record = out.offset(queue, used, "i64")
     for slot, (own, value) in enumerate([("i64", str(kind)), ("i64", str(length)), *words]):
@@ -67,14 +66,14 @@ class HostBody(FunctionEmitter):
         assert isinstance(out.module, HostModule)
         words = [("i64", str(out.module.numbers[statement]))]
         words += [("i64", values(count)) for count in statement.blocks]
-        words += [("i64", _header(out, commands.FAILURE))] if given.reports else []
+        words += [("i64", _header(out, commands.FAILURE))] if given.may_fail else []
         words += [("ptr", values.pointers[buffer]) for buffer in given.buffers]
-        words += [("i64", out.context_field("step", "i64"))] if given.reports else []
+        words += [("i64", out.context_field("step", "i64"))] if given.may_fail else []
         words += [(element_type(x.dtype), values(x)) for x in given.scalars]
         _enqueue(out, commands.LAUNCH, words)
 
 
-class HostPart(Part):
+class HostPart(EntryPart):
     def _request(self, kind: int, *words: tuple[str, str]) -> None:
         _enqueue(self.out, kind, words)
         _flush(self.out)
@@ -92,11 +91,10 @@ class HostPart(Part):
         out = self.out
         capacity = out.emit(f"load i64, ptr {out.offset(self._cell(cell), 1, 'i64')}")
         is_lacking, before = out.emit(f"icmp sge i64 {size}, {capacity}"), out.block
-        end = out.branch(is_lacking)
-        self._request(commands.RESERVE, *(("i64", str(x)) for x in (cell, size, kept)))
-        got = out.emit(f"icmp ne i64 {_header(out, commands.ANSWER)}, 0")
-        incoming = f"[true, %{before}], [{got}, %{out.block}]"
-        out.join(end)
+        with out.when(is_lacking):
+            self._request(commands.RESERVE, *(("i64", str(x)) for x in (cell, size, kept)))
+            got = out.emit(f"icmp ne i64 {_header(out, commands.ANSWER)}, 0")
+            incoming = f"[true, %{before}], [{got}, %{out.block}]"
         return out.emit(f"phi i1 {incoming}")
 
     def _invoke(self, call: ir.Invoke) -> None:
@@ -107,7 +105,6 @@ class HostPart(Part):
     def _end_step(self, step: int, flops: Expr) -> None:
         out = self.out
         self._stop_if_failed()  # the step of a kernel that failed must stay
-        end = out.branch(out.emit(f"icmp ne ptr {out.context_field('profile')}, null"))
-        self._request(commands.WAIT)
-        out.join(end)
+        with out.when(out.emit(f"icmp ne ptr {out.context_field('profile')}, null")):
+            self._request(commands.WAIT)
         super()._end_step(step, flops)

@@ -7,10 +7,10 @@ import itertools
 import math
 from collections.abc import Sequence
 
-from tensorkiln.codegen.gpu import operations
+from tensorkiln.codegen.gpu import primitives
 from tensorkiln.codegen.gpu.dialects import DIALECTS, memory_type
-from tensorkiln.codegen.gpu.values import Values
-from tensorkiln.codegen.llvm.values import Register
+from tensorkiln.codegen.gpu.values import CValues
+from tensorkiln.codegen.values import Register, status_of
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.expr import Axis, Expr, Load, Reduce, Var, is_op, may_fail
 from tensorkiln.ir.loops import (
@@ -43,13 +43,13 @@ from tensorkiln.target.machines import Target
 
 @dataclasses.dataclass(frozen=True)
 class Parameters:
-    """What a kernel is given, in order. One that `reports` has the failure record before its
+    """A kernel's parameters, in order. One that `may_fail` takes the failure record before its
     buffers, and the number of its step before its scalars.
     """
 
     buffers: Sequence[Buffer]
     scalars: Sequence[Expr]
-    reports: bool
+    may_fail: bool
 
     @classmethod
     def of(cls, launch: Launch) -> Parameters:
@@ -62,10 +62,10 @@ class Parameters:
         buffers = [x for x in dict.fromkeys((*read, *written)) if x not in own]
         scalars = [x for x in found if isinstance(x, Var | Axis) and x not in own]
         fails = any(may_fail(x) and not isinstance(x, Reduce) for x in found)
-        return cls(buffers, scalars, fails or _trusts_data(found))
+        return cls(buffers, scalars, fails or _has_indirect_load(found))
 
 
-def _trusts_data(found: Sequence[Expr]) -> bool:
+def _has_indirect_load(found: Sequence[Expr]) -> bool:
     """Whether data decides an address. An earlier kernel may have been the one to check it."""
     return any(isinstance(node, Load) and node.indices[0].reads for node in found)
 
@@ -91,14 +91,14 @@ def kernel_source(
     launch: Launch, target: Target, sites: dict[ErrorSite, int], is_aligned: bool = True
 ) -> str:
     """`sites` numbers the failures. Only buffers that are aligned allow wide accesses."""
-    return _Printer(launch, target, sites).source(is_aligned)
+    return _KernelEmitter(launch, target, sites).source(is_aligned)
 
 
-class _Printer:
+class _KernelEmitter:
     def __init__(self, launch: Launch, target: Target, sites: dict[ErrorSite, int]) -> None:
         self.launch, self.sites = launch, sites
         self.read, self.written = map(set, accesses(launch.body))
-        self.values = Values(target, self.written, self._fail)
+        self.values = CValues(target, self.written, self._fail)
         self.dialect = self.values.dialect
         # A thread that others wait for cannot stop at a failure, so it goes on with a zero.
         self.can_stop = not any(
@@ -108,23 +108,24 @@ class _Printer:
     def source(self, is_aligned: bool) -> str:
         launch, dialect, values = self.launch, self.dialect, self.values
         given, parameters = Parameters.of(launch), []
-        if given.reports:
+        if given.may_fail:
             parameters.append(self._pointer("failure", "i64", ""))
         for buffer in given.buffers:
-            name = values.arrays[buffer] = values.fresh("b")
+            name = values.pointers[buffer] = values.fresh("b")
             kind = ("" if buffer in self.written else "const ") + memory_type(buffer.dtype)
             is_both = buffer in self.read and buffer in self.written
             parameters.append(self._pointer(name, kind, "" if is_both else dialect.restrict))
             # A wide access has another type than its elements, which C takes for another object.
             if is_aligned and not is_both:
                 values.spaces[buffer] = dialect.in_global
-        parameters += ["i64 step"] * given.reports
+        if given.may_fail:
+            parameters.append("i64 step")
         for scalar in given.scalars:
-            name, kind = values.fresh("s"), operations.type_of(scalar)
+            name, kind = values.fresh("s"), primitives.type_of(scalar)
             parameters.append(f"i64 {name}")
-            values.known[scalar] = values.declare(kind, operations.from_bits(name, scalar.dtype))
+            values.known[scalar] = values.declare(kind, primitives.from_bits(name, scalar.dtype))
         for buffer in launch.shared:
-            name = values.arrays[buffer] = values.fresh("shared")
+            name = values.pointers[buffer] = values.fresh("shared")
             kind, size = memory_type(buffer.dtype), max(buffer.size.high, 1)
             values.line(dialect.shared_array.format(type=kind, name=name, size=size))
             if dtypes.itemsize(buffer.dtype) >= 4 or not _is_reread(buffer, launch.body):
@@ -133,7 +134,11 @@ class _Printer:
             template = dialect.block_index if kind in BLOCK_AXES else dialect.thread_index
             position = template.format(letter=kind[-1], number=BOUND.index(kind) % 3)
             values.known[axis] = values.declare("i32", position)
-        if given.reports and self.can_stop and _trusts_data(nodes(*expressions(launch.body))):
+        if (
+            given.may_fail
+            and self.can_stop
+            and _has_indirect_load(nodes(*expressions(launch.body)))
+        ):
             values.line("if (failure[0]) return;")
         self._statement(launch.body)
         head = dialect.kernel.format(
@@ -151,7 +156,7 @@ class _Printer:
 
     def _fail(self, site: ErrorSite, details: Sequence[str]) -> None:
         values, dialect = self.values, self.dialect
-        status = self.sites.setdefault(site, len(self.sites) + 1)
+        status = status_of(site, self.sites)
         with values.scope(f"if (!{dialect.swap}(({dialect.in_global}int*)failure, 0, {status}))"):
             for number, value in enumerate(["step", *details], 1):
                 values.line(f"failure[{number}] = {value};")
@@ -167,7 +172,8 @@ class _Printer:
             case For(axis, extent, _, body, start):
                 ends = [Register(values(x), x.dtype, 1) if x.reads else x for x in (start, extent)]
                 values.forget_written()
-                values.loop(axis, ends[0], ends[1], lambda: self._statement(body))
+                with values.loop(axis, ends[0], ends[1]):
+                    self._statement(body)
             case While(condition, body):
                 with values.scope("for (;;)"):
                     values.line(f"if (!{values(condition)}) break;")
@@ -175,10 +181,11 @@ class _Printer:
             case If(condition, then, otherwise):
                 test = values(condition)
                 values.forget_written()
-                for head, arm in ((f"if ({test})", then), ("else", otherwise)):
-                    if arm is then or arm is not NOTHING:
-                        with values.scope(head):
-                            self._statement(arm)
+                with values.scope(f"if ({test})"):
+                    self._statement(then)
+                if otherwise is not NOTHING:
+                    with values.scope("else"):
+                        self._statement(otherwise)
             case MultiplyTiles(targets, words, dot):
                 sums = [values.element(x) for x in targets if isinstance(x, Load)]
                 values.line(f"mma_{dot}({', '.join([*sums, *values.all(words)])});")
@@ -188,7 +195,7 @@ class _Printer:
             case Barrier():
                 values.line(self.dialect.barrier)
             case Allocate(buffer, body):
-                name = values.arrays[buffer] = values.fresh("own")
+                name = values.pointers[buffer] = values.fresh("own")
                 values.line(f"{memory_type(buffer.dtype)} {name}[{max(buffer.size.high, 1)}];")
                 self._statement(body)
             case Isolate(body):

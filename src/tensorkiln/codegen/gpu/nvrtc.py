@@ -42,7 +42,7 @@ def _compile(source: str, architecture: str) -> tuple[bytes, bytes, str]:
 
 
 def spills(log: str) -> dict[str, int]:
-    """The bytes that each kernel moves from its registers to memory, if it does."""
+    """The bytes of spill stores of each kernel that has any."""
     found = re.findall(r"Function properties for (\w+)\n.*?(\d+) bytes spill stores", log)
     return {name: int(size) for name, size in found if int(size)}
 
@@ -50,7 +50,8 @@ def spills(log: str) -> dict[str, int]:
 def compile_for(source: str, architecture: str) -> tuple[bytes, bytes, str]:
     """The cubin, the PTX and the assembler's log.
 
-    The assembler spills so that more blocks fit at once. Then it is told that one will do.
+    The assembler may spill to raise occupancy. Such a kernel is compiled again, with launch bounds
+    that ask for only one block on a multiprocessor.
     """
     result = _compile(source, architecture)
     if names := spills(result[2]):

@@ -27,7 +27,7 @@ def launches_of(function: Function) -> list[Launch]:
 
 
 def _misaligned(program: ir.Program) -> set[Function]:
-    """The kernels that may be given a row of a stack, which can start anywhere."""
+    """The kernels that may be given a slice of a dynamic buffer, at any offset."""
     return {
         call.function
         for call in ir.every_instruction(program.instructions)
@@ -48,7 +48,7 @@ def generate(
     advance: Callable[[int, int], None],
     origins: native.Origins,
 ) -> tuple[tuple[bytes, ...], tuple[ErrorSite, ...], DeviceCode]:
-    """The host's objects, the failure sites, and the device's code."""
+    """The host's objects, the error sites, and the device's code."""
     sites: dict[ErrorSite, int] = {}
     misaligned = _misaligned(program)
     owners = {x: function for function in program.functions for x in launches_of(function)}
@@ -78,10 +78,10 @@ def generate(
             launch.name,
             number // _KERNELS_PER_MODULE,
             (launch.threads[0], launch.threads[1], launch.threads[2]),
-            len(own.buffers) + own.reports,
+            len(own.buffers) + int(own.may_fail),
             sum(map(byte_count, launch.shared)),
         )
         for number, (launch, own) in enumerate(zip(launches, given))
     )
     forms = tuple(module.result() for module in modules)
-    return objects, tuple(sites), DeviceCode(described, forms, any(x.reports for x in given))
+    return objects, tuple(sites), DeviceCode(described, forms, any(x.may_fail for x in given))

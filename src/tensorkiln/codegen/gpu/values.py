@@ -1,4 +1,4 @@
-"""Expressions to C variables, each shared node once. No name from a model enters the text."""
+"""Expressions to C variables. No name from a model enters the text."""
 
 from __future__ import annotations
 
@@ -7,12 +7,11 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 
-from tensorkiln.codegen.gpu import operations
+from tensorkiln.codegen import expansions
+from tensorkiln.codegen.gpu import primitives
 from tensorkiln.codegen.gpu.dialects import DIALECTS, value_type
-from tensorkiln.codegen.gpu.operations import type_of
-from tensorkiln.codegen.llvm import expansions
-from tensorkiln.codegen.llvm.memory import split_constant
-from tensorkiln.codegen.llvm.values import DIVISION_BY_ZERO, Contains, Register
+from tensorkiln.codegen.gpu.primitives import type_of
+from tensorkiln.codegen.values import DIVISION_BY_ZERO, Register, Values, split_constant
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce
@@ -27,11 +26,10 @@ from tensorkiln.target.machines import Target
 _FIELDS = "xyzw"
 
 
-class Values:
-    """Call it on an expression. `known` must hold its variables, and `arrays` its buffers.
+class CValues(Values):
+    """`spaces` has the qualifier of each buffer that starts aligned, and so allows wide accesses.
 
-    `spaces` has the qualifier of each buffer that starts aligned, and so allows wide accesses.
-    `fail` writes what records a failure.
+    `fail` emits the code that records a failure.
     """
 
     def __init__(
@@ -40,15 +38,11 @@ class Values:
         written: Set[Storage],
         fail: Callable[[ErrorSite, Sequence[str]], None],
     ) -> None:
+        super().__init__(lambda source: source in written)
         self.target, self.dialect, self._fail = target, DIALECTS[target.name], fail
-        self._may_change = Contains(lambda node: isinstance(node, Load) and node.source in written)
-        self.known: dict[Expr, str] = {}
-        self.arrays: dict[Storage, str] = {}
         self.spaces: dict[Storage, str] = {}
         self.lines: list[str] = []
         self._depth, self._numbers = 1, itertools.count()
-        self._perishable: set[Expr] = set()
-        self._needed: dict[Expr, list[Expr]] = {}
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self._depth + text)
@@ -70,13 +64,7 @@ class Values:
         self.known, self._depth = outer, self._depth - 1
         self.line("}")
 
-    def forget_written(self) -> None:
-        """Drop the values that a store may have changed."""
-        for node in self._perishable:
-            self.known.pop(node, None)
-        self._perishable.clear()
-
-    def __call__(self, expr: Expr) -> str:
+    def __call__(self, expr: Expr, lanes: int = 1) -> str:
         return self.all([expr])[0]
 
     def all(self, exprs: Sequence[Expr]) -> list[str]:
@@ -87,13 +75,8 @@ class Values:
             if node not in self.known and node in runs:
                 self._load_wide(runs[node])
             elif node not in self.known:
-                self._note(node, self._compute(node))
+                self._remember(node, self._compute(node))
         return [self.known[expr] for expr in exprs]
-
-    def _note(self, node: Expr, name: str) -> None:
-        self.known[node] = name
-        if self._may_change(node):
-            self._perishable.add(node)
 
     def _operands(self, node: Expr) -> Sequence[Expr]:
         if node in self.known:
@@ -105,12 +88,12 @@ class Values:
     def _compute(self, node: Expr) -> str:
         match node:
             case Const(value):
-                return operations.literal(value, node.dtype)
+                return primitives.literal(value, node.dtype)
             case Register(name):
                 return name
             case Poly():
                 names = [self.known[child] for child in node.children]
-                return self.declare(type_of(node), operations.polynomial(node, names))
+                return self.declare(type_of(node), primitives.polynomial(node, names))
             case Load():
                 return self.declare(type_of(node), self.element(node))
             case Check(condition, value, message, details):
@@ -134,7 +117,7 @@ class Values:
         if not self._is_native(node) and (simpler := expansions.expand(node, self.target)):
             return self(simpler)
         args = [self.known[arg] for arg in node.args]
-        return self.declare(type_of(node), operations.operation(node, args, self.dialect))
+        return self.declare(type_of(node), primitives.primitive(node, args, self.dialect))
 
     def _is_native(self, node: Op) -> bool:
         types = {node.dtype, node.args[0].dtype}
@@ -145,40 +128,37 @@ class Values:
         with self.scope(f"if (!{self(condition)})"):
             self._fail(site, self.all(details))
 
-    def loop(self, axis: Axis, start: Expr, extent: Expr, body: Callable[[], None]) -> None:
+    @contextlib.contextmanager
+    def loop(self, axis: Axis, start: Expr, extent: Expr) -> Iterator[None]:
         (first, end), name = self.all([start, extent]), self.fresh("n")
         kind = "i32" if type_of(start) == type_of(extent) == "i32" else "i64"
         with self.scope(f"for ({kind} {name} = {first}; {name} < {end}; ++{name})"):
             self.known[axis] = name
-            body()
+            yield
 
     def _reduce(self, node: Reduce) -> str:
         """A reduction that no stage owns is a plain loop, where its value is needed."""
         combiner = node.combiner
         names = [self.declare(value_type(x.dtype), self(x)) for x in combiner.identities]
-
-        def run(axes: Sequence[Axis]) -> None:
-            if axes:
-                self.loop(axes[0], index.ZERO, axes[0].extent, lambda: run(axes[1:]))
-                return
+        with contextlib.ExitStack() as loops:
+            for axis in node.over:
+                loops.enter_context(self.loop(axis, index.ZERO, axis.extent))
             totals = [
                 Register(self.declare(value_type(x.dtype), name), x.dtype, 1)
                 for name, x in zip(names, combiner.left)
             ]
             for name, value in zip(names, self.all(combine(combiner, totals, node.values))):
                 self.line(f"{name} = {value};")
-
-        run(node.over)
         return names[node.pick]
 
     def element(self, load: Load) -> str:
         if load.indices[0].reads:
-            return f"{self.arrays[load.source]}[{self(load.indices[0])}]"
+            return f"{self.pointers[load.source]}[{self(load.indices[0])}]"
         base, constant = split_constant(load.indices[0])
         is_short = type_of(base) == type_of(load.indices[0])
         offset = self(base) if is_short else f"(i64){self(base)}"
-        rest = f" + {operations.literal(constant, base.dtype)}" if constant else ""
-        return f"{self.arrays[load.source]}[{offset}{rest}]"
+        rest = f" + {primitives.literal(constant, base.dtype)}" if constant else ""
+        return f"{self.pointers[load.source]}[{offset}{rest}]"
 
     def _runs(self, exprs: Iterable[Expr]) -> list[list[Load]]:
         """Neighbouring elements that one aligned access of 4, 8 or 16 bytes covers."""
@@ -214,8 +194,8 @@ class Values:
             value = whole if kind == "u32" else f"{whole}.{_FIELDS[number // per_word]}"
             if dtype != "float32":
                 shift = number % per_word * dtypes.bits(dtype)
-                value = operations.from_bits(f"({value} >> {shift})", dtype)
-            self._note(load, self.declare(type_of(load), value))
+                value = primitives.from_bits(f"({value} >> {shift})", dtype)
+            self._remember(load, self.declare(type_of(load), value))
 
     def store(self, targets: Sequence[Expr], values: Sequence[Expr]) -> None:
         pending = dict(zip(targets, self.all(values)))
@@ -223,7 +203,7 @@ class Values:
             (kind, place, per_word), dtype = self._wide(run), run[0].dtype
             fields = [pending.pop(load) for load in run]
             if dtype != "float32":
-                bits = [f"(u32){operations.to_bits(x, dtype)}" for x in fields]
+                bits = [f"(u32){primitives.to_bits(x, dtype)}" for x in fields]
                 bits = [f"{x} << {n % per_word * dtypes.bits(dtype)}" for n, x in enumerate(bits)]
                 fields = [" | ".join(bits[n : n + per_word]) for n in range(0, len(run), per_word)]
             vector = self.dialect.vector.format(type=kind, fields=", ".join(fields))

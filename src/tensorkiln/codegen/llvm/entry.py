@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 
 from tensorkiln.codegen.llvm import external, stopping, support
-from tensorkiln.codegen.llvm.text import Module, Writer, element_type
-from tensorkiln.codegen.llvm.values import Values
+from tensorkiln.codegen.llvm.text import Module, Writer, element_type, typed
+from tensorkiln.codegen.llvm.values import LlvmValues
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
@@ -19,7 +19,7 @@ from tensorkiln.ir.tensor import loads
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import BAD_INPUT, DATA_DEPENDENT, NO_MEMORY, ErrorSite
 
-# LLVM's time grows faster than a function's length, so a long program is cut into parts.
+# LLVM's time grows faster than a function's length, so a long program is cut into functions.
 _PART = 32
 _PARAMETERS = "ptr %context, ptr %inputs, ptr %outputs, ptr %frame"
 _NO_MEMORY = ErrorSite(
@@ -29,9 +29,9 @@ _FROM_CONTEXT = {THREADS: "threads", SEED: "seed"}
 _CELL = "{ptr, i64}"
 
 
-def emit_entry(module: Module, program: ir.Program, kind: type[Part] | None = None) -> None:
+def emit_entry(module: Module, program: ir.Program, kind: type[EntryPart] | None = None) -> None:
     binds = [x for x in ir.every_instruction(program.instructions) if isinstance(x, ir.Bind)]
-    frame = _Frame(module, {bind.variable: bind.value for bind in binds}, kind or Part)
+    frame = _Frame(module, {bind.variable: bind.value for bind in binds}, kind or EntryPart)
     lines = [
         f"define i64 @{abi.entry_symbol(module.target.name)}"
         "(ptr %context, ptr %inputs, ptr %outputs) nounwind {",
@@ -55,7 +55,9 @@ def emit_entry(module: Module, program: ir.Program, kind: type[Part] | None = No
 class _Frame:
     """Variables live in the entry point's frame, a slot for each."""
 
-    def __init__(self, module: Module, bound_from: Mapping[Var, Expr], kind: type[Part]) -> None:
+    def __init__(
+        self, module: Module, bound_from: Mapping[Var, Expr], kind: type[EntryPart]
+    ) -> None:
         self.module, self.bound_from, self._kind = module, bound_from, kind
         self.slots = {variable: slot for slot, variable in enumerate(bound_from)}
         self._numbers = itertools.count()
@@ -73,13 +75,13 @@ class _Frame:
         return name
 
 
-class Part:
-    """A run of instructions."""
+class EntryPart:
+    """One of the functions that the entry point is cut into."""
 
     def __init__(self, frame: _Frame) -> None:
         self.frame, self.out = frame, Writer(frame.module)
         self.slots, self.bound_from = frame.slots, frame.bound_from
-        self.values = Values(self.out)
+        self.values = LlvmValues(self.out)
 
     def run(self, instructions: Sequence[ir.Instruction]) -> None:
         """Run instructions in a function of their own, and stop if they fail."""
@@ -90,12 +92,12 @@ class Part:
         self._stop_if(self.out.emit(f"icmp ne i64 {self.out.context_field('status', 'i64')}, 0"))
 
     def _stop_if(self, condition: str) -> None:
-        passed = self.out.branch(condition)
-        self.out.do("ret void")
-        self.out.start(passed)
+        with self.out.returning_if(condition):
+            pass
 
     def _descriptor(self, table: str, position: int, is_shape: bool) -> str:
-        return self.out.offset(table, 2 * position + is_shape, "ptr")
+        """The address of a tensor's pointer to its data, or of the next one, to its shape."""
+        return self.out.offset(table, 2 * position + int(is_shape), "ptr")
 
     def _prepare(self, *exprs: Expr) -> None:
         """Fetch the variables and the arguments that some expressions use."""
@@ -128,8 +130,8 @@ class Part:
         match instruction:
             case ir.Bind(variable, value):
                 register = self._value(value)
-                if variable in self.values.known:  # all that was worked out from it is stale
-                    self.values = Values(self.out)
+                if variable in self.values.known:  # what was derived from it is stale
+                    self.values = LlvmValues(self.out)
                 self.values.known[variable] = register
                 slot = self.out.offset("%frame", self.slots[variable], "i64")
                 self.out.do(f"store {element_type(variable.dtype)} {register}, ptr {slot}")
@@ -146,7 +148,7 @@ class Part:
                     (self._pointer(x.address), x.dtype, list(map(self._value, x.shape)))
                     for x in tensors
                 ]
-                external.call_on_tensors(self.values, function, given)
+                external.call_on_tensors(self.out, function, given)
                 self._end_step(step, index.ZERO)
             case ir.ReserveCell(cell, size, kept):
                 self._reserve_cell(cell, self._value(size), self._value(kept))
@@ -165,7 +167,7 @@ class Part:
 
     def _copy(self, arguments: Sequence[tuple[str, str]]) -> None:
         self.out.module.declare("copy_rows", support.COPY_ROWS)
-        self.out.do(f"call void @copy_rows({', '.join(map(' '.join, arguments))})")
+        self.out.do(f"call void @copy_rows({typed(arguments)})")
 
     def _branch(self, branch: ir.Branch) -> None:
         out = self.out
@@ -175,14 +177,14 @@ class Part:
         out.start(otherwise)
         self.run(branch.otherwise)
         out.join(end)
-        self.values = Values(out)
+        self.values = LlvmValues(out)
 
     def _repeat(self, loop: ir.Repeat) -> None:
         out, head = self.out, self.out.fresh()
         out.join(head)
-        self.values = Values(out)
+        self.values = LlvmValues(out)
         end = out.branch(self._value(loop.condition))
-        if not any(isinstance(x, ir.Invoke) for x in loop.body):  # each call of a kernel asks
+        if not any(isinstance(x, ir.Invoke) for x in loop.body):  # which would check itself
             self._stop_if(out.emit("call i1 @must_stop(ptr %context)"))
         self.run(loop.body)
         out.jump(head)
@@ -192,13 +194,12 @@ class Part:
         return self.out.offset(self.out.context_field("cells"), number, _CELL)
 
     def _reserve_cell(self, cell: int, size: str, kept: str) -> None:
-        out = self.out
-        enough = out.branch(out.emit(f"xor i1 {self._grow(cell, size, kept)}, true"))
-        self.values.fail(_NO_MEMORY, [size])
-        out.start(enough)
+        is_lacking = self.out.emit(f"xor i1 {self._grow(cell, size, kept)}, true")
+        with self.out.returning_if(is_lacking):
+            self.out.record_failure(_NO_MEMORY, [size])
 
     def _grow(self, cell: int, size: str, kept: str) -> str:
-        """Whether the cell is now large enough."""
+        """Whether the dynamic buffer is now large enough."""
         self.out.module.declare("reserve_cell", support.RESERVE_CELL)
         return self.out.emit(
             f"call i1 @reserve_cell(ptr {self._cell(cell)}, i64 {size}, i64 {kept})"
@@ -221,13 +222,11 @@ class Part:
     def _allocate(self, is_lacking: Callable[[], str], position: int, size: str) -> None:
         """Ask the caller for memory if it is lacking, and stop if it still is."""
         out = self.out
-        enough = out.branch(is_lacking())
-        allocate = out.context_field("allocate")
-        out.do(f"call void {allocate}(ptr %context, i64 {position}, i64 {size})")
-        obtained = out.branch(is_lacking())
-        self.values.fail(_NO_MEMORY, [size])
-        out.start(obtained)
-        out.join(enough)
+        with out.when(is_lacking()):
+            allocate = out.context_field("allocate")
+            out.do(f"call void {allocate}(ptr %context, i64 {position}, i64 {size})")
+            with out.returning_if(is_lacking()):
+                out.record_failure(_NO_MEMORY, [size])
 
     def _reserve_arena(self, size: str) -> None:
         out = self.out

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from tensorkiln.codegen.llvm.text import Writer, element_type, value_type
+from tensorkiln.codegen.llvm.memory import Mask
+from tensorkiln.codegen.llvm.text import Writer, element_type, typed, value_type
 from tensorkiln.errors import literal, quoted
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.dtypes import BOOL
@@ -13,9 +13,6 @@ from tensorkiln.ir.expr import ScalarCall
 from tensorkiln.ir.opaque import check_function_name
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import EXTERNAL, ErrorSite
-
-if TYPE_CHECKING:
-    from tensorkiln.codegen.llvm.values import Values
 
 # DLPack's DLTensor: data, device and its number, rank, type, shape, strides and an offset.
 _TENSOR = "{ptr, i32, i32, i32, i8, i8, i16, ptr, ptr, i64}"
@@ -36,10 +33,9 @@ def _type_code(dtype: str) -> int:
 
 
 def call_on_tensors(
-    values: Values, function: str, tensors: Sequence[tuple[str, str, Sequence[str]]]
+    out: Writer, function: str, tensors: Sequence[tuple[str, str, Sequence[str]]]
 ) -> None:
-    """Each tensor is a pointer, a type and the sizes. A message that comes back is a failure."""
-    out = values.out
+    """Call on (pointer, type, sizes) triples. The function fails by returning a message."""
     table = out.stack(f"[{len(tensors)} x {_TENSOR}]")
     for position, (pointer, dtype, sizes) in enumerate(tensors):
         shape = out.stack(f"[{len(sizes)} x i64]")
@@ -53,10 +49,9 @@ def call_on_tensors(
             tensor = out.emit(f"insertvalue {_TENSOR} {tensor}, ptr {value}, {field}")
         out.do(f"store {_TENSOR} {tensor}, ptr {out.offset(table, position, _TENSOR)}")
     message = out.emit(f"call ptr {_address(out, function)}(ptr {table}, i64 {len(tensors)})")
-    passed = out.branch(out.emit(f"icmp ne ptr {message}, null"))
-    site = ErrorSite(f"{literal(quoted(function))} failed: ", kind=EXTERNAL)
-    values.fail(site, [out.emit(f"ptrtoint ptr {message} to i64")], returns=False)
-    out.join(passed)
+    with out.when(out.emit(f"icmp ne ptr {message}, null")):
+        site = ErrorSite(f"{literal(quoted(function))} failed: ", kind=EXTERNAL)
+        out.record_failure(site, [out.emit(f"ptrtoint ptr {message} to i64")])
 
 
 def _passed_as(dtype: str) -> str:
@@ -66,33 +61,27 @@ def _passed_as(dtype: str) -> str:
     return f"{element_type(dtype)} {'signext' if dtypes.is_signed(dtype) else 'zeroext'}"
 
 
-def call_on_scalars(values: Values, node: ScalarCall) -> str:
-    """One call for each lane that is running."""
-    out, mask, lanes = values.out, values.mask, node.lanes
-    callee, element = _address(out, node.function), element_type(node.dtype)
-    registers = [values(arg) for arg in node.args]
+def call_on_scalars(out: Writer, node: ScalarCall, args: Sequence[str], mask: Mask | None) -> str:
+    """One call for each active lane."""
+    callee, element, lanes = _address(out, node.function), element_type(node.dtype), node.lanes
 
-    def call(lane: int, is_running: str | None) -> str:
-        before, end = out.block, is_running and out.branch(is_running)
+    def call(lane: int) -> str:
         arguments = []
-        for arg, register in zip(node.args, registers):
+        for arg, register in zip(node.args, args):
             if arg.lanes > 1:
                 kind = value_type(arg.dtype, arg.lanes)
                 register = out.emit(f"extractelement {kind} {register}, i32 {lane}")
-            arguments.append(f"{_passed_as(arg.dtype)} {register}")
-        result = out.emit(f"call {element} {callee}({', '.join(arguments)}) nounwind")
-        if not end:
-            return result
-        incoming = f"[{result}, %{out.block}], [zeroinitializer, %{before}]"
-        out.join(end)
-        return out.emit(f"phi {element} {incoming}")
+            arguments.append((_passed_as(arg.dtype), register))
+        return out.emit(f"call {element} {callee}({typed(arguments)}) nounwind")
 
-    if lanes == 1:
-        return call(0, values.any_lane(mask.register, mask.lanes) if mask else None)
-    kind, flags, vector = value_type(node.dtype, lanes), value_type(BOOL, lanes), "poison"
-    for lane in range(lanes):
-        value = call(
-            lane, out.emit(f"extractelement {flags} {mask.register}, i32 {lane}") if mask else None
-        )
-        vector = out.emit(f"insertelement {kind} {vector}, {element} {value}, i32 {lane}")
-    return vector
+    def call_if_active(lane: int) -> str:
+        if mask is None:
+            return call(lane)
+        if lanes == 1:
+            is_active = out.any_lane(mask.register, mask.lanes)
+        else:
+            flags = value_type(BOOL, lanes)
+            is_active = out.emit(f"extractelement {flags} {mask.register}, i32 {lane}")
+        return out.choose(is_active, element, lambda: call(lane), "zeroinitializer")
+
+    return call_if_active(0) if lanes == 1 else out.vector_of(element, lanes, call_if_active)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tensorkiln.codegen.llvm.memory import lane_of
-from tensorkiln.codegen.llvm.text import Module, Writer, element_type, memory_type
-from tensorkiln.codegen.llvm.values import Values
+from tensorkiln.codegen.llvm.text import Module, Writer, element_type, memory_type, typed
+from tensorkiln.codegen.llvm.values import LlvmValues
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import THREADS, Axis, Const, Expr, Load, Op, is_op
@@ -58,10 +58,10 @@ class FunctionEmitter:
         name: str,
         buffers: Sequence[Buffer],
         scalars: Sequence[Expr],
-        divisions: dict[Statement, list[Expr]],
+        index_ops: dict[Statement, list[Expr]],
     ) -> None:
-        self.out, self.name, self.divisions = Writer(module), name, divisions
-        self.values = Values(self.out)
+        self.out, self.name, self.index_ops = Writer(module), name, index_ops
+        self.values = LlvmValues(self.out)
         self.buffers, self.scalars, self.outlined = list(buffers), list(scalars), 0
         self.values.pointers.update((buffer, f"%b{n}") for n, buffer in enumerate(buffers))
         self.values.known.update((value, f"%s{n}") for n, value in enumerate(scalars))
@@ -76,7 +76,7 @@ class FunctionEmitter:
     def statement(self, statement: Statement) -> None:
         match statement:
             case Block(statements):
-                self._read_ahead(statements)
+                self._transpose_reads(statements)
                 for inner in statements:
                     self.statement(inner)
             case For(kind=kind, body=body) if kind == VECTOR:
@@ -94,10 +94,10 @@ class FunctionEmitter:
                 registers = [self.values(value, lanes) for value in values]
                 for target, register in zip(targets, registers):
                     assert isinstance(target, Load)
-                    self.values.memory.store(target, register, lanes)
+                    self.values.store(target, register, lanes)
                 self.values.forget_written([x.source for x in targets if isinstance(x, Load)])
             case Prefetch(Load(indices=(offset,)) as element):
-                pointer = ("ptr", self.values.memory.address(element, offset))
+                pointer = ("ptr", self.values.address(element, offset))
                 # A read, into the second-level cache, of data.
                 hints = [("i32", "0"), ("i32", "2"), ("i32", "1")]
                 self.out.call("llvm.prefetch.p0", "void", pointer, *hints)
@@ -105,9 +105,9 @@ class FunctionEmitter:
                 self._allocate(statement)
             case Isolate(body):
                 name, arguments = self._outline(lambda inner: inner.statement(body))
-                self.out.do(f"call void @{name}({', '.join(map(' '.join, arguments))})")
+                self.out.do(f"call void @{name}({typed(arguments)})")
 
-    def _read_ahead(self, statements: Sequence[Statement]) -> None:
+    def _transpose_reads(self, statements: Sequence[Statement]) -> None:
         """Let the strided reads of a run of vector stores be done together."""
         bodies = [s.body for s in statements if isinstance(s, For) and s.kind == VECTOR]
         values = [value for body in bodies if isinstance(body, Store) for value in body.values]
@@ -119,23 +119,23 @@ class FunctionEmitter:
             if isinstance(node, Load) and isinstance(node.source, Buffer)
             if not node.source.written and not node.indices[0].reads
         ]
-        self.values.memory.load_transposed(reads)
+        self.values.load_transposed(reads)
 
-    def _divisions_in(self, statement: Statement) -> list[Expr]:
-        if statement not in self.divisions:
+    def _index_ops_in(self, statement: Statement) -> list[Expr]:
+        if statement not in self.index_ops:
             found: list[Expr] = [
                 node
                 for node in nodes(*own_expressions(statement))
                 if isinstance(node, Op) and node.dtype == INDEX and node.lanes == 1
                 if not node.reads
             ]
-            found += [x for inner in inner_statements(statement) for x in self._divisions_in(inner)]
-            self.divisions[statement] = list(dict.fromkeys(found))
-        return self.divisions[statement]
+            found += [x for inner in inner_statements(statement) for x in self._index_ops_in(inner)]
+            self.index_ops[statement] = list(dict.fromkeys(found))
+        return self.index_ops[statement]
 
     def _invariants(self, statement: Statement) -> list[Expr]:
         bound = {axis for axis in self.scalars if isinstance(axis, Axis)}
-        return [node for node in self._divisions_in(statement) if node.axes <= bound]
+        return [node for node in self._index_ops_in(statement) if node.axes <= bound]
 
     def loop(self, loop: For, start: str, stop: str) -> None:
         # LLVM will not hoist a division that might trap, and ours never do.
@@ -143,7 +143,8 @@ class FunctionEmitter:
             self.values(node)
         self.values.forget_written()
         self.scalars.append(loop.axis)
-        self.values.loop(loop.axis, start, stop, lambda: self.statement(loop.body))
+        with self.values.loop(loop.axis, start, stop):
+            self.statement(loop.body)
         self.scalars.pop()
 
     def _repeat(self, loop: While) -> None:
@@ -168,13 +169,13 @@ class FunctionEmitter:
             mask = None
             if varying.lanes > 1:
                 assert statement.otherwise is NOTHING
-                mask = values.narrowed(values(varying), varying.lanes, is_filled=True)
+                mask = values.narrowed(values(varying), varying.lanes, is_nonempty=True)
                 first_lane = substitute(varying, {lane_of(varying): index.ZERO})
                 if first_lane is not index.TRUE or values.mask is not None:
-                    filled = out.fresh()
-                    is_live = values.any_lane(mask.register, mask.lanes)
-                    out.do(f"br i1 {is_live}, label %{filled}, label %{end}")
-                    out.start(filled)
+                    nonempty = out.fresh()
+                    is_live = out.any_lane(mask.register, mask.lanes)
+                    out.do(f"br i1 {is_live}, label %{nonempty}, label %{end}")
+                    out.start(nonempty)
             with values.scope(mask):
                 self.statement(statement.then)
         out.jump(end)
@@ -198,10 +199,10 @@ class FunctionEmitter:
     def _outline(
         self, fill: Callable[[FunctionEmitter], None], extra: Sequence[str] = ()
     ) -> tuple[str, list[tuple[str, str]]]:
-        """A function that is given all that is in scope, and the (type, value) pairs for it."""
+        """Emit a function that takes all that is in scope. Gives its name and its arguments."""
         self.outlined += 1
         name = f"{self.name}.{self.outlined}"
-        body = FunctionEmitter(self.out.module, name, self.buffers, self.scalars, self.divisions)
+        body = FunctionEmitter(self.out.module, name, self.buffers, self.scalars, self.index_ops)
         fill(body)
         body.out.finish(f"internal void @{name}({', '.join([*body.parameters, *extra])}) {_TRAITS}")
         captured = [("ptr", "%context"), ("ptr", "%scratch")]
@@ -210,7 +211,7 @@ class FunctionEmitter:
         return name, captured
 
     def _launch(self, loop: For) -> None:
-        def run_share(body: FunctionEmitter) -> None:
+        def run_range(body: FunctionEmitter) -> None:
             body.values.known[THREAD] = "%thread"
             body.scalars.append(THREAD)
             first = body.values(loop.start)
@@ -219,11 +220,11 @@ class FunctionEmitter:
             )
 
         out, module = self.out, self.out.module
-        share = ["i64 %start", "i64 %stop", "i64 %thread"]
+        task_range = ["i64 %start", "i64 %stop", "i64 %thread"]
         # Divisions by sizes are slow to run and to compile, so the tasks are given their results.
         outer_scalars = self.scalars
         self.scalars = [*outer_scalars, *filter(_divides_by_a_size, self._invariants(loop))]
-        name, captured = self._outline(run_share, share)
+        name, captured = self._outline(run_range, task_range)
         self.scalars = outer_scalars
         closure, task = out.stack(f"[{len(captured)} x i64]"), Writer(module)
         arguments = []
@@ -231,8 +232,8 @@ class FunctionEmitter:
             out.do(f"store {kind} {value}, ptr {out.offset(closure, slot, 'i64')}")
             pointer = task.offset("%closure", slot, "i64")
             arguments.append(f"{kind} {task.emit(f'load {kind}, ptr {pointer}')}")
-        task.do(f"call void @{name}({', '.join([*arguments, *share])})")
-        task.finish(f"internal void @{name}.task(ptr %closure, {', '.join(share)}) nounwind")
+        task.do(f"call void @{name}({', '.join([*arguments, *task_range])})")
+        task.finish(f"internal void @{name}.task(ptr %closure, {', '.join(task_range)}) nounwind")
 
         launch, pool = out.context_field("launch"), out.context_field("pool")
         sizes = f"i64 {self.values(index.sub(loop.extent, loop.start))}, i64 {self.values(THREADS)}"

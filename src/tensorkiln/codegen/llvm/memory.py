@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
-from tensorkiln.codegen.llvm.text import integers, memory_type, suffix, value_type, vector_type
+from tensorkiln.codegen.llvm.text import (
+    Writer,
+    integers,
+    memory_type,
+    suffix,
+    value_type,
+    vector_type,
+)
+from tensorkiln.codegen.values import Values, split_constant
 from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.dtypes import BOOL
-from tensorkiln.ir.expr import Axis, Expr, Load, Poly
+from tensorkiln.ir.expr import Axis, Expr, Load
 from tensorkiln.ir.loops import Buffer
-from tensorkiln.ir.poly import from_terms
-
-if TYPE_CHECKING:
-    from tensorkiln.codegen.llvm.values import Values
 
 _ZEROS = "tensorkiln_zeros"
 _LONGEST_SHUFFLED_STRIDE = 4
@@ -32,31 +36,36 @@ def along_lanes(expr: Expr) -> tuple[Expr, Expr] | None:
     return None if step is None else (index.sub(expr, index.mul(step, lane)), step)
 
 
-def split_constant(offset: Expr) -> tuple[Expr, int]:
-    if isinstance(offset, Poly) and offset.offset:
-        return from_terms(dict(offset.terms)), offset.offset
-    return offset, 0
-
-
 def is_in_bounds(load: Load) -> bool:
     assert isinstance(load.source, Buffer)
     [offset] = load.indices
     return bounds.is_nonnegative(offset) and index.less(offset, load.source.size) is index.TRUE
 
 
-class Memory:
-    def __init__(self, values: Values) -> None:
-        self.values, self.out = values, values.out
+@dataclasses.dataclass(frozen=True)
+class Mask:
+    """The active lanes. It `is_nonempty` if at least one is known to be active."""
+
+    register: str
+    lanes: int
+    is_nonempty: bool
+
+
+class MemoryAccess(Values):
+    def __init__(self, out: Writer) -> None:
+        super().__init__(lambda source: isinstance(source, Buffer) and source.written)
+        self.out = out
+        self.mask: Mask | None = None
 
     def address(self, load: Load, offset: Expr) -> str:
-        """Unrolled accesses differ by a constant: it is added last, so they share the rest."""
+        """The offset's constant is added last, so that unrolled accesses share the rest."""
         element = memory_type(load.dtype)
         base, constant = split_constant(offset)
-        pointer = self.out.offset(self.values.pointers[load.source], self.values(base), element)
+        pointer = self.out.offset(self.pointers[load.source], self(base), element)
         return self.out.offset(pointer, constant, element)
 
     def _addresses(self, load: Load, lanes: int) -> str:
-        pointer, offsets = self.values.pointers[load.source], self.values(load.indices[0], lanes)
+        pointer, offsets = self.pointers[load.source], self(load.indices[0], lanes)
         wide = vector_type("i64", lanes)
         return self.out.emit(
             f"getelementptr {memory_type(load.dtype)}, ptr {pointer}, {wide} {offsets}"
@@ -73,28 +82,39 @@ class Memory:
         return self.out.emit(f"icmp ne {vector_type('i8', load.lanes)} {value}, zeroinitializer")
 
     def _load_bytes(self, load: Load) -> str:
-        mask, lanes, element = self.values.mask, load.lanes, memory_type(load.dtype)
-        if mask is not None and ((lanes == 1 and mask.is_filled) or is_in_bounds(load)):
+        mask, lanes, element = self.mask, load.lanes, memory_type(load.dtype)
+        if mask is not None and ((lanes == 1 and mask.is_nonempty) or is_in_bounds(load)):
             mask = None
         if lanes == 1:
             pointer = self.address(load, load.indices[0])
             if mask is not None:
                 self.out.module.declare(_ZEROS, f"@{_ZEROS} = private constant i64 0")
-                is_live = self.values.any_lane(mask.register, mask.lanes)
+                is_live = self.out.any_lane(mask.register, mask.lanes)
                 pointer = self.out.emit(f"select i1 {is_live}, ptr {pointer}, ptr @{_ZEROS}")
             return self._read(load, pointer, 1)
         even, kind = along_lanes(load.indices[0]), vector_type(element, lanes)
         if even is not None and mask is None:
             return self._load_strided(load, *even)
-        flags = (value_type(BOOL, lanes), mask.register if mask else "splat (i1 true)")
+        name, operands = self._masked_access(("load", "gather"), load, lanes, even, mask)
+        return self.out.call(name, kind, *operands, (kind, "zeroinitializer"))
+
+    def _masked_access(
+        self,
+        verbs: tuple[str, str],
+        element: Load,
+        lanes: int,
+        even: tuple[Expr, Expr] | None,
+        mask: Mask | None,
+    ) -> tuple[str, list[tuple[str, str]]]:
+        """The intrinsic and its operands. `verbs` name the contiguous and the scattered form."""
+        types = suffix(memory_type(element.dtype), lanes)
         if even is not None and even[1] is index.ONE:
-            name, where = f"load.{suffix(element, lanes)}.p0", ("ptr", self.address(load, even[0]))
+            name, where = f"{verbs[0]}.{types}.p0", ("ptr", self.address(element, even[0]))
         else:
-            name = f"gather.{suffix(element, lanes)}.v{lanes}p0"
-            where = (vector_type("ptr", lanes), self._addresses(load, lanes))
-        return self.out.call(
-            f"llvm.masked.{name}", kind, where, ("i32", "1"), flags, (kind, "zeroinitializer")
-        )
+            name = f"{verbs[1]}.{types}.v{lanes}p0"
+            where = (vector_type("ptr", lanes), self._addresses(element, lanes))
+        flags = (value_type(BOOL, lanes), mask.register if mask else "splat (i1 true)")
+        return f"llvm.masked.{name}", [where, ("i32", "1"), flags]
 
     def _shuffle(self, element: str, width: int, a: str, b: str, picks: Sequence[int]) -> str:
         kind = vector_type(element, width)
@@ -120,18 +140,13 @@ class Memory:
                 result = self._shuffle(element, lanes, result, part, picks)
             return result
         # Gather instructions are slower than this.
-        result, kind = "poison", vector_type(element, lanes)
-        for lane, pointer in enumerate(self._lane_pointers(load, first, step)):
-            value = self._read(load, pointer, 1)
-            result = self.out.emit(f"insertelement {kind} {result}, {element} {value}, i32 {lane}")
-        return result
+        pointers = self._lane_pointers(load, first, step)
+        return self.out.vector_of(element, lanes, lambda lane: self._read(load, pointers[lane], 1))
 
     def _lane_pointers(self, load: Load, first: Expr, step: Expr) -> list[str]:
         pointers = [self.address(load, first)]
         for _ in range(1, load.lanes):
-            pointers.append(
-                self.out.offset(pointers[-1], self.values(step), memory_type(load.dtype))
-            )
+            pointers.append(self.out.offset(pointers[-1], self(step), memory_type(load.dtype)))
         return pointers
 
     def load_transposed(self, loads: Sequence[Load]) -> None:
@@ -141,7 +156,7 @@ class Memory:
         """
         present = set(loads)
         for load in loads:
-            if load.lanes < _BLOCK or dtypes.itemsize(load.dtype) != 4 or load in self.values.known:
+            if load.lanes < _BLOCK or dtypes.itemsize(load.dtype) != 4 or load in self.known:
                 continue
             even = along_lanes(load.indices[0])
             if even is None or abs(index.constant(even[1]) or _BLOCK) < _BLOCK:
@@ -150,7 +165,7 @@ class Memory:
             if present.issuperset(group):
                 rows = [self._read(load, p, _BLOCK) for p in self._lane_pointers(load, *even)]
                 columns = self._transpose(memory_type(load.dtype), rows)
-                self.values.known.update(zip(group, columns))
+                self.known.update(zip(group, columns))
 
     def _transpose(self, element: str, rows: Sequence[str]) -> list[str]:
         lanes, stacked = len(rows), []
@@ -176,15 +191,17 @@ class Memory:
 
     def store(self, target: Load, value: str, lanes: int) -> None:
         """A vector may go to one place, if the mask leaves only one of its lanes."""
-        mask, element = self.values.mask if lanes > 1 else None, memory_type(target.dtype)
+        mask, element = self.mask if lanes > 1 else None, memory_type(target.dtype)
         kind, alignment = vector_type(element, lanes), dtypes.itemsize(target.dtype)
         if target.dtype == BOOL:
             value = self.out.emit(f"zext {value_type(BOOL, lanes)} {value} to {kind}")
-        even: tuple[Expr, Expr] | None = (target.indices[0], index.of(lanes == 1))
+        even: tuple[Expr, Expr] | None = (
+            target.indices[0],
+            index.ONE if lanes == 1 else index.ZERO,
+        )
         even = along_lanes(target.indices[0]) if target.lanes > 1 else even
-        is_contiguous = even is not None and even[1] is index.ONE
         if even is not None and mask is None:
-            if is_contiguous:
+            if even[1] is index.ONE:
                 self.out.do(
                     f"store {kind} {value}, ptr {self.address(target, even[0])}, align {alignment}"
                 )
@@ -193,13 +210,5 @@ class Memory:
                 part = self.out.emit(f"extractelement {kind} {value}, i32 {lane}")
                 self.out.do(f"store {element} {part}, ptr {pointer}, align {alignment}")
             return
-        flags = (value_type(BOOL, lanes), mask.register if mask else "splat (i1 true)")
-        if even is not None and is_contiguous:
-            name, where = (
-                f"store.{suffix(element, lanes)}.p0",
-                ("ptr", self.address(target, even[0])),
-            )
-        else:
-            name = f"scatter.{suffix(element, lanes)}.v{lanes}p0"
-            where = (vector_type("ptr", lanes), self._addresses(target, lanes))
-        self.out.call(f"llvm.masked.{name}", "void", (kind, value), where, ("i32", "1"), flags)
+        name, operands = self._masked_access(("store", "scatter"), target, lanes, even, mask)
+        self.out.call(name, "void", (kind, value), *operands)

@@ -18,6 +18,7 @@ from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.program import Program
 from tensorkiln.runtime.artifact import ErrorSite
+from tensorkiln.runtime.os.features import FEATURES
 from tensorkiln.target.machines import BASELINES, Target
 
 # The user's nodes that each kernel computes.
@@ -33,16 +34,17 @@ os.register_at_fork(
 
 
 @functools.cache
-def _machine(triple: str, cpu: str, features: str) -> Any:
+def _machine(triple: str, cpu: str, features: frozenset[str]) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    flags = ",".join(f"+{name}" for name in FEATURES if name in features)
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=features, opt=2, reloc="pic", codemodel="small"
+        cpu=cpu, features=flags, opt=2, reloc="pic", codemodel="small"
     )
 
 
 def optimized(source: str, target: Target) -> tuple[Any, Any]:
-    """The machine for a target, and a module that is ready for it."""
+    """LLVM's target machine, and the module after its optimisation passes."""
     machine = _machine(target.triple, target.cpu, target.features)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.data_layout = str(machine.target_data)
@@ -80,9 +82,9 @@ def _kernels_object(source: str, target: Target, nodes: Sequence[str]) -> bytes:
 def generate(
     program: Program, target: Target, advance: Callable[[int, int], None], origins: Origins
 ) -> tuple[tuple[bytes, ...], tuple[ErrorSite, ...], set[str]]:
-    """A program's objects, its failure sites and the C functions that it calls.
+    """A program's objects, its error sites and the C functions that it calls.
 
-    `advance` hears how many kernels are done.
+    `advance` is told how many kernels are done.
     """
     sites: dict[ErrorSite, int] = {}
     called: set[str] = set()

@@ -1,8 +1,8 @@
 """The thread pool, as LLVM IR.
 
 A launch cuts a loop into tasks and gives each thread a range of them, in a cache line of its own:
-`threads << 32 | end << 16 | next`. A thread takes its own from the front, so that it meets the
-same data in one kernel after another, and then steals from the backs of the others. The job is
+`threads << 32 | end << 16 | next`. A thread takes its own from the front, so that its cache holds
+the same data in one kernel after another, and then steals from the backs of the others. The job is
 read only after a task is claimed, and the caller waits for finished tasks, never for workers, so a
 late, sleeping or missing worker delays nobody.
 
@@ -35,7 +35,7 @@ def pool_source(target: Target) -> str:
   %ranges = getelementptr i8, ptr %pool, i64 {abi.POOL_HEADER_LINES * abi.CACHE_LINE}"""
     line = f"[{abi.CACHE_LINE} x i8]"
     if target.architecture == "x86_64":
-        pause_declaration, pause = "@llvm.x86.sse2.pause()", "@llvm.x86.sse2.pause()"
+        pause_declaration = pause = "@llvm.x86.sse2.pause()"
     else:
         pause_declaration, pause = "@llvm.aarch64.isb(i32)", "@llvm.aarch64.isb(i32 15)"
     return f"""
@@ -87,8 +87,8 @@ look:
   %end = and i64 %upper, 65535
   %threads = lshr i64 %word, 32
   %left = icmp ult i64 %next, %end
-  %invited = icmp ult i64 %me, %threads
-  %open = and i1 %left, %invited
+  %in.team = icmp ult i64 %me, %threads
+  %open = and i1 %left, %in.team
   br i1 %open, label %claim, label %move
 claim:
   %own = icmp eq i64 %turn, 0
@@ -135,23 +135,23 @@ entry:
 enter:
   %swap = cmpxchg ptr %busy, i64 0, i64 1 acquire monotonic
   %entered = extractvalue {{i64, i1}} %swap, 1
-  br i1 %entered, label %muster, label %serial
-muster:
+  br i1 %entered, label %check.workers, label %serial
+check.workers:
   %started = load i64, ptr %workers
   %number = add i64 %started, 1
   %short = icmp slt i64 %number, %team
-  br i1 %short, label %hire, label %describe
-hire:
+  br i1 %short, label %spawn, label %publish
+spawn:
   store i64 %number, ptr %workers
-  %desk = getelementptr {line}, ptr %ranges, i64 %number
-  %number.at = getelementptr i64, ptr %desk, i64 1
+  %slot = getelementptr {line}, ptr %ranges, i64 %number
+  %number.at = getelementptr i64, ptr %slot, i64 1
   store i64 %number, ptr %number.at
-  call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %desk)
-  br label %muster
+  call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %slot)
+  br label %check.workers
 serial:
   call void %function(ptr %closure, i64 0, i64 %count, i64 0)
   ret void
-describe:
+publish:
   %most = mul i64 %team, {_TASKS_PER_THREAD}
   %tasks = call i64 @llvm.smin.i64(i64 %count, i64 %most)
   store ptr %function, ptr %job
@@ -160,10 +160,10 @@ describe:
   store i64 %tasks, ptr %job.tasks
   store atomic i64 %tasks, ptr %pending monotonic, align 8
   %team.bits = shl i64 %team, 32
-  br label %deal
-deal:
-  %thread = phi i64 [0, %describe], [%thread.next, %deal]
-  %next = phi i64 [0, %describe], [%end, %deal]
+  br label %distribute
+distribute:
+  %thread = phi i64 [0, %publish], [%thread.next, %distribute]
+  %next = phi i64 [0, %publish], [%end, %distribute]
   %thread.next = add i64 %thread, 1
   %scaled = mul i64 %thread.next, %tasks
   %end = udiv i64 %scaled, %team
@@ -172,8 +172,8 @@ deal:
   %word = or i64 %team.bits, %bounds
   %range = getelementptr {line}, ptr %ranges, i64 %thread
   store atomic i64 %word, ptr %range release, align 8
-  %dealing = icmp ult i64 %thread.next, %team
-  br i1 %dealing, label %deal, label %announce
+  %more = icmp ult i64 %thread.next, %team
+  br i1 %more, label %distribute, label %announce
 announce:
   atomicrmw add ptr %epoch, i64 1 seq_cst
   %asleep = load atomic i64, ptr %sleepers seq_cst, align 8
@@ -222,20 +222,20 @@ watch:
 spin:
   call void @relax(i64 %spins)
   %spins.next = add i64 %spins, 1
-  %patient = icmp ult i64 %spins.next, {_SPINS}
-  br i1 %patient, label %watch, label %retire
-retire:
+  %keep.spinning = icmp ult i64 %spins.next, {_SPINS}
+  br i1 %keep.spinning, label %watch, label %lock
+lock:
   call i32 @pthread_mutex_lock(ptr %mutex)
   atomicrmw add ptr %sleepers, i64 1 seq_cst
-  br label %doze
-doze:
+  br label %recheck
+recheck:
   %latest = load atomic i64, ptr %epoch seq_cst, align 8
   %still = icmp eq i64 %latest, %seen
-  br i1 %still, label %sleep, label %rise
+  br i1 %still, label %sleep, label %unlock
 sleep:
   call i32 @pthread_cond_wait(ptr %condition, ptr %mutex)
-  br label %doze
-rise:
+  br label %recheck
+unlock:
   atomicrmw sub ptr %sleepers, i64 1 seq_cst
   call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %work

@@ -1,4 +1,4 @@
-"""How a run learns, between two steps, that it should stop: LLVM IR for the entry point.
+"""Cancellation: LLVM IR with which the entry point checks, between two steps, whether to stop.
 
 Python runs a signal's handler only when its main thread executes Python. So a long run on that
 thread calls back now and then. That leaves the program's handlers and wakeup descriptor alone, and
@@ -9,7 +9,7 @@ from tensorkiln.codegen.llvm.support import field
 from tensorkiln.codegen.llvm.text import Module
 from tensorkiln.runtime import abi
 
-# A call back waits for the GIL, which a busy thread gives up only after 5 ms.
+# A callback waits for the GIL, which a busy thread gives up only after 5 ms.
 _POLL_NANOSECONDS = 200_000_000
 # Linux's numbers. The coarse clock is only a read of memory. An older glibc has no `gettid`.
 _COARSE_CLOCK = 6

@@ -1,8 +1,7 @@
 """Functions in LLVM IR that the entry point calls."""
 
 from tensorkiln.codegen.llvm.float_mode import float_mode
-from tensorkiln.codegen.llvm.text import Module
-from tensorkiln.codegen.llvm.values import FAIL
+from tensorkiln.codegen.llvm.text import FAIL, Module
 from tensorkiln.runtime import abi
 
 _MONOTONIC_CLOCK = 1
@@ -75,7 +74,7 @@ done:
 """
 
 
-# A cell that must keep its content doubles, so that adding rows to it takes linear time.
+# A dynamic buffer that keeps its content doubles, so that appending to it takes linear time.
 RESERVE_CELL = f"""
 declare i32 @posix_memalign(ptr, i64, i64)
 declare void @free(ptr)
@@ -136,6 +135,6 @@ done:
 
 
 def add_support(module: Module) -> None:
-    """What every entry point needs."""
+    """Define the functions that every entry point calls."""
     fail = module.symbol(FAIL)
     module.declare(fail, _ALWAYS.replace("@FAIL", f"@{fail}") + float_mode(module.target))

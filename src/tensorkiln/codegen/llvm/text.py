@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
+from tensorkiln.codegen.values import status_of
 from tensorkiln.ir import dtypes
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.target.machines import Target
 
+FAIL = "kiln.fail"
 _FLOAT_TYPES = {"float32": "float", "float64": "double"}
 
 
@@ -56,6 +59,11 @@ def integers(values: Sequence[int], element: str = "i32") -> str:
     return f"<{', '.join(f'{element} {value}' for value in values)}>"
 
 
+def typed(arguments: Sequence[tuple[str, str]]) -> str:
+    """The argument list of a call, from (type, value) pairs."""
+    return ", ".join(map(" ".join, arguments))
+
+
 class Module:
     """Functions that are compiled together. Modules of one model share their `sites`."""
 
@@ -69,12 +77,8 @@ class Module:
         self._declarations[name] = text
 
     def symbol(self, name: str) -> str:
-        """A name that the code for another target in the same library does not have."""
+        """A name with the target's in it, since one library may hold several ISA variants."""
         return f"{name}.{self.target.name}"
-
-    def site(self, site: ErrorSite) -> int:
-        """The status that a failure at this site gives."""
-        return self.sites.setdefault(site, len(self.sites) + 1)
 
     def __str__(self) -> str:
         head = f'target triple = "{self.target.triple}"'
@@ -112,7 +116,7 @@ class Writer:
         self.do(f"br label %{block}")
 
     def branch(self, condition: str) -> str:
-        """Go on where the condition holds, and give the label for where it does not."""
+        """Start the block for a true condition, and give the label of the one for a false."""
         yes, no = self.fresh(), self.fresh()
         self.do(f"br i1 {condition}, label %{yes}, label %{no}")
         self.start(yes)
@@ -121,6 +125,54 @@ class Writer:
     def join(self, block: str) -> None:
         self.jump(block)
         self.start(block)
+
+    @contextlib.contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        """For code that runs only if the condition holds."""
+        end = self.branch(condition)
+        yield
+        self.join(end)
+
+    def choose(self, condition: str, kind: str, then: Callable[[], str], otherwise: str) -> str:
+        """The register that `then` emits if the condition holds, and else `otherwise`."""
+        before = self.block
+        with self.when(condition):
+            incoming = f"[{then()}, %{self.block}], [{otherwise}, %{before}]"
+        return self.emit(f"phi {kind} {incoming}")
+
+    @contextlib.contextmanager
+    def returning_if(self, condition: str) -> Iterator[None]:
+        """For code that runs only if the condition holds, after which the function returns."""
+        passed = self.branch(condition)
+        yield
+        self.do("ret void")
+        self.start(passed)
+
+    def lane_bits(self, flags: str, lanes: int) -> str:
+        return self.emit(f"bitcast {value_type(dtypes.BOOL, lanes)} {flags} to i{lanes}")
+
+    def any_lane(self, flags: str, lanes: int) -> str:
+        if lanes == 1:
+            return flags
+        return self.emit(f"icmp ne i{lanes} {self.lane_bits(flags, lanes)}, 0")
+
+    def select(self, flags: str, dtype: str, lanes: int, a: str, b: str) -> str:
+        kind = value_type(dtype, lanes)
+        return self.emit(f"select {value_type(dtypes.BOOL, lanes)} {flags}, {kind} {a}, {kind} {b}")
+
+    def vector_of(self, element: str, lanes: int, compute: Callable[[int], str]) -> str:
+        """A vector whose lanes are computed one at a time."""
+        vector, kind = "poison", vector_type(element, lanes)
+        for lane in range(lanes):
+            vector = self.emit(
+                f"insertelement {kind} {vector}, {element} {compute(lane)}, i32 {lane}"
+            )
+        return vector
+
+    def record_failure(self, site: ErrorSite, details: Sequence[str]) -> None:
+        padded = [("i64", detail) for detail in [*details, *["0"] * abi.DETAILS][: abi.DETAILS]]
+        status, fail = ("i64", str(status_of(site, self.module.sites))), self.module.symbol(FAIL)
+        self.call(fail, "void", ("ptr", "%context"), status, *padded, traits="cold nounwind")
 
     def stack(self, llvm_type: str, alignment: int = 8) -> str:
         register = f"%{self.fresh()}"
@@ -141,7 +193,7 @@ class Writer:
         """Call a function that is defined elsewhere, on (type, value) pairs."""
         types = ", ".join(llvm_type for llvm_type, _ in arguments)
         self.module.declare(name, f"declare {result} @{name}({types}) {traits}")
-        text = f"call {result} @{name}({', '.join(' '.join(pair) for pair in arguments)})"
+        text = f"call {result} @{name}({typed(arguments)})"
         if result == "void":
             self.do(text)
             return ""

@@ -8,19 +8,7 @@ import os
 import platform
 from pathlib import Path
 
-_X86_LEVELS = {
-    "x86-64-v2": ("cx16", "popcnt", "sahf", "sse3", "ssse3", "sse4.1", "sse4.2"),
-    "x86-64-v3": ("avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"),
-    "x86-64-v4": ("avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"),
-}
-# What an extension of a level needs beyond it.
-_EXTENSIONS: dict[str, dict[str, tuple[str, ...]]] = {
-    "x86-64-v3": {"vnni": ("avxvnni",)},
-    "x86-64-v4": {"vnni": ("avx512vnni",), "bf16": ("avx512vnni", "avx512bf16")},
-    "aarch64": {"dotprod": ("dotprod",)},
-}
-# Linux's number for the vector of a CPU's capabilities, and the bit of AArch64's dot product.
-HARDWARE_CAPABILITIES, DOT_PRODUCT_BIT = 16, 20
+from tensorkiln.runtime.os import features
 
 SYSTEM = "Linux"
 
@@ -33,42 +21,28 @@ def describe() -> str:
     return f"{platform.system()} on {levels()[-1] if levels() else platform.machine()}"
 
 
-@functools.cache
-def levels() -> tuple[str, ...]:
-    """The targets whose code runs here, the best one last."""
-    if platform.system() != SYSTEM:
-        return ()
+def _cpu_features() -> set[str]:
+    if platform.machine() == "aarch64":
+        word = ctypes.CDLL(None).getauxval(ctypes.c_ulong(features.AT_HWCAP))
+        masks = {name: features.mask({name}, features.HWCAP) for name in features.FEATURES}
+        return {name for name, mask in masks.items() if word & mask}
     if platform.machine() != "x86_64":
-        return ("aarch64",) if platform.machine() == "aarch64" else ()
+        return set()
     import llvmlite.binding as llvm
 
-    features = llvm.get_host_cpu_features()
-    found = []
-    for level, needed in _X86_LEVELS.items():
-        if not all(features.get(feature) for feature in needed):
-            break
-        found.append(level)
-    return tuple(found)
+    return {name for name, is_there in llvm.get_host_cpu_features().items() if is_there}
 
 
 @functools.cache
 def runnable() -> tuple[str, ...]:
-    """The levels, each followed by those of its extensions that run here."""
-    if levels() == ("aarch64",):
-        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(HARDWARE_CAPABILITIES))
-        features = {"dotprod": capabilities >> DOT_PRODUCT_BIT & 1}
-    elif levels():
-        import llvmlite.binding as llvm
+    """The ISA variants whose code runs here, the best one last."""
+    present = _cpu_features() if platform.system() == SYSTEM else set()
+    return tuple(name for name, required in features.VARIANTS.items() if required <= present)
 
-        features = llvm.get_host_cpu_features()
-    found = []
-    for level in levels():
-        more = _EXTENSIONS.get(level, {}).items()
-        found += [
-            level,
-            *(f"{level}-{name}" for name, needed in more if all(map(features.get, needed))),
-        ]
-    return tuple(found)
+
+def levels() -> tuple[str, ...]:
+    """Those of the runnable variants that have no extension."""
+    return tuple(name for name in runnable() if name in features.LEVELS)
 
 
 def _read_quota(folder: Path) -> float:

@@ -67,7 +67,7 @@ def to_bits(value: str, dtype: str) -> str:
     return _TO_BITS.get(dtype, f"(u{dtypes.bits(dtype)}){{}}").format(value)
 
 
-def operation(node: Op, args: Sequence[str], dialect: Dialect) -> str:
+def primitive(node: Op, args: Sequence[str], dialect: Dialect) -> str:
     name, source, a, b = node.name, node.args[-1].dtype, args[0], args[-1]
     if name in ("select", "where"):
         return f"{a} ? {args[1]} : {b}"
@@ -83,6 +83,8 @@ def operation(node: Op, args: Sequence[str], dialect: Dialect) -> str:
     if name == "nonnegative":
         return f"{a} >= 0"
     if not dtypes.is_float(source):
+        if name in ("min", "max"):
+            return f"{a} {'>' if name == 'max' else '<'} {b} ? {a} : {b}"
         return _of_indices(node, a, b) if node.dtype == INDEX else _of_integers(node, a, b)
     if name in _ARITHMETIC:
         return f"{a} {_ARITHMETIC[name]} {b}"
@@ -91,7 +93,7 @@ def operation(node: Op, args: Sequence[str], dialect: Dialect) -> str:
     if name in ("min", "max"):
         first, second = node.args
         a, b = (b, a) if isinstance(second, Const) else (a, b)
-        is_number = any(isinstance(x, Const) and x.value == x.value for x in (first, second))
+        is_number = any(isinstance(x, Const) and not math.isnan(x.value) for x in (first, second))
         is_nan = "" if is_number else f" || {a} != {a}"
         return f"({a} {'>' if name == 'max' else '<'} {b}{is_nan}) ? {a} : {b}"
     function = _FUNCTIONS.get(name) or name.replace("arc", "a")
@@ -117,11 +119,11 @@ def _of_integers(node: Op, a: str, b: str) -> str:
         return f"!{a}" if dtype == BOOL else f"~{a}"
     if name in _ARITHMETIC:
         return f"{wide}{a} {_ARITHMETIC[name]} {wide}{b}"
-    if name in ("min", "max"):
-        return f"{a} {'>' if name == 'max' else '<'} {b} ? {a} : {b}"
     negated = f"({value_type(dtype)})(0 - {wide}{a})"
-    if name in ("neg", "abs"):
-        return negated if name == "neg" else f"{a} < 0 ? {negated} : {a}" if is_signed else a
+    if name == "neg":
+        return negated
+    if name == "abs":
+        return f"{a} < 0 ? {negated} : {a}" if is_signed else a
     # As in numpy, a count past the width shifts everything out.
     fits = f"(u{bits}){b} < {bits}"
     if name == "shl":
@@ -134,8 +136,6 @@ def _of_integers(node: Op, a: str, b: str) -> str:
 
 def _of_indices(node: Op, a: str, b: str) -> str:
     name, (dividend, divisor) = node.name, node.args
-    if name in ("min", "max"):
-        return f"{a} {'>' if name == 'max' else '<'} {b} ? {a} : {b}"
     is_quotient = name == "floordiv"
     if isinstance(divisor, Const) and divisor.value > 0 and divisor.value.bit_count() == 1:
         count = divisor.value.bit_length() - 1

@@ -1,8 +1,9 @@
-"""The instructions for each primitive, on operands that are already in registers."""
+"""LLVM IR for each primitive operation, on operands that are already in registers."""
 
 import math
 from collections.abc import Sequence
 
+from tensorkiln.codegen.expansions import SCALE, SCALED_LANES
 from tensorkiln.codegen.llvm.text import (
     Writer,
     element_type,
@@ -15,7 +16,7 @@ from tensorkiln.ir import bounds, dtypes
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Const, Op
 
-# Multiply-adds may contract. No other liberty is taken, so NaN and infinity survive.
+# Multiply-adds may contract. No other fast-math flag is set, so NaN and infinity survive.
 _FLOAT_BINARY = {
     "add": "fadd contract",
     "sub": "fsub contract",
@@ -35,9 +36,6 @@ _INTEGER_BINARY = {name: name for name in ("add", "sub", "mul", "and", "or", "xo
     "ne": "icmp ne",
 }
 
-# `a * 2**b` where `c` holds, else 0: one instruction on the targets with so many float32 lanes.
-SCALE, SCALED_LANES = "scale", 16
-
 # Where LLVM sees a division by a variable, it recomputes in the innermost loop every address that
 # depends on it. Behind a call, the quotient is a plain number.
 _DIVIDE = """
@@ -47,13 +45,12 @@ define internal i64 @divide(i64 %a, i64 %b) noinline nounwind willreturn memory(
 }"""
 
 
-def instruction(out: Writer, node: Op, args: Sequence[str]) -> str:
+def primitive(out: Writer, node: Op, args: Sequence[str]) -> str:
     """Emit a primitive. Each operand has as many lanes as the result."""
     source = node.args[-1].dtype
     kind = value_type(source, node.lanes)
     if node.name in ("select", "where"):
-        mask = value_type(BOOL, node.lanes)
-        return out.emit(f"select {mask} {args[0]}, {kind} {args[1]}, {kind} {args[2]}")
+        return out.select(args[0], source, node.lanes, args[1], args[2])
     if node.name == SCALE:
         return _scale(out, *args)
     if node.name == "cast":
@@ -91,17 +88,16 @@ def _float(out: Writer, node: Op, kind: str, args: Sequence[str]) -> str:
 
 
 def _float_extreme(out: Writer, node: Op, kind: str, args: Sequence[str]) -> str:
-    mask = value_type(BOOL, node.lanes)
-    is_number = [isinstance(arg, Const) and arg.value == arg.value for arg in node.args]
+    is_number = [isinstance(arg, Const) and not math.isnan(arg.value) for arg in node.args]
     a, b = reversed(args) if is_number[1] else args
     # This form is one instruction on x86, and passes a NaN in `b`.
     wins = out.emit(f"fcmp {'ogt' if node.name == 'max' else 'olt'} {kind} {a}, {b}")
-    result = out.emit(f"select {mask} {wins}, {kind} {a}, {kind} {b}")
+    result = out.select(wins, node.dtype, node.lanes, a, b)
     if any(is_number):
         return result
     is_nan = out.emit(f"fcmp uno {kind} {a}, {a}")
     nan = literal(math.nan, node.dtype, node.lanes)
-    return out.emit(f"select {mask} {is_nan}, {kind} {nan}, {kind} {result}")
+    return out.select(is_nan, node.dtype, node.lanes, nan, result)
 
 
 def _library_call(out: Writer, node: Op, args: Sequence[str]) -> str:
@@ -114,13 +110,10 @@ def _library_call(out: Writer, node: Op, args: Sequence[str]) -> str:
         pairs = [(element, value) for value in values]
         return out.call(name, element, *pairs, traits="nounwind nobuiltin willreturn memory(none)")
 
-    if node.lanes == 1:
-        return call(args)
-    result = "poison"
-    for lane in range(node.lanes):
-        value = call([out.emit(f"extractelement {kind} {arg}, i32 {lane}") for arg in args])
-        result = out.emit(f"insertelement {kind} {result}, {element} {value}, i32 {lane}")
-    return result
+    def in_lane(lane: int) -> str:
+        return call([out.emit(f"extractelement {kind} {arg}, i32 {lane}") for arg in args])
+
+    return call(args) if node.lanes == 1 else out.vector_of(element, node.lanes, in_lane)
 
 
 def _integer(out: Writer, node: Op, kind: str, args: Sequence[str]) -> str:
@@ -145,7 +138,8 @@ def _integer(out: Writer, node: Op, kind: str, args: Sequence[str]) -> str:
         return _intrinsic(out, "smax", node, [a, negated]) if sign == "s" else a
     if dtype == INDEX:
         return _index_division(out, node, kind, args)
-    return _truncating(out, node, kind, args)[name == "fmod"]
+    quotient, rest = _truncating(out, node, kind, args)
+    return rest if name == "fmod" else quotient
 
 
 def _shift(out: Writer, node: Op, kind: str, args: Sequence[str]) -> str:
@@ -156,21 +150,20 @@ def _shift(out: Writer, node: Op, kind: str, args: Sequence[str]) -> str:
         return out.emit(f"ashr {kind} {args[0]}, {count}")
     shifted = out.emit(f"{'shl' if node.name == 'shl' else 'lshr'} {kind} {args[0]}, {count}")
     fits = out.emit(f"icmp ule {kind} {args[1]}, {last}")
-    mask = value_type(BOOL, node.lanes)
-    return out.emit(f"select {mask} {fits}, {kind} {shifted}, {kind} zeroinitializer")
+    return out.select(fits, node.dtype, node.lanes, shifted, "zeroinitializer")
 
 
 def _truncating(out: Writer, node: Op, kind: str, args: Sequence[str]) -> tuple[str, str]:
     """Quotient and remainder. Neither a divisor of 0 nor one of -1 reaches the instruction."""
-    (a, b), mask = args, value_type(BOOL, node.lanes)
+    a, b = args
     one = literal(1, node.dtype, node.lanes)
     if not dtypes.is_signed(node.dtype):
         b = _intrinsic(out, "umax", node, [b, one])
         return out.emit(f"udiv {kind} {a}, {b}"), out.emit(f"urem {kind} {a}, {b}")
     traps = out.emit(f"icmp ule {kind} {out.emit(f'add {kind} {b}, {one}')}, {one}")
-    b = out.emit(f"select {mask} {traps}, {kind} {one}, {kind} {b}")
+    b = out.select(traps, node.dtype, node.lanes, one, b)
     negated = out.emit(f"sub {kind} zeroinitializer, {a}")
-    a = out.emit(f"select {mask} {traps}, {kind} {negated}, {kind} {a}")
+    a = out.select(traps, node.dtype, node.lanes, negated, a)
     return out.emit(f"sdiv {kind} {a}, {b}"), out.emit(f"srem {kind} {a}, {b}")
 
 
@@ -186,11 +179,9 @@ def _index_division(out: Writer, node: Op, kind: str, args: Sequence[str]) -> st
             return out.emit(f"{'udiv' if is_quotient else 'urem'} {kind} {a}, {b}")
         out.module.declare("divide", _DIVIDE)
         quotient = out.emit(f"call i64 @divide(i64 {a}, i64 {b})")
-        return (
-            quotient
-            if is_quotient
-            else out.emit(f"sub i64 {a}, {out.emit(f'mul i64 {quotient}, {b}')}")
-        )
+        if is_quotient:
+            return quotient
+        return out.emit(f"sub i64 {a}, {out.emit(f'mul i64 {quotient}, {b}')}")
     quotient, rest = _truncating(out, node, kind, args)
     mask = value_type(BOOL, node.lanes)
     differ = out.emit(f"icmp slt {kind} {out.emit(f'xor {kind} {rest}, {b}')}, zeroinitializer")

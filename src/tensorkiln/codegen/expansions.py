@@ -7,14 +7,16 @@ NaN and infinity behave as in libm.
 import math
 from collections.abc import Callable, Sequence
 
-from tensorkiln.codegen.llvm.halves import expand_cast
-from tensorkiln.codegen.llvm.instructions import SCALE, SCALED_LANES
+from tensorkiln.codegen.halves import bitcast, expand_cast
 from tensorkiln.ir import dots, dtypes, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.rounding import ROUNDER, without_round_trip
 from tensorkiln.target.machines import Target
 from tensorkiln.te.expr import Expr
 from tensorkiln.te.functions import clip, floor, fmod, minimum, select, truncdiv
+
+# `a * 2**b` where `c` holds, else 0: one instruction of AVX-512, on 16 lanes of float32.
+SCALE, SCALED_LANES = "scale", 16
 
 # ln 2 in two parts. The first is short, so that its product with an exponent is exact.
 _LN2_HIGH, _LN2_LOW = 0.693145751953125, 1.4286068203094173e-06
@@ -44,10 +46,6 @@ _SINE = (-0.166666666, 0.00833333122, -0.000198408809, 2.75259521e-06, -2.389783
 _PI_HIGH, _PI_LOW, _LARGEST_ANGLE = 3.1415927410125732, -8.742278000372485e-08, 2.0**24
 
 
-def _bits(x: Expr, dtype: str) -> Expr:
-    return Expr(scalar.op("bitcast", x.node, dtype=dtype))
-
-
 def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
     total = x * coefficients[-1] + coefficients[-2]
     for coefficient in reversed(coefficients[:-2]):
@@ -56,7 +54,7 @@ def _polynomial(x: Expr, coefficients: Sequence[float]) -> Expr:
 
 
 def _power_of_two(n: Expr) -> Expr:
-    return _bits((n + _BIAS) << _MANTISSA_BITS, "float32")
+    return bitcast((n + _BIAS) << _MANTISSA_BITS, "float32")
 
 
 def _exp(x: Expr, can_scale: bool) -> Expr:
@@ -68,7 +66,7 @@ def _exp(x: Expr, can_scale: bool) -> Expr:
     result = _polynomial(x - n * _LN2_HIGH - n * _LN2_LOW, (1.0, 1.0, *_EXP))
     if can_scale:
         return Expr(ir.Op(SCALE, (result.node, n.node, (~vanishes).node), "float32"))
-    whole = _bits(shifted, "int32") - _bits(Expr(scalar.const(ROUNDER, "float32")), "int32")
+    whole = bitcast(shifted, "int32") - bitcast(Expr(scalar.const(ROUNDER, "float32")), "int32")
     # Two factors, since the exponent alone may be out of range where the result is not.
     half = whole >> 1
     return select(vanishes, 0.0, result * _power_of_two(half) * _power_of_two(whole - half))
@@ -76,10 +74,10 @@ def _exp(x: Expr, can_scale: bool) -> Expr:
 
 def _log(x: Expr) -> Expr:
     is_subnormal = x < 2.0**-126
-    bits = _bits(select(is_subnormal, x * 2.0**_MANTISSA_BITS, x), "int32")
-    centre = _bits(Expr(scalar.const(math.sqrt(0.5), "float32")), "int32")
+    bits = bitcast(select(is_subnormal, x * 2.0**_MANTISSA_BITS, x), "int32")
+    centre = bitcast(Expr(scalar.const(math.sqrt(0.5), "float32")), "int32")
     exponent = (bits - centre) >> _MANTISSA_BITS
-    f = _bits(bits - (exponent << _MANTISSA_BITS), "float32") - 1.0
+    f = bitcast(bits - (exponent << _MANTISSA_BITS), "float32") - 1.0
     n = exponent.astype("float32") - select(is_subnormal, float(_MANTISSA_BITS), 0.0)
     small = (_polynomial(f, _LOG) * f - 0.5) * (f * f) + n * _LN2_LOW
     result = small + f + n * _LN2_HIGH
@@ -93,20 +91,20 @@ def _saturating(x: Expr, limit: float, above: Sequence[float], below: Sequence[f
     return clip(select(abs(x) > limit, x, ratio), -1.0, 1.0)
 
 
-def _sine(x: Expr, lead: float) -> Expr:
-    """`sin(x + lead * pi)`. The angle is reduced in float64."""
+def _sine(x: Expr, phase: float) -> Expr:
+    """`sin(x + phase * pi)`. The angle is reduced in float64."""
     wide, rounder = x.astype("float64"), 1.5 * 2**52
-    shifted = (wide * (1 / math.pi) + lead) + rounder
-    turns = shifted - rounder - lead
+    shifted = (wide * (1 / math.pi) + phase) + rounder
+    turns = shifted - rounder - phase
     r = (wide - turns * _PI_HIGH + turns * -_PI_LOW).astype("float32")
-    r = r if lead else select(x == 0, x, r)
+    r = r if phase else select(x == 0, x, r)
     value = r * _polynomial(r * r, (1.0, *_SINE))
-    sign = _bits(shifted, "int64").astype("int32") << 31
-    return clip(_bits(_bits(value, "int32") ^ sign, "float32"), -1.0, 1.0)
+    sign = bitcast(shifted, "int64").astype("int32") << 31
+    return clip(bitcast(bitcast(value, "int32") ^ sign, "float32"), -1.0, 1.0)
 
 
-def expand_mostly(node: ir.Op) -> tuple[ir.Expr, ir.Expr] | None:
-    """The node in simpler primitives, and the rare condition under which libm must do instead."""
+def expand_fast_path(node: ir.Op) -> tuple[ir.Expr, ir.Expr] | None:
+    """The node in simpler primitives, and the rare condition under which libm must be called."""
     if node.dtype != "float32" or node.name not in ("sin", "cos"):
         return None
     x = Expr(node.args[0])

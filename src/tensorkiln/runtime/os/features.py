@@ -1,0 +1,65 @@
+"""The CPU features that generated code may use, and the set that each ISA variant requires.
+
+The compiler's targets, the loader and an exported library all read these tables.
+"""
+
+from collections.abc import Set
+
+# The words in which a CPU reports its features. On x86-64 they are CPUID's, as leaf.subleaf and
+# register, and XCR0, which says what registers the system saves. On AArch64 there is AT_HWCAP.
+LEAF_1_ECX, EXTENDED_ECX, XCR0 = "basic", "more", "saved"
+LEAF_7_EBX, LEAF_7_ECX, LEAF_7_1_EAX = "extended", "newer", "newest"
+HWCAP, AT_HWCAP = "hwcap", 16
+OSXSAVE_BIT = 27
+
+# By LLVM's name for a feature, the bits that must be set in each word.
+FEATURES: dict[str, dict[str, tuple[int, ...]]] = {
+    "sse3": {LEAF_1_ECX: (0,)},
+    "ssse3": {LEAF_1_ECX: (9,)},
+    "cx16": {LEAF_1_ECX: (13,)},
+    "sse4.1": {LEAF_1_ECX: (19,)},
+    "sse4.2": {LEAF_1_ECX: (20,)},
+    "popcnt": {LEAF_1_ECX: (23,)},
+    "sahf": {EXTENDED_ECX: (0,)},
+    "fma": {LEAF_1_ECX: (12,)},
+    "movbe": {LEAF_1_ECX: (22,)},
+    "xsave": {LEAF_1_ECX: (26, OSXSAVE_BIT)},
+    "avx": {LEAF_1_ECX: (28,), XCR0: (1, 2)},
+    "f16c": {LEAF_1_ECX: (29,)},
+    "bmi": {LEAF_7_EBX: (3,)},
+    "avx2": {LEAF_7_EBX: (5,)},
+    "bmi2": {LEAF_7_EBX: (8,)},
+    "lzcnt": {EXTENDED_ECX: (5,)},
+    "avx512f": {LEAF_7_EBX: (16,), XCR0: (5, 6, 7)},
+    "avx512dq": {LEAF_7_EBX: (17,)},
+    "avx512cd": {LEAF_7_EBX: (28,)},
+    "avx512bw": {LEAF_7_EBX: (30,)},
+    "avx512vl": {LEAF_7_EBX: (31,)},
+    "avxvnni": {LEAF_7_1_EAX: (4,)},
+    "avx512vnni": {LEAF_7_ECX: (11,)},
+    "avx512bf16": {LEAF_7_1_EAX: (5,)},
+    "neon": {HWCAP: (1,)},
+    "dotprod": {HWCAP: (20,)},
+}
+
+_V2 = frozenset({"cx16", "popcnt", "sahf", "sse3", "ssse3", "sse4.1", "sse4.2"})
+_V3 = _V2 | {"avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe", "xsave"}
+_V4 = _V3 | {"avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl"}
+
+# A variant is a level, or a level with an extension. The best of an architecture is its last.
+LEVELS = ("x86-64-v2", "x86-64-v3", "x86-64-v4", "aarch64")
+VARIANTS = {
+    "x86-64-v2": _V2,
+    "x86-64-v3": _V3,
+    "x86-64-v3-vnni": _V3 | {"avxvnni"},
+    "x86-64-v4": _V4,
+    "x86-64-v4-vnni": _V4 | {"avx512vnni"},
+    "x86-64-v4-bf16": _V4 | {"avx512vnni", "avx512bf16"},
+    "aarch64": frozenset({"neon"}),
+    "aarch64-dotprod": frozenset({"neon", "dotprod"}),
+}
+
+
+def mask(features: Set[str], word: str) -> int:
+    """The bits of a word that some features require."""
+    return sum({1 << bit for name in features for bit in FEATURES[name].get(word, ())})
