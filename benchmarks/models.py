@@ -45,7 +45,7 @@ class Row:
 def read_feed(path: Path, saved: Path | None = None) -> peers.Feed:
     saved = saved or path.with_suffix(".npz")
     given = [str(saved)] if saved.exists() else []
-    return Request(str(path), given, [], [], 0, None, None).prepare().feed
+    return Request(str(path), given).prepare().feed
 
 
 def weight_bytes(path: Path) -> int:

@@ -117,9 +117,10 @@ def test_a_model_and_its_data_come_from_one_commit(tmp_path):
     threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
     code = """
 import sys, tensorkiln as kiln
-from tensorkiln.tools.cli.job import locate
+from tensorkiln.tools.cli.job import Request
 for revision in sys.argv[1:]:
-    print(kiln.compile(locate(f"hf://owner/name{revision}/onnx/m.onnx"))([1, 1, 1, 1])[0])
+    source = Request(f"hf://owner/name{revision}/onnx/m.onnx").source
+    print(kiln.compile(source.name)([1, 1, 1, 1])[0])
 """
     settings = {
         "PYTHONPATH": os.pathsep.join(sys.path),

@@ -45,9 +45,14 @@ class Source:
     """A path, bytes or an `onnx.ModelProto`. Each read gives the same model, or an error.
 
     With `holds_files`, they stay open, so they can be read after they are deleted or replaced.
+    With `keeps_parse`, all callers of `parse` share one result, until `release_parse`.
     """
 
-    def __init__(self, source: object, holds_files: bool = False) -> None:
+    def __init__(
+        self, source: object, holds_files: bool = False, keeps_parse: bool = False
+    ) -> None:
+        self._keeps_parse = keeps_parse
+        self._parsed: ParsedModel | None = None
         self.origin: Origin | None = None
         self._holds_files = holds_files and os.path.isdir("/proc/self/fd")
         self._held: dict[Path, Path] = {}
@@ -80,12 +85,22 @@ class Source:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": {}, "_mapped": None}
+        return vars(self) | {"_held": {}, "_mapped": None, "_keeps_parse": False, "_parsed": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _mapped=weakref.WeakValueDictionary())
 
     def parse(self) -> ParsedModel:
+        parsed = self._parsed or self._parse_anew()
+        if self._keeps_parse:
+            self._parsed = parsed
+        return parsed
+
+    def release_parse(self) -> None:
+        """A parse holds the file's bytes, which are a second copy of a compiled model's weights."""
+        self._keeps_parse, self._parsed = False, None
+
+    def _parse_anew(self) -> ParsedModel:
         from google.protobuf.message import DecodeError
 
         from tensorkiln.frontend.onnx.wire import MalformedError, ParsedModel, TruncatedError

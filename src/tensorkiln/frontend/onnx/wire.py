@@ -74,6 +74,16 @@ class ParsedModel:
         data: bytes = tensor.raw_data
         return self._lifted.get(data, data)
 
+    def standalone(self) -> onnx.ModelProto:
+        """A copy of the model with its raw data put back, for other engines."""
+        model = onnx.ModelProto()
+        model.CopyFrom(self.proto)
+        attributes = (x.t for node in model.graph.node for x in node.attribute)
+        for tensor in (*model.graph.initializer, *attributes):
+            if (data := self._lifted.get(tensor.raw_data)) is not None:
+                tensor.raw_data = bytes(data)
+        return model
+
     def _lift(self, data: memoryview, kind: str) -> bytes:
         if kind == "raw data":
             key = self._prefix + _varint(len(self._lifted))

@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tensorkiln.errors import DelegateError, Error
-from tensorkiln.tools.cli.terminal import printable, show_warning
+from tensorkiln.tools.cli.terminal import show_warning
+from tensorkiln.tools.text import printable
 
 _INTERRUPTED = 130
 

@@ -2,26 +2,22 @@
 
 import time
 from collections.abc import Sequence
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
-from tensorkiln.tools.cli.extensions import load_extensions
-from tensorkiln.tools.cli.options import (
-    Constants,
-    Extensions,
-    ModelAddress,
-    PinnedShapes,
-    Precision,
-    TargetNames,
-    Tuning,
-)
-from tensorkiln.tools.cli.terminal import counted, progress_bar, say
+from tensorkiln.tools.cli.options import BUILDING, MODEL, shared_options
+from tensorkiln.tools.cli.terminal import progress_bar, say
+from tensorkiln.tools.text import counted
+
+if TYPE_CHECKING:
+    from tensorkiln.tools.cli.job import Request
 
 
+@shared_options(MODEL, *BUILDING)
 def batch(
-    model: ModelAddress,
+    request: "Request",
     source: Annotated[
         str,
         typer.Argument(
@@ -65,18 +61,10 @@ def batch(
         int | None,
         typer.Option(metavar="N", help="For each worker. Default: 1, or its share with --workers."),
     ] = None,
-    address: Annotated[
+    ray: Annotated[
         str | None,
-        typer.Option(
-            "--ray", metavar="ADDRESS", help="A cluster's HOST:PORT, or auto. Default: run here."
-        ),
+        typer.Option(metavar="ADDRESS", help="A cluster's HOST:PORT, or auto. Default: run here."),
     ] = None,
-    shapes: PinnedShapes = None,
-    constants: Constants = None,
-    targets: TargetNames = None,
-    precision: Precision = None,
-    extensions: Extensions = None,
-    logs: Tuning = None,
 ) -> None:
     """Run a model over Parquet or .npy shards, on this machine or on a Ray cluster."""
     from tensorkiln.tools.distributed.cluster import require
@@ -84,18 +72,16 @@ def batch(
     require("ray", "pyarrow", "pandas")
     from tensorkiln.runtime import container
     from tensorkiln.runtime.executable import wrong_machine
-    from tensorkiln.tools.cli import job, ship
+    from tensorkiln.tools.cli import ship
     from tensorkiln.tools.distributed.batch import BatchOptions, run_batch
 
-    load_extensions(extensions or ())
-    path, start = job.locate(model), time.perf_counter()
-    wanted = ship.Levels(targets or (), precision, logs or ())
+    path, start = request.path, time.perf_counter()
     if container.is_container(path):
-        job.refuse_options(path, {"--shape": shapes, "--constant": constants, **wanted.options()})
+        ship.refuse_building(request)
         artifact = container.load(path, verify=True)
     else:
-        artifact = ship.compiled(path, shapes or (), constants or (), wanted.resolve(threads or 1))
-    if address is None and artifact.variant_for_host() is None:
+        artifact = ship.compiled(request, request.resolve_targets(threads or 1))
+    if ray is None and artifact.variant_for_host() is None:
         raise ArtifactError(wrong_machine(artifact))
     options = BatchOptions(
         _columns(columns or (), [tensor.name for tensor in artifact.inputs]),
@@ -105,7 +91,7 @@ def batch(
         round_floats,
         workers,
         threads,
-        address,
+        ray,
     )
     with progress_bar() as progress:
         done = run_batch(artifact, source, output, options, progress)

@@ -8,15 +8,16 @@ from tensorkiln.codegen.llvm.peak import measure_peak
 from tensorkiln.runtime.model import KernelTime
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli.job import Job, runs_on, show_compiled
-from tensorkiln.tools.cli.terminal import abridged, say, show_table
+from tensorkiln.tools.cli.terminal import say, show_table
 from tensorkiln.tools.cli.timing import measure_kernels, measure_latency
+from tensorkiln.tools.text import abridged
 
 _NAMES_WIDTH = 70
 
 
 def bench_job(job: Job, runs: int | None, as_json: bool) -> None:
     model, seconds = job.compile()
-    latency = measure_latency(model, job.feed, runs, job.seed)
+    latency = measure_latency(model, job.feed, runs, job.request.seed)
     calls = measure_kernels(model, job.feed, runs)
     target = resolve(model.target)
     peak = None if target.gpu else measure_peak(target, model.threads) / 1e9

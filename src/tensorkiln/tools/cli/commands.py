@@ -1,32 +1,32 @@
 """The commands and their options. Each imports its work late, so that `--help` is quick."""
 
-from typing import Annotated
+import dataclasses
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from tensorkiln import __version__
-from tensorkiln.tools.cli import quantizing, tuning
-from tensorkiln.tools.cli.batch import batch
-from tensorkiln.tools.cli.extensions import load_extensions
+from tensorkiln.tools.cli import batch, quantizing, tuning
 from tensorkiln.tools.cli.options import (
-    Constants,
-    DelegateName,
-    DelegateOptions,
-    Extensions,
-    Inputs,
-    ModelAddress,
-    MoreInputs,
-    OnnxAddress,
-    PinnedShapes,
-    Precision,
-    Seed,
-    Shapes,
-    TargetName,
-    TargetNames,
-    Threads,
-    Tuning,
-    Verify,
+    BUILDING,
+    CONSTANTS,
+    DELEGATE,
+    EXTENSIONS,
+    INPUTS,
+    MODEL,
+    ONNX_MODEL,
+    PINNED_SHAPES,
+    PRECISION,
+    RUNNING,
+    TARGET,
+    THREADS,
+    TUNING,
+    VERIFY,
+    shared_options,
 )
+
+if TYPE_CHECKING:
+    from tensorkiln.tools.cli.job import Request
 
 app = typer.Typer(
     add_completion=False,
@@ -54,21 +54,9 @@ def tensorkiln(
 
 
 @app.command()
+@shared_options(MODEL, *RUNNING, PRECISION, VERIFY, *DELEGATE, TUNING)
 def run(
-    model: ModelAddress,
-    more_inputs: MoreInputs = None,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
-    constants: Constants = None,
-    seed: Seed = 0,
-    threads: Threads = None,
-    target: TargetName = None,
-    precision: Precision = None,
-    verify: Verify = None,
-    delegate: DelegateName = None,
-    delegate_options: DelegateOptions = None,
-    extensions: Extensions = None,
-    logs: Tuning = None,
+    request: "Request",
     output: Annotated[
         str | None,
         typer.Option(
@@ -80,45 +68,15 @@ def run(
     ] = None,
 ) -> None:
     """Compile or load a model, run it once, and summarise its outputs."""
-    from tensorkiln.tools.cli.delegate_choice import DelegateChoice
-    from tensorkiln.tools.cli.job import Request
     from tensorkiln.tools.cli.run import run_job
 
-    load_extensions(extensions or ())
-    files = [*(more_inputs or ()), *(inputs or ())]
-    choice = DelegateChoice.parse(delegate, delegate_options)
-    request = Request(
-        model,
-        files,
-        shapes or (),
-        constants or (),
-        seed,
-        target,
-        threads,
-        verify,
-        precision,
-        choice,
-        logs or (),
-    )
     run_job(request.prepare(), output)
 
 
 @app.command()
+@shared_options(MODEL, *RUNNING, PRECISION, VERIFY, *DELEGATE, TUNING)
 def bench(
-    model: ModelAddress,
-    more_inputs: MoreInputs = None,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
-    constants: Constants = None,
-    seed: Seed = 0,
-    threads: Threads = None,
-    target: TargetName = None,
-    precision: Precision = None,
-    verify: Verify = None,
-    delegate: DelegateName = None,
-    delegate_options: DelegateOptions = None,
-    extensions: Extensions = None,
-    logs: Tuning = None,
+    request: "Request",
     runs: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Timed runs. Default: about a second's worth."),
@@ -127,62 +85,28 @@ def bench(
 ) -> None:
     """Time a model, as a whole and kernel by kernel."""
     from tensorkiln.tools.cli.bench import bench_job
-    from tensorkiln.tools.cli.delegate_choice import DelegateChoice
-    from tensorkiln.tools.cli.job import Request
 
-    load_extensions(extensions or ())
-    files = [*(more_inputs or ()), *(inputs or ())]
-    choice = DelegateChoice.parse(delegate, delegate_options)
-    request = Request(
-        model,
-        files,
-        shapes or (),
-        constants or (),
-        seed,
-        target,
-        threads,
-        verify,
-        precision,
-        choice,
-        logs or (),
-    )
     bench_job(request.prepare(), runs, as_json)
 
 
 @app.command()
+@shared_options(MODEL, *BUILDING, *DELEGATE)
 def compile(
-    model: ModelAddress,
+    request: "Request",
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="FILE.kiln", help="The file to write.")
     ],
-    shapes: PinnedShapes = None,
-    constants: Constants = None,
-    targets: TargetNames = None,
-    precision: Precision = None,
-    delegate: DelegateName = None,
-    delegate_options: DelegateOptions = None,
-    extensions: Extensions = None,
-    logs: Tuning = None,
 ) -> None:
     """Compile a model to one file, for kiln.load, or finish a delegated file on its device."""
-    from tensorkiln.tools.cli.delegate_choice import DelegateChoice
-    from tensorkiln.tools.cli.ship import Levels, compile_to_file
+    from tensorkiln.tools.cli.ship import compile_to_file
 
-    load_extensions(extensions or ())
-    choice = DelegateChoice.parse(delegate, delegate_options)
-    compile_to_file(
-        model,
-        output,
-        shapes or (),
-        constants or (),
-        Levels(targets or (), precision, logs or ()),
-        choice,
-    )
+    compile_to_file(request, output)
 
 
 @app.command()
+@shared_options(MODEL, *BUILDING)
 def export(
-    model: ModelAddress,
+    request: "Request",
     output: Annotated[
         str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
     ],
@@ -194,60 +118,27 @@ def export(
             help="Starts every file's and function's name. Default: the model's.",
         ),
     ] = None,
-    shapes: PinnedShapes = None,
-    constants: Constants = None,
-    targets: TargetNames = None,
-    precision: Precision = None,
-    extensions: Extensions = None,
-    logs: Tuning = None,
 ) -> None:
     """Write a model as a C library: libNAME.so, NAME.h and NAME.weights."""
-    from tensorkiln.tools.cli.ship import Levels, export_to_folder
+    from tensorkiln.tools.cli.ship import export_to_folder
 
-    load_extensions(extensions or ())
-    export_to_folder(
-        model,
-        output,
-        name,
-        shapes or (),
-        constants or (),
-        Levels(targets or (), precision, logs or ()),
-    )
+    export_to_folder(request, output, name)
 
 
 @app.command()
-def check(
-    model: OnnxAddress,
-    more_inputs: MoreInputs = None,
-    inputs: Inputs = None,
-    shapes: PinnedShapes = None,
-    constants: Constants = None,
-    target: TargetName = None,
-    extensions: Extensions = None,
-) -> None:
+@shared_options(ONNX_MODEL, *INPUTS, PINNED_SHAPES, CONSTANTS, TARGET, EXTENSIONS)
+def check(request: "Request") -> None:
     """List all that keeps a model from compiling, and what it needs pinned."""
     from tensorkiln.tools.cli.checking.command import check_model
 
-    load_extensions(extensions or ())
-    files = [*(more_inputs or ()), *(inputs or ())]
-    if not check_model(model, files, shapes or (), constants or (), target):
+    if not check_model(request):
         raise typer.Exit(1)
 
 
 @app.command()
+@shared_options(ONNX_MODEL, *RUNNING, *DELEGATE, TUNING)
 def verify(
-    model: OnnxAddress,
-    more_inputs: MoreInputs = None,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
-    constants: Constants = None,
-    seed: Seed = 0,
-    threads: Threads = None,
-    target: TargetName = None,
-    delegate: DelegateName = None,
-    delegate_options: DelegateOptions = None,
-    extensions: Extensions = None,
-    logs: Tuning = None,
+    request: "Request",
     rtol: Annotated[
         float | None,
         typer.Option(min=0, metavar="X", help="The relative tolerance. Default: by the types."),
@@ -264,43 +155,16 @@ def verify(
     ] = None,
 ) -> None:
     """Compare a model's results with ONNX Runtime's, and trace a mismatch to its node and pass."""
-    from tensorkiln.tools.cli.delegate_choice import DelegateChoice
-    from tensorkiln.tools.cli.job import Request
     from tensorkiln.tools.cli.verifying.command import verify_job
 
-    load_extensions(extensions or ())
-    files = [*(more_inputs or ()), *(inputs or ())]
-    choice = DelegateChoice.parse(delegate, delegate_options)
-    request = Request(
-        model,
-        files,
-        shapes or (),
-        constants or (),
-        seed,
-        target,
-        threads,
-        delegate=choice,
-        tuning=logs or (),
-    )
     if not verify_job(request.prepare(), reference, rtol, atol):
         raise typer.Exit(1)
 
 
 @app.command()
+@shared_options(MODEL, *RUNNING, PRECISION, *DELEGATE, TUNING)
 def inspect(
-    model: ModelAddress,
-    more_inputs: MoreInputs = None,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
-    constants: Constants = None,
-    seed: Seed = 0,
-    threads: Threads = None,
-    target: TargetName = None,
-    precision: Precision = None,
-    delegate: DelegateName = None,
-    delegate_options: DelegateOptions = None,
-    extensions: Extensions = None,
-    logs: Tuning = None,
+    request: "Request",
     schedules: Annotated[bool, typer.Option("--schedules", help="Show the schedules.")] = False,
     loops: Annotated[bool, typer.Option("--loops", help="Show the loops.")] = False,
     assembly: Annotated[
@@ -316,81 +180,15 @@ def inspect(
     ] = None,
 ) -> None:
     """Show a model's signature and fused kernels, or what a .kiln file holds."""
-    from tensorkiln.tools.cli.delegate_choice import DelegateChoice
     from tensorkiln.tools.cli.inspecting.command import Wanted, inspect_model
-    from tensorkiln.tools.cli.job import Request
 
-    load_extensions(extensions or ())
-    files = [*(more_inputs or ()), *(inputs or ())]
-    choice = DelegateChoice.parse(delegate, delegate_options)
-    request = Request(
-        model,
-        files,
-        shapes or (),
-        constants or (),
-        seed,
-        target,
-        threads,
-        False,
-        precision,
-        choice,
-        logs or (),
-    )
+    request = dataclasses.replace(request, verify=False)  # it verifies a saved file itself
     inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html))
 
 
-@app.command()
-def quantize(
-    model: OnnxAddress,
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE.onnx", help="The file to write.")
-    ],
-    more_samples: quantizing.MoreSamples = None,
-    samples: quantizing.Samples = None,
-    method: quantizing.Method = "minmax",
-    percentile: quantizing.Percentile = 99.99,
-    weights: quantizing.Weights = None,
-    block: quantizing.Block = 32,
-    exclude: quantizing.Exclude = None,
-    threads: Threads = None,
-    extensions: Extensions = None,
-) -> None:
-    """Write a quantised ONNX model, and report the error of each layer."""
-    from tensorkiln.tools.quantizing.tool import QuantizeOptions
-
-    load_extensions(extensions or ())
-    options = QuantizeOptions(method, percentile, weights, block, exclude or (), threads)
-    quantizing.quantize_to_file(options, model, output, [*(more_samples or ()), *(samples or ())])
-
-
-@app.command()
-def tune(
-    model: OnnxAddress,
-    output: tuning.Output,
-    more_inputs: MoreInputs = None,
-    budget: tuning.Budget = 300,
-    inputs: Inputs = None,
-    shapes: Shapes = None,
-    constants: Constants = None,
-    seed: Seed = 0,
-    threads: Threads = None,
-    target: TargetName = None,
-    precision: Precision = None,
-    ray: tuning.Ray = None,
-    extensions: Extensions = None,
-) -> None:
-    """Search for faster schedules for this machine, and add them to a log."""
-    from tensorkiln.tools.cli.job import Request
-
-    load_extensions(extensions or ())
-    files = [*(more_inputs or ()), *(inputs or ())]
-    request = Request(
-        model, files, shapes or (), constants or (), seed, target, threads, precision=precision
-    )
-    tuning.tune_to_log(request, output, budget, ray, extensions or ())
-
-
-app.command()(batch)
+app.command()(quantizing.quantize)
+app.command()(tuning.tune)
+app.command()(batch.batch)
 
 
 @app.command()
@@ -402,8 +200,9 @@ def devices() -> None:
 
 
 @app.command()
-def demo(threads: Threads = None, target: TargetName = None) -> None:
+@shared_options(THREADS, TARGET)
+def demo(request: "Request") -> None:
     """Build a small network, compile it, check it and time it, offline."""
     from tensorkiln.tools.cli.demo import run_demo
 
-    run_demo(target, threads)
+    run_demo(request)

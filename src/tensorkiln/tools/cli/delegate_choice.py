@@ -16,9 +16,9 @@ class DelegateChoice:
     options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
 
     @classmethod
-    def parse(cls, name: str | None, arguments: Sequence[str] | None) -> "DelegateChoice":
+    def parse(cls, name: str | None, arguments: Sequence[str]) -> "DelegateChoice":
         options = {}
-        for argument in arguments or ():
+        for argument in arguments:
             key, equals, text = argument.partition("=")
             if not key or not equals:
                 raise InputError(

@@ -8,9 +8,11 @@ from onnx import TensorProto, helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 from tensorkiln.errors import Error
-from tensorkiln.tools.cli.job import Job, check_machine, show_compiled
-from tensorkiln.tools.cli.terminal import counted, say
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.tools.cli.job import Job, Request, show_compiled
+from tensorkiln.tools.cli.terminal import say
 from tensorkiln.tools.cli.timing import measure_latency
+from tensorkiln.tools.text import counted
 
 _IMAGE = (1, 3, 32, 32)
 _CHANNELS, _CLASSES = 32, 10
@@ -47,14 +49,14 @@ def _network(generator: np.random.Generator) -> onnx.ModelProto:
     return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)])
 
 
-def run_demo(target: str | None, threads: int | None) -> None:
-    check_machine(target, threads)
+def run_demo(request: Request) -> None:
+    request.check_machine()
     generator = np.random.default_rng(0)
     network = _network(generator)
     feed = {"image": generator.standard_normal(_IMAGE, np.float32)}
     say(f"Built a residual network of {len(network.graph.node)} nodes, on input {list(_IMAGE)}.")
 
-    model, seconds = Job(network, feed, {}, {}, (), target, threads).compile()
+    model, seconds = Job(request, Source(network), feed).compile()
     show_compiled(model, seconds)
     say(f"The nodes run as {counted(len(model.profile(feed)), 'kernel call')}.")
 

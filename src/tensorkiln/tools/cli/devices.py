@@ -8,7 +8,8 @@ from tensorkiln.runtime.delegates.neuron import library
 from tensorkiln.runtime.gpu.device import open_device
 from tensorkiln.runtime.os import host
 from tensorkiln.target.machines import resolve
-from tensorkiln.tools.cli.terminal import counted, say
+from tensorkiln.tools.cli.terminal import say
+from tensorkiln.tools.text import counted
 
 
 def _cpu() -> str:

@@ -8,7 +8,6 @@ from pathlib import Path
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.frontend.onnx.locations import location_entries
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.runtime import container
 
 SCHEME = "hf://"
 # A revision such as refs/pr/1 has three parts. Any other slash in one is written %2F.
@@ -16,7 +15,24 @@ _ADDRESS = re.compile(r"([^/@]+/[^/@]+)(?:@(refs/[^/]+/[^/]+|(?!refs/)[^/]+))?/(
 
 
 def fetch(address: str) -> str:
-    """The path of the model in the download cache, with its external data beside it."""
+    """Downloads a model's main file, and returns its path in the cache."""
+    return _download(*_split(address))
+
+
+def fetch_external_data(address: str, source: Source) -> None:
+    """Downloads the data files of a fetched ONNX model, beside it."""
+    repository, _, file = _split(address)
+    # A branch may move between two downloads. The file lies in snapshots/COMMIT.
+    commit = Path(source.name).parents[file.count("/")].name
+    entries = location_entries(source.parse().proto)
+    for location in dict.fromkeys(posixpath.normpath(str(entry.value)) for entry in entries):
+        # The importer refuses a place outside the model's folder, and says so.
+        if location.split("/")[0] not in ("", ".", ".."):
+            _download(repository, commit, posixpath.join(posixpath.dirname(file), location))
+
+
+def _split(address: str) -> tuple[str, str | None, str]:
+    """The repository, the revision and the file."""
     found = _ADDRESS.fullmatch(address.removeprefix(SCHEME))
     parts = urllib.parse.unquote("/".join(filter(None, found.groups()))) if found else ""
     if not found or any(part in ("", ".", "..") for part in parts.split("/")):
@@ -25,17 +41,7 @@ def fetch(address: str) -> str:
             " hf://OWNER/REPO@REVISION/FILE, as in hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
         )
     repository, revision, file = found.groups()
-    path = _download(repository, revision and urllib.parse.unquote(revision), file)
-    if container.is_container(path):
-        return path
-    # A branch may move between two downloads. The file lies in snapshots/COMMIT.
-    commit = Path(path).parents[file.count("/")].name
-    entries = location_entries(Source(path).parse().proto)
-    for location in dict.fromkeys(posixpath.normpath(str(entry.value)) for entry in entries):
-        # The importer refuses a place outside the model's folder, and says so.
-        if location.split("/")[0] not in ("", ".", ".."):
-            _download(repository, commit, posixpath.join(posixpath.dirname(file), location))
-    return path
+    return repository, revision and urllib.parse.unquote(revision), file
 
 
 def _download(repository: str, revision: str | None, file: str) -> str:

@@ -1,9 +1,8 @@
 """A model with its inputs, checked as far as they can be before any compiling."""
 
 import dataclasses
-import sys
+import functools
 import time
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -24,8 +23,9 @@ from tensorkiln.target.machines import Target, resolve, resolve_levels, with_pre
 from tensorkiln.tools.cli import arguments, hub
 from tensorkiln.tools.cli.delegate_choice import DelegateChoice
 from tensorkiln.tools.cli.placements import show_summary
-from tensorkiln.tools.cli.terminal import counted, progress_bar, say, show_table
+from tensorkiln.tools.cli.terminal import progress_bar, say, show_table
 from tensorkiln.tools.made_up import Shape, choose_shapes, make_up
+from tensorkiln.tools.text import counted
 
 if TYPE_CHECKING:
     from tensorkiln.tools.cli.onnx_inputs import Declared
@@ -33,39 +33,41 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """`source` is a loaded model or one to compile. `origins` says where each input comes from.
+    """A request with its model opened and its inputs read or made up."""
 
-    One that is compiled already took `seconds`.
-    """
-
-    source: Any
+    request: "Request"
+    source: Source | Model
     feed: dict[str, Array]
-    origins: dict[str, str]
-    chosen_sizes: dict[str, int]
-    output_names: tuple[str, ...]
-    target: str | None
-    threads: int | None
+    origins: dict[str, str] = dataclasses.field(default_factory=dict)  # of each input, in words
+    chosen_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
+    output_names: tuple[str, ...] = ()
     constants: dict[str, Array] = dataclasses.field(default_factory=dict)
     given_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
-    seed: int = 0
-    seconds: float = 0.0
-    precision: str | None = None
+    seconds: float = 0.0  # that a composite kernel took to compile, as it was opened
     delegate: Delegate | None = None
-    tuning: Sequence[str] = ()
 
-    def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
-        """The model, by default for the feed's shapes, and the seconds that it took to compile."""
+    def compile(self) -> tuple[Model, float]:
+        """The model for the feed's shapes, and the seconds that it took to compile."""
         if isinstance(self.source, Model):
             return self.source, self.seconds
-        shapes = exact_shapes(self.feed) if shapes is None else shapes
         start = time.perf_counter()
-        levels = levels_for(self.target, self.precision, self.tuning, self.threads)
-        recipe = Recipe(Source(self.source), self.constants or None, levels, self.delegate)
-        with progress_bar() as progress:
-            model = recipe.model(shapes, thread_count(self.threads), progress)
-            if isinstance(model, SpecializingModel):
-                model.run(self.feed, seed=self.seed)  # it compiles now
+        model = self.compile_for(exact_shapes(self.feed))
+        self.source.release_parse()
         return model, time.perf_counter() - start
+
+    def compile_for(self, shapes: Shapes) -> Model:
+        """Compiles an ONNX model, and keeps its parse for further compilations."""
+        assert isinstance(self.source, Source)
+        targets = self.request.resolve_targets()
+        recipe = Recipe(self.source, self.constants or None, targets, self.delegate)
+        with progress_bar() as progress:
+            model = recipe.model(shapes, thread_count(self.request.threads), progress)
+            if isinstance(model, SpecializingModel):
+                self.run(model)  # it compiles now
+        return model
+
+    def run(self, model: Model) -> dict[str, Array]:
+        return model.run(self.feed, seed=self.request.seed)
 
     def show_inputs(self) -> None:
         if self.feed:
@@ -74,21 +76,6 @@ class Job:
             sizes = ", ".join(f"{label}={size}" for label, size in self.chosen_sizes.items())
             say(f"Default sizes: {sizes}. Set others with --shape.")
         say()
-
-
-def levels_for(
-    target: str | Sequence[str] | None,
-    precision: str | None,
-    tuning: Sequence[str] = (),
-    threads: int | None = None,
-) -> tuple[Target, ...]:
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        levels = with_precision(resolve_levels(target), precision or "float32")
-        levels = with_tuning(levels, list(tuning), thread_count(threads))
-    for warning in caught:
-        print(f"warning: {warning.message}", file=sys.stderr)
-    return levels
 
 
 def exact_shapes(feed: Mapping[str, Array]) -> dict[str, Shape]:
@@ -122,20 +109,6 @@ def show_compiled(model: Model, seconds: float) -> None:
         show_summary(model.placements)
 
 
-def check_machine(target: str | None, threads: int | None) -> None:
-    thread_count(threads)
-    if (name := resolve(target).name) in GPU_TARGETS:
-        open_device(name)
-    elif name not in host.runnable():
-        raise ArtifactError(
-            f"this machine ({host.describe()}) cannot run {name} code; leave --target out"
-        )
-
-
-def locate(address: str) -> str:
-    return hub.fetch(address) if address.startswith(hub.SCHEME) else address
-
-
 def refuse_options(path: str, options: Mapping[str, object]) -> None:
     for option, value in options.items():
         if value:
@@ -163,22 +136,62 @@ class _Saved:
 class Request:
     """What the command line says of a model and its inputs."""
 
-    address: str
-    inputs: Sequence[str]
-    shapes: Sequence[str]
-    constants: Sequence[str]
-    seed: int
-    target: str | None
-    threads: int | None
-    verify: bool | None = None
+    address: str = ""
+    inputs: Sequence[str] = ()
+    shapes: Sequence[str] = ()
+    constants: Sequence[str] = ()
+    seed: int = 0
+    threads: int | None = None
+    target: str | None = None
+    targets: Sequence[str] = ()  # in place of `target`, for a command that takes several
     precision: str | None = None
+    verify: bool | None = None
     delegate: DelegateChoice = dataclasses.field(default_factory=DelegateChoice)
+    extensions: Sequence[str] = ()
     tuning: Sequence[str] = ()
+
+    @classmethod
+    def parse(
+        cls,
+        more_inputs: Sequence[str] = (),
+        inputs: Sequence[str] = (),
+        delegate: str | None = None,
+        delegate_options: Sequence[str] = (),
+        **fields: Any,
+    ) -> "Request":
+        choice = DelegateChoice.parse(delegate, delegate_options)
+        return cls(inputs=[*more_inputs, *inputs], delegate=choice, **fields)
+
+    @functools.cached_property
+    def path(self) -> str:
+        return hub.fetch(self.address) if self.address.startswith(hub.SCHEME) else self.address
+
+    @functools.cached_property
+    def source(self) -> Source:
+        """The ONNX file. All steps of a command share its one parse."""
+        source = Source(self.path, keeps_parse=True)
+        if self.address.startswith(hub.SCHEME):
+            hub.fetch_external_data(self.address, source)
+        return source
+
+    def resolve_targets(self, threads: int | None = None) -> tuple[Target, ...]:
+        names = [name for given in self.targets for name in given.split(",")]
+        targets = with_precision(resolve_levels(names or self.target), self.precision or "float32")
+        return with_tuning(targets, list(self.tuning), thread_count(threads or self.threads))
+
+    def check_machine(self) -> None:
+        thread_count(self.threads)
+        if (name := resolve(self.target).name) in GPU_TARGETS:
+            open_device(name)
+        elif name not in host.runnable():
+            raise ArtifactError(
+                f"this machine ({host.describe()}) cannot run {name} code; leave --target out"
+            )
 
     def prepare(self, must_run: bool = True) -> Job:
         if must_run:
-            check_machine(self.target, self.threads)
-        path, start = locate(self.address), time.perf_counter()
+            self.check_machine()
+        path, start = self.path, time.perf_counter()
         source, declared, constants = self._open(path)
         seconds = time.perf_counter() - start if is_description(path) else 0.0
         names = [name for name in declared.input_names if name not in constants]
@@ -206,25 +219,22 @@ class Request:
                 sized = dataclasses.replace(tensor, shape=shapes[name])
                 feed[name], values = make_up(sized, (self.seed, position))
                 origins[name] = f"{values}, seed {self.seed}" if "random" in values else values
-        job = Job(source, feed, origins, chosen, declared.output_names, self.target, self.threads)
-        return dataclasses.replace(
-            job,
-            constants=constants,
-            given_shapes=known,
-            seed=self.seed,
-            seconds=seconds,
-            precision=self.precision,
-            tuning=self.tuning,
-            delegate=None if isinstance(source, Model) else self.delegate.for_onnx(),
+        delegate = None if isinstance(source, Model) else self.delegate.for_onnx()
+        outputs = declared.output_names
+        return Job(
+            self, source, feed, origins, chosen, outputs, constants, known, seconds, delegate
         )
 
-    def refuse_compiling(self, path: str) -> None:
-        options = {"--target": self.target, "--constant": self.constants}
-        refuse_options(path, options | {"--precision": self.precision, "--tuning": self.tuning})
+    def refuse_compiling(self) -> None:
+        """Refuses the options that cannot apply to a saved model."""
+        options = {"--target": self.target or self.targets, "--constant": self.constants}
+        refuse_options(
+            self.path, options | {"--precision": self.precision, "--tuning": self.tuning}
+        )
 
-    def _open(self, path: str) -> tuple[str | Model, "_Saved | Declared", dict[str, Array]]:
+    def _open(self, path: str) -> tuple[Source | Model, "_Saved | Declared", dict[str, Array]]:
         if container.is_container(path):
-            self.refuse_compiling(path)
+            self.refuse_compiling()
             verify, delegate = self.verify is not False, self.delegate.for_saved(path)
             model = load(path, self.threads, verify=verify, delegate=delegate)
             return model, _Saved(model), {}
@@ -242,5 +252,5 @@ class Request:
             return model, _Saved(model), {}
         from tensorkiln.tools.cli import onnx_inputs
 
-        declared = onnx_inputs.Declared(path)
-        return path, declared, declared.constants(self.constants)
+        declared = onnx_inputs.Declared(self.source)
+        return self.source, declared, declared.constants(self.constants)

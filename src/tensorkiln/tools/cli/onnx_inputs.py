@@ -12,8 +12,8 @@ from tensorkiln.tools.made_up import Shape
 
 
 class Declared:
-    def __init__(self, path: str) -> None:
-        graph = Source(path).parse().proto.graph
+    def __init__(self, source: Source) -> None:
+        graph = source.parse().proto.graph
         sparse = (tensor.values for tensor in graph.sparse_initializer)
         weights = {tensor.name for tensor in (*graph.initializer, *sparse)}
         self._inputs = {str(info.name): info for info in graph.input}

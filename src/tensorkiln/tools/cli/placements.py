@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 
 from tensorkiln.runtime.delegates.interface import CPU, Delegation, Placement
-from tensorkiln.tools.cli.terminal import abridged, counted, say, show_table
+from tensorkiln.tools.cli.terminal import say, show_table
+from tensorkiln.tools.text import abridged, counted
 
 _NAMES_WIDTH = 100
 

@@ -14,7 +14,7 @@ def run_job(job: Job, destination: str | None) -> None:
     if destination is not None:
         check_destination(destination, set(job.output_names))
     model, seconds = job.compile()
-    outputs = model.run(job.feed, seed=job.seed)
+    outputs = job.run(model)
     # The file comes first, so that it is there even if nobody reads what is printed.
     if destination is not None:
         write_arrays(destination, outputs)

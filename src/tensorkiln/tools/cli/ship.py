@@ -1,6 +1,5 @@
 """`tensorkiln compile` and `tensorkiln export`."""
 
-import dataclasses
 import os
 import re
 import shlex
@@ -11,59 +10,45 @@ from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quote
 from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact
-from tensorkiln.runtime.delegates.interface import Delegate
 from tensorkiln.runtime.model import Model, load
 from tensorkiln.runtime.os import files
 from tensorkiln.target.machines import Target
 from tensorkiln.tools.cli import arguments
-from tensorkiln.tools.cli.delegate_choice import DelegateChoice
-from tensorkiln.tools.cli.job import levels_for, locate, refuse_options, show_signature
+from tensorkiln.tools.cli.job import Request, refuse_options, show_signature
 from tensorkiln.tools.cli.placements import show_summary, stored_networks
 from tensorkiln.tools.cli.terminal import progress_bar, say
 
 
-@dataclasses.dataclass(frozen=True)
-class Levels:
-    """What the command line says of the code to make."""
-
-    targets: Sequence[str]
-    precision: str | None
-    tuning: Sequence[str]
-
-    def resolve(self, threads: int | None = None) -> tuple[Target, ...]:
-        names = [name for given in self.targets for name in given.split(",")]
-        return levels_for(names or None, self.precision, self.tuning, threads)
-
-    def options(self) -> dict[str, object]:
-        return {"--target": self.targets, "--precision": self.precision, "--tuning": self.tuning}
+def refuse_building(request: Request) -> None:
+    """Refuses the options that cannot apply to a saved model."""
+    refuse_options(request.path, {"--shape": request.shapes})
+    request.refuse_compiling()
 
 
-def compiled(
-    path: str,
-    shapes: Sequence[str],
-    constants: Sequence[str],
-    levels: Sequence[Target],
-    delegate: Delegate | None = None,
-) -> Artifact:
+def compiled(request: Request, targets: Sequence[Target]) -> Artifact:
     from tensorkiln.api.models import Recipe
-    from tensorkiln.frontend.onnx.source import Source
 
-    sizes, values = None, None
-    if shapes or constants:
+    delegate, source = request.delegate.for_onnx(), request.source
+    sizes, values = {}, {}
+    if request.shapes or request.constants:  # otherwise a cache hit parses nothing
         from tensorkiln.tools.cli.onnx_inputs import Declared
 
-        declared = Declared(path)
-        sizes = arguments.pinned_shapes(shapes, declared.input_names) or None
-        values = declared.constants(constants) or None
+        declared = Declared(source)
+        sizes = arguments.pinned_shapes(request.shapes, declared.input_names)
+        values = declared.constants(request.constants)
     try:
         with progress_bar() as progress:
-            return Recipe(Source(path), values, levels, delegate).artifact(sizes, progress)
+            return Recipe(source, values or None, targets, delegate).artifact(
+                sizes or None, progress
+            )
     except NeedsSpecialization as need:
         from tensorkiln.tools.cli.checking.survey import Survey
 
         # The compiler stops at the first such input; a survey finds the others too.
-        flags = Survey(Source(path), sizes or {}, values or {}).flags(need.pins)
+        flags = Survey(source, sizes, values).flags(need.pins)
         raise UnsupportedError(f"{need.what} must be known when compiling; add {flags}") from None
+    finally:
+        source.release_parse()
 
 
 def _report(artifact: Artifact, paths: Sequence[Path]) -> None:
@@ -73,15 +58,8 @@ def _report(artifact: Artifact, paths: Sequence[Path]) -> None:
         say(f"Wrote {path} ({path.stat().st_size:,} bytes).")
 
 
-def compile_to_file(
-    address: str,
-    output: str,
-    shapes: Sequence[str],
-    constants: Sequence[str],
-    wanted: Levels,
-    choice: DelegateChoice,
-) -> None:
-    levels, path = wanted.resolve(), locate(address)
+def compile_to_file(request: Request, output: str) -> None:
+    targets, path = request.resolve_targets(), request.path
     if problem := files.why_unwritable(output):
         raise ArtifactError(f"cannot write {quoted(output)}: {problem}")
     if os.path.realpath(output) == os.path.realpath(path):
@@ -92,10 +70,12 @@ def compile_to_file(
                 f"{quoted(path)} is a compiled model already, with no delegate to finish it for;"
                 " give the ONNX file"
             )
-        refuse_options(path, {"--shape": shapes, "--constant": constants, **wanted.options()})
-        _save_delegated(load(path, 1, verify=True, delegate=choice.for_saved(path)), output)
+        refuse_building(request)
+        _save_delegated(
+            load(path, 1, verify=True, delegate=request.delegate.for_saved(path)), output
+        )
         return
-    artifact = compiled(path, shapes, constants, levels, choice.for_onnx())
+    artifact = compiled(request, targets)
     if artifact.delegation:
         _save_delegated(Model(artifact, 1), output)
     else:
@@ -116,14 +96,7 @@ def _save_delegated(model: Model, output: str) -> None:
             say(f"Finish it on the device: tensorkiln compile {shlex.quote(output)} -o FILE.kiln")
 
 
-def export_to_folder(
-    address: str,
-    output: str,
-    name: str | None,
-    shapes: Sequence[str],
-    constants: Sequence[str],
-    wanted: Levels,
-) -> None:
+def export_to_folder(request: Request, output: str, name: str | None) -> None:
     from tensorkiln.codegen.export.library import (
         check_name,
         export_library,
@@ -132,19 +105,19 @@ def export_to_folder(
     )
     from tensorkiln.codegen.export.linker import find_linkers
 
-    levels, path = wanted.resolve(), locate(address)
+    targets, path = request.resolve_targets(), request.path
     name = re.sub("[^A-Za-z0-9]", "_", Path(path).stem) if name is None else name
     check_name(name)
     if os.path.exists(output) and not os.path.isdir(output):
         raise ArtifactError(f"cannot write to {quoted(output)}: it is not a folder")
     if container.is_container(path):
-        refuse_options(path, {"--shape": shapes, "--constant": constants, **wanted.options()})
+        refuse_building(request)
         artifact = container.load(path, verify=True)
         refuse_delegated(artifact)
         refuse_gpu(artifact.variants[-1].target)
         linkers = find_linkers(artifact.architecture)
     else:
-        refuse_gpu(levels[-1].name)
-        linkers = find_linkers(levels[0].architecture)
-        artifact = compiled(path, shapes, constants, levels)
+        refuse_gpu(targets[-1].name)
+        linkers = find_linkers(targets[0].architecture)
+        artifact = compiled(request, targets)
     _report(artifact, export_library(artifact, Path(output), name, linkers))

@@ -1,13 +1,10 @@
-"""All that is shown to the user. Text from a model is never read as markup or as an escape."""
+"""Prints lines, tables, warnings and progress."""
 
 import contextlib
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
-
-def printable(text: str) -> str:
-    """One line, with control and direction characters spelt out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+from tensorkiln.tools.text import printable, table
 
 
 def say(line: str = "") -> None:
@@ -19,29 +16,9 @@ def show_warning(message: Warning | str, *where: object, **more: object) -> None
     print(f"warning: {printable(str(message))}", file=sys.stderr)
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
-def abridged(names: Iterable[str], width: int) -> str:
-    """As many whole names as fit, and at least one."""
-    distinct, shown = list(dict.fromkeys(names)), 1
-    while shown < len(distinct) and len(", ".join(distinct[: shown + 1])) <= width:
-        shown += 1
-    rest = f" and {counted(len(distinct) - shown, 'other')}" if shown < len(distinct) else ""
-    return ", ".join(distinct[:shown]) + rest
-
-
 def show_table(header: Sequence[str], rows: Sequence[Sequence[str]], alignment: str) -> None:
-    """`alignment` has a `<` or a `>` for each column. No cell is ever cut short or wrapped."""
-    from rich.cells import cell_len
-
-    lines = [[printable(cell) for cell in row] for row in (header, *rows)]
-    widths = [max(map(cell_len, column)) for column in zip(*lines)]
-    for line in lines:
-        gaps = [" " * (width - cell_len(cell)) for cell, width in zip(line, widths)]
-        cells = [c + gap if side == "<" else gap + c for c, gap, side in zip(line, gaps, alignment)]
-        say("  ".join(cells).rstrip())
+    for line in table([header, *rows], alignment):
+        say(line)
 
 
 @contextlib.contextmanager

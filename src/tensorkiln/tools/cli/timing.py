@@ -9,7 +9,7 @@ import numpy as np
 
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.model import KernelTime, Model
-from tensorkiln.tools.cli.terminal import counted
+from tensorkiln.tools.text import counted
 
 
 @dataclasses.dataclass(frozen=True)

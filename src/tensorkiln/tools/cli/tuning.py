@@ -1,4 +1,4 @@
-"""`tensorkiln tune`, and the options that only it has."""
+"""`tensorkiln tune`."""
 
 import functools
 import sys
@@ -9,6 +9,7 @@ import typer
 
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.tools.cli.extensions import load_extensions
+from tensorkiln.tools.cli.options import ONNX_MODEL, PRECISION, RUNNING, shared_options
 from tensorkiln.tools.cli.terminal import progress_bar, say
 
 if TYPE_CHECKING:
@@ -16,20 +17,6 @@ if TYPE_CHECKING:
 
 # What `--ray` is given when it stands alone.
 LOCAL_RAY = "local"
-
-Budget = Annotated[float, typer.Option(metavar="SECONDS", help="About how long to search.")]
-Output = Annotated[
-    str,
-    typer.Option("--output", "-o", metavar="LOG", help="The log to add to, and to resume from."),
-]
-Ray = Annotated[
-    str | None,
-    typer.Option(
-        "--ray",
-        metavar="[ADDRESS]",
-        help="Measure on the nodes of a Ray cluster. With no address, start one on this machine.",
-    ),
-]
 
 
 def with_ray_address(arguments: Sequence[str]) -> list[str]:
@@ -39,27 +26,46 @@ def with_ray_address(arguments: Sequence[str]) -> list[str]:
         place = found.index("--ray") + 1
         following = found[place] if place < len(found) else "-"
         is_address = following in ("auto", LOCAL_RAY) or following.rpartition(":")[2].isdecimal()
-        found[place:place] = [] if is_address else [LOCAL_RAY]
+        if not is_address:
+            found.insert(place, LOCAL_RAY)
     return found
 
 
-def tune_to_log(
-    request: "Request", output: str, budget: float, ray: str | None, extensions: Sequence[str]
+@shared_options(ONNX_MODEL, *RUNNING, PRECISION)
+def tune(
+    request: "Request",
+    output: Annotated[
+        str,
+        typer.Option(
+            "--output", "-o", metavar="LOG", help="The log to add to, and to resume from."
+        ),
+    ],
+    budget: Annotated[
+        float, typer.Option(metavar="SECONDS", help="About how long to search.")
+    ] = 300,
+    ray: Annotated[
+        str | None,
+        typer.Option(
+            metavar="[ADDRESS]",
+            help="Measure on the nodes of a Ray cluster. With no address, start one on this"
+            " machine.",
+        ),
+    ] = None,
 ) -> None:
+    """Search for faster schedules for this machine, and add them to a log."""
     from tensorkiln.api.models import Recipe
-    from tensorkiln.frontend.onnx.source import Source
     from tensorkiln.runtime.model import Model, thread_count
-    from tensorkiln.tools.cli.job import levels_for
     from tensorkiln.tools.tuning.tool import TuneOptions, tune_with
 
-    [level], threads = levels_for(request.target, request.precision), thread_count(request.threads)
-    options = TuneOptions(output, budget, level, threads, ray == LOCAL_RAY or ray or False)
+    [target], threads = request.resolve_targets(), thread_count(request.threads)
+    cluster = True if ray == LOCAL_RAY else (ray or False)
+    options = TuneOptions(output, budget, target, threads, cluster)
     job = request.prepare()
     if isinstance(job.source, Model):
         raise InputError(f"{quoted(request.address)} is no ONNX file, and only those can be tuned")
     job.show_inputs()
-    recipe = Recipe(Source(job.source), job.constants or None, [level])
-    setup = functools.partial(load_extensions, extensions)
+    recipe = Recipe(job.source, job.constants or None, [target])
+    setup = functools.partial(load_extensions, request.extensions)
     try:
         with progress_bar() as progress:
             report = tune_with(options, recipe, None, job.feed, progress, setup)

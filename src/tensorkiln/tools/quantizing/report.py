@@ -5,6 +5,8 @@ import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
+from tensorkiln.tools.text import counted, printable, table
+
 
 @dataclasses.dataclass(frozen=True)
 class LayerError:
@@ -28,10 +30,10 @@ class Report:
     def lines(self) -> list[str]:
         rows = [(x.name, x.operator, _shown(x.snr), _shown(x.weight_snr)) for x in self.layers]
         rows.insert(0, ("layer", "operator", "result dB", "weights dB"))
-        lines = _table(rows if self.samples else [(*row[:2], row[3]) for row in rows], 2)
+        lines = list(table(rows if self.samples else [(*row[:2], row[3]) for row in rows], "<<>>"))
         if self.outputs:
             ratios = [(name, _shown(snr)) for name, snr in self.outputs.items()]
-            lines += ["", *_table([("output", "dB"), *ratios], 1)]
+            lines += ["", *table([("output", "dB"), *ratios], "<>")]
         lines += ["", "dB is the ratio of signal to noise: 20 is an error of 10%, and 40 of 1%."]
         reasons = collections.defaultdict(list)
         for name, reason in self.kept.items():
@@ -39,29 +41,14 @@ class Report:
         for reason, names in reasons.items():
             more = f" and {len(names) - 3} more" if len(names) > 3 else ""
             lines.append(f"Not quantised, as {reason}: {', '.join(names[:3])}{more}.")
-        basis = f", with {_counted(self.samples, 'sample')}" if self.samples else ""
-        lines.append(f"Quantised {_counted(len(self.layers), 'layer')} to {self.scheme}{basis}.")
+        basis = f", with {counted(self.samples, 'sample')}" if self.samples else ""
+        lines.append(f"Quantised {counted(len(self.layers), 'layer')} to {self.scheme}{basis}.")
         lines += [f"Wrote {path} ({size:,} bytes)." for path, size in self.files.items()]
-        return list(map(_printable, lines))
+        return list(map(printable, lines))
 
     def __repr__(self) -> str:
         return "\n".join(self.lines())
 
 
-def _counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
-
-
 def _shown(snr: float | None) -> str:
     return "-" if snr is None else "exact" if snr == math.inf else f"{snr:.1f}"
-
-
-def _printable(text: str) -> str:
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
-
-
-def _table(rows: Sequence[Sequence[str]], words: int) -> list[str]:
-    """The first `words` columns stand to the left, and the numbers to the right."""
-    widths = [max(map(len, column)) for column in zip(*rows)]
-    sides = "<" * words + ">" * len(widths)
-    return ["  ".join(f"{x:{s}{w}}" for x, s, w in zip(row, sides, widths)) for row in rows]

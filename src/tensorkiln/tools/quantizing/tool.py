@@ -53,7 +53,7 @@ def quantize(
     names match `exclude` stay as they are.
     """
     options = QuantizeOptions(method, percentile, weights, block, exclude, threads)
-    return quantize_with(options, model, output, samples, quietly)
+    return quantize_with(options, Source(model), output, samples, quietly)
 
 
 @dataclasses.dataclass
@@ -90,12 +90,12 @@ class QuantizeOptions:
 
 
 def quantize_with(
-    options: QuantizeOptions, model: Any, output: Any, samples: Any, progress: Progress
+    options: QuantizeOptions, source: Source, output: Any, samples: Any, progress: Progress
 ) -> Report:
     is_static, threads = options.weights is None, thread_count(options.threads)
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"output must be a path, not {type(output).__name__}")
-    path, draft = os.fsdecode(output), _open(model)
+    path, draft = os.fsdecode(output), _open(source)
     writing.check_destination(path, draft)
     if is_static and samples is None:
         raise InputError(
@@ -131,8 +131,8 @@ def quantize_with(
     return Report(scheme, len(feeds or ()), errors, outputs, kept, files)
 
 
-def _open(model: Any) -> Draft:
-    file = ModelFile(Source(model))
+def _open(source: Source) -> Draft:
+    file = ModelFile(source)
     graphs = list(graphs_in(file.proto.graph))
     nodes = [node for owner in (*graphs, *file.proto.functions) for node in owner.node]
     signs = [
@@ -147,7 +147,7 @@ def _open(model: Any) -> Draft:
     ]
     if signs:
         raise ModelError(
-            f"{quoted(file.source.name)} is quantised already: {signs[0]}; give the float model"
+            f"{quoted(source.name)} is quantised already: {signs[0]}; give the float model"
         )
     return Draft(file)
 

@@ -91,6 +91,7 @@ def tune_with(
 ) -> Report:
     """Open sizes are tuned both open and pinned to the example's, as either may be compiled."""
     start, feed = time.monotonic(), complete_feed(recipe, shapes, inputs)
+    recipe.source.release_parse()  # only the worker process compiles
     pinned = Example(recipe, {x: feed[x].shape for x in feed}, feed, options.threads, setup)
     declared = recipe.source.origin.inputs if recipe.source.origin else ()
     examples = [pinned]

@@ -4,35 +4,26 @@ from collections.abc import Sequence
 
 from tensorkiln.api.models import Recipe
 from tensorkiln.errors import quoted
-from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.graph.pinning import Pins
 from tensorkiln.runtime.array_files import with_type
-from tensorkiln.target.machines import resolve_levels
 from tensorkiln.tools.cli import arguments
 from tensorkiln.tools.cli.checking.survey import Blocker, Survey
 from tensorkiln.tools.cli.checking.trial import Trial, try_compiling
-from tensorkiln.tools.cli.job import exact_shapes, locate
+from tensorkiln.tools.cli.job import Request, exact_shapes
 from tensorkiln.tools.cli.onnx_inputs import Declared
-from tensorkiln.tools.cli.terminal import abridged, counted, say
+from tensorkiln.tools.cli.terminal import say
+from tensorkiln.tools.text import abridged, counted
 
 _NAMES_WIDTH, _SHOWN_NEEDS = 400, 8
 
 
-def check_model(
-    address: str,
-    inputs: Sequence[str],
-    shapes: Sequence[str],
-    constants: Sequence[str],
-    target: str | None,
-) -> bool:
+def check_model(request: Request) -> bool:
     """Whether nothing blocks the model."""
-    targets, path = resolve_levels(target), locate(address)
-    source, declared = Source(path), Declared(path)
-    given, values = (
-        arguments.given_arrays(inputs, declared.input_names),
-        declared.constants(constants),
-    )
-    sizes = {**exact_shapes(given), **arguments.pinned_shapes(shapes, declared.input_names)}
+    targets, source = request.resolve_targets(), request.source
+    declared = Declared(source)
+    given = arguments.given_arrays(request.inputs, declared.input_names)
+    values = declared.constants(request.constants)
+    sizes = {**exact_shapes(given), **arguments.pinned_shapes(request.shapes, declared.input_names)}
     first = last = Survey(source, sizes, values)
     # With the values that it would specialise on, the rest of the model can be converted too.
     while known := [name for name in last.pins.values if name in given]:

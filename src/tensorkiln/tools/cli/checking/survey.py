@@ -1,5 +1,6 @@
 """Converts a model as the importer does, but notes each failure and goes on past it."""
 
+import copy
 import dataclasses
 import re
 import shlex
@@ -51,6 +52,7 @@ class Survey:
         self.unconverted = 0
         self._doubtful: set[str] = set()
         file = ModelFile(source)
+        file.proto = copy.deepcopy(file.proto)  # `_declare` edits it, and the parse may be shared
         graph, self._stand_ins = file.proto.graph, StandIns(file.proto)
         if not graph.output:
             raise ModelError(f"{quoted(source.name)} has no outputs; export the model again")

@@ -6,7 +6,6 @@ import os
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import InputError, quoted
-from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.partition.cutting import split_graph
 from tensorkiln.graph.passes import optimize
@@ -27,16 +26,15 @@ from tensorkiln.tools.cli.job import (
     Job,
     Request,
     exact_shapes,
-    levels_for,
-    locate,
     refuse_options,
     runs_on,
     show_signature,
 )
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.placements import show_places, stored_networks
-from tensorkiln.tools.cli.terminal import abridged, counted, progress_bar, say, show_table
+from tensorkiln.tools.cli.terminal import progress_bar, say, show_table
 from tensorkiln.tools.cli.timing import measure_kernels
+from tensorkiln.tools.text import abridged, counted
 
 _METADATA_CHARACTERS = 100
 
@@ -63,8 +61,7 @@ class _Compiled:
 
 
 def inspect_model(request: Request, wanted: Wanted) -> None:
-    path = locate(request.address)
-    request = dataclasses.replace(request, address=path)
+    path = request.path
     if wanted.html is not None:
         if problem := files.why_unwritable(wanted.html):
             raise InputError(f"cannot write {quoted(wanted.html)}: {problem}")
@@ -77,8 +74,8 @@ def inspect_model(request: Request, wanted: Wanted) -> None:
 
 def _inspect_onnx(request: Request, wanted: Wanted) -> None:
     job = request.prepare(must_run=wanted.html is not None)
-    [target] = levels_for(request.target, request.precision, request.tuning, request.threads)
-    shapes = Declared(job.source).open_shapes(job.feed) | job.given_shapes
+    [target] = request.resolve_targets()
+    shapes = Declared(request.source).open_shapes(job.feed) | job.given_shapes
     if delegate := job.delegate:
         if target.gpu:
             raise InputError(f"a delegate works beside the CPU, not with --target {target.name}")
@@ -99,11 +96,11 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
                 else:
                     names = list(graph.outputs)
                     artifact = pipeline.make_artifact(interface, {target: lowered}, names, progress)
-                model = Model(artifact.using(delegate), thread_count(job.threads))
+                model = Model(artifact.using(delegate), thread_count(request.threads))
                 page, placements = _page(request, job, model, rows), model.placements
         return _Compiled(graph, plan, lowered, rows, page, placements)
 
-    found = with_graph(Source(job.source), shapes, job.constants, job.feed, work)
+    found = with_graph(request.source, shapes, job.constants, job.feed, work)
     _write(wanted.html, found.page)
     kernels = listings.distinct_kernels(found.plan, found.lowered, wanted.kernels)
     graph = found.graph
@@ -137,18 +134,19 @@ def _described(graph: Graph, values: Mapping[str, Value]) -> list[TensorInfo]:
 
 
 def _inspect_saved(request: Request, wanted: Wanted) -> None:
-    path = request.address
+    path = request.path
     options = {f"--{x}": getattr(wanted, x) for x in ("schedules", "loops", "assembly")}
     refuse_options(path, options)
-    request.refuse_compiling(path)
+    request.refuse_compiling()
     artifact = container.load(path, verify=True).using(request.delegate.for_saved(path))
     placements = artifact.delegation.placements if artifact.delegation else ()
     level = artifact.variant_for_host() or artifact.variants[-1]
     rows = [Row(KERNEL, step.kernel, step.nodes) for step in level.steps]
     if wanted.html is not None:
         job = request.prepare()
-        _write(wanted.html, _page(request, job, job.source, rows))
-        placements = job.source.placements
+        model, _ = job.compile()
+        _write(wanted.html, _page(request, job, model, rows))
+        placements = model.placements
     show_signature(artifact.inputs, artifact.listed_outputs())
     show_table(("holds", ""), _contents(artifact), "<<")
     say()
@@ -195,7 +193,7 @@ def _page(request: Request, job: Job, model: Model, rows: Sequence[Row]) -> str:
     seconds = [call.seconds for call in measure_kernels(model, feed, None)]
     inputs = abridged((f"{name} {list(array.shape)}" for name, array in feed.items()), 200)
     note = f"Measured for {model.target} on {runs_on(model)}. Inputs: {inputs}."
-    return picture.page(os.path.basename(request.address), note, rows, seconds)
+    return picture.page(os.path.basename(request.path), note, rows, seconds)
 
 
 def _write(path: str | None, page: str) -> None:

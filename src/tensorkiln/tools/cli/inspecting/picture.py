@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from tensorkiln.tools.cli.inspecting.rows import CONTROL, KERNEL, OPAQUE, Row
-from tensorkiln.tools.cli.terminal import counted, printable
+from tensorkiln.tools.text import counted, printable
 
 _ROW, _LANE, _INDENT, _BOX, _CHARACTER = 26, 11, 14, 150, 7.3
 _MOST_LANES_WIDTH, _RESULT_CHARACTERS, _NODE_CHARACTERS, _SLOWEST = 330, 30, 84, 10

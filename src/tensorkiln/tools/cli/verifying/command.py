@@ -5,24 +5,26 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln.api.models import Shapes
 from tensorkiln.errors import InputError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.topology import node_name
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.specialize.specializing import SpecializingModel
 from tensorkiln.tools.cli.job import Job, exact_shapes
 from tensorkiln.tools.cli.onnx_inputs import Declared
-from tensorkiln.tools.cli.terminal import abridged, counted, say, show_table
+from tensorkiln.tools.cli.terminal import say, show_table
 from tensorkiln.tools.cli.verifying.delegated import reloaded, uses_device
 from tensorkiln.tools.cli.verifying.parts import Outline
 from tensorkiln.tools.cli.verifying.references import EVALUATOR, engines, run_reference
 from tensorkiln.tools.cli.verifying.search import EXPRESSION, Search, random_outputs
 from tensorkiln.tools.cli.verifying.tolerance import Tolerance, default_rtol
+from tensorkiln.tools.text import abridged, counted
 
 _NAMES_WIDTH = 300
 
 
 def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float | None) -> bool:
     """Whether the results agree, both with the sizes pinned and with the file's left open."""
-    if not isinstance(job.source, str):
+    if not isinstance(job.source, Source):
         raise InputError("a .kiln file holds no graph to compare; give the ONNX file")
     choices, outline = engines(reference), Outline(job.source, job.constants)
     halves = outline.halves() | ({"float16"} if getattr(job.delegate, "float16", False) else set())
@@ -35,8 +37,8 @@ def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float 
         ways["with symbolic sizes"] = declared.open_shapes(job.feed)
     expected: dict[str, Array] = {}
     for way, shapes in ways.items():
-        model, _ = job.compile(shapes)
-        results = model.run(job.feed, seed=job.seed)
+        model = job.compile_for(shapes)
+        results = job.run(model)
         if not expected:
             random = random_outputs(outline, model, job.feed)
             _note_random(outline, random)
@@ -55,7 +57,7 @@ def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float 
         say(f"Saved with {stored}, and loaded again:")
         if not uses_device(model):
             return False
-        if not _show_comparison(model.run(job.feed, seed=job.seed), compared, tolerance):
+        if not _show_comparison(job.run(model), compared, tolerance):
             say("The results differ only after saving and loading. Suspect the stored networks.")
             return False
     absolute = "by each output's scale" if atol is None else f"{atol:g}"
@@ -103,7 +105,7 @@ def _show_comparison(
 def _suspect(job: Job, expected: Mapping[str, Array], tolerance: Tolerance) -> Job:
     """The job in which to search: without its delegate, if that is not needed to differ."""
     plain = dataclasses.replace(job, delegate=None)
-    results = plain.compile()[0].run(job.feed, seed=job.seed)
+    results = job.run(plain.compile_for(exact_shapes(job.feed)))
     if any(tolerance.compare(results[name], want).problem for name, want in expected.items()):
         say("The model also differs without the delegate, so the search is on the CPU.")
         return plain

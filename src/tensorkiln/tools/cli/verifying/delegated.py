@@ -25,4 +25,4 @@ def reloaded(job: Job, model: Model) -> tuple[Model, str]:
         model.save(path)
         delegation = container.load(path, verify=False).delegation
         assert delegation is not None
-        return load(path, job.threads), stored_networks(delegation)
+        return load(path, job.request.threads), stored_networks(delegation)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -31,12 +32,13 @@ def set_outputs(graph: onnx.GraphProto, names: Iterable[str]) -> None:
 class Part(Source):
     """The model in a file, with other outputs, and with inputs in place of the tensors `cut`."""
 
-    def __init__(self, path: str, outputs: Sequence[str], cut: Mapping[str, Array]) -> None:
-        super().__init__(path)
-        self.outputs, self.cut = outputs, cut
+    def __init__(self, whole: Source, outputs: Sequence[str], cut: Mapping[str, Array]) -> None:
+        super().__init__(whole.name)
+        self._whole, self.outputs, self.cut = whole, outputs, cut
 
     def parse(self) -> ParsedModel:
-        parsed = super().parse()
+        parsed = copy.copy(self._whole.parse())
+        parsed.proto = copy.deepcopy(parsed.proto)
         graph = parsed.proto.graph
         set_outputs(graph, self.outputs)
         for node in graph.node:
@@ -52,8 +54,8 @@ class Part(Source):
 class Outline:
     """The nodes that a model's outputs need, in order."""
 
-    def __init__(self, path: str, pinned: Collection[str]) -> None:
-        self.path, self._file = path, ModelFile(Source(path))
+    def __init__(self, source: Source, pinned: Collection[str]) -> None:
+        self.source, self._file = source, ModelFile(source)
         self._model = self._file.proto
         graph = self._model.graph
         self._local = functions.local_functions(self._model)
@@ -127,4 +129,4 @@ class Outline:
                 cut |= {name: known[name] for name in wanted}
             elif wanted:
                 needed.update(self._reads[number])
-        return Part(self.path, outputs, cut)
+        return Part(self.source, outputs, cut)

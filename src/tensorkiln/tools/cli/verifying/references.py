@@ -71,11 +71,11 @@ def run_reference(
 ) -> dict[str, Array]:
     """Those of the outputs that are tensors. Any tensor of the main graph may be named."""
     try:
-        model = onnx.load(outline.path, format="protobuf", load_external_data=False)
+        model = outline.source.parse().standalone()
         set_outputs(model.graph, outputs)
         if engine == EVALUATOR and outline.halves():
             model = widened(model)
-        results = _ENGINES[engine](model, _resolve_links(model, Source(outline.path)), feed)
+        results = _ENGINES[engine](model, _resolve_links(model, outline.source), feed)
     except MemoryError:
         raise
     except Exception as error:

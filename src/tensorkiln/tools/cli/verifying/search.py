@@ -8,10 +8,8 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from tensorkiln.api.models import Shapes
 from tensorkiln.errors import Error
 from tensorkiln.graph.graph import Graph
-from tensorkiln.options.tuning_log import with_tuning
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.model import Model, thread_count
-from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli.graphs import with_graph
 from tensorkiln.tools.cli.job import Job, exact_shapes
 from tensorkiln.tools.cli.verifying import passes
@@ -102,7 +100,7 @@ class Search:
 
         def run(model: Model, feed: Mapping[str, Array]) -> Results:
             self._random = random_outputs(outline, model, feed)
-            return model.run(feed, seed=self._job.seed)
+            return model.run(feed, seed=self._job.request.seed)
 
         found = self._difference(self._run(outline.part(0, names, {}), passes.WHOLE, run))
         return found and next(n for n, node in enumerate(outline.nodes) if found[0] in node.output)
@@ -126,14 +124,14 @@ class Search:
         job, feed = self._job, self._feed(part)
 
         def work(graph: Graph) -> Results:
-            threads = thread_count(job.threads)
-            [target] = with_tuning([resolve(job.target)], list(job.tuning), threads)
+            threads = thread_count(job.request.threads)
+            [target] = job.request.resolve_targets()
             if job.delegate:
                 model = passes.build_delegated(graph, job.delegate, target, threads)
             else:
                 model = passes.build(graph, stage, target, threads)
             own = {name: feed[name] for name in graph.inputs}
-            return run(model, own) if run else model.run(own, seed=job.seed)
+            return run(model, own) if run else model.run(own, seed=job.request.seed)
 
         return with_graph(part, self._shapes, job.constants, feed, work)
 
