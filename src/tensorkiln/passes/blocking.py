@@ -7,6 +7,7 @@ have larger blocks.
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
 
@@ -50,6 +51,14 @@ _FEW_HEADS = 32
 _WIDEST_GPU_ROW = 4096
 
 
+@dataclasses.dataclass(frozen=True)
+class Proposal:
+    """A chain's kernel, or the reason why it has none; and the cycles that it saves, if known."""
+
+    outcome: Group | str
+    saving: float = -math.inf
+
+
 def cuts_of(chain: Chain) -> list[int]:
     """The links along which a block takes several steps: the last, and any with a halo or rate."""
     sides = list(zip(*filter(None, chain.values())))
@@ -60,86 +69,49 @@ def cuts_of(chain: Chain) -> list[int]:
 def _group(flow: Dataflow, chain: Chain, blocking: Blocking | None = None) -> Group:
     cuts, members = cuts_of(chain), {}
     for tensor in flow.in_order(chain):
-        order = sorted(range(len(chain[tensor])), key=lambda n: n in cuts)
+        order = sorted(range(len(chain[tensor])), key=lambda n: n in cuts)  # the cuts go last
         members[tensor] = tuple(chain[tensor][n].dimension for n in order)
     return Group(BLOCKS, members, blocking)
 
 
-def plan_for_gpu(flow: Dataflow, chain: Chain) -> tuple[float, Group] | None:
-    """Only chains like attention: products without weights, whose rows go one to one."""
+def plan_for_gpu(flow: Dataflow, chain: Chain) -> Proposal:
+    """The saving is counted in elements that are not stored."""
     links = {tensor: own for tensor, own in chain.items() if own}
     root, products = next(iter(links)), [x for x in links if x in flow.products]
     is_plain = all(link.is_one_to_one for own in links.values() for link in own)
     if len(products) < 2 or root not in products or not is_plain or flow.weight_bytes(chain):
-        return None
-    if any(points(other_axes(x, links[x])) > _WIDEST_GPU_ROW for x in links):
-        return None
-    return sum(points(x.axes) for x in chain if x is not root), _group(flow, chain)
+        return Proposal("a GPU chains only what is like attention: two products without weights")
+    if (row := max(points(other_axes(x, links[x])) for x in links)) > _WIDEST_GPU_ROW:
+        return Proposal(f"a chain's rows would have {row:,} elements, over {_WIDEST_GPU_ROW:,}")
+    return Proposal(_group(flow, chain), sum(points(x.axes) for x in chain if x is not root))
 
 
-def plan_for_cpu(flow: Dataflow, chain: Chain) -> tuple[float, Group] | None:
-    """The cycles that a chain saves, and its kernel; None if it is better left apart."""
-    blocks, weights = _Blocks(flow, chain), flow.weight_bytes(chain)
-    links, root, inner = blocks.links, blocks.root, blocks.inner
-    has_work = any(x in flow.products or case_axis(flow.fused[x].body) for x in links)
-    if not inner or not has_work or weights > _WEIGHT_BYTES or not blocks.needs_every_cut():
-        return None
-    fits = blocks.most_bytes(blocks.units) <= 2 * _BLOCK_BYTES
-    if not fits and not blocks.is_like_attention():
-        return None
-    across = blocks.inner_steps()
-    (cut, *inner_cuts), unit, fixed = blocks.axes, blocks.units[0], blocks.fixed
-    count, units = -(-points([cut]) // unit), 1
-    # Longer blocks repeat less. A fixed size with no halo is better cut into many equal tasks.
-    can_grow = blocks.overlaps(0) or (weights and not isinstance(cut.extent, Const))
-    most = -(-cut.extent.high // unit) if can_grow else 1
-    while units < most and blocks.most_bytes([(units + 1) * unit, *across]) <= _BLOCK_BYTES:
-        units += 1
-
-    # Costs are for the smallest batch, where chains gain least.
-    batch = math.prod(max(axis.extent.low, 1) for axis in fixed)
-    sizes = {x: points(x.axes) * batch / points(fixed) for x in chain}
-    cycles = sum(sizes[x] * _cycles(flow, x) for x in links)
-    counts = [-(-points([axis]) // steps) for axis, steps in zip(inner_cuts, across)]
-    columns = batch * math.prod(counts)
-    task = cycles / (columns * count)
-    if isinstance(cut.extent, Const):
-        is_fine = not weights or columns * count >= _FEWEST_TASKS or task <= _SHORT_TASK
-    else:  # long steps are whole images, of which there may be one
-        is_fine = task / unit <= _SHORT_TASK
-    if not is_fine and not blocks.is_like_attention():
-        return None
-
-    spilt = [x for x in chain if x is not root and sizes[x] > CACHED_ELEMENTS]
-    saving = _SPILL * sum(sizes[x] * dtypes.itemsize(x.dtype) for x in spilt)
-    saving *= 1 if blocks.typical_bytes([unit, *across]) <= 2 * _BLOCK_BYTES else _OVERFLOWING
-    if not weights and points(fixed) * count > 1:
-        saving += _BARRIER * (len({flow.home[x] for x in chain}) - 1)
-    if flow.products.keys().isdisjoint(links):
-        saving -= task / 2  # the wait for the last task, which finer kernels would not have
-    repeated = blocks.halo_cycles(0, sizes) / columns + weights * _REREAD
-    saving -= columns * (-(-count // units) - 1) * repeated + (columns - batch) * weights * _REREAD
-    saving -= sum((parts - 1) * blocks.halo_cycles(n, sizes) for n, parts in enumerate(counts, 1))
-    if saving <= 0:
-        return None
-    units = min(units, max(math.ceil(repeated / (_NEGLIGIBLE * max(task, 1))), 1))
-    sides = tuple(blocks.side(n, steps) for n, steps in enumerate([unit * units, *across]))
-    return saving, _group(flow, chain, Blocking(sides, round(cycles * points(fixed) / batch)))
+def plan_for_cpu(flow: Dataflow, chain: Chain) -> Proposal:
+    blocks = _Blocks(flow, chain)
+    if refusal := blocks.refusal():
+        return Proposal(refusal)
+    cost = _ChainCost(blocks)
+    if not cost.has_enough_tasks() and not blocks.is_like_attention():
+        return Proposal(f"a chain's tasks would be too few and long ({cost.task:,.0f} cycles each)")
+    if (saving := cost.saving()) <= 0:
+        return Proposal(f"a chain would save no cycles ({saving:,.0f})", saving)
+    return Proposal(_group(flow, chain, cost.blocking()), saving)
 
 
 def _cycles(flow: Dataflow, tensor: Compute) -> float:
-    """Those of one element."""
+    """The cycles of one element."""
     reduction = main_reduction(flow.fused[tensor].body)
     return _MULTIPLY_ADD * (points(reduction.over if reduction else ()) + 4)
 
 
 class _Blocks:
-    """A chain's blocks. They take some steps of the output's `axes`, a multiple of `units`."""
+    """The shape of a chain's blocks: some steps of the output's `axes`, a multiple of `units`."""
 
     def __init__(self, flow: Dataflow, chain: Chain) -> None:
         self.flow, self.chain, cuts = flow, chain, cuts_of(chain)
         self.links = {tensor: own for tensor, own in chain.items() if own}
         self.root, *self.inner = self.links
+        self.weight_bytes = flow.weight_bytes(chain)
         self.cuts = {tensor: [own[n] for n in cuts] for tensor, own in self.links.items()}
         divided = [self.root.axes[link.dimension] for link in self.links[self.root]]
         self.axes = [divided[n] for n in cuts]
@@ -175,7 +147,21 @@ class _Blocks:
     def overlaps(self, side: int) -> bool:
         return any(own[side].halo > 0 for own in self.cuts.values())
 
-    def needs_every_cut(self) -> bool:
+    def refusal(self) -> str | None:
+        """The reason, if no size of block is worth pricing."""
+        flow, weights, room = self.flow, self.weight_bytes, 2 * _BLOCK_BYTES
+        has_work = any(x in flow.products or case_axis(flow.fused[x].body) for x in self.links)
+        if not self.inner or not has_work:
+            return "a chain would have no product or transform to keep in the cache"
+        if weights > _WEIGHT_BYTES:
+            return f"a chain's weights would take {weights:,} bytes, and {_WEIGHT_BYTES:,} fit"
+        if not self._needs_every_cut():
+            return "a chain would cut rows that fit in the cache whole"
+        if self.most_bytes(self.units) > room and not self.is_like_attention():
+            return f"a chain's smallest block may not fit in {room:,} bytes of cache"
+        return None
+
+    def _needs_every_cut(self) -> bool:
         """Whole rows are quicker, so they are cut only if they and their tensors may not fit."""
         *outer, _ = self.units
         return not outer or (
@@ -185,7 +171,7 @@ class _Blocks:
 
     def is_like_attention(self) -> bool:
         """Whether the chain has products of run-time operands, and one dimension makes it large."""
-        if self.flow.weight_bytes(self.chain) or self.flow.products.keys().isdisjoint(self.links):
+        if self.weight_bytes or self.flow.products.keys().isdisjoint(self.links):
             return False
         shorter = (sorted(axis.extent.high for axis in self.whole[x])[:-1] for x in self.inner)
         return len(self.axes) == 1 and all(math.prod(sizes) <= _FEW_HEADS for sizes in shorter)
@@ -212,6 +198,16 @@ class _Blocks:
                 steps[side] = unit * even_factor(-(-points([axis]) // unit), steps[side] // unit)
         return steps[1:]
 
+    def outer_units(self, inner_steps: Sequence[int]) -> int:
+        """The units along the first cut of the longest block that fits."""
+        extent, unit = self.axes[0].extent, self.units[0]
+        # Longer blocks repeat less. A fixed size with no halo is better cut into many equal tasks.
+        can_grow = self.overlaps(0) or (self.weight_bytes and not isinstance(extent, Const))
+        units, most = 1, -(-extent.high // unit) if can_grow else 1
+        while units < most and self.most_bytes([(units + 1) * unit, *inner_steps]) <= _BLOCK_BYTES:
+            units += 1
+        return units
+
     def halo_cycles(self, side: int, sizes: Mapping[Compute, float]) -> float:
         """The work that is repeated for each cut across a side of tensors of these sizes."""
         total = 0.0
@@ -228,3 +224,55 @@ class _Blocks:
             for x in self.flow.in_order(self.chain)
         )
         return Side(unit, steps // unit, lengths, self.overlaps(side))
+
+
+class _ChainCost:
+    """What a chain of the longest blocks costs in cycles, at the smallest batch: it gains least.
+
+    A column is a run of blocks along the first cut, and a task is one unit of a column.
+    """
+
+    def __init__(self, blocks: _Blocks) -> None:
+        self.blocks, self.inner_steps = blocks, blocks.inner_steps()
+        self.units = blocks.outer_units(self.inner_steps)
+        first, *inner = blocks.axes
+        self.batch = math.prod(max(axis.extent.low, 1) for axis in blocks.fixed)
+        self.sizes = {x: points(x.axes) * self.batch / points(blocks.fixed) for x in blocks.chain}
+        self.cycles = sum(self.sizes[x] * _cycles(blocks.flow, x) for x in blocks.links)
+        self.inner_parts = [-(-points([x]) // steps) for x, steps in zip(inner, self.inner_steps)]
+        self.columns = self.batch * math.prod(self.inner_parts)
+        self.column_tasks = -(-points([first]) // blocks.units[0])
+        self.task = self.cycles / (self.columns * self.column_tasks)
+        halo = blocks.halo_cycles(0, self.sizes) / self.columns
+        self.repeated = halo + blocks.weight_bytes * _REREAD  # by each block of a column
+
+    def has_enough_tasks(self) -> bool:
+        blocks = self.blocks
+        if not isinstance(blocks.axes[0].extent, Const):
+            # Long steps are whole images, of which there may be one.
+            return self.task / blocks.units[0] <= _SHORT_TASK
+        are_many = self.columns * self.column_tasks >= _FEWEST_TASKS
+        return not blocks.weight_bytes or are_many or self.task <= _SHORT_TASK
+
+    def saving(self) -> float:
+        blocks, flow, sizes = self.blocks, self.blocks.flow, self.sizes
+        spilt = [x for x in blocks.chain if x is not blocks.root and sizes[x] > CACHED_ELEMENTS]
+        saving = _SPILL * sum(sizes[x] * dtypes.itemsize(x.dtype) for x in spilt)
+        if blocks.typical_bytes([blocks.units[0], *self.inner_steps]) > 2 * _BLOCK_BYTES:
+            saving *= _OVERFLOWING
+        if not blocks.weight_bytes and points(blocks.fixed) * self.column_tasks > 1:
+            saving += _BARRIER * (len({flow.group_of[x] for x in blocks.chain}) - 1)
+        if flow.products.keys().isdisjoint(blocks.links):
+            saving -= self.task / 2  # the wait for the last task, which finer kernels do not have
+        later_blocks = self.columns * (-(-self.column_tasks // self.units) - 1)
+        rereading = (self.columns - self.batch) * blocks.weight_bytes * _REREAD
+        saving -= later_blocks * self.repeated + rereading
+        inner = enumerate(self.inner_parts, 1)
+        return saving - sum((parts - 1) * blocks.halo_cycles(n, sizes) for n, parts in inner)
+
+    def blocking(self) -> Blocking:
+        blocks = self.blocks
+        enough = max(math.ceil(self.repeated / (_NEGLIGIBLE * max(self.task, 1))), 1)
+        steps = [blocks.units[0] * min(self.units, enough), *self.inner_steps]
+        sides = tuple(blocks.side(n, count) for n, count in enumerate(steps))
+        return Blocking(sides, round(self.cycles * points(blocks.fixed) / self.batch))

@@ -8,18 +8,20 @@ chains compete for a kernel, those that save the most cycles are taken.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from tensorkiln.ir import index
 from tensorkiln.ir.rewrite import reductions
 from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent
 from tensorkiln.options.choices import Decisions
-from tensorkiln.passes.blocking import cuts_of, plan_for_cpu, plan_for_gpu
+from tensorkiln.passes import outliers
+from tensorkiln.passes.blocking import Proposal, cuts_of, plan_for_cpu, plan_for_gpu
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import ROWS, SINGLE, Group
-from tensorkiln.passes.kernels import group_key, structure_key
+from tensorkiln.passes.keys import group_key, inputs_of, structure_key
 from tensorkiln.passes.layout import Layouts
 from tensorkiln.passes.links import Chain, Dataflow, Link
+from tensorkiln.passes.remarks import Remarks, remark
 from tensorkiln.passes.strips import find_strips
 
 _LONGEST_CHAIN = 12
@@ -32,39 +34,121 @@ def chain_groups(
     outputs: Sequence[Tensor],
     on_gpu: bool = False,
     decisions: Decisions | None = None,
+    remarks: Remarks | None = None,
 ) -> list[Group]:
     """The kernels, still in an order in which they can run."""
     flow = Dataflow(groups, fused, outputs)
-    plan = plan_for_gpu if on_gpu else plan_for_cpu
     strips = {} if on_gpu else find_strips(flow, groups, layouts)
-    in_strips = {tensor: root for root, group in strips.items() for tensor in group.members}
-    best: dict[Compute, Group] = {}
-    # What a chain saves beyond those that it displaces, which end in its other members.
-    gains: dict[Compute, float] = defaultdict(float)
+    search = _ChainSearch(flow, plan_for_gpu if on_gpu else plan_for_cpu, strips)
     for group in groups:
-        root = group.outputs[0]
-        if group.kind != SINGLE or in_strips.get(root, root) is not root:
-            continue
-        chains = _chains(flow, root, layouts[root], in_strips)
-        if root in strips:
-            chains = (chain for chain in chains if _can_replace(chain, strips[root]))
-        for saving, chained in filter(None, (plan(flow, chain) for chain in chains)):
-            gain = saving - sum(gains[tensor] for tensor in chained.members if tensor is not root)
-            if gain > gains[root]:
-                gains[root], best[root] = gain, chained
+        search.try_chains(group, layouts[group.outputs[0]])
     chosen: list[Group] = []
     taken: set[Compute] = set()
     for group in reversed(groups):
-        if (root := group.outputs[0]) not in taken:
-            chain = best.get(root)
-            if chain and decisions is not None:
-                key = group_key(chain, {x: fused[x].body for x in chain.members})
-                choices = decisions[structure_key(("chain", key))]
-                choices.origins.update(name for x in chain.members for name in fused[x].origins)
-                chain = chain if choices.pick("chained", True, False) else None
-            chosen.append(chain or strips.get(root, group))
-            taken.update(chosen[-1].members)
+        if (root := group.outputs[0]) in taken:
+            continue
+        chain = search.best.get(root)
+        is_wanted = chain and (decisions is None or _is_wanted(chain, fused, decisions))
+        chosen.append(chain if chain and is_wanted else strips.get(root, group))
+        taken.update(chosen[-1].members)
+        if remarks is not None:
+            for producer in flow.private_producers(chosen[-1].members):
+                is_tuned = chain and producer in chain.members
+                reason = "the tuning log prefers no chain" if is_tuned else None
+                remark(remarks, producer, reason or search.why_not(root, producer))
     return chosen[::-1]
+
+
+def _is_wanted(chain: Group, fused: Mapping[Compute, Fused], decisions: Decisions) -> bool:
+    bodies = {x: fused[x].body for x in chain.members}
+    key = group_key(chain, bodies, list(filter(outliers.is_test, [*bodies, *inputs_of(bodies)])))
+    choices = decisions[structure_key(("chain", key))]
+    choices.origins.update(name for x in chain.members for name in fused[x].origins)
+    return choices.pick("chained", True, False)
+
+
+class _ChainSearch:
+    """Finds the `best` chain that ends in each kernel. Producers' kernels must come first."""
+
+    def __init__(
+        self,
+        flow: Dataflow,
+        plan: Callable[[Dataflow, Chain], Proposal],
+        strips: Mapping[Compute, Group],
+    ) -> None:
+        self._flow, self._plan, self._strips = flow, plan, strips
+        self._in_strips = {x: root for root, group in strips.items() for x in group.members}
+        self.best: dict[Compute, Group] = {}
+        # What a chain saves beyond those that it displaces, which end in its other members.
+        self._gains: dict[Compute, float] = defaultdict(float)
+        # By a chain's output and its newest member, or None for any member.
+        self._proposals: dict[tuple[Compute, Compute], list[Proposal]] = defaultdict(list)
+        self._refusals: dict[tuple[Compute, Compute | None], str] = {}
+
+    def try_chains(self, group: Group, order: Sequence[int]) -> None:
+        root, gains = group.outputs[0], self._gains
+        if group.kind != SINGLE or self._in_strips.get(root, root) is not root:
+            self._refusals[root, None] = "no chain ends in a kernel that has several stages"
+            return
+        self._refusals[root, None] = "no chain ends in its reader, which cannot run in blocks"
+        for producer, chain in self._chains(root, order):
+            if root in self._strips and not _can_replace(chain, self._strips[root]):
+                self._refusals[root, producer] = "its reader runs in strips, to bound its memory"
+                continue
+            proposal = self._plan(self._flow, chain)
+            self._proposals[root, producer].append(proposal)
+            if isinstance(kernel := proposal.outcome, Group):
+                gain = proposal.saving - sum(gains[x] for x in kernel.members if x is not root)
+                if gain > gains[root]:
+                    gains[root], self.best[root] = gain, kernel
+
+    def why_not(self, root: Compute, producer: Compute) -> str:
+        """Why a producer is not in the kernel of `root`, by the chain that came nearest."""
+        if not (proposals := self._proposals[root, producer]):
+            return self._refusals.get((root, producer)) or self._refusals[root, None]
+        nearest = max(proposals, key=lambda proposal: proposal.saving)
+        if isinstance(nearest.outcome, str):
+            return nearest.outcome
+        return "a chain through it would save no more than the chains that it displaces"
+
+    def _chains(self, root: Compute, order: Sequence[int]) -> Iterator[tuple[Compute, Chain]]:
+        """For each way to cut the output, ever longer chains, each with its newest producer."""
+        long = [n for n in order if root.shape[n] is not index.ONE]
+        for count in range(1, len(long)):
+            chain: Chain = {root: tuple(map(Link, long[:count]))}
+            if not _can_cut(self._flow, chain):
+                continue
+            self._refusals[root, None] = f"a chain has at most {_LONGEST_CHAIN} stages"
+            refused: set[Compute] = set()
+            while len(chain) < _LONGEST_CHAIN:
+                untried = (x for x in self._flow.private_producers(chain) if x not in refused)
+                if (tensor := next(untried, None)) is None:
+                    break
+                if isinstance(longer := self._extended(root, chain, tensor), str):
+                    self._refusals[root, tensor] = longer
+                    refused.add(tensor)
+                else:
+                    chain = longer
+                    yield tensor, chain
+
+    def _extended(self, root: Compute, chain: Chain, producer: Compute) -> Chain | str:
+        """The chain with a producer's kernel in it, or the reason why that cannot be."""
+        flow, group = self._flow, self._flow.group_of[producer]
+        if self._in_strips.get(producer, root) is not root:
+            return "it runs in strips, to bound its memory"
+        if group.kind not in (SINGLE, ROWS):
+            return "a chain takes only single stages and kernels of rows"
+        for tensor in reversed(group.members):
+            links = flow.follow(tensor, chain)
+            if links and _can_cut(flow, chain | {tensor: links}):
+                chain = chain | {tensor: links}
+            elif group.kind == SINGLE and _is_packed_arithmetic(flow, tensor, chain):
+                chain = chain | {tensor: ()}
+            elif links:
+                return "it cannot run in the blocks that a chain would cut"
+            else:
+                return "in a chain, a block of its reader would need more than a block of it"
+        return chain
 
 
 def _can_replace(chain: Chain, strips: Group) -> bool:
@@ -72,45 +156,9 @@ def _can_replace(chain: Chain, strips: Group) -> bool:
     return chain.keys() >= strips.members.keys() and len(cuts_of(chain)) == 1
 
 
-def _chains(
-    flow: Dataflow, root: Compute, order: Sequence[int], in_strips: Mapping[Compute, Compute]
-) -> Iterator[Chain]:
-    """For each way to cut the output, ever longer chains. They leave other outputs' strips."""
-    long = [n for n in order if root.shape[n] is not index.ONE]
-    for count in range(1, len(long)):
-        chain: Chain = {root: tuple(map(Link, long[:count]))}
-        if not _can_cut(flow, chain):
-            continue
-        refused: set[Compute] = set()
-        while len(chain) < _LONGEST_CHAIN:
-            untried = (x for x in flow.private_producers(chain) if x not in refused)
-            if (tensor := next(untried, None)) is None:
-                break
-            is_free = in_strips.get(tensor, root) is root
-            if is_free and (longer := _with_group(flow, chain, flow.home[tensor])):
-                chain = longer
-                yield chain
-            else:
-                refused.add(tensor)
-
-
 def _can_cut(flow: Dataflow, chain: Chain) -> bool:
     cuts = cuts_of(chain)
     return all(flow.can_cut(tensor, links, cuts) for tensor, links in chain.items() if links)
-
-
-def _with_group(flow: Dataflow, chain: Chain, group: Group) -> Chain | None:
-    if group.kind not in (SINGLE, ROWS):
-        return None
-    for tensor in reversed(group.members):
-        links = flow.follow(tensor, chain)
-        if links and _can_cut(flow, chain | {tensor: links}):
-            chain = chain | {tensor: links}
-        elif group.kind == SINGLE and _is_packed_arithmetic(flow, tensor, chain):
-            chain = chain | {tensor: ()}
-        else:
-            return None
-    return chain
 
 
 def _is_packed_arithmetic(flow: Dataflow, tensor: Compute, chain: Chain) -> bool:

@@ -1,4 +1,4 @@
-"""Decides which tensors are stored, and what is computed inside each of them.
+"""Vertical fusion: decides which tensors are stored, and which are inlined into their readers.
 
 A view is always inlined. Arithmetic is inlined where that repeats no work, so a contraction ends
 up inside its one-to-one consumer, which is then its epilogue. Arithmetic on a contraction's
@@ -43,6 +43,7 @@ from tensorkiln.ir.tensor import (
     tensors_read,
 )
 from tensorkiln.passes.normalize import is_large, is_padding, is_view
+from tensorkiln.passes.remarks import Remarks
 
 # The most expression nodes that fusion gathers in one stage.
 _LARGEST_STAGE = 400
@@ -69,7 +70,7 @@ class _Context:
 
 
 class _Owner:
-    """A stored tensor while producers are drawn into it, consumers first."""
+    """A stored tensor while its producers are being inlined into it, consumers first."""
 
     def __init__(self, tensor: Compute, body: Expr) -> None:
         self.tensor, self.body = tensor, body
@@ -86,10 +87,15 @@ class _Owner:
 
 
 _Read = tuple[_Owner, Load, _Context]
+# The expression to put in place of each read of a tensor.
+_Definitions = dict[tuple[_Owner, Load], Expr]
 
 
-def fuse(outputs: Sequence[Tensor]) -> dict[Compute, Fused]:
-    """The tensors to store, each after those that it reads."""
+def fuse(outputs: Sequence[Tensor], remarks: Remarks | None = None) -> dict[Compute, Fused]:
+    """The tensors to store, each after those that it reads.
+
+    A caller that has another reason to store one of the `outputs` puts that in `remarks` first.
+    """
     computed = [tensor for tensor in producers_first(outputs) if isinstance(tensor, Compute)]
     bodies = _without_views(computed)
     kept = set(outputs)
@@ -103,17 +109,20 @@ def fuse(outputs: Sequence[Tensor]) -> dict[Compute, Fused]:
         if tensor not in kept and not uses:
             continue
         is_cheap = tensor in generated or _is_cheap(body, readers)
-        if tensor not in kept and (definitions := _inlined(tensor, body, uses, is_cheap)):
-            for (owner, load), definition in definitions.items():
-                owner.definitions[load] = definition
-                owner.inlined.append(tensor)
-                owner.size += len(nodes(definition))
-                owner.reduces = owner.reduces or bool(reductions(definition))
-            for owner, load, context in uses:
-                _note_reads(definitions[owner, load], owner, context, reads)
-        else:
+        outcome = "it is an output" if tensor in kept else _inlined(tensor, body, uses, is_cheap)
+        if isinstance(outcome, str):
+            if remarks is not None:
+                remarks.setdefault(tensor, [outcome])
             owners.append(_Owner(tensor, body))
             _note_reads(body, owners[-1], _Context(), reads)
+            continue
+        for (owner, load), definition in outcome.items():
+            owner.definitions[load] = definition
+            owner.inlined.append(tensor)
+            owner.size += len(nodes(definition))
+            owner.reduces = owner.reduces or bool(reductions(definition))
+        for owner, load, context in uses:
+            _note_reads(outcome[owner, load], owner, context, reads)
     fused = {}
     for owner in reversed(owners):
         parts = [*reversed(owner.inlined), owner.tensor]
@@ -204,43 +213,56 @@ def _generated(bodies: Mapping[Compute, Expr]) -> dict[Storage, int]:
 
 def _inlined(
     tensor: Compute, body: Expr, uses: Sequence[_Read], is_cheap: bool
-) -> dict[tuple[_Owner, Load], Expr]:
-    """The expression to put in place of each read of a tensor, or none if it is better stored."""
+) -> _Definitions | str:
+    """A tensor's definition at each of its reads, or the reason why it is better stored."""
     places = dict.fromkeys((owner, load) for owner, load, _ in uses)
-    if is_recurrent(body) or case_axis(body) or is_op(body, "word"):
-        return {}
+    if is_recurrent(body):
+        return "it is a recurrence, which reads its own earlier elements"
+    if case_axis(body):
+        return "it is unrolled case by case, so that the cases share their terms"
+    if is_op(body, "word"):
+        return "it packs a dot product's operand into words, once, before the product"
     if any(context.in_contraction for *_, context in uses):
-        return {}
+        return "a product's operand is computed once, before the product"
     if any(position.reads for _, load in places for position in load.indices):
-        return {}
+        return "it is read at indices that depend on data"
     if is_cheap and all(owner.size + 8 * len(places) <= _LARGEST_STAGE for owner, _ in places):
         return {place: element(tensor.axes, body, place[1].indices) for place in places}
-    definition = _inlined_once(tensor, body, uses) if len(places) == 1 else None
-    return {} if definition is None else dict.fromkeys(places, definition)
+    if (count := len(places)) > 1:
+        return f"it is read in {count} places, and inlining would compute it {count} times"
+    definition = _inlined_once(tensor, body, uses)
+    return definition if isinstance(definition, str) else dict.fromkeys(places, definition)
 
 
-def _inlined_once(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | None:
+def _inlined_once(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | str:
     owner, load, context = uses[0]
-    if owner.size + len(nodes(body)) > _LARGEST_STAGE:
-        return None
-    if not is_padding(body) and not all(_is_read_once(tensor, owner, load, c) for *_, c in uses):
-        return None
+    if (size := owner.size + len(nodes(body))) > _LARGEST_STAGE:
+        return f"inlining would make a stage of {size} operations, and {_LARGEST_STAGE} is the most"
+    if not is_padding(body):
+        for *_, around in uses:
+            if (times := _recomputation(tensor, owner, load, around)) is not None:
+                return f"its reader reuses elements, and inlining would do {times:,.2f}x the work"
     if not reductions(body):
         return element(tensor.axes, body, load.indices)
-    if owner.reduces or is_recurrent(owner.body) or len(uses) > 1 or context != _Context():
-        return None
+    if owner.reduces or is_recurrent(owner.body):
+        return "it is a reduction, and its reader has a reduction or a recurrence of its own"
+    if len(uses) > 1 or context != _Context():
+        return "it is a reduction, and it is read under a condition"
     definition = element(tensor.axes, body, load.indices)
-    before, after = _tile_sizes(tensor.axes, body), _tile_sizes(owner.tensor.axes, definition)
-    return definition if before == after else None
+    if _tile_sizes(tensor.axes, body) != _tile_sizes(owner.tensor.axes, definition):
+        return "its reader indexes it in a way that would change the reuse of a product's operands"
+    return definition
 
 
-def _is_read_once(tensor: Compute, owner: _Owner, load: Load, context: _Context) -> bool:
+def _recomputation(tensor: Compute, owner: _Owner, load: Load, context: _Context) -> float | None:
+    """About how often an inlined read would compute each element; None if that is at most once."""
     loops = [a for a in (*owner.tensor.axes, *context.reduced) if a.extent is not index.ONE]
-    if not load.axes.issuperset(loops):
-        return False
+    if broadcast := [axis for axis in loops if axis not in load.axes]:
+        return points(broadcast)
     if context.is_guarded and not context.reduced:
-        return True
-    return points(by_age(load.axes)) <= points(tensor.axes)
+        return None
+    computed, stored = points(by_age(load.axes)), points(tensor.axes)
+    return computed / max(stored, 1) if computed > stored else None
 
 
 def _tile_sizes(axes: Sequence[Axis], body: Expr) -> list[int] | None:

@@ -1,7 +1,8 @@
-"""Decides which stored tensors share a kernel."""
+"""Decides which stored tensors share a kernel: row, stencil, recurrence and horizontal fusion."""
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
@@ -22,19 +23,31 @@ from tensorkiln.ir.tensor import (
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import FOLDED, HORIZONTAL, ROWS, SINGLE, TILES, Group
 from tensorkiln.passes.normalize import is_large
+from tensorkiln.passes.remarks import Remarks, remark
 
 _LARGEST_GROUP = 16
 
 _Uses = Sequence[tuple[Compute, Load]]
-_PLAIN, _REDUCTION, _WINDOW, _CONTRACTION, _RECURRENCE = range(5)
 
 
-def _nature(tensor: Compute, stage: Fused) -> int:
+class _Pattern(enum.Enum):
+    PLAIN = "element-wise"
+    REDUCTION = "a reduction"
+    WINDOW = "a sliding window"
+    CONTRACTION = "a product"
+    RECURRENCE = "a recurrence"
+
+
+_IN_ROWS = {_Pattern.PLAIN, _Pattern.REDUCTION}
+_IN_TILES = {_Pattern.PLAIN, _Pattern.WINDOW}
+
+
+def _pattern(tensor: Compute, stage: Fused) -> _Pattern:
     if (reduction := main_reduction(stage.body)) is None:
-        return _RECURRENCE if is_recurrent(stage.body) else _PLAIN
+        return _Pattern.RECURRENCE if is_recurrent(stage.body) else _Pattern.PLAIN
     if match_contraction(tensor.axes, reduction):
-        return _CONTRACTION
-    return _WINDOW if is_window(reduction) else _REDUCTION
+        return _Pattern.CONTRACTION
+    return _Pattern.WINDOW if is_window(reduction) else _Pattern.REDUCTION
 
 
 def _long_dimensions(tensor: Tensor) -> tuple[int, ...]:
@@ -42,71 +55,81 @@ def _long_dimensions(tensor: Tensor) -> tuple[int, ...]:
 
 
 def group_stages(
-    fused: Mapping[Compute, Fused], outputs: Sequence[Tensor], epochs: Mapping[Tensor, int]
+    fused: Mapping[Compute, Fused],
+    outputs: Sequence[Tensor],
+    segments: Mapping[Tensor, int],
+    remarks: Remarks | None = None,
 ) -> list[Group]:
     """The kernels, in an order in which they can run.
 
     A tensor joins the kernel that holds all of its readers, so no cycle can arise. Tensors of
-    different `epochs` have an opaque stage between them.
+    different `segments` have a fusion barrier between them.
     """
     readers: dict[Storage, list[tuple[Compute, Load]]] = defaultdict(list)
-    natures = {tensor: _nature(tensor, stage) for tensor, stage in fused.items()}
+    patterns = {tensor: _pattern(tensor, stage) for tensor, stage in fused.items()}
     group_of: dict[Compute, Group] = {}
     groups: list[Group] = []
     kept = set(outputs)
     for tensor, stage in reversed(list(fused.items())):
         uses = readers[tensor]
-        if tensor not in kept and not uses:
-            continue
-        group = group_of[uses[0][0]] if uses and tensor not in kept else None
-        if group and (
-            len(group.members) >= _LARGEST_GROUP or any(group_of[x] is not group for x, _ in uses)
-        ):
-            group = None
-        if not (group and _join(group, tensor, uses, natures, fused)):
-            group = Group(SINGLE, {tensor: ()})
-            groups.append(group)
-        group_of[tensor] = group
+        if tensor not in kept:
+            if not uses:
+                continue
+            group, *others = dict.fromkeys(group_of[reader] for reader, _ in uses)
+            if others:
+                remark(remarks, tensor, "its readers lie in different kernels")
+            elif refusal := _join(group, tensor, uses, patterns, fused):
+                remark(remarks, tensor, refusal)
+            else:
+                group_of[tensor] = group
+        if tensor not in group_of:
+            group_of[tensor] = Group(SINGLE, {tensor: ()})
+            groups.append(group_of[tensor])
         for load in loads(stage.body):
             readers[load.source].append((tensor, load))
     for group in groups:
         group.members = dict(reversed(group.members.items()))
-    return _side_by_side(groups[::-1], natures, fused, epochs)
+    return _fuse_horizontally(groups[::-1], patterns, fused, segments)
 
 
 def _join(
     group: Group,
     tensor: Compute,
     uses: _Uses,
-    natures: Mapping[Compute, int],
+    patterns: Mapping[Compute, _Pattern],
     fused: Mapping[Compute, Fused],
-) -> bool:
-    own, theirs = natures[tensor], {natures[reader] for reader, _ in uses}
-    if own == _RECURRENCE:
-        takes_an_end = all(any(not i.axes for i in load.indices) for _, load in uses)
-        kind = (
-            FOLDED if group.kind == SINGLE and _RECURRENCE not in theirs and takes_an_end else None
-        )
-        dimensions: tuple[int, ...] | None = ()
-    elif group.kind == ROWS or (group.kind == SINGLE and own == _REDUCTION):
-        # Stages that are written out case by case, and their neighbours, go to a chain or a strip.
-        near = [tensor, *(reader for reader, _ in uses), *tensors_read(fused[tensor].body)]
-        has_cases = any(case_axis(fused[x].body) for x in near if isinstance(x, Compute))
-        kind = ROWS if {own, *theirs} <= {_PLAIN, _REDUCTION} and not has_cases else None
-        dimensions = _rows(group, tensor, uses) if kind else None
-    else:
-        is_stencil = {own, *theirs} <= {_PLAIN, _WINDOW} and group.kind in (SINGLE, TILES)
-        stages = (tensor, *(reader for reader, _ in uses))
-        kind = TILES if is_stencil and not any(_has_weights(fused[x]) for x in stages) else None
-        dimensions = _overlaps(group, tensor, uses) if kind else None
-    if kind is None or dimensions is None:
-        return False
-    group.kind, group.members[tensor] = kind, dimensions
-    return True
+) -> str | None:
+    """Add a tensor to its readers' kernel, or else give the reason why it stays out."""
+    if len(group.members) >= _LARGEST_GROUP:
+        return f"its readers' kernel has {_LARGEST_GROUP} stages, which is the most"
+    if group.kind == FOLDED:
+        return "its readers' kernel runs a recurrence, and takes no other stage"
+    readers = [reader for reader, _ in uses]
+    own, theirs = patterns[tensor], [patterns[reader] for reader in readers]
+    if own is _Pattern.RECURRENCE:
+        reads_one_step = all(any(not i.axes for i in load.indices) for _, load in uses)
+        if group.kind != SINGLE or _Pattern.RECURRENCE in theirs or not reads_one_step:
+            return "a recurrence shares a kernel only with a lone reader of one of its steps"
+        group.kind, group.members[tensor] = FOLDED, ()
+        return None
+    in_rows = group.kind == ROWS or (group.kind == SINGLE and own is _Pattern.REDUCTION)
+    allowed = _IN_ROWS if in_rows else _IN_TILES
+    for other in theirs:
+        if not {own, other} <= allowed:
+            return f"it is {own.value} and its reader is {other.value}, so they share no loops"
+    if not in_rows:
+        if any(_has_weights(fused[x]) for x in (tensor, *readers)):
+            return "it or its reader has weights, which are packed whole and not tile by tile"
+        return _join_tiles(group, tensor, uses)
+    # Stages that are unrolled case by case, and their neighbours, go to a chain or a strip.
+    near = [tensor, *readers, *tensors_read(fused[tensor].body)]
+    if any(case_axis(fused[x].body) for x in near if isinstance(x, Compute)):
+        return "it is, or is next to, a stage that is unrolled case by case and so has no rows"
+    return _join_rows(group, tensor, uses)
 
 
-def _rows(group: Group, tensor: Compute, uses: _Uses) -> tuple[int, ...] | None:
-    """A tensor's rows, if each row of its readers needs just that row of it.
+def _join_rows(group: Group, tensor: Compute, uses: _Uses) -> str | None:
+    """Each row of the readers must need just that row of the tensor.
 
     The first to join decides which of the output's axes are rows.
     """
@@ -119,42 +142,47 @@ def _rows(group: Group, tensor: Compute, uses: _Uses) -> tuple[int, ...] | None:
         if all(load.indices[dimension] is reader.axes[rows[reader][row]] for reader, load in uses)
     }
     if len(found) < len(_long_dimensions(tensor) if is_first else rows[root]):
-        return None
+        return "its rows do not go one to one with those of its readers"
     group.members[root] = tuple(rows[root][row] for row in found)
-    return tuple(found.values())
+    group.kind, group.members[tensor] = ROWS, tuple(found.values())
+    return None
 
 
 def _has_weights(stage: Fused) -> bool:
-    """Whether constants vary with the position. They are packed whole, which tiles would undo."""
-    known = (load for load in loads(stage.body) if is_constant(load.source))
-    return any(axis.kind != REDUCED for load in known for axis in load.axes)
+    """Whether constants vary with the position."""
+    constants = (load for load in loads(stage.body) if is_constant(load.source))
+    return any(axis.kind != REDUCED for load in constants for axis in load.axes)
 
 
-def _overlaps(group: Group, tensor: Compute, uses: _Uses) -> tuple[int, ...] | None:
-    """The dimensions along which readers take neighbours, if they take only near ones."""
-    root = next(iter(group.members))
-    if not is_large(root) or len(tensor.shape) != len(root.shape):
-        return None
+def _join_tiles(group: Group, tensor: Compute, uses: _Uses) -> str | None:
+    """The readers must be a stencil: each takes only near neighbours of its own position."""
+    root, no_stencil = next(iter(group.members)), "its reader is not a stencil over it"
+    if not is_large(root):
+        return "its reader is small enough to stay in the cache without tiles"
+    if len(tensor.shape) != len(root.shape):
+        return no_stencil
     overlapping = set(group.members[root])
     for reader, load in uses:
         for dimension, (axis, position) in enumerate(zip(reader.axes, load.indices)):
             offsets = reach(position, axis)
             if offsets is None:
-                return None
-            overlapping.update([dimension] if offsets != (0, 0) else [])
+                return no_stencil
+            if offsets != (0, 0):
+                overlapping.add(dimension)
     group.members[root] = tuple(sorted(overlapping))
-    return ()
+    group.kind, group.members[tensor] = TILES, ()
+    return None
 
 
-def _side_by_side(
+def _fuse_horizontally(
     groups: list[Group],
-    natures: Mapping[Compute, int],
+    patterns: Mapping[Compute, _Pattern],
     fused: Mapping[Compute, Fused],
-    epochs: Mapping[Tensor, int],
+    segments: Mapping[Tensor, int],
 ) -> list[Group]:
     """Join single stages that sweep the same large tensor. Those of one depth are independent."""
     depth: dict[Tensor, int] = defaultdict(int)
-    home: dict[Tensor, Group] = {}
+    group_of: dict[Tensor, Group] = {}
     sweeps: dict[Hashable, Group] = {}
 
     def inputs(group: Group) -> list[Tensor]:
@@ -165,15 +193,17 @@ def _side_by_side(
     for group in groups:
         [output], host = group.outputs, group
         depth[output] = 1 + max((depth[tensor] for tensor in inputs(group)), default=0)
-        if group.kind == SINGLE and natures[output] in (_PLAIN, _REDUCTION):
+        if group.kind == SINGLE and patterns[output] in _IN_ROWS:
             if (sweep := _sweep(fused[output])) is not None:
-                host = sweeps.setdefault((epochs.get(output), depth[output], *sweep), group)
+                host = sweeps.setdefault((segments.get(output), depth[output], *sweep), group)
             if len(host.members) >= _LARGEST_GROUP:
                 host = group
             if host is not group:
                 host.kind, host.members[output] = HORIZONTAL, ()
-        home[output] = host
-    return post_order(home.values(), lambda group: [home[t] for t in inputs(group) if t in home])
+        group_of[output] = host
+    return post_order(
+        group_of.values(), lambda group: [group_of[t] for t in inputs(group) if t in group_of]
+    )
 
 
 def _sweep(stage: Fused) -> tuple[Hashable, ...] | None:

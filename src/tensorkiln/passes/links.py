@@ -86,11 +86,11 @@ class Dataflow:
         self, groups: Sequence[Group], fused: Mapping[Compute, Fused], outputs: Collection[Tensor]
     ) -> None:
         self.fused, self.outputs = fused, set(outputs)
-        self.home = {tensor: group for group in groups for tensor in group.members}
-        self.place = {tensor: number for number, tensor in enumerate(fused)}
+        self.group_of = {tensor: group for group in groups for tensor in group.members}
+        self._order = {tensor: number for number, tensor in enumerate(fused)}
         self.readers: dict[Storage, list[tuple[Compute, Load]]] = defaultdict(list)
         self.products: dict[Compute, Contraction] = {}
-        for tensor in self.home:
+        for tensor in self.group_of:
             body = fused[tensor].body
             for load in loads(body):
                 self.readers[load.source].append((tensor, load))
@@ -106,7 +106,7 @@ class Dataflow:
             if isinstance(tensor, Compute) and tensor not in members and tensor not in self.outputs
             if all(reader in members for reader, _ in self.readers[tensor])
         ]
-        return sorted(found, key=self.place.__getitem__, reverse=True)
+        return self.in_order(found)[::-1]
 
     def follow(self, tensor: Compute, chain: Chain) -> tuple[Link, ...] | None:
         """A producer's links, if it has one for each of those of its readers."""
@@ -150,9 +150,9 @@ class Dataflow:
 
     def weight_bytes(self, members: Iterable[Compute]) -> int:
         products = [self.products[x] for x in members if x in self.products]
-        known = [x.load.source for product in products for x in product.operands if x.is_constant]
-        return sum(typical_bytes(x) for x in known if isinstance(x, Tensor))
+        weights = [x.load.source for product in products for x in product.operands if x.is_constant]
+        return sum(typical_bytes(x) for x in weights if isinstance(x, Tensor))
 
     def in_order(self, members: Iterable[Compute]) -> list[Compute]:
         """Each after those that it reads."""
-        return sorted(members, key=self.place.__getitem__)
+        return sorted(members, key=self._order.__getitem__)

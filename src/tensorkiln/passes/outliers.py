@@ -8,15 +8,17 @@ cover it, and a window's from the tile's central pixel that lies in it.
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
 from tensorkiln.ir import scalar
 from tensorkiln.ir.dtypes import Array
-from tensorkiln.ir.expr import Axis, Combiner, Expr, Reduce, Var
+from tensorkiln.ir.expr import Axis, Combiner, Expr, Load, Reduce, Var, is_op
+from tensorkiln.ir.rewrite import rewrite
+from tensorkiln.ir.tensor import Compute, Tensor
 
-_FLOAT = "float32"
+_FLOAT, _COMBINER = "float32", "outliers"
 # A tile may be so many times the size of a window.
 _MOST_CONTRAST = 8
 
@@ -65,6 +67,26 @@ def poison(
     return Reduce(combiner, terms, (channel,), len(terms) - 1)
 
 
+def is_test(tensor: Tensor) -> bool:
+    """Whether a tensor holds the `poison` of each tile."""
+    body = tensor.body if isinstance(tensor, Compute) else None
+    return isinstance(body, Reduce) and body.combiner.name == _COMBINER
+
+
+def without_tests(
+    bodies: Mapping[Compute, Expr], tests: Collection[Tensor]
+) -> Mapping[Compute, Expr]:
+    """Some stages as they would be if no tile were tested. A test on its own stays."""
+
+    def unpoisoned(node: Expr) -> Expr | None:
+        added = node.children[1] if is_op(node, "add") else None
+        return node.children[0] if isinstance(added, Load) and added.source in tests else None
+
+    if not tests:
+        return bodies
+    return {x: rewrite(body, unpoisoned) for x, body in bodies.items() if x not in tests} or bodies
+
+
 @functools.cache
 def _combiner(windows: int, most_ratio: float) -> Combiner:
     """Sums the sizes of a tile and of its windows in one loop, and ends with the verdict on them.
@@ -79,4 +101,4 @@ def _combiner(windows: int, most_ratio: float) -> Combiner:
     sizes = [scalar.where(scalar.op("eq", size, zero), one, size) for size in sizes]
     is_safe = scalar.all_of(scalar.op("lt", least, size) for size in sizes)
     results = (*sums, scalar.where(is_safe, zero, nan))
-    return Combiner("outliers", left, right, results, (zero,) * len(results))
+    return Combiner(_COMBINER, left, right, results, (zero,) * len(results))

@@ -51,7 +51,7 @@ def _with_temporaries(flow: Dataflow, root: Compute) -> list[Compute]:
     while more := [
         tensor
         for tensor in flow.private_producers(members)
-        if flow.home[tensor].kind == SINGLE and tensor.origins
+        if flow.group_of[tensor].kind == SINGLE and tensor.origins
         if nodes.issuperset(flow.fused[tensor].origins)
     ]:
         members += more

@@ -25,7 +25,7 @@ from tensorkiln.ir.rewrite import element, main_reduction, positions, substitute
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
 from tensorkiln.options.choices import Decisions
 from tensorkiln.passes import outliers
-from tensorkiln.passes.kernels import structure_key
+from tensorkiln.passes.keys import structure_key
 from tensorkiln.passes.normalize import each_compute, is_padding
 
 _TAPS, _FLOAT = 3, "float32"

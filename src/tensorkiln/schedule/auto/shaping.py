@@ -10,6 +10,7 @@ from tensorkiln.ir.patterns import offset, points, refine
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.options.choices import T
+from tensorkiln.passes.keys import choice_prefix
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.staging import unguarded_loads
 from tensorkiln.te import Tensor
@@ -27,8 +28,8 @@ _MOST_GROWTH = 4
 
 def choose(stage: Stage, name: str, default: T, *others: T) -> T:
     """The default, unless a search has found one of the others to be faster."""
-    place = stage.schedule.stages.index(stage)
-    return stage.schedule._choices.pick(f"{place}.{name}" if place else name, default, *others)
+    prefix = choice_prefix([x.tensor for x in stage.schedule.stages], stage.tensor)
+    return stage.schedule._choices.pick(prefix + name, default, *others)
 
 
 def either(stage: Stage, name: str, default: bool) -> bool:
