@@ -22,8 +22,8 @@ from tensorkiln.options.tuning_log import Log, with_tuning
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.artifact import DATA_DEPENDENT, GPU_TARGETS, Array, Artifact, TensorInfo
 from tensorkiln.runtime.delegates.interface import Delegate, is_built_in, resolve_delegate
-from tensorkiln.runtime.executable import Executable, GuardFailure, executable_class
-from tensorkiln.runtime.model import KernelTime, Model, thread_count
+from tensorkiln.runtime.executable import Executable, GuardFailure
+from tensorkiln.runtime.model import KernelTime, Model, executable_class, thread_count
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.ranks import RANKS, at_their_ranks
 from tensorkiln.specialize.specializing import SpecializingModel

@@ -1,4 +1,4 @@
-"""Other libraries' tensors as numpy arrays over the same memory."""
+"""DLPack: its tensor structure and types, and numpy arrays to and from its capsules."""
 
 import ctypes
 import sys
@@ -9,10 +9,14 @@ import numpy as np
 from tensorkiln.runtime.artifact import Array, register_dtypes
 
 UNSIGNED, BFLOAT = 1, 4
+# DLPack's type codes by numpy's kinds, and numpy's types by DLPack's code, bits and lanes.
+TYPE_CODES = {"i": 0, "u": UNSIGNED, "f": 2, "c": 5, "b": 6}
+DTYPES = {(TYPE_CODES[x.kind], 8 * x.itemsize, 1): x for x in map(np.dtype, "bhiqBHIQefdFD?")}
+CPU = 1
 # Memory on a CUDA device, and memory that CUDA moves there when it is used.
 CUDA, CUDA_DEVICES = 2, (2, 13)
 # The CPU, and main memory that CUDA or ROCm has pinned.
-_HOST_DEVICES = (1, 3, 11)
+_HOST_DEVICES = (CPU, 3, 11)
 _DEVICE_NAMES = {2: "CUDA", 4: "OpenCL", 7: "Vulkan", 8: "Metal", 10: "ROCm", 14: "oneAPI"}
 # Where the tensor lies in what each kind of capsule points to. Flags come just before it.
 _OFFSETS = {b"dltensor": 0, b"dltensor_versioned": 32}
@@ -26,7 +30,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 )
 
 
-class _Described(ctypes.Structure):
+class DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_void_p),
         ("device_type", ctypes.c_int32),
@@ -40,15 +44,24 @@ class _Described(ctypes.Structure):
         ("byte_offset", ctypes.c_uint64),
     )
 
+    def dtype(self) -> np.dtype[Any]:
+        element = self.code, self.bits, self.lanes
+        if element == (BFLOAT, 16, 1):
+            register_dtypes(["bfloat16"])
+            return np.dtype("bfloat16")
+        if element not in DTYPES:
+            raise BufferError(f"numpy has no type with the code, bits and lanes {element}")
+        return DTYPES[element]
 
-def described(capsule: object) -> tuple[_Described, bool]:
+
+def described(capsule: object) -> tuple[DLTensor, bool]:
     """The tensor in a capsule, and whether its owner would see what is written to it."""
     name = _capsule_name(capsule)
     if name not in _OFFSETS:
         raise BufferError("its __dlpack__ gives no DLPack capsule")
     start = _capsule_pointer(capsule, name) + _OFFSETS[name]
     flags = ctypes.c_uint64.from_address(start - 8).value if _OFFSETS[name] else 0
-    return _Described.from_address(start), not flags & (_READ_ONLY | _COPIED)
+    return DLTensor.from_address(start), not flags & (_READ_ONLY | _COPIED)
 
 
 def relabel(capsule: object, old: int, new: int) -> bool:
@@ -60,6 +73,15 @@ def relabel(capsule: object, old: int, new: int) -> bool:
         return False
     tensor.code = new
     return True
+
+
+def export(array: Array, **options: Any) -> Any:
+    """`array.__dlpack__`, which also takes bfloat16."""
+    if array.dtype.kind in TYPE_CODES:
+        return array.__dlpack__(**options)
+    capsule = array.view(np.uint16).__dlpack__(**options)
+    relabel(capsule, UNSIGNED, BFLOAT)
+    return capsule
 
 
 class _Bits:

@@ -266,13 +266,5 @@ class Executable:
         return guess
 
 
-def executable_class(artifact: Artifact) -> type[Executable]:
-    if artifact.variants[-1].device is None:
-        return Executable
-    from tensorkiln.runtime.gpu.executable import DeviceExecutable
-
-    return DeviceExecutable
-
-
 def _open_fallback(threads: int, content: Array) -> Executable:
     return Executable(container.from_memory(content, "the CPU code of a delegated part"), threads)

@@ -15,7 +15,7 @@ from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import abi, container, feeds, seeds
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact, Origin, TensorInfo
 from tensorkiln.runtime.buffers import BufferChecker, no_output
-from tensorkiln.runtime.executable import Executable, GuardFailure, executable_class, wrong_machine
+from tensorkiln.runtime.executable import Executable, GuardFailure, wrong_machine
 from tensorkiln.runtime.os import host
 
 # Importing what delegates need would slow the loading of every model.
@@ -75,6 +75,14 @@ def selected(
         if not isinstance(name, str) or name not in known:
             raise no_output(name, outputs)
     return names
+
+
+def executable_class(artifact: Artifact) -> type[Executable]:
+    if artifact.variants[-1].device is None:
+        return Executable
+    from tensorkiln.runtime.gpu.executable import DeviceExecutable
+
+    return DeviceExecutable
 
 
 class Model:

@@ -160,7 +160,7 @@ def test_classes_that_do_not_fit(probe):
         kiln.register_object("probe.Other")(dict)
     with refused("takes a type key"):
         kiln.register_object(Named)
-    with refused('type key "probe.Named" is already registered, by module "test_ffi_values"'):
+    with refused(f'type key "probe.Named" is already registered, by module "{__name__}"'):
         kiln.register_object("probe.Named")(Named)
     with refused("Named must derive from kiln.NDArray"):
         probe.tensor(None, "probe.Named")

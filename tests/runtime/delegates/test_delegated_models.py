@@ -96,7 +96,7 @@ def test_the_profile_names_the_nodes_of_each_subgraph():
 def test_without_a_library_the_error_lists_where_it_looked(source, monkeypatch, tmp_path):
     tried = [str(tmp_path / name) for name in ("first.so", "second.so")]
     monkeypatch.delenv(library.PATH_VARIABLE)
-    monkeypatch.setattr(library, "USUAL_PLACES", tried)
+    monkeypatch.setattr(library, "USUAL_PLACES", tuple(tried))
     with pytest.raises(kiln.DelegateError) as caught:
         kiln.compile(source, delegate="neuron")
     assert all(words in str(caught.value) for words in (*tried, library.PATH_VARIABLE))
@@ -223,11 +223,11 @@ def test_compiling_for_another_machine_needs_no_library(no_library, tmp_path):
 
 
 def test_a_file_from_a_host_without_the_library_is_finished_on_the_device(driver, tmp_path):
-    path = tmp_path / "m.kiln"
+    path, oldest = tmp_path / "m.kiln", host.levels()[0]
     with pytest.MonkeyPatch.context() as on_host:
         on_host.setenv(library.PATH_VARIABLE, str(tmp_path / "absent.so"))
         on_host.setattr(host, "runnable", lambda: ())
-        kiln.compile(SOURCE, target=host.levels()[0], delegate=EAGER).save(path)
+        kiln.compile(SOURCE, target=oldest, delegate=EAGER).save(path)
     assert driver.compilations() == 0
     kiln.load(path).save(path)
     assert driver.compilations() == 2

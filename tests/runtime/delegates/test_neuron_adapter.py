@@ -21,11 +21,11 @@ from tensorkiln.runtime.delegates.neuron.delegate import NeuronDelegate
 from tensorkiln.runtime.delegates.neuron.model import cache_token
 from tensorkiln.runtime.delegates.neuron.network import (
     Code,
-    Extension,
     Network,
     NeuronOperation,
     NeuronTensor,
     Type,
+    VendorOperation,
 )
 from tests.support.neuron.stand_in_library import StandIn
 
@@ -102,7 +102,7 @@ def quantised(extension=REQUANTIZE, scales=(1.0, 2.0)):
     parameters = map(integer, (0, 0, 0, 0, 1, 1, 0))
     operations = (
         NeuronOperation(Code.CONV_2D, (x, weights, bias, *parameters), wide, ("conv",)),
-        NeuronOperation(Extension(*extension), (wide,), y, ("requantise",)),
+        NeuronOperation(VendorOperation(*extension), (wide,), y, ("requantise",)),
     )
     return Network(operations, (x,), (y,))
 
@@ -139,7 +139,6 @@ def test_no_library_lists_every_place(monkeypatch, tmp_path):
     places = tuple(str(tmp_path / name) for name in ("first.so", "second.so"))
     monkeypatch.delenv(library.PATH_VARIABLE, raising=False)
     monkeypatch.setattr(library, "USUAL_PLACES", places)
-    monkeypatch.setattr(library, "_loaded", {})
     with pytest.raises(DelegateError, match="Set TENSORKILN_NEURON_LIBRARY") as raised:
         NeuronDelegate().connect()
     for place in places:
@@ -150,7 +149,6 @@ def test_first_usual_place_that_opens_wins(monkeypatch, tmp_path, stand_in_paths
     places = (tmp_path / "absent.so", stand_in_paths("old"), stand_in_paths("full"))
     monkeypatch.setenv(library.PATH_VARIABLE, "")
     monkeypatch.setattr(library, "USUAL_PLACES", tuple(map(str, places)))
-    monkeypatch.setattr(library, "_loaded", {})
     with ThreadPoolExecutor(4) as pool:
         (loaded,) = set(pool.map(lambda _: library.load(), range(8)))
     assert loaded.path == str(places[1])
@@ -403,14 +401,14 @@ def test_failing_each_use_of_each_call(driver, tmp_path, name):
 
 
 def test_interrupt_after_each_call_leaks_nothing(driver, monkeypatch, tmp_path):
-    call = library.Library.call
+    call = library.NeuronLibrary.call
 
     def interrupted(*arguments):
         call(*arguments)
         if next(countdown) == 0:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(library.Library, "call", interrupted)
+    monkeypatch.setattr(library.NeuronLibrary, "call", interrupted)
     for survived in itertools.count():
         countdown = itertools.count(survived, -1)
         with contextlib.suppress(KeyboardInterrupt):

@@ -19,8 +19,9 @@ import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.ir.expr import SEED
 from tensorkiln.runtime import dlpack
-from tensorkiln.runtime.gpu import plans
-from tensorkiln.runtime.gpu.device import DeviceBlock, open_device
+from tensorkiln.runtime.gpu import commands, plans
+from tensorkiln.runtime.gpu.device import DeviceBlock
+from tensorkiln.runtime.gpu.drivers import open_device
 from tests.support.cuda.cuda_stand_in_library import has_real_driver
 
 pytestmark = pytest.mark.gpu
@@ -144,7 +145,9 @@ def test_rows_are_copied_and_padded(gpu, rows, size, room):
         block = DeviceBlock(device, memory.size)
         stream = device.new_stream(block)
         device.upload(stream, block.address, memory.copy())
-        plans._copy(device, block.address + 1, block.address + 32, rows, size, room, stream)
+        record = [commands.COPY, 7, block.address + 1, block.address + 32, rows, size, room]
+        [copy] = plans.LaunchPlanner(device, (), None, stream)(np.int64(record).tobytes()).commands
+        copy(stream)
         device.download(stream, found := np.empty_like(memory), block.address)
         device.wait(stream)
     padded = np.pad(memory[1:][: rows * size].reshape(rows, size), [(0, 0), (0, room - size)])
@@ -197,7 +200,7 @@ def test_files_pickles_sessions_and_profiles(gpu, tmp_path):
     assert len(times) > 1 and all(time.seconds > 0 for time in times)
 
 
-def test_limits_are_checked(gpu, monkeypatch):
+def test_limits_are_checked(gpu):
     model, a = compiled(PAIR, gpu), ramp(1000, 3)
     kernels = model._artifact.variants[0].device.kernels
     for change, message in [
@@ -207,10 +210,15 @@ def test_limits_are_checked(gpu, monkeypatch):
         large = tuple(dataclasses.replace(kernel, **change) for kernel in kernels)
         with refused(f"past the limits of .* needs {message}", kiln.DeviceError):
             with_device_code(model, kernels=large)(a, a)
-    with monkeypatch.context() as patch, refused("blocks along x", kiln.DeviceError):
-        patch.setattr(plans, "_MOST_BLOCKS", (0, 1, 1))
-        model(a, a)
     assert (model(a, a) == 2 * a).all()
+    n = te.var("n")
+    positions = te.compute((n,), lambda i: i)
+    schedule = te.Schedule(positions)
+    schedule[positions].bind(schedule[positions].axes[0], "block.y")
+    model = kiln.build([n], positions, schedule=schedule, target=gpu)
+    with refused("needs 65536 blocks along y, and may have 65535", kiln.DeviceError):
+        model(65536)
+    assert model(3).tolist() == [0, 1, 2]
 
 
 def test_exhausted_memory_is_reported(gpu):
@@ -263,6 +271,14 @@ def test_opencl_arrays(gpu):
     assert len(open_device(gpu)._buffers) <= before
     with refused("(?s)cannot build .*nonsense", kiln.DeviceError):
         with_device_code(compiled(PAIR, gpu), modules=({"opencl": b"nonsense x;"},))(a, a)
+
+
+@opencl_only
+def test_a_failed_opencl_call_is_named(gpu):
+    message = r"clEnqueueFillBuffer failed on OpenCL device .* with CL_INVALID_VALUE \(-30\)"
+    with refused(message, kiln.DeviceError), (device := open_device(gpu)):
+        block = DeviceBlock(device, 1)
+        device.zero(device.new_stream(block), block.address, 2 * block.size)
 
 
 @opencl_only
@@ -353,7 +369,7 @@ def test_a_repeated_run_is_one_graph_and_never_waits(cuda):
     assert waits(cuda) == waited and fetched(y) == centred(x).tolist()
     for rows in range(2, 50):
         assert all((model(ramp(rows, 2)) == centred(ramp(rows, 2))).all() for _ in range(3))
-    assert cuda.live()["executable graph"] == plans._KEPT_PLANS
+    assert cuda.live()["executable graph"] == 32
 
 
 def test_memory_goes_with_the_model_and_needs_no_collector(cuda):

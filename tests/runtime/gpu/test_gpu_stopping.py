@@ -12,7 +12,7 @@ import tensorkiln as kiln
 from tensorkiln.interop.onnxruntime.options import GPU_PROVIDERS
 from tensorkiln.runtime.gpu import commands
 from tensorkiln.runtime.gpu.caller import DeviceCaller
-from tensorkiln.runtime.gpu.device import open_device
+from tensorkiln.runtime.gpu.drivers import open_device
 from tests.support.networks import parse
 
 pytestmark = pytest.mark.gpu
@@ -64,14 +64,14 @@ def test_an_interrupt_before_a_flush_leaves_room_in_the_queue(gpu, monkeypatch):
 def test_terminate_leaves_the_rest_of_the_work_unqueued(gpu, steps, monkeypatch):
     session, options, waits = opened(gpu), kiln.RunOptions(), []
     kind = type(open_device(gpu))
-    wait_for = kind.wait_for
+    wait_event = kind.wait_event
 
     def terminating(device, mark):
         options.terminate = True
-        waits.append(wait_for(device, mark))
+        waits.append(wait_event(device, mark))
 
     with monkeypatch.context() as patch, pytest.raises(kiln.Error, match="terminate"):
-        patch.setattr(kind, "wait_for", terminating)
+        patch.setattr(kind, "wait_event", terminating)
         session.run(None, {"n": steps, "x": X}, options)
     assert len(waits) == 1
     assert session.run(None, {"n": 3, "x": X})[0].tolist() == [-1, -2]

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from tensorkiln.runtime.gpu import device
+from tensorkiln.runtime.gpu.drivers import open_devices
 from tests.support.cuda.cuda_stand_in_library import CudaStandIn, has_real_driver
 
 
@@ -47,9 +47,9 @@ def cuda_stand_in(cuda_driver, monkeypatch, request):
         return cuda_driver.compile_module(source)
 
     monkeypatch.setattr(nvrtc, "compile_module", compile_module)
-    device._opened.pop("cuda", None)
+    open_devices.pop("cuda", None)
     yield cuda_driver
-    opened = device._opened.pop("cuda", None)
+    opened = open_devices.pop("cuda", None)
 
     def leaks():
         kept = Counter(context=1, event=len(opened._spare_events)) if opened else Counter()

@@ -3,6 +3,8 @@
 import functools
 import json
 import re
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.runtime.gpu import device
+from tensorkiln.runtime.gpu import drivers
 from tensorkiln.tools.cli import main
 from tensorkiln.tools.cli.verifying import references
 
@@ -51,14 +53,16 @@ def no_device(monkeypatch):
     def refuse(target):
         raise kiln.DeviceError(f"there is no {target} device")
 
-    monkeypatch.setattr(device, "_opened", {})
-    monkeypatch.setattr(device, "_open", refuse)
+    monkeypatch.setattr(drivers, "open_devices", {})
+    for target in ("cuda", "opencl"):
+        driver = types.SimpleNamespace(open_device=functools.partial(refuse, target))
+        monkeypatch.setitem(sys.modules, f"tensorkiln.runtime.gpu.{target}", driver)
 
 
 def test_a_file_runs_and_is_timed(gpu, cli):
     np.save("x.npy", X)
     assert f"on {gpu}." in cli("compile", "m.onnx", "-o", "m.kiln", "--target", gpu)
-    name = device.open_device(gpu).name
+    name = drivers.open_device(gpu).name
     assert f"Loaded for {gpu}, {name}." in cli("run", "m.kiln", "x.npy", "-o", "y.npy")
     np.testing.assert_allclose(np.load("y.npy"), np.exp(X) / np.exp(X).sum(1)[:, None], 1e-5)
     text = cli("bench", "m.kiln", "--runs", "2")
@@ -86,7 +90,7 @@ def test_verify_traces_a_mismatch(gpu, cli, monkeypatch):
 
 
 def test_devices(gpu, cli):
-    pattern = rf"^{gpu}: .*models run on {re.escape(device.open_device(gpu).name)}\n  0: \w"
+    pattern = rf"^{gpu}: .*models run on {re.escape(drivers.open_device(gpu).name)}\n  0: \w"
     assert re.search(pattern, cli("devices"), re.MULTILINE)
 
 

@@ -11,7 +11,7 @@ import threading
 
 from tensorkiln.errors import Error, ExtensionError, quoted
 from tensorkiln.interop.ffi import abi, host
-from tensorkiln.interop.ffi.functions import Function
+from tensorkiln.interop.ffi.functions import CFunction
 from tensorkiln.interop.ffi.objects import Payload
 from tensorkiln.runtime import extensions
 from tensorkiln.runtime.extensions import ExtensionLibrary, Registrations
@@ -19,7 +19,7 @@ from tensorkiln.runtime.extensions import ExtensionLibrary, Registrations
 # Of a 64-bit ELF header: the magic, and the offset, entry size and count of the section headers.
 _ELF = struct.Struct("5s35xQ10xHH")
 
-# By path, as the dynamic linker knows them: it serves a path from memory ever after.
+# The identity of each loaded file, by path. The dynamic linker never reads a path twice.
 _stamps: dict[str, tuple[int, int, int]] = {}
 _locks: dict[tuple[int, str], threading.RLock] = {}
 
@@ -50,8 +50,10 @@ def _load(path: str) -> ExtensionLibrary:
         handle = ctypes.CDLL(path, os.RTLD_LOCAL)
     except OSError as error:
         reason = str(error).removeprefix(f"{path}: ")
-        advice = "load the library that has it first"
-        advice = advice if "undefined symbol" in reason else "build it for this machine"
+        is_unlinked = "undefined symbol" in reason
+        advice = (
+            "load the library that has it first" if is_unlinked else "build it for this machine"
+        )
         raise ExtensionError(f"{reason}; {advice}") from None
     for library in extensions.libraries():
         if library.handle._handle == handle._handle:
@@ -66,7 +68,7 @@ def _load(path: str) -> ExtensionLibrary:
     loading = host.Loading(Registrations(f"the extension {library}"))
     token = host.loading.set(loading)
     try:
-        Function("init", "", extension.invoke, extension.init, Payload(None, None))()
+        CFunction("init", "", extension.invoke, extension.init, Payload(None, None))()
     finally:
         host.loading.reset(token)
     if loading.failure:
@@ -76,7 +78,7 @@ def _load(path: str) -> ExtensionLibrary:
 
 
 def _inspect(path: str) -> tuple[int, int, int]:
-    """What identifies the file. One that is cut short would crash the dynamic linker."""
+    """The identity of the file, after checks: a truncated one would crash the dynamic linker."""
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):
@@ -92,7 +94,7 @@ def _inspect(path: str) -> tuple[int, int, int]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def _enter(handle: ctypes.CDLL, path: str) -> abi.Extension:
+def _enter(handle: ctypes.CDLL, path: str) -> abi.KilnExtension:
     entry = extensions.own_function(handle, path, abi.ENTRY_POINT)
     described = entry and abi.EntryPoint(entry)(ctypes.addressof(host.TABLE))
     if not described:
@@ -100,7 +102,7 @@ def _enter(handle: ctypes.CDLL, path: str) -> abi.Extension:
             f'it has no entry point {abi.ENTRY_POINT}; write KILN_EXTENSION("name", init) in one'
             " of its files"
         )
-    extension = abi.Extension.from_address(described)
+    extension = abi.KilnExtension.from_address(described)
     if extension.abi_version != abi.VERSION:
         raise ExtensionError(
             f"it was built for ABI version {extension.abi_version}, but this tensorkiln has version"

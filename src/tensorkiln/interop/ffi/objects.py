@@ -1,4 +1,4 @@
-"""Objects that C makes. Python's count of references is their only one."""
+"""Objects that C makes. They have no reference count but Python's."""
 
 from __future__ import annotations
 

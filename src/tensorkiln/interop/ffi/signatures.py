@@ -65,7 +65,8 @@ class Signature:
             bound = self.python.bind(*given, **keywords)
         except TypeError as error:
             count = len(given) + len(keywords)
-            raise ArgumentError(f"got {count} argument{'s' * (count != 1)}: {error}") from None
+            noun = "argument" if count == 1 else "arguments"
+            raise ArgumentError(f"got {count} {noun}: {error}") from None
         bound.apply_defaults()
         return [
             (at, item)
@@ -92,7 +93,7 @@ def parse(text: str) -> Signature:
 
 
 def _parse_type(text: str) -> tuple[str, str]:
-    """A type, and what stands in its brackets."""
+    """A type's name, and its parameter in brackets, as in `list[int]`."""
     name, _, detail = text.removesuffix("]").partition("[")
     if not (name in _KINDS or name in ("any", "out") or "." in name):
         raise ValueError(
@@ -134,8 +135,9 @@ def _described(value: Any, is_item: bool = False) -> str:
         return value.type_key
     if kind is Kind.TENSOR:
         array = tensors.view(value)
-        faults = "read-only " * (not array.flags.writeable)
-        return f"a {faults}{'strided ' * (not array.flags.c_contiguous)}tensor[{array.dtype}]"
+        access = "" if array.flags.writeable else "read-only "
+        layout = "" if array.flags.c_contiguous else "strided "
+        return f"a {access}{layout}tensor[{array.dtype}]"
     if kind is Kind.LIST and not is_item and value:
         return f"list[{'|'.join(dict.fromkeys(_described(item, True) for item in value))}]"
     return type(value).__name__ if kind is None else kind.name.lower()

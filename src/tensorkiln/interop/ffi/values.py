@@ -188,8 +188,10 @@ def decode(content: bytes | ctypes.Array[ctypes.c_char], offset: int = 0) -> Any
         return integer
     if kind == Kind.FLOAT:
         return abi.REAL_VALUE.unpack_from(content, offset)[-1]
-    if kind in (Kind.NONE, Kind.BOOL):
-        return bool(integer) if kind else None
+    if kind == Kind.BOOL:
+        return bool(integer)
+    if kind == Kind.NONE:
+        return None
     if handle in _held:
         if kind == Kind.ERROR:
             raise _held[handle][0]
@@ -203,7 +205,7 @@ def decode(content: bytes | ctypes.Array[ctypes.c_char], offset: int = 0) -> Any
 
 
 def read(address: int | None, count: int) -> list[Any]:
-    """The values in an array of C's."""
+    """Decode a C array of `KilnValue`s."""
     content = read_bytes(address, count * VALUE.size)
     return [decode(content, offset) for offset in range(0, len(content), VALUE.size)]
 

@@ -96,7 +96,7 @@ def open_models(
     for number, name in enumerate(known):
         if name == CPU_PROVIDER:
             break
-        from tensorkiln.runtime.gpu.device import open_device
+        from tensorkiln.runtime.gpu.drivers import open_device
 
         try:
             open_device(GPU_PROVIDERS[name])

@@ -1,4 +1,4 @@
-"""What an accelerator's delegate is shown, and what it must do. docs/delegates.md has the kinds."""
+"""The interface of a delegate, and the subgraphs that it gets. docs/delegates.md lists layers."""
 
 from __future__ import annotations
 
@@ -9,8 +9,9 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from numpy.typing import NDArray
+
 from tensorkiln.errors import DelegateError, InputError, UnsupportedError, quoted
-from tensorkiln.runtime.artifact import Array
 
 CPU = "cpu"
 # Each is imported when it is first asked for.
@@ -27,7 +28,7 @@ class Operand:
 
     dtype: str
     shape: tuple[int, ...]
-    array: Array | None = None
+    array: NDArray[Any] | None = None
     scales: tuple[float, ...] = ()
     zero_point: int = 0
     axis: int = 0
@@ -64,7 +65,7 @@ class Runner(abc.ABC):
     stored: bytes | None = None
 
     @abc.abstractmethod
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> None:
+    def run(self, inputs: Sequence[NDArray[Any]], outputs: Sequence[NDArray[Any]]) -> None:
         """Fill the outputs. The arrays are valid only during the call."""
 
     @abc.abstractmethod
@@ -152,16 +153,16 @@ class Placement:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Part:
-    """`fallback` is the content of a `.kiln` file that does the same on the CPU."""
+    """A delegated subgraph. `fallback` is a `.kiln` file's content that computes it on the CPU."""
 
     subgraph: Subgraph
-    fallback: Array
+    fallback: NDArray[Any]
     stored: bytes | None = None
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Delegation:
-    """What a model has given to a delegate. A file holds only that one's name and options."""
+    """The delegated parts of a model. A file holds only the delegate's name and options."""
 
     name: str
     options: dict[str, Any]

@@ -22,7 +22,7 @@ Place = tuple[int, int]
 def describe(
     delegation: Delegation, as_code: Callable[[bytes], Place], as_weights: Callable[[Array], Place]
 ) -> dict[str, Any]:
-    """The two functions put something in a section of the file, and say where."""
+    """`as_code` and `as_weights` append to a section of the file, and give offset and length."""
     parts = [
         {
             **_describe_subgraph(part.subgraph, as_weights),

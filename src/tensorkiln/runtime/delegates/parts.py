@@ -28,11 +28,10 @@ from tensorkiln.runtime.delegates.interface import (
     Runner,
     place_of,
 )
+from tensorkiln.runtime.dlpack import DLTensor
 
 # The second argument, the number of tensors, is known already.
-_Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(ctypes.c_void_p))
-# A DLTensor is this many pointers long, and starts with its data.
-_TENSOR_POINTERS = 6
+_Function = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.POINTER(DLTensor))
 _FAILED = ctypes.create_string_buffer(b"see the delegate")
 # What a part raised, for the thread whose call it stopped.
 _raised = threading.local()
@@ -93,10 +92,10 @@ class _ReadyPart:
                 self.part = dataclasses.replace(self.part, stored=slot.runner.stored)
         return slot.runner
 
-    def run(self, table: ctypes.Array[ctypes.c_void_p]) -> None:
+    def run(self, table: ctypes.Array[DLTensor]) -> None:
         subgraph = self.part.subgraph
         arrays = [
-            _array_at(table[position * _TENSOR_POINTERS] or 0, x.dtype, x.shape)
+            _array_at(table[position].data or 0, x.dtype, x.shape)
             for position, x in enumerate((*subgraph.inputs, *subgraph.outputs))
         ]
         count = len(subgraph.inputs)
@@ -121,7 +120,7 @@ def _array_at(address: int, dtype: str, shape: tuple[int, ...]) -> Array:
 
 
 def _serve(part: _ReadyPart) -> Generator[int | None, Any, None]:
-    """Is sent each table of tensors, and gives what the C function returns."""
+    """The body of the C function: it is sent each array of tensors, and yields the result."""
     message = None
     while True:
         try:
@@ -151,7 +150,7 @@ class _Callback(threading.local):
 
 
 class Parts:
-    """`imports` are the pointers through which generated code calls them."""
+    """The prepared parts of a model. `imports` are the pointers that generated code calls."""
 
     def __init__(self, delegation: Delegation, opener: Opener) -> None:
         self._delegation, delegate = delegation, delegation.instance()
@@ -169,7 +168,7 @@ class Parts:
         # No cycle, so the handles go when the model does.
         self._functions = [_Function(_Callback(weakref.proxy(x))) for x in self._ready]
         self.imports = {
-            abi.extern_symbol(abi.part_function(n)): ctypes.c_void_p(_address(function))
+            abi.extern_symbol(abi.part_function(n)): ctypes.cast(function, ctypes.c_void_p)
             for n, function in enumerate(self._functions)
         }
 
@@ -180,7 +179,7 @@ class Parts:
         return error
 
     def finished(self) -> Delegation:
-        """With the networks that the driver has compiled."""
+        """The delegation, with the networks that the driver has compiled."""
         return dataclasses.replace(self._delegation, parts=tuple(x.part for x in self._ready))
 
     def placements(self) -> tuple[Placement, ...]:
@@ -191,7 +190,3 @@ class Parts:
             else x
             for x in self._delegation.placements
         )
-
-
-def _address(function: Any) -> int | None:
-    return ctypes.cast(function, ctypes.c_void_p).value

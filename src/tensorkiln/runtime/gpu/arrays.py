@@ -11,8 +11,7 @@ import numpy as np
 
 from tensorkiln.runtime import dlpack
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.runtime.gpu.device import Device, DeviceBlock
-from tensorkiln.runtime.gpu.tensors import DeviceTensor
+from tensorkiln.runtime.gpu.device import Device, DeviceBlock, DeviceTensor
 
 # The number of CUDA's legacy default stream, in the driver and in both protocols.
 DEFAULT_STREAM = 1
@@ -52,16 +51,19 @@ class DeviceArray:
             raise ValueError(f"cannot reshape {list(self._shape)} to {list(shape)}")
         return DeviceArray(self._device, self._block, shape, self._dtype)
 
-    def _interface(self, dtype: np.dtype[Any]) -> dict[str, Any]:
-        data = self._block.address if all(self._shape) else 0, False
-        return {"version": 3, "shape": self._shape, "typestr": dtype.str, "data": data}
+    def _interface(self, typestr: str, address: int) -> dict[str, Any]:
+        return {"version": 3, "shape": self._shape, "typestr": typestr, "data": (address, False)}
 
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
         if self._dtype.name == "bfloat16":
             raise AttributeError("the CUDA array interface has no bfloat16; use DLPack")
-        self._block.is_lent = True
-        return self._interface(self._dtype) | {"strides": None, "stream": DEFAULT_STREAM}
+        self._block.is_exported = True
+        address = self._block.address if all(self._shape) else 0
+        return self._interface(self._dtype.str, address) | {
+            "strides": None,
+            "stream": DEFAULT_STREAM,
+        }
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CUDA, 0
@@ -77,30 +79,23 @@ class DeviceArray:
         if copy or dl_device not in (None, self.__dlpack_device__()):
             raise BufferError("a DeviceArray is shared only as it is; copy it with .numpy()")
         if stream not in (None, 0, DEFAULT_STREAM):
-            self._block.is_lent = True
+            self._block.is_exported = True
             if stream != _NO_STREAM:
                 with self._device:
-                    self._device.follow(stream, self._device.mark(DEFAULT_STREAM))
+                    self._device.stream_wait_event(
+                        stream, self._device.record_event(DEFAULT_STREAM)
+                    )
         # numpy makes the capsule and its deleter, and never reads the memory.
-        is_bfloat16 = self._dtype.name == "bfloat16"
-        interface = self._interface(np.dtype("uint16") if is_bfloat16 else self._dtype)
-        interface["data"] = self._block.address, False
+        interface = self._interface(f"|V{self._dtype.itemsize}", self._block.address)
         owner = types.SimpleNamespace(__array_interface__=interface, block=self._block)
         options: dict[str, Any] = {"max_version": max_version} if max_version else {}
-        capsule = np.asarray(owner).__dlpack__(**options)
+        capsule = dlpack.export(np.asarray(owner).view(self._dtype), **options)
         described = dlpack.described(capsule)[0]
         described.device_type, described.device_id = self.__dlpack_device__()
-        if is_bfloat16:
-            described.code = dlpack.BFLOAT
         return capsule
 
     def __array__(self, *_: object, **__: object) -> Array:
         raise TypeError("a DeviceArray is on the GPU; copy it to main memory with .numpy()")
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from tensorkiln.runtime.gpu.feeds import to_device
-
-        return to_device, (self.numpy(), "cuda")
 
     def __repr__(self) -> str:
         return f"<DeviceArray {self._dtype}{list(self._shape)} on {self._device.name}>"

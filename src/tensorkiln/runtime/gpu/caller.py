@@ -1,4 +1,4 @@
-"""A context on a device: its memory, and the answers to what the entry point asks for."""
+"""An execution context on a device: it owns memory, and serves the entry point's requests."""
 
 from __future__ import annotations
 
@@ -17,14 +17,21 @@ from tensorkiln.runtime.callbacks import callback
 from tensorkiln.runtime.executable import Caller, terminated
 from tensorkiln.runtime.gpu import commands
 from tensorkiln.runtime.gpu.commands import ANSWER, FAILURE, HEADER, USED
-from tensorkiln.runtime.gpu.device import Command, Device, DeviceBlock, Launcher, Mark, Stream
+from tensorkiln.runtime.gpu.device import (
+    Command,
+    Device,
+    DeviceBlock,
+    DeviceTensor,
+    Event,
+    Launcher,
+    Stream,
+)
 from tensorkiln.runtime.gpu.plans import LaunchPlanner
-from tensorkiln.runtime.gpu.tensors import DeviceTensor
 from tensorkiln.runtime.recycling import recycled
 
-# The device's work cannot be called off, so a run that waits for it anyway stays at most twice so
-# many commands ahead.
-_COMMANDS_PER_MARK = 8
+# Queued work cannot be cancelled. So a synchronous run records an event after this many commands,
+# and waits for the previous event, which bounds the work that outlasts a request to stop.
+_COMMANDS_PER_EVENT = 8
 
 
 class DeviceCaller(Caller):
@@ -37,28 +44,32 @@ class DeviceCaller(Caller):
         self.device, self.own_stream = device, device.new_stream(self)
         self.stream: Stream = self.own_stream
         self._plan = LaunchPlanner(device, code.kernels, launcher, self.own_stream)
-        # By their use: the arena, a cell's address, or a copy of an input or output.
+        # By their use: the arena, a dynamic buffer (by address), or a copy of an input or output.
         self._blocks: dict[object, DeviceBlock] = {}
         self._output_blocks: list[list[DeviceBlock]] = [[] for _ in artifact.outputs]
-        self._cells = np.zeros((artifact.variants[-1].dynamic_buffers, 2), np.int64)
+        self._dynamic_buffers = np.zeros((artifact.variants[-1].dynamic_buffers, 2), np.int64)
         queue = np.zeros(commands.QUEUE_WORDS, np.int64)
         self._queue = queue.data
         context = self.context
         context.threads = 1
-        context.pool, context.weights, context.cells = address(queue), weights, address(self._cells)
+        context.pool, context.weights, context.cells = (
+            address(queue),
+            weights,
+            address(self._dynamic_buffers),
+        )
         self._may_fail, self._is_clean, self._is_exhausted = code.may_fail, False, False
         self.failure = np.zeros(commands.FAILURE_WORDS, np.int64)
         self._queue[FAILURE] = self._block("failure", self.failure.nbytes)
-        # Of the present run.
-        self.is_running, self._is_paced, self._queued = False, False, 0
-        self._last_mark: Mark | None = None
-        self.pattern: DeviceTensor | None = None
+        # The state of the present run.
+        self.is_running, self._is_throttled, self._queued = False, False, 0
+        self._last_event: Event | None = None
+        self.output_template: DeviceTensor | None = None
         self.kept: list[object] = []
         self.uploads: list[tuple[int, Array]] = []
         self.downloads: list[tuple[int, Array]] = []
         self.written: list[DeviceTensor] = []
         # What earlier runs, which nobody has waited for, may still use.
-        self._unfinished: collections.deque[tuple[Mark, list[object]]] = collections.deque()
+        self._unfinished: collections.deque[tuple[Event, list[object]]] = collections.deque()
         device.dispose_with(self, self._unfinished.clear)
 
     def connect(self) -> None:
@@ -79,13 +90,13 @@ class DeviceCaller(Caller):
                 raise
         return block.address
 
-    def begin(self, stream: Stream, is_detached: bool) -> None:
-        self.is_running, self._is_paced, self._queued = True, not is_detached, 0
+    def begin(self, stream: Stream, is_async: bool) -> None:
+        self.is_running, self._is_throttled, self._queued = True, not is_async, 0
         device, unfinished = self.device, self._unfinished
-        while unfinished and device.is_reached(unfinished[0][0]):
+        while unfinished and device.is_complete(unfinished[0][0]):
             unfinished.popleft()
         if unfinished and stream != self.stream:
-            device.follow(stream, unfinished[-1][0])
+            device.stream_wait_event(stream, unfinished[-1][0])
         self.stream, self._queue[USED] = stream, HEADER
         if self._may_fail and not self._is_clean:
             self.failure.fill(0)
@@ -126,8 +137,8 @@ class DeviceCaller(Caller):
         made: Any = self.offered.get(position)
         if made is not None and made.shape != tuple(shape):
             raise misshapen(made, self.artifact.outputs[position].name, shape)
-        if made is None and self.pattern:
-            made = self.pattern.like(shape, dtype, self._output_blocks[position])
+        if made is None and self.output_template:
+            made = self.output_template.like(shape, dtype, self._output_blocks[position])
         if isinstance(made, DeviceTensor):
             self.results[position] = made.value
             self.written.append(made)
@@ -160,17 +171,17 @@ class DeviceCaller(Caller):
             self.device.wait(stream)
 
     def drop_work(self) -> None:
-        """The entry point goes on to its next test of the status, and counts on room until then."""
+        """Empty the queue: the entry point keeps writing to it until it next tests the status."""
         self._queue[USED] = HEADER
 
     def _submit(self, work: Sequence[Command]) -> None:
         for command in work:
             command(self.stream)
             self._queued += 1
-            if self._is_paced and not self._queued % _COMMANDS_PER_MARK:
-                previous, self._last_mark = self._last_mark, self.device.mark(self.stream)
+            if self._is_throttled and not self._queued % _COMMANDS_PER_EVENT:
+                previous, self._last_event = self._last_event, self.device.record_event(self.stream)
                 if previous is not None:
-                    self.device.wait_for(previous)
+                    self.device.wait_event(previous)
                 if (flag := self.context.terminate) and ctypes.c_bool.from_address(flag):
                     raise terminated()
 
@@ -185,13 +196,13 @@ class DeviceCaller(Caller):
             self.context.status = int(self.failure[0])
         return address(answer)
 
-    def _reserve(self, cell: int, size: int, kept: int) -> int:
-        """A cell that must keep its content doubles, so that adding rows takes linear time."""
-        old, block = int(self._cells[cell, 0]), DeviceBlock(self.device, size + 1, kept)
+    def _reserve(self, number: int, size: int, kept: int) -> int:
+        """Grow a dynamic buffer. It doubles if it keeps its content, so appending is linear."""
+        old, block = int(self._dynamic_buffers[number, 0]), DeviceBlock(self.device, size + 1, kept)
         if old and kept:
             self.device.copy(self.stream, old, block.address, kept)
         self._blocks[block.address] = block
-        self._cells[cell] = block.address, block.size
+        self._dynamic_buffers[number] = block.address, block.size
         self._blocks.pop(old, None)
         return block.address
 
@@ -207,20 +218,20 @@ class DeviceCaller(Caller):
         return not self._is_clean
 
     def end(self, is_finished: bool, others: Sequence[Stream]) -> None:
-        """If work is still queued, the streams of the call's `others` tensors go on after it."""
+        """End a run. If work is still queued, the `others` streams of its tensors wait for it."""
         try:
             if is_finished:
                 self._unfinished.clear()
                 return
             self.kept += self.downloads  # if a wait has failed, they may yet be written
-            mark = self.device.mark(self.stream)
-            self._unfinished.append((mark, self.kept))
+            event = self.device.record_event(self.stream)
+            self._unfinished.append((event, self.kept))
             for stream in others:
-                self.device.follow(stream, mark)
+                self.device.stream_wait_event(stream, event)
             for tensor in self.written:
-                tensor.written(mark)
+                tensor.written(event)
         finally:
-            self.kept, self.pattern, self._last_mark = [], None, None
+            self.kept, self.output_template, self._last_event = [], None, None
             for done in (self.uploads, self.downloads, self.written, self.results, self.offered):
                 done.clear()
             if self._is_exhausted:  # what grew for this run would leave no room for a smaller one

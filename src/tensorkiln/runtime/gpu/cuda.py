@@ -10,14 +10,14 @@ import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from cuda.bindings import driver
 
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime.artifact import Array, DeviceCode, DeviceKernel
 from tensorkiln.runtime.buffers import address as host_address
 from tensorkiln.runtime.gpu import cuda_tensors
-from tensorkiln.runtime.gpu.device import Command, Device, Launcher, Mark, Stream
-from tensorkiln.runtime.gpu.tensors import DeviceTensor
+from tensorkiln.runtime.gpu.device import Command, Device, DeviceTensor, Event, Launcher, Stream
 
 _Result = driver.CUresult
 _UPDATE = "update NVIDIA's driver to release 580 or later"
@@ -58,8 +58,8 @@ def open_device() -> Device:
     return Cuda()
 
 
-class _Event:
-    """Its handle is used again, so that the collector has no call to make."""
+class _PooledEvent:
+    """A CUDA event. Its handle returns to a pool, so that its finalizer calls no driver."""
 
     # No Python function, since a KeyboardInterrupt that is raised in a finalizer is dropped.
     __del__: Any = property(operator.attrgetter("_release"))
@@ -148,7 +148,7 @@ class Cuda(Device):
         )
         most = self._call(driver.cuFuncGetAttribute, threads, function)
         self.check_limits(kernel, most, extents, shared_bytes)
-        # What the code does not declare comes with each launch.
+        # Shared memory that the kernel does not declare statically is dynamic.
         rest = max(kernel.shared_bytes - self._call(driver.cuFuncGetAttribute, static, function), 0)
         if rest:
             self._call(driver.cuFuncSetAttribute, function, dynamic, rest)
@@ -157,10 +157,10 @@ class Cuda(Device):
     def _launch(self, head: Sequence[Any], table: int, _memory: object, stream: Stream) -> None:
         self._call(driver.cuLaunchKernel, *head, stream, table, 0)
 
-    def recorded(self, launches: list[Command], idle: Stream) -> list[Command]:
+    def as_graph(self, launches: list[Command], idle: Stream) -> list[Command]:
         if len(launches) < _SMALLEST_GRAPH:
             return launches
-        # Another thread spoils a capture by waiting for the whole device. Launches still work.
+        # A capture fails if another thread synchronizes the device. The launches then stay.
         with self.exclusive, contextlib.suppress(DeviceError):
             launches = [self._captured(launches, idle)]
         self.dispose()
@@ -214,40 +214,40 @@ class Cuda(Device):
         self._call(driver.cuMemcpyDtoDAsync, target, source, size, stream)
 
     def copy_rows(
-        self, stream: Stream, source: int, target: int, rows: int, size: int, room: int
+        self, stream: Stream, source: int, target: int, rows: int, size: int, pitch: int
     ) -> None:
         copy = driver.CUDA_MEMCPY2D()
         copy.srcMemoryType = copy.dstMemoryType = driver.CUmemorytype.CU_MEMORYTYPE_DEVICE
-        copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch = source, size, target, room
+        copy.srcDevice, copy.srcPitch, copy.dstDevice, copy.dstPitch = source, size, target, pitch
         copy.WidthInBytes, copy.Height = size, rows
         self._call(driver.cuMemcpy2DAsync, copy, stream)
 
     def zero(self, stream: Stream, address: int, size: int) -> None:
         self._call(driver.cuMemsetD8Async, address, 0, size, stream)
 
-    def mark(self, stream: Stream) -> Mark:
+    def record_event(self, stream: Stream) -> Event:
         try:
             handle = self._spare_events.pop()
         except IndexError:
             handle = self._call(driver.cuEventCreate, driver.CUevent_flags.CU_EVENT_DISABLE_TIMING)
-        event = _Event(handle, self._spare_events)
+        event = _PooledEvent(handle, self._spare_events)
         self._call(driver.cuEventRecord, handle, stream)
         return event
 
-    def is_reached(self, mark: Mark) -> bool:
-        (result,) = driver.cuEventQuery(mark.handle)
+    def is_complete(self, event: Event) -> bool:
+        (result,) = driver.cuEventQuery(event.handle)
         if result and result != _Result.CUDA_ERROR_NOT_READY:
             raise self._error("cuEventQuery", result)
         return not result
 
-    def follow(self, stream: Stream, mark: Mark) -> None:
-        self._call(driver.cuStreamWaitEvent, stream, mark.handle, 0)
+    def stream_wait_event(self, stream: Stream, event: Event) -> None:
+        self._call(driver.cuStreamWaitEvent, stream, event.handle, 0)
 
     def wait(self, stream: Stream) -> None:
         self._call(driver.cuStreamSynchronize, stream)
 
-    def wait_for(self, mark: Mark) -> None:
-        self._call(driver.cuEventSynchronize, mark.handle)
+    def wait_event(self, event: Event) -> None:
+        self._call(driver.cuEventSynchronize, event.handle)
 
     def finish(self) -> None:
         self._call(driver.cuCtxSynchronize)
@@ -255,5 +255,5 @@ class Cuda(Device):
     def tensor(self, value: Any, is_written: bool) -> DeviceTensor:
         return cuda_tensors.tensor(self, value, is_written)
 
-    def array(self, content: Array) -> Any:
-        return cuda_tensors.uploaded(self, content)
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceTensor:
+        return cuda_tensors.empty(self, shape, dtype)

@@ -11,13 +11,9 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.runtime import dlpack, recycling
-from tensorkiln.runtime.artifact import Array, register_dtypes
+from tensorkiln.runtime.artifact import register_dtypes
 from tensorkiln.runtime.gpu.arrays import DEFAULT_STREAM, DeviceArray
-from tensorkiln.runtime.gpu.device import GRANULE, Device, DeviceBlock
-from tensorkiln.runtime.gpu.tensors import STRIDED, DeviceTensor
-
-_KINDS = {0: "int", dlpack.UNSIGNED: "uint", 2: "float", dlpack.BFLOAT: "bfloat", 5: "complex"}
-_BOOL = 6
+from tensorkiln.runtime.gpu.device import GRANULE, STRIDED, Device, DeviceBlock, DeviceTensor
 
 
 def tensor(device: Device, value: Any, is_written: bool) -> DeviceTensor:
@@ -29,12 +25,9 @@ def tensor(device: Device, value: Any, is_written: bool) -> DeviceTensor:
     return _from_dlpack(device, value, is_written)
 
 
-def uploaded(device: Device, content: Array) -> DeviceArray:
-    block = DeviceBlock(device, content.nbytes)
-    if content.nbytes:
-        device.upload(DEFAULT_STREAM, block.address, content)
-        device.wait(DEFAULT_STREAM)
-    return DeviceArray(device, block, content.shape, content.dtype)
+def empty(device: Device, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceTensor:
+    block = DeviceBlock(device, math.prod(shape) * dtype.itemsize)
+    return _own(DeviceArray(device, block, shape, dtype))
 
 
 @functools.cache
@@ -46,7 +39,7 @@ def _dtype(name: str) -> np.dtype[Any]:
         raise BufferError(f"its type, {name}, is not supported") from None
 
 
-def _require_first(number: int) -> None:
+def _require_device_zero(number: int) -> None:
     if number:
         raise BufferError(
             f"it is on CUDA device {number}, but models run on device 0; move it, or choose the"
@@ -54,7 +47,7 @@ def _require_first(number: int) -> None:
         )
 
 
-class _Plain(DeviceTensor):
+class _DefaultStreamTensor(DeviceTensor):
     def like(
         self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[DeviceBlock]
     ) -> DeviceTensor:
@@ -62,12 +55,12 @@ class _Plain(DeviceTensor):
         block = recycling.unused(blocks, max(size, GRANULE))
         if block is None:
             block = DeviceBlock(device, size, size // 4 if blocks else 0)
-        elif block.is_lent:
-            # The stream that read it may be gone by now, so that no event can be put there.
+        elif block.is_exported:
+            # The stream that read it may be gone by now, so no event can be as_graph there.
             with device.exclusive:
                 device.finish()
             device.dispose()
-            block.is_lent = False
+            block.is_exported = False
         blocks.append(block)
         return _own(DeviceArray(device, block, shape, dtype))
 
@@ -75,11 +68,11 @@ class _Plain(DeviceTensor):
 def _own(array: DeviceArray) -> DeviceTensor:
     """It needs no owner: its block is used again only in the same stream, and freed after it."""
     place = array._device, DEFAULT_STREAM, array._block.address
-    return _Plain(*place, array.shape, array.dtype, array, None)
+    return _DefaultStreamTensor(*place, array.shape, array.dtype, array, None)
 
 
 def _from_dlpack(device: Device, value: Any, is_written: bool) -> DeviceTensor:
-    _require_first(value.__dlpack_device__()[1])
+    _require_device_zero(value.__dlpack_device__()[1])
     try:
         capsule = value.__dlpack__(stream=DEFAULT_STREAM, max_version=(1, 0))
     except TypeError:
@@ -87,19 +80,19 @@ def _from_dlpack(device: Device, value: Any, is_written: bool) -> DeviceTensor:
     found, is_writable = dlpack.described(capsule)
     if is_written and not is_writable:
         raise BufferError("it is read-only")
-    name = "bool" if found.code == _BOOL else f"{_KINDS.get(found.code, 'unknown')}{found.bits}"
-    dtype = _dtype(name if found.lanes == 1 else f"{name}x{found.lanes}")
     shape = found.shape[: found.ndim]
     if found.strides and all(shape):
         for axis, stride in enumerate(found.strides[: found.ndim]):
             if shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]):
                 raise BufferError(STRIDED)
-    # A capsule that nobody has taken over keeps the memory, and gives it back when it goes.
+    # The capsule is never consumed, so it keeps the memory alive until it is collected.
     address = (found.data or 0) + found.byte_offset
-    return _Plain(device, DEFAULT_STREAM, address, shape, dtype, value, capsule)
+    return _DefaultStreamTensor(
+        device, DEFAULT_STREAM, address, shape, found.dtype(), value, capsule
+    )
 
 
-class _Torch(DeviceTensor):
+class _TorchTensor(DeviceTensor):
     """Outputs come from torch's allocator, so that its rules for streams hold for them."""
 
     precedence = 1
@@ -112,7 +105,7 @@ class _Torch(DeviceTensor):
             made = torch.empty(shape, dtype=_torch_dtype(dtype), device=self.value.device)
         except torch.cuda.OutOfMemoryError:
             raise self.device.exhausted(f"{math.prod(shape) * dtype.itemsize} more bytes") from None
-        return _Torch(self.device, self.stream, made.data_ptr(), shape, dtype, made, None)
+        return _TorchTensor(self.device, self.stream, made.data_ptr(), shape, dtype, made, None)
 
 
 @functools.cache
@@ -122,7 +115,7 @@ def _torch_dtype(dtype: np.dtype[Any]) -> Any:
 
 def _from_torch(device: Device, torch: Any, value: Any, is_written: bool) -> DeviceTensor:
     """What `__dlpack__` would tell, at a fraction of its cost."""
-    _require_first(value.get_device())
+    _require_device_zero(value.get_device())
     if torch.cuda.is_current_stream_capturing():
         raise BufferError("torch is capturing a CUDA graph; call the model outside the capture")
     if value.is_neg():
@@ -133,4 +126,4 @@ def _from_torch(device: Device, torch: Any, value: Any, is_written: bool) -> Dev
         value = value.detach().contiguous()
     stream = torch.cuda.current_stream(0).cuda_stream or DEFAULT_STREAM
     dtype = _dtype(str(value.dtype).removeprefix("torch."))
-    return _Torch(device, stream, value.data_ptr(), value.shape, dtype, value, value)
+    return _TorchTensor(device, stream, value.data_ptr(), value.shape, dtype, value, value)

@@ -1,43 +1,42 @@
-"""What the runtime needs of a GPU. `cuda.py` and `opencl.py` provide it."""
+"""A GPU as the runtime sees it, with its memory and tensors. CUDA and OpenCL implement this."""
 
 from __future__ import annotations
 
 import abc
 import collections
 import contextlib
-import importlib
 import math
 import os
 import threading
+import types
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
+
+import numpy as np
 
 from tensorkiln.errors import DeviceError, quoted
 from tensorkiln.runtime.artifact import Array, DeviceCode, DeviceKernel
 
-if TYPE_CHECKING:
-    from tensorkiln.runtime.gpu.tensors import DeviceTensor
-
-# Work in one stream runs in order. A mark is a point in a stream.
+# Work in one stream runs in order. An event marks a point in a stream.
 Stream: TypeAlias = Any
-Mark: TypeAlias = Any
+Event: TypeAlias = Any
 Command = Callable[[Stream], None]
 # Makes a launch from the kernel's number, three counts of blocks, and the arguments' words.
 Launcher = Callable[[int, Sequence[int], Sequence[int]], Command]
 
-_PACKAGES = {"cuda": "cuda-bindings", "opencl": "pyopencl"}
 GRANULE = 256
+STRIDED = "it is not contiguous in row-major order; pass a contiguous copy"
 
 
 class Device(abc.ABC):
-    """Any thread may use one, inside `with device`."""
+    """Any thread may use one, inside `with device`. Failures leave that block as `DeviceError`."""
 
     name: str
 
     def __init__(self) -> None:
         self.is_forked = False
-        # Held by whatever may not coincide with `finish`.
+        # Keeps `finish` apart from the capture of a CUDA graph, which it would invalidate.
         self.exclusive = threading.Lock()
         self._disposals: collections.deque[Callable[[], object]] = collections.deque()
         os.register_at_fork(after_in_child=lambda: setattr(self, "is_forked", True))
@@ -53,16 +52,16 @@ class Device(abc.ABC):
     def __enter__(self) -> None:
         self.check_process()
 
-    def __exit__(self, *_: object) -> None:
-        return None
+    @abc.abstractmethod
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None: ...
 
     @abc.abstractmethod
     def load(self, code: DeviceCode) -> Launcher:
-        """The kernels stay for as long as the result does."""
+        """Load the kernels. They stay loaded while the launcher lives."""
 
     @abc.abstractmethod
     def new_stream(self, owner: object) -> Stream:
-        """It lasts as long as its owner."""
+        """A stream that is destroyed along with its owner."""
 
     @abc.abstractmethod
     def allocate(self, size: int) -> int:
@@ -73,68 +72,68 @@ class Device(abc.ABC):
 
     @abc.abstractmethod
     def upload(self, stream: Stream, address: int, array: Array) -> object:
-        """The result must be kept until the stream has done the work."""
+        """Queue a copy to the device. Keep the result alive until the stream has run it."""
 
     @abc.abstractmethod
     def download(self, stream: Stream, array: Array, address: int) -> None:
-        """The array is ready after `wait`."""
+        """Queue a copy from the device. The array is ready after `wait`."""
 
     @abc.abstractmethod
     def copy(self, stream: Stream, source: int, target: int, size: int) -> None: ...
 
     @abc.abstractmethod
     def copy_rows(
-        self, stream: Stream, source: int, target: int, rows: int, size: int, room: int
+        self, stream: Stream, source: int, target: int, rows: int, size: int, pitch: int
     ) -> None:
-        """From rows of `size` bytes to the starts of rows of `room` bytes."""
+        """Copy packed rows of `size` bytes to rows that lie `pitch` bytes apart."""
 
     @abc.abstractmethod
     def zero(self, stream: Stream, address: int, size: int) -> None: ...
 
     @abc.abstractmethod
-    def mark(self, stream: Stream) -> Mark: ...
+    def record_event(self, stream: Stream) -> Event: ...
 
     @abc.abstractmethod
-    def is_reached(self, mark: Mark) -> bool: ...
+    def is_complete(self, event: Event) -> bool: ...
 
     @abc.abstractmethod
-    def follow(self, stream: Stream, mark: Mark) -> None:
-        """What the stream is given from now on runs after the mark."""
+    def stream_wait_event(self, stream: Stream, event: Event) -> None:
+        """Make the stream's later work wait for the event. The host does not wait."""
 
     @abc.abstractmethod
     def wait(self, stream: Stream) -> None: ...
 
     @abc.abstractmethod
-    def wait_for(self, mark: Mark) -> None: ...
+    def wait_event(self, event: Event) -> None: ...
 
     @abc.abstractmethod
     def finish(self) -> None:
-        """Wait until no work can still use what is then freed."""
+        """Wait for all streams, so that memory can be freed."""
 
     @abc.abstractmethod
     def tensor(self, value: Any, is_written: bool) -> DeviceTensor:
         """A caller's tensor, or BufferError with the reason. This needs no `with`."""
 
     @abc.abstractmethod
-    def array(self, content: Array) -> Any:
-        """A copy on this device, as callers hold one."""
+    def empty(self, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceTensor:
+        """A new tensor, of the class that `kiln.to_device` gives."""
 
-    def recorded(self, launches: list[Command], idle: Stream) -> list[Command]:
-        """The same work, in a form that is quicker to repeat."""
+    def as_graph(self, launches: list[Command], idle: Stream) -> list[Command]:
+        """The same launches as a graph, if the device has those. It is captured on `idle`."""
         return launches
 
     def dispose_with(self, owner: object, action: Callable[[], object]) -> None:
-        """Take an action once its owner has gone, and the work queued by then is done."""
+        """Run an action once its owner is collected, and the work queued by then is done."""
         weakref.finalize(owner, self.dispose, action).atexit = False
 
     def dispose(self, *actions: Callable[[], object]) -> None:
-        """The collector calls this at any time, so if the lock is held the actions wait."""
+        """Run actions once the device is idle. If the lock is held, they are deferred."""
         waiting = self._disposals
         waiting.extend(actions)
         while waiting and not self.is_forked and self.exclusive.acquire(blocking=False):
             try:
                 due = [waiting.popleft() for _ in range(len(waiting))]
-                # A device that has failed has told its callers so.
+                # A failure of the device was already reported to the run that met it.
                 with contextlib.suppress(DeviceError), self:
                     self.finish()
                     while due:
@@ -168,8 +167,8 @@ class Device(abc.ABC):
 class DeviceBlock:
     """Memory on a device, which is freed when nothing refers to this."""
 
-    # Whether work in a stream that is not known here may use it.
-    is_lent = False
+    # Whether another library has it, and so may use it in a stream that is not known here.
+    is_exported = False
 
     def __init__(self, device: Device, size: int, slack: int = 0) -> None:
         for wanted in (size + slack, size) if slack else (size,):
@@ -182,27 +181,45 @@ class DeviceBlock:
         device.dispose_with(self, lambda: device.free(address))
 
 
-_opened: dict[str, Device] = {}
-# A forked child may have inherited a lock that is held, so each process has its own.
-_locks: dict[int, threading.Lock] = {}
+class DeviceTensor:
+    """A caller's tensor on a device, during one call. It is contiguous, and ready in its `stream`.
 
+    It has the attributes of an array that the checks of feeds and buffers read. `value` is the
+    caller's object, and `owner` must be kept alive while queued work uses the memory.
+    """
 
-def open_device(target: str) -> Device:
-    """The process's one device for a target."""
-    if target not in _opened:
-        with _locks.setdefault(os.getpid(), threading.Lock()):
-            if target not in _opened:
-                _opened[target] = _open(target)
-    return _opened[target]
+    flags = types.SimpleNamespace(c_contiguous=True, carray=True, writeable=True)
+    # Of a call's tensors, one with the highest decides the stream and the class of the outputs.
+    precedence = 0
 
+    def __init__(
+        self,
+        device: Device,
+        stream: Stream,
+        address: int,
+        shape: Sequence[int],
+        dtype: np.dtype[Any],
+        value: Any,
+        owner: object,
+    ) -> None:
+        self.device, self.stream, self.address = device, stream, address
+        self.shape, self.dtype, self.value, self.owner = tuple(shape), dtype, value, owner
+        self.ndim, self.size = len(shape), math.prod(shape)
+        self.nbytes = self.size * dtype.itemsize
 
-def _open(target: str) -> Device:
-    try:
-        module = importlib.import_module(f"tensorkiln.runtime.gpu.{target}")
-    except ImportError as error:
-        raise DeviceError(
-            f"running a model for {quoted(target)} needs {_PACKAGES[target]} ({error}); install"
-            f' the extra: pip install ".[{target}]"'
-        ) from None
-    device: Device = module.open_device()
-    return device
+    def like(
+        self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[DeviceBlock]
+    ) -> DeviceTensor:
+        """A new tensor of the same library. `blocks` are those of this output's earlier runs."""
+        raise NotImplementedError
+
+    def written(self, event: Event) -> None:
+        """Tell the tensor's library the event after which the content is complete."""
+
+    def numpy(self) -> Array:
+        array = np.empty(self.shape, self.dtype)
+        with self.device:
+            if self.nbytes:
+                self.device.download(self.stream, array, self.address)
+            self.device.wait(self.stream)
+        return array

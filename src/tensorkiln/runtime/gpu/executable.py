@@ -13,14 +13,14 @@ from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.buffers import Buffers, address
 from tensorkiln.runtime.executable import Executable, terminated
 from tensorkiln.runtime.gpu.caller import DeviceCaller
-from tensorkiln.runtime.gpu.device import Device, DeviceBlock, Launcher, open_device
-from tensorkiln.runtime.gpu.tensors import DeviceTensor
+from tensorkiln.runtime.gpu.device import Device, DeviceBlock, DeviceTensor, Launcher
+from tensorkiln.runtime.gpu.drivers import open_device
 
 _precedence = operator.attrgetter("precedence")
 
 
 class DeviceExecutable(Executable):
-    """It needs no device until it is opened, which the first call does."""
+    """The device is opened at the first call, so compiling and saving need none."""
 
     _idle: list[Any]
 
@@ -81,25 +81,25 @@ class DeviceExecutable(Executable):
         lead = max(tensors, key=_precedence, default=None)
         stream = lead.stream if lead else caller.own_stream
         others = list({x.stream for x in tensors if x.stream != stream})
-        caller.begin(stream, is_detached=bool(lead))
+        caller.begin(stream, is_async=bool(lead))
         try:
-            caller.pattern = lead if gives_tensors else None
+            caller.output_template = lead if gives_tensors else None
             caller.kept += [x.owner for x in tensors]
             for other in others:
-                device.follow(stream, device.mark(other))
-            is_finished = self._run(caller, inputs, out, is_detached=bool(lead))
+                device.stream_wait_event(stream, device.record_event(other))
+            is_finished = self._run(caller, inputs, out, is_async=bool(lead))
             results = caller.results.copy()
         except BaseException:
-            with contextlib.suppress(DeviceError):
+            with contextlib.suppress(DeviceError), device:
                 caller.end(False, others)
             raise
         caller.end(is_finished, others)
         return results
 
     def _run(
-        self, caller: DeviceCaller, inputs: Sequence[Any], out: Buffers, is_detached: bool
+        self, caller: DeviceCaller, inputs: Sequence[Any], out: Buffers, is_async: bool
     ) -> bool:
-        """Tells whether it has waited for the device."""
+        """Run the entry point, and tell whether the device has finished too."""
         context, given, made = caller.context, caller.inputs, caller.outputs
         # An input in main memory is safe from the kernels, which only see its copy.
         shared = [(old, new) for old, new in out.shared if isinstance(inputs[old], DeviceTensor)]
@@ -107,7 +107,7 @@ class DeviceExecutable(Executable):
         copied = {old for old, new in shared if (old, new) not in self._in_place}
         sizes: list[int] = []
         for position, x in enumerate(inputs):
-            must_copy = position in copied if isinstance(x, DeviceTensor) else is_detached
+            must_copy = position in copied if isinstance(x, DeviceTensor) else is_async
             given.data[position] = caller.place(position, x, must_copy)
             sizes += x.shape
         given.pack_sizes(given.sizes, 0, *sizes)
@@ -124,7 +124,7 @@ class DeviceExecutable(Executable):
         if self._code.may_fail or not has_failed:
             caller.flush()
         downloads = [] if has_failed else caller.downloads
-        must_wait = bool(downloads) or self._code.may_fail or not is_detached
+        must_wait = bool(downloads) or self._code.may_fail or not is_async
         # A kernel's failure counts first, as it was queued before the entry point could fail.
         if must_wait and caller.fetch(downloads):
             context.status, context.step, *context.details[:] = caller.failure.tolist()

@@ -1,5 +1,6 @@
 """Reads what a caller passes to a model for a GPU: tensors on the device, or in main memory."""
 
+import copyreg
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +10,10 @@ import numpy as np
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.runtime import dlpack, feeds
 from tensorkiln.runtime.artifact import GPU_TARGETS, TensorInfo
+from tensorkiln.runtime.gpu.arrays import DeviceArray
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
-from tensorkiln.runtime.gpu.device import open_device
-from tensorkiln.runtime.gpu.tensors import DeviceTensor
+from tensorkiln.runtime.gpu.device import DeviceTensor
+from tensorkiln.runtime.gpu.drivers import open_device
 
 _ANY = TensorInfo("array", "", ())
 
@@ -83,5 +85,13 @@ def to_device(array: Any, target: str) -> Any:
     content = feeds.view(array if hasattr(array, "__dlpack__") else np.asarray(array), _ANY)
     if content.dtype.kind not in "biuf" and content.dtype.name != "bfloat16":
         raise InputError(f"an array of type {content.dtype} cannot go to a device")
+    content = np.asarray(content, content.dtype.name, order="C")
     with (device := open_device(target)):
-        return device.array(np.asarray(content, content.dtype.name, order="C"))
+        made = device.empty(content.shape, content.dtype)
+        if made.nbytes:
+            device.upload(made.stream, made.address, content)
+            device.wait(made.stream)
+    return made.value
+
+
+copyreg.pickle(DeviceArray, lambda array: (to_device, (array.numpy(), "cuda")))

@@ -1,6 +1,6 @@
 """A device through pyopencl.
 
-OpenCL has no addresses, so they are made up: a buffer's number, and then an offset.
+OpenCL has no addresses, so they are synthesized: a buffer's number in the high bits, and an offset.
 """
 
 from __future__ import annotations
@@ -12,44 +12,33 @@ import os
 import struct
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyopencl as cl
 
 from tensorkiln.errors import DeviceError, quoted
 from tensorkiln.runtime.artifact import Array, DeviceCode
-from tensorkiln.runtime.gpu.device import Command, Device, DeviceBlock, Launcher, Mark, Stream
-from tensorkiln.runtime.gpu.tensors import STRIDED, DeviceTensor
+from tensorkiln.runtime.gpu.device import (
+    STRIDED,
+    Command,
+    Device,
+    DeviceBlock,
+    DeviceTensor,
+    Event,
+    Launcher,
+    Stream,
+)
 
 _CHOICE = "TENSORKILN_OPENCL_DEVICE"
 _OFFSET_BITS = 44
-# From here on, no address is also one in main memory.
+# Numbers start here so that no synthesized address is also one in main memory.
 _FIRST_NUMBER = 2**13
 _NO_MEMORY = (cl.status_code.MEM_OBJECT_ALLOCATION_FAILURE, cl.status_code.OUT_OF_HOST_MEMORY)
 _LOG_LINES = 12
 
 _word = struct.Struct("q").pack
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-def _checked(method: _Method) -> _Method:
-    @functools.wraps(method)
-    def call(self: OpenCL, *arguments: Any) -> Any:
-        try:
-            return method(self, *arguments)
-        except cl.Error as error:
-            # Many drivers find a buffer its memory only when it is first used.
-            if error.code in _NO_MEMORY:
-                raise self.exhausted(f"what {error.routine} needs") from None
-            name = cl.status_code.to_string(error.code, "error %d")
-            raise DeviceError(
-                f"{error.routine} failed on {self.name} with CL_{name} ({error.code}); check the"
-                f" driver, or choose another device with {_CHOICE}"
-            ) from None
-
-    return cast(_Method, call)
 
 
 def _bytes(array: Array) -> Array:
@@ -86,7 +75,8 @@ def open_device() -> Device:
             f"there is no OpenCL device {quoted(choice)}; set {_CHOICE} to the number, or a part"
             f" of the name, of one of {listed}"
         )
-    return OpenCL(max(found, key=lambda device: bool(device.type & cl.device_type.GPU)))
+    gpus = [device for device in found if device.type & cl.device_type.GPU]
+    return OpenCL((gpus or found)[0])
 
 
 def _devices(platform: Any) -> list[Any]:
@@ -96,7 +86,7 @@ def _devices(platform: Any) -> list[Any]:
         return []
 
 
-class _Adopted:
+class _ForeignBuffer:
     """Gives a caller's buffer an address for as long as it lives."""
 
     def __init__(self, device: OpenCL, buffer: Any) -> None:
@@ -110,17 +100,25 @@ class OpenCL(Device):
         self.name, self._device = f"OpenCL device {quoted(device.name.strip())}", device
         self._buffers: dict[int, Any] = {}
         self._numbers, self._spare_numbers = itertools.count(_FIRST_NUMBER), list[int]()
-        self._adopted = weakref.WeakValueDictionary[int, _Adopted]()
+        self._adopted = weakref.WeakValueDictionary[int, _ForeignBuffer]()
         # A kernel holds its arguments from when they are set until it is queued.
         self._launching = threading.Lock()
-        self._connect()
+        with self:
+            self._context = cl.Context([device])
+            self._queue = cl.CommandQueue(self._context)
 
-    @_checked
-    def _connect(self) -> None:
-        self._context = cl.Context([self._device])
-        self._queue = cl.CommandQueue(self._context)
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> None:
+        if not isinstance(error, cl.Error):
+            return
+        # Many drivers allocate a buffer's memory only when it is first used.
+        if error.code in _NO_MEMORY:
+            raise self.exhausted(f"what {error.routine} needs") from None
+        name = cl.status_code.to_string(error.code, "error %d")
+        raise DeviceError(
+            f"{error.routine} failed on {self.name} with CL_{name} ({error.code}); check the"
+            f" driver, or choose another device with {_CHOICE}"
+        ) from None
 
-    @_checked
     def load(self, code: DeviceCode) -> Launcher:
         device = self._device
         limits = device.max_work_item_sizes, device.local_mem_size
@@ -159,7 +157,6 @@ class OpenCL(Device):
                 f" another device with {_CHOICE}. It says:\n{log}"
             ) from None
 
-    @_checked
     def _launch(
         self,
         kernel: Any,
@@ -189,18 +186,18 @@ class OpenCL(Device):
         self._buffers[number] = buffer
         return number << _OFFSET_BITS
 
-    @_checked
     def new_stream(self, owner: object) -> Stream:
         return cl.CommandQueue(self._context)
 
-    @_checked
     def _buffer(self, size: int) -> Any:
         if size > self._device.max_mem_alloc_size:
             return None
         try:
             return cl.Buffer(self._context, cl.mem_flags.READ_WRITE, size)
-        except cl.MemoryError:
-            return None
+        except cl.Error as error:
+            if error.code in _NO_MEMORY:
+                return None
+            raise
 
     def allocate(self, size: int) -> int:
         buffer = self._buffer(size)
@@ -211,24 +208,20 @@ class OpenCL(Device):
             del self._buffers[address >> _OFFSET_BITS]
             self._spare_numbers.append(address >> _OFFSET_BITS)
 
-    @_checked
     def upload(self, stream: Stream, address: int, array: Array) -> object:
         buffer, offset = self._resolve(address)
         return cl.enqueue_copy(stream, buffer, _bytes(array), dst_offset=offset, is_blocking=False)
 
-    @_checked
     def download(self, stream: Stream, array: Array, address: int) -> None:
         buffer, offset = self._resolve(address)
         cl.enqueue_copy(stream, _bytes(array), buffer, src_offset=offset)
 
-    @_checked
     def copy(self, stream: Stream, source: int, target: int, size: int) -> None:
         (read, start), (written, at) = self._resolve(source), self._resolve(target)
         cl.enqueue_copy(stream, written, read, byte_count=size, src_offset=start, dst_offset=at)
 
-    @_checked
     def copy_rows(
-        self, stream: Stream, source: int, target: int, rows: int, size: int, room: int
+        self, stream: Stream, source: int, target: int, rows: int, size: int, pitch: int
     ) -> None:
         (read, start), (written, at) = self._resolve(source), self._resolve(target)
         if read is written:  # OpenCL refuses two pitches within one buffer
@@ -236,40 +229,33 @@ class OpenCL(Device):
             self.copy(stream, source, spare.address, rows * size)
             read, start = self._resolve(spare.address)
         origins = {"src_origin": (start, 0), "dst_origin": (at, 0)}
-        pitches = {"src_pitches": (size,), "dst_pitches": (room,)}
+        pitches = {"src_pitches": (size,), "dst_pitches": (pitch,)}
         cl.enqueue_copy(stream, written, read, region=(size, rows), **origins, **pitches)
 
-    @_checked
     def zero(self, stream: Stream, address: int, size: int) -> None:
         buffer, offset = self._resolve(address)
         cl.enqueue_fill_buffer(stream, buffer, np.uint8(0), offset, size)
 
-    @_checked
-    def mark(self, stream: Stream) -> Mark:
+    def record_event(self, stream: Stream) -> Event:
         event = cl.enqueue_marker(stream)
         stream.flush()
         return event
 
-    @_checked
-    def is_reached(self, mark: Mark) -> bool:
-        return bool(mark.command_execution_status <= cl.command_execution_status.COMPLETE)
+    def is_complete(self, event: Event) -> bool:
+        return bool(event.command_execution_status <= cl.command_execution_status.COMPLETE)
 
-    @_checked
-    def follow(self, stream: Stream, mark: Mark) -> None:
-        cl.enqueue_barrier(stream, [mark])
+    def stream_wait_event(self, stream: Stream, event: Event) -> None:
+        cl.enqueue_barrier(stream, [event])
 
-    @_checked
     def wait(self, stream: Stream) -> None:
         stream.finish()
 
-    @_checked
-    def wait_for(self, mark: Mark) -> None:
-        mark.wait()
+    def wait_event(self, event: Event) -> None:
+        event.wait()
 
     def finish(self) -> None:
-        """OpenCL itself keeps what queued work uses."""
+        """Nothing to wait for: OpenCL retains the buffers that queued work uses."""
 
-    @_checked
     def tensor(self, value: Any, is_written: bool) -> DeviceTensor:
         buffer, queue = value.base_data, value.queue or self._queue
         if value.context != self._context:
@@ -282,42 +268,38 @@ class OpenCL(Device):
         if not value.flags.c_contiguous:
             raise BufferError(STRIDED)
         if not value.size:
-            return _Tensor(self, queue, 0, value.shape, value.dtype, value, None)
+            return _OpenCLTensor(self, queue, 0, value.shape, value.dtype, value, None)
         if not isinstance(buffer, cl.MemoryObjectHolder):
             raise BufferError("it is in shared virtual memory; allocate it as a buffer")
         if value.events:
-            cl.enqueue_barrier(queue, value.events)
+            with self:
+                cl.enqueue_barrier(queue, value.events)
         # One buffer has one address, so that an overlap shows.
         adopted = self._adopted.get(buffer.int_ptr)
         if adopted is None:
-            adopted = self._adopted[buffer.int_ptr] = _Adopted(self, buffer)
+            adopted = self._adopted[buffer.int_ptr] = _ForeignBuffer(self, buffer)
         address = adopted.address + value.offset
-        return _Tensor(self, queue, address, value.shape, value.dtype, value, adopted)
+        return _OpenCLTensor(self, queue, address, value.shape, value.dtype, value, adopted)
 
-    def empty(self, queue: Stream, shape: Sequence[int], dtype: np.dtype[Any]) -> DeviceTensor:
+    def empty(
+        self, shape: Sequence[int], dtype: np.dtype[Any], queue: Stream = None
+    ) -> DeviceTensor:
         from pyopencl.array import Array
 
         size = math.prod(shape) * dtype.itemsize
         buffer = self._buffer(size) if size else None
         if size and buffer is None:
             raise self.exhausted(f"{size} more bytes")
-        return self.tensor(Array(queue, tuple(shape), dtype, data=buffer), True)
-
-    def array(self, content: Array) -> Any:
-        made = self.empty(self._queue, content.shape, content.dtype)
-        if made.nbytes:
-            self.upload(made.stream, made.address, content)
-            self.wait(made.stream)
-        return made.value
+        return self.tensor(Array(queue or self._queue, tuple(shape), dtype, data=buffer), True)
 
 
-class _Tensor(DeviceTensor):
+class _OpenCLTensor(DeviceTensor):
     device: OpenCL
 
     def like(
         self, shape: Sequence[int], dtype: np.dtype[Any], blocks: list[DeviceBlock]
     ) -> DeviceTensor:
-        return self.device.empty(self.stream, shape, dtype)
+        return self.device.empty(shape, dtype, self.stream)
 
-    def written(self, mark: Mark) -> None:
-        self.value.events[:] = [mark]
+    def written(self, event: Event) -> None:
+        self.value.events[:] = [event]

@@ -1,4 +1,4 @@
-"""Turns the records of a queue into commands, and remembers those of queues that come again."""
+"""Turns the records of a queue into commands, and caches the commands of queues that repeat."""
 
 import array
 import functools
@@ -13,19 +13,19 @@ from tensorkiln.runtime.gpu.device import Command, Device, Launcher, Stream
 
 # CUDA's limits hold for OpenCL too, so that a model fails alike on both.
 _MOST_BLOCKS = (2**31 - 1, 65535, 65535)
-# Queues that came once are kept apart, so that a loop with a counter pushes out no graph.
+# Of a queue seen only once, just the hash is kept, so that a loop with a counter evicts no graph.
 _KEPT_PLANS, _KEPT_HASHES = 32, 64
 
 
 class LaunchPlan(NamedTuple):
-    """The `request` is the last record, if that one wants an answer."""
+    """The commands of a queue. `request` is its last record, if that needs an answer."""
 
     commands: list[Command]
     request: Sequence[int]
 
 
 class LaunchPlanner:
-    """It serves one context. `idle` is a stream that only the context's caller uses."""
+    """The plan cache of one context. `idle` is a stream that only the context's caller uses."""
 
     def __init__(
         self, device: Device, kernels: Sequence[DeviceKernel], launcher: Launcher, idle: Stream
@@ -62,7 +62,7 @@ class LaunchPlanner:
                 commands += [functools.partial(_copy, self._device, *x[2:]) for x in run]
             else:
                 launches = list(map(self._launch, run))
-                commands += self._device.recorded(launches, self._idle) if is_repeated else launches
+                commands += self._device.as_graph(launches, self._idle) if is_repeated else launches
         return LaunchPlan(commands, request)
 
     def _launch(self, record: list[int]) -> Command:
@@ -78,13 +78,13 @@ class LaunchPlanner:
 
 
 def _copy(
-    device: Device, source: int, target: int, rows: int, size: int, room: int, stream: Stream
+    device: Device, source: int, target: int, rows: int, size: int, pitch: int, stream: Stream
 ) -> None:
     if source == target or not rows:
         return
-    if room > size:
-        device.zero(stream, target, rows * room)
-    if size and (room == size or rows == 1):
+    if pitch > size:
+        device.zero(stream, target, rows * pitch)
+    if size and (pitch == size or rows == 1):
         device.copy(stream, source, target, rows * size)
     elif size:
-        device.copy_rows(stream, source, target, rows, size, room)
+        device.copy_rows(stream, source, target, rows, size, pitch)

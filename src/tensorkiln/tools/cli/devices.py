@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from tensorkiln.errors import DelegateError, Error
 from tensorkiln.runtime.delegates.neuron import library
-from tensorkiln.runtime.gpu.device import open_device
+from tensorkiln.runtime.gpu.drivers import open_device
 from tensorkiln.runtime.os import host
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli.terminal import say

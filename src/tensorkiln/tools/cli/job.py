@@ -15,7 +15,7 @@ from tensorkiln.runtime import container, feeds
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, TensorInfo, register_dtypes
 from tensorkiln.runtime.delegates.interface import Delegate
-from tensorkiln.runtime.gpu.device import open_device
+from tensorkiln.runtime.gpu.drivers import open_device
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.runtime.os import host
 from tensorkiln.specialize.specializing import SpecializingModel

@@ -13,6 +13,7 @@ from tensorkiln.runtime.delegates.neuron.tensors import (
     FUSE_CODES,
     UNSIGNED,
     Refusal,
+    as_float32,
     encoded,
     fuse_code,
     integer,
@@ -21,7 +22,6 @@ from tensorkiln.runtime.delegates.neuron.tensors import (
     real,
     require,
     same_encoding,
-    single,
     tensor_of,
     with_type,
     zeros,
@@ -36,8 +36,8 @@ BOUNDS = {
     "relu1": (-1.0, 1.0),
 }
 RECTIFIERS = {"relu": Code.RELU, "relu6": Code.RELU6}
-# The code, and the scale and zero point that Neuron gives its result in uint8.
-SQUASHING = {
+# Operations with a fixed output range: the code, the scale and zero point in uint8.
+FIXED_RANGE = {
     "sigmoid": (Code.LOGISTIC, 1 / 256, 0),
     "softmax": (Code.SOFTMAX, 1 / 256, 0),
     "tanh": (Code.TANH, 1 / 128, 128),
@@ -110,14 +110,16 @@ def hard_sigmoid(builder: NetworkBuilder, layer: Layer) -> None:
         (Code.ADD, 6 * layer.attributes["beta"], "relu6"),
         (Code.MUL, 1 / 6, "none"),
     ]:
-        require(math.isfinite(single(number)), "six times its alpha or beta does not fit float32")
+        require(
+            math.isfinite(as_float32(number)), "six times its alpha or beta does not fit float32"
+        )
         constant = dataclasses.replace(like(x, (1,)), value=np.array([number], np.float32))
         x = builder.emit(code, [x, constant, integer(FUSE_CODES[activation])], like(x))
     builder.define(layer.output, x, order)
 
 
-def squash(builder: NetworkBuilder, layer: Layer) -> None:
-    code, scale, zero_point = SQUASHING[layer.kind]
+def fixed_range(builder: NetworkBuilder, layer: Layer) -> None:
+    code, scale, zero_point = FIXED_RANGE[layer.kind]
     x, order = _input(builder, layer)
     output = like(x)
     if layer.output.scales:
@@ -160,7 +162,7 @@ def requantize(builder: NetworkBuilder, layer: Layer) -> None:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(BINARY, binary),
-    **dict.fromkeys(SQUASHING, squash),
+    **dict.fromkeys(FIXED_RANGE, fixed_range),
     **dict.fromkeys(CONVERSIONS, convert),
     "clip": clip,
     "hard_sigmoid": hard_sigmoid,

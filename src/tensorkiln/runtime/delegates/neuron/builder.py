@@ -1,17 +1,18 @@
-"""Collects Neuron's operations, and knows in which orders of its axes each operand exists."""
+"""Collects Neuron's operations, and tracks the axis orders in which each operand exists."""
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.runtime.delegates.interface import Layer, Operand
 from tensorkiln.runtime.delegates.neuron.network import (
     Code,
-    Extension,
     Network,
     NeuronOperation,
     NeuronTensor,
+    Settings,
     Type,
+    VendorOperation,
 )
 from tensorkiln.runtime.delegates.neuron.tensors import (
     DTYPES,
@@ -26,21 +27,13 @@ from tensorkiln.runtime.delegates.neuron.tensors import (
     zeros,
 )
 
-REQUANTIZE = Extension("MTK_REQUANTIZE", "mediatek", "mtk-dsp")
+REQUANTIZE = VendorOperation("MTK_REQUANTIZE", "mediatek", "mtk-dsp")
 
 # Axis i of a tensor is axis order[i] of the operand that it holds.
 Order = tuple[int, ...]
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """The chosen devices, and the vendor's operation for each custom operator."""
-
-    devices: tuple[str, ...] = ()
-    extensions: Mapping[str, Extension] = dataclasses.field(default_factory=dict)
-
-
-def plain(rank: int) -> Order:
+def identity_order(rank: int) -> Order:
     return tuple(range(rank))
 
 
@@ -49,7 +42,7 @@ def permuted(values: Sequence[int], order: Order) -> tuple[int, ...]:
 
 
 def long_axes(shape: Sequence[int], order: Order) -> Order:
-    """Two orders that agree in these put the same bytes in the same places."""
+    """The axes longer than 1. Two orders that agree in these have the same memory layout."""
     return tuple(axis for axis in order if shape[axis] > 1)
 
 
@@ -65,12 +58,14 @@ class NetworkBuilder:
         self.nodes: tuple[str, ...] = ()
         self._inputs = tuple(map(tensor_of, inputs))
         self._operations: list[NeuronOperation] = []
-        self._forms = {x: {plain(len(x.shape)): tensor} for x, tensor in zip(inputs, self._inputs)}
+        self._forms = {
+            x: {identity_order(len(x.shape)): tensor} for x, tensor in zip(inputs, self._inputs)
+        }
         self._makers: dict[Operand, tuple[str, ...]] = {}
         self._before_reshape: dict[NeuronTensor, NeuronTensor] = {}
 
     def emit(
-        self, code: Code | Extension, inputs: Sequence[NeuronTensor], output: NeuronTensor
+        self, code: Code | VendorOperation, inputs: Sequence[NeuronTensor], output: NeuronTensor
     ) -> NeuronTensor:
         for tensor in (*inputs, output):
             width = DTYPES[tensor.type].itemsize if tensor.type in DTYPES else 1
@@ -86,22 +81,22 @@ class NetworkBuilder:
         def cost(order: Order) -> tuple[int, bool]:
             moved = (x for x in variables if self._held(x, _own_order(x, order)) is None)
             # Any other order is there for a convolution, and more of those are likely to follow.
-            return sum(math.prod(x.shape) for x in moved), order == plain(rank)
+            return sum(math.prod(x.shape) for x in moved), order == identity_order(rank)
 
-        return min(orders, key=cost, default=plain(rank))
+        return min(orders, key=cost, default=identity_order(rank))
 
     def read(self, operand: Operand, order: Order | None = None) -> NeuronTensor:
         """An operand in an order, by default ONNX's. With more axes, it is ready to broadcast."""
-        order = plain(len(operand.shape)) if order is None else order
+        order = identity_order(len(operand.shape)) if order is None else order
         tensor = self._in_order(operand, _own_order(operand, order))
-        if order == plain(len(order)):
+        if order == identity_order(len(order)):
             return tensor
         shape = (1,) * (len(order) - len(operand.shape)) + operand.shape
         return self.reshaped(tensor, permuted(shape, order))
 
     def define(self, operand: Operand, tensor: NeuronTensor, order: Order | None = None) -> None:
         """Say which tensor has a layer's result. It gets the operand's shape and quantisation."""
-        order = plain(len(operand.shape)) if order is None else order
+        order = identity_order(len(operand.shape)) if order is None else order
         wanted = result(operand, order)
         self._forms[operand] = {order: self.reshaped(self.converted(tensor, wanted), wanted.shape)}
         self._makers[operand] = self.nodes

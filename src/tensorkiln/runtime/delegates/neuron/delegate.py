@@ -12,9 +12,9 @@ from typing import ClassVar
 from tensorkiln.errors import DelegateError, InputError, quoted
 from tensorkiln.runtime.delegates.interface import Delegate, Layer, Runner, Subgraph
 from tensorkiln.runtime.delegates.neuron import translation
-from tensorkiln.runtime.delegates.neuron.driver import DriverOptions, NeuronRunner
+from tensorkiln.runtime.delegates.neuron.driver import NeuronRunner
 from tensorkiln.runtime.delegates.neuron.library import load
-from tensorkiln.runtime.delegates.neuron.network import Extension
+from tensorkiln.runtime.delegates.neuron.network import Settings, VendorOperation
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,11 +65,9 @@ class NeuronDelegate(Delegate):
             library.device(device)
 
     def prepare(self, subgraph: Subgraph, stored: bytes | None) -> Runner:
-        settings = self._settings()
-        options = DriverOptions(settings.devices, self.float16, tuple(settings.extensions.items()))
-        runner = NeuronRunner(load())
+        settings, runner = self._settings(), NeuronRunner(load())
         try:
-            if stored is not None and stored.startswith(options.stamp):
+            if stored is not None and stored.startswith(settings.stamp):
                 try:
                     runner.restore(stored)
                     return runner
@@ -80,15 +78,17 @@ class NeuronDelegate(Delegate):
                         RuntimeWarning,
                         stacklevel=2,
                     )
-            runner.compile(translation.translate(subgraph, settings), options, _folder(self.cache))
+            runner.compile(translation.translate(subgraph, settings), settings, _folder(self.cache))
             return runner
         except BaseException:
             runner.close()
             raise
 
-    def _settings(self) -> translation.Settings:
-        extensions = {operator: Extension(*names) for operator, names in self.extensions.items()}
-        return translation.Settings(tuple(self.devices), extensions)
+    def _settings(self) -> Settings:
+        extensions = {
+            operator: VendorOperation(*names) for operator, names in self.extensions.items()
+        }
+        return Settings(tuple(self.devices), self.float16, extensions)
 
 
 def _invalid(option: str, expected: str, value: object) -> InputError:

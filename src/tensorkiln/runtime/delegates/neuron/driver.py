@@ -1,8 +1,6 @@
 """Compiles, stores, restores and runs a network."""
 
 import ctypes
-import dataclasses
-import hashlib
 import os
 import warnings
 from collections.abc import Sequence
@@ -12,55 +10,39 @@ import numpy as np
 from tensorkiln.errors import DelegateError, quoted
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.delegates.interface import Runner
-from tensorkiln.runtime.delegates.neuron.library import Handle, Library
+from tensorkiln.runtime.delegates.neuron.library import Handle, NeuronLibrary
 from tensorkiln.runtime.delegates.neuron.model import NeuronModel, cache_token
-from tensorkiln.runtime.delegates.neuron.network import Extension, Network
-
-_STAMP_BYTES = 16  # Keeps the driver's bytes, which follow it, aligned.
-
-
-@dataclasses.dataclass(frozen=True)
-class DriverOptions:
-    """All that changes the compiled form of a subgraph."""
-
-    devices: tuple[str, ...] = ()
-    float16: bool = False
-    extensions: tuple[tuple[str, Extension], ...] = ()
-
-    @property
-    def stamp(self) -> bytes:
-        """What a network that was stored under these options starts with."""
-        return hashlib.sha256(ascii(dataclasses.astuple(self)).encode()).digest()[:_STAMP_BYTES]
+from tensorkiln.runtime.delegates.neuron.network import STAMP_BYTES, Network, Settings
 
 
 class NeuronRunner(Runner):
-    """Empty until `compile` or `restore` fills it, and to be closed even if they raise.
+    """A compiled network. `compile` or `restore` fills it; close it even if they raise.
 
     The library writes each handle straight into its owner, so no interrupt can lose one. There is
     no finaliser, because a forked child must not free its parent's handles.
     """
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: NeuronLibrary) -> None:
         self._library = library
         self._model = NeuronModel(library)
         self._compilation = Handle()
 
-    def compile(self, network: Network, options: DriverOptions, cache: str | None = None) -> None:
-        self._model.define(network, float16=options.float16)
+    def compile(self, network: Network, settings: Settings, cache: str | None = None) -> None:
+        self._model.define(network, float16=settings.float16)
         try:
-            self._create_compilation(options.devices)
+            self._create_compilation(settings.devices)
             if cache is not None:
-                self._use_cache(cache, network, options)
+                self._use_cache(cache, network, settings)
             self._library.call("NeuronCompilation_finish", self._compilation)
         except DelegateError as error:
             if unsupported := self._model.unsupported(network):
                 raise DelegateError(f"{error} The driver does not support {unsupported}.") from None
             raise
         # The library allows this only before the first execution.
-        self.stored = self._serialised(options)
+        self.stored = self._serialised(settings)
 
     def restore(self, stored: bytes) -> None:
-        compiled = np.frombuffer(stored, np.uint8, offset=_STAMP_BYTES)
+        compiled = np.frombuffer(stored, np.uint8, offset=STAMP_BYTES)
         self._model.borrowed.append(compiled)
         self._library.call(
             "NeuronModel_restoreFromCompiledNetwork",
@@ -111,13 +93,13 @@ class NeuronRunner(Runner):
             self._compilation,
         )
 
-    def _use_cache(self, folder: str, network: Network, options: DriverOptions) -> None:
+    def _use_cache(self, folder: str, network: Network, settings: Settings) -> None:
         try:
             self._library.require("NeuronCompilation_setCaching", ", or leave out `cache`")
             os.makedirs(folder, exist_ok=True)
             if not os.access(folder, os.W_OK | os.X_OK):
                 raise PermissionError("the folder is not writable.")
-            token = cache_token(network, (options.stamp, self._library.version()))
+            token = cache_token(network, (settings.stamp, self._library.version()))
             path = os.fsencode(folder)
             # Nothing promises that the library copies these before it compiles.
             self._model.borrowed += (path, token)
@@ -129,7 +111,7 @@ class NeuronRunner(Runner):
                 stacklevel=2,
             )
 
-    def _serialised(self, options: DriverOptions) -> bytes | None:
+    def _serialised(self, settings: Settings) -> bytes | None:
         """None if the library cannot store networks, or not this one, as after a cache hit."""
         size = ctypes.c_size_t()
         try:
@@ -140,4 +122,4 @@ class NeuronRunner(Runner):
             )
         except DelegateError:
             return None
-        return options.stamp + memoryview(buffer) if size else None
+        return settings.stamp + memoryview(buffer) if size else None

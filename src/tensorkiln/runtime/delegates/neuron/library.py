@@ -26,7 +26,7 @@ USUAL_PLACES = (
 )
 
 
-class Result(enum.IntEnum):
+class ResultCode(enum.IntEnum):
     """From 6 up, these differ from NNAPI's."""
 
     NO_ERROR = 0
@@ -107,7 +107,7 @@ ENTRY_POINTS: dict[str, tuple[bool, tuple[type, ...]]] = {
 }
 
 
-class Library:
+class NeuronLibrary:
     """The library at `path`. Raises `OSError` if it cannot be opened, or is not Neuron's."""
 
     def __init__(self, path: str) -> None:
@@ -133,7 +133,11 @@ class Library:
     def call(self, name: str, *arguments: object) -> None:
         self.require(name)
         if result := self._functions[name](*arguments):
-            code = f"NEURON_{Result(result).name}" if result in list(Result) else "an unknown code"
+            code = (
+                f"NEURON_{ResultCode(result).name}"
+                if result in list(ResultCode)
+                else "an unknown code"
+            )
             raise DelegateError(f"{name} failed with {code} ({result}).")
 
     def free(self, name: str, handle: Handle) -> None:
@@ -176,27 +180,28 @@ class Library:
         return devices[name]
 
 
-_loaded: dict[str, Library] = {}
+_loaded: dict[tuple[str, ...], NeuronLibrary] = {}
 
 
-def load() -> Library:
+def load() -> NeuronLibrary:
     """The library that the environment names, or else the first in the usual places."""
     setting = os.environ.get(PATH_VARIABLE, "")
+    places = (setting,) if setting else USUAL_PLACES
     # No lock, which a fork could leave held: threads that race get one image from `dlopen`, and
     # `setdefault` gives them all the same binding.
-    return _loaded.get(setting) or _loaded.setdefault(setting, _find(setting))
+    return _loaded.get(places) or _loaded.setdefault(places, _find(places, bool(setting)))
 
 
-def _find(setting: str) -> Library:
+def _find(places: tuple[str, ...], is_chosen: bool) -> NeuronLibrary:
     failures = ""
-    for place in (setting,) if setting else USUAL_PLACES:
+    for place in places:
         try:
-            return Library(place)
+            return NeuronLibrary(place)
         except OSError as error:
             failures += f"  {place}: {str(error).removeprefix(f'{place}: ')}\n"
     fix = (
         f"Correct {PATH_VARIABLE}, or unset it to search the usual places."
-        if setting
+        if is_chosen
         else f"Set {PATH_VARIABLE} to its path, or run without the delegate."
     )
     raise DelegateError(f"cannot load MediaTek's Neuron library. Tried:\n{failures}{fix}")

@@ -1,4 +1,4 @@
-"""Tells the library a network, operand by operand."""
+"""Defines a network in the library, operand by operand."""
 
 import ctypes
 import hashlib
@@ -8,23 +8,26 @@ import numpy as np
 
 from tensorkiln.errors import DelegateError, quoted
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.runtime.delegates.neuron.library import ChannelScales, Handle, Library, OperandType
+from tensorkiln.runtime.delegates.neuron.library import (
+    ChannelScales,
+    Handle,
+    NeuronLibrary,
+    OperandType,
+)
 from tensorkiln.runtime.delegates.neuron.network import (
-    Extension,
     Network,
     NeuronOperation,
     NeuronTensor,
+    VendorOperation,
 )
 
-# The library copies a constant up to this size at once. Of a larger one it keeps the address.
-_MAX_COPIED_BYTES = 128
 _MAX_NAMED_OPERATIONS = 8
 
 
 class NeuronModel:
     """An empty model handle, with the memory that the library may read until it is freed."""
 
-    def __init__(self, library: Library) -> None:
+    def __init__(self, library: NeuronLibrary) -> None:
         self.library = library
         self.handle = Handle()
         self.borrowed: list[Array | bytes] = []
@@ -86,8 +89,7 @@ class NeuronModel:
             )
         if tensor.value is not None:
             value = np.array(tensor.value, order="C", copy=True)
-            if value.nbytes > _MAX_COPIED_BYTES:
-                self.borrowed.append(value)
+            self.borrowed.append(value)  # the library keeps only the address of a large one
             self._call("NeuronModel_setOperandValue", number, value.ctypes.data, value.nbytes)
 
     def _add_operation(self, operation: NeuronOperation, numbers: dict[NeuronTensor, int]) -> None:
@@ -96,7 +98,7 @@ class NeuronModel:
             *_counted([numbers[operation.output]]),
         )
         code = operation.code
-        if isinstance(code, Extension):
+        if isinstance(code, VendorOperation):
             self._call(
                 "NeuronModel_addOperationExtension",
                 code.name.encode(),
@@ -109,7 +111,7 @@ class NeuronModel:
 
 
 def cache_token(network: Network, context: object) -> bytes:
-    """A digest of all that the driver is told, since it cannot notice two networks sharing one."""
+    """The key for the driver's cache. It covers the whole network: the driver trusts it."""
     numbers = _numbered(network)
     structure = (
         [

@@ -4,9 +4,9 @@ from tensorkiln.runtime.delegates.interface import Layer
 from tensorkiln.runtime.delegates.neuron.builder import (
     NetworkBuilder,
     Rule,
+    identity_order,
     long_axes,
     permuted,
-    plain,
     result,
 )
 from tensorkiln.runtime.delegates.neuron.network import Code
@@ -15,7 +15,10 @@ from tensorkiln.runtime.delegates.neuron.tensors import encoded, integer, real, 
 
 def reshape(builder: NetworkBuilder, layer: Layer) -> None:
     (x,), shape = layer.inputs, layer.output.shape
-    old, new = long_axes(x.shape, plain(len(x.shape))), long_axes(shape, plain(len(shape)))
+    old, new = (
+        long_axes(x.shape, identity_order(len(x.shape))),
+        long_axes(shape, identity_order(len(shape))),
+    )
     if permuted(x.shape, old) != permuted(shape, new):
         builder.define(layer.output, builder.read(x))
         return

@@ -1,9 +1,13 @@
-"""A network in Neuron's own terms: what the translation makes, and the driver is told."""
+"""A network in Neuron's own terms: the translation makes it, and the driver compiles it."""
 
 import dataclasses
 import enum
+import hashlib
+from collections.abc import Mapping
 
 from tensorkiln.runtime.artifact import Array
+
+STAMP_BYTES = 16  # Keeps the driver's bytes, which follow it, aligned.
 
 
 class Type(enum.IntEnum):
@@ -49,12 +53,28 @@ class Code(enum.IntEnum):
 
 
 @dataclasses.dataclass(frozen=True)
-class Extension:
+class VendorOperation:
     """A vendor's own operation, on the device of that name."""
 
     name: str
     vendor: str
     device: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """All that changes the compiled form of a subgraph. `extensions` are by custom operator."""
+
+    devices: tuple[str, ...]
+    float16: bool
+    extensions: Mapping[str, VendorOperation]
+
+    @property
+    def stamp(self) -> bytes:
+        """The first bytes of a network that was stored under these settings."""
+        extensions = tuple((name, dataclasses.astuple(x)) for name, x in self.extensions.items())
+        described = ascii((self.devices, self.float16, extensions))
+        return hashlib.sha256(described.encode()).digest()[:STAMP_BYTES]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -72,7 +92,7 @@ class NeuronTensor:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class NeuronOperation:
-    code: Code | Extension
+    code: Code | VendorOperation
     inputs: tuple[NeuronTensor, ...]
     output: NeuronTensor
     nodes: tuple[str, ...]

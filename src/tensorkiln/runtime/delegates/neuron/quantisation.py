@@ -10,8 +10,8 @@ from tensorkiln.runtime.delegates.neuron.tensors import (
     SIGNED,
     TYPES,
     Refusal,
+    as_float32,
     require,
-    single,
     with_type,
 )
 
@@ -30,7 +30,7 @@ def require_coarser(fixed: NeuronTensor, layer: Layer) -> None:
 def require_above_product(a: NeuronTensor, b: NeuronTensor, output: NeuronTensor) -> None:
     product = a.scale * b.scale
     require(
-        not product or output.scale > max(product, single(product)),
+        not product or output.scale > max(product, as_float32(product)),
         "Neuron needs the output's scale to exceed the product of the inputs' scales",
     )
 
@@ -44,7 +44,7 @@ def filter_of(
         raise Refusal("Neuron needs constant weights")
     missing = 4 - len(weights.shape)
     value = np.expand_dims(weights.array, tuple(range(2, 2 + missing))).transpose(order)
-    scales = tuple(map(single, weights.scales))
+    scales = tuple(map(as_float32, weights.scales))
     if len(scales) <= 1:
         scale = scales[0] if scales else 0.0
         tensor = NeuronTensor(TYPES[weights.dtype], value.shape, scale, weights.zero_point, value)
@@ -66,7 +66,7 @@ def bias_of(layer: Layer, x: NeuronTensor, weights: NeuronTensor, channels: int)
         return NeuronTensor(x.type, (channels,), value=given.astype(np.float32))
     units = x.scale * np.array(weights.channel_scales or [weights.scale])
     require(
-        all(0 < single(unit) < np.inf for unit in (units.min(), units.max())),
+        all(0 < as_float32(unit) < np.inf for unit in (units.min(), units.max())),
         "the product of the scales does not fit float32",
     )
     steps = np.rint(given / units)
@@ -75,5 +75,5 @@ def bias_of(layer: Layer, x: NeuronTensor, weights: NeuronTensor, channels: int)
         np.all(np.abs(steps * units - given) <= layer.output.scales[0] / 2),
         "the units of the sums are too coarse for the bias",
     )
-    scale = single(x.scale * weights.scale)
+    scale = as_float32(x.scale * weights.scale)
     return NeuronTensor(Type.TENSOR_INT32, (channels,), scale, value=steps.astype(np.int32))

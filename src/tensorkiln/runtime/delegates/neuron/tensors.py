@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tensorkiln.errors import DelegateError
 from tensorkiln.runtime.delegates.interface import Layer, Operand
 from tensorkiln.runtime.delegates.neuron.network import NeuronTensor, Type
 
@@ -21,7 +22,7 @@ DTYPES = {type_: np.dtype(name) for name, type_ in TYPES.items()}
 FUSE_CODES = {"none": 0, "relu": 1, "relu1": 2, "relu6": 3}
 
 
-class Refusal(Exception):
+class Refusal(DelegateError):
     """Neuron cannot do what a layer asks. The message tells the user why."""
 
 
@@ -30,8 +31,8 @@ def require(condition: object, reason: str) -> None:
         raise Refusal(reason)
 
 
-def single(value: float) -> float:
-    """The number that the driver will see."""
+def as_float32(value: float) -> float:
+    """A value rounded to float32, as the driver sees it."""
     with np.errstate(over="ignore"):
         return float(np.float32(value))
 
@@ -41,7 +42,7 @@ def tensor_of(operand: Operand) -> NeuronTensor:
     require(len(operand.scales) <= 1, "Neuron has per-channel scales only for weights")
     shape = operand.shape or (1,)
     value = None if operand.array is None else operand.array.reshape(shape)
-    scale = single(operand.scales[0]) if operand.scales else 0.0
+    scale = as_float32(operand.scales[0]) if operand.scales else 0.0
     return NeuronTensor(TYPES[operand.dtype], shape, scale, operand.zero_point, value)
 
 

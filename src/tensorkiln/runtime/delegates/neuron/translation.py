@@ -2,14 +2,18 @@
 
 import math
 
-from tensorkiln.errors import DelegateError, quoted
+from tensorkiln.errors import quoted
 from tensorkiln.runtime.delegates.interface import Layer, Operand, Subgraph
 from tensorkiln.runtime.delegates.neuron import arithmetic, movement, products, windows
-from tensorkiln.runtime.delegates.neuron.builder import NetworkBuilder, Rule, Settings
-from tensorkiln.runtime.delegates.neuron.network import Network
-from tensorkiln.runtime.delegates.neuron.tensors import TYPES, Refusal, require, single, tensor_of
-
-__all__ = ["Settings", "refusal", "translate"]
+from tensorkiln.runtime.delegates.neuron.builder import NetworkBuilder, Rule
+from tensorkiln.runtime.delegates.neuron.network import Network, Settings
+from tensorkiln.runtime.delegates.neuron.tensors import (
+    TYPES,
+    Refusal,
+    as_float32,
+    require,
+    tensor_of,
+)
 
 MAX_RANK = 4
 WITH_BIAS = {"conv", "conv_transpose", "linear"}
@@ -35,24 +39,17 @@ RULES: dict[str, Rule] = {
 }
 
 
-def translate(subgraph: Subgraph, settings: Settings) -> Network:
-    try:
-        return _network(subgraph, settings)
-    except Refusal as reason:
-        raise DelegateError(str(reason)) from None
-
-
 def refusal(layer: Layer, settings: Settings) -> str | None:
     """Why Neuron cannot run a layer, or None."""
     inputs = tuple(dict.fromkeys(x for x in layer.inputs if x.array is None))
     try:
-        _network(Subgraph((layer,), inputs, (layer.output,)), settings)
+        translate(Subgraph((layer,), inputs, (layer.output,)), settings)
     except Refusal as reason:
         return str(reason)
     return None
 
 
-def _network(subgraph: Subgraph, settings: Settings) -> Network:
+def translate(subgraph: Subgraph, settings: Settings) -> Network:
     for layer in subgraph.layers:
         _check_layer(layer)
     builder = NetworkBuilder(subgraph.inputs, settings)
@@ -91,6 +88,6 @@ def _check_operand(operand: Operand) -> None:
         require(not operand.scales, f"Neuron has no {name} tensors")
     require(len(operand.shape) <= MAX_RANK, f"Neuron's tensors have at most {MAX_RANK} axes")
     require(
-        all(0 < single(scale) < math.inf for scale in operand.scales),
+        all(0 < as_float32(scale) < math.inf for scale in operand.scales),
         "Neuron's scales are positive and finite",
     )

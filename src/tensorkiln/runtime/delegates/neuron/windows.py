@@ -8,8 +8,8 @@ from tensorkiln.runtime.delegates.neuron.builder import (
     NetworkBuilder,
     Order,
     Rule,
+    identity_order,
     permuted,
-    plain,
     result,
 )
 from tensorkiln.runtime.delegates.neuron.network import Code, NeuronTensor
@@ -23,8 +23,8 @@ from tensorkiln.runtime.delegates.neuron.tensors import boolean, fuse_code, inte
 
 
 @dataclasses.dataclass(frozen=True)
-class Slide:
-    """How a window moves along one axis."""
+class WindowAxis:
+    """A window's size, stride, dilation and padding along one axis."""
 
     kernel: int = 1
     stride: int = 1
@@ -41,35 +41,37 @@ class Slide:
         return max(self.before, self.after) >= self.span
 
 
-def _slides(layer: Layer, kernel: Sequence[int]) -> list[Slide]:
-    """For the height and the width. One spatial axis is the width of a single row."""
+def _window(layer: Layer, kernel: Sequence[int]) -> list[WindowAxis]:
+    """The window along the height and the width. A 1-D window is the width of a single row."""
     require(len(kernel) in (1, 2), "Neuron's windows have one or two axes")
     given = (layer.attributes[name] for name in ("strides", "dilations", "before", "after"))
-    slides = [
-        Slide(size, stride, dilation if size > 1 else 1, before, after)
+    window = [
+        WindowAxis(size, stride, dilation if size > 1 else 1, before, after)
         for size, stride, dilation, before, after in zip(kernel, *given)
     ]
-    return [Slide(), *slides][-2:]
+    return [WindowAxis(), *window][-2:]
 
 
-def _trimmed(slides: Sequence[Slide], x: NeuronTensor, output: NeuronTensor) -> list[Slide]:
+def _trimmed(
+    window: Sequence[WindowAxis], x: NeuronTensor, output: NeuronTensor
+) -> list[WindowAxis]:
     """Without the padding that no window reaches."""
-    require(all(min(s.before, s.after) >= 0 for s in slides), "Neuron has no negative padding")
+    require(all(min(s.before, s.after) >= 0 for s in window), "Neuron has no negative padding")
     return [
         dataclasses.replace(s, after=max(0, (count - 1) * s.stride + s.span - s.before - size))
-        for s, size, count in zip(slides, x.shape[1:], output.shape[1:])
+        for s, size, count in zip(window, x.shape[1:], output.shape[1:])
     ]
 
 
 def _padded_first(
-    builder: NetworkBuilder, x: NeuronTensor, slides: Sequence[Slide]
-) -> tuple[NeuronTensor, list[Slide]]:
-    x = builder.padded(x, [(0, 0), *((s.before, s.after) for s in slides), (0, 0)])
-    return x, [dataclasses.replace(s, before=0, after=0) for s in slides]
+    builder: NetworkBuilder, x: NeuronTensor, window: Sequence[WindowAxis]
+) -> tuple[NeuronTensor, list[WindowAxis]]:
+    x = builder.padded(x, [(0, 0), *((s.before, s.after) for s in window), (0, 0)])
+    return x, [dataclasses.replace(s, before=0, after=0) for s in window]
 
 
-def _pads_and_strides(slides: Sequence[Slide]) -> list[NeuronTensor]:
-    down, across = slides
+def _pads_and_strides(window: Sequence[WindowAxis]) -> list[NeuronTensor]:
+    down, across = window
     values = across.before, across.after, down.before, down.after, across.stride, down.stride
     return list(map(integer, values))
 
@@ -96,11 +98,11 @@ def _images(
 def conv(builder: NetworkBuilder, layer: Layer) -> None:
     order = _channels_last(layer)
     x, output = _images(builder, layer, order)
-    slides = _trimmed(_slides(layer, layer.inputs[1].shape[2:]), x, output)
-    if any(slide.overhangs for slide in slides):
-        x, slides = _padded_first(builder, x, slides)
+    window = _trimmed(_window(layer, layer.inputs[1].shape[2:]), x, output)
+    if any(axis.overhangs for axis in window):
+        x, window = _padded_first(builder, x, window)
     groups, channels = layer.attributes["groups"], output.shape[3]
-    dilations = [slide.dilation for slide in reversed(slides)]
+    dilations = [axis.dilation for axis in reversed(window)]
     tail = [boolean(False), *map(integer, dilations)] if max(dilations) > 1 else []
     if groups == 1:
         code, weights = Code.CONV_2D, filter_of(layer, x, (0, 2, 3, 1), 0)
@@ -115,29 +117,29 @@ def conv(builder: NetworkBuilder, layer: Layer) -> None:
     if code != Code.GROUPED_CONV_2D:
         require_above_product(x, weights, output)
     bias = bias_of(layer, x, weights, channels)
-    builder.emit(code, [x, weights, bias, *_pads_and_strides(slides), *options], output)
+    builder.emit(code, [x, weights, bias, *_pads_and_strides(window), *options], output)
     builder.define(layer.output, output, order)
 
 
 def conv_transpose(builder: NetworkBuilder, layer: Layer) -> None:
     order = _channels_last(layer)
-    slides = _slides(layer, layer.inputs[1].shape[2:])
+    window = _window(layer, layer.inputs[1].shape[2:])
     require(layer.attributes["groups"] == 1, "Neuron's transposed convolutions have no groups")
     require(
-        all(slide.dilation == 1 for slide in slides),
+        all(axis.dilation == 1 for axis in window),
         "Neuron's transposed convolutions have no dilation",
     )
     x, output = _images(builder, layer, order)
     # Neuron can only crop the result, so zeros around the input supply any output padding.
-    extra = [(max(0, -(s.before // s.stride)), max(0, -(s.after // s.stride))) for s in slides]
+    extra = [(max(0, -(s.before // s.stride)), max(0, -(s.after // s.stride))) for s in window]
     x = builder.padded(x, [(0, 0), *extra, (0, 0)])
-    slides = [
+    window = [
         dataclasses.replace(s, before=s.before + first * s.stride, after=s.after + last * s.stride)
-        for s, (first, last) in zip(slides, extra)
+        for s, (first, last) in zip(window, extra)
     ]
     weights = filter_of(layer, x, (1, 2, 3, 0), 0)
     bias = bias_of(layer, x, weights, output.shape[3])
-    options = [*_pads_and_strides(slides), fuse_code(layer), boolean(False)]
+    options = [*_pads_and_strides(window), fuse_code(layer), boolean(False)]
     builder.emit(Code.TRANSPOSE_CONV_2D, [x, weights, bias, *options], output)
     builder.define(layer.output, output, order)
 
@@ -145,21 +147,21 @@ def conv_transpose(builder: NetworkBuilder, layer: Layer) -> None:
 def pool(builder: NetworkBuilder, layer: Layer) -> None:
     order = _channels_last(layer)
     x, output = _images(builder, layer, order)
-    slides = _trimmed(_slides(layer, layer.attributes["kernel"]), x, output)
-    require(all(slide.dilation == 1 for slide in slides), "Neuron's pools have no dilation")
+    window = _trimmed(_window(layer, layer.attributes["kernel"]), x, output)
+    require(all(axis.dilation == 1 for axis in window), "Neuron's pools have no dilation")
     averages = layer.kind == "average_pool"
     if averages and layer.attributes["count_padding"]:
-        x, slides = _padded_first(builder, x, slides)
+        x, window = _padded_first(builder, x, window)
     require(
-        not any(slide.overhangs for slide in slides),
+        not any(axis.overhangs for axis in window),
         "Neuron's pools need less padding than their kernel",
     )
     # A maximum is exact, unless it is clamped to a bound that lies between two steps.
     if averages or layer.attributes["activation"] not in ("none", "relu"):
         require_coarser(x, layer)
     code = Code.AVERAGE_POOL_2D if averages else Code.MAX_POOL_2D
-    kernel = [integer(slide.kernel) for slide in reversed(slides)]
-    inputs = [x, *_pads_and_strides(slides), *kernel, fuse_code(layer)]
+    kernel = [integer(axis.kernel) for axis in reversed(window)]
+    inputs = [x, *_pads_and_strides(window), *kernel, fuse_code(layer)]
     builder.define(layer.output, builder.emit(code, inputs, like(x, output.shape)), order)
 
 
@@ -170,7 +172,7 @@ def resize_linear(builder: NetworkBuilder, layer: Layer) -> None:
         ends = order[0], order[-1]
         return permuted(before, ends) == permuted(after, ends)
 
-    orders = list(filter(keeps_ends, [_channels_last(layer), plain(len(after))]))
+    orders = list(filter(keeps_ends, [_channels_last(layer), identity_order(len(after))]))
     require(orders, "Neuron resizes only an image's height and width")
     x, output = _images(builder, layer, orders[0])
     require_coarser(x, layer)

@@ -1,0 +1,35 @@
+"""Opens the device of a GPU target. Its driver's Python package is imported only then."""
+
+import importlib
+import os
+import threading
+
+from tensorkiln.errors import DeviceError, quoted
+from tensorkiln.runtime.gpu.device import Device
+
+_PACKAGES = {"cuda": "cuda-bindings", "opencl": "pyopencl"}
+
+# The process's one device for each target that has been used.
+open_devices: dict[str, Device] = {}
+# A forked child may have inherited a lock that is held, so each process has its own.
+_locks: dict[int, threading.Lock] = {}
+
+
+def open_device(target: str) -> Device:
+    if target not in open_devices:
+        with _locks.setdefault(os.getpid(), threading.Lock()):
+            if target not in open_devices:
+                open_devices[target] = _open(target)
+    return open_devices[target]
+
+
+def _open(target: str) -> Device:
+    try:
+        module = importlib.import_module(f"tensorkiln.runtime.gpu.{target}")
+    except ImportError as error:
+        raise DeviceError(
+            f"running a model for {quoted(target)} needs {_PACKAGES[target]} ({error}); install"
+            f' the extra: pip install ".[{target}]"'
+        ) from None
+    device: Device = module.open_device()
+    return device
