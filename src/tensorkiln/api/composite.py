@@ -14,7 +14,7 @@ from tensorkiln.errors import InputError, UnsupportedError, quoted
 from tensorkiln.frontend.composite import description as descriptions
 from tensorkiln.frontend.composite.description import COMPLEX, Description, TensorEntry
 from tensorkiln.frontend.composite.importer import Effects, import_composite
-from tensorkiln.pipeline.graphs import compile_graph
+from tensorkiln.pipeline.driver import from_graph
 from tensorkiln.pipeline.progress import quietly
 from tensorkiln.runtime import feeds
 from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo
@@ -41,7 +41,7 @@ def from_composite(
             stacklevel=2,
         )
     graph, effects = import_composite(parsed)
-    artifact = dataclasses.replace(compile_graph(graph, targets, quietly), returns_tuple=True)
+    artifact = dataclasses.replace(from_graph(graph, targets).run().artifact, returns_tuple=True)
     return CompositeModel(artifact, count, parsed, effects)
 
 

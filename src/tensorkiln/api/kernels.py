@@ -23,8 +23,9 @@ from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.grouping import group_stages
 from tensorkiln.passes.opaque import Partition, Plan
-from tensorkiln.passes.planning import Planner
-from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.passes.stages import Stages
+from tensorkiln.pipeline import driver
+from tensorkiln.pipeline.compilation import Compilation
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.schedule.auto.scheduler import schedule_group
 from tensorkiln.schedule.schedule import Schedule
@@ -110,9 +111,9 @@ def _compiling(outputs: Any) -> Iterator[None]:
         ) from None
 
 
-def _lower(
+def _compilation(
     inputs: Any, outputs: Any, schedule: Schedule | None, targets: Sequence[Target]
-) -> tuple[Interface, dict[Target, Plan[KernelCall]]]:
+) -> Compilation:
     results = _output_nodes(outputs)
     given = [getattr(item, "node", item) for item in _listed(inputs)]
     for place, item in enumerate(given):
@@ -120,8 +121,9 @@ def _lower(
             raise ModelError(f"an input must be a te.placeholder or a te.var, not {item!r}")
         if item in given[:place]:
             raise ModelError(f"{quoted(item.name)} is among the inputs twice")
-    cut, placeholders = Partition.of(results), [x for x in given if isinstance(x, nodes.Tensor)]
-    prepared = _Prepared([*placeholders, *cut.results, *cut.stored])
+    partition = Partition.of(results)
+    placeholders = [x for x in given if isinstance(x, nodes.Tensor)]
+    prepared = _Prepared([*placeholders, *partition.results, *partition.stored])
     bound = []
     for name, item in zip(_distinct([item.name for item in given]), given):
         if isinstance(item, Var):
@@ -130,21 +132,18 @@ def _lower(
         else:
             bound.append(Input(name, prepared.tensors[item]))
     interface = Interface(bound, assumes_labels=False)
-    parameters, cut = [item.tensor for item in bound], cut.mapped(prepared.tensors)
+    parameters = [item.tensor for item in bound]
+    stages = Stages(parameters, partition.mapped(prepared.tensors), prepared.guards)
+    names = _distinct([tensor.name for tensor in results])
     if schedule is None:
-        plan = Planner(target=targets[-1]).plan(parameters, cut, prepared.guards)
-        return interface, {target: pipeline.lower_automatically(plan, target) for target in targets}
+        return driver.from_stages(stages, interface, names, targets)
     _require_one_kernel(results)
     if not isinstance(schedule, Schedule) or set(schedule.outputs) != set(results):
         raise ScheduleError("the schedule must be a te.Schedule of the outputs that are built")
     if len(set(results)) < len(results) or not all(isinstance(t, nodes.Compute) for t in results):
         raise ScheduleError("with a schedule, each output must be a te.compute, listed once")
     own = schedule.transfer(prepared.tensors, prepared.resize)
-    calls = {target: pipeline.lower_as_scheduled(own, target) for target in targets}
-    return interface, {
-        target: Plan(parameters, cut.outputs, prepared.guards, [call])
-        for target, call in calls.items()
-    }
+    return driver.from_schedule(own, stages, interface, names, targets)
 
 
 def _require_one_kernel(outputs: Sequence[nodes.Tensor]) -> None:
@@ -170,9 +169,7 @@ def build(
     """
     targets, count = resolve_levels(target), thread_count(threads)
     with _compiling(outputs):
-        interface, plans = _lower(inputs, outputs, schedule, targets)
-        names = _distinct([tensor.name for tensor in _output_nodes(outputs)])
-        artifact = pipeline.make_artifact(interface, plans, names)
+        artifact = _compilation(inputs, outputs, schedule, targets).run().artifact
     returns_tuple = isinstance(outputs, list | tuple)
     return Model(dataclasses.replace(artifact, returns_tuple=returns_tuple), count)
 
@@ -183,7 +180,7 @@ def lower(
     """The loops that `build` would compile. Print the result to read them."""
     with _compiling(outputs):
         machine = resolve(target)
-        return pipeline.make_programs(*_lower(inputs, outputs, schedule, [machine]))[0][machine]
+        return _compilation(inputs, outputs, schedule, [machine]).run("assemble").programs[machine]
 
 
 def auto_schedule(outputs: Any, target: str | None = None) -> Schedule:

@@ -18,7 +18,8 @@ from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx.source import Source, require_onnx
 from tensorkiln.graph.pinning import NeedsSpecialization
-from tensorkiln.options.tuning_log import Log, with_tuning
+from tensorkiln.options import Options, resolve_options
+from tensorkiln.options.tuning_log import Log
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.artifact import DATA_DEPENDENT, GPU_TARGETS, Array, Artifact, TensorInfo
 from tensorkiln.runtime.delegates.interface import Delegate, is_built_in, resolve_delegate
@@ -27,10 +28,11 @@ from tensorkiln.runtime.model import KernelTime, Model, executable_class, thread
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.ranks import RANKS, at_their_ranks
 from tensorkiln.specialize.specializing import SpecializingModel
-from tensorkiln.target.machines import Target, resolve_levels, with_precision
+from tensorkiln.target.machines import Target, resolve_levels
 
 if TYPE_CHECKING:
     from tensorkiln.graph.graph import Graph
+    from tensorkiln.pipeline.compilation import Compilation
 
 Shapes = Mapping[str, Sequence[int | str | None]]
 
@@ -56,10 +58,10 @@ def compile(
     A `delegate`, such as "neuron", runs what it can on an accelerator.
     `tuning` is a log that `kiln.tune` wrote, or a list of them.
     """
-    targets, count = with_precision(resolve_levels(target), precision), thread_count(threads)
-    targets = with_tuning(targets, tuning, count)
+    targets, count = resolve_levels(target), thread_count(threads)
     chosen = None if delegate is None else resolve_delegate(delegate)
-    return Recipe(as_source(source), constants, targets, chosen).model(shapes, count, quietly)
+    options = resolve_options(targets, precision, tuning, count, chosen)
+    return Recipe(as_source(source), constants, targets, options).model(shapes, count, quietly)
 
 
 def as_source(model: Any) -> Source:
@@ -77,7 +79,7 @@ class Recipe:
     source: Source
     constants: Mapping[str, Any] | None
     targets: Sequence[Target]
-    delegate: Delegate | None = None
+    options: Options = dataclasses.field(default_factory=Options)
     guesses_about_data: bool = True
 
     def artifact(self, shapes: Shapes | None, progress: Progress) -> Artifact:
@@ -85,18 +87,13 @@ class Recipe:
             progress("reading", 0, 1)
             require_onnx()
             from tensorkiln.graph.ops.sizes import guessing_about_data
-            from tensorkiln.pipeline.graphs import compile_delegated, compile_graph
 
             guessing_about_data.set(self.guesses_about_data)
-            graph = self.graph(shapes)
-            if self.delegate is None:
-                artifact = compile_graph(graph, self.targets, progress)
-            else:
-                artifact = compile_delegated(graph, self.targets, progress, self.delegate)
+            artifact = self.compilation(shapes, progress).run().artifact
             self.source.check_mapped_files()
             return dataclasses.replace(artifact, origin=self.source.origin)
 
-        delegate = self.delegate
+        delegate = self.options.delegate
         if delegate and (name := self.targets[-1].name) in GPU_TARGETS:
             raise UnsupportedError(
                 f"a delegate works beside the CPU, not with target {quoted(name)}; leave out one"
@@ -106,7 +103,8 @@ class Recipe:
             delegate.connect()
         # The code of somebody else's delegate is no part of a key, so it gives none.
         known = repr(delegate) if delegate and is_built_in(delegate) else delegate
-        options = [shapes, self.constants, repr(self.targets), self.guesses_about_data, known]
+        settings = repr((self.targets, dataclasses.replace(self.options, delegate=None)))
+        options = [shapes, self.constants, settings, self.guesses_about_data, known]
         in_own_context = functools.partial(contextvars.copy_context().run, compile_anew)
         with compiler_pass("compilation"):
             return cached(self.source, options, in_own_context).using(delegate)
@@ -114,7 +112,13 @@ class Recipe:
     def graph(self, shapes: Shapes | None) -> Graph:
         from tensorkiln.frontend.onnx.importer import import_onnx
 
-        return import_onnx(self.source, shapes, self.constants, self.delegate is not None)
+        return import_onnx(self.source, shapes, self.constants, self.options.delegate is not None)
+
+    def compilation(self, shapes: Shapes | None, progress: Progress = quietly) -> Compilation:
+        from tensorkiln.pipeline.driver import from_graph
+
+        frontend = functools.partial(self.graph, shapes)
+        return from_graph(frontend, self.targets, self.options, progress)
 
     def model(self, shapes: Shapes | None, threads: int, progress: Progress) -> Model:
         try:

@@ -24,7 +24,7 @@ def expand_graph(graph: Graph) -> Body:
 
     for call in graph.calls():
         inputs = [tensor_of(value) if value else None for value in call.inputs]
-        with compiler_pass("expand_graph", call.origins):
+        with compiler_pass("expand_operators", call.origins):
             results[call] = expand(call.op, inputs, call.attributes, call.origins).outputs
     return Body(
         tuple(value.tensor.node for value in graph.inputs.values()),

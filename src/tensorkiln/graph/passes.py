@@ -14,11 +14,6 @@ from tensorkiln.graph.ops.normalization import batch_norm
 from tensorkiln.ir.dtypes import Array
 
 
-def optimize(graph: Graph) -> Graph:
-    with compiler_pass("optimize", graph.node_names()):
-        return fold_batch_norms(graph)
-
-
 def fold_batch_norms(graph: Graph) -> Graph:
     """Move each batch normalisation into the weights of the product that only it reads."""
     calls = graph.calls()

@@ -1,1 +1,56 @@
-"""What the user asks of a compilation, apart from the machine that it is for."""
+"""What the user asks of a compilation. Facts about the machine are in a `Target` instead."""
+
+from __future__ import annotations
+
+import dataclasses
+import warnings
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from tensorkiln.errors import UnsupportedError, quoted
+from tensorkiln.options.choices import Tuned
+from tensorkiln.options.tuning_log import Log, tuned_choices
+from tensorkiln.target.machines import BFLOAT16, Target
+
+if TYPE_CHECKING:
+    from tensorkiln.runtime.delegates.interface import Delegate
+
+PRECISIONS = ("float32", "bfloat16")
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """With the model and its targets, these decide the generated code.
+
+    `tuned` has a tuning log's choices for each target, by its name. `skipped` names optional passes
+    that are left out.
+    """
+
+    precision: str = "float32"
+    tuned: tuple[tuple[str, Tuned], ...] = ()
+    delegate: Delegate | None = None
+    skipped: tuple[str, ...] = ()
+
+
+def resolve_options(
+    targets: Sequence[Target],
+    precision: str = "float32",
+    tuning: Log | Sequence[Log] | None = None,
+    threads: int = 1,
+    delegate: Delegate | None = None,
+) -> Options:
+    """Checks a user's arguments, and warns of those that cannot apply to the targets."""
+    if not isinstance(precision, str) or precision not in PRECISIONS:
+        raise UnsupportedError(
+            f'precision {quoted(precision)} is not supported; use "float32" or "bfloat16"'
+        )
+    best = targets[-1].extended()
+    if precision == "bfloat16" and BFLOAT16 not in best.dots:
+        warnings.warn(
+            f"{best.name} has no bfloat16 instructions, so the model stays in float32;"
+            " x86-64-v4-bf16 and cuda have them",
+            stacklevel=3,
+        )
+        precision = "float32"
+    tuned = () if tuning is None else tuned_choices(targets, tuning, threads)
+    return Options(precision, tuned, delegate)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from typing import TypeVar
 
-from tensorkiln.target.machines import Choice, Target, Tuned
-
+Choice = str | int | bool
+# By the key of a kernel or a rewrite, the choices that differ from the default, each by its name.
+Tuned = tuple[tuple[str, tuple[tuple[str, Choice], ...]], ...]
 T = TypeVar("T", bound=Choice)
 
 
@@ -38,8 +39,3 @@ class Decisions(dict[str, Choices]):
 
     def __missing__(self, key: str) -> Choices:
         return self.setdefault(key, Choices(dict(self._tuned.get(key, ()))))
-
-
-def decisions_for(target: Target | None, given: Decisions | None) -> Decisions | None:
-    """None if nothing is tuned and nobody listens, so that no keys need be worked out."""
-    return Decisions(target.tuned) if given is None and target and target.tuned else given

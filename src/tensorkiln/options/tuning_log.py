@@ -17,7 +17,8 @@ from typing import Any
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime.os import files, host
-from tensorkiln.target.machines import Choice, Target, Tuned
+from tensorkiln.options.choices import Choice, Tuned
+from tensorkiln.target.machines import Target
 
 VERSION = 1
 # What a trial can come to. The last two are said of a winner once the whole model has run with it.
@@ -175,21 +176,18 @@ def warn_of_other_machines(log: Log, records: Sequence[Record], targets: Sequenc
             f" ({quoted(records[0].cpu)}, target {quoted(records[0].target)}), not for"
             f" {quoted(cpu_model())}, target {quoted(targets[-1].name)}; tune on this one",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
 
 
-def with_tuning(
-    targets: Sequence[Target], tuning: Log | Sequence[Log] | None, threads: int
-) -> tuple[Target, ...]:
-    """The targets, with the choices that some logs have for them."""
-    if tuning is None:
-        return tuple(targets)
+def tuned_choices(
+    targets: Sequence[Target], tuning: Log | Sequence[Log], threads: int
+) -> tuple[tuple[str, Tuned], ...]:
+    """The choices in some logs, by the name of each target for which they have any."""
     records: list[Record] = []
     logs: Sequence[Any] = tuning if isinstance(tuning, list | tuple) else [tuning]
     for log in logs:
         records += (own := read(log))
         warn_of_other_machines(log, own, targets)
-    return tuple(
-        dataclasses.replace(x, tuned=_best(for_machine(records, x), threads)) for x in targets
-    )
+    best = ((x.name, _best(for_machine(records, x), threads)) for x in targets)
+    return tuple((name, tuned) for name, tuned in best if tuned)

@@ -1,7 +1,8 @@
-"""Cuts the stages apart at the opaque ones, so that no other pass needs to know of those.
+"""Partitions a body at its fusion barriers, so that the other passes see only tensor expressions.
 
-An operation's inputs become outputs, and its results placeholders. Every kernel then runs as late
-as it can, which is after all the guards that it may lean on.
+A barrier is an opaque operation, or the reading of a data-dependent size. Its inputs become outputs
+and its results placeholders. Every kernel runs as late as it can, which is after all the guards
+that it may assume.
 """
 
 from __future__ import annotations
@@ -17,6 +18,7 @@ from tensorkiln.ir.rewrite import map_tensors, redirect
 from tensorkiln.ir.tensor import Placeholder, Tensor
 
 K = TypeVar("K")
+L = TypeVar("L")
 FusionBarrier = Operation | Binding
 
 
@@ -29,6 +31,16 @@ class Plan(Generic[K]):
     guards: Sequence[Guard]
     steps: Sequence[K | FusionBarrier | Nested[K]]
 
+    def mapped(self, change: Callable[[K | FusionBarrier], L | FusionBarrier]) -> Plan[L]:
+        """With each step changed, in order, inside control flow too."""
+        steps: list[L | FusionBarrier | Nested[L]] = [
+            Nested(step.operation, [plan.mapped(change) for plan in step.plans])
+            if isinstance(step, Nested)
+            else change(step)
+            for step in self.steps
+        ]
+        return Plan(self.parameters, self.outputs, self.guards, steps)
+
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Nested(Generic[K]):
@@ -38,10 +50,10 @@ class Nested(Generic[K]):
     plans: Sequence[Plan[K]]
 
 
-def inputs_of(anchor: FusionBarrier) -> tuple[Tensor, ...]:
-    if isinstance(anchor, Operation):
-        return anchor.inputs
-    return () if anchor.source is None else (anchor.source,)
+def inputs_of(barrier: FusionBarrier) -> tuple[Tensor, ...]:
+    if isinstance(barrier, Operation):
+        return barrier.inputs
+    return () if barrier.source is None else (barrier.source,)
 
 
 def _needed(roots: Sequence[Tensor], seen: Container[Tensor]) -> list[Tensor]:
@@ -53,72 +65,68 @@ def _needed(roots: Sequence[Tensor], seen: Container[Tensor]) -> list[Tensor]:
     return post_order(unseen(roots), lambda tensor: unseen(tensor.inputs))
 
 
-def _with_inputs(anchor: FusionBarrier, new: Mapping[Tensor, Tensor]) -> FusionBarrier:
-    if isinstance(anchor, Operation):
-        results = tuple(new.get(result, result) for result in anchor.results)
-        return Operation(anchor.work, tuple(new[x] for x in anchor.inputs), results, anchor.origins)
-    if anchor.source is None:
-        return anchor
-    return Binding(anchor.variable, redirect(anchor.value, new), new[anchor.source])
+def _with_inputs(barrier: FusionBarrier, new: Mapping[Tensor, Tensor]) -> FusionBarrier:
+    if isinstance(barrier, Operation):
+        results = tuple(new.get(result, result) for result in barrier.results)
+        return Operation(barrier.work, tuple(new[x] for x in barrier.inputs), results, barrier.origins)
+    if barrier.source is None:
+        return barrier
+    return Binding(barrier.variable, redirect(barrier.value, new), new[barrier.source])
 
 
 @dataclasses.dataclass(frozen=True)
 class Partition:
-    """Tensor expressions alone, and the `anchors` that run between them, in order."""
+    """Tensor expressions alone, and the `barriers` that run between them, in order."""
 
     outputs: Sequence[Tensor]
-    anchors: Sequence[FusionBarrier]
+    barriers: Sequence[FusionBarrier]
 
     @classmethod
     def of(cls, outputs: Sequence[Tensor], bindings: Sequence[Binding] = ()) -> Partition:
-        anchors: list[FusionBarrier] = []
-        stand_ins: dict[Operation, tuple[Tensor, ...]] = {}
+        barriers: list[FusionBarrier] = []
+        placeholders: dict[Operation, tuple[Tensor, ...]] = {}
         seen: set[Tensor] = set()
         for roots, ending in (*((inputs_of(x), [x]) for x in bindings), (outputs, [])):
             found = _needed(roots, seen)
             seen.update(found)
             for operation in (x.operation for x in found if isinstance(x, Result)):
-                if operation not in stand_ins:
+                if operation not in placeholders:
                     own = tuple(Placeholder(x.name, x.dtype, x.shape) for x in operation.results)
-                    stand_ins[operation] = own
-                    anchors.append(dataclasses.replace(operation, results=own))
-            anchors += ending
-        whole = cls(outputs, anchors)
-        if not stand_ins:
+                    placeholders[operation] = own
+                    barriers.append(dataclasses.replace(operation, results=own))
+            barriers += ending
+        whole = cls(outputs, barriers)
+        if not placeholders:
             return whole
         plain: dict[Tensor, Tensor] = {
-            x: stand_ins[x.operation][x.position] for x in seen if isinstance(x, Result)
+            x: placeholders[x.operation][x.position] for x in seen if isinstance(x, Result)
         }
         return whole.mapped(map_tensors(whole.stored, lambda tensor: tensor, plain))
 
     @property
     def stored(self) -> list[Tensor]:
         """The tensors that must be in memory, row-major."""
-        return [*self.outputs, *(x for anchor in self.anchors for x in inputs_of(anchor))]
+        return [*self.outputs, *(x for barrier in self.barriers for x in inputs_of(barrier))]
 
     @property
     def results(self) -> list[Tensor]:
         return [
-            x for anchor in self.anchors if isinstance(anchor, Operation) for x in anchor.results
+            x for barrier in self.barriers if isinstance(barrier, Operation) for x in barrier.results
         ]
 
     @property
     def placeable(self) -> set[Tensor]:
         """The results that can be written wherever they are wanted."""
-        operations = (x for x in self.anchors if isinstance(x, Operation))
+        operations = (x for x in self.barriers if isinstance(x, Operation))
         return {r for x in operations if not isinstance(x.work, Control) for r in x.results}
 
     def mapped(self, new: Mapping[Tensor, Tensor]) -> Partition:
-        anchors = [_with_inputs(anchor, new) for anchor in self.anchors]
-        return Partition([new[output] for output in self.outputs], anchors)
+        barriers = [_with_inputs(barrier, new) for barrier in self.barriers]
+        return Partition([new[output] for output in self.outputs], barriers)
 
-    def rewritten(self, rewrite: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Partition:
-        stored = self.stored
-        return self.mapped(dict(zip(stored, rewrite(stored))))
-
-    def epochs(self) -> dict[Tensor, int]:
-        """For each tensor, the number of the first anchor that needs it."""
+    def segments(self) -> dict[Tensor, int]:
+        """Each tensor's segment: the number of the first barrier that needs it."""
         found: dict[Tensor, int] = {}
-        for number, roots in enumerate([*map(inputs_of, self.anchors), self.outputs]):
+        for number, roots in enumerate([*map(inputs_of, self.barriers), self.outputs]):
             found.update(dict.fromkeys(_needed(roots, found), number))
         return found

@@ -23,10 +23,6 @@ _DOTS_BY_FEATURE = {
     "sm_80": BFLOAT16,
 }
 
-Choice = str | int | bool
-# By the key of a kernel or a rewrite, the choices that differ from the default, each by its name.
-Tuned = tuple[tuple[str, tuple[tuple[str, Choice], ...]], ...]
-
 
 @dataclasses.dataclass(frozen=True)
 class Gpu:
@@ -51,10 +47,8 @@ class Target:
     packs_like: "Target | None" = None
     # For the default target, the host's best variant. Only code with dot products requires it.
     extension: str | None = None
-    precision: str = "float32"
     # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
     gpu: Gpu | None = None
-    tuned: Tuned = ()
 
     @property
     def dot_of_bytes(self) -> str:
@@ -82,8 +76,7 @@ class Target:
     def extended(self) -> "Target":
         if self.extension is None:
             return self
-        more = _NAMED[self.extension]
-        return dataclasses.replace(more, l2_bytes=self.l2_bytes, precision=self.precision)
+        return dataclasses.replace(_NAMED[self.extension], l2_bytes=self.l2_bytes)
 
     @property
     def architecture(self) -> str:
@@ -111,7 +104,6 @@ _NAMED = {
     for level in TARGETS.values()
     if name.startswith(level.name)
 }
-PRECISIONS = ("float32", "bfloat16")
 
 # For code that must run on every CPU of an architecture: the thread pool, and a library's C API.
 BASELINES = {
@@ -178,19 +170,3 @@ def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
         )
     lead = levels[-1] if len(levels) > 1 else None
     return tuple(dataclasses.replace(level, packs_like=lead) for level in levels)
-
-
-def with_precision(targets: Sequence[Target], precision: str) -> tuple[Target, ...]:
-    """The targets, set to a precision if the best of them has its instruction."""
-    if not isinstance(precision, str) or precision not in PRECISIONS:
-        raise UnsupportedError(
-            f'precision {quoted(precision)} is not supported; use "float32" or "bfloat16"'
-        )
-    if precision == "bfloat16" and BFLOAT16 not in targets[-1].extended().dots:
-        warnings.warn(
-            f"{targets[-1].extended().name} has no bfloat16 instructions, so the model stays in"
-            " float32; x86-64-v4-bf16 and cuda have them",
-            stacklevel=3,
-        )
-        precision = "float32"
-    return tuple(dataclasses.replace(target, precision=precision) for target in targets)

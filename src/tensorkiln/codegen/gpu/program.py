@@ -55,7 +55,7 @@ def generate(
     launches, modules = list(owners), []
 
     def source(launch: Launch) -> str:
-        with compiler_pass("code generation", origins[owners[launch]]):
+        with compiler_pass("generate_code", origins[owners[launch]]):
             return kernel_source(launch, target, sites, owners[launch] not in misaligned)
 
     # NVRTC works without the GIL, so it takes some modules while the next is written.

@@ -69,6 +69,13 @@ def object_code(source: str, target: Target) -> bytes:
             return bytes(machine.emit_object(module))
 
 
+def assembly(source: str, target: Target) -> str:
+    with _compiling:
+        machine, module = optimized(source, target)
+        with module:
+            return str(machine.emit_assembly(module)).expandtabs()
+
+
 @functools.cache
 def pool_code(architecture: str) -> bytes:
     return object_code(pool_source(BASELINES[architecture]), BASELINES[architecture])
@@ -95,7 +102,7 @@ def generate(
             module, nodes = Module(target, sites), list[str]()
             for function in program.functions[start : start + _KERNELS_PER_MODULE]:
                 nodes += origins[function]
-                with compiler_pass("code generation", origins[function]):
+                with compiler_pass("generate_code", origins[function]):
                     emit_kernel(module, function)
             objects.append(compiler.submit(_kernels_object, str(module), target, nodes))
             called |= module.called

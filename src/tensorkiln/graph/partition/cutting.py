@@ -34,8 +34,7 @@ class PartitionedGraph:
 
 
 def split_graph(graph: Graph, delegate: Delegate) -> PartitionedGraph:
-    with compiler_pass("partitioning", graph.node_names()):
-        regions, reasons = partition(graph, delegate)
+    regions, reasons = partition(graph, delegate)
     replacements: dict[Value, Value] = {}
     for number, region in enumerate(regions):
         results = tuple((x.dtype, x.shape) for x in region.subgraph.outputs)

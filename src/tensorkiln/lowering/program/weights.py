@@ -73,7 +73,7 @@ def lay_out_weights(items: Mapping[Item, Iterable[str]]) -> tuple[Array, dict[It
         place: Array = np.ndarray(count, dtype, block, end)
         block[end + place.nbytes : end + size] = 0
         if isinstance(item, PackedWeight):
-            with compiler_pass("packing", items[item]):
+            with compiler_pass("pack_weights", items[item]):
                 item.packing.write(item.constant.array, place)
         else:
             place.reshape(item.array.shape)[...] = item.array

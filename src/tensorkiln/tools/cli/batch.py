@@ -80,7 +80,7 @@ def batch(
         ship.refuse_building(request)
         artifact = container.load(path, verify=True)
     else:
-        artifact = ship.compiled(request, request.resolve_targets(threads or 1))
+        artifact = ship.compiled(request, *request.settings(threads or 1))
     if ray is None and artifact.variant_for_host() is None:
         raise ArtifactError(wrong_machine(artifact))
     options = BatchOptions(

@@ -178,12 +178,24 @@ def inspect(
         str | None,
         typer.Option(metavar="FILE", help="Time the model, and draw its fused graph in a page."),
     ] = None,
+    after: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PASS", help="Show the program after this pass, or all. Repeatable."),
+    ] = None,
+    times: Annotated[bool, typer.Option("--times", help="Show each pass's time.")] = False,
+    fusion: Annotated[
+        bool, typer.Option("--fusion", help="Say why each kernel is not fused with its readers.")
+    ] = False,
+    verify_each: Annotated[
+        bool, typer.Option("--verify-each", help="Run the verifier after each pass.")
+    ] = False,
 ) -> None:
     """Show a model's signature and fused kernels, or what a .kiln file holds."""
     from tensorkiln.tools.cli.inspecting.command import Wanted, inspect_model
 
     request = dataclasses.replace(request, verify=False)  # it verifies a saved file itself
-    inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html))
+    about_passes = after or (), times, fusion, verify_each
+    inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html, *about_passes))
 
 
 app.command()(quantizing.quantize)

@@ -23,13 +23,13 @@ def with_graph(
     shapes: Shapes,
     constants: Mapping[str, Array],
     feed: Mapping[str, Array],
-    work: Callable[[Graph], T],
+    work: Callable[[Callable[[], Graph]], T],
 ) -> T:
     """What `work` gives. If a guess breaks as it runs the graph, it gets one with fewer."""
 
     def attempt(sizes: Shapes, guesses: bool) -> T:
         guessing_about_data.set(guesses)
-        return work(_specialized(source, sizes, constants, feed))
+        return work(lambda: _specialized(source, sizes, constants, feed))
 
     exact = exact_shapes(feed)
     for sizes in [shapes] if shapes == exact else [shapes, exact]:

@@ -10,7 +10,7 @@ from tensorkiln.api.models import Recipe, Shapes
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.frontend.onnx.formats import is_description
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.options.tuning_log import with_tuning
+from tensorkiln.options import Options, resolve_options
 from tensorkiln.runtime import container, feeds
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, TensorInfo, register_dtypes
@@ -19,7 +19,7 @@ from tensorkiln.runtime.gpu.drivers import open_device
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.runtime.os import host
 from tensorkiln.specialize.specializing import SpecializingModel
-from tensorkiln.target.machines import Target, resolve, resolve_levels, with_precision
+from tensorkiln.target.machines import Target, resolve, resolve_levels
 from tensorkiln.tools.cli import arguments, hub
 from tensorkiln.tools.cli.delegate_choice import DelegateChoice
 from tensorkiln.tools.cli.placements import show_summary
@@ -58,13 +58,16 @@ class Job:
     def compile_for(self, shapes: Shapes) -> Model:
         """Compiles an ONNX model, and keeps its parse for further compilations."""
         assert isinstance(self.source, Source)
-        targets = self.request.resolve_targets()
-        recipe = Recipe(self.source, self.constants or None, targets, self.delegate)
+        recipe = Recipe(self.source, self.constants or None, *self.settings())
         with progress_bar() as progress:
             model = recipe.model(shapes, thread_count(self.request.threads), progress)
             if isinstance(model, SpecializingModel):
                 self.run(model)  # it compiles now
         return model
+
+    def settings(self) -> tuple[Sequence[Target], Options]:
+        targets, options = self.request.settings()
+        return targets, dataclasses.replace(options, delegate=self.delegate)
 
     def run(self, model: Model) -> dict[str, Array]:
         return model.run(self.feed, seed=self.request.seed)
@@ -174,10 +177,11 @@ class Request:
             hub.fetch_external_data(self.address, source)
         return source
 
-    def resolve_targets(self, threads: int | None = None) -> tuple[Target, ...]:
+    def settings(self, threads: int | None = None) -> tuple[Sequence[Target], Options]:
+        """Without the delegate, which a saved model takes in another way."""
         names = [name for given in self.targets for name in given.split(",")]
-        targets = with_precision(resolve_levels(names or self.target), self.precision or "float32")
-        return with_tuning(targets, list(self.tuning), thread_count(threads or self.threads))
+        targets, count = resolve_levels(names or self.target), thread_count(threads or self.threads)
+        return targets, resolve_options(targets, self.precision or "float32", [*self.tuning], count)
 
     def check_machine(self) -> None:
         thread_count(self.threads)

@@ -1,6 +1,8 @@
 """`tensorkiln compile` and `tensorkiln export`."""
 
+import dataclasses
 import os
+from tensorkiln.options import Options
 import re
 import shlex
 from collections.abc import Sequence
@@ -25,10 +27,11 @@ def refuse_building(request: Request) -> None:
     request.refuse_compiling()
 
 
-def compiled(request: Request, targets: Sequence[Target]) -> Artifact:
+def compiled(request: Request, targets: Sequence[Target], options: Options) -> Artifact:
     from tensorkiln.api.models import Recipe
 
-    delegate, source = request.delegate.for_onnx(), request.source
+    options = dataclasses.replace(options, delegate=request.delegate.for_onnx())
+    source = request.source
     sizes, values = {}, {}
     if request.shapes or request.constants:  # otherwise a cache hit parses nothing
         from tensorkiln.tools.cli.onnx_inputs import Declared
@@ -38,7 +41,7 @@ def compiled(request: Request, targets: Sequence[Target]) -> Artifact:
         values = declared.constants(request.constants)
     try:
         with progress_bar() as progress:
-            return Recipe(source, values or None, targets, delegate).artifact(
+            return Recipe(source, values or None, targets, options).artifact(
                 sizes or None, progress
             )
     except NeedsSpecialization as need:
@@ -59,7 +62,7 @@ def _report(artifact: Artifact, paths: Sequence[Path]) -> None:
 
 
 def compile_to_file(request: Request, output: str) -> None:
-    targets, path = request.resolve_targets(), request.path
+    (targets, options), path = request.settings(), request.path
     if problem := files.why_unwritable(output):
         raise ArtifactError(f"cannot write {quoted(output)}: {problem}")
     if os.path.realpath(output) == os.path.realpath(path):
@@ -75,7 +78,7 @@ def compile_to_file(request: Request, output: str) -> None:
             load(path, 1, verify=True, delegate=request.delegate.for_saved(path)), output
         )
         return
-    artifact = compiled(request, targets)
+    artifact = compiled(request, targets, options)
     if artifact.delegation:
         _save_delegated(Model(artifact, 1), output)
     else:
@@ -105,7 +108,7 @@ def export_to_folder(request: Request, output: str, name: str | None) -> None:
     )
     from tensorkiln.codegen.export.linker import find_linkers
 
-    targets, path = request.resolve_targets(), request.path
+    (targets, options), path = request.settings(), request.path
     name = re.sub("[^A-Za-z0-9]", "_", Path(path).stem) if name is None else name
     check_name(name)
     if os.path.exists(output) and not os.path.isdir(output):
@@ -119,5 +122,5 @@ def export_to_folder(request: Request, output: str, name: str | None) -> None:
     else:
         refuse_gpu(targets[-1].name)
         linkers = find_linkers(targets[0].architecture)
-        artifact = compiled(request, targets)
+        artifact = compiled(request, targets, options)
     _report(artifact, export_library(artifact, Path(output), name, linkers))

@@ -57,14 +57,15 @@ def tune(
     from tensorkiln.runtime.model import Model, thread_count
     from tensorkiln.tools.tuning.tool import TuneOptions, tune_with
 
-    [target], threads = request.resolve_targets(), thread_count(request.threads)
+    [target], compiler_options = request.settings()
+    threads = thread_count(request.threads)
     cluster = True if ray == LOCAL_RAY else (ray or False)
     options = TuneOptions(output, budget, target, threads, cluster)
     job = request.prepare()
     if isinstance(job.source, Model):
         raise InputError(f"{quoted(request.address)} is no ONNX file, and only those can be tuned")
     job.show_inputs()
-    recipe = Recipe(job.source, job.constants or None, [target])
+    recipe = Recipe(job.source, job.constants or None, [target], compiler_options)
     setup = functools.partial(load_extensions, request.extensions)
     try:
         with progress_bar() as progress:

@@ -43,7 +43,7 @@ class _Uncached(Recipe):
     def artifact(self, shapes: Shapes | None, progress: Progress) -> Artifact:
         def compile_anew() -> Artifact:
             guessing_about_data.set(self.guesses_about_data)
-            return compile_graph(self.graph(shapes), self.targets, progress)
+            return self.compilation(shapes, progress).run().artifact
 
         return contextvars.copy_context().run(compile_anew)
 

@@ -22,7 +22,7 @@ from tensorkiln.pipeline.graphs import plan_graph
 from tensorkiln.runtime import feeds
 from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo, register_dtypes
 from tensorkiln.runtime.model import Model
-from tensorkiln.target.machines import Tuned
+from tensorkiln.options.choices import Tuned
 from tensorkiln.tools.made_up import choose_shapes, make_up
 from tensorkiln.tools.tuning.timing import Ratio, difference, in_turns
 from tensorkiln.tools.tuning.trials import Offered, Problem
@@ -85,11 +85,12 @@ class _Compiled:
         if example.setup:
             example.setup()
         self.example, [self.target] = example, example.recipe.targets
-        graph, self.decisions = example.recipe.graph(example.shapes), Decisions(tuned)
-        self.interface, plan = plan_graph(graph, (), self.target, self.decisions)
+        options = dataclasses.replace(example.recipe.options, tuned=((self.target.name, tuned),))
+        compilation = dataclasses.replace(example.recipe, options=options).compilation(example.shapes)
+        self.decisions = compilation.decisions[self.target.name]
+        plan = compilation.run("cut_kernels").plan
         self.rewrites = list(self.decisions)
-        lowered = pipeline.lower_automatically(plan, self.target, decisions=self.decisions)
-        artifact = pipeline.make_artifact(self.interface, {self.target: lowered}, [*graph.outputs])
+        artifact, self.interface = compilation.run().artifact, compilation.interface
         self.model, self.weight_bytes = Model(artifact, example.threads), artifact.weights.size
         timed = [x for x in steps.every_step(plan) if not isinstance(x, Binding | Nested)]
         self.kernels = {x.kernel.key: x.kernel for x in timed if isinstance(x, KernelUse)}

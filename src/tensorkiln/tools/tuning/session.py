@@ -22,7 +22,7 @@ from tensorkiln.options.tuning_log import (
     Setting,
 )
 from tensorkiln.pipeline.progress import Progress
-from tensorkiln.target.machines import Tuned
+from tensorkiln.options.choices import Tuned
 from tensorkiln.tools.tuning.benches import Bench, BenchLost, LocalBench
 from tensorkiln.tools.tuning.examples import Compared, Comparison, Example, Subject, Survey
 from tensorkiln.tools.tuning.report import Report, Timing

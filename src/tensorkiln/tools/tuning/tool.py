@@ -17,7 +17,8 @@ from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quote
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.model import thread_count
 from tensorkiln.runtime.os import files, host
-from tensorkiln.target.machines import Target, resolve, with_precision
+from tensorkiln.target.machines import Target, resolve
+from tensorkiln.options import resolve_options
 from tensorkiln.tools.tuning.examples import Example, complete_feed
 from tensorkiln.tools.tuning.report import Report
 from tensorkiln.tools.tuning.session import Session
@@ -73,11 +74,12 @@ def tune(
     The model is timed on `inputs`; those that are left out are made up, in the given `shapes`.
     With `ray`, trials run on a new local Ray cluster, or on the one at that address.
     """
-    [level] = with_precision([resolve(target)], precision)
+    level = resolve(target)
+    compiler_options = resolve_options([level], precision)
     options = TuneOptions(output, budget, level, thread_count(threads), ray)
     if not isinstance(inputs, Mapping | None):
         raise InputError(f"inputs must be a dict from names to arrays, not {type(inputs).__name__}")
-    recipe = Recipe(as_source(model), constants, [level])
+    recipe = Recipe(as_source(model), constants, [level], compiler_options)
     return tune_with(options, recipe, shapes, inputs or {}, quietly)
 
 

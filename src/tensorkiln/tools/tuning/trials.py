@@ -24,12 +24,14 @@ from tensorkiln.options.tuning_log import LOSES, WINS, WRONG, Setting, setting
 from tensorkiln.passes.groups import Blocking, Group, Strips
 from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import Plan
-from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.options import Options
+from tensorkiln.pipeline.driver import from_kernel
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Array, Artifact, aligned_buffer, register_dtypes
 from tensorkiln.runtime.buffers import Buffers, address
 from tensorkiln.runtime.executable import Executable
-from tensorkiln.target.machines import Choice, Target
+from tensorkiln.options.choices import Choice
+from tensorkiln.target.machines import Target
 from tensorkiln.tools.tuning.timing import MARGIN, Ratio, difference, in_turns
 
 Timer = Callable[[], float]
@@ -73,8 +75,8 @@ class Problem:
         if not set(used) <= set(sizes):
             return None
         known, dimensions = tuple((x.name, sizes[x]) for x in used), tuple(group.members.values())
-        plain, text = dataclasses.replace(target, tuned=()), serial.save_json(tensors)
-        fields = group.kind, dimensions, group.blocking, known, model_bytes, plain, threads
+        text = serial.save_json(tensors)
+        fields = group.kind, dimensions, group.blocking, known, model_bytes, target, threads
         return cls(kernel.key, text, *fields)
 
     def smaller(self) -> Problem:
@@ -191,13 +193,10 @@ class _Rig:
 
     def build(self, choices: Setting) -> tuple[Artifact, Choices]:
         kernel, target = self.kernel, self.problem.target
-        outputs, decisions = kernel.group.outputs, Decisions(((kernel.key, choices),))
-        use = KernelUse(kernel, (*self.arguments, *outputs), ())
-        plan = Plan([x.tensor for x in self.inputs], outputs, (), [use])
-        plans = {target: pipeline.lower_automatically(plan, target, decisions=decisions)}
-        names = [f"output {n}" for n in range(len(outputs))]
-        artifact = pipeline.make_artifact(Interface(self.inputs, False), plans, names)
-        return artifact, decisions[kernel.key]
+        use = KernelUse(kernel, (*self.arguments, *kernel.group.outputs), ())
+        options = Options(tuned=((target.name, ((kernel.key, choices),)),))
+        compilation = from_kernel(use, self.inputs, target, options).run()
+        return compilation.artifact, compilation.decisions[target.name][kernel.key]
 
     def results(self, artifact: Artifact) -> list[Array]:
         """What is never written keeps a value that is no result."""

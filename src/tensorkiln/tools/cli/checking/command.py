@@ -19,7 +19,7 @@ _NAMES_WIDTH, _SHOWN_NEEDS = 400, 8
 
 def check_model(request: Request) -> bool:
     """Whether nothing blocks the model."""
-    targets, source = request.resolve_targets(), request.source
+    (targets, _), source = request.settings(), request.source
     declared = Declared(source)
     given = arguments.given_arrays(request.inputs, declared.input_names)
     values = declared.constants(request.constants)

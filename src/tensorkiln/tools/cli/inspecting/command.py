@@ -3,24 +3,30 @@
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tensorkiln.errors import InputError, quoted
+from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.partition.cutting import split_graph
 from tensorkiln.graph.passes import optimize
 from tensorkiln.lowering.program.steps import KernelCall, timed_steps
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Plan
-from tensorkiln.pipeline import kernels as pipeline
-from tensorkiln.pipeline.graphs import compile_delegated, plan_graph
+from tensorkiln.pipeline import driver, printers
+from tensorkiln.pipeline.compilation import Compilation, Pass
+from tensorkiln.pipeline.program_passes import target_for
+from tensorkiln.pipeline.verifiers import verify
+from tensorkiln.codegen.llvm import native
+from tensorkiln.errors.internal import compiler_pass
+from tensorkiln.ir.loops import Function
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact, DeviceCode, TensorInfo
 from tensorkiln.runtime.delegates.interface import Placement
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.runtime.os import files
 from tensorkiln.tools.cli.graphs import with_graph
-from tensorkiln.tools.cli.inspecting import listings, picture
+from tensorkiln.tools.cli.inspecting import picture
 from tensorkiln.tools.cli.inspecting.rows import KERNEL, Row, rows_of
 from tensorkiln.tools.cli.job import (
     Job,
@@ -33,8 +39,8 @@ from tensorkiln.tools.cli.job import (
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.placements import show_places, stored_networks
 from tensorkiln.tools.cli.terminal import progress_bar, say, show_table
-from tensorkiln.tools.cli.timing import measure_kernels
 from tensorkiln.tools.text import abridged, counted
+from tensorkiln.tools.cli.timing import measure_kernels
 
 _METADATA_CHARACTERS = 100
 
@@ -46,18 +52,15 @@ class Wanted:
     assembly: bool
     kernels: Sequence[str]
     html: str | None
+    after: Sequence[str]
+    times: bool
+    fusion: bool
+    verify_each: bool
 
-
-@dataclasses.dataclass(frozen=True)
-class _Compiled:
-    """`page` is empty unless one is wanted."""
-
-    graph: Graph
-    plan: Plan[KernelUse]
-    lowered: Plan[KernelCall]
-    rows: Sequence[Row]
-    page: str
-    placements: Sequence[Placement]
+    def about_compiling(self) -> dict[str, object]:
+        """The options that a saved model cannot serve."""
+        fields = ("schedules", "loops", "assembly", "after", "times", "fusion", "verify_each")
+        return {f"--{name.replace('_', '-')}": getattr(self, name) for name in fields}
 
 
 def inspect_model(request: Request, wanted: Wanted) -> None:
@@ -73,54 +76,98 @@ def inspect_model(request: Request, wanted: Wanted) -> None:
 
 
 def _inspect_onnx(request: Request, wanted: Wanted) -> None:
+    printed = _passes_named(wanted.after)
     job = request.prepare(must_run=wanted.html is not None)
-    [target] = request.resolve_targets()
+    [target], options = job.settings()
     shapes = Declared(request.source).open_shapes(job.feed) | job.given_shapes
-    if delegate := job.delegate:
+    if options.delegate:
         if target.gpu:
             raise InputError(f"a delegate works beside the CPU, not with --target {target.name}")
         shapes = exact_shapes(job.feed)
+    texts: dict[str, str] = {}
 
-    def work(graph: Graph) -> _Compiled:
-        split = split_graph(optimize(graph), delegate) if delegate else None
-        placements = split.placements if split else ()
-        interface, plan = plan_graph(split.rest if split else graph, target=target)
+    def keep_text(compilation: Compilation, done: Pass) -> None:
+        if done.name in printed:
+            texts[done.name] = printers.PRINTERS[done.level](compilation)
+
+    def work(frontend: Callable[[], Graph]) -> tuple[Compilation, Sequence[Placement]]:
         with progress_bar() as progress:
-            lowered = pipeline.lower_automatically(plan, target, progress)
-            if target.gpu:
-                pipeline.refuse_host_functions(timed_steps(lowered), target)
-            rows, page = rows_of(plan, lowered, graph.inputs, graph.outputs), ""
-            if wanted.html is not None:
-                if delegate:
-                    artifact = compile_delegated(graph, [target], progress, delegate)
-                else:
-                    names = list(graph.outputs)
-                    artifact = pipeline.make_artifact(interface, {target: lowered}, names, progress)
-                model = Model(artifact.using(delegate), thread_count(request.threads))
-                page, placements = _page(request, job, model, rows), model.placements
-        return _Compiled(graph, plan, lowered, rows, page, placements)
+            compilation = driver.from_graph(frontend, [target], options, progress)
+            compilation.hooks += [keep_text, verify] if wanted.verify_each else [keep_text]
+            # Packing the weights and generating code take most of the time.
+            for last in ["refuse_host_calls", *printed]:
+                compilation.run(last)
+            if wanted.times or wanted.verify_each or wanted.html is not None:
+                compilation.run()
+        if wanted.html is None:
+            return compilation, compilation.split.placements if compilation.split else ()
+        model = Model(compilation.artifact.using(options.delegate), thread_count(request.threads))
+        _write(wanted.html, _page(request, job, model, rows_of(compilation)))
+        return compilation, model.placements
 
-    found = with_graph(request.source, shapes, job.constants, job.feed, work)
-    _write(wanted.html, found.page)
-    kernels = listings.distinct_kernels(found.plan, found.lowered, wanted.kernels)
-    graph = found.graph
+    try:
+        compilation, placements = with_graph(
+            request.source, shapes, job.constants, job.feed, work
+        )
+    finally:  # what came before a pass that fails is the most wanted
+        for name, text in texts.items():
+            _show_listing(f"after {name}", text)
+        if texts:
+            say()
+    functions = _functions_named(compilation, wanted.kernels)
+    graph, rows = compilation.graph, rows_of(compilation)
     outputs = dict(zip(graph.outputs, _described(graph, graph.outputs)))
     show_signature(_described(graph, graph.inputs), [outputs[x] for x in job.output_names])
     if pinned := [name for name in job.feed if name not in graph.inputs]:
         say(f"Specialised for {abridged((f'{x}={job.feed[x].tolist()}' for x in pinned), 200)}.")
-    if delegate:
-        show_places(found.placements)
+    if options.delegate:
+        show_places(placements)
         say()
-    _show_rows(found.rows, wanted.kernels, target.name)
-    for function, kernel in kernels:
+    _show_rows(rows, wanted.kernels, target.name)
+    if wanted.times:
+        _show_times(compilation.seconds)
+    _show_kernels(compilation, functions, wanted)
+
+
+def _passes_named(names: Sequence[str]) -> Sequence[str]:
+    known = [x.name for x in driver.PASSES]
+    for name in names:
+        if name not in (*known, "all"):
+            raise InputError(f"there is no pass {quoted(name)}; use all, or {', '.join(known)}")
+    return known if "all" in names else names
+
+
+def _functions_named(compilation: Compilation, names: Sequence[str]) -> list[Function]:
+    """Those that are named, or else all."""
+    found = {function.name: function for function in printers.functions(compilation)}
+    for name in names:
+        if name not in found:
+            raise InputError(f"there is no kernel {quoted(name)}; run without --kernel to see them")
+    return [found[name] for name in names or found]
+
+
+def _show_times(seconds: Mapping[str, float]) -> None:
+    total = sum(seconds.values())
+    times = [*seconds.items(), ("all", total)]
+    say()
+    show_table(("pass", "ms", "share"), [(a, f"{b * 1e3:.1f}", f"{b / total:.0%}") for a, b in times], "<>>")
+
+
+def _show_kernels(compilation: Compilation, functions: Sequence[Function], wanted: Wanted) -> None:
+    target = compilation.target
+    schedules = printers.schedules(compilation) if wanted.schedules else {}
+    for function in functions:
         if wanted.schedules:
-            _show_listing(f"schedule of {function.name}", listings.schedule_text(kernel, target))
+            text = schedules.get(function.name, "# an opaque step, whose loops are written out")
+            _show_listing(f"schedule of {function.name}", text)
         if wanted.loops:
             _show_listing(f"loops of {function.name}", repr(function))
-        if wanted.assembly and target.gpu:
-            _show_listing(f"source of {function.name}", listings.source_text(function, target))
-        elif wanted.assembly:
-            _show_listing(f"assembly of {function.name}", listings.assembly_text(function, target))
+        if wanted.assembly:
+            with compiler_pass("generate_code"):
+                title, text = "source", printers.source_text(function, target)
+                if not target.gpu:
+                    title, text = "assembly", native.assembly(text, target_for([function], target))
+            _show_listing(f"{title} of {function.name}", text)
 
 
 def _described(graph: Graph, values: Mapping[str, Value]) -> list[TensorInfo]:
@@ -135,8 +182,7 @@ def _described(graph: Graph, values: Mapping[str, Value]) -> list[TensorInfo]:
 
 def _inspect_saved(request: Request, wanted: Wanted) -> None:
     path = request.path
-    options = {f"--{x}": getattr(wanted, x) for x in ("schedules", "loops", "assembly")}
-    refuse_options(path, options)
+    refuse_options(path, wanted.about_compiling())
     request.refuse_compiling()
     artifact = container.load(path, verify=True).using(request.delegate.for_saved(path))
     placements = artifact.delegation.placements if artifact.delegation else ()
@@ -184,7 +230,7 @@ def _device_contents(code: DeviceCode, target: str, architecture: str) -> list[t
     size = sum(len(form) for module in code.modules for form in module.values())
     forms = ", ".join(dict.fromkeys(name for module in code.modules for name in module))
     about = f"{size:,} bytes for {target} ({forms or 'no kernels'}), launched from {architecture}"
-    launches = (f"{x.name}: {listings.block_text(x.threads, x.shared_bytes)}" for x in code.kernels)
+    launches = (f"{x.name}: {printers.block_text(x.threads, x.shared_bytes)}" for x in code.kernels)
     return [("code", about), *(("launch", text) for text in launches)]
 
 

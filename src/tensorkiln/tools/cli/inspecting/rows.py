@@ -9,6 +9,7 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.program.steps import KernelCall, Step
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
+from tensorkiln.pipeline.compilation import Compilation
 
 # A generated kernel; written-out loops or a C function; control flow; the reading of a size.
 KERNEL, OPAQUE, CONTROL, SIZE = "kernel", "opaque", "control", "size"
@@ -35,12 +36,10 @@ class Row:
         return self.kind in (KERNEL, OPAQUE)
 
 
-def rows_of(
-    plan: Plan[KernelUse], lowered: Plan[KernelCall], inputs: Iterable[str], outputs: Iterable[str]
-) -> list[Row]:
-    lister = _Lister()
-    origins = lister.body(plan, lowered, list(inputs), 0)
-    for name, origin in zip(outputs, origins):
+def rows_of(compilation: Compilation) -> list[Row]:
+    lister, lowered = _Lister(), compilation.lowered[compilation.target]
+    origins = lister.body(compilation.plan, lowered, list(compilation.graph.inputs), 0)
+    for name, origin in zip(compilation.output_names, origins):
         if isinstance(origin, int):
             lister.rows[origin].outputs = (*lister.rows[origin].outputs, name)
     return lister.rows

@@ -14,7 +14,7 @@ from tensorkiln.tools.cli.graphs import with_graph
 from tensorkiln.tools.cli.job import Job, exact_shapes
 from tensorkiln.tools.cli.verifying import passes
 from tensorkiln.tools.cli.verifying.parts import Outline, Part
-from tensorkiln.tools.cli.verifying.passes import Results, Stage
+from tensorkiln.tools.cli.verifying.passes import Results
 from tensorkiln.tools.cli.verifying.tolerance import Tolerance
 
 EXPRESSION = "the operator's own expression"
@@ -56,6 +56,7 @@ class Search:
     ) -> None:
         self._job, self._shapes, self._outline = job, shapes, outline
         self._expected, self._tolerance = expected, tolerance
+        self._targets, self._options = job.settings()
         self._random: Collection[str] = ()
 
     def first_nodes(self) -> Finding | None:
@@ -76,16 +77,18 @@ class Search:
     def first_pass(self, finding: Finding) -> str:
         part, feed = finding.part, self._feed(finding.part)
         constants, exact = self._job.constants, exact_shapes(feed)
-        plain = with_graph(part, exact, constants, feed, lambda x: passes.interpreted(x, feed))
+        plain = with_graph(part, exact, constants, feed, lambda x: passes.interpreted(x(), feed))
         if plain is not None and self._difference(plain):
             return EXPRESSION
-        for stage in passes.stages():
-            # A stage that cannot be built without a later pass tells nothing.
+        for newest, skipped in passes.prefixes():
+            # A prefix that cannot be built without a later pass tells nothing.
             with contextlib.suppress(Error):
-                if not self._difference(self._run(part, stage)):
+                if not self._difference(self._run(part, skipped)):
                     continue
-                if stage.name != passes.BARE:
-                    return stage.name
+                if newest == "schedule":
+                    return "the schedule and its generated code"
+                if newest is not None:
+                    return f"the pass {newest}"
                 if plain is None:
                     return f"{EXPRESSION}, or the code generated for it"
                 if self._shapes == exact_shapes(self._job.feed):
@@ -102,14 +105,14 @@ class Search:
             self._random = random_outputs(outline, model, feed)
             return model.run(feed, seed=self._job.request.seed)
 
-        found = self._difference(self._run(outline.part(0, names, {}), passes.WHOLE, run))
+        found = self._difference(self._run(outline.part(0, names, {}), (), run))
         return found and next(n for n, node in enumerate(outline.nodes) if found[0] in node.output)
 
     def _stretch(self, start: int, end: int) -> Finding | None:
         names = self._outline.made(start, end, end)
         names = [x for x in names if x in self._expected and x not in self._random]
         part = self._outline.part(start, names, self._expected)
-        found = self._difference(self._run(part, passes.WHOLE)) if names else None
+        found = self._difference(self._run(part)) if names else None
         return found and Finding(start, end, *found, part)
 
     def _feed(self, part: Part) -> dict[str, Array]:
@@ -118,19 +121,15 @@ class Search:
     def _run(
         self,
         part: Part,
-        stage: Stage,
+        skipped: tuple[str, ...] = (),
         run: Callable[[Model, Mapping[str, Array]], Results] | None = None,
     ) -> Results:
         job, feed = self._job, self._feed(part)
 
-        def work(graph: Graph) -> Results:
-            threads = thread_count(job.request.threads)
-            [target] = job.request.resolve_targets()
-            if job.delegate:
-                model = passes.build_delegated(graph, job.delegate, target, threads)
-            else:
-                model = passes.build(graph, stage, target, threads)
-            own = {name: feed[name] for name in graph.inputs}
+        def work(frontend: Callable[[], Graph]) -> Results:
+            options = dataclasses.replace(self._options, skipped=skipped)
+            model = passes.build(frontend(), self._targets, options, thread_count(job.request.threads))
+            own = {x.name: feed[x.name] for x in model.inputs}
             return run(model, own) if run else model.run(own, seed=job.request.seed)
 
         return with_graph(part, self._shapes, job.constants, feed, work)

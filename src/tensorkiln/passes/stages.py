@@ -1,0 +1,76 @@
+"""One body of a model at the Stages level, with what the passes have decided about it so far."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+
+from tensorkiln.ir.guard import Guard
+from tensorkiln.ir.opaque import Body, Control, Operation
+from tensorkiln.ir.tensor import Compute, Tensor, origins_behind
+from tensorkiln.passes.fusion import Fused
+from tensorkiln.passes.groups import Group
+from tensorkiln.passes.kernels import Kernel, KernelUse, cut_kernels
+from tensorkiln.passes.layout import Layouts
+from tensorkiln.passes.opaque import FusionBarrier, Nested, Partition, Plan
+
+
+class Stages:
+    """`nested` has the bodies of control flow, by the position of its barrier.
+
+    `fused` has the tensors that are stored, each with all that is inlined into it. `aliases` are
+    packed views that share the memory of their source, and so need no kernel.
+    """
+
+    def __init__(
+        self, parameters: Sequence[Tensor], partition: Partition, guards: Sequence[Guard]
+    ) -> None:
+        self.parameters, self.partition, self.guards = parameters, partition, guards
+        self.nested = {
+            position: [Stages.of(body) for body in barrier.work.bodies]
+            for position, barrier in enumerate(partition.barriers)
+            if isinstance(barrier, Operation) and isinstance(barrier.work, Control)
+        }
+        self.fused: Mapping[Compute, Fused] = {}
+        self.layouts = Layouts()
+        self.aliases: Mapping[Tensor, Tensor] = {}
+        self.groups: Sequence[Group] = []
+
+    @classmethod
+    def of(cls, body: Body) -> Stages:
+        return cls(body.parameters, Partition.of(body.outputs, body.bindings), body.guards)
+
+    def bodies(self) -> Iterator[Stages]:
+        """This one, and then all that are nested in it."""
+        yield self
+        for bodies in self.nested.values():
+            for body in bodies:
+                yield from body.bodies()
+
+    def node_names(self) -> Iterator[str]:
+        for body in self.bodies():
+            yield from origins_behind(body.partition.stored)
+            operations = (x for x in body.partition.barriers if isinstance(x, Operation))
+            yield from (name for operation in operations for name in operation.origins)
+
+    @property
+    def kept(self) -> list[Tensor]:
+        """The tensors that must outlive their kernel, whatever reads them."""
+        return [*self.partition.stored, *self.aliases, *self.aliases.values()]
+
+    def plan(self, kernels: dict[Hashable, Kernel]) -> Plan[KernelUse]:
+        """Each group as a call of a kernel. `kernels` collects the distinct ones of all bodies."""
+        groups = [group for group in self.groups if group.outputs[0] not in self.aliases]
+        segments, uses = self.partition.segments(), defaultdict(list)
+        for use in cut_kernels(self.fused, groups, self.layouts, kernels):
+            arguments = tuple(self.aliases.get(x, x) for x in use.arguments)
+            uses[segments[arguments[-1]]].append(dataclasses.replace(use, arguments=arguments))
+        steps: list[KernelUse | FusionBarrier | Nested[KernelUse]] = list(uses[0])
+        for position, barrier in enumerate(self.partition.barriers):
+            if isinstance(barrier, Operation) and position in self.nested:
+                steps.append(Nested(barrier, [x.plan(kernels) for x in self.nested[position]]))
+            else:
+                steps.append(barrier)
+            steps += uses[position + 1]
+        return Plan(self.parameters, self.partition.outputs, self.guards, steps)

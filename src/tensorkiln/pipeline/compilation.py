@@ -1,0 +1,128 @@
+"""A compilation: the result of each level so far, and the loop that runs the passes."""
+
+from __future__ import annotations
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+from tensorkiln.errors.internal import compiler_pass
+from tensorkiln.graph.graph import Graph
+from tensorkiln.graph.partition.cutting import PartitionedGraph
+from tensorkiln.ir.expr import Expr
+from tensorkiln.ir.program import Program
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.lowering.program.assemble import Interface
+from tensorkiln.lowering.program.steps import KernelCall
+from tensorkiln.lowering.program.weights import Item
+from tensorkiln.options import Options
+from tensorkiln.options.choices import Decisions
+from tensorkiln.passes.kernels import KernelUse
+from tensorkiln.passes.opaque import Plan
+from tensorkiln.passes.stages import Stages
+from tensorkiln.pipeline.progress import Progress
+from tensorkiln.runtime.artifact import Array, Artifact
+from tensorkiln.schedule.schedule import Schedule
+from tensorkiln.target.machines import Target
+
+GRAPH, STAGES, KERNELS, SCHEDULES = "Graph", "Stages", "Kernels", "Schedules"
+LOOPS, PROGRAM, CODE = "Loops", "Program", "Code"
+
+
+@dataclasses.dataclass(frozen=True)
+class Pass:
+    """One step of the compiler, whose result is at `level`.
+
+    An optional pass only makes the code faster. If it is skipped, `instead` runs in its place.
+    """
+
+    name: str
+    level: str
+    run: Callable[[Compilation], None]
+    instead: Callable[[Compilation], None] | None = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScheduledKernel:
+    name: str
+    schedule: Schedule
+    flops: Expr
+    is_automatic: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class ScheduledCall:
+    """`given` has the model's tensor for each of the kernel's own, where the two differ."""
+
+    kernel: ScheduledKernel
+    given: Mapping[Tensor, Tensor]
+    origins: tuple[str, ...]
+
+
+# Called after each pass.
+Hook = Callable[["Compilation", Pass], None]
+# The hooks that every compilation starts with. The tests put the verifiers here.
+DEFAULT_HOOKS: list[Hook] = []
+
+
+class Compilation:
+    """Takes one model or kernel through some passes. `driver.py` makes one for each kind of source.
+
+    The best of the `targets` is the last. It decides all that comes before scheduling, which the
+    others share.
+    """
+
+    # What the passes read and write, in the order in which they are set.
+    frontend: Callable[[], Graph]
+    graph: Graph
+    interface: Interface
+    output_names: Sequence[str]
+    stages: Stages
+    plan: Plan[KernelUse]
+    scheduled: dict[Target, Plan[ScheduledCall]]
+    lowered: dict[Target, Plan[KernelCall]]
+    weights: Array
+    weight_offsets: Mapping[Item, int]
+    programs: dict[Target, Program]
+    artifact: Artifact
+
+    def __init__(
+        self, passes: Sequence[Pass], targets: Sequence[Target], options: Options, progress: Progress
+    ) -> None:
+        self.passes, self.targets, self.options, self.progress = passes, targets, options, progress
+        self.hooks = list(DEFAULT_HOOKS)
+        self.seconds: dict[str, float] = {}
+        # Gives the user's nodes, for the message if a pass fails.
+        self.node_names: Callable[[], Iterable[str]] = tuple
+        self.labels: Mapping[str, tuple[int | str, ...]] = {}
+        self.metadata: Mapping[str, str] = {}
+        # The 16-bit type of each node that the model declares in one.
+        self.halves: Mapping[str, str] = {}
+        self.split: PartitionedGraph | None = None
+        # By the target's name. Working out their keys takes time, so only tuned targets have any.
+        self.decisions = {name: Decisions(tuned) for name, tuned in options.tuned}
+
+    @property
+    def target(self) -> Target:
+        return self.targets[-1]
+
+    @property
+    def next_pass(self) -> Pass:
+        """The one that is running, or else the first that has not run."""
+        return self.passes[len(self.seconds)]
+
+    def run(self, until: str | None = None) -> Compilation:
+        """Goes on from where it stands, to the end of the pass `until` or of the last one."""
+        while until not in self.seconds and len(self.seconds) < len(self.passes):
+            current, start = self.next_pass, time.perf_counter()
+            instead = current.instead if current.name in self.options.skipped else None
+            with compiler_pass(current.name, self._nodes()):
+                (instead or current.run)(self)
+                self.seconds[current.name] = time.perf_counter() - start
+                for hook in self.hooks:
+                    hook(self, current)
+        return self
+
+    def _nodes(self) -> Iterable[str]:
+        """A generator, so that nothing is worked out unless a pass fails."""
+        yield from self.node_names()

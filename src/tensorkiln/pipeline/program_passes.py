@@ -1,0 +1,123 @@
+"""The passes from lowered kernels to an artifact: weights, the entry point, and object code."""
+
+import functools
+from collections.abc import Sequence
+
+from tensorkiln.codegen.gpu import program as gpu
+from tensorkiln.codegen.llvm import native
+from tensorkiln.errors import UnsupportedError, quoted
+from tensorkiln.ir import loops
+from tensorkiln.ir.dots import DOTS
+from tensorkiln.ir.expr import Const, ScalarCall, is_op
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.opaque import CFunction, Operation
+from tensorkiln.ir.rewrite import nodes
+from tensorkiln.ir.tensor import Tensor
+from tensorkiln.lowering.program import steps
+from tensorkiln.lowering.program.assemble import assemble
+from tensorkiln.lowering.program.steps import KernelCall
+from tensorkiln.lowering.program.weights import lay_out_weights
+from tensorkiln.pipeline.compilation import Compilation
+from tensorkiln.runtime.artifact import Artifact, IsaVariant, StepInfo, TensorInfo
+from tensorkiln.runtime.externs import describe_extern
+from tensorkiln.runtime.os import host
+from tensorkiln.target.machines import Target
+
+
+def pack_weights(compilation: Compilation) -> None:
+    """One block serves the programs of all the targets."""
+    compilation.progress("packing weights", 0, 1)
+    plans = compilation.lowered.values()
+    constants = dict(x for plan in plans for x in steps.constants_of(plan).items())
+    compilation.weights, compilation.weight_offsets = lay_out_weights(constants)
+
+
+def assemble_programs(compilation: Compilation) -> None:
+    compilation.programs = {
+        target: assemble(compilation.interface, plan, compilation.weight_offsets)
+        for target, plan in compilation.lowered.items()
+    }
+
+
+def target_for(functions: Sequence[loops.Function], target: Target) -> Target:
+    """Code for this machine asks for an ISA extension only if it uses one of its instructions."""
+    if target.extension is None:
+        return target
+    exprs = (expr for function in functions for expr in loops.expressions(function.body))
+    every = post_order(exprs, lambda node: [child for child in node.children if child.reads])
+    return target.extended() if any(is_op(node, *DOTS) for node in every) else target
+
+
+def _summary(step: KernelCall | Operation) -> StepInfo:
+    if isinstance(step, KernelCall):
+        return StepInfo(step.function.name, step.origins)
+    assert isinstance(step.work, CFunction)
+    return StepInfo(step.work.name, step.origins)
+
+
+def refuse_host_calls(compilation: Compilation) -> None:
+    """A GPU cannot call a C function, neither as a step nor from inside a kernel."""
+    target = compilation.target
+    if not target.gpu:
+        return
+
+    @functools.cache
+    def called_by(function: loops.Function) -> list[str]:
+        found = nodes(*loops.expressions(function.body))
+        return [x.function for x in found if isinstance(x, ScalarCall)]
+
+    for step in steps.timed_steps(compilation.lowered[target]):
+        summary = _summary(step)
+        if names := called_by(step.function) if isinstance(step, KernelCall) else [summary.kernel]:
+            raise UnsupportedError(
+                f"{summary.where()}the C function {quoted(names[0])} has no schedule for target"
+                f" {quoted(target.name)}, and nothing falls back to the CPU; write it as a tensor"
+                " expression, or compile for the CPU"
+            )
+
+
+def _generate(compilation: Compilation, target: Target) -> tuple[IsaVariant, set[str]]:
+    """The code for one target, and the C functions that it calls."""
+    program, timed = compilation.programs[target], steps.timed_steps(compilation.lowered[target])
+    advance = functools.partial(compilation.progress, "generating code")
+    summaries = tuple(map(_summary, timed))
+    origins = {x.function: x.origins for x in reversed(timed) if isinstance(x, KernelCall)}
+    if target.gpu:
+        code, sites, device = gpu.generate(program, target, advance, origins)
+        return IsaVariant(target.name, code, sites, summaries, program.cells, device), set()
+    fitted = target_for(program.functions, target)
+    code, sites, called = native.generate(program, fitted, advance, origins)
+    return IsaVariant(fitted.name, code, sites, summaries, program.cells), called
+
+
+def _described(name: str, tensor: Tensor, compilation: Compilation) -> TensorInfo:
+    """A dynamic size goes by the file's name for it, if there is one."""
+    labels = compilation.labels.get(name, ())
+    if len(labels) != len(tensor.shape):
+        labels = ("",) * len(tensor.shape)
+    shape: list[int | str] = []
+    for size, label in zip(tensor.shape, labels):
+        if isinstance(size, Const):
+            shape.append(int(size.value))
+        else:
+            shape.append(label if isinstance(label, str) and label else repr(size))
+    return TensorInfo(name, tensor.dtype, tuple(shape))
+
+
+def generate_code(compilation: Compilation) -> None:
+    variants, called = zip(*(_generate(compilation, target) for target in compilation.targets))
+    target, plan = compilation.target, compilation.lowered[compilation.target]
+    inputs, outputs = compilation.interface.inputs, zip(compilation.output_names, plan.outputs)
+    compilation.artifact = Artifact(
+        system=host.SYSTEM,
+        architecture=target.architecture,
+        variants=variants,
+        pool_code=b"" if target.gpu else native.pool_code(target.architecture),
+        weights=compilation.weights,
+        inputs=tuple(_described(x.name, x.tensor, compilation) for x in inputs),
+        outputs=tuple(_described(name, tensor, compilation) for name, tensor in outputs),
+        metadata=dict(compilation.metadata),
+        returns_tuple=len(plan.outputs) != 1,
+        externs=tuple(map(describe_extern, sorted(set().union(*called)))),
+        in_place=steps.updated_in_place(plan),
+    )

@@ -1,0 +1,118 @@
+"""Applies the passes of the Stages level to each body of a model, with the options they need."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from tensorkiln.errors.internal import compiler_pass
+from tensorkiln.ir.dots import DOTS
+from tensorkiln.ir.tensor import Compute, Tensor, origins_behind, producers_first
+from tensorkiln.passes import chains, dot_products, fusion, grouping, layout, normalize, winograd
+from tensorkiln.passes.groups import SINGLE, Group
+from tensorkiln.passes.narrow_weights import narrow_weights
+from tensorkiln.passes.round_operands import round_operands
+from tensorkiln.passes.stages import Stages
+from tensorkiln.pipeline.compilation import Compilation
+
+Run = Callable[[Compilation], None]
+# Takes the tensors that a body stores, and gives one of the same type and shape for each.
+Rewrite = Callable[[Sequence[Tensor], Compilation], Sequence[Tensor]]
+
+
+def for_each_body(work: Callable[[Stages, Compilation], None]) -> Run:
+    def run(compilation: Compilation) -> None:
+        for body in compilation.stages.bodies():
+            with compiler_pass(compilation.next_pass.name, origins_behind(body.partition.stored)):
+                work(body, compilation)
+
+    return run
+
+
+def rewriting(rewrite: Rewrite) -> Run:
+    def work(body: Stages, compilation: Compilation) -> None:
+        stored = body.partition.stored
+        body.partition = body.partition.mapped(dict(zip(stored, rewrite(stored, compilation))))
+
+    return for_each_body(work)
+
+
+@rewriting
+def round_for_tensor_cores(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
+    gpu = compilation.target.gpu
+    return round_operands(stored, compilation.halves if gpu and gpu.has_warps else {})
+
+
+@rewriting
+def rewrite_products(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
+    target, rounds = compilation.target, compilation.options.precision == "bfloat16"
+    arithmetic = dot_products.Arithmetic(DOTS[target.dot_of_bytes], rounds, bool(target.gpu))
+    return dot_products.rewrite_products(stored, arithmetic)
+
+
+@rewriting
+def rewrite_convolutions(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
+    if compilation.target.gpu:  # Winograd's costs are known only for CPUs
+        return stored
+    decisions = compilation.decisions.get(compilation.target.name)
+    return winograd.rewrite_convolutions(stored, decisions=decisions, halves=compilation.halves)
+
+
+@rewriting
+def store_narrow_weights(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
+    target, dtypes = compilation.target, set(compilation.halves.values())
+    if not target.gpu and not target.converts_float16:
+        # Converting a weight in software would take longer than multiplying by it.
+        dtypes.discard("float16")
+    return narrow_weights(stored, sorted(dtypes))
+
+
+@for_each_body
+def separate_outputs(body: Stages, compilation: Compilation) -> None:
+    outputs = normalize.distinct_outputs(body.partition.outputs, body.partition.placeable)
+    body.partition = dataclasses.replace(body.partition, outputs=outputs)
+
+
+@for_each_body
+def fuse(body: Stages, compilation: Compilation) -> None:
+    body.fused = fusion.fuse(body.partition.stored)
+
+
+@for_each_body
+def store_everything(body: Stages, compilation: Compilation) -> None:
+    tensors = producers_first(body.partition.stored)
+    body.fused = {x: fusion.Fused(x.body, x.origins) for x in tensors if isinstance(x, Compute)}
+
+
+@for_each_body
+def choose_layouts(body: Stages, compilation: Compilation) -> None:
+    body.layouts = layout.choose_layouts(body.fused, body.partition.stored)
+
+
+@for_each_body
+def find_aliases(body: Stages, compilation: Compilation) -> None:
+    found, stored = layout.aliases(body.fused, body.layouts), set(body.partition.stored)
+    body.aliases = {view: source for view, source in found.items() if view not in stored}
+
+
+@for_each_body
+def group_stages(body: Stages, compilation: Compilation) -> None:
+    # A segment of its own keeps each alias out of the other tensors' groups.
+    apart = {alias: -1 - number for number, alias in enumerate(body.aliases)}
+    body.groups = grouping.group_stages(body.fused, body.kept, body.partition.segments() | apart)
+
+
+@for_each_body
+def group_nothing(body: Stages, compilation: Compilation) -> None:
+    body.groups = [Group(SINGLE, {tensor: ()}) for tensor in body.fused]
+
+
+@for_each_body
+def chain_groups(body: Stages, compilation: Compilation) -> None:
+    target = compilation.target
+    decisions = compilation.decisions.get(target.name)
+    body.groups = chains.chain_groups(
+        body.groups, body.fused, body.layouts, body.kept, bool(target.gpu), decisions
+    )
+
+
+def cut_kernels(compilation: Compilation) -> None:
+    compilation.plan = compilation.stages.plan({})
