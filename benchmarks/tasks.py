@@ -14,8 +14,7 @@ from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.lowering.kernel.passes import count_tasks
 from tensorkiln.lowering.program.steps import KernelCall
-from tensorkiln.pipeline import graphs as graph_pipeline
-from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.pipeline.driver import from_graph
 from tensorkiln.target.machines import resolve
 
 LARGE_FLOPS = 50e6
@@ -24,9 +23,9 @@ LARGE_FLOPS = 50e6
 def split(path: Path, threads: int) -> list[tuple[str, int, int]]:
     """Each step's kernel, operations and tasks."""
     shapes = {name: array.shape for name, array in read_feed(path).items()}
-    _, plan = graph_pipeline.plan_graph(import_onnx(Source(path), shapes, None))
-    calls = pipeline.lower_automatically(plan, resolve(None)).steps
-    kernels = (step for step in calls if isinstance(step, KernelCall))
+    graph = import_onnx(Source(path), shapes, None)
+    [plan] = from_graph(graph, [resolve(None)]).run("lower").lowered.values()
+    kernels = (step for step in plan.steps if isinstance(step, KernelCall))
     return [(x.function.name, x.flops.low, count_tasks(x.function, threads).low) for x in kernels]
 
 

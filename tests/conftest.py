@@ -3,7 +3,8 @@ import os
 
 import pytest
 
-from tensorkiln.pipeline import graphs as graph_pipeline
+from tensorkiln.pipeline.compilation import DEFAULT_HOOKS
+from tensorkiln.pipeline.verifiers import verify
 
 pytest_plugins = [
     "tests.support.cuda.fixtures",
@@ -16,6 +17,8 @@ os.environ["TENSORKILN_CACHE"] = "off"
 # Many tests start Python, which would compile the package each time, and BLAS's threads spin.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
+# Whatever a test compiles is verified after every pass.
+DEFAULT_HOOKS.append(verify)
 
 
 def pytest_collection_modifyitems(items):
@@ -29,8 +32,14 @@ def pytest_collection_finish():
 
 
 @pytest.fixture
-def compilations(monkeypatch):
+def compilations():
     """A list that grows by one each time that a graph is compiled."""
-    seen, original = [], graph_pipeline.compile_graph
-    monkeypatch.setattr(graph_pipeline, "compile_graph", lambda *a: seen.append(1) or original(*a))
-    return seen
+    seen = []
+
+    def count(compilation, done):
+        if done.name == "expand_operators":
+            seen.append(1)
+
+    DEFAULT_HOOKS.append(count)
+    yield seen
+    DEFAULT_HOOKS.remove(count)

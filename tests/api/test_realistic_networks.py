@@ -11,11 +11,8 @@ import tensorkiln as kiln
 from tensorkiln.ir import loops
 from tensorkiln.lowering.program import steps
 from tensorkiln.lowering.program.weights import PackedWeight
-from tensorkiln.pipeline import kernels as pipeline
-from tensorkiln.pipeline.graphs import plan_graph
-from tensorkiln.target.machines import resolve
+from tests.support.compiling import compilation_of
 from tests.support.networks import parse, seeds
-from tests.support.onnx_models import imported
 from tests.support.realistic import run_networks
 from tests.support.realistic.net_families import generate
 from tests.support.realistic.net_oracle import Expected
@@ -30,10 +27,10 @@ def test_a_network_at_every_size(seed):
 
 
 def fast_paths(seed):
-    graph, target = imported(generate(seed)[0].model()), resolve("x86-64-v3")
-    plan = plan_graph(graph, target=target)[1]
-    direct = plan_graph(graph, ["rewrite_convolutions"], target)[1]
-    every = steps.every_step(pipeline.lower_automatically(plan, target))
+    model, target = generate(seed)[0].model(), "x86-64-v3"
+    [plan] = compilation_of(model, None, target).run("lower").lowered.values()
+    direct = compilation_of(model, None, target, skipped=("winograd",)).run("cut_kernels").plan
+    every = steps.every_step(plan)
     calls = [step for step in every if isinstance(step, steps.KernelCall)]
     statements = [x for call in calls for x in loops.walk(call.function.body)]
     taken = {

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tensorkiln.graph.passes import optimize
+from tensorkiln.graph.passes import fold_batch_norms
 from tests.support.onnx_models import assert_same, compiled, imported, model, noise
 
 STATISTICS = dict(zip(["scale", "shift", "mean", "var"], noise(4, 6) + 2))
@@ -14,7 +14,7 @@ def operators(proto, feed):
     """What is left after the pass, once the compiled result is found to equal the unfolded one."""
     expected = [value.array for value in imported(proto, constants=feed).outputs.values()]
     assert_same(list(compiled(proto).run(feed).values()), expected)
-    return [call.op.__name__ for call in optimize(imported(proto)).calls()]
+    return [call.op.__name__ for call in fold_batch_norms(imported(proto)).calls()]
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def test_two_in_a_row_fold_and_keep_their_names():
     text = f"(float[2,4] x) => (y) {{ [a] g = Gemm(x, w) [b] p = {first} [c] y = {NORM} }}"
     proto = model(text, w=noise(4, 6), **STATISTICS)
     assert operators(proto, {"x": noise(2, 4)}) == ["gemm"]
-    assert optimize(imported(proto)).calls()[0].origins == ("a", "b", "c")
+    assert fold_batch_norms(imported(proto)).calls()[0].origins == ("a", "b", "c")
 
 
 @pytest.mark.parametrize("outputs", ["y, p", "y, other"])

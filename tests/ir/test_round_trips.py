@@ -15,8 +15,7 @@ from tensorkiln import te
 from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.ir import Array, load_json, save_json, structural_equal
 from tensorkiln.ir.tensor import producers_first
-from tensorkiln.pipeline import graphs as graph_pipeline
-from tensorkiln.pipeline.progress import quietly
+from tensorkiln.pipeline.driver import from_graph
 from tensorkiln.runtime.model import Model
 from tensorkiln.target.machines import resolve
 from tensorkiln.te.tensor import view_as_constant
@@ -36,7 +35,7 @@ def again(node):
 
 
 def run(graph, feed):
-    return Model(graph_pipeline.compile_graph(graph, [resolve(None)], quietly), 1).run(feed)
+    return Model(from_graph(graph, [resolve(None)]).run().artifact, 1).run(feed)
 
 
 @pytest.mark.parametrize("seed", range(20))

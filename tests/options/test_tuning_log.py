@@ -11,7 +11,7 @@ from tensorkiln.options import tuning_log
 from tensorkiln.options.tuning_log import Record, setting
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli import main
-from tests.support.decisions import decisions_of
+from tests.support.compiling import decisions_of
 from tests.support.faulty_trials import dense
 
 SAMPLE = Path(__file__).parent / "version1.jsonl"
@@ -28,7 +28,8 @@ def log_of(path, *records):
 
 
 def tuned(log, threads=1):
-    return dict(tuning_log.with_tuning([resolve(None)], log, threads)[0].tuned)
+    target = resolve(None)
+    return dict(dict(tuning_log.tuned_choices([target], log, threads)).get(target.name, ()))
 
 
 def code(model):

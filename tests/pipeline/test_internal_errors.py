@@ -1,6 +1,5 @@
 """A crash in any pass reaches the user as an InternalError that names the pass and the nodes."""
 
-import functools
 import pickle
 
 import numpy as np
@@ -9,14 +8,18 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.api import kernels as building
+from tensorkiln.api import models
 from tensorkiln.codegen.gpu import program as gpu_program
 from tensorkiln.codegen.llvm import native
 from tensorkiln.frontend.onnx import importer
 from tensorkiln.frontend.onnx.registry import CONVERTERS
-from tensorkiln.graph import expand, passes
+from tensorkiln.graph import expand
 from tensorkiln.lowering.program.weights import Packing
-from tensorkiln.passes import planning
-from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.passes import fusion
+from tensorkiln.passes.normalize import each_compute
+from tensorkiln.pipeline import driver, kernel_passes
+from tensorkiln.pipeline.stage_passes import rewriting
+from tests.support.compiling import replace_pass
 from tests.support.networks import parse, weights
 
 BOTH = 'nodes "product", "y"'
@@ -45,21 +48,15 @@ def assert_reported(work, name, nodes):
     ("owner", "function", "name", "nodes"),
     [
         (importer, "declare_inputs", "import", ""),
-        (passes, "fold_batch_norms", "optimize", BOTH),
-        (expand, "expand", "expand_graph", 'node "product"'),
-        (planning, "fuse", "fuse", BOTH),
-        (planning, "choose_layouts", "choose_layouts", BOTH),
-        (planning, "group_stages", "group_stages", BOTH),
-        (planning, "chain_groups", "chain_groups", BOTH),
-        (planning, "cut_kernels", "planning", BOTH),
-        (pipeline, "schedule_group", "scheduling", BOTH),
-        (pipeline, "lower_schedule", "lowering", BOTH),
-        (Packing, "write", "packing", BOTH),
-        (pipeline, "assemble", "assembly", BOTH),
-        (native, "emit_kernel", "code generation", BOTH),
-        (native, "emit_entry", "code generation", BOTH),
+        (expand, "expand", "expand_operators", 'node "product"'),
+        (fusion, "fuse", "fuse", BOTH),
+        (kernel_passes, "schedule_group", "schedule", BOTH),
+        (kernel_passes, "lower_schedule", "lower", BOTH),
+        (Packing, "write", "pack_weights", BOTH),
+        (native, "emit_kernel", "generate_code", BOTH),
+        (native, "emit_entry", "generate_code", BOTH),
         (native, "optimized", "LLVM", BOTH),
-        (pipeline, "Artifact", "compilation", ""),
+        (models, "cached", "compilation", ""),
     ],
 )
 def test_each_level(owner, function, name, nodes, monkeypatch):
@@ -67,33 +64,32 @@ def test_each_level(owner, function, name, nodes, monkeypatch):
     assert_reported(lambda: kiln.compile(model()), name, nodes)
 
 
-@pytest.mark.parametrize("rewrite", planning.STAGE_PASSES)
-def test_each_rewrite_of_the_stages(rewrite, monkeypatch):
-    broken = functools.wraps(rewrite)(functools.partial(crash))
-    monkeypatch.setattr(planning, "STAGE_PASSES", (broken,))
-    assert_reported(lambda: kiln.compile(model()), rewrite.__name__, BOTH)
+@pytest.mark.parametrize("name", [x.name for x in driver.PASSES[1:]])
+def test_each_pass(name, monkeypatch):
+    replace_pass(monkeypatch, name, crash)
+    assert_reported(lambda: kiln.compile(model()), name, BOTH)
 
 
 def test_code_for_a_gpu(monkeypatch):
     monkeypatch.setattr(gpu_program, "kernel_source", crash)
-    assert_reported(lambda: kiln.compile(model(), target="opencl"), "code generation", BOTH)
+    assert_reported(lambda: kiln.compile(model(), target="opencl"), "generate_code", BOTH)
 
 
 def test_only_the_node_in_hand_is_named(monkeypatch):
-    def crash_at_tanh(outputs):
+    def crash_at_tanh(outputs, _):
         def change(tensor):
             return crash() if tensor.origins == ("y",) else tensor
 
-        return planning.normalize.each_compute(outputs, change)
+        return each_compute(outputs, change)
 
-    monkeypatch.setattr(planning, "STAGE_PASSES", (crash_at_tanh,))
-    assert_reported(lambda: kiln.compile(model()), "crash_at_tanh", 'node "y"')
+    replace_pass(monkeypatch, "hoist_operands", rewriting(crash_at_tanh))
+    assert_reported(lambda: kiln.compile(model()), "hoist_operands", 'node "y"')
 
 
 def test_many_nodes_are_abridged(monkeypatch):
     steps = " ".join(f"x{n + 1} = Exp(x{n})" for n in range(20))
     long = parse(f"(float[4] x0) => (x20) {{ {steps} }}")
-    monkeypatch.setattr(planning, "fuse", crash)
+    monkeypatch.setattr(fusion, "fuse", crash)
     shown = ", ".join(f'"x{n}"' for n in range(1, 9))
     assert_reported(lambda: kiln.compile(long), "fuse", f"nodes {shown} and 12 more")
 
@@ -116,7 +112,7 @@ def test_a_variant_that_crashes_is_no_bad_input(monkeypatch):
     compiled = kiln.compile(parse("(float[n] a, float[n] b) => (y) { y = Add(a, b) }"))
     three, one = np.ones(3, "f"), np.ones(1, "f")
     with monkeypatch.context() as patch:
-        patch.setattr(planning, "fuse", crash)
+        patch.setattr(fusion, "fuse", crash)
         assert_reported(lambda: compiled(three, one), "fuse", 'node "y"')
     assert compiled(three, one).tolist() == [2, 2, 2]
 
@@ -124,7 +120,7 @@ def test_a_variant_that_crashes_is_no_bad_input(monkeypatch):
 def test_a_session_that_specialises(monkeypatch):
     text = "(float[2, 3] x, int64[1] axes) => (y) { y = ReduceSum<keepdims=0>(x, axes) }"
     session = kiln.InferenceSession(parse(text).SerializeToString())
-    monkeypatch.setattr(planning, "fuse", crash)
+    monkeypatch.setattr(fusion, "fuse", crash)
     feed = {"x": np.ones((2, 3), "f"), "axes": np.array([1])}
     assert_reported(lambda: session.run(None, feed), "fuse", 'node "y"')
 
@@ -132,10 +128,10 @@ def test_a_session_that_specialises(monkeypatch):
 def test_a_users_kernel(monkeypatch):
     x = te.placeholder((8,), "float32", "x")
     y = te.compute((8,), lambda i: x[i] * 2, "doubled")
-    monkeypatch.setattr(pipeline, "lower_schedule", crash)
+    monkeypatch.setattr(kernel_passes, "lower_schedule", crash)
     monkeypatch.setattr(building, "schedule_group", crash)
-    assert_reported(lambda: kiln.build([x], y), "lowering", 'node "doubled"')
-    assert_reported(lambda: kiln.lower([x], y, te.Schedule(y)), "lowering", 'node "doubled"')
+    assert_reported(lambda: kiln.build([x], y), "lower", 'node "doubled"')
+    assert_reported(lambda: kiln.lower([x], y, te.Schedule(y)), "lower", 'node "doubled"')
     assert_reported(lambda: kiln.auto_schedule(y), "compilation", 'node "doubled"')
 
 
@@ -148,13 +144,15 @@ def raising(error):
 
 @pytest.mark.parametrize("kind", [MemoryError, OSError, KeyboardInterrupt, kiln.UnsupportedError])
 def test_other_failures_keep_their_meaning(kind, monkeypatch):
-    monkeypatch.setattr(planning, "fuse", raising(kind()))
+    monkeypatch.setattr(fusion, "fuse", raising(kind()))
     with pytest.raises(kind):
         kiln.compile(model())
 
 
 def test_a_refused_automatic_schedule_names_its_nodes(monkeypatch):
-    monkeypatch.setattr(pipeline, "schedule_group", raising(kiln.ScheduleError("no such loop")))
+    monkeypatch.setattr(
+        kernel_passes, "schedule_group", raising(kiln.ScheduleError("no such loop"))
+    )
     with pytest.raises(kiln.ScheduleError, match=f"{BOTH}: the automatic schedule .* no such loop"):
         kiln.compile(model())
 
@@ -162,7 +160,7 @@ def test_a_refused_automatic_schedule_names_its_nodes(monkeypatch):
 def test_the_search_for_a_delegates_layers(monkeypatch):
     monkeypatch.setattr(kiln.NeuronDelegate, "connect", lambda self: None)
     monkeypatch.setattr(kiln.NeuronDelegate, "refusal", crash)
-    with pytest.raises(kiln.InternalError, match='"y": the pass "partitioning" failed'):
+    with pytest.raises(kiln.InternalError, match='"y": the pass "partition" failed'):
         kiln.compile(model(), shapes={"x": [2, 40]}, delegate="neuron")
 
 

@@ -5,15 +5,11 @@ import os
 import numpy as np
 import onnx
 
-from tensorkiln.frontend.onnx.importer import import_onnx
-from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.ir.expr import THREADS
 from tensorkiln.ir.index import of
 from tensorkiln.ir.program import Bind, ReserveArena
 from tensorkiln.ir.rewrite import substitute, variables
-from tensorkiln.pipeline import kernels as pipeline
-from tensorkiln.pipeline.graphs import plan_graph
-from tensorkiln.target.machines import resolve
+from tests.support.compiling import compilation_of
 
 
 def seeds(count):
@@ -25,10 +21,8 @@ def kinds(compiled, feed):
 
 
 def program_of(model, shapes):
-    interface, plan = plan_graph(import_onnx(Source(model), shapes, None))
-    target = resolve(None)
-    plans = {target: pipeline.lower_automatically(plan, target)}
-    return pipeline.make_programs(interface, plans)[0][target]
+    [program] = compilation_of(model, shapes).run("assemble").programs.values()
+    return program
 
 
 def at_sizes(expr, threads, **sizes):

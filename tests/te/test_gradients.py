@@ -13,7 +13,9 @@ from tensorkiln.ir.patterns import match_contraction
 from tensorkiln.ir.rewrite import main_reduction
 from tensorkiln.ir.tensor import producers_first
 from tensorkiln.passes.opaque import Partition
-from tensorkiln.passes.planning import Planner
+from tensorkiln.passes.stages import Stages
+from tensorkiln.pipeline.driver import from_stages
+from tensorkiln.target.machines import resolve
 
 SEEDS = int(os.environ.get("TENSORKILN_TEST_SEEDS", "10"))
 n = te.var("n")
@@ -92,7 +94,8 @@ def test_the_gradients_of_a_convolution_are_contractions(stride, dilation, taps,
     check([X, W], Y, size=23)
     head = te.placeholder(Y.shape, "float64")
     for gradient in te.grad(Y, [X, W], head):
-        plan = Planner().plan([], Partition.of([gradient.node]), [])
+        body = Stages([X.node, W.node, head.node], Partition.of([gradient.node]), [])
+        plan = from_stages(body, None, [], [resolve(None)]).run("cut_kernels").plan
         stages = [stage for use in plan.steps for stage in use.kernel.group.members]
         sums = [(x.axes, total) for x in stages if (total := main_reduction(x.body))]
         assert sums and all(match_contraction(axes, total) for axes, total in sums)

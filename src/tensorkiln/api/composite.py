@@ -15,7 +15,6 @@ from tensorkiln.frontend.composite import description as descriptions
 from tensorkiln.frontend.composite.description import COMPLEX, Description, TensorEntry
 from tensorkiln.frontend.composite.importer import Effects, import_composite
 from tensorkiln.pipeline.driver import from_graph
-from tensorkiln.pipeline.progress import quietly
 from tensorkiln.runtime import feeds
 from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo
 from tensorkiln.runtime.model import KernelTime, Model, reader_for, selected, thread_count

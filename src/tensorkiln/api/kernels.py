@@ -19,10 +19,9 @@ from tensorkiln.ir.rewrite import map_tensors, positions, redirect, substitute, 
 from tensorkiln.ir.safety import make_safe
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
-from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.grouping import group_stages
-from tensorkiln.passes.opaque import Partition, Plan
+from tensorkiln.passes.opaque import Partition
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline import driver
 from tensorkiln.pipeline.compilation import Compilation

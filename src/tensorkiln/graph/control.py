@@ -13,7 +13,7 @@ from tensorkiln.graph.halves import unrounded
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.reshape import unsqueeze
 from tensorkiln.graph.ops.sizes import Shape, product, proved, same, simplest
-from tensorkiln.graph.passes import optimize
+from tensorkiln.graph.passes import fold_batch_norms
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index
 from tensorkiln.ir.guard import Guard
@@ -45,7 +45,7 @@ def choice(
     sizes: tuple[ir.Var, ...],
 ) -> Sequence[Tensor]:
     """The outputs of the first arm if the condition holds, or else those of the second."""
-    bodies = tuple(expand_graph(optimize(arm)) for arm in arms)
+    bodies = tuple(expand_graph(fold_batch_norms(arm)) for arm in arms)
     return operate(IfOp(bodies, sizes, condition.node), inputs, _results(results, "if"), "if")
 
 
@@ -62,7 +62,7 @@ def repetition(
     appends: tuple[int, ...] = (),
 ) -> Sequence[Tensor]:
     """The last states of a loop, then its other outputs, stacked, and then its logs."""
-    bodies, most = (expand_graph(optimize(body)),), to_index(limit, "a count")
+    bodies, most = (expand_graph(fold_batch_norms(body)),), to_index(limit, "a count")
     work = WhileOp(bodies, sizes, most, again.node, step, carried, appends)
     return operate(work, inputs, _results(results, "loop"), "loop")
 

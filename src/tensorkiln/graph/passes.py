@@ -5,7 +5,6 @@ import dataclasses
 
 import numpy as np
 
-from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Call, Graph, Value
 from tensorkiln.graph.ops.convolution import conv, conv_transpose

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import Any
 
 from tensorkiln.errors import ArtifactError, InputError, quoted
-from tensorkiln.runtime.os import files, host
 from tensorkiln.options.choices import Choice, Tuned
+from tensorkiln.runtime.os import files, host
 from tensorkiln.target.machines import Target
 
 VERSION = 1

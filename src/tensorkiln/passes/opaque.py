@@ -68,7 +68,9 @@ def _needed(roots: Sequence[Tensor], seen: Container[Tensor]) -> list[Tensor]:
 def _with_inputs(barrier: FusionBarrier, new: Mapping[Tensor, Tensor]) -> FusionBarrier:
     if isinstance(barrier, Operation):
         results = tuple(new.get(result, result) for result in barrier.results)
-        return Operation(barrier.work, tuple(new[x] for x in barrier.inputs), results, barrier.origins)
+        return Operation(
+            barrier.work, tuple(new[x] for x in barrier.inputs), results, barrier.origins
+        )
     if barrier.source is None:
         return barrier
     return Binding(barrier.variable, redirect(barrier.value, new), new[barrier.source])
@@ -111,7 +113,10 @@ class Partition:
     @property
     def results(self) -> list[Tensor]:
         return [
-            x for barrier in self.barriers if isinstance(barrier, Operation) for x in barrier.results
+            x
+            for barrier in self.barriers
+            if isinstance(barrier, Operation)
+            for x in barrier.results
         ]
 
     @property

@@ -87,7 +87,11 @@ class Compilation:
     artifact: Artifact
 
     def __init__(
-        self, passes: Sequence[Pass], targets: Sequence[Target], options: Options, progress: Progress
+        self,
+        passes: Sequence[Pass],
+        targets: Sequence[Target],
+        options: Options,
+        progress: Progress,
     ) -> None:
         self.passes, self.targets, self.options, self.progress = passes, targets, options, progress
         self.hooks = list(DEFAULT_HOOKS)

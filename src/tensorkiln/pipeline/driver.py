@@ -67,7 +67,11 @@ def _expand_operators(compilation: Compilation) -> None:
 
 def _compile_fallbacks(compilation: Compilation) -> None:
     """Each delegated subgraph also gets code for the CPU, as another machine may reject it."""
-    delegate, split, artifact = compilation.options.delegate, compilation.split, compilation.artifact
+    delegate, split, artifact = (
+        compilation.options.delegate,
+        compilation.split,
+        compilation.artifact,
+    )
     if delegate is None or split is None:
         return
     on_cpu, parts = dataclasses.replace(compilation.options, delegate=None), []
@@ -94,7 +98,9 @@ PASSES = [
     Pass("partition", GRAPH, _partition),
     Pass("expand_operators", STAGES, _expand_operators),
     Pass("narrow_tensors", STAGES, rewriting(lambda x, _: narrowing.narrow_tensors(x)), _nothing),
-    Pass("hoist_reductions", STAGES, rewriting(lambda x, _: normalize.hoist_reductions(x)), _nothing),
+    Pass(
+        "hoist_reductions", STAGES, rewriting(lambda x, _: normalize.hoist_reductions(x)), _nothing
+    ),
     Pass("hoist_operands", STAGES, rewriting(lambda x, _: normalize.hoist_operands(x)), _nothing),
     Pass("round_operands", STAGES, stage_passes.round_for_tensor_cores, _nothing),
     Pass("rewrite_products", STAGES, stage_passes.rewrite_products, _nothing),
@@ -171,7 +177,9 @@ def from_schedule(
     return compilation
 
 
-def from_kernel(use: KernelUse, inputs: Sequence[Input], target: Target, options: Options) -> Compilation:
+def from_kernel(
+    use: KernelUse, inputs: Sequence[Input], target: Target, options: Options
+) -> Compilation:
     """One kernel of a model by itself, as the tuner times it."""
     outputs = use.kernel.group.outputs
     names = [f"output {number}" for number in range(len(outputs))]

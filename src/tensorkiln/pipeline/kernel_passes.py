@@ -12,7 +12,7 @@ from tensorkiln.ir.opaque import Accumulation, Operation, Procedure
 from tensorkiln.ir.tensor import Constant, Tensor, is_recurrent
 from tensorkiln.lowering.kernel.accumulation import written_out
 from tensorkiln.lowering.kernel.function import Lowered, lower_procedure, lower_schedule
-from tensorkiln.lowering.program.steps import KernelCall, Step, every_step
+from tensorkiln.lowering.program.steps import KernelCall, every_step
 from tensorkiln.lowering.program.weights import PackedWeight
 from tensorkiln.passes.flops import count_flops
 from tensorkiln.passes.kernels import Kernel, KernelUse
@@ -74,9 +74,7 @@ def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> P
 
 
 def lower(compilation: Compilation) -> None:
-    compilation.lowered = {
-        target: _lowered(compilation, target) for target in compilation.targets
-    }
+    compilation.lowered = {target: _lowered(compilation, target) for target in compilation.targets}
 
 
 def _lowered(compilation: Compilation, target: Target) -> Plan[KernelCall]:

@@ -10,7 +10,7 @@ from tensorkiln.codegen.llvm.kernels import emit_kernel
 from tensorkiln.codegen.llvm.text import Module
 from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.loops import Function
-from tensorkiln.ir.opaque import Binding, CFunction, IfOp, Operation, Procedure, WhileOp
+from tensorkiln.ir.opaque import Binding, CFunction, IfOp, Procedure, WhileOp
 from tensorkiln.ir.printer import show, show_shape
 from tensorkiln.ir.rewrite import redirect
 from tensorkiln.ir.tensor import Compute, Placeholder, Tensor, producers_first
@@ -55,7 +55,9 @@ class _Names(dict[Tensor, Tensor]):
         if not isinstance(tensor, Compute):
             return f"{self.declared(tensor)} = {type(tensor).__name__.lower()}"
         axes = ", ".join(axis.name for axis in tensor.axes)
-        return f"{self.declared(tensor)} = lambda {axes}: {show(redirect(body or tensor.body, self))}"
+        return (
+            f"{self.declared(tensor)} = lambda {axes}: {show(redirect(body or tensor.body, self))}"
+        )
 
     def barrier(self, barrier: FusionBarrier, bodies: Iterable[Lines]) -> Lines:
         if isinstance(barrier, Binding):

@@ -207,7 +207,7 @@ def test_no_damage_to_a_description_gives_a_foreign_error(monkeypatch):
     def stop(*_):
         raise Accepted
 
-    monkeypatch.setattr("tensorkiln.api.composite.compile_graph", stop)
+    monkeypatch.setattr("tensorkiln.api.composite.from_graph", stop)
     rng, junk = (
         np.random.default_rng(0),
         [None, [], {}, "", "bool", -1, 0, 2**70, 1.5, [[]], [0], [9, 9], True],

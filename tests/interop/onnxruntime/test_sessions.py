@@ -13,7 +13,7 @@ from onnx import helper
 import tensorkiln as onnxruntime
 from tensorkiln import backend
 from tensorkiln.frontend.onnx import source
-from tensorkiln.pipeline import graphs as graph_pipeline
+from tests.support.compiling import follow_pass
 
 HEAD = """<ir_version: 10, opset_import: ["" : 17], producer_name: "me", domain: "org",
     model_version: 3, doc_string: "words", metadata_props: ["key": "value"]> main """
@@ -185,15 +185,14 @@ def test_mapped_data_that_changes_while_compiling_is_an_error(tmp_path, monkeypa
     monkeypatch.setattr(source, "_SMALLEST_MAPPED", 0)
     proto = onnx.parser.parse_model(HEAD + "(float[2] x) => (float[2] y) {y = Mul(x, w)}")
     proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "w"))
-    path, compile_graph = tmp_path / "m.onnx", graph_pipeline.compile_graph
+    path = tmp_path / "m.onnx"
     onnx.save(proto, path, save_as_external_data=True, size_threshold=0, location="w.bin")
 
     def interfering(*arguments):
         with open(tmp_path / "w.bin", "r+b") as file:
             file.write(bytes(12))
-        return compile_graph(*arguments)
 
-    monkeypatch.setattr(graph_pipeline, "compile_graph", interfering)
+    follow_pass(monkeypatch, "import", interfering)
     monkeypatch.setenv("TENSORKILN_CACHE", "off")
     with pytest.raises(onnxruntime.ModelError, match="has changed"):
         onnxruntime.InferenceSession(path)

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 from tensorkiln.codegen.llvm import native
-from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.pipeline import kernel_passes
 from tests.support.text_models import CONTROL, SPECIALISING, save, words
 
 
@@ -129,14 +129,14 @@ def test_a_crash_of_the_compiler_is_a_blocker(text, cli, monkeypatch):
     save(text)
     monkeypatch.setattr(native, "emit_kernel", lambda *arguments: 1 / 0)
     out = blocked(cli)
-    assert 'the pass "code generation" failed' in out and "1 blocker in 2 nodes" in out
+    assert 'the pass "generate_code" failed' in out and "1 blocker in 2 nodes" in out
 
 
 def test_other_commands_report_a_crash_in_one_line(fails, monkeypatch):
     save(CONTROL)
-    monkeypatch.setattr(pipeline, "schedule_group", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(kernel_passes, "schedule_group", lambda *arguments: 1 / 0)
     for command in (["compile", "-o", "m.kiln"], ["run"], ["inspect"], ["verify"]):
-        assert 'the pass "scheduling" failed' in fails(command[0], "m.onnx", *command[1:])
+        assert 'the pass "schedule" failed' in fails(command[0], "m.onnx", *command[1:])
 
 
 @pytest.mark.parametrize(

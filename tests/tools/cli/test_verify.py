@@ -1,24 +1,23 @@
 """`tensorkiln verify`, with faults put into an operator and into each kind of pass."""
 
 import dataclasses
-import functools
 import importlib.util
 
 import numpy as np
 import onnx
 import pytest
 
-from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.registry import CONVERTERS
-from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.ir import scalar
 from tensorkiln.ir.expr import Const, is_op
 from tensorkiln.ir.rewrite import rewrite, with_body
-from tensorkiln.passes import planning
+from tensorkiln.passes import fusion
 from tensorkiln.passes.normalize import each_compute
-from tensorkiln.pipeline import graphs as graph_pipeline
-from tensorkiln.pipeline import kernels as pipeline
+from tensorkiln.pipeline import kernel_passes
+from tensorkiln.pipeline.stage_passes import rewriting
 from tensorkiln.tools.cli.verifying.tolerance import Tolerance
+from tests.support.compiling import compilation_of, follow_pass
 from tests.support.text_models import CONTROL, SPECIALISING, noise, save, words
 
 VERIFY = ("verify", "m.onnx", "--reference", "onnx.reference", "--threads", "1")
@@ -112,29 +111,32 @@ def test_a_fault_in_the_graph_passes(cause, monkeypatch):
     weights = {"w": noise(4, 4), "s": noise(4), "v": noise(4) + 2}
     body = "a = Gemm(x, w) b = BatchNormalization(a, s, s, s, v) y = Neg(b)"
     save(f"(float[3, 4] r) => (y) {{ x = Relu(r) {body} }}", **weights)
-    monkeypatch.setattr("tensorkiln.graph.passes._scale_filters", lambda _, weights, gain: weights)
+
+    def doubled(compilation):
+        graph = compilation.graph
+        for call in graph.calls():
+            if len(call.origins) == 2:
+                call.attributes["alpha"] = 2.0
+
+    follow_pass(monkeypatch, "fold_batch_norms", doubled)
     out = cause()
     assert 'First node: "BatchNormalization:b"' in out and '1 node before it: "Gemm:a"' in out
-    assert "First pass: the graph passes" in out
+    assert "First pass: the pass fold_batch_norms" in out
 
 
-@pytest.mark.parametrize("position", [0, -1])
-def test_a_fault_in_a_stage_pass(cause, monkeypatch, position):
-    passes = list(planning.STAGE_PASSES)
-    right = passes[position]
-    passes[position] = functools.wraps(right)(
-        lambda outputs, **options: each_compute(
-            right(outputs, **options), lambda x: with_body(x, without_tanh(x.body))
-        )
-    )
-    monkeypatch.setattr(planning, "STAGE_PASSES", passes)
+@pytest.mark.parametrize("name", ["narrow_tensors", "narrow_weights"])
+def test_a_fault_in_a_stage_pass(cause, monkeypatch, name):
+    def wrong(outputs, _):
+        return each_compute(outputs, lambda x: with_body(x, without_tanh(x.body)))
+
+    follow_pass(monkeypatch, name, rewriting(wrong))
     save_network()
     out = cause()
-    assert 'First node: "Tanh:c"' in out and f"First pass: the pass {right.__name__}" in out
+    assert 'First node: "Tanh:c"' in out and f"First pass: the pass {name}" in out
 
 
 def test_a_fault_in_fusion_that_exposed_tensors_would_hide(cause, monkeypatch):
-    def wrong(outputs, right=planning.fuse):
+    def wrong(outputs, right=fusion.fuse):
         return {
             tensor: dataclasses.replace(stage, body=without_tanh(stage.body))
             if {"Neg:b", "Tanh:c"} <= set(stage.origins) and "Neg:b" not in kept(outputs)
@@ -145,7 +147,7 @@ def test_a_fault_in_fusion_that_exposed_tensors_would_hide(cause, monkeypatch):
     def kept(outputs):
         return [name for tensor in outputs for name in tensor.origins]
 
-    monkeypatch.setattr(planning, "fuse", wrong)
+    monkeypatch.setattr(fusion, "fuse", wrong)
     save_network()
     out = cause()
     assert 'First node: "Tanh:c"' in out and '1 node before it: "Neg:b"' in out
@@ -153,41 +155,37 @@ def test_a_fault_in_fusion_that_exposed_tensors_would_hide(cause, monkeypatch):
 
 
 def test_a_fault_in_a_schedule(cause, monkeypatch):
-    def wrong(schedule, group, target, right=pipeline.schedule_group):
+    def wrong(schedule, group, target, right=kernel_passes.schedule_group):
         kind = right(schedule, group, target)
         for stage in schedule.stages if kind == "contraction" else ():
             stage.body = scalar.op("add", stage.body, Const(1.0, "float32"))
         return kind
 
-    monkeypatch.setattr(pipeline, "schedule_group", wrong)
+    monkeypatch.setattr(kernel_passes, "schedule_group", wrong)
     save("(float[8, 16] x) => (y) { a = Neg(x) y = MatMul(a, w) }", w=noise(16, 16))
     out = cause()
     assert 'First node: "MatMul:y"' in out and "First pass: the schedule" in out
 
 
 def test_a_fault_with_symbolic_sizes_alone(cause, monkeypatch):
-    def wrong(outputs):
+    def wrong(outputs, _):
         def change(x):
             return x if isinstance(x.shape[0], Const) else with_body(x, without_tanh(x.body))
 
         return each_compute(outputs, change)
 
-    monkeypatch.setattr(planning, "STAGE_PASSES", [wrong])
+    follow_pass(monkeypatch, "hoist_operands", rewriting(wrong))
     save_network("n")
     out = cause()
     assert "matches Compiled with symbolic sizes" in out
-    assert 'First node: "Tanh:c"' in out and "First pass: the pass wrong" in out
+    assert 'First node: "Tanh:c"' in out and "First pass: the pass hoist_operands" in out
 
 
 def test_a_mismatch_that_a_new_compilation_lacks(cause, monkeypatch):
     stale = save("(float[3, 4] x) => (y) { y = Neg(x) }").SerializeToString()
     save_network()
-    original = graph_pipeline.compile_graph
-    monkeypatch.setattr(
-        graph_pipeline,
-        "compile_graph",
-        lambda _, *rest: original(import_onnx(Source(stale)), *rest),
-    )
+    artifact = compilation_of(stale).run().artifact
+    monkeypatch.setattr(Recipe, "artifact", lambda *_: artifact)
     assert "TENSORKILN_CACHE=off" in cause()
 
 

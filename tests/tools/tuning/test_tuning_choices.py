@@ -1,19 +1,15 @@
 """Whatever a search may choose must be right. TENSORKILN_TEST_SEEDS=N tries more settings."""
 
-import dataclasses
 import random
 
 import numpy as np
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln.api.models import Recipe
-from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options.tuning_log import setting
-from tensorkiln.pipeline.progress import quietly
-from tensorkiln.target.machines import resolve
+from tensorkiln.runtime.model import Model
 from tests.support import networks
-from tests.support.decisions import decisions_of
+from tests.support.compiling import compilation_of, decisions_of
 from tests.support.faulty_trials import dense
 from tests.support.networks import parse, seeds, weights
 
@@ -51,8 +47,7 @@ def test_any_choices_give_the_same_result(seed):
     # The rewrites decide which kernels there are, so a second round chooses for those.
     tuned = at_random(decisions_of(model, shapes), choose)
     tuned = at_random(decisions_of(model, shapes, tuple(tuned.items())), choose) | tuned
-    target = dataclasses.replace(resolve(None), tuned=tuple(tuned.items()))
-    chosen = Recipe(Source(model), None, [target]).model(shapes, 2, quietly)
+    chosen = Model(compilation_of(model, shapes, tuned=tuple(tuned.items())).run().artifact, 2)
     default = kiln.compile(model, shapes)
     assert chosen._artifact.variants[0].code != default._artifact.variants[0].code
     for got, want in zip(chosen.run(feed).values(), default.run(feed).values()):

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 
 from tensorkiln import te
-from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Call, Graph, Value
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.partition.partition import DelegatedRegion, partition

@@ -112,7 +112,7 @@ def operation(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
                 insist(lanes.dtype == INDEX and 0 < lanes.value < dots.WARP, "it leaves the warp")
                 return Op(name, args, dtype)
         raise ModelError(f"{name} takes an element of a buffer, of its own type, and a number")
-    _check_operation(name, args, dtype)
+    check_operation(name, args, dtype)
     if args[0].dtype == INDEX and not all(isinstance(arg, Const) for arg in args):
         # Simplifying these a second time could go further, and what is loaded must be the same.
         if name in _SYMMETRIC:
@@ -123,7 +123,7 @@ def operation(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
     return scalar.op(name, *args, dtype=dtype)
 
 
-def _check_operation(name: str, args: tuple[Expr, ...], dtype: str) -> None:
+def check_operation(name: str, args: tuple[Expr, ...], dtype: str) -> None:
     if name in dots.DOTS or name == "word":
         types = [arg.dtype for arg in args]
         if name == "word":

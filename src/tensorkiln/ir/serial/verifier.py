@@ -53,7 +53,21 @@ class Verifier:
             count = len(fields["combiner"].results)
             insist(0 <= fields["pick"] < count, "pick is not the number of an accumulator")
         node = node_type.build(fields)
+        if isinstance(node, Schedule):
+            for saved, taken in zip(fields["steps"], node.trace):
+                pairs = [(saved.made, taken.made), *zip(saved.also_made, taken.also_made)]
+                self._renewed.update((id(old), new) for old, new in pairs if old and new)
+        elif node_type.make is ir.Combiner:
+            _check_combiner(node)
+        else:
+            self.check(node)
+        return node
+
+    def check(self, node: Any) -> None:
+        """One node that is already made, whose children have been checked."""
         match node:
+            case ir.Op(name, args, dtype) if name != loops.SHUFFLE:
+                expressions.check_operation(name, args, dtype)
             case ir.Reduce():
                 self._check_reduction(node)
             case tensors.Tensor():
@@ -64,15 +78,8 @@ class Verifier:
                 self._check_value(node)
             case Graph():
                 self._check_graph(node)
-            case Schedule():
-                for saved, taken in zip(fields["steps"], node.trace):
-                    pairs = [(saved.made, taken.made), *zip(saved.also_made, taken.also_made)]
-                    self._renewed.update((id(old), new) for old, new in pairs if old and new)
-            case ir.Combiner() if node_type.make is ir.Combiner:
-                _check_combiner(node)
             case _:
                 _check_fields(node)
-        return node
 
     def check_uses(self, user: Any, referred: list[Any]) -> None:
         """A size is taken never to be negative, but only an input's whole axis is sure not to be.

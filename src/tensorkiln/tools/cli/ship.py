@@ -2,7 +2,6 @@
 
 import dataclasses
 import os
-from tensorkiln.options import Options
 import re
 import shlex
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.graph.pinning import NeedsSpecialization
+from tensorkiln.options import Options
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact
 from tensorkiln.runtime.model import Model, load

@@ -9,7 +9,6 @@ from tensorkiln.api.models import Recipe, Shapes
 from tensorkiln.errors import InputError
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.graph.ops.sizes import guessing_about_data
-from tensorkiln.pipeline.graphs import compile_graph
 from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array, Artifact
 from tensorkiln.runtime.model import Model

@@ -14,15 +14,12 @@ from tensorkiln.api.models import Recipe, Shapes
 from tensorkiln.ir.expr import Var
 from tensorkiln.ir.opaque import Binding
 from tensorkiln.lowering.program import steps
-from tensorkiln.options.choices import Decisions
+from tensorkiln.options.choices import Tuned
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Nested
-from tensorkiln.pipeline import kernels as pipeline
-from tensorkiln.pipeline.graphs import plan_graph
 from tensorkiln.runtime import feeds
 from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo, register_dtypes
 from tensorkiln.runtime.model import Model
-from tensorkiln.options.choices import Tuned
 from tensorkiln.tools.made_up import choose_shapes, make_up
 from tensorkiln.tools.tuning.timing import Ratio, difference, in_turns
 from tensorkiln.tools.tuning.trials import Offered, Problem
@@ -86,7 +83,9 @@ class _Compiled:
             example.setup()
         self.example, [self.target] = example, example.recipe.targets
         options = dataclasses.replace(example.recipe.options, tuned=((self.target.name, tuned),))
-        compilation = dataclasses.replace(example.recipe, options=options).compilation(example.shapes)
+        compilation = dataclasses.replace(example.recipe, options=options).compilation(
+            example.shapes
+        )
         self.decisions = compilation.decisions[self.target.name]
         plan = compilation.run("cut_kernels").plan
         self.rewrites = list(self.decisions)

@@ -7,8 +7,8 @@ import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from tensorkiln.options.tuning_log import WINS, Record, Setting, is_about_threads, setting, winners
 from tensorkiln.options.choices import Choice
+from tensorkiln.options.tuning_log import WINS, Record, Setting, is_about_threads, setting, winners
 from tensorkiln.tools.tuning.examples import Subject
 from tensorkiln.tools.tuning.trials import Verdict
 

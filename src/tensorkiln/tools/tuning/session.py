@@ -11,6 +11,7 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln.errors import Error, ModelError
 from tensorkiln.options import tuning_log
+from tensorkiln.options.choices import Tuned
 from tensorkiln.options.tuning_log import (
     CONFIRMED,
     CRASHED,
@@ -22,7 +23,6 @@ from tensorkiln.options.tuning_log import (
     Setting,
 )
 from tensorkiln.pipeline.progress import Progress
-from tensorkiln.options.choices import Tuned
 from tensorkiln.tools.tuning.benches import Bench, BenchLost, LocalBench
 from tensorkiln.tools.tuning.examples import Compared, Comparison, Example, Subject, Survey
 from tensorkiln.tools.tuning.report import Report, Timing

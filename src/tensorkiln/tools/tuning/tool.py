@@ -14,11 +14,11 @@ from typing import Any
 
 from tensorkiln.api.models import Recipe, Shapes, as_source
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
+from tensorkiln.options import resolve_options
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.model import thread_count
 from tensorkiln.runtime.os import files, host
 from tensorkiln.target.machines import Target, resolve
-from tensorkiln.options import resolve_options
 from tensorkiln.tools.tuning.examples import Example, complete_feed
 from tensorkiln.tools.tuning.report import Report
 from tensorkiln.tools.tuning.session import Session

@@ -17,20 +17,17 @@ from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.ir.serial.reader import load_kernel
 from tensorkiln.ir.tensor import Constant, Placeholder, Tensor, is_constant
-from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
-from tensorkiln.options.choices import Choices, Decisions
+from tensorkiln.options import Options
+from tensorkiln.options.choices import Choice, Choices
 from tensorkiln.options.tuning_log import LOSES, WINS, WRONG, Setting, setting
 from tensorkiln.passes.groups import Blocking, Group, Strips
 from tensorkiln.passes.kernels import Kernel, KernelUse
-from tensorkiln.passes.opaque import Plan
-from tensorkiln.options import Options
 from tensorkiln.pipeline.driver import from_kernel
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Array, Artifact, aligned_buffer, register_dtypes
 from tensorkiln.runtime.buffers import Buffers, address
 from tensorkiln.runtime.executable import Executable
-from tensorkiln.options.choices import Choice
 from tensorkiln.target.machines import Target
 from tensorkiln.tools.tuning.timing import MARGIN, Ratio, difference, in_turns
 

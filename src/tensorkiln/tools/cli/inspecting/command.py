@@ -5,21 +5,15 @@ import json
 import os
 from collections.abc import Callable, Mapping, Sequence
 
+from tensorkiln.codegen.llvm import native
 from tensorkiln.errors import InputError, quoted
-from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.graph.partition.cutting import split_graph
-from tensorkiln.graph.passes import optimize
-from tensorkiln.lowering.program.steps import KernelCall, timed_steps
-from tensorkiln.passes.kernels import KernelUse
-from tensorkiln.passes.opaque import Plan
+from tensorkiln.ir.loops import Function
 from tensorkiln.pipeline import driver, printers
 from tensorkiln.pipeline.compilation import Compilation, Pass
 from tensorkiln.pipeline.program_passes import target_for
 from tensorkiln.pipeline.verifiers import verify
-from tensorkiln.codegen.llvm import native
-from tensorkiln.errors.internal import compiler_pass
-from tensorkiln.ir.loops import Function
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact, DeviceCode, TensorInfo
 from tensorkiln.runtime.delegates.interface import Placement
@@ -39,8 +33,8 @@ from tensorkiln.tools.cli.job import (
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.placements import show_places, stored_networks
 from tensorkiln.tools.cli.terminal import progress_bar, say, show_table
-from tensorkiln.tools.text import abridged, counted
 from tensorkiln.tools.cli.timing import measure_kernels
+from tensorkiln.tools.text import abridged, counted
 
 _METADATA_CHARACTERS = 100
 
@@ -106,9 +100,7 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
         return compilation, model.placements
 
     try:
-        compilation, placements = with_graph(
-            request.source, shapes, job.constants, job.feed, work
-        )
+        compilation, placements = with_graph(request.source, shapes, job.constants, job.feed, work)
     finally:  # what came before a pass that fails is the most wanted
         for name, text in texts.items():
             _show_listing(f"after {name}", text)
@@ -150,7 +142,11 @@ def _show_times(seconds: Mapping[str, float]) -> None:
     total = sum(seconds.values())
     times = [*seconds.items(), ("all", total)]
     say()
-    show_table(("pass", "ms", "share"), [(a, f"{b * 1e3:.1f}", f"{b / total:.0%}") for a, b in times], "<>>")
+    show_table(
+        ("pass", "ms", "share"),
+        [(a, f"{b * 1e3:.1f}", f"{b / total:.0%}") for a, b in times],
+        "<>>",
+    )
 
 
 def _show_kernels(compilation: Compilation, functions: Sequence[Function], wanted: Wanted) -> None:

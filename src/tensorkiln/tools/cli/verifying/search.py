@@ -128,7 +128,9 @@ class Search:
 
         def work(frontend: Callable[[], Graph]) -> Results:
             options = dataclasses.replace(self._options, skipped=skipped)
-            model = passes.build(frontend(), self._targets, options, thread_count(job.request.threads))
+            model = passes.build(
+                frontend(), self._targets, options, thread_count(job.request.threads)
+            )
             own = {x.name: feed[x.name] for x in model.inputs}
             return run(model, own) if run else model.run(own, seed=job.request.seed)
 

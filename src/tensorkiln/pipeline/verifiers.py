@@ -1,0 +1,216 @@
+"""What must hold at each level after any pass. `verify` is a hook for a `Compilation`.
+
+The rules for single nodes are those that loaded IR must keep. The rules here span nodes.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+from tensorkiln.errors import ModelError
+from tensorkiln.graph.graph import Graph
+from tensorkiln.ir import loops, program
+from tensorkiln.ir.expr import SEED, THREADS, Expr, Var
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.opaque import Binding, Operation
+from tensorkiln.ir.rewrite import variables
+from tensorkiln.ir.serial.expressions import insist
+from tensorkiln.ir.serial.verifier import Verifier
+from tensorkiln.ir.tensor import (
+    Compute,
+    Constant,
+    Tensor,
+    is_constant,
+    producers_first,
+    tensors_read,
+)
+from tensorkiln.lowering.program.steps import every_step
+from tensorkiln.passes.kernels import KernelUse
+from tensorkiln.passes.opaque import Nested, Plan, inputs_of
+from tensorkiln.passes.stages import Stages
+from tensorkiln.pipeline import compilation as levels
+from tensorkiln.pipeline.compilation import Compilation, Pass, ScheduledCall
+from tensorkiln.pipeline.printers import functions
+from tensorkiln.schedule.schedule import Schedule
+
+# Nodes never change, and most outlive a pass, so each is checked once.
+_sound: weakref.WeakSet[object] = weakref.WeakSet()
+
+
+def verify(compilation: Compilation, done: Pass) -> None:
+    try:
+        _VERIFIERS[done.level](compilation)
+    except ModelError as error:
+        # A broken rule is the pass's fault, not the model's.
+        raise AssertionError(f"the {done.level} verifier says that {error}") from error
+
+
+def _check_expressions(exprs: Iterable[Expr]) -> None:
+    new = post_order(exprs, lambda node: [x for x in node.children if x not in _sound])
+    _check_nodes(new)
+
+
+def _check_nodes(nodes: Iterable[object]) -> None:
+    verifier = Verifier(has_inputs=False)
+    for node in nodes:
+        if node not in _sound:
+            verifier.check(node)
+            _sound.add(node)
+
+
+def _check_tensors(tensors: Sequence[Tensor]) -> None:
+    _check_expressions(x.body for x in tensors if isinstance(x, Compute))
+    _check_nodes(tensors)
+
+
+def check_graph(graph: Graph) -> None:
+    """Each value is defined, and has the type and shape that its operator gives."""
+    if graph in _sound:
+        return
+    verifier, calls = Verifier(has_inputs=False), graph.calls()
+    values = dict.fromkeys([*graph.ends(), *(x for call in calls for x in call.inputs if x)])
+    for node in (*calls, *(x for x in values if x.call), graph):
+        verifier.check(node)
+    _sound.add(graph)
+
+
+def check_stages(body: Stages) -> None:
+    """Of one body: its tensors, and then whatever fusion, layouts and groups it has so far."""
+    tensors = producers_first(body.partition.stored)
+    _check_tensors(tensors)
+    given = {*body.parameters, *body.partition.results}
+    for position, bodies in body.nested.items():
+        operation = body.partition.barriers[position]
+        assert isinstance(operation, Operation)
+        for inner in bodies:
+            for outer, own in zip(operation.inputs, inner.parameters):
+                insist(outer.dtype == own.dtype, f"{outer.name} enters a body as another type")
+    if not body.fused:
+        return
+    _check_expressions(x.body for x in body.fused.values())
+    ready = given | {x for x in tensors if not isinstance(x, Compute)}
+    for tensor, stage in body.fused.items():
+        insist(stage.body.dtype == tensor.dtype, f"fusion changed the type of {tensor.name}")
+        insist(stage.body.axes <= set(tensor.axes), f"{tensor.name} uses an axis of another tensor")
+        _check_reads(tensor.name, tensors_read(stage.body), ready)
+        ready.add(tensor)
+        order = sorted(body.layouts[tensor])
+        insist(order == list(range(len(tensor.shape))), f"{tensor.name}'s layout is no permutation")
+    _check_reads("the body", body.partition.stored, ready)
+    for stored in body.partition.stored:
+        order = list(body.layouts[stored])
+        insist(order == sorted(order), f"{stored.name} leaves the body, but is not row-major")
+    if body.groups:
+        _check_groups(body, ready - set(body.fused))
+
+
+def _check_groups(body: Stages, ready: set[Tensor]) -> None:
+    """Groups run in order, and only their outputs are seen outside them."""
+    members = [tensor for group in body.groups for tensor in group.members]
+    insist(len(members) == len(set(members)), "a tensor is in two groups")
+    for group in body.groups:
+        for tensor in group.members:
+            reads = tensors_read(body.fused[tensor].body)
+            _check_reads(tensor.name, [x for x in reads if x not in group.members], ready)
+        ready.update(group.outputs)
+    _check_reads("the body", body.kept, ready)
+
+
+def _check_reads(reader: str, sources: Iterable[Tensor], ready: set[Tensor]) -> None:
+    for source in sources:
+        is_ready = source in ready or isinstance(source, Constant)
+        insist(is_ready, f"{reader} reads {source.name}, which is not computed before it")
+
+
+def check_plan(plan: Plan[KernelUse]) -> None:
+    """A kernel is given what it takes. An unwritten tensor is empty, or is the user's mistake."""
+    ready = set(plan.parameters)
+
+    def read(reader: str, tensors: Iterable[Tensor]) -> None:
+        computed = (x for x in tensors if isinstance(x, Compute) and all(n.high for n in x.shape))
+        _check_reads(reader, computed, ready)
+
+    for step in plan.steps:
+        if isinstance(step, KernelUse):
+            parameters, group = step.kernel.parameters, step.kernel.group
+            _check_tensors([*parameters, *group.members])
+            inputs, outputs = step.arguments[: len(parameters)], step.arguments[len(parameters) :]
+            insist(len(outputs) == len(group.outputs), "a kernel has the wrong number of arguments")
+            for own, given in zip(parameters, inputs):
+                insist(is_constant(own) == is_constant(given), f"{given.name} is misdeclared")
+            read("a kernel", inputs)
+            ready.update(outputs)
+            continue
+        barrier = step.operation if isinstance(step, Nested) else step
+        read("a barrier", inputs_of(barrier))
+        ready.update(() if isinstance(barrier, Binding) else barrier.results)
+        for inner in step.plans if isinstance(step, Nested) else ():
+            check_plan(inner)
+    read("the body", plan.outputs)
+
+
+def check_schedules(plan: Plan[ScheduledCall]) -> None:
+    """A schedule is all in its trace: replaying that gives the same loops."""
+
+    def loops_of(schedule: Schedule) -> list[list[tuple[str, str]]]:
+        return [[(x.name, repr(x.extent)) for x in stage.loops] for stage in schedule.stages]
+
+    for kernel in {x.kernel for x in every_step(plan) if isinstance(x, ScheduledCall)}:
+        replayed = Schedule.from_trace(kernel.schedule.outputs, kernel.schedule.trace)
+        is_same = loops_of(replayed) == loops_of(kernel.schedule)
+        insist(is_same, f"the trace of {kernel.name} gives other loops")
+
+
+def check_function(function: loops.Function) -> None:
+    """Lowering itself always checks scopes. This adds the types, and the variables."""
+    if function in _sound:
+        return
+    _check_expressions(loops.expressions(function.body))
+    _check_nodes([*loops.walk(function.body), function])
+    unbound = set(variables(*loops.expressions(function.body))) - set(function.variables)
+    insist(unbound <= {loops.THREAD, THREADS}, f"{function.name} does not take all its variables")
+
+
+def check_program(entry: program.Program) -> None:
+    """Variables are bound, and memory is reserved, before they are used."""
+    _check_nodes([*program.every_instruction(entry.instructions), entry])
+    bound: set[Var] = {THREADS, SEED}
+    has_arena, outputs = False, set[int]()
+    for instruction in program.every_instruction(entry.instructions):
+        used: Sequence[Expr] = ()
+        match instruction:
+            case program.Bind(variable, value):
+                insist(bound.issuperset(variables(value)), f"{variable.name} is bound too early")
+                bound.add(variable)
+            case program.Require(guard):
+                used = [guard.condition]
+            case program.ReserveArena(size):
+                used, has_arena = [size], True
+            case program.MakeOutput(position, shape):
+                used = shape
+                outputs.add(position)
+            case program.Invoke(function, buffers):
+                used = [*function.variables, *(x.place for x in buffers)]
+                in_arena = any(x.space == program.ARENA for x in buffers)
+                insist(has_arena or not in_arena, f"{function.name} uses the arena too early")
+                written = {x.place.low for x in buffers if x.space == program.OUTPUT}
+                insist(written <= outputs, f"{function.name} writes an output that has no memory")
+        for variable in variables(*used):
+            insist(variable in bound, f"{variable.name} is used before it is bound")
+
+
+def _each(check: Callable[[Any], None], items: Iterable[Any]) -> None:
+    for item in items:
+        check(item)
+
+
+_VERIFIERS: dict[str, Callable[[Compilation], None]] = {
+    levels.GRAPH: lambda x: check_graph(x.graph),
+    levels.STAGES: lambda x: _each(check_stages, x.stages.bodies()),
+    levels.KERNELS: lambda x: check_plan(x.plan),
+    levels.SCHEDULES: lambda x: _each(check_schedules, x.scheduled.values()),
+    levels.LOOPS: lambda x: _each(check_function, functions(x)),
+    levels.PROGRAM: lambda x: _each(check_program, x.programs.values()),
+    # LLVM's verifier and NVRTC see all code in every compilation.
+    levels.CODE: lambda x: None,
+}

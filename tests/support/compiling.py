@@ -1,0 +1,34 @@
+"""Compilations that tests look into, and passes that they replace."""
+
+import dataclasses
+
+from tensorkiln.api.models import Recipe
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.options import Options
+from tensorkiln.pipeline import driver
+from tensorkiln.target.machines import resolve
+
+
+def compilation_of(model, shapes=None, target=None, tuned=None, skipped=()):
+    """No pass has run yet. With `tuned`, even empty, it records the choices on offer."""
+    target = resolve(target)
+    options = Options(tuned=() if tuned is None else ((target.name, tuned),), skipped=skipped)
+    return Recipe(Source(model), None, [target], options).compilation(shapes)
+
+
+def decisions_of(model, shapes=None, tuned=(), level=None):
+    """The choices that the passes and the automatic scheduler offer to the tuner."""
+    compilation = compilation_of(model, shapes, level, tuned).run("lower")
+    return compilation.decisions[compilation.target.name]
+
+
+def replace_pass(monkeypatch, name, run):
+    passes = [dataclasses.replace(x, run=run) if x.name == name else x for x in driver.PASSES]
+    assert passes != driver.PASSES
+    monkeypatch.setattr(driver, "PASSES", passes)
+
+
+def follow_pass(monkeypatch, name, more):
+    """Makes `more` a part of the pass."""
+    [run] = [x.run for x in driver.PASSES if x.name == name]
+    replace_pass(monkeypatch, name, lambda compilation: (run(compilation), more(compilation)))
