@@ -73,12 +73,12 @@ def per_word(dtype: str) -> int:
 
 
 def word(elements: Sequence[Expr]) -> Expr:
-    """Narrow elements side by side, the first in the lowest bits."""
+    """Packs narrow elements into a word, the first in the lowest bits."""
     return scalar.op("word", *elements, dtype=WORD)
 
 
 def shifted_together(elements: Sequence[Expr]) -> Expr:
-    """A word, by other primitives."""
+    """The expansion of `word` into shifts and ors."""
     bits = dtypes.bits(elements[0].dtype)
     fields = (
         scalar.op(
@@ -92,7 +92,7 @@ def shifted_together(elements: Sequence[Expr]) -> Expr:
 
 
 def same_bytes(tensor: Compute, body: Expr) -> tuple[Tensor, int] | None:
-    """The tensor whose memory some words would be, if this dimension of it lay innermost."""
+    """The tensor that a packed view may alias, and its dimension that must then be innermost."""
     if not is_op(body, "word") or not all(isinstance(x, Load) for x in body.children):
         return None
     first, count = body.children[0], len(body.children)

@@ -35,7 +35,7 @@ def add_dot(out: Writer, dot: Dot, lanes: int, total: str, a: str, b: str) -> st
 
 
 def _by_pairs(out: Writer, lanes: int, total: str, a: str, b: str) -> str:
-    """The even bytes and then the odd ones, each widened to 16 bits."""
+    """Emulates VNNI: the even bytes and then the odd ones, each widened to 16 bits."""
     words, halves = vector_type("i32", lanes), vector_type("i16", 2 * lanes)
     a, b = (out.emit(f"bitcast {words} {x} to {halves}") for x in (a, b))
 
