@@ -22,7 +22,7 @@ from tensorkiln.runtime.model import from_bytes  # noqa: E402
 from tensorkiln.tools.cli import main  # noqa: E402
 from tensorkiln.tools.distributed import batch, cluster, ledger  # noqa: E402
 from tensorkiln.tools.distributed.shards import Shard  # noqa: E402
-from tensorkiln.tools.distributed.worker import Worker  # noqa: E402
+from tensorkiln.tools.distributed.worker import ShardWorker  # noqa: E402
 from tests.support.batch_data import check_results, noise, onnx_model, write_shards  # noqa: E402
 
 X = noise(1200, 6)
@@ -45,7 +45,7 @@ def written(tmp_path, monkeypatch, model, pair):
     pieces = []
 
     def finish(job, content, task, options, target):
-        with contextlib.closing(Worker(from_bytes(content, "the model", 1), task)) as worker:
+        with contextlib.closing(ShardWorker(from_bytes(content, "the model", 1), task)) as worker:
             for piece in job.left():
                 pieces.append(piece)
                 try:
@@ -53,7 +53,7 @@ def written(tmp_path, monkeypatch, model, pair):
                 except kiln.Error as error:
                     job.faults.setdefault(piece.shard, str(error))
 
-    monkeypatch.setattr(batch._Job, "finish", finish)
+    monkeypatch.setattr(batch.BatchJob, "finish", finish)
     monkeypatch.setattr(cluster, "require", lambda *packages: None)
     monkeypatch.chdir(tmp_path)
     model.save("m.kiln")
@@ -152,10 +152,10 @@ def test_several_inputs_from_archives_and_folders(run):
 
 
 def test_rows_are_read_in_any_order(monkeypatch):
-    monkeypatch.setattr("tensorkiln.tools.distributed.shards._READ_BYTES", 1000)
+    monkeypatch.setattr("tensorkiln.tools.distributed.shards.READ_BYTES", 1000)
     pq.write_table(pa.table({"x": list(X)}), "in.parquet", row_group_size=500)
     reader = Shard("in", ("in.parquet",)).open()
-    with reader.files:
+    with contextlib.closing(reader):
         for start, stop in np.sort(np.random.default_rng(0).choice(1201, (60, 2), False)):
             np.testing.assert_array_equal(
                 reader.read(["x"], [], start, stop)[0]["x"], X[start:stop]
@@ -165,7 +165,7 @@ def test_rows_are_read_in_any_order(monkeypatch):
 def test_a_closed_shard_holds_no_buffers():
     pq.write_table(pa.table({"x": list(X)}), "in.parquet")
     before, reader = pa.total_allocated_bytes(), Shard("in", ("in.parquet",)).open()
-    with reader.files:
+    with contextlib.closing(reader):
         reader.read(["x"], [], 0, 1)
     del reader
     assert pa.total_allocated_bytes() <= before

@@ -89,7 +89,7 @@ def test_external_data_is_read_written_and_never_replaced(monkeypatch):
     model = dense("2, 33", w=(33, 33), b=(33,))
     onnx.save(model, "m.onnx", save_as_external_data=True, location="q.onnx.data", size_threshold=0)
     kiln.quantize("m.onnx", "whole.onnx", weights=4)
-    monkeypatch.setattr(writing, "_LARGEST_FILE", 100)
+    monkeypatch.setattr(writing, "LARGEST_FILE", 100)
     os.symlink("m.onnx", "link.onnx")
     for output in ("m.onnx", "link.onnx", "q.onnx.data", "q.onnx"):
         with pytest.raises(kiln.InputError, match="a file of the model itself"):

@@ -7,7 +7,7 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln.tools.quantizing.rounding import by_channel, grid_for
+from tensorkiln.tools.quantizing.rounding import by_channel, scale_and_zero_point
 from tests.support.float_models import Written, agreement, decibels, dense, model_of, normal
 
 
@@ -116,7 +116,7 @@ def test_no_input_takes_a_sum_past_int32():
 
 
 def test_a_grid_stays_within_its_clip():
-    grid = grid_for(-1, 1, -1, 1)
+    grid = scale_and_zero_point(-1, 1, -1, 1)
     assert -1 <= -grid.zero * grid.scale < -0.99 and 0.99 < (255 - grid.zero) * grid.scale <= 1
 
 

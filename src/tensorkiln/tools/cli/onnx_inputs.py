@@ -9,15 +9,14 @@ from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import Array, TensorInfo
 from tensorkiln.tools.cli.arguments import given_constants
 from tensorkiln.tools.made_up import Shape
+from tensorkiln.tools.onnx_graphs import required_inputs
 
 
 class Declared:
     def __init__(self, source: Source) -> None:
         graph = source.parse().proto.graph
-        sparse = (tensor.values for tensor in graph.sparse_initializer)
-        weights = {tensor.name for tensor in (*graph.initializer, *sparse)}
         self._inputs = {str(info.name): info for info in graph.input}
-        self.input_names = [name for name in self._inputs if name not in weights]
+        self.input_names = list(dict.fromkeys(str(x.name) for x in required_inputs(graph)))
         self.output_names = tuple(str(info.name) for info in graph.output)
 
     def constants(self, arguments: Iterable[str]) -> dict[str, Array]:
@@ -39,7 +38,7 @@ class Declared:
         return {name: feed[name].shape for name in lacking}
 
     def describe(self, name: str, known: Shape | None, origin: str) -> TensorInfo:
-        """An input as the model declares it, once the user's shape is seen to fit."""
+        """An input as the model declares it. Raises if the user's shape does not fit."""
         info = self._inputs[name]
         dtype, declared = signature.declared_type(info), signature.declared_shape(info)
         if declared is None and known is None:

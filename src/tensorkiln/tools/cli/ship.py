@@ -45,10 +45,10 @@ def compiled(request: Request, targets: Sequence[Target], options: Options) -> A
                 sizes or None, progress
             )
     except NeedsSpecialization as need:
-        from tensorkiln.tools.cli.checking.survey import Survey
+        from tensorkiln.tools.cli.checking.survey import ImportSurvey
 
         # The compiler stops at the first such input; a survey finds the others too.
-        flags = Survey(source, sizes, values).flags(need.pins)
+        flags = ImportSurvey(source, sizes, values).flags(need.pins)
         raise UnsupportedError(f"{need.what} must be known when compiling; add {flags}") from None
     finally:
         source.release_parse()

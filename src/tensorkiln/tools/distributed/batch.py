@@ -25,7 +25,8 @@ from tensorkiln.tools.distributed import cluster, ledger
 from tensorkiln.tools.distributed.ledger import Piece
 from tensorkiln.tools.distributed.predictor import DEFAULT_ID, RowSignature
 from tensorkiln.tools.distributed.shards import Shard, find_shards
-from tensorkiln.tools.distributed.worker import PLACE_COLUMNS, OpenShard, Task, Worker
+from tensorkiln.tools.distributed.worker import PLACE_COLUMNS, OpenShard, ShardWorker, Task
+from tensorkiln.tools.text import counted
 
 # Enough pieces to share out and to show progress, each worth a file, and cheap to lose.
 _PIECES, _PIECES_PER_WORKER = 64, 4
@@ -48,7 +49,7 @@ class BatchOptions:
 
 @dataclasses.dataclass(frozen=True)
 class Summary:
-    """`kept` of the rows were done by earlier runs."""
+    """What a job did. `kept` counts the rows that earlier runs had done."""
 
     shards: int
     rows: int
@@ -62,7 +63,7 @@ def run_batch(
     options: BatchOptions,
     progress: Progress = quietly,
 ) -> Summary:
-    """Sound shards are finished before the error about the others is raised."""
+    """Runs a job. It finishes the valid shards before it raises an error about the others."""
     thread_count(options.threads)
     rows = RowSignature.of(
         artifact.inputs,
@@ -87,8 +88,8 @@ def run_batch(
         "outputs": [tensor.name for tensor in rows.outputs],
         "rounding": rows.round_floats,
     }
-    with ledger.opened(folder, settings) as book:
-        job = _Job(book, book.plan(shards, sizes), faults, progress)
+    with ledger.opened(folder, settings) as record:
+        job = BatchJob(record, record.plan(shards, sizes), faults, progress)
         kept = job.total - _rows_in(job.left())
         if kept < job.total:
             for fault in list(faults.values())[:_LISTED_FAULTS]:
@@ -104,15 +105,18 @@ def _task(rows: RowSignature, shards: Sequence[Shard], ids: Sequence[str] | None
         if "complex" in tensor.dtype:
             raise InputError(f"Parquet cannot hold output {quoted(tensor.name)}, which is complex")
     if ids is None:
-        ids = [DEFAULT_ID] * any(map(_has_default_id, shards))
+        ids = [DEFAULT_ID] if any(map(_has_default_id, shards)) else []
     rows.check_ids(ids or PLACE_COLUMNS)
     return Task(rows, list(dict.fromkeys(ids)))
 
 
 def _has_default_id(shard: Shard) -> bool:
-    with contextlib.suppress(InputError), shard.blamed():  # the survey reports it
-        reader = shard.open()
-        reader.files.close()
+    # `_survey` reports a damaged shard.
+    with (
+        contextlib.suppress(InputError),
+        shard.naming_errors(),
+        contextlib.closing(shard.open()) as reader,
+    ):
         return DEFAULT_ID in reader.names
     return False
 
@@ -120,7 +124,7 @@ def _has_default_id(shard: Shard) -> bool:
 def _survey(
     shards: Sequence[Shard], task: Task, workers: int, faults: dict[Shard, str], progress: Progress
 ) -> dict[Shard, tuple[int, int]]:
-    """The rows of each sound shard, and of each of its pieces: whole batches, shared evenly."""
+    """The rows of each valid shard, and of each of its pieces: whole batches, shared evenly."""
     found, sizes, batch = {}, {}, task.rows.batch_size
     for number, shard in enumerate(shards):
         progress("checking shards", number, len(shards))
@@ -139,8 +143,9 @@ def _survey(
 
 def _failure(faults: Mapping[Shard, str]) -> InputError:
     listed = [faults[shard] for shard in sorted(faults, key=lambda x: x.name)[:_LISTED_FAULTS]]
-    more = [f"{len(faults)} shards failed in all"] * (len(faults) > len(listed))
-    return InputError(". Also, ".join([*listed, *more]))
+    if len(faults) > len(listed):
+        listed.append(f"{len(faults)} shards failed in all")
+    return InputError(". Also, ".join(listed))
 
 
 def _rows_in(pieces: Sequence[Piece]) -> int:
@@ -148,8 +153,8 @@ def _rows_in(pieces: Sequence[Piece]) -> int:
 
 
 @dataclasses.dataclass
-class _Job:
-    book: ledger.Ledger
+class BatchJob:
+    record: ledger.Ledger
     pieces: list[Piece]
     faults: dict[Shard, str]
     progress: Progress
@@ -159,11 +164,11 @@ class _Job:
         return _rows_in(self.pieces)
 
     def left(self) -> list[Piece]:
-        written = self.book.written()
+        written = self.record.written()
         return [x for x in self.pieces if x.path not in written and x.shard not in self.faults]
 
     def finish(self, content: Array, task: Task, options: BatchOptions, target: str) -> None:
-        """What a dead worker held is left for another round, so nothing waits for a lost node."""
+        """Runs rounds until all is done. A dead worker's pieces are retried in the next one."""
         self.progress("starting Ray", self.total - _rows_in(self.left()), self.total)
         with cluster.connected(options.address, (options.workers or 1) * (options.threads or 1)):
             import ray
@@ -182,7 +187,7 @@ class _Job:
     def _round(
         self, pieces: list[Piece], model: Any, task: Task, workers: int, threads: int, gpus: int
     ) -> str:
-        """Tries each piece once. Gives the likely reason why any are left."""
+        """Tries each piece once. Returns the likely reason why any are left."""
         import ray
 
         total, size = self.total, min(workers, len(pieces))
@@ -192,7 +197,7 @@ class _Job:
             with _quiet_context(), contextlib.ExitStack() as stack:
                 numbers = [{"piece": number} for number in range(len(pieces))]
                 results = ray.data.from_items(numbers, override_num_blocks=len(pieces)).map_batches(
-                    _Actor,
+                    _BatchActor,
                     fn_constructor_args=(model, ray.put(pieces), task, threads),
                     batch_size=None,
                     compute=ray.data.ActorPoolStrategy(
@@ -222,7 +227,7 @@ class _Job:
 
 def _pool(options: BatchOptions, target: str) -> tuple[int, int, int]:
     """The number of workers that fit now, and the threads and GPUs of each."""
-    nodes, gpus = [x for x in cluster.live_nodes() if x.cpus], int(target == "cuda")
+    nodes, gpus = [x for x in cluster.live_nodes() if x.cpus], 1 if target == "cuda" else 0
     wanted = options.workers or (1 if target in GPU_TARGETS and not gpus else None)
     threads = options.threads or 1
     if wanted and nodes and not options.threads:
@@ -231,7 +236,7 @@ def _pool(options: BatchOptions, target: str) -> tuple[int, int, int]:
             threads -= 1
     room = sum(min(x.cpus // threads, x.gpus) if gpus else x.cpus // threads for x in nodes)
     if not room:
-        needs = f"{threads} CPU{'s' * (threads > 1)}{' and a GPU' * gpus}"
+        needs = counted(threads, "CPU") + (" and a GPU" if gpus else "")
         raise ClusterError(f"a worker needs {needs}, and no node of the Ray cluster has that")
     return min(wanted or room, room), threads, gpus
 
@@ -256,13 +261,13 @@ def _quiet_context() -> Iterator[None]:
         yield
 
 
-class _Actor:
+class _BatchActor:
     def __init__(self, model: Any, pieces: Any, task: Task, threads: int) -> None:
         import ray
 
         # The weights stay in Ray's object store, where a node's workers share them.
         content, self._pieces = ray.get([model, pieces])
-        self._worker = Worker(from_bytes(content, "the model", threads), task)
+        self._worker = ShardWorker(from_bytes(content, "the model", threads), task)
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Any]:
         faults = [self._fault(self._pieces[number]) for number in batch["piece"]]

@@ -15,7 +15,7 @@ from tensorkiln.tools.tuning.benches import Bench, BenchLost, LocalBench
 from tensorkiln.tools.tuning.trials import Trial, Verdict
 
 # For an actor to get its node's CPUs and start, or to answer after a trial's own time is up.
-_PATIENCE_SECONDS = 60.0
+_TIMEOUT_SECONDS = 60.0
 _POLL_SECONDS = 0.1
 _ATTEMPTS = 3
 
@@ -31,7 +31,7 @@ def ray_benches(address: str | None, threads: int) -> Iterator[list[Bench]]:
             else:
                 refusals.append(f"node {node.name} has {node.cpus} of the {threads} CPUs needed")
         benches: list[Bench] = []
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         for bench in started:
             if problem := bench.why_unfit(deadline):
                 refusals.append(f"{bench.name} {problem}")
@@ -46,21 +46,15 @@ def ray_benches(address: str | None, threads: int) -> Iterator[list[Bench]]:
 
 
 def _version() -> str:
-    """That of the code which runs: a package that Ray ships to its nodes has no metadata."""
+    """The running code's version. A package that Ray ships to its nodes has no metadata."""
     return str(sys.modules["tensorkiln"].__version__)
 
 
-class _Actor:
-    """Its worker process ends when it does."""
-
-    def __init__(self) -> None:
-        self._bench = LocalBench()
+class _BenchActor(LocalBench):
+    """Runs on a node. Its worker process ends when it does."""
 
     def identity(self) -> tuple[str, str]:
         return _version(), cpu_model()
-
-    def measure(self, trial: Trial) -> Verdict:
-        return self._bench.measure(trial)
 
 
 class RayBench:
@@ -76,7 +70,7 @@ class RayBench:
         # It takes every CPU, as other work on the node would disturb its timings.
         here = NodeAffinitySchedulingStrategy(self._node.id, soft=False)
         options = {"num_cpus": self._node.cpus, "scheduling_strategy": here}
-        return ray.remote(_Actor).options(**options).remote()
+        return ray.remote(_BenchActor).options(**options).remote()
 
     def why_unfit(self, deadline: float) -> str | None:
         import ray
@@ -84,7 +78,7 @@ class RayBench:
         try:
             version, cpu = self._answer(self._actor.identity.remote(), deadline)
         except BenchLost:
-            return f"has not had all its CPUs free in {_PATIENCE_SECONDS:.0f} s"
+            return f"has not had all its CPUs free in {_TIMEOUT_SECONDS:.0f} s"
         except ray.exceptions.RayError as error:
             return f"cannot run this version of tensorkiln ({cluster.last_line(error)})"
         if version != _version():
@@ -97,7 +91,7 @@ class RayBench:
         with self._busy:
             for _ in range(_ATTEMPTS):
                 self._check_open()
-                deadline = time.monotonic() + trial.seconds + _PATIENCE_SECONDS
+                deadline = time.monotonic() + trial.seconds + _TIMEOUT_SECONDS
                 try:
                     verdict: Verdict = self._answer(self._actor.measure.remote(trial), deadline)
                     return verdict

@@ -1,4 +1,4 @@
-"""Starts a Ray that keeps to this machine, or joins a cluster."""
+"""Starts a Ray that uses only loopback, or joins a cluster."""
 
 import contextlib
 import dataclasses
@@ -93,7 +93,7 @@ def private_environment(home: Path) -> Iterator[None]:
 
     # Unless it finds this file, Ray asks three clouds' metadata services where it runs.
     (home / "ray_bootstrap_config.yaml").write_text("{}")
-    # Only who has this token can use the cluster. Ray would make one too, but not quietly.
+    # The cluster accepts only clients with this token. Ray would make one too, but not quietly.
     (home / ".ray").mkdir(0o700, exist_ok=True)
     with files.replacing(home / ".ray" / "auth_token", 0o600, durable=False) as file:
         file.write(secrets.token_hex(32).encode())
@@ -159,15 +159,15 @@ def _join(address: str) -> None:
 
     try:
         found = get_ray_address_from_environment("auto", None) if address == "auto" else address
-        _knock(found)
+        _check_address(found)
         ray.init(found, logging_level=logging.ERROR, log_to_driver=False)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
         reason = " ".join(files.reason(error).split())
         raise ClusterError(f"cannot join the Ray cluster at {quoted(address)}: {reason}") from None
 
 
-def _knock(address: str) -> None:
-    """Ray itself would try a wrong address for many minutes."""
+def _check_address(address: str) -> None:
+    """Fails quickly on a wrong address, which Ray itself would retry for many minutes."""
     name, _, port = address.rpartition(":")
     if "://" in address or not name or not port.isdecimal() or int(port) >= 2**16:
         raise ValueError('give the HOST:PORT of its head node, or "auto"')

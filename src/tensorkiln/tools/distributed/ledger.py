@@ -59,7 +59,7 @@ class Ledger:
             raise self._refusal(f"holds results that differ in their {' and '.join(other)}")
 
     def plan(self, shards: Sequence[Shard], sizes: Mapping[Shard, tuple[int, int]]) -> list[Piece]:
-        """All pieces, done or not. `sizes` has each sound shard's rows, and those of a piece."""
+        """All pieces, done or not. `sizes` has each valid shard's rows, and those of a piece."""
         given, written = {shard.paths[0] for shard in shards}, self.written()
         for path, entry in self._entries.items():
             if path not in given and not written.isdisjoint(self._files(entry)):
@@ -102,7 +102,7 @@ def _prefix(entry: Mapping[str, Any]) -> str:
 
 @contextlib.contextmanager
 def opened(folder: Path, settings: Mapping[str, Any]) -> Iterator[Ledger]:
-    """For one job at a time. What killed workers have left half written is removed."""
+    """Locks the folder for one job, and afterwards removes the partial files of killed workers."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)

@@ -22,7 +22,7 @@ class Predictor:
     """A model as a function from columns to columns: an actor for Ray Data's `map_batches`.
 
     `model` is a Model, or the path of a `.kiln` or ONNX file. `columns` names the column of each
-    input that is not called like it. `ids` are carried through: by default "id", if it is there.
+    input whose name differs. `ids` are carried through: by default "id", if it is there.
     The model sees `batch_size` rows at a time. `round_floats` lets it take floats that it has to
     round. In an actor, `threads` defaults to the CPUs that Ray gave it.
     """
@@ -45,35 +45,13 @@ class Predictor:
         )
 
     def __call__(self, batch: Mapping[str, Any]) -> dict[str, Array]:
-        ids = [DEFAULT_ID] * (DEFAULT_ID in batch) if self._ids is None else self._ids
+        ids = self._ids
+        if ids is None:
+            ids = [DEFAULT_ID] if DEFAULT_ID in batch else []
         self._rows.check_names(list(batch), ids)
-        count = row_count({name: batch[name] for name in (*self._rows.columns.values(), *ids)})
-        if not count:
+        if not row_count({name: batch[name] for name in (*self._rows.columns.values(), *ids)}):
             return {}
-        results = self._predict(self._rows.feed(batch), count)
-        return {name: batch[name] for name in ids} | results
-
-    def _predict(self, feed: Mapping[str, Array], count: int) -> dict[str, Array]:
-        step, parts = self._rows.batch_size, []
-        for start in range(0, count, step):
-            part = {name: array[start : start + step] for name, array in feed.items()}
-            size = real = min(step, count - start)
-            if self._rows.is_fixed and real < step:
-                # Copies of a real row cannot be out of range, as zeros might.
-                size, padded = step, np.minimum(np.arange(step), real - 1)
-                part = {name: array[padded] for name, array in part.items()}
-            results = self._model.run(part)
-            parts.append(
-                [self._rows.of_output(x, results, size)[:real] for x in self._rows.outputs]
-            )
-        joined = {}
-        for tensor, arrays in zip(self._rows.outputs, zip(*parts)):
-            if len({array.shape[1:] for array in arrays}) > 1:
-                raise InputError(f"the rows of output {quoted(tensor.name)} differ in shape")
-            array = np.concatenate(arrays)
-            # Arrow has no bfloat16.
-            joined[tensor.name] = array.astype(np.float32) if tensor.dtype == "bfloat16" else array
-        return joined
+        return {name: batch[name] for name in ids} | self._rows.predict(self._model, batch)
 
 
 def _opened(model: Model | str | os.PathLike[str], threads: int | None) -> Model:
@@ -137,8 +115,8 @@ class RowSignature:
     ) -> "RowSignature":
         register_dtypes([tensor.dtype for tensor in (*inputs, *outputs)])
         named = {tensor.name: tensor.name for tensor in inputs}
-        for name in (columns or {}).keys() - named.keys():
-            raise InputError(f"there is no input {quoted(name)}; {feeds.expected(inputs)}")
+        if unknown := [name for name in columns or () if name not in named]:
+            raise InputError(f"there is no input {quoted(unknown[0])}; {feeds.expected(inputs)}")
         if batch_size is not None and (not isinstance(batch_size, int) or batch_size < 1):
             raise InputError(f"the batch size must be 1 or more, not {batch_size!r}")
         fixed = _fixed_batch(inputs)
@@ -175,12 +153,35 @@ class RowSignature:
             feed[tensor.name] = _typed(array, tensor, column, self.round_floats)
         return feed
 
+    def predict(self, model: Model, batch: Mapping[str, Any]) -> dict[str, Array]:
+        """Runs the model on columns of equal length, `batch_size` rows at a time."""
+        feed = self.feed(batch)
+        count = row_count(feed)
+        step, parts = self.batch_size, []
+        for start in range(0, count, step):
+            part = {name: array[start : start + step] for name, array in feed.items()}
+            size = real = min(step, count - start)
+            if self.is_fixed and real < step:
+                # Copies of a real row cannot be out of range, as zeros might.
+                size, padded = step, np.minimum(np.arange(step), real - 1)
+                part = {name: array[padded] for name, array in part.items()}
+            results = model.run(part)
+            parts.append([self._rows_of(x, results, size)[:real] for x in self.outputs])
+        joined = {}
+        for tensor, arrays in zip(self.outputs, zip(*parts)):
+            if len({array.shape[1:] for array in arrays}) > 1:
+                raise InputError(f"the rows of output {quoted(tensor.name)} differ in shape")
+            array = np.concatenate(arrays)
+            # Arrow has no bfloat16.
+            joined[tensor.name] = array.astype(np.float32) if tensor.dtype == "bfloat16" else array
+        return joined
+
     def row_shape(self, output: TensorInfo) -> tuple[int | str, ...]:
         """A model for one example at a time may have dropped the batch axis."""
         is_whole = self.is_fixed and self.batch_size == 1 and output.shape[:1] != (1,)
         return output.shape if is_whole else output.shape[1:]
 
-    def of_output(self, output: TensorInfo, results: Mapping[str, Array], count: int) -> Array:
+    def _rows_of(self, output: TensorInfo, results: Mapping[str, Array], count: int) -> Array:
         array = results[output.name]
         if self.is_fixed and len(self.row_shape(output)) == array.ndim:
             return array[None]
@@ -210,7 +211,7 @@ def _fixed_batch(inputs: Sequence[TensorInfo]) -> int | None:
 
 
 def _dense(column: Any, name: str) -> Array:
-    """Lists reach us as arrays of arrays."""
+    """One rectangular array. Ray Data gives a column of lists as an array of arrays."""
     if np.ma.is_masked(column):
         raise has_nulls(name)
     try:

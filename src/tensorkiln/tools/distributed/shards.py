@@ -1,5 +1,6 @@
-"""Finds the shards of an input, and reads any stretch of their rows in little memory."""
+"""Finds the shards of an input, and reads any range of their rows in little memory."""
 
+import abc
 import bisect
 import contextlib
 import dataclasses
@@ -23,12 +24,12 @@ from tensorkiln.tools.distributed import arrow
 from tensorkiln.tools.distributed.predictor import DEFAULT_ID, row_count
 
 _SUFFIXES = (".parquet", ".parq", ".pq", ".npy", ".npz")
-_READ_BYTES = 2**20
+READ_BYTES = 2**20
 
 
 @dataclasses.dataclass(frozen=True)
 class Shard:
-    """One file, or several .npy files. `columns` names those, as they hold no names."""
+    """One file, or several .npy files. `columns` has a name for each .npy file."""
 
     name: str
     paths: tuple[str, ...]
@@ -37,12 +38,13 @@ class Shard:
     def stamp(self) -> list[int]:
         return [n for s in map(os.stat, self.paths) for n in (s.st_size, s.st_mtime_ns)]
 
-    def open(self) -> "Reader":
+    def open(self) -> "ShardReader":
         is_numpy = self.paths[0].endswith((".npy", ".npz"))
         return _NumpyReader(self) if is_numpy else _ParquetReader(self.paths[0])
 
     @contextlib.contextmanager
-    def blamed(self) -> Iterator[None]:
+    def naming_errors(self) -> Iterator[None]:
+        """Turns any failure into an InputError that names this shard."""
         try:
             yield
         except MemoryError:
@@ -56,7 +58,7 @@ class Shard:
 def find_shards(
     pattern: str, output: Path, columns: Collection[str], ids: Collection[str]
 ) -> list[Shard]:
-    """Those of a file, a folder or a glob, by name. `columns` are those that the model reads."""
+    """The shards of a file, a folder or a glob, sorted. The model reads `columns`."""
     if "://" in pattern:
         raise InputError(f"{quoted(pattern)} is a URL; mount it, and give the path")
     root = Path(pattern).absolute()
@@ -64,7 +66,7 @@ def find_shards(
     if not root.exists():
         matches = [Path(match).absolute() for match in glob.glob(pattern, recursive=True)]
         root = Path(*itertools.takewhile(lambda part: glob.escape(part) == part, root.parts))
-        matches = [x for x in matches if x.is_dir() or x.suffix in _SUFFIXES or _is_bare(x)]
+        matches = list(filter(_may_hold_shards, matches))
     elif not root.is_dir():
         root = root.parent
     found = {path for match in matches for path in _files_in(match, output)}
@@ -87,8 +89,10 @@ def find_shards(
     return shards
 
 
-def _is_bare(path: Path) -> bool:
-    """Hive and Athena write Parquet with no suffix."""
+def _may_hold_shards(path: Path) -> bool:
+    if path.is_dir() or path.suffix in _SUFFIXES:
+        return True
+    # Hive and Athena write Parquet with no suffix.
     if path.suffix or path.name.startswith(("_", ".")) or not path.is_file():
         return False
     with path.open("rb") as file:
@@ -101,35 +105,38 @@ def _files_in(path: Path, output: Path) -> Iterator[Path]:
             yield path
         return
     for entry in path.iterdir():
-        is_shard = entry.is_dir() or entry.suffix in _SUFFIXES or _is_bare(entry)
-        if is_shard and not entry.name.startswith(("_", ".")):
+        if not entry.name.startswith(("_", ".")) and _may_hold_shards(entry):
             yield from _files_in(entry, output)
 
 
-class Reader:
+class ShardReader(abc.ABC):
     """Reading forwards is cheap. Going back may start a row group or a member again."""
 
     names: list[str]
 
     def __init__(self) -> None:
-        self.files = contextlib.ExitStack()
+        self._files = contextlib.ExitStack()
 
+    def close(self) -> None:
+        self._files.close()
+
+    @abc.abstractmethod
     def count(self, columns: Sequence[str]) -> int:
-        raise NotImplementedError
+        """The number of rows."""
 
+    @abc.abstractmethod
     def read(
         self, columns: Sequence[str], ids: Sequence[str], start: int, stop: int
     ) -> tuple[dict[str, Array], dict[str, Any]]:
         """The `columns` for numpy, and the `ids` for Arrow. Each call must name the same."""
-        raise NotImplementedError
 
 
-class _ParquetReader(Reader):
+class _ParquetReader(ShardReader):
     def __init__(self, path: str) -> None:
         super().__init__()
         # By default Arrow would hold a whole row group, however large.
-        file = pq.ParquetFile(path, buffer_size=_READ_BYTES, pre_buffer=False)
-        self._file, self.names = self.files.enter_context(file), file.schema_arrow.names
+        file = pq.ParquetFile(path, buffer_size=READ_BYTES, pre_buffer=False)
+        self._file, self.names = self._files.enter_context(file), file.schema_arrow.names
         sizes = (file.metadata.row_group(n).num_rows for n in range(file.num_row_groups))
         self._starts = [0, *itertools.accumulate(sizes)]
         self._batches: Iterator[Any] | None = None
@@ -161,36 +168,32 @@ class _ParquetReader(Reader):
 
 
 def _stream(file: Any, columns: list[str], first: int) -> Iterator[Any]:
-    """No method: a cycle with its reader would keep Arrow's buffers until a collection."""
+    """Not a method: a reference cycle with the reader would delay freeing Arrow's buffers."""
     for number in range(first, file.num_row_groups):
         group = file.metadata.row_group(number)
         # Values are counted, since their bytes in the file may be compressed to nothing.
         values = sum(group.column(n).num_values for n in range(group.num_columns))
-        size = max(group.num_rows * _READ_BYTES // (4 * values or 1), 1)
+        size = max(group.num_rows * READ_BYTES // (4 * values or 1), 1)
         yield from file.iter_batches(size, [number], columns, use_threads=False)
 
 
-class _NumpyReader(Reader):
+class _NumpyReader(ShardReader):
     def __init__(self, shard: Shard) -> None:
         super().__init__()
+        self._archive = None
         if shard.columns:
-            self._members, self._open = dict(zip(shard.columns, shard.paths)), self._open_file
+            self._members = dict(zip(shard.columns, shard.paths))
         else:
-            self._archive = self.files.enter_context(zipfile.ZipFile(shard.paths[0]))
+            self._archive = self._files.enter_context(zipfile.ZipFile(shard.paths[0]))
             self._members = {x.removesuffix(".npy"): x for x in self._archive.namelist()}
-            self._open = self._open_member
         self.names = list(self._members)
         self._arrays: dict[str, _StoredArray] = {}
 
-    def _open_file(self, name: str) -> IO[bytes]:
-        return open(name, "rb")
-
-    def _open_member(self, name: str) -> IO[bytes]:
-        return self._archive.open(name)
-
     def _array(self, name: str) -> "_StoredArray":
         if name not in self._arrays:
-            stream = self.files.enter_context(self._open(self._members[name]))
+            member = self._members[name]
+            opened = self._archive.open(member) if self._archive else Path(member).open("rb")  # noqa: SIM115
+            stream = self._files.enter_context(opened)
             self._arrays[name] = _StoredArray(stream, name)
         return self._arrays[name]
 
@@ -206,7 +209,7 @@ class _NumpyReader(Reader):
 
 
 class _StoredArray:
-    """Read, not mapped: a member of a .npz file cannot be, and mapped pages pile up."""
+    """An array in .npy form. It is not mapped: .npz members cannot be, and pages pile up."""
 
     def __init__(self, stream: IO[bytes], name: str) -> None:
         form, self._what = np.lib.format, f"column {quoted(name)}"

@@ -15,10 +15,10 @@ from tensorkiln.runtime.model import Model
 from tensorkiln.runtime.os import files
 from tensorkiln.tools.distributed import arrow
 from tensorkiln.tools.distributed.ledger import Piece
-from tensorkiln.tools.distributed.predictor import Predictor, RowSignature, ragged
+from tensorkiln.tools.distributed.predictor import RowSignature, ragged
 from tensorkiln.tools.distributed.shards import Shard
 
-# These say where a row came from, if no id does.
+# The columns that identify a row if there is no id column.
 PLACE_COLUMNS = ("shard", "row")
 # Inputs and results of about this size are in memory at a time, and make a row group.
 _CHUNK_BYTES = 2**22
@@ -26,7 +26,7 @@ _CHUNK_BYTES = 2**22
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """What is done to every shard."""
+    """The columns that a job reads, writes and carries through."""
 
     rows: RowSignature
     ids: Sequence[str]
@@ -39,7 +39,7 @@ class OpenShard:
         self.shard, self._task = shard, task
         self._columns = list(dict.fromkeys(task.rows.columns.values()))
         self._first: dict[str, Array] = {}
-        with shard.blamed():
+        with shard.naming_errors():
             self._reader = shard.open()
             try:
                 task.rows.check_names(self._reader.names, task.ids)
@@ -60,21 +60,12 @@ class OpenShard:
         return arrays, ids
 
     def close(self) -> None:
-        self._reader.files.close()
+        self._reader.close()
 
 
-class Worker:
+class ShardWorker:
     def __init__(self, model: Model, task: Task) -> None:
-        self._task, rows = task, task.rows
-        self._predictor = Predictor(
-            model,
-            columns=rows.columns,
-            ids=(),
-            outputs=[tensor.name for tensor in rows.outputs],
-            batch_size=rows.batch_size,
-            threads=model.threads,
-            round_floats=rows.round_floats,
-        )
+        self._model, self._task = model, task
         # Kept between pieces, as the next may be further on in the same large row group.
         self._open: OpenShard | None = None
 
@@ -108,17 +99,18 @@ class Worker:
         source, start, batches = self._open, piece.start, 1
         while start < piece.stop:
             stop = min(start + batches * self._task.rows.batch_size, piece.stop)
-            with piece.shard.blamed():
+            with piece.shard.naming_errors():
                 arrays, ids = source.read(start, stop)
                 if not self._task.ids:
                     place = pa.repeat(piece.shard.name, stop - start), np.arange(start, stop)
                     ids = dict(zip(PLACE_COLUMNS, place))
-                table = pa.table(ids | self._columns(self._predictor(arrays)))
+                table = pa.table(ids | self._predict(arrays))
             yield table
             # Only now is it known how large the results are.
             used = table.nbytes + source.row_bytes * (stop - start)
             start, batches = stop, max(batches * _CHUNK_BYTES // used, 1)
 
-    def _columns(self, results: Mapping[str, Array]) -> dict[str, Any]:
+    def _predict(self, arrays: Mapping[str, Array]) -> dict[str, Any]:
         rows = self._task.rows
+        results = rows.predict(self._model, arrays)
         return {x.name: arrow.from_numpy(results[x.name], rows.row_shape(x)) for x in rows.outputs}

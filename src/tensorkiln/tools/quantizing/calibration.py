@@ -1,4 +1,4 @@
-"""The range of each activation over the samples, in memory that their number does not change."""
+"""The range of each activation over the samples, in memory that does not grow with them."""
 
 import math
 from collections.abc import Sequence
@@ -7,20 +7,20 @@ import numpy as np
 
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.quantizing.running import Runner
+from tensorkiln.tools.quantizing.running import SampleRunner
 
-# A value's bin is the upper half of its bits, so bins are under 0.8% wide at any magnitude, and
-# need no first pass. These are all the bins, from the most negative up.
+# A value's histogram bin is the upper half of its bits, so bins are under 0.8% wide at any
+# magnitude, and need no first pass. These are all the bins, from the most negative up.
 _ASCENDING = np.concatenate([np.arange(0xFFFF, 0x7FFF, -1), np.arange(0x8000)])
 
 
-class _Range:
+class _RangeObserver:
     def __init__(self, percentile: float | None) -> None:
         self._low, self._high, self._percentile = 0.0, 0.0, percentile
         self._counts = np.zeros(0 if percentile is None else len(_ASCENDING), "int64")
 
     def add(self, values: Array) -> bool:
-        """Whether they are all finite."""
+        """Returns whether the values are all finite."""
         low, high = float(values.min(initial=0)), float(values.max(initial=0))
         self._low, self._high = min(self._low, low), max(self._high, high)
         if self._percentile is not None:
@@ -45,9 +45,9 @@ class _Range:
 
 
 def calibrate(
-    runner: Runner, names: Sequence[str], percentile: float | None
+    runner: SampleRunner, names: Sequence[str], percentile: float | None
 ) -> dict[str, tuple[float, float]]:
-    ranges = {name: _Range(percentile) for name in names}
+    ranges = {name: _RangeObserver(percentile) for name in names}
     for label, results in runner.results("calibrating", names):
         for name, values in results.items():
             if not ranges[name].add(values):

@@ -1,4 +1,4 @@
-"""The values that a graph's names have before it runs."""
+"""Finds the values of a graph's constant tensors."""
 
 import contextlib
 
@@ -7,16 +7,19 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from tensorkiln.frontend.onnx.topology import own_names
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.quantizing.draft import Draft, attribute, kind
+from tensorkiln.tools.onnx_graphs import attribute, kind
+from tensorkiln.tools.quantizing.draft import Draft
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _STEPS = ("Identity", "Transpose", "Cast", "Reshape")
 
 
-class Constants:
-    """Initializers and Constant nodes, also behind the moves and casts that exporters leave."""
+class GraphConstants:
+    """Initializers and Constant nodes, also behind the reshapes and casts that exporters leave."""
 
-    def __init__(self, draft: Draft, graph: GraphProto, outer: "Constants | None" = None) -> None:
+    def __init__(
+        self, draft: Draft, graph: GraphProto, outer: "GraphConstants | None" = None
+    ) -> None:
         self._draft, self._outer, self._own = draft, outer, own_names(graph)
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._producers = {name: node for node in graph.node for name in node.output}

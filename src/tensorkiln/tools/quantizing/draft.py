@@ -2,72 +2,22 @@
 
 import hashlib
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import onnx
 import onnx.inliner
-from onnx import GraphProto, NodeProto, TensorProto, helper
+from onnx import GraphProto, TensorProto, helper
 
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.frontend.onnx import support
 from tensorkiln.frontend.onnx.tensors import ModelFile
-from tensorkiln.frontend.onnx.topology import (
-    domain_of,
-    live_nodes,
-    names_read,
-    own_names,
-    subgraphs,
-)
+from tensorkiln.frontend.onnx.topology import live_nodes, own_names
 from tensorkiln.runtime.artifact import Array
+from tensorkiln.tools.onnx_graphs import graphs_in, prune, remove_named, tensors_in
 
-# In elements. No smaller tensor is lifted out by the parser, and shape inference reads them.
+# Tensors of fewer elements stay in the protobuf, where shape inference can read them.
 _LARGE = 256
-
-
-def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
-    yield graph
-    for node in graph.node:
-        for inner in subgraphs(node):
-            yield from graphs_in(inner)
-
-
-def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
-    for each in graphs_in(graph):
-        yield from each.initializer
-        attributes = [attribute for node in each.node for attribute in node.attribute]
-        yield from (attribute.t for attribute in attributes if attribute.HasField("t"))
-        held = (a.sparse_tensor for a in attributes if a.HasField("sparse_tensor"))
-        for sparse in (*each.sparse_initializer, *held):
-            yield from (sparse.values, sparse.indices)
-
-
-def kind(node: NodeProto) -> str:
-    """The operator's name, which has a prefix unless it is a standard one."""
-    return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
-
-
-def attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), default)
-
-
-def take_attribute(node: NodeProto, name: str, default: Any = None) -> Any:
-    value = attribute(node, name, default)
-    keep(node.attribute, [a.name != name for a in node.attribute])
-    return value
-
-
-def set_attribute(node: NodeProto, name: str, value: Any) -> None:
-    take_attribute(node, name)
-    node.attribute.append(helper.make_attribute(name, value))
-
-
-def keep(field: Any, wanted: list[bool]) -> None:
-    """Deletes in place, so that whoever holds one of the other items still holds the model's."""
-    for position in reversed(range(len(wanted))):
-        if not wanted[position]:
-            del field[position]
 
 
 def raw_bytes(array: Array) -> memoryview:
@@ -79,29 +29,13 @@ def raw_bytes(array: Array) -> memoryview:
     return flat.data
 
 
-def prune(graph: GraphProto) -> None:
-    """Puts each node after those that it reads, and drops whatever no output needs."""
-    for node in graph.node:
-        for inner in subgraphs(node):
-            prune(inner)
-    outputs = [info.name for info in graph.output]
-    nodes = live_nodes(graph.node, outputs, own_names(graph), lambda name: True)
-    ordered = GraphProto(node=nodes)
-    del graph.node[:]
-    graph.node.extend(ordered.node)
-    used = set(outputs).union(*map(names_read, graph.node))
-    unused = {tensor.name for tensor in graph.initializer} - used
-    made = used.union(*(node.output for node in graph.node))
-    keep(graph.initializer, [tensor.name not in unused for tensor in graph.initializer])
-    keep(graph.input, [info.name not in unused for info in graph.input])
-    keep(graph.value_info, [info.name in made for info in graph.value_info])
-
-
 class Draft:
+    """A large tensor is marked as external data, whose location is its key in `held`."""
+
     def __init__(self, file: ModelFile) -> None:
         self._file, self.source, self.proto = file, file.source, file.proto
         self.held: dict[str, Array] = {}
-        self._added: dict[tuple[Any, ...], str] = {}
+        self._shared: dict[object, str] = {}
         support.check_opset(support.opsets_of(self.proto), self.source.name)
         if self.proto.functions:
             self._inline_functions()
@@ -111,9 +45,8 @@ class Draft:
         for each in graphs_in(graph):
             self._names.update(own_names(each), *([n.name, *n.output] for n in each.node))
         if self.proto.ir_version < 4:
-            # These had to list weights as inputs. Later versions take that to mean "not constant".
-            weights = {tensor.name for tensor in graph.initializer}
-            keep(graph.input, [info.name not in weights for info in graph.input])
+            # Such files had to list weights as inputs, which later versions treat as overridable.
+            remove_named(graph.input, {tensor.name for tensor in graph.initializer})
         prune(graph)
         for tensor in tensors_in(graph):
             if tensor.data_location == TensorProto.EXTERNAL or math.prod(tensor.dims) >= _LARGE:
@@ -153,16 +86,23 @@ class Draft:
 
     def constant(self, wanted: str, array: Array, shared: bool = False) -> str:
         """A new initializer's name. Equal `shared` ones are stored once, as tied weights were."""
-        key = (array.dtype, array.shape, shared and hashlib.sha256(raw_bytes(array)).digest())
-        if not shared or key not in self._added:
-            self._added[key] = self.fresh(wanted)
-            self.graph.initializer.append(self._tensor(self._added[key], array))
-        return self._added[key]
+        key = (
+            (array.dtype, array.shape, hashlib.sha256(raw_bytes(array)).digest())
+            if shared
+            else None
+        )
+        if key in self._shared:
+            return self._shared[key]
+        name = self.fresh(wanted)
+        self.graph.initializer.append(self._tensor(name, array))
+        if shared:
+            self._shared[key] = name
+        return name
 
     def call(
         self, graph: GraphProto, operator: str, inputs: list[str], wanted: str, **attributes: Any
     ) -> str:
-        """Adds a node, in no particular place, and gives the name of its result."""
+        """Appends a node, which `prune` later sorts into place. Returns its result's name."""
         result = self.fresh(wanted)
         name = self.fresh(f"{result}/{operator}")
         graph.node.append(helper.make_node(operator, inputs, [result], name, **attributes))

@@ -7,14 +7,17 @@ from onnx import NodeProto
 
 from tensorkiln.frontend.onnx.topology import node_name
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.quantizing.constants import Constants
-from tensorkiln.tools.quantizing.draft import Draft, attribute, kind
+from tensorkiln.tools.onnx_graphs import attribute, kind
+from tensorkiln.tools.quantizing.constants import GraphConstants
+from tensorkiln.tools.quantizing.draft import Draft
 from tensorkiln.tools.quantizing.inference import ranks_of
-from tensorkiln.tools.quantizing.layers import Layer, sole_readers, store
+from tensorkiln.tools.quantizing.layers import WeightedLayer, sole_readers, store
 
 
-def fold_followers(draft: Draft, layers: Sequence[Layer], excluded: Collection[str]) -> None:
-    constants, readers = Constants(draft, draft.graph), sole_readers(draft.graph)
+def fold_affine_consumers(
+    draft: Draft, layers: Sequence[WeightedLayer], excluded: Collection[str]
+) -> None:
+    constants, readers = GraphConstants(draft, draft.graph), sole_readers(draft.graph)
     ranks = ranks_of(draft, (x.node.input[0] for x in layers if x.node.op_type == "MatMul"))
     for layer in layers:
         node = layer.node
@@ -25,15 +28,15 @@ def fold_followers(draft: Draft, layers: Sequence[Layer], excluded: Collection[s
             continue
         while (after := readers.get(node.output[0])) and node_name(after) not in excluded:
             with np.errstate(all="ignore"):
-                line = _line(after, layer, constants)
-                if line is None or not _fold(layer, *line):
+                terms = _affine_terms(after, layer, constants)
+                if terms is None or not _fold(layer, *terms):
                     break
             node.op_type = "Conv" if node.op_type == "Conv" else "Gemm"
             node.output[0], after.output[0] = after.output[0], draft.fresh("folded")
             store(draft, layer)
 
 
-def _adopt_bias(layer: Layer, adder: NodeProto, constants: Constants) -> None:
+def _adopt_bias(layer: WeightedLayer, adder: NodeProto, constants: GraphConstants) -> None:
     """A MatMul that cannot become a Gemm leaves its bias in the Add."""
     result = layer.node.output[0]
     for name in list(adder.input):
@@ -42,8 +45,10 @@ def _adopt_bias(layer: Layer, adder: NodeProto, constants: Constants) -> None:
             layer.bias, layer.adder, adder.input[:] = bias, adder, [result, name]
 
 
-def _line(node: NodeProto, layer: Layer, constants: Constants) -> tuple[Array, Array] | None:
-    """The slope and offset for each channel, if that is all that the node does to the layer."""
+def _affine_terms(
+    node: NodeProto, layer: WeightedLayer, constants: GraphConstants
+) -> tuple[Array, Array] | None:
+    """The slope and offset of each channel, if the node is affine in the layer's result."""
     channels, rank = layer.weight.shape[layer.axis], layer.weight.ndim
     others = [constants.get(name) for name in node.input if name != layer.node.output[0]]
     known = [x.astype("float64") for x in others if x is not None]
@@ -63,7 +68,7 @@ def _line(node: NodeProto, layer: Layer, constants: Constants) -> tuple[Array, A
     return None
 
 
-def _fold(layer: Layer, slope: Array, offset: Array) -> bool:
+def _fold(layer: WeightedLayer, slope: Array, offset: Array) -> bool:
     across = [axis for axis in range(layer.weight.ndim) if axis != layer.axis]
     weight = (layer.weight * np.expand_dims(slope, across)).astype("float32")
     bias = (offset if layer.bias is None else layer.bias * slope + offset).astype("float32")

@@ -1,6 +1,7 @@
 """The types and ranks of a draft's tensors. What the file declares about them is not trusted."""
 
 import contextlib
+import copy
 from collections.abc import Iterable
 
 import onnx
@@ -8,13 +9,13 @@ import onnx
 from tensorkiln.errors import Error
 from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.topology import own_names
-from tensorkiln.tools.quantizing.draft import Draft, graphs_in
+from tensorkiln.tools.onnx_graphs import graphs_in
+from tensorkiln.tools.quantizing.draft import Draft
 from tensorkiln.tools.quantizing.running import source_of
 
 
 def inferred_types(draft: Draft) -> dict[str, onnx.TypeProto.Tensor]:
-    bare = onnx.ModelProto()
-    bare.CopyFrom(draft.proto)
+    bare = copy.deepcopy(draft.proto)
     del bare.graph.value_info[:], bare.graph.output[:]
     with contextlib.suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
         bare = onnx.shape_inference.infer_shapes(bare)
@@ -26,7 +27,7 @@ def inferred_types(draft: Draft) -> dict[str, onnx.TypeProto.Tensor]:
 
 
 def ranks_of(draft: Draft, names: Iterable[str]) -> dict[str, int]:
-    """Those that can be found, in the main graph alone: subgraphs may share names."""
+    """The ranks that can be inferred, in the main graph only: subgraphs may reuse names."""
     own = own_names(draft.graph).union(*(node.output for node in draft.graph.node))
     wanted = [name for name in names if name in own]
     types = inferred_types(draft) if wanted else {}

@@ -1,4 +1,4 @@
-"""Finds the nodes that multiply by constant weights, and brings them into one form."""
+"""Finds the nodes that multiply by constant weights, and normalises them."""
 
 import collections
 import dataclasses
@@ -11,15 +11,16 @@ from onnx import GraphProto, NodeProto
 from tensorkiln.errors import InputError, ModelError, quoted
 from tensorkiln.frontend.onnx.topology import names_read, node_name, subgraphs
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.quantizing.constants import Constants
-from tensorkiln.tools.quantizing.draft import Draft, attribute, graphs_in, kind, take_attribute
+from tensorkiln.tools.onnx_graphs import attribute, graphs_in, kind, take_attribute
+from tensorkiln.tools.quantizing.constants import GraphConstants
+from tensorkiln.tools.quantizing.draft import Draft
 
 PRODUCTS = ("Conv", "Gemm", "MatMul")
 
 
 @dataclasses.dataclass
-class Layer:
-    """A Conv, or a product whose weight is [inputs, outputs] and whose factors are 1."""
+class WeightedLayer:
+    """A Conv, or a product whose weight is [inputs, outputs] and whose alpha and beta are 1."""
 
     name: str
     node: NodeProto
@@ -49,7 +50,7 @@ def excluded_names(graph: GraphProto, patterns: Sequence[str]) -> set[str]:
 
 
 def sole_readers(graph: GraphProto) -> dict[str, NodeProto]:
-    """For each tensor that one node alone needs, that node."""
+    """For each tensor that has a single consumer and is no output, that consumer."""
     reads = [(name, node) for node in graph.node for name in names_read(node)]
     counts = collections.Counter([name for name, _ in reads] + [x.name for x in graph.output])
     return {name: node for name, node in reads if counts[name] == 1}
@@ -57,7 +58,7 @@ def sole_readers(graph: GraphProto) -> dict[str, NodeProto]:
 
 def find_layers(
     draft: Draft, excluded: Collection[str], static: bool
-) -> tuple[list[Layer], dict[str, str]]:
+) -> tuple[list[WeightedLayer], dict[str, str]]:
     """The layers to quantise, and why each other product stays as it is."""
     layers, kept = [], {}
     for graph, constants, node in _products(draft, draft.graph, None):
@@ -71,14 +72,14 @@ def find_layers(
         elif reason := _obstacle(node, weight, constants, static, graph is draft.graph):
             kept[name] = reason
         else:
-            layers.append(_layer(draft, Layer(name, node, graph, weight), constants))
+            layers.append(_layer(draft, WeightedLayer(name, node, graph, weight), constants))
     return layers, kept
 
 
 def _products(
-    draft: Draft, graph: GraphProto, outer: Constants | None
-) -> Iterator[tuple[GraphProto, Constants, NodeProto]]:
-    constants = Constants(draft, graph, outer)
+    draft: Draft, graph: GraphProto, outer: GraphConstants | None
+) -> Iterator[tuple[GraphProto, GraphConstants, NodeProto]]:
+    constants = GraphConstants(draft, graph, outer)
     for node in list(graph.node):
         if kind(node) in (*PRODUCTS, "ConvTranspose") and len(node.input) > 1:
             yield graph, constants, node
@@ -87,7 +88,7 @@ def _products(
 
 
 def _obstacle(
-    node: NodeProto, weight: Array, constants: Constants, static: bool, is_outermost: bool
+    node: NodeProto, weight: Array, constants: GraphConstants, static: bool, is_outermost: bool
 ) -> str | None:
     if weight.dtype.name not in (["float32"] if static else ["float32", "float16"]):
         return f"its weights are {weight.dtype.name}"
@@ -106,7 +107,7 @@ def _obstacle(
     return None
 
 
-def _layer(draft: Draft, layer: Layer, constants: Constants) -> Layer:
+def _layer(draft: Draft, layer: WeightedLayer, constants: GraphConstants) -> WeightedLayer:
     node = layer.node
     node.name = node.name or draft.fresh(layer.name)
     bias = constants.get(node.input[2]) if any(node.input[2:]) else None
@@ -128,8 +129,8 @@ def _layer(draft: Draft, layer: Layer, constants: Constants) -> Layer:
     return layer
 
 
-def _plain_gemm(draft: Draft, layer: Layer, bias: Array | None) -> None:
-    """Engines have integer kernels only for factors of 1 and a bias that is one row."""
+def _plain_gemm(draft: Draft, layer: WeightedLayer, bias: Array | None) -> None:
+    """Engines have integer kernels only for alpha and beta of 1, and a bias that is one row."""
     node, graph = layer.node, layer.graph
     alpha, beta = take_attribute(node, "alpha", 1.0), take_attribute(node, "beta", 1.0)
     if take_attribute(node, "transB", 0):
@@ -152,7 +153,7 @@ def _plain_gemm(draft: Draft, layer: Layer, bias: Array | None) -> None:
     store(draft, layer)
 
 
-def store(draft: Draft, layer: Layer) -> None:
+def store(draft: Draft, layer: WeightedLayer) -> None:
     """Makes the node read the layer's weight and bias, so that the draft stays a float model."""
     inputs = layer.node.input
     inputs[1:] = [draft.constant(inputs[1], layer.weight)]

@@ -9,21 +9,24 @@ from tensorkiln.tools.quantizing.draft import Draft
 from tensorkiln.tools.quantizing.report import LayerError
 from tensorkiln.tools.quantizing.rewriting import Change, apply
 from tensorkiln.tools.quantizing.rounding import Noise
-from tensorkiln.tools.quantizing.running import Runner
+from tensorkiln.tools.quantizing.running import SampleRunner
 
 
 def apply_and_measure(
-    draft: Draft, changes: Sequence[Change], twins: Mapping[str, str], runner: Runner | None
+    draft: Draft,
+    changes: Sequence[Change],
+    dequantized: Mapping[str, str],
+    runner: SampleRunner | None,
 ) -> tuple[list[LayerError], dict[str, float]]:
     layers = [change for change in changes if change.is_reported]
     if runner is None:
-        apply(draft, changes, twins)
+        apply(draft, changes, dequantized)
         return _worst_first(layers, {}), {}
     probes = {n: _probe(draft, x) for n, x in enumerate(layers) if x.graph is draft.graph}
     outputs = {str(info.name): Noise() for info in draft.graph.output}
     sums = [name for pair in probes.values() for name in pair]
     before = runner.results("measuring", [*outputs, *sums])
-    apply(draft, changes, twins)
+    apply(draft, changes, dequantized)
     own = {number: Noise() for number in probes}
     for (_, exact), (_, rounded) in zip(before, runner.results("measuring", outputs)):
         for number, (signal, error) in probes.items():
@@ -33,18 +36,18 @@ def apply_and_measure(
             if exact[name].shape == rounded[name].shape:
                 noise.add(exact[name], rounded[name])
             else:
-                noise.error = math.inf  # data decides its size, and decided otherwise
+                noise.error = math.inf  # its data-dependent size has changed
     return _worst_first(layers, own), {name: noise.decibels for name, noise in outputs.items()}
 
 
 def _probe(draft: Draft, change: Change) -> list[str]:
-    """Runs the layer once more, on its float inputs rounded. Gives the two sums of `Noise`."""
+    """Adds a copy of the layer with only its own inputs quantised. Names the sums of `Noise`."""
     graph, result = draft.graph, change.node.output[0]
-    twin = draft.call(graph, change.node.op_type, change.inputs, f"{result}_alone")
+    copy = draft.call(graph, change.node.op_type, change.inputs, f"{result}_alone")
     graph.node[-1].attribute.extend(change.node.attribute)
     exact, rounded = (
         draft.call(graph, "Cast", [name], f"{name}_wide", to=TensorProto.DOUBLE)
-        for name in (result, twin)
+        for name in (result, copy)
     )
     error = draft.call(graph, "Sub", [exact, rounded], f"{result}_error")
     return [
@@ -54,11 +57,13 @@ def _probe(draft: Draft, change: Change) -> list[str]:
 
 
 def _worst_first(layers: Sequence[Change], own: Mapping[int, Noise]) -> list[LayerError]:
-    def decibels(noise: Noise | None) -> float | None:
-        return None if noise is None else noise.decibels
-
     errors = [
-        LayerError(x.name, x.node.op_type, decibels(own.get(number)), decibels(x.weight_noise))
+        LayerError(
+            x.name,
+            x.node.op_type,
+            own[number].decibels if number in own else None,
+            x.weight_noise.decibels if x.weight_noise else None,
+        )
         for number, x in enumerate(layers)
     ]
-    return sorted(errors, key=lambda x: x.weight_snr or 0.0 if x.snr is None else x.snr)
+    return sorted(errors, key=lambda x: (x.weight_snr or 0.0) if x.snr is None else x.snr)

@@ -1,4 +1,4 @@
-"""Raises a model's opset, as far as 21, by rewriting the operators whose form changed on the way.
+"""Raises a model's opset, as far as 21, by rewriting the operators whose form has changed.
 
 What cannot be rewritten exactly is refused.
 """
@@ -11,9 +11,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.frontend.onnx.support import opsets_of
 from tensorkiln.frontend.onnx.topology import domain_of, node_name
-from tensorkiln.tools.quantizing.constants import Constants
-from tensorkiln.tools.quantizing.draft import (
-    Draft,
+from tensorkiln.tools.onnx_graphs import (
     attribute,
     graphs_in,
     kind,
@@ -21,6 +19,8 @@ from tensorkiln.tools.quantizing.draft import (
     set_attribute,
     take_attribute,
 )
+from tensorkiln.tools.quantizing.constants import GraphConstants
+from tensorkiln.tools.quantizing.draft import Draft
 from tensorkiln.tools.quantizing.inference import inferred_types, ranks_of
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -45,10 +45,10 @@ _SAMPLING_MODES = {b"bilinear": "linear", b"bicubic": "cubic", b"nearest": "near
 def raise_opset(draft: Draft, new: int) -> None:
     old = opsets_of(draft.proto)[""]
     if old < new:
-        raiser = _Raiser(draft, range(old + 1, new + 1))
+        converter = _OpsetConverter(draft, range(old + 1, new + 1))
         for graph in list(graphs_in(draft.graph)):
             for node in list(graph.node):
-                raiser.rewrite(graph, node)
+                converter.rewrite(graph, node)
         for entry in draft.proto.opset_import:
             if not domain_of(entry):
                 entry.version = new
@@ -57,12 +57,12 @@ def raise_opset(draft: Draft, new: int) -> None:
     draft.proto.ir_version = max(draft.proto.ir_version, needed)
 
 
-class _Raiser:
+class _OpsetConverter:
     def __init__(self, draft: Draft, passed: range) -> None:
         self._draft, self._passed = draft, passed
         flattening = (node.input[0] for node in draft.graph.node if kind(node) in _FLATTENING)
         self._ranks = ranks_of(draft, flattening) if 13 in passed else {}
-        self._constants = Constants(draft, draft.graph)
+        self._constants = GraphConstants(draft, draft.graph)
         types = inferred_types(draft) if 11 in passed else {}
         self._types = {name: x.elem_type for name, x in types.items()}
 

@@ -6,25 +6,26 @@ from collections.abc import Collection, Sequence
 from onnx import NodeProto
 
 from tensorkiln.frontend.onnx.topology import node_name
-from tensorkiln.tools.quantizing.constants import Constants
-from tensorkiln.tools.quantizing.draft import Draft, attribute, kind
-from tensorkiln.tools.quantizing.layers import Layer, sole_readers
+from tensorkiln.tools.onnx_graphs import attribute, kind
+from tensorkiln.tools.quantizing.constants import GraphConstants
+from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.layers import WeightedLayer, sole_readers
 
-# Each result is among the values of the first input, so it keeps that input's grid.
-_MOVES = frozenset(
+# Each result is among the values of the first input, so it keeps its scale and zero point.
+_DATA_MOVEMENT = frozenset(
     {"DepthToSpace", "Expand", "Flatten", "Gather", "Identity", "MaxPool", "Reshape", "Slice"}
     | {"SpaceToDepth", "Split", "Squeeze", "Tile", "Transpose", "Unsqueeze"}
 )
-# Worth doing in integers between two integer nodes, on a grid of their own.
-_MIXERS = frozenset({"AveragePool", "Concat", "GlobalAveragePool"})
+# Worth doing in integers between two integer nodes, with a scale of their own.
+_REQUANTISING = frozenset({"AveragePool", "Concat", "GlobalAveragePool"})
 UNBOUNDED = (-math.inf, math.inf)
 
 
-def is_move(node: NodeProto) -> bool:
+def is_data_movement(node: NodeProto) -> bool:
     if kind(node) == "Resize":
         crops = attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize"
         return attribute(node, "mode", b"nearest") == b"nearest" and not crops
-    return kind(node) in _MOVES and (kind(node) != "MaxPool" or not any(node.output[1:]))
+    return kind(node) in _DATA_MOVEMENT and (kind(node) != "MaxPool" or not any(node.output[1:]))
 
 
 def activations(node: NodeProto) -> list[str]:
@@ -32,14 +33,19 @@ def activations(node: NodeProto) -> list[str]:
     return list(node.input if kind(node) in ("Add", "Concat") else node.input[:1])
 
 
-class Placement:
-    def __init__(self, draft: Draft, layers: Sequence[Layer], excluded: Collection[str]) -> None:
-        self._constants, self._readers = Constants(draft, draft.graph), sole_readers(draft.graph)
+class QdqPlacement:
+    def __init__(
+        self, draft: Draft, layers: Sequence[WeightedLayer], excluded: Collection[str]
+    ) -> None:
+        self._constants, self._readers = (
+            GraphConstants(draft, draft.graph),
+            sole_readers(draft.graph),
+        )
         self._excluded = excluded
         self.nodes = [layer.node for layer in layers]
         # Results that exist only as integers, with the bounds of the Relu or Clip that made them.
         self.made: dict[str, tuple[float, float]] = {}
-        self.same_as: dict[str, str] = {}
+        self.same_as: dict[str, str] = {}  # results of data movement, to their inputs
         others = [node for node in draft.graph.node if node_name(node) not in excluded]
         self._place(others)
         read = [name for node in self.nodes for name in activations(node)]
@@ -51,8 +57,11 @@ class Placement:
         for node in self.nodes:
             result, bounds = self._result(node)
             # Engines have integer products with a float result, but no such convolution.
-            (self.made if node.op_type == "Conv" else products)[result] = bounds
-        carriers = []
+            if node.op_type == "Conv":
+                self.made[result] = bounds
+            else:
+                products[result] = bounds
+        passed_through = []
         for node in others:
             given = activations(node)
             if kind(node) == "Add":
@@ -62,16 +71,18 @@ class Placement:
                 if is_residual and (result in inputs or any(x in self.made for x in given)):
                     self.nodes.append(node)
                     self.made[result] = bounds
-            elif (is_move(node) or kind(node) in _MIXERS) and all(x in self.made for x in given):
-                carriers.append(node)
+            elif (is_data_movement(node) or kind(node) in _REQUANTISING) and all(
+                x in self.made for x in given
+            ):
+                passed_through.append(node)
                 self.made.update(dict.fromkeys(node.output, UNBOUNDED))
-        # Only those stay that lead to another integer node.
+        # Such a node stays in integers only if it leads to another integer node.
         read = {name for node in self.nodes for name in activations(node)}
-        for node in reversed(carriers):
+        for node in reversed(passed_through):
             if read.intersection(node.output):
                 self.nodes.append(node)
                 read.update(activations(node))
-                if is_move(node):
+                if is_data_movement(node):
                     self.same_as.update(dict.fromkeys(node.output, node.input[0]))
             else:
                 for name in node.output:
@@ -79,7 +90,7 @@ class Placement:
         self.bounds = products | self.made
 
     def _result(self, node: NodeProto) -> tuple[str, tuple[float, float]]:
-        """The node's result, or that of a Relu or Clip after it which rounding can stand in for."""
+        """The node's result, or that of a following Relu or Clip that saturation can replace."""
         after = self._readers.get(node.output[0])
         if after and node_name(after) not in self._excluded and (bounds := self._bounds(after)):
             return after.output[0], bounds
@@ -98,7 +109,7 @@ class Placement:
         return (low, high) if low <= 0 <= high and low < high else None
 
     def origin(self, name: str) -> str:
-        """The tensor whose grid this one shares."""
+        """The tensor whose scale and zero point this one shares."""
         while name in self.same_as:
             name = self.same_as[name]
         return name

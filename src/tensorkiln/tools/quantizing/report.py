@@ -19,7 +19,7 @@ class LayerError:
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
-class Report:
+class QuantizationReport:
     scheme: str
     samples: int
     layers: Sequence[LayerError]  # the worst first

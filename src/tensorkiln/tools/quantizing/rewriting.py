@@ -9,10 +9,11 @@ from onnx import GraphProto, NodeProto
 from tensorkiln.frontend.onnx.topology import node_name
 from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array
+from tensorkiln.tools.onnx_graphs import prune
 from tensorkiln.tools.quantizing import rounding
-from tensorkiln.tools.quantizing.draft import Draft, prune
-from tensorkiln.tools.quantizing.layers import Layer
-from tensorkiln.tools.quantizing.placement import UNBOUNDED, Placement, activations
+from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.layers import WeightedLayer
+from tensorkiln.tools.quantizing.placement import UNBOUNDED, QdqPlacement, activations
 
 
 @dataclasses.dataclass(frozen=True)
@@ -27,8 +28,8 @@ class Change:
     weight_noise: rounding.Noise | None = None
 
 
-def in_blocks(
-    draft: Draft, layers: Sequence[Layer], bits: int, block: int, progress: Progress
+def weight_only_changes(
+    draft: Draft, layers: Sequence[WeightedLayer], bits: int, block: int, progress: Progress
 ) -> list[Change]:
     """Tied weights are written once for each layer: ONNX Runtime fuses no shared ones."""
     changes = []
@@ -47,33 +48,34 @@ def in_blocks(
     return changes
 
 
-def in_integers(
+def static_changes(
     draft: Draft,
-    layers: Sequence[Layer],
-    placement: Placement,
+    layers: Sequence[WeightedLayer],
+    placement: QdqPlacement,
     ranges: Mapping[str, tuple[float, float]],
 ) -> tuple[list[Change], dict[str, str]]:
-    """The changes, and the rounded twin of each tensor that is to exist only as integers."""
-    graph, grids, parameters, twins = draft.graph, {}, {}, {}
+    """The changes, and the dequantised form of each tensor that is to exist only as integers."""
+    graph, activation_scales, parameters, dequantized = draft.graph, {}, {}, {}
     for name, ends in ranges.items():
-        grid = grids[name] = rounding.grid_for(*ends, *placement.bounds.get(name, UNBOUNDED))
+        found = rounding.scale_and_zero_point(*ends, *placement.bounds.get(name, UNBOUNDED))
+        activation_scales[name] = found.scale
         parameters[name] = [
-            draft.constant(f"{name}_scale", np.array(grid.scale, "float32")),
-            draft.constant(f"{name}_zero_point", np.array(grid.zero, "uint8")),
+            draft.constant(f"{name}_scale", np.array(found.scale, "float32")),
+            draft.constant(f"{name}_zero_point", np.array(found.zero, "uint8")),
         ]
     for name in placement.tensors:
         shared = parameters[placement.origin(name)]
         numbers = draft.call(graph, "QuantizeLinear", [name, *shared], f"{name}_quantized")
-        twins[name] = draft.call(
+        dequantized[name] = draft.call(
             graph, "DequantizeLinear", [numbers, *shared], f"{name}_dequantized"
         )
     changes = []
     for layer in layers:
         x, weight = layer.node.input[:2]
-        scale = grids[placement.origin(x)].scale
+        scale = activation_scales[placement.origin(x)]
         rounded = rounding.by_channel(layer.weight, layer.axis, layer.bias, scale)
         inputs = [
-            twins[x],
+            dequantized[x],
             _dequantized(draft, weight, rounded.numbers, rounded.scales, layer.axis),
         ]
         if layer.bias is not None:
@@ -87,10 +89,10 @@ def in_integers(
                 inputs.append(bias)
         changes.append(Change(layer.name, layer.node, graph, inputs, True, rounded.noise))
     for node in placement.nodes[len(layers) :]:
-        inputs = [twins[name] for name in activations(node)]
+        inputs = [dequantized[name] for name in activations(node)]
         inputs += node.input[len(inputs) :]
         changes.append(Change(node_name(node), node, graph, inputs, node.op_type == "Add"))
-    return changes, {name: twins[name] for name in placement.made}
+    return changes, {name: dequantized[name] for name in placement.made}
 
 
 def _dequantized(draft: Draft, name: str, numbers: Array, scales: Array, axis: int) -> str:
@@ -102,12 +104,12 @@ def _dequantized(draft: Draft, name: str, numbers: Array, scales: Array, axis: i
     return draft.call(draft.graph, "DequantizeLinear", operands, f"{name}_dequantized", axis=axis)
 
 
-def apply(draft: Draft, changes: Collection[Change], twins: Mapping[str, str]) -> None:
-    """Each twin takes its tensor's name, so that outputs and subgraphs get the rounded values."""
+def apply(draft: Draft, changes: Collection[Change], dequantized: Mapping[str, str]) -> None:
+    """A dequantised tensor takes its original's name, so outputs and subgraphs get it too."""
     for change in changes:
         change.node.input[:] = change.inputs
-    floats = {name: draft.fresh(f"{name}_float") for name in twins}
-    names = {twin: name for name, twin in twins.items()}
+    floats = {name: draft.fresh(f"{name}_float") for name in dequantized}
+    names = {new: name for name, new in dequantized.items()}
     for node in draft.graph.node:
         renamed = floats if node.op_type == "QuantizeLinear" else names
         node.input[:] = [renamed.get(name, name) for name in node.input]

@@ -12,7 +12,7 @@ from tensorkiln.runtime.artifact import Array
 _SMALLEST_SCALE = 2.0**-60
 # Rounding at most doubles a weight, so a sum that is below this beforehand fits int32.
 _LARGEST_SUM = 2.0**30 - 2.0**10
-# Multiples of the scale that just clips nothing. Larger ones may put the grid nearer the weights.
+# Multiples of the scale that just clips nothing. Larger ones may land nearer the weights.
 _CANDIDATES = {4: (1.0, 1.06, 0.96, 0.92, 0.88, 0.84, 0.78), 8: (1.0, 1.01, 1.02, 0.995)}
 _ELEMENTS_IN_CACHE = 2**16
 
@@ -41,7 +41,7 @@ class Noise:
 
 
 @dataclasses.dataclass(frozen=True)
-class Grid:
+class ScaleAndZeroPoint:
     """An activation's uint8 numbers stand for `(number - zero) * scale`."""
 
     scale: float
@@ -55,8 +55,10 @@ class Rounded:
     noise: Noise
 
 
-def grid_for(low: float, high: float, floor: float = -math.inf, ceiling: float = math.inf) -> Grid:
-    """Zero is exact. No point is outside `floor` and `ceiling`, so an engine may drop the Clip."""
+def scale_and_zero_point(
+    low: float, high: float, floor: float = -math.inf, ceiling: float = math.inf
+) -> ScaleAndZeroPoint:
+    """Zero is exact. No value is outside `floor` and `ceiling`, so an engine may drop the Clip."""
     low, high = min(low, 0.0), max(high, 0.0)
     if low == high:
         low, high = max(floor, -1.0), min(ceiling, 1.0)
@@ -66,11 +68,11 @@ def grid_for(low: float, high: float, floor: float = -math.inf, ceiling: float =
         scale = min(scale, -floor / zero)
     if zero < 255:
         scale = min(scale, ceiling / (255 - zero))
-    return Grid(float(np.float32(max(scale, _SMALLEST_SCALE))), zero)
+    return ScaleAndZeroPoint(float(np.float32(max(scale, _SMALLEST_SCALE))), zero)
 
 
 def by_channel(weight: Array, axis: int, bias: Array | None, input_scale: float) -> Rounded:
-    """Symmetric int8, on a grid coarse enough that no input takes a channel's sum past int32."""
+    """Symmetric int8, with scales large enough that no channel's accumulator overflows int32."""
     across = tuple(other for other in range(weight.ndim) if other != axis)
     sizes = np.abs(weight)
     scales = sizes.max(across).astype("float64") / 127

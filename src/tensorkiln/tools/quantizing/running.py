@@ -1,6 +1,7 @@
-"""Runs a draft with tensorkiln, straight from memory."""
+"""Runs a draft on the samples with tensorkiln, straight from memory."""
 
 import contextvars
+import copy
 from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
@@ -13,7 +14,8 @@ from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array, Artifact
 from tensorkiln.runtime.model import Model
 from tensorkiln.target.machines import resolve_levels
-from tensorkiln.tools.quantizing.draft import Draft, prune, raw_bytes
+from tensorkiln.tools.onnx_graphs import prune, set_outputs
+from tensorkiln.tools.quantizing.draft import Draft, raw_bytes
 from tensorkiln.tools.quantizing.samples import Feed, Samples
 
 
@@ -28,10 +30,9 @@ class _InMemory(Source):
 
 def source_of(draft: Draft, outputs: Iterable[str]) -> Source:
     """The draft as it is now, with these tensors as its outputs."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(draft.proto)
-    del proto.graph.output[:]
-    proto.graph.output.extend(onnx.ValueInfoProto(name=name) for name in dict.fromkeys(outputs))
+    proto = copy.deepcopy(draft.proto)
+    del proto.graph.output[:]  # their declared types are not trusted
+    set_outputs(proto.graph, dict.fromkeys(outputs))
     prune(proto.graph)
     return _InMemory(proto, draft.source.name, draft.held)
 
@@ -47,7 +48,7 @@ class _Uncached(Recipe):
         return contextvars.copy_context().run(compile_anew)
 
 
-class Runner:
+class SampleRunner:
     def __init__(self, draft: Draft, samples: Samples, threads: int, progress: Progress) -> None:
         self._draft, self._samples = draft, samples
         self._threads, self._progress = threads, progress

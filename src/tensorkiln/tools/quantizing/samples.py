@@ -1,4 +1,4 @@
-"""The user's samples, as checked feeds that can be gone through several times, one at a time."""
+"""The user's calibration samples, as checked feeds that can be iterated several times."""
 
 import os
 import re
@@ -13,6 +13,7 @@ from tensorkiln.frontend.onnx import signature
 from tensorkiln.runtime import feeds
 from tensorkiln.runtime.array_files import read_arrays, with_type
 from tensorkiln.runtime.artifact import Array, TensorInfo
+from tensorkiln.tools.onnx_graphs import required_inputs
 
 Feed = dict[str, Array]
 _BATCH = re.compile(r".*batch.*|n|b", re.IGNORECASE)
@@ -22,15 +23,12 @@ class Samples:
     """Every sample is checked, and copied to a temporary file: an iterator gives each only once."""
 
     def __init__(self, given: Any, graph: GraphProto, spool: IO[bytes]) -> None:
-        sparse = (tensor.values for tensor in graph.sparse_initializer)
-        weights = {tensor.name for tensor in (*graph.initializer, *sparse)}
         self._inputs, self._unranked = [], set()
-        for info in graph.input:
-            if info.name not in weights:
-                if (shape := signature.declared_shape(info)) is None:
-                    self._unranked.add(info.name)
-                sizes = tuple("?" if size == "" else size for size in shape or ())
-                self._inputs.append(TensorInfo(info.name, signature.declared_type(info), sizes))
+        for info in required_inputs(graph):
+            if (shape := signature.declared_shape(info)) is None:
+                self._unranked.add(info.name)
+            sizes = tuple("?" if size == "" else size for size in shape or ())
+            self._inputs.append(TensorInfo(info.name, signature.declared_type(info), sizes))
         self._spool, self._labels = spool, list[str]()
         for label, item in _items(given):
             try:
@@ -117,7 +115,7 @@ def _checked(array: Array, tensor: TensorInfo) -> Array:
 
 
 def _items(given: Any) -> Iterator[tuple[str, Any]]:
-    """Each dict or array, after the words that name it in a message."""
+    """Pairs of a label for messages, and a dict or an array."""
     is_one = isinstance(given, str | os.PathLike | Mapping) or hasattr(given, "dtype")
     if not is_one and (isinstance(given, bytes) or not isinstance(given, Iterable)):
         raise InputError(f"samples takes feeds, arrays or paths, not {type(given).__name__}")

@@ -16,16 +16,17 @@ from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import node_name
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.model import thread_count
-from tensorkiln.tools.quantizing import peers, rewriting, writing
+from tensorkiln.tools.onnx_graphs import graphs_in
+from tensorkiln.tools.quantizing import onnxruntime_hints, rewriting, writing
 from tensorkiln.tools.quantizing.calibration import calibrate
-from tensorkiln.tools.quantizing.draft import Draft, graphs_in
-from tensorkiln.tools.quantizing.folding import fold_followers
+from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.folding import fold_affine_consumers
 from tensorkiln.tools.quantizing.layers import excluded_names, find_layers
 from tensorkiln.tools.quantizing.measuring import apply_and_measure
 from tensorkiln.tools.quantizing.opsets import raise_opset
-from tensorkiln.tools.quantizing.placement import Placement
-from tensorkiln.tools.quantizing.report import Report
-from tensorkiln.tools.quantizing.running import Runner
+from tensorkiln.tools.quantizing.placement import QdqPlacement
+from tensorkiln.tools.quantizing.report import QuantizationReport
+from tensorkiln.tools.quantizing.running import SampleRunner
 from tensorkiln.tools.quantizing.samples import Samples
 
 _PERCENTILE, _BLOCK = 99.99, 32
@@ -44,7 +45,7 @@ def quantize(
     block: int = _BLOCK,
     exclude: str | Iterable[str] = (),
     threads: int | None = None,
-) -> Report:
+) -> QuantizationReport:
     """Write a quantised copy of an ONNX model (a path, bytes or an `onnx.ModelProto`) to `output`.
 
     Activations and weights become 8-bit integers, on ranges that `method` finds from `samples`:
@@ -91,7 +92,7 @@ class QuantizeOptions:
 
 def quantize_with(
     options: QuantizeOptions, source: Source, output: Any, samples: Any, progress: Progress
-) -> Report:
+) -> QuantizationReport:
     is_static, threads = options.weights is None, thread_count(options.threads)
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"output must be a path, not {type(output).__name__}")
@@ -110,25 +111,25 @@ def quantize_with(
     # Beside the output, since the system's temporary folder may be memory.
     with tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))) as spool:
         feeds = None if samples is None else Samples(samples, draft.graph, spool)
-        runner = None if feeds is None else Runner(draft, feeds, threads, progress)
-        twins: dict[str, str] = {}
+        runner = None if feeds is None else SampleRunner(draft, feeds, threads, progress)
+        dequantized: dict[str, str] = {}
         if runner and is_static:
-            fold_followers(draft, layers, excluded)
-            placement = Placement(draft, layers, excluded)
+            fold_affine_consumers(draft, layers, excluded)
+            placement = QdqPlacement(draft, layers, excluded)
             measured = [name for name in placement.tensors if name not in placement.same_as]
             percentile = options.percentile if options.method == "percentile" else None
             ranges = calibrate(runner, measured, percentile)
-            peers.shield_floats(draft, kept, placement.made)
-            changes, twins = rewriting.in_integers(draft, layers, placement, ranges)
+            onnxruntime_hints.keep_excluded_weights_float(draft, kept, placement.made)
+            changes, dequantized = rewriting.static_changes(draft, layers, placement, ranges)
             scheme = f"8-bit weights and activations ({options.method})"
         else:
             bits, block = int(options.weights or 0), int(options.block)
-            peers.part_from_activations(draft, layers)
-            changes = rewriting.in_blocks(draft, layers, bits, block, progress)
+            onnxruntime_hints.prevent_gemm_activation_fusion(draft, layers)
+            changes = rewriting.weight_only_changes(draft, layers, bits, block, progress)
             scheme = f"{bits}-bit weights in blocks of {block}"
-        errors, outputs = apply_and_measure(draft, changes, twins, runner)
+        errors, outputs = apply_and_measure(draft, changes, dequantized, runner)
     files = {each: os.path.getsize(each) for each in writing.write(draft, path)}
-    return Report(scheme, len(feeds or ()), errors, outputs, kept, files)
+    return QuantizationReport(scheme, len(feeds or ()), errors, outputs, kept, files)
 
 
 def _open(source: Source) -> Draft:

@@ -1,40 +1,36 @@
 """Writes a draft as an ONNX file, with a data file beside it if protobuf cannot hold it."""
 
 import contextlib
+import copy
 import os
 from pathlib import Path
 
-import onnx
-
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.runtime.os import files
-from tensorkiln.tools.quantizing.draft import Draft, raw_bytes, tensors_in
+from tensorkiln.tools.onnx_graphs import tensors_in
+from tensorkiln.tools.quantizing.draft import Draft, raw_bytes
 
 # Protobuf stops at 2 GiB. The rest is room for the tensors' own headers.
-_LARGEST_FILE = 2**31 - 2**24
+LARGEST_FILE = 2**31 - 2**24
 _PAGE = 4096
-
-
-def source_files(draft: Draft) -> list[Path]:
-    source = draft.source
-    own = [source.content] if isinstance(source.content, Path) else []
-    return own + [source.external_path(location) for location in source.external_files]
 
 
 def check_destination(path: str, draft: Draft) -> None:
     if problem := files.why_unwritable(path):
         raise InputError(f"cannot write {quoted(path)}: {problem}")
-    if os.path.exists(path) and any(os.path.samefile(path, own) for own in source_files(draft)):
+    source = draft.source
+    own = [source.content] if isinstance(source.content, Path) else []
+    own += map(source.external_path, source.external_files)
+    if os.path.exists(path) and any(os.path.samefile(path, each) for each in own):
         raise InputError(f"{quoted(path)} is a file of the model itself; name another output")
 
 
 def write(draft: Draft, path: str) -> list[str]:
     """The paths that were written. Each appears whole or not at all, and the model last."""
-    proto = onnx.ModelProto()
-    proto.CopyFrom(draft.proto)
+    proto = copy.deepcopy(draft.proto)
     held = [(x, draft.array(x)) for x in tensors_in(proto.graph) if x.external_data]
     size = sum(x.nbytes // 2 if x.dtype.name == "int4" else x.nbytes for _, x in held)
-    paths = [path] if proto.ByteSize() + size <= _LARGEST_FILE else [path, f"{path}.data"]
+    paths = [path] if proto.ByteSize() + size <= LARGEST_FILE else [path, f"{path}.data"]
     for each in paths:
         check_destination(each, draft)
     try:

@@ -7,7 +7,7 @@ from tensorkiln.errors import quoted
 from tensorkiln.graph.pinning import Pins
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.tools.cli import arguments
-from tensorkiln.tools.cli.checking.survey import Blocker, Survey
+from tensorkiln.tools.cli.checking.survey import Blocker, ImportSurvey
 from tensorkiln.tools.cli.checking.trial import Trial, try_compiling
 from tensorkiln.tools.cli.job import Request, exact_shapes
 from tensorkiln.tools.cli.onnx_inputs import Declared
@@ -24,12 +24,12 @@ def check_model(request: Request) -> bool:
     given = arguments.given_arrays(request.inputs, declared.input_names)
     values = declared.constants(request.constants)
     sizes = {**exact_shapes(given), **arguments.pinned_shapes(request.shapes, declared.input_names)}
-    first = last = Survey(source, sizes, values)
+    first = last = ImportSurvey(source, sizes, values)
     # With the values that it would specialise on, the rest of the model can be converted too.
     while known := [name for name in last.pins.values if name in given]:
         for name in known:
             values[name] = with_type(given[name], declared.describe(name, None, "").dtype)
-        last = Survey(source, sizes, values)
+        last = ImportSurvey(source, sizes, values)
         first.pins |= last.pins
     trial = Trial(untried="it does not convert")
     if not last.blockers:
@@ -70,7 +70,8 @@ def _show_blockers(blockers: Sequence[Blocker]) -> None:
     grouped: dict[str, dict[str, dict[str, None]]] = {}
     for blocker in blockers:
         nodes = grouped.setdefault(blocker.subject, {}).setdefault(blocker.reason, {})
-        nodes.update({blocker.node: None} if blocker.node else {})
+        if blocker.node:
+            nodes[blocker.node] = None
     for subject, reasons in grouped.items():
         say(subject)
         for reason, nodes in reasons.items():

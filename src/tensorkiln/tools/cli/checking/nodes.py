@@ -1,4 +1,4 @@
-"""What can be told of a node that could not be converted."""
+"""Checks of a node that need no values for its inputs."""
 
 import dataclasses
 
@@ -17,7 +17,7 @@ _MISSING = "the operator is not supported; load the extension that registers it,
 
 
 def needed_subgraphs(scope: Scope, node: onnx.NodeProto) -> tuple[list[onnx.GraphProto], bool]:
-    """Those that may run, and whether they surely do."""
+    """The subgraphs that may run, and whether they are certain to."""
     owner: Scope | None = scope
     while owner and node.op_type == "If" and node.input:
         name = node.input[0]
@@ -30,23 +30,20 @@ def needed_subgraphs(scope: Scope, node: onnx.NodeProto) -> tuple[list[onnx.Grap
 
 
 def faults(scope: Scope, node: onnx.NodeProto) -> list[str]:
-    """What can be seen without the node's inputs."""
+    """The problems with a node's operator, attributes and initializers."""
     context, reasons = scope.context, []
     if not support.is_supported(node, context.opsets):
         return [support.why_refused(node) or _MISSING]
     opset = context.opsets.get(STANDARD, 1)
     schema = find_schema(node.op_type, opset) if domain_of(node) == STANDARD else None
     converter = find_converter(node.op_type, opset)
-    for attribute in node.attribute if schema and converter else ():
-        assert schema and converter
-        alone, lenient = (
-            onnx.NodeProto(attribute=[attribute]),
-            dataclasses.replace(schema, required=()),
-        )
-        try:
-            lenient.attributes(alone, attributes_read(converter), context.file)
-        except Error as error:
-            reasons.append(str(error))
+    if schema and converter:
+        lenient, read = dataclasses.replace(schema, required=()), attributes_read(converter)
+        for attribute in node.attribute:  # one at a time, as the first problem raises
+            try:
+                lenient.attributes(onnx.NodeProto(attribute=[attribute]), read, context.file)
+            except Error as error:
+                reasons.append(str(error))
     for position, name in enumerate(node.input):
         if (tensor := scope.initializers.get(name)) is None:
             continue

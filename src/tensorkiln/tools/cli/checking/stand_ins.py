@@ -1,18 +1,17 @@
-"""Made-up inputs in place of the tensors that could not be converted, so that a survey goes on."""
+"""Placeholder inputs for the tensors that could not be converted, so that a survey goes on."""
 
 import contextlib
 import functools
 import subprocess
 import sys
-from collections.abc import Iterator
 
 import onnx
 
 from tensorkiln.errors import Error
 from tensorkiln.frontend.onnx import signature
-from tensorkiln.frontend.onnx.topology import subgraphs
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
+from tensorkiln.tools.onnx_graphs import graphs_in
 
 # In a process of its own, as ONNX's inference may crash on an invalid model.
 _INFER = """import sys, onnx
@@ -20,13 +19,6 @@ model = onnx.shape_inference.infer_shapes(sys.stdin.buffer.read())
 sys.stdout.buffer.write(model.SerializeToString())"""
 _SECONDS = 60
 _PREFIX = "stand-in "
-
-
-def _declarations(graph: onnx.GraphProto) -> Iterator[onnx.ValueInfoProto]:
-    yield from (*graph.input, *graph.value_info, *graph.output)
-    for node in graph.node:
-        for inner in subgraphs(node):
-            yield from _declarations(inner)
 
 
 class StandIns:
@@ -42,11 +34,11 @@ class StandIns:
                 command, input=given, capture_output=True, check=True, timeout=_SECONDS
             )
             model = onnx.ModelProto.FromString(done.stdout)
-        infos = _declarations(model.graph)
+        infos = (x for g in graphs_in(model.graph) for x in (*g.input, *g.value_info, *g.output))
         return {x.name: x for x in infos if signature.declared_shape(x) is not None}
 
     def make(self, name: str, builder: Builder) -> Value | None:
-        """If the file or ONNX's shape inference gives the tensor a rank, and a usable type."""
+        """None unless the file or ONNX's shape inference gives it a rank and a usable type."""
         if (info := self._declared.get(name)) is None:
             return None
         shape = [x if isinstance(x, int) else "" for x in signature.declared_shape(info) or ()]

@@ -41,8 +41,11 @@ class Blocker:
     node: str = ""
 
 
-class Survey:
-    """A value is `doubtful` if it comes from a stand-in: a size that does not fit may be ours."""
+class ImportSurvey:
+    """Finds all of a model's blockers, and all that it needs pinned.
+
+    A value is doubtful if it comes from a stand-in, whose sizes may cause errors of their own.
+    """
 
     @compiler_pass("import")
     def __init__(self, source: Source, shapes: Shapes, constants: Mapping[str, Any]) -> None:
@@ -83,7 +86,7 @@ class Survey:
         return " ".join(flags)
 
     def _check_opset(self, opsets: dict[str, int], name: str) -> bool:
-        """A version that is refused gives way to the nearest that is not."""
+        """Whether the opset is supported. If not, the survey uses the nearest one that is."""
         try:
             if any(domain_of(node) == STANDARD for node in self.nodes):
                 support.check_opset(opsets, name)
@@ -132,13 +135,14 @@ class Survey:
         for node in nodes:
             reads = names_read(node)
             is_sure = is_certain and self._doubtful.isdisjoint(reads)
-            if not all(map(scope.has, reads)):
-                self.unconverted += not self._look_at(scope, node, False)
-            else:
+            if all(map(scope.has, reads)):
                 self._convert(scope, node, used, is_sure)
+            elif not self._find_blockers(scope, node, False):
+                self.unconverted += 1
             lacking = [name for name in node.output if name in used and not scope.has(name)]
             self._stand_in(scope, lacking)
-            self._doubtful.update(() if is_sure else node.output)
+            if not is_sure:
+                self._doubtful.update(node.output)
 
     def _stand_in(self, scope: Scope, names: Sequence[str]) -> None:
         self._doubtful.update(names)
@@ -153,9 +157,9 @@ class Survey:
             scope.convert_node(node, used)
         except NeedsSpecialization as need:
             self._note(need)
-            self._look_at(scope, node, False)
+            self._find_blockers(scope, node, False)
         except Error as error:
-            if self._look_at(scope, node, is_sure):
+            if self._find_blockers(scope, node, is_sure):
                 return
             if is_sure or isinstance(error, UnsupportedError):
                 name = scope.context.prefix + node_name(node)
@@ -178,7 +182,7 @@ class Survey:
         else:
             self.unconverted += 1
 
-    def _look_at(self, scope: Scope, node: onnx.NodeProto, is_sure: bool) -> bool:
+    def _find_blockers(self, scope: Scope, node: onnx.NodeProto, is_sure: bool) -> bool:
         """Whether there are blockers in a node that was not converted, or in those inside it."""
         context, before = scope.context, len(self.blockers)
         node = functions.with_attributes(node, context.attributes)

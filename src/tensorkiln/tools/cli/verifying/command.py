@@ -13,9 +13,9 @@ from tensorkiln.tools.cli.job import Job, exact_shapes
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.terminal import say, show_table
 from tensorkiln.tools.cli.verifying.delegated import reloaded, uses_device
-from tensorkiln.tools.cli.verifying.parts import Outline
 from tensorkiln.tools.cli.verifying.references import EVALUATOR, engines, run_reference
-from tensorkiln.tools.cli.verifying.search import EXPRESSION, Search, random_outputs
+from tensorkiln.tools.cli.verifying.search import EXPRESSION, MismatchSearch, random_outputs
+from tensorkiln.tools.cli.verifying.submodels import Outline
 from tensorkiln.tools.cli.verifying.tolerance import Tolerance, default_rtol
 from tensorkiln.tools.text import abridged, counted
 
@@ -23,7 +23,7 @@ _NAMES_WIDTH = 300
 
 
 def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float | None) -> bool:
-    """Whether the results agree, both with the sizes pinned and with the file's left open."""
+    """Whether the results agree, both with pinned sizes and with the file's dynamic ones."""
     if not isinstance(job.source, Source):
         raise InputError("a .kiln file holds no graph to compare; give the ONNX file")
     choices, outline = engines(reference), Outline(job.source, job.constants)
@@ -103,7 +103,7 @@ def _show_comparison(
 
 
 def _suspect(job: Job, expected: Mapping[str, Array], tolerance: Tolerance) -> Job:
-    """The job in which to search: without its delegate, if that is not needed to differ."""
+    """The job to search in: without its delegate, if the results also differ on the CPU."""
     plain = dataclasses.replace(job, delegate=None)
     results = job.run(plain.compile_for(exact_shapes(job.feed)))
     if any(tolerance.compare(results[name], want).problem for name, want in expected.items()):
@@ -118,8 +118,8 @@ def _show_cause(
 ) -> None:
     what = "node that does" if job.delegate else "node and pass that do"
     say(f"The results differ. Searching for the first {what}.")
-    _, expected = _expected(job, [engine], outline, outline.made(0, len(outline.nodes), 0))
-    search = Search(job, shapes, outline, expected, tolerance)
+    _, expected = _expected(job, [engine], outline, outline.live_results(0, len(outline.nodes), 0))
+    search = MismatchSearch(job, shapes, outline, expected, tolerance)
     if (finding := search.first_nodes()) is None:
         say("No node differs in a new compilation. Try again with TENSORKILN_CACHE=off.")
         return

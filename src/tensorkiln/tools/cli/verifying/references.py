@@ -4,7 +4,7 @@ import importlib
 import importlib.util
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,9 @@ from tensorkiln.errors import InputError, UnsupportedError, quoted
 from tensorkiln.frontend.onnx.locations import location_entries
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.cli.verifying.parts import Outline, set_outputs
+from tensorkiln.tools.cli.verifying.submodels import Outline
 from tensorkiln.tools.cli.verifying.widening import widened
+from tensorkiln.tools.onnx_graphs import set_outputs
 
 RUNTIME, EVALUATOR = "onnxruntime", "onnx.reference"
 _FATAL_ONLY = 4
@@ -40,14 +41,8 @@ def _evaluator(model: onnx.ModelProto, folder: str, feed: Mapping[str, Array]) -
         return ReferenceEvaluator(model).run(None, dict(feed))
 
 
-_ENGINES: dict[str, Callable[[onnx.ModelProto, str, Mapping[str, Array]], Any]] = {
-    RUNTIME: _onnxruntime,
-    EVALUATOR: _evaluator,
-}
-
-
 def engines(chosen: str | None) -> list[str]:
-    """Those to try, in order."""
+    """The engines to try, in order."""
     installed = [RUNTIME, EVALUATOR] if importlib.util.find_spec(RUNTIME) else [EVALUATOR]
     if chosen is None or chosen in installed:
         return installed if chosen is None else [chosen]
@@ -57,7 +52,7 @@ def engines(chosen: str | None) -> list[str]:
 
 
 def _resolve_links(model: onnx.ModelProto, source: Source) -> str:
-    """The engines refuse a download cache's links, so name the real files, from this folder."""
+    """The engines refuse symbolic links, so name the real data files. Returns their folder."""
     entries = list(location_entries(model))
     paths = [source.external_path(entry.value).resolve() for entry in entries]
     folder = os.path.commonpath([path.parent for path in paths]) if paths else os.curdir
@@ -69,13 +64,14 @@ def _resolve_links(model: onnx.ModelProto, source: Source) -> str:
 def run_reference(
     engine: str, outline: Outline, outputs: Sequence[str], feed: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """Those of the outputs that are tensors. Any tensor of the main graph may be named."""
+    """The values of `outputs`, which may be any in the main graph. Sequences are left out."""
     try:
         model = outline.source.parse().standalone()
         set_outputs(model.graph, outputs)
         if engine == EVALUATOR and outline.halves():
             model = widened(model)
-        results = _ENGINES[engine](model, _resolve_links(model, outline.source), feed)
+        run = _onnxruntime if engine == RUNTIME else _evaluator
+        results = run(model, _resolve_links(model, outline.source), feed)
     except MemoryError:
         raise
     except Exception as error:

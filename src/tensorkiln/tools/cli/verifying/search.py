@@ -13,8 +13,8 @@ from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.tools.cli.graphs import with_graph
 from tensorkiln.tools.cli.job import Job, exact_shapes
 from tensorkiln.tools.cli.verifying import passes
-from tensorkiln.tools.cli.verifying.parts import Outline, Part
 from tensorkiln.tools.cli.verifying.passes import Results
+from tensorkiln.tools.cli.verifying.submodels import Outline, Submodel
 from tensorkiln.tools.cli.verifying.tolerance import Tolerance
 
 EXPRESSION = "the operator's own expression"
@@ -22,13 +22,13 @@ _SEEDS, _SAME = 24, Tolerance(0, 0)
 
 
 def random_outputs(outline: Outline, model: Model, feed: Mapping[str, Array]) -> set[str]:
-    """The outputs that chance decides. Noise that is scaled by zero decides nothing."""
+    """The outputs that change with the seed. Noise that is scaled by zero does not count."""
     draws = {n: own for n, x in enumerate(outline.nodes) if (own := outline.random_nodes([x]))}
     names = {tensor.name for tensor in model.outputs}
-    suspects = names & outline.after([outline.nodes[n] for n in draws])
+    suspects = names & outline.downstream([outline.nodes[n] for n in draws])
     # A node with a seed of its own may draw the same numbers in every run.
     seeded = [n for n in draws if any(a.name == "seed" for x in draws[n] for a in x.attribute)]
-    found = names & outline.after([outline.nodes[n] for n in seeded])
+    found = names & outline.downstream([outline.nodes[n] for n in seeded])
     first = model.run(feed, seed=0) if suspects - found else {}
     for seed in range(1, _SEEDS):
         if steady := suspects - found:
@@ -39,16 +39,16 @@ def random_outputs(outline: Outline, model: Model, feed: Mapping[str, Array]) ->
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """The nodes from `start` to `end` differ in a `tensor`, though their inputs are right."""
+    """nodes[start:end] give a wrong `tensor` from correct inputs."""
 
     start: int
     end: int
     tensor: str
     problem: str
-    part: Part
+    part: Submodel
 
 
-class Search:
+class MismatchSearch:
     """`expected` has the reference's value for every tensor."""
 
     def __init__(
@@ -62,17 +62,17 @@ class Search:
     def first_nodes(self) -> Finding | None:
         count = len(self._outline.nodes)
         suspect = self._first_exposed()
-        if suspect is not None and (alone := self._stretch(suspect, suspect + 1)):
+        if suspect is not None and (alone := self._check_range(suspect, suspect + 1)):
             return alone
-        # Exposing tensors keeps them from fusing. A stretch exposes only what leaves it.
+        # Exposing tensors keeps them from fusing. A range of nodes exposes only what leaves it.
         last = count
-        if suspect is not None and self._stretch(0, suspect + 1):
+        if suspect is not None and self._check_range(0, suspect + 1):
             last = suspect + 1
-        elif not self._stretch(0, count):
+        elif not self._check_range(0, count):
             return None
-        end = _first(1, last, lambda n: bool(self._stretch(0, n)))
-        length = _first(1, end, lambda n: bool(self._stretch(end - n, end)))
-        return self._stretch(end - length, end)
+        end = _first(1, last, lambda n: bool(self._check_range(0, n)))
+        length = _first(1, end, lambda n: bool(self._check_range(end - n, end)))
+        return self._check_range(end - length, end)
 
     def first_pass(self, finding: Finding) -> str:
         part, feed = finding.part, self._feed(finding.part)
@@ -99,28 +99,30 @@ class Search:
     def _first_exposed(self) -> int | None:
         """The first node that differs when every tensor is an output."""
         outline = self._outline
-        names = [x for x in outline.made(0, len(outline.nodes), 0) if x in self._expected]
+        names = [x for x in outline.live_results(0, len(outline.nodes), 0) if x in self._expected]
 
         def run(model: Model, feed: Mapping[str, Array]) -> Results:
             self._random = random_outputs(outline, model, feed)
             return model.run(feed, seed=self._job.request.seed)
 
-        found = self._difference(self._run(outline.part(0, names, {}), (), run))
-        return found and next(n for n, node in enumerate(outline.nodes) if found[0] in node.output)
+        found = self._difference(self._run(outline.submodel(0, names, {}), (), run))
+        if found is None:
+            return None
+        return next(n for n, node in enumerate(outline.nodes) if found[0] in node.output)
 
-    def _stretch(self, start: int, end: int) -> Finding | None:
-        names = self._outline.made(start, end, end)
+    def _check_range(self, start: int, end: int) -> Finding | None:
+        names = self._outline.live_results(start, end, end)
         names = [x for x in names if x in self._expected and x not in self._random]
-        part = self._outline.part(start, names, self._expected)
+        part = self._outline.submodel(start, names, self._expected)
         found = self._difference(self._run(part)) if names else None
-        return found and Finding(start, end, *found, part)
+        return Finding(start, end, *found, part) if found else None
 
-    def _feed(self, part: Part) -> dict[str, Array]:
+    def _feed(self, part: Submodel) -> dict[str, Array]:
         return {**self._job.feed, **part.cut}
 
     def _run(
         self,
-        part: Part,
+        part: Submodel,
         skipped: tuple[str, ...] = (),
         run: Callable[[Model, Mapping[str, Array]], Results] | None = None,
     ) -> Results:
@@ -145,5 +147,5 @@ class Search:
 
 
 def _first(low: int, high: int, holds: Callable[[int], bool]) -> int:
-    """A number for which a test holds, and not for the one before. It must hold for `high`."""
+    """Bisects for an n such that `holds(n)` and not `holds(n - 1)`, given `holds(high)`."""
     return bisect.bisect_left(range(high), True, low, key=holds)

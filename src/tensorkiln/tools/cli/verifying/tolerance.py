@@ -18,7 +18,7 @@ def default_rtol(dtypes: Iterable[str]) -> float:
 
 
 @dataclasses.dataclass(frozen=True)
-class Comparison:
+class Difference:
     """`problem` is empty if the results agree."""
 
     largest_error: float
@@ -32,27 +32,27 @@ class Tolerance:
     rtol: float
     atol: float | None
 
-    def compare(self, got: Array, want: Array) -> Comparison:
+    def compare(self, got: Array, want: Array) -> Difference:
         if (got.dtype, got.shape) != (want.dtype, want.shape):
             kinds = (f"{x.dtype.name}{list(x.shape)}" for x in (got, want))
-            return Comparison(np.inf, "it is {}, not {}".format(*kinds))
+            return Difference(np.inf, "it is {}, not {}".format(*kinds))
         a, b = got.astype(np.float64).ravel(), want.astype(np.float64).ravel()
         is_same = (got == want).ravel() | (np.isnan(a) & np.isnan(b))
         with np.errstate(all="ignore"):
             errors = np.where(is_same, 0, np.nan_to_num(np.abs(a - b), nan=np.inf, posinf=np.inf))
             is_wrong = ~is_same & ~(np.isfinite(errors) & (errors < self._allowed(b, want)))
         if not is_wrong.any():
-            return Comparison(float(errors.max(initial=0)), "")
+            return Difference(float(errors.max(initial=0)), "")
         worst = int(np.where(is_wrong, errors, -1).argmax())
         place = list(map(int, np.unravel_index(worst, want.shape)))
-        return Comparison(
+        return Difference(
             float(errors.max()),
             f"{is_wrong.sum()} of {want.size} elements differ; at {place} it is"
             f" {got.flat[worst]!s}, not {want.flat[worst]!s}",
         )
 
     def _allowed(self, wide: Array, want: Array) -> Array | float:
-        """The least error that is too large."""
+        """The exclusive bound on each element's error."""
         if "float" not in want.dtype.name:
             return np.floor(self.atol) + 1 if self.atol else 0.0
         sizes = np.abs(wide)

@@ -1,15 +1,16 @@
 """Keeps ONNX Runtime's optimiser from undoing what was asked for. No value changes.
 
-Both cures are a Sum, which that optimiser does not look through.
+Both workarounds use a Sum node, which that optimiser does not look through.
 """
 
 from collections.abc import Collection, Sequence
 
 from tensorkiln.frontend.onnx.topology import node_name
-from tensorkiln.tools.quantizing.constants import Constants
-from tensorkiln.tools.quantizing.draft import Draft, kind
-from tensorkiln.tools.quantizing.layers import Layer, sole_readers
-from tensorkiln.tools.quantizing.placement import is_move
+from tensorkiln.tools.onnx_graphs import kind
+from tensorkiln.tools.quantizing.constants import GraphConstants
+from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.layers import WeightedLayer, sole_readers
+from tensorkiln.tools.quantizing.placement import is_data_movement
 
 _FUSED_INTO_GEMM = frozenset(
     {"Elu", "HardSigmoid", "LeakyRelu", "Relu", "Selu", "Sigmoid", "Softplus", "Softsign", "Tanh"}
@@ -17,20 +18,22 @@ _FUSED_INTO_GEMM = frozenset(
 )
 
 
-def shield_floats(draft: Draft, kept: Collection[str], rounded: Collection[str]) -> None:
-    """It quantises the float weights of a node between two pairs by itself, and per tensor."""
-    graph, constants = draft.graph, Constants(draft, draft.graph)
+def keep_excluded_weights_float(
+    draft: Draft, kept: Collection[str], rounded: Collection[str]
+) -> None:
+    """ONNX Runtime would quantise the float weights of a node between Q/DQ pairs, per tensor."""
+    graph, constants = draft.graph, GraphConstants(draft, draft.graph)
     behind_a_pair = set(rounded)
     for node in list(graph.node):
         if node.input and node.input[0] in behind_a_pair:
-            if is_move(node):
+            if is_data_movement(node):
                 behind_a_pair.update(node.output)
             elif node_name(node) in kept and constants.get(node.input[1]) is not None:
                 node.input[0] = draft.call(graph, "Sum", [node.input[0]], f"{node.input[0]}_plain")
 
 
-def part_from_activations(draft: Draft, layers: Sequence[Layer]) -> None:
-    """It joins a Gemm and its activation first, and then misses that the weights are in blocks."""
+def prevent_gemm_activation_fusion(draft: Draft, layers: Sequence[WeightedLayer]) -> None:
+    """ONNX Runtime would fuse a Gemm with its activation, and then miss its blocked weights."""
     graphs = {id(x.graph): x.graph for x in layers}
     sole = {key: sole_readers(graph) for key, graph in graphs.items()}
     for layer in layers:

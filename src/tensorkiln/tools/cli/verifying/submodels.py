@@ -1,4 +1,4 @@
-"""Stretches of a model's nodes, as models of their own."""
+"""Cuts ranges of a model's nodes out as models of their own."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import live_nodes, names_read, own_names, subgraphs
 from tensorkiln.runtime.artifact import Array
+from tensorkiln.tools.onnx_graphs import set_outputs
 
 if TYPE_CHECKING:
     from tensorkiln.frontend.onnx.wire import ParsedModel
@@ -21,16 +22,8 @@ if TYPE_CHECKING:
 _HALVES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
 
 
-def set_outputs(graph: onnx.GraphProto, names: Iterable[str]) -> None:
-    declared = {
-        info.name: onnx.ValueInfoProto.FromString(info.SerializeToString()) for info in graph.output
-    }
-    del graph.output[:]
-    graph.output.extend(declared.get(name) or onnx.ValueInfoProto(name=name) for name in names)
-
-
-class Part(Source):
-    """The model in a file, with other outputs, and with inputs in place of the tensors `cut`."""
+class Submodel(Source):
+    """The model in a file, with other outputs, and with the tensors in `cut` as inputs."""
 
     def __init__(self, whole: Source, outputs: Sequence[str], cut: Mapping[str, Array]) -> None:
         super().__init__(whole.name)
@@ -62,7 +55,7 @@ class Outline:
         self.outputs = list(dict.fromkeys(info.name for info in graph.output))
         self.nodes = live_nodes(graph.node, self.outputs, own_names(graph))
         self._reads = [names_read(node) for node in self.nodes]
-        # What the compiler works out itself, from weights and shapes. A part must do so too.
+        # Tensors that the compiler folds from weights and shapes. They must not become inputs.
         self._folded = {tensor.name for tensor in graph.initializer}.union(pinned)
         for node, reads in zip(self.nodes, self._reads):
             is_constant = self._folded.issuperset(reads) and not self.random_nodes([node])
@@ -77,7 +70,7 @@ class Outline:
                 yield from self._within(owner.node)
 
     def random_nodes(self, nodes: Iterable[onnx.NodeProto]) -> list[onnx.NodeProto]:
-        """Those that may draw numbers, in subgraphs and functions too."""
+        """The nodes that may draw random numbers, in subgraphs and functions too."""
         return [
             node
             for node in self._within(nodes)
@@ -98,11 +91,12 @@ class Outline:
         ]
         return any(not self._file.array(tensor, flag).any() for tensor in found)
 
-    def after(self, starts: Collection[onnx.NodeProto]) -> set[str]:
+    def downstream(self, starts: Collection[onnx.NodeProto]) -> set[str]:
         """The tensors that depend on some of the nodes."""
         found = {name for node in starts for name in node.output}
         for node, reads in zip(self.nodes, self._reads):
-            found.update(() if found.isdisjoint(reads) else node.output)
+            if not found.isdisjoint(reads):
+                found.update(node.output)
         return found
 
     def halves(self) -> set[str]:
@@ -115,13 +109,13 @@ class Outline:
         }
         return {name for code, name in _HALVES.items() if code in codes}
 
-    def made(self, start: int, end: int, read_from: int) -> list[str]:
-        """What the nodes from `start` to `end` make for outputs, or for nodes from `read_from`."""
+    def live_results(self, start: int, end: int, read_from: int) -> list[str]:
+        """Results of nodes[start:end] that are outputs, or are read by nodes[read_from:]."""
         read = set(self.outputs).union(*self._reads[read_from:])
         return [name for node in self.nodes[start:end] for name in node.output if name in read]
 
-    def part(self, start: int, outputs: Sequence[str], known: Mapping[str, Array]) -> Part:
-        """Computes the outputs from the `known` results of the nodes before `start`."""
+    def submodel(self, start: int, outputs: Sequence[str], known: Mapping[str, Array]) -> Submodel:
+        """A model that computes `outputs` from the `known` results of the nodes before `start`."""
         needed, cut = set(outputs), dict[str, Array]()
         for number, node in reversed(list(enumerate(self.nodes))):
             wanted = [name for name in node.output if name in needed]
@@ -129,4 +123,4 @@ class Outline:
                 cut |= {name: known[name] for name in wanted}
             elif wanted:
                 needed.update(self._reads[number])
-        return Part(self.source, outputs, cut)
+        return Submodel(self.source, outputs, cut)
