@@ -18,7 +18,7 @@ from tensorkiln.pipeline.driver import from_graph
 from tensorkiln.runtime import feeds
 from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo
 from tensorkiln.runtime.model import KernelTime, Model, reader_for, selected, thread_count
-from tensorkiln.target.machines import resolve_levels
+from tensorkiln.target.machines import resolve_variants
 
 
 def from_composite(
@@ -30,7 +30,7 @@ def from_composite(
 
     A call takes the inputs in order, overwrites any that are assigned to, and gives a tuple.
     """
-    targets, count = resolve_levels(target), thread_count(threads)
+    targets, count = resolve_variants(target), thread_count(threads)
     loaded = descriptions.load(description)
     parsed = descriptions.parse(loaded)
     if target is None and loaded.get("process") == "cuda":

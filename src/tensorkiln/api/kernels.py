@@ -28,7 +28,7 @@ from tensorkiln.pipeline.compilation import Compilation
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.schedule.auto.scheduler import schedule_group
 from tensorkiln.schedule.schedule import Schedule
-from tensorkiln.target.machines import Target, resolve, resolve_levels
+from tensorkiln.target.machines import Target, resolve, resolve_variants
 from tensorkiln.te.tensor import Tensor
 
 
@@ -166,7 +166,7 @@ def build(
     The result is called with an array for each placeholder and a number for each `te.var` among
     the inputs. It gives an array, or a tuple if the outputs are a list.
     """
-    targets, count = resolve_levels(target), thread_count(threads)
+    targets, count = resolve_variants(target), thread_count(threads)
     with _compiling(outputs):
         artifact = _compilation(inputs, outputs, schedule, targets).run().artifact
     returns_tuple = isinstance(outputs, list | tuple)

@@ -28,7 +28,7 @@ from tensorkiln.runtime.model import KernelTime, Model, executable_class, thread
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.ranks import RANKS, at_their_ranks
 from tensorkiln.specialize.specializing import SpecializingModel
-from tensorkiln.target.machines import Target, resolve_levels
+from tensorkiln.target.machines import Target, resolve_variants
 
 if TYPE_CHECKING:
     from tensorkiln.graph.graph import Graph
@@ -58,7 +58,7 @@ def compile(
     A `delegate`, such as "neuron", runs what it can on an accelerator.
     `tuning` is a log that `kiln.tune` wrote, or a list of them.
     """
-    targets, count = resolve_levels(target), thread_count(threads)
+    targets, count = resolve_variants(target), thread_count(threads)
     chosen = None if delegate is None else resolve_delegate(delegate)
     options = resolve_options(targets, precision, tuning, count, chosen)
     return Recipe(as_source(source), constants, targets, options).model(shapes, count, quietly)

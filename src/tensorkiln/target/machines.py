@@ -154,18 +154,18 @@ def resolve(target: str | None) -> Target:
     return _on_gpu(target) if target in GPUS else _NAMED[target]
 
 
-def resolve_levels(target: str | Sequence[str] | None) -> tuple[Target, ...]:
+def resolve_variants(target: str | Sequence[str] | None) -> tuple[Target, ...]:
     """The targets of a name or a list of names, the best one last."""
     if not isinstance(target, list | tuple):
         return (resolve(target),)  # type: ignore[arg-type]
     names = {resolve(name).name for name in target}
-    levels = [level for level in _NAMED.values() if level.name in names]
-    if len(names) == 1 and not levels:
+    variants = [variant for variant in _NAMED.values() if variant.name in names]
+    if len(names) == 1 and not variants:
         return (resolve(*names),)
-    if len({level.architecture for level in levels}) != 1 or len(levels) < len(names):
+    if len({variant.architecture for variant in variants}) != 1 or len(variants) < len(names):
         raise UnsupportedError(
             f"a list of targets must hold levels of one architecture, not {list(target)};"
             " compile a file for each architecture"
         )
-    lead = levels[-1] if len(levels) > 1 else None
-    return tuple(dataclasses.replace(level, packs_like=lead) for level in levels)
+    lead = variants[-1] if len(variants) > 1 else None
+    return tuple(dataclasses.replace(variant, packs_like=lead) for variant in variants)

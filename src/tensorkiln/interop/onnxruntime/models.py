@@ -42,11 +42,11 @@ class Compiled:
     ) -> None:
         from tensorkiln.api.models import Recipe
         from tensorkiln.frontend.onnx.source import Source
-        from tensorkiln.target.machines import resolve_levels
+        from tensorkiln.target.machines import resolve_variants
 
         # ONNX Runtime needs no file once a session is open, so its users delete theirs.
         source = Source(content, holds_files=True)
-        self._recipe, self._threads = Recipe(source, None, resolve_levels(target)), threads
+        self._recipe, self._threads = Recipe(source, None, resolve_variants(target)), threads
         self._shapes = None
         if pinned:
             from tensorkiln.frontend.onnx.origin import origin_of

@@ -19,7 +19,7 @@ from tensorkiln.runtime.gpu.drivers import open_device
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.runtime.os import host
 from tensorkiln.specialize.specializing import SpecializingModel
-from tensorkiln.target.machines import Target, resolve, resolve_levels
+from tensorkiln.target.machines import Target, resolve, resolve_variants
 from tensorkiln.tools.cli import arguments, hub
 from tensorkiln.tools.cli.delegate_choice import DelegateChoice
 from tensorkiln.tools.cli.placements import show_summary
@@ -180,7 +180,10 @@ class Request:
     def settings(self, threads: int | None = None) -> tuple[Sequence[Target], Options]:
         """Without the delegate, which a saved model takes in another way."""
         names = [name for given in self.targets for name in given.split(",")]
-        targets, count = resolve_levels(names or self.target), thread_count(threads or self.threads)
+        targets, count = (
+            resolve_variants(names or self.target),
+            thread_count(threads or self.threads),
+        )
         return targets, resolve_options(targets, self.precision or "float32", [*self.tuning], count)
 
     def check_machine(self) -> None:

@@ -13,7 +13,7 @@ from tensorkiln.graph.ops.sizes import guessing_about_data
 from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array, Artifact
 from tensorkiln.runtime.model import Model
-from tensorkiln.target.machines import resolve_levels
+from tensorkiln.target.machines import resolve_variants
 from tensorkiln.tools.onnx_graphs import prune, set_outputs
 from tensorkiln.tools.quantizing.draft import Draft, raw_bytes
 from tensorkiln.tools.quantizing.samples import Feed, Samples
@@ -55,7 +55,7 @@ class SampleRunner:
 
     def results(self, phase: str, outputs: Iterable[str]) -> Iterator[tuple[str, Feed]]:
         """Each sample's label and the values of these tensors, in the draft as it is now."""
-        recipe = _Uncached(source_of(self._draft, outputs), None, resolve_levels(None))
+        recipe = _Uncached(source_of(self._draft, outputs), None, resolve_variants(None))
         return self._run(phase, recipe.model(None, self._threads, self._progress))
 
     def _run(self, phase: str, model: Model) -> Iterator[tuple[str, Feed]]:
