@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import textwrap
 from collections.abc import Iterator
 from typing import Any
 
@@ -88,21 +89,33 @@ class Graph(Node):
             yield from call.origins
 
     def __str__(self) -> str:
+        """A graph that is an attribute of a call, as the body of a loop is, stands below it."""
         calls = {call: number for number, call in enumerate(self.calls())}
+
+        def typed(name: str, value: Value) -> str:
+            return f"{name}: {value.dtype}{show_shape(value.tensor.node.shape)}"
 
         def show(value: Value | None) -> str:
             if value is None:
                 return "None"
             name = f"%{calls[value.call]}.{value.position}" if value.call else value.tensor.name
-            return f"{name}: {value.dtype}{show_shape(value.tensor.node.shape)}"
+            return typed(name, value)
 
-        lines = []
-        for call, number in calls.items():
-            attributes = [f"{name}={value!r}" for name, value in call.attributes.items()]
-            arguments = ", ".join([*map(show, call.inputs), *attributes])
+        lines = [f"input {typed(name, value)}" for name, value in self.inputs.items()]
+        lines += [f"require {guard.condition}" for guard in self.guards]
+        for x in self.definitions:
             lines.append(
-                f"%{number} = {call.op.__name__}({arguments})  # {', '.join(call.origins)}"
+                f"{x.variable} = {x.value}" + (f" of {show(x.source)}" if x.source else "")
             )
-        lines += [f"{x.variable} = {x.value} of {show(x.source)}" for x in self.definitions]
+        for call, number in calls.items():
+            arguments, bodies = list(map(show, call.inputs)), []
+            for name, value in call.attributes.items():
+                items = value if isinstance(value, tuple) else [value]
+                if graphs := [item for item in items if isinstance(item, Graph)]:
+                    bodies += [f"  {name}:\n{textwrap.indent(str(x), '    ')}" for x in graphs]
+                else:
+                    arguments.append(f"{name}={value!r}")
+            text = f"%{number} = {call.op.__name__}({', '.join(arguments)})"
+            lines += [f"{text}  # {', '.join(call.origins)}", *bodies]
         lines += [f"output {name} = {show(value)}" for name, value in self.outputs.items()]
         return "\n".join(lines)

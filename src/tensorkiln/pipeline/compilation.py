@@ -19,6 +19,7 @@ from tensorkiln.options import Options
 from tensorkiln.options.choices import Decisions
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Plan
+from tensorkiln.passes.remarks import Remarks
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array, Artifact
@@ -103,6 +104,8 @@ class Compilation:
         # The 16-bit type of each node that the model declares in one.
         self.halves: Mapping[str, str] = {}
         self.split: PartitionedGraph | None = None
+        # Why tensors are not fused. The passes say so only if this is set before they run.
+        self.remarks: Remarks | None = None
         # By the target's name. Working out their keys takes time, so only tuned targets have any.
         self.decisions = {name: Decisions(tuned) for name, tuned in options.tuned}
 

@@ -13,7 +13,7 @@ from tensorkiln.ir.loops import Function
 from tensorkiln.ir.opaque import Binding, CFunction, IfOp, Procedure, WhileOp
 from tensorkiln.ir.printer import show, show_shape
 from tensorkiln.ir.rewrite import redirect
-from tensorkiln.ir.tensor import Compute, Placeholder, Tensor, producers_first
+from tensorkiln.ir.tensor import Compute, Placeholder, Tensor, producers_first, tensors_read
 from tensorkiln.lowering.gpu.memory import byte_count
 from tensorkiln.lowering.program.steps import KernelCall, every_step
 from tensorkiln.passes.groups import SINGLE
@@ -51,17 +51,18 @@ class _Names(dict[Tensor, Tensor]):
     def declared(self, *tensors: Tensor) -> str:
         return ", ".join(f"{self[x].name}: {x.dtype}{show_shape(x.shape)}" for x in tensors)
 
+    def shown(self, expr: Expr) -> str:
+        return show(redirect(expr, {tensor: self[tensor] for tensor in tensors_read(expr)}))
+
     def defined(self, tensor: Tensor, body: Expr | None = None) -> str:
         if not isinstance(tensor, Compute):
             return f"{self.declared(tensor)} = {type(tensor).__name__.lower()}"
         axes = ", ".join(axis.name for axis in tensor.axes)
-        return (
-            f"{self.declared(tensor)} = lambda {axes}: {show(redirect(body or tensor.body, self))}"
-        )
+        return f"{self.declared(tensor)} = lambda {axes}: {self.shown(body or tensor.body)}"
 
     def barrier(self, barrier: FusionBarrier, bodies: Iterable[Lines]) -> Lines:
         if isinstance(barrier, Binding):
-            yield f"{barrier.variable.name} = {show(redirect(barrier.value, self))}"
+            yield f"{barrier.variable.name} = {self.shown(barrier.value)}"
             return
         match barrier.work:
             case CFunction(name) | Procedure(name):
@@ -93,6 +94,7 @@ def _stages(body: Stages, names: _Names) -> Lines:
         order = list(body.layouts[tensor])
         return line if order == sorted(order) else f"{line}  # stored in the order {order}"
 
+    yield f"def body({names.declared(*body.parameters)}):"
     lines = [f"require {show(guard.condition)}" for guard in body.guards]
     lines += [names.defined(x) for x in segments if not isinstance(x, Compute) and x not in given]
     in_segment = collections.defaultdict(list)
@@ -105,7 +107,6 @@ def _stages(body: Stages, names: _Names) -> Lines:
         if segment < len(partition.barriers):
             nested = (_stages(x, names) for x in body.nested.get(segment, ()))
             lines += names.barrier(partition.barriers[segment], nested)
-    yield f"def body({names.declared(*body.parameters)}):"
     yield from _indented([*lines, f"return {names.listed(partition.outputs)}"])
 
 
@@ -126,7 +127,8 @@ def _calls(plan: Plan[KernelUse], numbers: dict[Kernel, int], names: _Names) -> 
         if isinstance(step, KernelUse):
             count = len(step.kernel.parameters)
             call = f"kernel{numbers[step.kernel]}({names.listed(step.arguments[:count])})"
-            yield f"  {names.listed(step.arguments[count:])} = {call}  # {', '.join(step.origins)}"
+            comment = f"  # {', '.join(step.origins)}" if step.origins else ""
+            yield f"  {names.listed(step.arguments[count:])} = {call}{comment}"
         elif isinstance(step, Nested):
             bodies = (_calls(x, numbers, names) for x in step.plans)
             yield from _indented(names.barrier(step.operation, bodies))

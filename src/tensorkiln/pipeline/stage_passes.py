@@ -5,10 +5,13 @@ from collections.abc import Callable, Sequence
 
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.ir.dots import DOTS
+from tensorkiln.ir.opaque import Operation
 from tensorkiln.ir.tensor import Compute, Tensor, origins_behind, producers_first
 from tensorkiln.passes import chains, dot_products, fusion, grouping, layout, normalize, winograd
 from tensorkiln.passes.groups import SINGLE, Group
 from tensorkiln.passes.narrow_weights import narrow_weights
+from tensorkiln.passes.opaque import inputs_of
+from tensorkiln.passes.remarks import remark
 from tensorkiln.passes.round_operands import round_operands
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline.compilation import Compilation
@@ -73,7 +76,11 @@ def separate_outputs(body: Stages, compilation: Compilation) -> None:
 
 @for_each_body
 def fuse(body: Stages, compilation: Compilation) -> None:
-    body.fused = fusion.fuse(body.partition.stored)
+    for barrier in body.partition.barriers:
+        reader = "an opaque operation" if isinstance(barrier, Operation) else "the entry point"
+        for tensor in inputs_of(barrier):
+            remark(compilation.remarks, tensor, f"{reader} reads it")
+    body.fused = fusion.fuse(body.partition.stored, compilation.remarks)
 
 
 @for_each_body
@@ -97,7 +104,8 @@ def find_aliases(body: Stages, compilation: Compilation) -> None:
 def group_stages(body: Stages, compilation: Compilation) -> None:
     # A segment of its own keeps each alias out of the other tensors' groups.
     apart = {alias: -1 - number for number, alias in enumerate(body.aliases)}
-    body.groups = grouping.group_stages(body.fused, body.kept, body.partition.segments() | apart)
+    segments = body.partition.segments() | apart
+    body.groups = grouping.group_stages(body.fused, body.kept, segments, compilation.remarks)
 
 
 @for_each_body
@@ -110,7 +118,13 @@ def chain_groups(body: Stages, compilation: Compilation) -> None:
     target = compilation.target
     decisions = compilation.decisions.get(target.name)
     body.groups = chains.chain_groups(
-        body.groups, body.fused, body.layouts, body.kept, bool(target.gpu), decisions
+        body.groups,
+        body.fused,
+        body.layouts,
+        body.kept,
+        bool(target.gpu),
+        decisions,
+        compilation.remarks,
     )
 
 

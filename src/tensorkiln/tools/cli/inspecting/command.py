@@ -1,5 +1,6 @@
 """Prints what a model is compiled to, or what a saved one holds."""
 
+import collections
 import dataclasses
 import json
 import os
@@ -88,6 +89,7 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
         with progress_bar() as progress:
             compilation = driver.from_graph(frontend, [target], options, progress)
             compilation.hooks += [keep_text, verify] if wanted.verify_each else [keep_text]
+            compilation.remarks = {} if wanted.fusion else None
             # Packing the weights and generating code take most of the time.
             for last in ["refuse_host_calls", *printed]:
                 compilation.run(last)
@@ -116,6 +118,8 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
         show_places(placements)
         say()
     _show_rows(rows, wanted.kernels, target.name)
+    if wanted.fusion:
+        _show_remarks(rows, wanted.kernels)
     if wanted.times:
         _show_times(compilation.seconds)
     _show_kernels(compilation, functions, wanted)
@@ -136,6 +140,21 @@ def _functions_named(compilation: Compilation, names: Sequence[str]) -> list[Fun
         if name not in found:
             raise InputError(f"there is no kernel {quoted(name)}; run without --kernel to see them")
     return [found[name] for name in names or found]
+
+
+def _show_remarks(rows: Sequence[Row], kernels: Sequence[str]) -> None:
+    readers = collections.defaultdict(list)
+    for number, row in enumerate(rows):
+        for source in row.sources:
+            readers[source].append(number)
+    for number, row in enumerate(rows):
+        titles = {rows[x].title for x in (number, *readers[number])}
+        if readers[number] and row.is_timed and (not kernels or not titles.isdisjoint(kernels)):
+            say()
+            others = ", ".join(f"{x} ({rows[x].title})" for x in readers[number])
+            say(f"Step {number} ({row.title}) is not fused with {others}:")
+            for sentence in row.remarks if row.kind == KERNEL else ["it is an opaque operation"]:
+                say(f"  {sentence}")
 
 
 def _show_times(seconds: Mapping[str, float]) -> None:

@@ -9,6 +9,7 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.program.steps import KernelCall, Step
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
+from tensorkiln.passes.remarks import Remarks
 from tensorkiln.pipeline.compilation import Compilation
 
 # A generated kernel; written-out loops or a C function; control flow; the reading of a size.
@@ -19,7 +20,10 @@ _Origin = int | str
 
 @dataclasses.dataclass
 class Row:
-    """`sources` are the rows that it reads. `inputs` and `outputs` name the model's own."""
+    """`sources` are the rows that it reads. `inputs` and `outputs` name the model's own.
+
+    `remarks` say why its results are stored, and not computed by the kernels that read them.
+    """
 
     kind: str
     title: str
@@ -29,6 +33,7 @@ class Row:
     sources: Sequence[int] = ()
     inputs: Sequence[str] = ()
     outputs: Sequence[str] = ()
+    remarks: Sequence[str] = ()
 
     @property
     def is_timed(self) -> bool:
@@ -37,7 +42,7 @@ class Row:
 
 
 def rows_of(compilation: Compilation) -> list[Row]:
-    lister, lowered = _Lister(), compilation.lowered[compilation.target]
+    lister, lowered = _Lister(compilation.remarks or {}), compilation.lowered[compilation.target]
     origins = lister.body(compilation.plan, lowered, list(compilation.graph.inputs), 0)
     for name, origin in zip(compilation.output_names, origins):
         if isinstance(origin, int):
@@ -46,8 +51,9 @@ def rows_of(compilation: Compilation) -> list[Row]:
 
 
 class _Lister:
-    def __init__(self) -> None:
+    def __init__(self, remarks: Remarks) -> None:
         self.rows: list[Row] = []
+        self._remarks = remarks
 
     def body(
         self,
@@ -63,6 +69,8 @@ class _Lister:
                 results = self._step(step, twin, origins, depth)
                 origins |= dict.fromkeys(results, len(self.rows) - 1)
                 self.rows[-1].results = [f"{x.dtype}{show_shape(x.shape)}" for x in results]
+                said = (sentence for x in results for sentence in self._remarks.get(x, ()))
+                self.rows[-1].remarks = list(dict.fromkeys(said))
             elif step.source and step.value is not step.variable and step.source not in sizes_read:
                 sizes_read.add(step.source)
                 self._add(Row(SIZE, "read a value", (), depth), [origins.get(step.source)])
