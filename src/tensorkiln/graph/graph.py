@@ -92,16 +92,13 @@ class Graph(Node):
         """A graph that is an attribute of a call, as the body of a loop is, stands below it."""
         calls = {call: number for number, call in enumerate(self.calls())}
 
-        def typed(name: str, value: Value) -> str:
-            return f"{name}: {value.dtype}{show_shape(value.tensor.node.shape)}"
-
         def show(value: Value | None) -> str:
             if value is None:
                 return "None"
             name = f"%{calls[value.call]}.{value.position}" if value.call else value.tensor.name
-            return typed(name, value)
+            return f"{name}: {value.dtype}{show_shape(value.tensor.node.shape)}"
 
-        lines = [f"input {typed(name, value)}" for name, value in self.inputs.items()]
+        lines = [f"input {show(value)}" for value in self.inputs.values()]
         lines += [f"require {guard.condition}" for guard in self.guards]
         for x in self.definitions:
             lines.append(

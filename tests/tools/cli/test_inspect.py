@@ -8,8 +8,10 @@ import numpy as np
 import onnx
 import pytest
 
+from tensorkiln.pipeline import driver
 from tensorkiln.tools.cli.inspecting import picture
 from tensorkiln.tools.cli.inspecting.rows import KERNEL, Row
+from tests.support.compiling import replace_pass
 from tests.support.text_models import CONTROL, SPECIALISING, noise, save, words
 
 
@@ -39,6 +41,44 @@ def test_schedules_loops_and_assembly_for_any_target(succeeds, fails, network):
     assert ".vectorize(" in out and "def contraction0(" in out and "fmla" in out
     assert "Softmax" not in out
     assert 'no kernel "absent"' in fails(*options, "--kernel", "absent")
+
+
+@pytest.mark.parametrize("target", ["aarch64", "opencl"])
+def test_the_program_after_each_pass(succeeds, target):
+    save(CONTROL)
+    out = succeeds("inspect", "m.onnx", "--after", "all", "--verify-each", "--target", target)
+    sections = dict(part.split("\n", 1) for part in out.split("# after ")[1:])
+    assert list(sections) == [x.name for x in driver.PASSES] and " object at " not in out
+    assert "    %0 = exp(x: float32[4])  # Exp:a" in sections["import"]
+    assert "lambda i0: exp(x'1[i0])" in sections["fuse"]
+    assert "while " in sections["assemble"]
+    assert ("__kernel" if target == "opencl" else "define void") in sections["generate_code"]
+
+
+def test_what_came_before_a_crash_is_shown(cli, fails, network, monkeypatch):
+    assert "use all, or import, " in fails("inspect", "m.onnx", "--after", "fusion")
+    replace_pass(monkeypatch, "fuse", lambda _: 1 / 0)
+    done = cli("inspect", "m.onnx", "--after", "hoist_operands", "--after", "fuse")
+    assert done.status == 1 and 'the pass "fuse" failed' in done.err
+    assert "# after hoist_operands" in done.out and "# after fuse" not in done.out
+
+
+def test_the_time_of_each_pass(succeeds, network):
+    times = dict(
+        re.findall(r"^(\w+) +([\d.]+) +\d+%$", succeeds("inspect", "m.onnx", "--times"), re.M)
+    )
+    assert list(times) == [*(x.name for x in driver.PASSES), "all"]
+    total = float(times.pop("all"))
+    assert sum(map(float, times.values())) == pytest.approx(total, abs=0.05 * (len(times) + 1))
+
+
+def test_why_kernels_are_not_fused(succeeds):
+    body = "a = MatMul(x, w) b = MatMul(a, w) c = MatMul(a, v) d = Add(b, c) y, i = TopK(d, k)"
+    save(f"(float[4, 16] x) => (y) {{ {body} }}", w=noise(16, 16), v=noise(16, 16), k=[2])
+    out = words(succeeds("inspect", "m.onnx", "--fusion"))
+    assert re.search(r"Step 0 \(\w+\) is not fused with 1 \(\w+\), 2 \(\w+\): [^:]*different", out)
+    assert "an opaque operation reads it" in out
+    assert "not fused" not in succeeds("inspect", "m.onnx")
 
 
 def test_a_model_that_specialises(succeeds):
