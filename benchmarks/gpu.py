@@ -21,7 +21,7 @@ import torch
 import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.runtime.gpu.drivers import open_device
-from tensorkiln.tools.cli.timing import measure_kernels
+from tensorkiln.tools.timing import measure_kernels
 
 # Calls that are queued before one wait, which then costs each little.
 QUEUED = 20

@@ -21,11 +21,11 @@ from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options.tuning_log import setting
 from tensorkiln.target.machines import resolve
-from tensorkiln.tools.tuning.benches import LocalBench
-from tensorkiln.tools.tuning.examples import Example, Survey
+from tensorkiln.tools.tuning.examples import Example, TaskExtraction
+from tensorkiln.tools.tuning.runners import LocalRunner
 from tensorkiln.tools.tuning.search import Search
 from tensorkiln.tools.tuning.trials import Trial
-from tensorkiln.tools.tuning.worker import Worker
+from tensorkiln.tools.tuning.worker import WorkerProcess
 
 PATIENCE = 600
 # Where a model lies in memory moves its time by a few percent, so several of each take turns.
@@ -60,27 +60,27 @@ def recovery(path, arguments):
     feed = read_feed(path)
     shapes = {name: x.shape for name, x in feed.items()}
     example = Example(Recipe(Source(path), None, [resolve(None)]), shapes, feed, arguments.threads)
-    with contextlib.closing(Worker()) as worker:
-        found, _ = worker.ask(Survey(example, ()), None)
-    subjects = sorted((x for x in found if x.problem), key=lambda x: -x.share)
-    with contextlib.closing(LocalBench()) as bench:
-        for subject in subjects[: arguments.poor]:
+    with contextlib.closing(WorkerProcess()) as worker:
+        found, _ = worker.ask(TaskExtraction(example, ()), None)
+    tasks = sorted((x for x in found if x.workload), key=lambda x: -x.share)
+    with contextlib.closing(LocalRunner()) as runner:
+        for task in tasks[: arguments.poor]:
 
-            def trial(old, new, problem=subject.problem):
-                return bench.measure(Trial(problem, old, new, PATIENCE))
+            def trial(old, new, workload=task.workload):
+                return runner.measure(Trial(workload, old, new, PATIENCE))
 
             kind = BlindSearch if arguments.blind else Search
-            search, count = kind(subject, [], arguments.threads), 0
-            search.best = setting({x: y[-1] for x, y in subject.offered.items() if len(y) > 1})
+            search, count = kind(task, [], arguments.threads), 0
+            search.best = setting({x: y[-1] for x, y in task.offered.items() if len(y) > 1})
             search.tried = {(), search.best}  # the default itself is never proposed
             poor, deadline = trial((), search.best), time.monotonic() + arguments.budget
             search.offered = poor.offered
             while time.monotonic() < deadline and (candidate := search.propose()) is not None:
-                search.hear(candidate, trial(search.best, candidate))
+                search.update(candidate, trial(search.best, candidate))
                 count += 1
             found = sorted(trial((), search.best).ratio.value for _ in range(5))[2]
             print(
-                f"{path.stem} {subject.name.rpartition(' ')[2]}: from {1 / poor.ratio.value:.0%} of"
+                f"{path.stem} {task.name.rpartition(' ')[2]}: from {1 / poor.ratio.value:.0%} of"
                 f" the default's speed to {1 / found:.0%}, in {count} trials",
                 flush=True,
             )

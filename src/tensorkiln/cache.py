@@ -141,6 +141,7 @@ class _CacheEntry:
 
     def read(self) -> Artifact:
         path = self._path(json.loads(self.note.read_text()))
+        self.source.release_parse()
         artifact = container.load(path, verify=True)
         _touch(self.note)
         _touch(path)

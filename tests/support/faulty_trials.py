@@ -29,7 +29,7 @@ class Faulty(trials.Trial):
         if self.fault != "wrong":
             return super().run()
         # Once the default's result is known, the scheduler begins to lose the last term.
-        trials._rig(self.problem).incumbent(self.incumbent)
+        trials.harness_for(self.workload).incumbent(self.incumbent)
         right = contraction._unrolled_depth
 
         def short(stage, depth, tile, target):

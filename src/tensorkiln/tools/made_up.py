@@ -1,12 +1,14 @@
 """Sizes and values for the inputs that the user did not give."""
 
+import dataclasses
 from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from tensorkiln.errors import InputError
-from tensorkiln.runtime.artifact import Array, TensorInfo
-from tensorkiln.runtime.feeds import describe
+from tensorkiln.runtime.artifact import Array, TensorInfo, register_dtypes
+from tensorkiln.runtime.feeds import as_array, describe
 
 Shape = tuple[int, ...]
 
@@ -60,8 +62,28 @@ def _default_size(label: str, axis: int, sizes: Mapping[Hashable, int]) -> int:
     return next((n for word, n in _USUAL_SIZES.items() if word in label.lower()), _OTHER_SIZE)
 
 
-def make_up(tensor: TensorInfo, seed: Sequence[int]) -> tuple[Array, str]:
-    """Values that are valid as token ids, masks and type ids, and a word on what they are."""
+def make_feed(
+    inputs: Sequence[TensorInfo],
+    shapes: Mapping[str, Shape],
+    given: Mapping[str, Any],
+    seed: int = 0,
+) -> tuple[dict[str, Array], dict[str, str]]:
+    """An array for each input, given or made up, and a description of where each came from."""
+    register_dtypes([tensor.dtype for tensor in inputs])
+    feed, origins = {}, {}
+    for position, tensor in enumerate(inputs):
+        name = tensor.name
+        if name in given:
+            feed[name], origins[name] = as_array(given[name], tensor), "given"
+        else:
+            sized = dataclasses.replace(tensor, shape=shapes[name])
+            feed[name], values = _make_up(sized, (seed, position))
+            origins[name] = f"{values}, seed {seed}" if "random" in values else values
+    return feed, origins
+
+
+def _make_up(tensor: TensorInfo, seed: Sequence[int]) -> tuple[Array, str]:
+    """Values that are valid as token ids, masks and type ids, and their description."""
     name, dtype = tensor.name.lower(), np.dtype(tensor.dtype)
     shape, generator = tuple(map(int, tensor.shape)), np.random.default_rng(seed)
     try:

@@ -12,6 +12,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln.frontend.onnx import wire
 from tensorkiln.frontend.onnx.registry import CONVERTERS
+from tensorkiln.runtime import container
 from tensorkiln.tools.tuning.session import Session
 from tests.support.networks import parse, weights
 
@@ -80,6 +81,20 @@ def test_a_cache_hit_parses_only_for_the_inputs(succeeds, parses, monkeypatch, l
     parses.clear()
     succeeds(*line.split(), "dense.onnx")
     assert len(parses) == count
+
+
+def test_a_cache_hit_frees_the_parse_before_it_loads_weights(succeeds, parses, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE", "cache")
+    succeeds("run", "dense.onnx")
+    alive, load = [], container.load
+
+    def watched(*arguments, **keywords):
+        alive.append(parses[-1]() is not None)
+        return load(*arguments, **keywords)
+
+    monkeypatch.setattr(container, "load", watched)
+    succeeds("run", "dense.onnx")
+    assert alive == [False]
 
 
 @pytest.mark.parametrize(

@@ -33,9 +33,9 @@ import ray.cluster_utils  # noqa: E402
 
 import tensorkiln as kiln  # noqa: E402
 from tensorkiln.tools.cli import main  # noqa: E402
-from tensorkiln.tools.distributed import benches, cluster  # noqa: E402
+from tensorkiln.tools.distributed import cluster, runners  # noqa: E402
 from tensorkiln.tools.distributed.batch import BatchOptions, run_batch  # noqa: E402
-from tensorkiln.tools.tuning.benches import BenchLost  # noqa: E402
+from tensorkiln.tools.tuning.runners import RunnerLost  # noqa: E402
 from tensorkiln.tools.tuning.session import Session  # noqa: E402
 
 NODE = {"num_cpus": 1, "node_ip_address": "127.0.0.1", "resources": {"TPU": 0}}
@@ -118,23 +118,23 @@ class TestCluster:
 
     def test_tuning_outlives_a_node(self, joined, tmp_path, monkeypatch):
         node, measured = joined.add_node(**NODE), []
-        measure, next_trial = benches.RayBench.measure, Session._next_trial
+        measure, next_trial = runners.RayRunner.measure, Session.next_trial
 
         def is_enough():
             return node not in joined.worker_nodes and len(measured) > 6
 
-        def measure_and_kill(bench, trial):
-            if node.node_id[:8] in bench.name and measured.count(bench.name) == 1:
+        def measure_and_kill(runner, trial):
+            if node.node_id[:8] in runner.name and measured.count(runner.name) == 1:
                 threading.Timer(0.1, joined.remove_node, [node, False]).start()
                 trial = Sleeps()
-            verdict = measure(bench, trial)
-            measured.append(bench.name)
+            verdict = measure(runner, trial)
+            measured.append(runner.name)
             return verdict
 
-        monkeypatch.setattr(benches.RayBench, "measure", measure_and_kill)
+        monkeypatch.setattr(runners.RayRunner, "measure", measure_and_kill)
         # A count of trials ends the search, as a short budget might be gone before it starts.
         monkeypatch.setattr(
-            Session, "_next_trial", lambda *a: None if is_enough() else next_trial(*a)
+            Session, "next_trial", lambda *a: None if is_enough() else next_trial(*a)
         )
         text = "(float[64, 96] x) => (y) { p = MatMul(x, v) y = MatMul(p, w) }"
         source, log = onnx_model(text, v=noise(96, 128), w=noise(128, 80)), tmp_path / "log"
@@ -145,22 +145,22 @@ class TestCluster:
 
     def test_an_actor_is_restarted_and_leaving_unblocks(self, joined, tmp_path):
         with concurrent.futures.ThreadPoolExecutor() as pool:
-            with benches.ray_benches(None, 1) as [bench]:
-                assert bench.measure(KillsItsActorOnce(tmp_path / "killed")) == "survived"
-                waiting = pool.submit(bench.measure, Sleeps())
+            with runners.ray_runners(None, 1) as [runner]:
+                assert runner.measure(KillsItsActorOnce(tmp_path / "killed")) == "survived"
+                waiting = pool.submit(runner.measure, Sleeps())
                 time.sleep(0.3)
-            with pytest.raises(BenchLost):
+            with pytest.raises(RunnerLost):
                 waiting.result(timeout=1)
 
     def test_unfit_nodes_are_left_out(self, joined, monkeypatch):
         with pytest.raises(kiln.ClusterError, match="has 1 of the 2 CPUs"):
-            benches.ray_benches(None, 2).__enter__()
-        monkeypatch.setattr(benches, "cpu_model", lambda: "Z80")
+            runners.ray_runners(None, 2).__enter__()
+        monkeypatch.setattr(runners, "cpu_model", lambda: "Z80")
         with pytest.raises(kiln.ClusterError, match=r"no node .* another CPU model"):
-            benches.ray_benches(None, 1).__enter__()
+            runners.ray_runners(None, 1).__enter__()
         monkeypatch.setattr(kiln, "__version__", "0.0")
         with pytest.raises(kiln.ClusterError, match=r"has tensorkiln .*, not 0\.0"):
-            benches.ray_benches(None, 1).__enter__()
+            runners.ray_runners(None, 1).__enter__()
 
 
 def slow_model():

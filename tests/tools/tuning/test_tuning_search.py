@@ -18,8 +18,8 @@ from tensorkiln.options import tuning_log
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli.tuning import with_ray_address
 from tensorkiln.tools.tuning import session
-from tensorkiln.tools.tuning.benches import LocalBench
-from tensorkiln.tools.tuning.examples import Compared, Example, Subject, Survey
+from tensorkiln.tools.tuning.examples import ComparisonResult, Example, TaskExtraction, TuningTask
+from tensorkiln.tools.tuning.runners import LocalRunner
 from tensorkiln.tools.tuning.search import Search
 from tensorkiln.tools.tuning.timing import Ratio, difference
 from tensorkiln.tools.tuning.trials import Trial, Verdict
@@ -34,7 +34,7 @@ BUDGET = 600
 def stop_after(monkeypatch):
     """Ends a search by its trials, whatever the machine's speed."""
     return lambda count: monkeypatch.setattr(
-        session.Session, "_has_time", lambda x: x.trials < count
+        session.Session, "has_time", lambda x: x.trials < count
     )
 
 
@@ -54,31 +54,33 @@ def test_a_search_writes_a_log_and_resumes_from_it(tmp_path, stop_after):
 def test_every_kernel_of_open_sizes_can_be_tried():
     recipe = Recipe(Source(networks.convolutional()), None, [resolve(None)])
     example = Example(recipe, None, weights(image=(2, 3, 37, 30)), 2)
-    subjects, _ = Survey(example, ()).run()
-    problems = [x.problem for x in subjects if x.problem]
-    assert len(problems) > 3
-    assert {Trial(x, (), (), BUDGET).run().ratio for x in problems} == {Ratio(1.0, 0.0)}
+    tasks, _ = TaskExtraction(example, ()).run()
+    workloads = [x.workload for x in tasks if x.workload]
+    assert len(workloads) > 3
+    assert {Trial(x, (), (), BUDGET).run().ratio for x in workloads} == {Ratio(1.0, 0.0)}
 
 
 @pytest.mark.parametrize(("small", "outcome"), [(1.0, "wins"), (1.2, "loses")])
 def test_a_winner_for_open_sizes_must_hold_at_small_ones(monkeypatch, small, outcome):
-    def compare(rig, old, new):
-        [(_, rows)] = rig.problem.sizes
-        assert len(rig.results(new)[0]) == rows
+    def compare(harness, old, new):
+        [(_, rows)] = harness.workload.sizes
+        assert len(harness.results(new)[0]) == rows
         return {160: (Ratio(0.9, 0.01), True), 20: (Ratio(small, 0.01), False)}[rows]
 
-    monkeypatch.setattr("tensorkiln.tools.tuning.trials._Rig.compare", compare)
+    monkeypatch.setattr("tensorkiln.tools.tuning.trials.KernelHarness.compare", compare)
     recipe = Recipe(Source(dense("n")), None, [resolve(None)])
-    [subject], _ = Survey(Example(recipe, {"x": ("n", 128)}, weights(x=(160, 128)), 2), ()).run()
-    assert Trial(subject.problem, (), (("unroll", 8),), BUDGET).run().outcome == outcome
+    [task], _ = TaskExtraction(
+        Example(recipe, {"x": ("n", 128)}, weights(x=(160, 128)), 2), ()
+    ).run()
+    assert Trial(task.workload, (), (("unroll", 8),), BUDGET).run().outcome == outcome
 
 
 def test_candidates_that_crash_hang_or_are_wrong_are_dropped(tmp_path, stop_after, monkeypatch):
     faults = iter(["crashed", "hung", "wrong", ""])
 
-    def trial(problem, incumbent, candidate, seconds):
+    def trial(workload, incumbent, candidate, seconds):
         fault = next(faults)
-        return Faulty(problem, incumbent, candidate, 0.5 if fault == "hung" else seconds, fault)
+        return Faulty(workload, incumbent, candidate, 0.5 if fault == "hung" else seconds, fault)
 
     monkeypatch.setattr(session, "Trial", trial)
     stop_after(4)
@@ -104,10 +106,10 @@ def test_a_winner_must_hold_in_the_model(
 ):
     def compare(self, example, old, new, seconds):
         kernels = {key: Ratio(in_kernel, 0.01) for key, _ in new}
-        return Compared(1.0, Ratio(in_model, 0.01), Ratio(1, 0), kernels, fault)
+        return ComparisonResult(1.0, Ratio(in_model, 0.01), Ratio(1, 0), kernels, fault)
 
-    monkeypatch.setattr(LocalBench, "measure", lambda *_: Verdict("wins", Ratio(0.9, 0.01)))
-    monkeypatch.setattr(session.Session, "_compare", compare)
+    monkeypatch.setattr(LocalRunner, "measure", lambda *_: Verdict("wins", Ratio(0.9, 0.01)))
+    monkeypatch.setattr(session.Session, "compare", compare)
     stop_after(2)
     report = kiln.tune(dense(), tmp_path / "log", BUDGET)
     best = tuning_log.winners(tuning_log.read(tmp_path / "log"))
@@ -121,10 +123,10 @@ def test_a_search_climbs_out_of_a_poor_start():
     def cost(choices):
         return math.prod(1 + abs(dict(choices).get(name, 0) - 7) for name in offered)
 
-    search = Search(Subject("k", "", 1.0, offered, None), [], 1)
+    search = Search(TuningTask("k", "", 1.0, offered, None), [], 1)
     for candidate in itertools.islice(iter(search.propose, None), 60):
         ratio = Ratio(cost(candidate) / cost(search.best), 0)
-        search.hear(candidate, Verdict("wins" if ratio.wins else "loses", ratio))
+        search.update(candidate, Verdict("wins" if ratio.wins else "loses", ratio))
     assert search.best == (("a", 7), ("b", 7), ("c", 7))
 
 

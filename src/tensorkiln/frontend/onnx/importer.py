@@ -36,6 +36,7 @@ def import_onnx(
     """`shapes` pins or relabels the sizes of inputs, and `constants` pins their values."""
     scope, nodes = open_model(source)
     context, model = scope.context, scope.context.file.proto
+    check_opset(context, nodes)
     support.refuse(support.unsupported_nodes(nodes, context.opsets, context.local))
     source.origin = origin_of(model)
     if unranked := _unranked(scope, shapes, constants):
@@ -77,9 +78,12 @@ def open_model(source: Source) -> tuple[Scope, list[onnx.NodeProto]]:
     scope = Scope(context, Builder())
     scope.add_initializers(graph)
     nodes = live_nodes(graph.node, [info.name for info in graph.output], own_names(graph))
-    if any(domain_of(node) == STANDARD for node in nodes):
-        support.check_opset(context.opsets, source.name)
     return scope, nodes
+
+
+def check_opset(context: FunctionContext, nodes: Sequence[onnx.NodeProto]) -> None:
+    if any(domain_of(node) == STANDARD for node in nodes):
+        support.check_opset(context.opsets, context.file.source.name)
 
 
 def declare_inputs(

@@ -45,14 +45,16 @@ class Source:
     """A path, bytes or an `onnx.ModelProto`. Each read gives the same model, or an error.
 
     With `holds_files`, they stay open, so they can be read after they are deleted or replaced.
-    With `keeps_parse`, all callers of `parse` share one result, until `release_parse`.
+    With `keeps_parse`, all callers of `parse` share one result. After `release_parse`, that lasts
+    only while a caller holds it.
     """
 
     def __init__(
         self, source: object, holds_files: bool = False, keeps_parse: bool = False
     ) -> None:
         self._keeps_parse = keeps_parse
-        self._parsed: ParsedModel | None = None
+        self._kept: ParsedModel | None = None
+        self._shared: weakref.ref[ParsedModel] | None = None
         self.origin: Origin | None = None
         self._holds_files = holds_files and os.path.isdir("/proc/self/fd")
         self._held: dict[Path, Path] = {}
@@ -85,20 +87,26 @@ class Source:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_held": {}, "_mapped": None, "_keeps_parse": False, "_parsed": None}
+        return vars(self) | {
+            "_held": {},
+            "_mapped": None,
+            "_keeps_parse": False,
+            "_kept": None,
+            "_shared": None,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _mapped=weakref.WeakValueDictionary())
 
     def parse(self) -> ParsedModel:
-        parsed = self._parsed or self._parse_anew()
+        parsed = (self._shared() if self._shared else None) or self._parse_anew()
         if self._keeps_parse:
-            self._parsed = parsed
+            self._kept, self._shared = parsed, weakref.ref(parsed)
         return parsed
 
     def release_parse(self) -> None:
         """A parse holds the file's bytes, which are a second copy of a compiled model's weights."""
-        self._keeps_parse, self._parsed = False, None
+        self._keeps_parse, self._kept = False, None
 
     def _parse_anew(self) -> ParsedModel:
         from google.protobuf.message import DecodeError

@@ -9,8 +9,8 @@ from tensorkiln.runtime.model import KernelTime
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli.job import Job, runs_on, show_compiled
 from tensorkiln.tools.cli.terminal import say, show_table
-from tensorkiln.tools.cli.timing import measure_kernels, measure_latency
 from tensorkiln.tools.text import abridged
+from tensorkiln.tools.timing import measure_kernels, measure_latency
 
 _NAMES_WIDTH = 70
 

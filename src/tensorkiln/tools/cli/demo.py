@@ -11,8 +11,8 @@ from tensorkiln.errors import Error
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.tools.cli.job import Job, Request, show_compiled
 from tensorkiln.tools.cli.terminal import say
-from tensorkiln.tools.cli.timing import measure_latency
 from tensorkiln.tools.text import counted
+from tensorkiln.tools.timing import measure_latency
 
 _IMAGE = (1, 3, 32, 32)
 _CHANNELS, _CLASSES = 32, 10

@@ -24,7 +24,7 @@ from tensorkiln.tools.cli import arguments, hub
 from tensorkiln.tools.cli.delegate_choice import DelegateChoice
 from tensorkiln.tools.cli.placements import show_summary
 from tensorkiln.tools.cli.terminal import progress_bar, say, show_table
-from tensorkiln.tools.made_up import Shape, choose_shapes, make_up
+from tensorkiln.tools.made_up import Shape, choose_shapes, make_feed
 from tensorkiln.tools.text import counted
 
 if TYPE_CHECKING:
@@ -43,27 +43,22 @@ class Job:
     output_names: tuple[str, ...] = ()
     constants: dict[str, Array] = dataclasses.field(default_factory=dict)
     given_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
-    seconds: float = 0.0  # that a composite kernel took to compile, as it was opened
+    seconds: float = 0.0  # the compile time of a composite kernel, which compiles as it is opened
     delegate: Delegate | None = None
 
-    def compile(self) -> tuple[Model, float]:
-        """The model for the feed's shapes, and the seconds that it took to compile."""
+    def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
+        """The model, by default for the feed's shapes, and the seconds that it took to compile."""
         if isinstance(self.source, Model):
             return self.source, self.seconds
+        shapes = exact_shapes(self.feed) if shapes is None else shapes
         start = time.perf_counter()
-        model = self.compile_for(exact_shapes(self.feed))
-        self.source.release_parse()
-        return model, time.perf_counter() - start
-
-    def compile_for(self, shapes: Shapes) -> Model:
-        """Compiles an ONNX model, and keeps its parse for further compilations."""
-        assert isinstance(self.source, Source)
         recipe = Recipe(self.source, self.constants or None, *self.settings())
         with progress_bar() as progress:
             model = recipe.model(shapes, thread_count(self.request.threads), progress)
             if isinstance(model, SpecializingModel):
                 self.run(model)  # it compiles now
-        return model
+        self.source.release_parse()
+        return model, time.perf_counter() - start
 
     def settings(self) -> tuple[Sequence[Target], Options]:
         targets, options = self.request.settings()
@@ -119,7 +114,7 @@ def refuse_options(path: str, options: Mapping[str, object]) -> None:
 
 
 class _Saved:
-    """What `onnx_inputs.Declared` says of an ONNX file, for a saved model."""
+    """A compiled model's inputs and outputs, with the interface of `onnx_inputs.Declared`."""
 
     def __init__(self, model: Model) -> None:
         self._inputs = {tensor.name: tensor for tensor in model.inputs}
@@ -178,7 +173,7 @@ class Request:
         return source
 
     def settings(self, threads: int | None = None) -> tuple[Sequence[Target], Options]:
-        """Without the delegate, which a saved model takes in another way."""
+        """The targets and options, but for the delegate, which depends on the kind of model."""
         names = [name for given in self.targets for name in given.split(",")]
         targets, count = (
             resolve_variants(names or self.target),
@@ -216,27 +211,25 @@ class Request:
         ]
         register_dtypes([tensor.dtype for tensor in inputs])
         shapes, chosen = choose_shapes(inputs, known)
-        feed, origins = {}, {}
-        for position, tensor in enumerate(inputs):
-            name = tensor.name
-            if name in given:
-                array = with_type(given[name], tensor.dtype)
-                feed[name], origins[name] = feeds.as_array(array, tensor), "given"
-            else:
-                sized = dataclasses.replace(tensor, shape=shapes[name])
-                feed[name], values = make_up(sized, (self.seed, position))
-                origins[name] = f"{values}, seed {self.seed}" if "random" in values else values
+        given = {x.name: with_type(given[x.name], x.dtype) for x in inputs if x.name in given}
+        feed, origins = make_feed(inputs, shapes, given, self.seed)
         delegate = None if isinstance(source, Model) else self.delegate.for_onnx()
         outputs = declared.output_names
         return Job(
             self, source, feed, origins, chosen, outputs, constants, known, seconds, delegate
         )
 
+    def compiler_flags(self) -> dict[str, object]:
+        return {
+            "--constant": self.constants,
+            "--precision": self.precision,
+            "--tuning": self.tuning,
+        }
+
     def refuse_compiling(self) -> None:
         """Refuses the options that cannot apply to a saved model."""
-        options = {"--target": self.target or self.targets, "--constant": self.constants}
         refuse_options(
-            self.path, options | {"--precision": self.precision, "--tuning": self.tuning}
+            self.path, {"--target": self.target or self.targets, **self.compiler_flags()}
         )
 
     def _open(self, path: str) -> tuple[Source | Model, "_Saved | Declared", dict[str, Array]]:
@@ -250,10 +243,8 @@ class Request:
         if is_description(path):
             from tensorkiln.api.composite import from_composite
 
-            options = {"--constant": self.constants, "--precision": self.precision}
-            more = {"--delegate": self.delegate, "--tuning": self.tuning}
-            given = [x for x, value in {**options, **more}.items() if value]
-            if given:
+            flags = {**self.compiler_flags(), "--delegate": self.delegate}
+            if given := [flag for flag, value in flags.items() if value]:
                 raise InputError(f"{quoted(path)} is a composite kernel, which takes no {given[0]}")
             model = from_composite(path, self.target, self.threads)
             return model, _Saved(model), {}

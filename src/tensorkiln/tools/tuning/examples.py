@@ -17,14 +17,13 @@ from tensorkiln.lowering.program import steps
 from tensorkiln.options.choices import Tuned
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Nested
-from tensorkiln.runtime import feeds
-from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo, register_dtypes
+from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo
 from tensorkiln.runtime.model import Model
-from tensorkiln.tools.made_up import choose_shapes, make_up
-from tensorkiln.tools.tuning.timing import Ratio, difference, in_turns
-from tensorkiln.tools.tuning.trials import Offered, Problem
+from tensorkiln.tools.made_up import choose_shapes, make_feed
+from tensorkiln.tools.tuning.timing import Ratio, difference, interleaved
+from tensorkiln.tools.tuning.trials import Offered, Workload
 
-# A model that is quicker than this runs twice in its turn, so that it finds its own data cached.
+# A model that is quicker than this runs twice for each timing, so that its data is in the cache.
 _CACHED_SECONDS = 0.03
 
 
@@ -42,14 +41,14 @@ class Example:
         return hash(repr(self.shapes))
 
     def __eq__(self, other: object) -> bool:
-        """A worker serves one model."""
+        """A worker serves one model, so the shapes identify an example."""
         return isinstance(other, Example) and other.shapes == self.shapes
 
 
 def complete_feed(
     recipe: Recipe, shapes: Shapes | None, given: Mapping[str, Array]
 ) -> dict[str, Array]:
-    """With made-up values, and usual sizes, for the inputs that are not given."""
+    """A full feed, with made-up values and default sizes for the inputs that are not given."""
     known = {name: tuple(np.shape(array)) for name, array in given.items()}
     graph = recipe.graph({**(shapes or {}), **known})
     declared = {x.name: x.shape for x in getattr(recipe.source.origin, "inputs", ())}
@@ -65,18 +64,12 @@ def complete_feed(
         for name in known
         if len(declared.get(name, ())) == len(known[name])
     ]
-    register_dtypes([tensor.dtype for tensor in inputs])
     sizes, _ = choose_shapes([*labelled, *(x for x in inputs if x.name not in known)], known)
-    return {
-        x.name: feeds.as_array(given[x.name], x)
-        if x.name in given
-        else make_up(dataclasses.replace(x, shape=sizes[x.name]), (0, n))[0]
-        for n, x in enumerate(inputs)
-    }
+    return make_feed(inputs, sizes, given)[0]
 
 
-class _Compiled:
-    """`keys` has that of each timed step's kernel, or "" for another kind of step."""
+class _CompiledExample:
+    """A compiled example. `keys` has each timed step's tuning key, or "" if it is no kernel."""
 
     def __init__(self, example: Example, tuned: Tuned) -> None:
         if example.setup:
@@ -101,39 +94,40 @@ class _Compiled:
 
     def times(self) -> Counter[str]:
         """The seconds of one run, by key."""
-        for _ in range(1 + self.is_quick):
-            profile = self.model.profile(self.example.feed)
+        if self.is_quick:
+            self.model.profile(self.example.feed)
+        profile = self.model.profile(self.example.feed)
         found: Counter[str] = Counter()
         for key, step in zip(self.keys, profile):
             found[key] += step.seconds  # type: ignore[assignment]
         return found
 
 
-_compiled = functools.lru_cache(3)(_Compiled)
+_compiled = functools.lru_cache(3)(_CompiledExample)
 
 
 @dataclasses.dataclass(frozen=True)
-class Subject:
-    """A kernel, or with no `problem` a rewrite of the model, and its share of the time."""
+class TuningTask:
+    """A kernel to tune, or with no `workload` a graph rewrite, and its share of the run time."""
 
     key: str
     name: str
     share: float
     offered: Offered
-    problem: Problem | None
+    workload: Workload | None
 
 
 @dataclasses.dataclass(frozen=True)
-class Survey:
-    """Finds what there is to choose, and where the time goes."""
+class TaskExtraction:
+    """A request to profile the model and list its tuning tasks."""
 
     example: Example
     tuned: Tuned
 
-    def run(self) -> tuple[list[Subject], float]:
-        """The subjects, and the seconds of a run."""
+    def run(self) -> tuple[list[TuningTask], float]:
+        """The tasks, and the seconds of a run."""
         own, example = _compiled(self.example, self.tuned), self.example
-        runs = [run for pair in in_turns(own.times, own.times, 1, 0.2) for run in pair]
+        runs = [run for pair in interleaved(own.times, own.times, 1, 0.2) for run in pair]
         seconds = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
         total, counts = sum(seconds.values()) or 1e-9, Counter(own.keys)
         sizes = {
@@ -142,13 +136,13 @@ class Survey:
             for size, actual in zip(given.tensor.shape, example.feed[given.name].shape)
             if isinstance(size, Var)
         }
-        subjects, first = [], dict(reversed(list(zip(own.keys, own.steps))))
+        tasks, first = [], dict(reversed(list(zip(own.keys, own.steps))))
         for key, kernel in own.kernels.items():
-            problem = Problem.of(kernel, sizes, own.weight_bytes, own.target, example.threads)
-            if problem and seconds[key]:
+            workload = Workload.of(kernel, sizes, own.weight_bytes, own.target, example.threads)
+            if workload and seconds[key]:
                 name = f"{first[key].where()}{first[key].kernel}"
                 offered = own.decisions[key].offered
-                subjects.append(Subject(key, name, seconds[key] / total, offered, problem))
+                tasks.append(TuningTask(key, name, seconds[key] / total, offered, workload))
         for key in own.rewrites:
             choices = own.decisions[key]
             spent = sum(
@@ -159,13 +153,13 @@ class Survey:
             name = StepInfo("", tuple(sorted(choices.origins))[:1]).where() + ", ".join(
                 choices.offered
             )
-            subjects.append(Subject(key, name, spent / total, choices.offered, None))
-        return subjects, total
+            tasks.append(TuningTask(key, name, spent / total, choices.offered, None))
+        return tasks, total
 
 
 @dataclasses.dataclass(frozen=True)
-class Compared:
-    """`changed` is about the kernels that only one of the two has, and `kernels` the others."""
+class ComparisonResult:
+    """`changed` covers the kernels that only one of the two builds has; `kernels`, the others."""
 
     seconds: float
     whole: Ratio
@@ -176,16 +170,16 @@ class Compared:
 
 @dataclasses.dataclass(frozen=True)
 class Comparison:
-    """Runs the model with two sets of choices in turn, for about so many `seconds`."""
+    """A request to time the model with two sets of choices, for about `seconds`."""
 
     example: Example
     old: Tuned
     new: Tuned
     seconds: float
 
-    def run(self) -> Compared:
+    def run(self) -> ComparisonResult:
         old, new = (_compiled(self.example, tuned) for tuned in (self.old, self.new))
-        pairs = in_turns(old.times, new.times, 6, self.seconds)
+        pairs = interleaved(old.times, new.times, 6, self.seconds)
         changed = {
             key for key in {*old.keys, *new.keys} if old.keys.count(key) != new.keys.count(key)
         }
@@ -193,7 +187,7 @@ class Comparison:
         def ratio(keys: set[str]) -> Ratio:
             return Ratio.of([(sum(a[x] for x in keys), sum(b[x] for x in keys)) for a, b in pairs])
 
-        return Compared(
+        return ComparisonResult(
             statistics.median(sum(times.values()) for times, _ in pairs),
             ratio({*old.keys, *new.keys}),
             ratio(changed),

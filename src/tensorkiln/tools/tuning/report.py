@@ -4,7 +4,7 @@ import dataclasses
 
 
 @dataclasses.dataclass(frozen=True)
-class Timing:
+class ModelTiming:
     """The whole model on the example's inputs, before and after, in one run."""
 
     sizes: str
@@ -18,10 +18,10 @@ class Timing:
 
 
 @dataclasses.dataclass(frozen=True)
-class Report:
+class TuningReport:
     """`changes` and `dropped` have a line for each winner, and for each candidate that failed."""
 
-    timings: tuple[Timing, ...]
+    timings: tuple[ModelTiming, ...]
     trials: int
     seconds: float
     changes: tuple[str, ...]

@@ -1,4 +1,4 @@
-"""The search over one kernel's choices: change one, keep what wins, and at last change several."""
+"""Hill climbing over one kernel's choices: single changes first, and then random combinations."""
 
 from __future__ import annotations
 
@@ -9,12 +9,12 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tensorkiln.options.choices import Choice
 from tensorkiln.options.tuning_log import WINS, Record, Setting, is_about_threads, setting, winners
-from tensorkiln.tools.tuning.examples import Subject
+from tensorkiln.tools.tuning.examples import TuningTask
 from tensorkiln.tools.tuning.trials import Verdict
 
 Change = tuple[str, Choice]
 
-# The options of a choice come most promising first. So many of each are tried before any others.
+# A choice lists its most promising options first. This many of each are tried before the rest.
 _FIRST_OPTIONS, _FIRST_HINTS = 8, 6
 _RANDOM_DRAWS = 200
 # A kernel whose trials keep failing cannot be measured by itself.
@@ -22,21 +22,21 @@ _MOST_FAILURES = 4
 
 
 class Search:
-    """`best` takes `ratio` of the default's time. Its trials so far took `seconds`."""
+    """One task's search. `best` takes `ratio` of the default's time; the trials took `seconds`."""
 
-    def __init__(self, subject: Subject, earlier: Sequence[Record], threads: int) -> None:
-        self.subject, self.offered, self._threads = subject, subject.offered, threads
-        winner = winners(earlier).get(subject.key)
+    def __init__(self, task: TuningTask, earlier: Sequence[Record], threads: int) -> None:
+        self.task, self.offered, self._threads = task, task.offered, threads
+        winner = winners(earlier).get(task.key)
         self.best: Setting = winner.choices if winner else ()
-        self.ratio = self.first_ratio = (winner and winner.ratio) or 1.0
+        self.ratio = self.first_ratio = winner.ratio if winner and winner.ratio else 1.0
         self.tried = {self.best, *(record.choices for record in earlier)}
         self.seconds, self.is_finished, self._failures = 0.0, False, 0
-        self._is_guessing, self._random = False, random.Random(f"{subject.key}{len(earlier)}")
+        self._is_exploring, self._random = False, random.Random(f"{task.key}{len(earlier)}")
 
     @property
-    def urgency(self) -> float:
-        """Time goes where the model's does, but less of it once the near changes are tried."""
-        return self.subject.share * (0.1 if self._is_guessing else 1) / (self.seconds + 0.3)
+    def priority(self) -> float:
+        """Proportional to the task's share of the run time, and lower once it is exploring."""
+        return self.task.share * (0.1 if self._is_exploring else 1) / (self.seconds + 0.3)
 
     def _options(self) -> dict[str, Sequence[Choice]]:
         return {
@@ -50,14 +50,14 @@ class Search:
         return setting({x: y for x, y in choices.items() if y != self.offered.get(x, [None])[0]})
 
     def _changes(self, hints: Sequence[Change]) -> Iterator[Sequence[Change]]:
-        """One that has lost already waits for those that have not, since it will likely again."""
+        """Changes to try, in order. Those tried less come first, as a loser likely loses again."""
         options = self._options()
         ranks = itertools.zip_longest(*([(name, x) for x in own] for name, own in options.items()))
         singles = [change for rank in ranks for change in rank if change]
         near = [x for x in hints if x in singles][:_FIRST_HINTS]
         near += [x for x in singles if x[1] in options[x[0]][:_FIRST_OPTIONS]]
         tries = Counter(change for candidate in self.tried for change in candidate)
-        self._is_guessing = all(tries[x] or x[1] == options[x[0]][0] for x in near)
+        self._is_exploring = all(tries[x] or x[1] == options[x[0]][0] for x in near)
         yield from ([change] for change in sorted(near, key=tries.__getitem__))
         if len(self.tried) % 2:
             yield from ([change] for change in sorted(singles, key=tries.__getitem__))
@@ -76,7 +76,7 @@ class Search:
         self.is_finished = True
         return None
 
-    def hear(self, candidate: Setting, verdict: Verdict) -> None:
+    def update(self, candidate: Setting, verdict: Verdict) -> None:
         self._failures = 0 if verdict.ratio else self._failures + 1
         self.is_finished = self.is_finished or self._failures >= _MOST_FAILURES
         if verdict.outcome == WINS and verdict.ratio:

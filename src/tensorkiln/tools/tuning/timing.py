@@ -1,27 +1,28 @@
-"""Compares two things that take turns on a noisy machine."""
+"""Compares two builds of the same computation: their times, on a noisy machine, and results."""
 
 import dataclasses
 import math
 import statistics
-import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 import numpy as np
 
 from tensorkiln.runtime.artifact import Array
+from tensorkiln.tools.timing import repeats
 
 T = TypeVar("T")
 
-# A winner must gain this much beyond the noise, since where memory lies can decide as much.
+# A winner must gain this much beyond the noise, as the placement of memory alone can.
 MARGIN = 0.01
 # From a median deviation to the standard error of a median, and how many of those are noise.
 _TO_ERROR, _ERRORS = 1.4826 * 1.2533, 2.5
+_MOST_PAIRS = 400
 
 
 @dataclasses.dataclass(frozen=True)
 class Ratio:
-    """The second's time over the first's, give or take a share of it."""
+    """The new time over the old one, and its relative uncertainty."""
 
     value: float
     noise: float
@@ -38,18 +39,22 @@ class Ratio:
         return self.value * (1 + self.noise) < 1 - MARGIN
 
 
-def in_turns(
-    first: Callable[[], T], second: Callable[[], T], least: int, seconds: float, most: int = 400
+def interleaved(
+    first: Callable[[], T], second: Callable[[], T], least: int, seconds: float
 ) -> list[tuple[T, T]]:
-    """Each goes first as often as the other."""
-    deadline, pairs = time.monotonic() + seconds, list[tuple[T, T]]()
-    while len(pairs) < least or (len(pairs) < most and time.monotonic() < deadline):
-        pairs.append((second(), first())[::-1] if len(pairs) % 2 else (first(), second()))
+    """Pairs of results. The two alternate in going first."""
+    pairs = []
+    for number in repeats(least, _MOST_PAIRS, seconds):
+        if number % 2:
+            of_second = second()
+            pairs.append((first(), of_second))
+        else:
+            pairs.append((first(), second()))
     return pairs
 
 
 def difference(results: Sequence[Array], expected: Sequence[Array]) -> str | None:
-    """What is wrong with some results, if more than another order of sums explains."""
+    """Describes the first mismatch that a different order of summation does not explain."""
     for number, (got, want) in enumerate(zip(results, expected)):
         if got.shape != want.shape:
             return f"output {number} has shape {list(got.shape)}, not {list(want.shape)}"
@@ -61,7 +66,7 @@ def difference(results: Sequence[Array], expected: Sequence[Array]) -> str | Non
             typical = np.abs(b[np.isfinite(b)]).mean() if np.isfinite(b).any() else 0.0
             is_wrong = ~np.isclose(a, b, rtol=share, atol=share * typical, equal_nan=True)
         else:
-            # A float that lay on the border may be quantised to the next byte.
+            # A float at a rounding boundary may be quantised to the next integer.
             is_wrong = a != b
             if got.dtype.itemsize == 1 and is_wrong.mean() < 1e-3:
                 is_wrong = np.abs(a - b) > 1

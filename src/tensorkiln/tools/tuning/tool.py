@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
 import math
 import numbers
 import os
@@ -19,8 +18,9 @@ from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.model import thread_count
 from tensorkiln.runtime.os import files, host
 from tensorkiln.target.machines import Target, resolve
+from tensorkiln.tools.distributed.runners import ray_runners
 from tensorkiln.tools.tuning.examples import Example, complete_feed
-from tensorkiln.tools.tuning.report import Report
+from tensorkiln.tools.tuning.report import TuningReport
 from tensorkiln.tools.tuning.session import Session
 
 DEFAULT_BUDGET = 300.0
@@ -68,18 +68,18 @@ def tune(
     precision: str = "float32",
     threads: int | None = None,
     ray: bool | str = False,
-) -> Report:
+) -> TuningReport:
     """Search for about `budget` seconds for faster schedules, and add them to the log `output`.
 
     The model is timed on `inputs`; those that are left out are made up, in the given `shapes`.
     With `ray`, trials run on a new local Ray cluster, or on the one at that address.
     """
-    level = resolve(target)
-    compiler_options = resolve_options([level], precision)
-    options = TuneOptions(output, budget, level, thread_count(threads), ray)
+    machine = resolve(target)
+    compiler_options = resolve_options([machine], precision)
+    options = TuneOptions(output, budget, machine, thread_count(threads), ray)
     if not isinstance(inputs, Mapping | None):
         raise InputError(f"inputs must be a dict from names to arrays, not {type(inputs).__name__}")
-    recipe = Recipe(as_source(model), constants, [level], compiler_options)
+    recipe = Recipe(as_source(model), constants, [machine], compiler_options)
     return tune_with(options, recipe, shapes, inputs or {}, quietly)
 
 
@@ -90,8 +90,8 @@ def tune_with(
     inputs: Mapping[str, Any],
     progress: Progress,
     setup: Callable[[], None] | None = None,
-) -> Report:
-    """Open sizes are tuned both open and pinned to the example's, as either may be compiled."""
+) -> TuningReport:
+    """Dynamic sizes are tuned both as such and pinned to the example's: either may be compiled."""
     start, feed = time.monotonic(), complete_feed(recipe, shapes, inputs)
     recipe.source.release_parse()  # only the worker process compiles
     pinned = Example(recipe, {x: feed[x].shape for x in feed}, feed, options.threads, setup)
@@ -104,12 +104,11 @@ def tune_with(
     session = Session(examples, options.output, options.budget, progress)
     preparing = time.monotonic() - start
     with contextlib.ExitStack() as stack:
-        benches = []
+        runners = []
         if options.ray is not False:
-            distributed = importlib.import_module("tensorkiln.tools.distributed.benches")
             address = None if options.ray is True else options.ray
-            benches = stack.enter_context(distributed.ray_benches(address, options.threads))
-        session.start = time.monotonic() - preparing  # a cluster's start is not of the budget
+            runners = stack.enter_context(ray_runners(address, options.threads))
+        session.start = time.monotonic() - preparing  # a cluster's start does not count
         with contextlib.suppress(OSError), open(options.output, "ab"):
             pass  # a model with nothing to tune still has a log
-        return session.run(benches)
+        return session.run(runners)

@@ -29,13 +29,13 @@ from tensorkiln.runtime.artifact import Array, Artifact, aligned_buffer, registe
 from tensorkiln.runtime.buffers import Buffers, address
 from tensorkiln.runtime.executable import Executable
 from tensorkiln.target.machines import Target
-from tensorkiln.tools.tuning.timing import MARGIN, Ratio, difference, in_turns
+from tensorkiln.tools.tuning.timing import MARGIN, Ratio, difference, interleaved
 
 Timer = Callable[[], float]
 Offered = Mapping[str, Sequence[Choice]]
 
 _USUAL_CACHE, _LARGEST_RING = 32 * 2**20, 256 * 2**20
-# A candidate this much slower in its first turns gets no more.
+# A candidate this much slower in its first runs is not timed further.
 _HOPELESS = 1.25
 _MOST_ROUNDS = 4
 # Below this, an image might be too small for its model's windows.
@@ -43,8 +43,8 @@ _SMALL_SIZE = 16
 
 
 @dataclasses.dataclass(frozen=True)
-class Problem:
-    """A kernel in a form that can travel, without weights. Its model has `model_bytes` of those."""
+class Workload:
+    """A picklable kernel, without its weights. `model_bytes` is the size of all the model's."""
 
     key: str
     tensors: str
@@ -64,8 +64,8 @@ class Problem:
         model_bytes: int,
         target: Target,
         threads: int,
-    ) -> Problem | None:
-        """None for a kernel whose sizes data decides."""
+    ) -> Workload | None:
+        """None for a kernel with data-dependent sizes."""
         group = kernel.group
         tensors = [*kernel.parameters, *group.members]
         used = variables(*(x.body for x in group.members), *(n for x in tensors for n in x.shape))
@@ -76,8 +76,8 @@ class Problem:
         fields = group.kind, dimensions, group.blocking, known, model_bytes, target, threads
         return cls(kernel.key, text, *fields)
 
-    def smaller(self) -> Problem:
-        """At an eighth of its open sizes, where a winner must not be slower."""
+    def smaller(self) -> Workload:
+        """At an eighth of its dynamic sizes, where a winner must not be slower."""
         sizes = tuple((name, max(n // 8, min(n, _SMALL_SIZE))) for name, n in self.sizes)
         return dataclasses.replace(self, sizes=sizes)
 
@@ -100,33 +100,35 @@ class Verdict:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """It has hung if it takes more than so many `seconds`."""
+    """A request to time a candidate against the incumbent, with a timeout in `seconds`."""
 
-    problem: Problem
+    workload: Workload
     incumbent: Setting
     candidate: Setting
     seconds: float
 
     def run(self) -> Verdict:
-        rig = _rig(self.problem)
-        old, _ = rig.incumbent(self.incumbent)
+        harness = harness_for(self.workload)
+        old, _ = harness.incumbent(self.incumbent)
         try:
-            new, choices = rig.build(self.candidate)
+            new, choices = harness.build(self.candidate)
         except ScheduleError as error:
             return Verdict(LOSES, reason=str(error))
         verdict = Verdict(LOSES, None, "", setting(choices.taken), choices.offered)
         if new.variants[0].code == old.variants[0].code:
             return dataclasses.replace(verdict, ratio=Ratio(1.0, 0.0))
-        if fault := difference(rig.results(new), rig.expected):
+        if fault := difference(harness.results(new), harness.expected):
             return dataclasses.replace(verdict, outcome=WRONG, reason=fault)
-        ratio, is_winner = rig.compare(old, new)
-        if is_winner and (smaller := self.problem.smaller()) != self.problem:
-            other, _ = _Rig(smaller).compare(old, new)
+        ratio, is_winner = harness.compare(old, new)
+        if is_winner and (smaller := self.workload.smaller()) != self.workload:
+            other, _ = KernelHarness(smaller).compare(old, new)
             is_winner = other.value < 1 + MARGIN
         return dataclasses.replace(verdict, outcome=WINS if is_winner else LOSES, ratio=ratio)
 
 
-def _noise(generator: np.random.Generator, shape: Sequence[int], dtype: str, low: float) -> Array:
+def _random_array(
+    generator: np.random.Generator, shape: Sequence[int], dtype: str, low: float
+) -> Array:
     """Values that keep sums finite, and that are valid as indices. They start on a cache line."""
     array = (
         aligned_buffer(int(np.prod(shape)) * np.dtype(dtype).itemsize).view(dtype).reshape(shape)
@@ -143,8 +145,8 @@ def _noise(generator: np.random.Generator, shape: Sequence[int], dtype: str, low
 
 
 @functools.cache
-def _coldest() -> int:
-    """The bytes after which the last cache holds nothing of what went before."""
+def _eviction_bytes() -> int:
+    """How many bytes must be read to evict the last-level cache."""
     try:
         text = Path("/sys/devices/system/cpu/cpu0/cache/index3/size").read_text()
         return min(2 * 1024 * int(text.strip().removesuffix("K")), _LARGEST_RING)
@@ -157,11 +159,11 @@ def _ring(size: int) -> Array:
     return aligned_buffer(size)
 
 
-class _Rig:
-    """A kernel with inputs, and what the default schedule makes of them."""
+class KernelHarness:
+    """A kernel with random inputs, and the default schedule's results for them."""
 
-    def __init__(self, problem: Problem) -> None:
-        self.problem, self.kernel = problem, problem.kernel()
+    def __init__(self, workload: Workload) -> None:
+        self.workload, self.kernel = workload, workload.kernel()
         register_dtypes([x.dtype for x in (*self.kernel.parameters, *self.kernel.group.outputs)])
         self.incumbent = functools.lru_cache(1)(self.build)
         # Some kernels, as those with a square root, give only NaN unless all is positive.
@@ -174,13 +176,13 @@ class _Rig:
 
     def _make_inputs(self, low: float) -> None:
         generator = np.random.default_rng(0)
-        sizes: dict[Var, Expr] = {Var(x, INDEX, True): index.of(n) for x, n in self.problem.sizes}
+        sizes: dict[Var, Expr] = {Var(x, INDEX, True): index.of(n) for x, n in self.workload.sizes}
         self.inputs = [Input(x.name, Placeholder(x.name, "int64", ()), x) for x in sizes]
         self.arrays: list[Array] = [np.array(size.low, np.int64) for size in sizes.values()]
         self.arguments: list[Tensor] = []
         for tensor in self.kernel.parameters:
             shape = [substitute(size, sizes).low for size in tensor.shape]
-            array = _noise(generator, shape, tensor.dtype, low)
+            array = _random_array(generator, shape, tensor.dtype, low)
             if is_constant(tensor):
                 tensor = Constant(tensor.name, tensor.dtype, tensor.shape, array)
             else:
@@ -189,15 +191,15 @@ class _Rig:
             self.arguments.append(tensor)
 
     def build(self, choices: Setting) -> tuple[Artifact, Choices]:
-        kernel, target = self.kernel, self.problem.target
+        kernel, target = self.kernel, self.workload.target
         use = KernelUse(kernel, (*self.arguments, *kernel.group.outputs), ())
         options = Options(tuned=((target.name, ((kernel.key, choices),)),))
         compilation = from_kernel(use, self.inputs, target, options).run()
         return compilation.artifact, compilation.decisions[target.name][kernel.key]
 
     def results(self, artifact: Artifact) -> list[Array]:
-        """What is never written keeps a value that is no result."""
-        executable = Executable(artifact, self.problem.threads)
+        """The outputs start as a sentinel, so that an element that is never written shows."""
+        executable = Executable(artifact, self.workload.threads)
         shapes = [(x.shape, x.dtype) for x in getattr(self, "expected", ())]
         blank = {n: np.full(shape, 77, dtype) for n, (shape, dtype) in enumerate(shapes)}
         return executable(self.arrays, Buffers(blank, []))
@@ -205,14 +207,14 @@ class _Rig:
     def compare(self, old: Artifact, new: Artifact) -> tuple[Ratio, bool]:
         """A candidate that looks good is loaded and timed afresh, at least twice, and must hold."""
         timers = self._timers(old, new)
-        pairs = in_turns(*timers, 2, 0.0)
+        pairs = interleaved(*timers, 2, 0.0)
         if min(new / old for old, new in pairs) < _HOPELESS:
-            pairs += in_turns(*timers, 4, 0.03)
+            pairs += interleaved(*timers, 4, 0.03)
         if (ratio := Ratio.of(pairs)).value >= 1 - MARGIN:
             return ratio, False
         pairs = []
         for turn in range(_MOST_ROUNDS):
-            more = in_turns(*self._timers(old, new), 10, 0.1)
+            more = interleaved(*self._timers(old, new), 10, 0.1)
             pairs += more
             ratio = Ratio.of(pairs)
             if Ratio.of(more).value >= 1 - MARGIN:
@@ -224,18 +226,21 @@ class _Rig:
     def _timers(self, old: Artifact, new: Artifact) -> tuple[Timer, Timer]:
         """Each run reads another copy of the weights, which is as cold as it is in the model."""
         slot = max(old.weights.size, new.weights.size, abi.CACHE_LINE)
-        count = max(min(self.problem.model_bytes, _coldest()) // (2 * slot), 1)
-        ring = _ring(max(_coldest(), 2 * slot))[: count * 2 * slot].reshape(count, 2, slot)
+        count = max(min(self.workload.model_bytes, _eviction_bytes()) // (2 * slot), 1)
+        ring = _ring(max(_eviction_bytes(), 2 * slot))[: count * 2 * slot].reshape(count, 2, slot)
         for start in range(0, count, step := max(2**20 // slot, 1)):
             for side, artifact in enumerate((old, new)):
                 ring[start : start + step, side, : artifact.weights.size] = artifact.weights
         generator = np.random.default_rng(0)
-        outputs = [_noise(generator, x.shape, x.dtype.name, 0) for x in self.expected]
+        outputs = [_random_array(generator, x.shape, x.dtype.name, 0) for x in self.expected]
         buffers = Buffers(dict(enumerate(outputs)), [])
         return self._timer(old, ring[:, 0], buffers), self._timer(new, ring[:, 1], buffers)
 
     def _timer(self, artifact: Artifact, copies: Array, buffers: Buffers) -> Timer:
-        executable, records = Executable(artifact, self.problem.threads), np.zeros((2, 2), np.int64)
+        executable, records = (
+            Executable(artifact, self.workload.threads),
+            np.zeros((2, 2), np.int64),
+        )
         places = itertools.cycle(
             range(
                 address(copies),
@@ -254,4 +259,4 @@ class _Rig:
         return run
 
 
-_rig = functools.lru_cache(64)(_Rig)
+harness_for = functools.lru_cache(64)(KernelHarness)

@@ -25,7 +25,7 @@ _START = (
 )
 
 
-class Request(Protocol[T_co]):
+class WorkerRequest(Protocol[T_co]):
     def run(self) -> T_co: ...
 
 
@@ -35,19 +35,19 @@ class WorkerFailed(Exception):
         self.outcome = outcome
 
 
-class Worker:
-    """It starts when it is first asked, and again after a failure."""
+class WorkerProcess:
+    """Starts on the first request, and again after a failure."""
 
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Any] | None = None
 
-    def ask(self, request: Request[T_co], seconds: float | None) -> T_co:
+    def ask(self, request: WorkerRequest[T_co], seconds: float | None) -> T_co:
         """An `Error` that the request raises is raised here."""
         if self._running is None:
             ours, theirs = multiprocessing.connection.Pipe()
             with theirs:
                 command = [sys.executable, "-c", _START, str(theirs.fileno()), *sys.path]
-                # In a session of its own, it does not hear the terminal's Ctrl-C.
+                # In a session of its own, it does not get the terminal's Ctrl-C.
                 options: Any = {"pass_fds": [theirs.fileno()], "start_new_session": True}
                 self._running = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options), ours
         process, connection = self._running
@@ -67,7 +67,7 @@ class Worker:
         raise answer if isinstance(answer, Error) else WorkerFailed(CRASHED, answer)
 
     def close(self) -> None:
-        """Another thread may do this, to end a request."""
+        """Another thread may call this, to abort a request."""
         running, self._running = self._running, None
         if running:
             running[0].kill()
@@ -76,10 +76,10 @@ class Worker:
 
 def serve(descriptor: int) -> None:
     connection = multiprocessing.connection.Connection(descriptor)
-    requests: queue.SimpleQueue[Request[object]] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[WorkerRequest[object]] = queue.SimpleQueue()
 
     def listen() -> None:
-        """Even in a kernel that hangs, the worker ends with whoever started it."""
+        """Ends the worker when its parent ends, even while a kernel hangs."""
         try:
             with contextlib.suppress(EOFError, OSError):
                 while True:
@@ -89,7 +89,8 @@ def serve(descriptor: int) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        request, answer = requests.get(), object()
+        request = requests.get()
+        answer: object
         try:
             is_done, answer = True, request.run()
         except Error as error:

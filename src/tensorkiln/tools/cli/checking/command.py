@@ -8,7 +8,7 @@ from tensorkiln.graph.pinning import Pins
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.tools.cli import arguments
 from tensorkiln.tools.cli.checking.survey import Blocker, ImportSurvey
-from tensorkiln.tools.cli.checking.trial import Trial, try_compiling
+from tensorkiln.tools.cli.checking.trial import CompileAttempt, try_compiling
 from tensorkiln.tools.cli.job import Request, exact_shapes
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.terminal import say
@@ -31,7 +31,7 @@ def check_model(request: Request) -> bool:
             values[name] = with_type(given[name], declared.describe(name, None, "").dtype)
         last = ImportSurvey(source, sizes, values)
         first.pins |= last.pins
-    trial = Trial(untried="it does not convert")
+    trial = CompileAttempt(untried="it does not convert")
     if not last.blockers:
         trial = try_compiling(Recipe(source, values or None, targets), sizes or None)
     if trial.failure:

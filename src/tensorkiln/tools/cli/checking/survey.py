@@ -10,22 +10,19 @@ from typing import Any
 import onnx
 
 from tensorkiln.api.models import Shapes
-from tensorkiln.errors import Error, ModelError, UnsupportedError, quoted
+from tensorkiln.errors import Error, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx import functions, importer, signature, support
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDARD
-from tensorkiln.frontend.onnx.scope import FunctionContext, Scope
+from tensorkiln.frontend.onnx.scope import Scope
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import (
-    domain_of,
     live_nodes,
     names_read,
     node_name,
     own_names,
 )
 from tensorkiln.frontend.onnx.values import EmptyOptional, TensorSequence
-from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.tools.cli.checking.nodes import faults, needed_subgraphs
@@ -54,19 +51,12 @@ class ImportSurvey:
         self.pins = Pins()
         self.unconverted = 0
         self._doubtful: set[str] = set()
-        file = ModelFile(source)
+        scope, self.nodes = importer.open_model(source)
+        file = scope.context.file
         file.proto = copy.deepcopy(file.proto)  # `_declare` edits it, and the parse may be shared
-        graph, self._stand_ins = file.proto.graph, StandIns(file.proto)
-        if not graph.output:
-            raise ModelError(f"{quoted(source.name)} has no outputs; export the model again")
-        outputs = [info.name for info in graph.output]
-        self.nodes = live_nodes(graph.node, outputs, own_names(graph))
-        opsets = support.opsets_of(file.proto)
-        is_certain = self._check_opset(opsets, source.name)
-        scope = Scope(
-            FunctionContext(file, functions.local_functions(file.proto), opsets), Builder()
-        )
-        scope.add_initializers(graph)
+        self._stand_ins = StandIns(file.proto)
+        outputs = [info.name for info in file.proto.graph.output]
+        is_certain = self._check_opset(scope)
         self._inputs, self._labels = self._declare(scope, shapes, constants)
         self._walk(scope, self.nodes, outputs, is_certain)
         for name in outputs:
@@ -85,15 +75,16 @@ class ImportSurvey:
         flags += [f"--shape {shlex.quote(name)}=<sizes>" for name in pins.ranks]
         return " ".join(flags)
 
-    def _check_opset(self, opsets: dict[str, int], name: str) -> bool:
+    def _check_opset(self, scope: Scope) -> bool:
         """Whether the opset is supported. If not, the survey uses the nearest one that is."""
         try:
-            if any(domain_of(node) == STANDARD for node in self.nodes):
-                support.check_opset(opsets, name)
+            importer.check_opset(scope.context, self.nodes)
         except Error as error:
             self.blockers.append(Blocker("opset", str(error)))
             newest = min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+            opsets = dict(scope.context.opsets)
             opsets[STANDARD] = min(max(opsets.get(STANDARD, newest), OLDEST_OPSET), newest)
+            scope.context = dataclasses.replace(scope.context, opsets=opsets)
             return False
         return True
 

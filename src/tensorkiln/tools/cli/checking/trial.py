@@ -7,11 +7,11 @@ from tensorkiln.errors import DeviceError, Error, InputError, UnsupportedError, 
 from tensorkiln.graph.pinning import ANY_RANK
 from tensorkiln.specialize.specializing import SpecializingModel
 from tensorkiln.tools.cli.terminal import progress_bar
-from tensorkiln.tools.made_up import choose_shapes, make_up
+from tensorkiln.tools.made_up import choose_shapes, make_feed
 
 
 @dataclasses.dataclass(frozen=True)
-class Trial:
+class CompileAttempt:
     """The model has compiled, unless there is a `failure` or a reason why it is `untried`."""
 
     failure: str = ""
@@ -19,25 +19,25 @@ class Trial:
     is_made_up: bool = False
 
 
-def try_compiling(recipe: Recipe, shapes: Shapes | None) -> Trial:
+def try_compiling(recipe: Recipe, shapes: Shapes | None) -> CompileAttempt:
     try:
         with progress_bar() as progress:
             model = recipe.model(shapes, 1, progress)
-        return _specialize(model) if isinstance(model, SpecializingModel) else Trial()
+        return _specialize(model) if isinstance(model, SpecializingModel) else CompileAttempt()
     except DeviceError:  # this machine lacks a tool, which says nothing of the model
         raise
     except Error as error:
-        return Trial(failure=str(error))
+        return CompileAttempt(failure=str(error))
 
 
-def _specialize(model: SpecializingModel) -> Trial:
+def _specialize(model: SpecializingModel) -> CompileAttempt:
     for tensor in model.inputs:
         if tensor.shape == ANY_RANK:
-            return Trial(untried=f"the rank of input {quoted(tensor.name)} is not known")
+            return CompileAttempt(untried=f"the rank of input {quoted(tensor.name)} is not known")
     shapes, _ = choose_shapes(model.inputs, {})
-    tensors = [dataclasses.replace(x, shape=shapes[x.name]) for x in model.inputs]
     try:
-        model.specialized([make_up(tensor, [number])[0] for number, tensor in enumerate(tensors)])
+        feed, _ = make_feed(model.inputs, shapes, {})
+        model.specialized(list(feed.values()))
     except (InputError, UnsupportedError) as error:
-        return Trial(untried=f"made-up inputs are refused ({error})")
-    return Trial(is_made_up=True)
+        return CompileAttempt(untried=f"made-up inputs are refused ({error})")
+    return CompileAttempt(is_made_up=True)

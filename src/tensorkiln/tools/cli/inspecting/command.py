@@ -34,8 +34,8 @@ from tensorkiln.tools.cli.job import (
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.placements import show_places, stored_networks
 from tensorkiln.tools.cli.terminal import progress_bar, say, show_table
-from tensorkiln.tools.cli.timing import measure_kernels
 from tensorkiln.tools.text import abridged, counted
+from tensorkiln.tools.timing import measure_kernels
 
 _METADATA_CHARACTERS = 100
 

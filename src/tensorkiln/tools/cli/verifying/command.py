@@ -37,7 +37,7 @@ def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float 
         ways["with symbolic sizes"] = declared.open_shapes(job.feed)
     expected: dict[str, Array] = {}
     for way, shapes in ways.items():
-        model = job.compile_for(shapes)
+        model, _ = job.compile(shapes)
         results = job.run(model)
         if not expected:
             random = random_outputs(outline, model, job.feed)
@@ -105,7 +105,7 @@ def _show_comparison(
 def _suspect(job: Job, expected: Mapping[str, Array], tolerance: Tolerance) -> Job:
     """The job to search in: without its delegate, if the results also differ on the CPU."""
     plain = dataclasses.replace(job, delegate=None)
-    results = job.run(plain.compile_for(exact_shapes(job.feed)))
+    results = job.run(plain.compile()[0])
     if any(tolerance.compare(results[name], want).problem for name, want in expected.items()):
         say("The model also differs without the delegate, so the search is on the CPU.")
         return plain

@@ -28,21 +28,22 @@ class Latency:
         )
 
 
-def _turns(least: int, most: int, seconds: float) -> Iterator[int]:
+def repeats(least: int, most: int, seconds: float) -> Iterator[int]:
+    """Counts up for about `seconds`, but between `least` and `most` times."""
     deadline = time.perf_counter() + seconds
-    for turn in range(most):
-        if turn >= least and time.perf_counter() > deadline:
+    for number in range(most):
+        if number >= least and time.perf_counter() > deadline:
             return
-        yield turn
+        yield number
 
 
 def measure_latency(
     model: Model, feed: Mapping[str, Array], runs: int | None, seed: int = 0
 ) -> Latency:
-    for _ in _turns(2, 100, 0.2):
+    for _ in repeats(2, 100, 0.2):
         model.run(feed, seed=seed)
     times = []
-    for _ in range(runs) if runs else _turns(10, 2000, 1.0):
+    for _ in range(runs) if runs else repeats(10, 2000, 1.0):
         start = time.perf_counter()
         model.run(feed, seed=seed)
         times.append((time.perf_counter() - start) * 1e3)
@@ -50,8 +51,8 @@ def measure_latency(
 
 
 def measure_kernels(model: Model, feed: Mapping[str, Array], runs: int | None) -> list[KernelTime]:
-    """Each step, with its median time: that of all its turns in a loop, and 0 if it never ran."""
-    profiles = [model.profile(feed) for _ in (range(runs) if runs else _turns(5, 100, 0.5))]
+    """Each step, with its median time: that of all iterations of a loop, and 0 if it never ran."""
+    profiles = [model.profile(feed) for _ in (range(runs) if runs else repeats(5, 100, 0.5))]
     return [
         dataclasses.replace(calls[0], seconds=statistics.median(call.seconds for call in calls))
         for calls in zip(*profiles)

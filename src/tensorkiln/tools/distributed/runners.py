@@ -1,4 +1,4 @@
-"""The tuner's benches on a Ray cluster: one for each node that is like this machine."""
+"""The tuner's runners on a Ray cluster: one for each node that is like this machine."""
 
 import contextlib
 import sys
@@ -11,7 +11,7 @@ from typing import Any
 from tensorkiln.errors import ClusterError, quoted
 from tensorkiln.options.tuning_log import cpu_model
 from tensorkiln.tools.distributed import cluster
-from tensorkiln.tools.tuning.benches import Bench, BenchLost, LocalBench
+from tensorkiln.tools.tuning.runners import LocalRunner, RunnerLost, TrialRunner
 from tensorkiln.tools.tuning.trials import Trial, Verdict
 
 # For an actor to get its node's CPUs and start, or to answer after a trial's own time is up.
@@ -21,28 +21,28 @@ _ATTEMPTS = 3
 
 
 @contextlib.contextmanager
-def ray_benches(address: str | None, threads: int) -> Iterator[list[Bench]]:
+def ray_runners(address: str | None, threads: int) -> Iterator[list[TrialRunner]]:
     """With no address, on a new local Ray. Leaving the block ends the measurements in flight."""
     with cluster.connected(address, threads), contextlib.ExitStack() as stack:
         started, refusals = [], []
         for node in cluster.live_nodes():
             if node.cpus >= threads:
-                started.append(stack.enter_context(contextlib.closing(RayBench(node))))
+                started.append(stack.enter_context(contextlib.closing(RayRunner(node))))
             else:
                 refusals.append(f"node {node.name} has {node.cpus} of the {threads} CPUs needed")
-        benches: list[Bench] = []
+        runners: list[TrialRunner] = []
         deadline = time.monotonic() + _TIMEOUT_SECONDS
-        for bench in started:
-            if problem := bench.why_unfit(deadline):
-                refusals.append(f"{bench.name} {problem}")
-                bench.close()
+        for runner in started:
+            if problem := runner.why_unfit(deadline):
+                refusals.append(f"{runner.name} {problem}")
+                runner.close()
             else:
-                benches.append(bench)
-        if not benches:
+                runners.append(runner)
+        if not runners:
             raise ClusterError(f"no node of the Ray cluster can measure: {'; '.join(refusals)}")
         for refusal in refusals:
             warnings.warn(f"{refusal}, so it is left out", RuntimeWarning, stacklevel=3)
-        yield benches
+        yield runners
 
 
 def _version() -> str:
@@ -50,14 +50,14 @@ def _version() -> str:
     return str(sys.modules["tensorkiln"].__version__)
 
 
-class _BenchActor(LocalBench):
+class _RunnerActor(LocalRunner):
     """Runs on a node. Its worker process ends when it does."""
 
     def identity(self) -> tuple[str, str]:
         return _version(), cpu_model()
 
 
-class RayBench:
+class RayRunner:
     def __init__(self, node: cluster.ClusterNode) -> None:
         self.name, self._node = f"node {node.name}", node
         self._closing, self._busy = threading.Event(), threading.Lock()
@@ -70,14 +70,14 @@ class RayBench:
         # It takes every CPU, as other work on the node would disturb its timings.
         here = NodeAffinitySchedulingStrategy(self._node.id, soft=False)
         options = {"num_cpus": self._node.cpus, "scheduling_strategy": here}
-        return ray.remote(_BenchActor).options(**options).remote()
+        return ray.remote(_RunnerActor).options(**options).remote()
 
     def why_unfit(self, deadline: float) -> str | None:
         import ray
 
         try:
             version, cpu = self._answer(self._actor.identity.remote(), deadline)
-        except BenchLost:
+        except RunnerLost:
             return f"has not had all its CPUs free in {_TIMEOUT_SECONDS:.0f} s"
         except ray.exceptions.RayError as error:
             return f"cannot run this version of tensorkiln ({cluster.last_line(error)})"
@@ -98,10 +98,10 @@ class RayBench:
                 except ray.exceptions.RayError as error:
                     reason = cluster.last_line(error)
                 if self._node.id not in {node.id for node in cluster.live_nodes()}:
-                    raise BenchLost("it has left the cluster")
+                    raise RunnerLost("it has left the cluster")
                 ray.kill(self._actor)
                 self._actor = self._start()
-            raise BenchLost(f"its actor keeps failing: {reason}")
+            raise RunnerLost(f"its actor keeps failing: {reason}")
 
     def _answer(self, call: Any, deadline: float) -> Any:
         import ray
@@ -109,13 +109,13 @@ class RayBench:
         while not ray.wait([call], timeout=_POLL_SECONDS)[0]:
             self._check_open()
             if time.monotonic() > deadline:
-                raise BenchLost("it does not answer")
+                raise RunnerLost("it does not answer")
         return ray.get(call)
 
     def _check_open(self) -> None:
         # After a shutdown, any call of Ray's would start a new one, with none of our settings.
         if self._closing.is_set():
-            raise BenchLost("it is closed")
+            raise RunnerLost("it is closed")
 
     def close(self) -> None:
         import ray

@@ -1,14 +1,14 @@
-"""The places where trials run."""
+"""Runs trials, each in a worker process."""
 
 from typing import Protocol
 
 from tensorkiln.errors import Error
 from tensorkiln.options.tuning_log import CRASHED
 from tensorkiln.tools.tuning.trials import Trial, Verdict
-from tensorkiln.tools.tuning.worker import Worker, WorkerFailed
+from tensorkiln.tools.tuning.worker import WorkerFailed, WorkerProcess
 
 
-class Bench(Protocol):
+class TrialRunner(Protocol):
     """A machine that takes one trial at a time."""
 
     name: str
@@ -16,23 +16,25 @@ class Bench(Protocol):
     def measure(self, trial: Trial) -> Verdict: ...
 
 
-class BenchLost(Exception):
+class RunnerLost(Exception):
     """The machine is gone, through no fault of the trial."""
 
 
-class LocalBench:
+def failure_verdict(error: Error | WorkerFailed) -> Verdict:
+    return Verdict(error.outcome if isinstance(error, WorkerFailed) else CRASHED, reason=str(error))
+
+
+class LocalRunner:
     name = "this machine"
 
     def __init__(self) -> None:
-        self._worker = Worker()
+        self._worker = WorkerProcess()
 
     def measure(self, trial: Trial) -> Verdict:
         try:
             return self._worker.ask(trial, trial.seconds)
-        except WorkerFailed as failure:
-            return Verdict(failure.outcome, reason=str(failure))
-        except Error as error:
-            return Verdict(CRASHED, reason=str(error))
+        except (Error, WorkerFailed) as error:
+            return failure_verdict(error)
 
     def close(self) -> None:
         self._worker.close()
