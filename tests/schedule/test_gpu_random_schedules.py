@@ -111,7 +111,7 @@ class GpuTrial(Trial):
         loops = self.loops[host]
         blocks = loops.marked("block") if stage.scope == "shared" else []
         places = range(max(blocks, default=0), len(host.axes))
-        rolled = [n for n in places if stage.is_doubled and n not in loops.marks]
+        rolled = [n for n in places if stage.is_double_buffered and n not in loops.marks]
         return self.choose.choice([*places, *rolled * 4])
 
     def build(self, inputs, outputs, schedule):
@@ -202,8 +202,8 @@ class GpuTrial(Trial):
 
     def _sharing(self, kind):
         """The loops that are bound to an axis, and those that compute_with may join with them."""
-        teams = [(stage, stage.companion[0]) for stage in self.loops if stage.companion]
-        return [*self._bound(kind, self.loops), *(x for a, b in teams for x in a.axes + b.axes)]
+        groups = [(stage, stage.fused_with[0]) for stage in self.loops if stage.fused_with]
+        return [*self._bound(kind, self.loops), *(x for a, b in groups for x in a.axes + b.axes)]
 
     def _around(self, stage):
         """The marks of the loops that a stage is computed in."""
@@ -243,7 +243,7 @@ class GpuTrial(Trial):
                 for stage in self.loops
                 for axis in self._bound(found[1], [stage])
             )
-        doubled = [stage for stage in self.loops if stage.is_doubled]
+        doubled = [stage for stage in self.loops if stage.is_double_buffered]
         placed = {stage.tensor for stage in self.hosts}
         return "a step ahead" in message and any(
             stage.reduction or not placed.isdisjoint(stage.inputs) for stage in doubled

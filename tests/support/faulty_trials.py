@@ -4,7 +4,7 @@ import ctypes
 import dataclasses
 import time
 
-from tensorkiln.schedule.auto.cpu import contraction
+from tensorkiln.schedule.auto import scheduler
 from tensorkiln.tools.tuning import trials
 from tests.support.networks import parse, weights
 
@@ -30,19 +30,19 @@ class Faulty(trials.Trial):
             return super().run()
         # Once the default's result is known, the scheduler begins to lose the last term.
         trials.harness_for(self.workload).incumbent(self.incumbent)
-        right = contraction._unrolled_depth
+        right = scheduler.schedule_gemm
 
-        def short(stage, depth, tile, target):
+        def short(stage, context, match):
             from tensorkiln.ir import index, scalar
             from tensorkiln.ir.expr import Reduce
 
+            right(stage, context, match)
             old, k = stage.reduction, stage.reduction.over[0]
             term = scalar.op("select", index.less(k, 127), *old.values, *old.combiner.identities)
             stage.reduction = Reduce(old.combiner, (term,), old.over, 0)
-            return right(stage, depth, tile, target)
 
-        contraction._unrolled_depth = short
+        scheduler.schedule_gemm = short
         try:
             return super().run()
         finally:
-            contraction._unrolled_depth = right
+            scheduler.schedule_gemm = right

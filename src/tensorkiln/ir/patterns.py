@@ -1,4 +1,4 @@
-"""What the access patterns of a stage say about it. Operators' names play no part."""
+"""Recognises contractions, windows and stencils by their accesses, never by operator names."""
 
 from __future__ import annotations
 
@@ -19,8 +19,13 @@ Splitter = Callable[[Axis, Expr], tuple[Axis, Axis]]
 
 
 def points(axes: Iterable[Axis]) -> int:
-    """About how many steps some loops make together."""
+    """The estimated trip count of a nest of loops."""
     return math.prod(bounds.estimate(axis.extent) for axis in axes)
+
+
+def extent_of(axes: Iterable[Axis]) -> Expr:
+    """The exact trip count of a nest of loops."""
+    return index.mul(*(axis.extent for axis in axes))
 
 
 def offset(load: Load) -> Expr:
@@ -28,33 +33,34 @@ def offset(load: Load) -> Expr:
     return index.flatten(load.indices, load.source.shape)
 
 
-def _imagined_split(axis: Axis, factor: Expr) -> tuple[Axis, Axis]:
+def _trial_split(axis: Axis, factor: Expr) -> tuple[Axis, Axis]:
     outer, inner = relations.split(axis, factor).made
     return outer, inner
 
 
+def _find_division(offsets: Sequence[Expr], axes: Collection[Axis]) -> tuple[Axis, Expr] | None:
+    """An axis to which an offset applies `//` or `%`, and the divisor, if that is exact."""
+    for node in nodes(*offsets):
+        if is_op(node, "floordiv", "mod"):
+            axis, factor = node.children
+            is_size = factor.low >= 0 and not factor.axes and not factor.reads
+            if not isinstance(axis, Axis) or axis not in axes:
+                continue
+            if is_size and index.divides(factor, axis.extent):
+                return axis, factor
+    return None
+
+
 def refine(
-    axes: Sequence[Axis], offsets: Sequence[Expr], split: Splitter = _imagined_split
+    axes: Sequence[Axis], offsets: Sequence[Expr], split: Splitter = _trial_split
 ) -> tuple[dict[Axis, Axis], list[Expr]]:
     """Split each axis that is taken apart by `//` or `%`, so that offsets become affine.
 
     Gives the new axes in order, each with the one that it came from, and the offsets over them.
     """
     origins, offsets = {axis: axis for axis in axes}, list(offsets)
-    while True:
-        for node in nodes(*offsets):
-            if is_op(node, "floordiv", "mod"):
-                axis, factor = node.children
-                is_size = factor.low >= 0 and not factor.axes and not factor.reads
-                if (
-                    isinstance(axis, Axis)
-                    and axis in origins
-                    and is_size
-                    and index.divides(factor, axis.extent)
-                ):
-                    break
-        else:
-            return origins, offsets
+    while division := _find_division(offsets, origins):
+        axis, factor = division
         outer, inner = split(axis, factor)
         offsets = substitute_all(offsets, {axis: index.add(index.mul(outer, factor), inner)})
         origins = {
@@ -62,10 +68,11 @@ def refine(
             for old, root in origins.items()
             for part in ((outer, inner) if old is axis else (old,))
         }
+    return origins, offsets
 
 
-def follows(outer: Axis, inner: Axis, offsets: Iterable[Expr]) -> bool:
-    """Whether two axes walk memory as one."""
+def _are_contiguous(outer: Axis, inner: Axis, offsets: Iterable[Expr]) -> bool:
+    """Whether two axes are contiguous in all the offsets, so that they can be fused."""
     for position in offsets:
         big, small = index.stride(position, outer), index.stride(position, inner)
         if big is None or small is None or big is not index.mul(small, inner.extent):
@@ -74,10 +81,10 @@ def follows(outer: Axis, inner: Axis, offsets: Iterable[Expr]) -> bool:
 
 
 def runs(axes: Sequence[Axis], offsets: Sequence[Expr]) -> list[list[Axis]]:
-    """The axes, in groups of neighbours that walk memory as one."""
+    """The axes, in runs of neighbours that are contiguous in all the offsets."""
     groups: list[list[Axis]] = []
     for axis in axes:
-        if groups and follows(groups[-1][-1], axis, offsets):
+        if groups and _are_contiguous(groups[-1][-1], axis, offsets):
             groups[-1].append(axis)
         else:
             groups.append([axis])
@@ -85,12 +92,17 @@ def runs(axes: Sequence[Axis], offsets: Sequence[Expr]) -> list[list[Axis]]:
 
 
 def step_size(position: Expr, axis: Axis) -> float:
-    """About how far an offset moves along an axis."""
+    """The estimated stride of an offset along an axis; infinite if it is not affine in it."""
     step = index.stride(position, axis)
     if step is None:
         return math.inf
     constant = index.constant(step)
     return max(bounds.estimate(step), 2) if constant is None else abs(constant)
+
+
+def in_memory_order(axes: Iterable[Axis], offsets: Sequence[Expr]) -> list[Axis]:
+    """The axes by their largest stride in any of the offsets, the contiguous one last."""
+    return sorted(axes, key=lambda axis: -max((step_size(x, axis) for x in offsets), default=0))
 
 
 def axes_used_as_values(*exprs: Expr) -> set[Axis]:
@@ -151,13 +163,13 @@ def reach(position: Expr, axis: Axis) -> tuple[int, int] | None:
 class ContractionOperand:
     """One of a contraction's two reads. `axes` are the output's that it alone depends on.
 
-    Weights may have `companions`, such as their scales: constants that go along the same axes.
+    Quantised weights have `scales`: further constants along the same axes, zero points included.
     """
 
     load: Load
     offset: Expr
     axes: list[Axis]
-    companions: tuple[Load, ...] = ()
+    scales: tuple[Load, ...] = ()
 
     @property
     def is_constant(self) -> bool:
@@ -166,7 +178,7 @@ class ContractionOperand:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contraction:
-    """A reduction over two reads, each of which serves many outputs, so that tiles pay.
+    """A GEMM in the wide sense: a reduction over two reads, each of which serves many outputs.
 
     Its axes are refined ones: `origins` gives them in order, with the stage's axis for each.
     The axes along which it is computed in blocks are `blocked`, and cannot serve for the lanes.
@@ -178,37 +190,33 @@ class Contraction:
     blocked: frozenset[Axis] = frozenset()
 
     def orientations(self) -> list[tuple[ContractionOperand, ContractionOperand]]:
-        """The ways to choose an operand for the lanes and one to broadcast."""
+        """The possible pairs of a vectorised operand and a broadcast one."""
         a, b = self.operands
         ways = [(x, y) for x, y in ((b, a), (a, b)) if x.axes and (y.axes or x.is_constant)]
-        return [
-            (x, y) for x, y in ways if self.blocked.isdisjoint(x.load.axes) and not y.companions
-        ]
+        return [(x, y) for x, y in ways if self.blocked.isdisjoint(x.load.axes) and not y.scales]
 
 
-def _without_companions(
-    reads: list[Load], reduction: Reduce
-) -> tuple[list[Load], tuple[Load, ...]]:
-    known = sorted((x for x in reads if is_constant(x.source)), key=lambda x: -len(x.axes))
-    if len(known) < 2 or len(known) != len(reads) - 1:
+def _without_scales(reads: list[Load], reduction: Reduce) -> tuple[list[Load], tuple[Load, ...]]:
+    constants = sorted((x for x in reads if is_constant(x.source)), key=lambda x: -len(x.axes))
+    if len(constants) < 2 or len(constants) != len(reads) - 1:
         return reads, ()
-    kept = known[0].axes.difference(reduction.over)
-    if any(not kept <= x.axes <= known[0].axes for x in known):
+    kept = constants[0].axes.difference(reduction.over)
+    if any(not kept <= x.axes <= constants[0].axes for x in constants):
         return reads, ()
-    return [*(x for x in reads if x not in known), known[0]], tuple(known[1:])
+    return [*(x for x in reads if x not in constants), constants[0]], tuple(constants[1:])
 
 
 def operand_reads(reduction: Reduce | None) -> tuple[list[Load], tuple[Load, ...]] | None:
-    """The two reads that a reduction combines, and the companions of the second."""
+    """The two reads that a reduction combines, and the quantisation scales of the second."""
     if reduction is None or len(reduction.values) > 1 or reductions(reduction.values[0]):
         return None
     every = loads(*reduction.values)
     reads = [load for load in every if not load.axes.isdisjoint(reduction.over)]
-    reads, companions = _without_companions(reads, reduction)
+    reads, scales = _without_scales(reads, reduction)
     is_plain = not any(position.reads for load in every for position in load.indices)
     if len(reads) != 2 or not is_plain or any(isinstance(n, Check) for n in nodes(reduction)):
         return None
-    return reads, companions
+    return reads, scales
 
 
 def match_contraction(
@@ -217,10 +225,10 @@ def match_contraction(
     blocked: Collection[Axis] = (),
     is_refined: bool = False,
 ) -> Contraction | None:
-    """If the axes are refined already, the match splits none, and so speaks of just these."""
+    """Match a reduction as a GEMM. With `is_refined` no axis is split: the match uses these."""
     if reduction is None or (found := operand_reads(reduction)) is None:
         return None
-    reads, companions = found
+    reads, scales = found
     output = index.flatten(axes, [axis.extent for axis in axes])
     live = [axis for axis in (*axes, *reduction.over) if axis.extent is not index.ONE]
     offsets = [*map(offset, reads), output]
@@ -230,7 +238,7 @@ def match_contraction(
     kept = [axis for axis in origins if axis.kind != REDUCED and axis.extent is not index.ONE]
     first = ContractionOperand(reads[0], a, [axis for axis in kept if axis in a.axes - b.axes])
     second = ContractionOperand(
-        reads[1], b, [axis for axis in kept if axis in b.axes - a.axes], companions
+        reads[1], b, [axis for axis in kept if axis in b.axes - a.axes], scales
     )
     match = Contraction((first, second), origins, output, frozenset(blocked))
     return match if match.orientations() else None

@@ -12,7 +12,10 @@ Values = Mapping[Axis, Expr]
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Relation:
-    """The `made` axes replace the `replaced` ones, whose values they and the `kept` ones decide."""
+    """A loop transformation: the `made` axes take the place of the `replaced` ones.
+
+    The values of the replaced axes follow from those of the made and the `kept` ones.
+    """
 
     replaced: tuple[Axis, ...]
     made: tuple[Axis, ...]
@@ -20,7 +23,7 @@ class Relation:
     factor: int = 0
 
     def extents(self, known: Extents) -> list[Expr]:
-        """Those of the made axes."""
+        """The made axes' extents."""
         raise NotImplementedError
 
     def forward(self, values: Values, extents: Extents) -> list[Expr]:
@@ -32,11 +35,11 @@ class Relation:
         raise NotImplementedError
 
 
-def _joined(outer: Axis, inner: Axis, values: Values, extents: Extents) -> list[Expr]:
+def _flattened(outer: Axis, inner: Axis, values: Values, extents: Extents) -> list[Expr]:
     return [index.add(index.mul(values[outer], extents[inner]), values[inner])]
 
 
-def _parted(whole: Axis, inner: Axis, values: Values, extents: Extents) -> list[Expr]:
+def _unflattened(whole: Axis, inner: Axis, values: Values, extents: Extents) -> list[Expr]:
     return [index.floordiv(values[whole], extents[inner]), index.mod(values[whole], extents[inner])]
 
 
@@ -45,10 +48,10 @@ class Split(Relation):
         return [index.ceildiv(known[self.replaced[0]], self.made[1].extent), self.made[1].extent]
 
     def forward(self, values: Values, extents: Extents) -> list[Expr]:
-        return _parted(self.replaced[0], self.made[1], values, extents)
+        return _unflattened(self.replaced[0], self.made[1], values, extents)
 
     def backward(self, values: Values, extents: Extents) -> list[Expr]:
-        return _joined(self.made[0], self.made[1], values, extents)
+        return _flattened(self.made[0], self.made[1], values, extents)
 
 
 class Fuse(Relation):
@@ -56,10 +59,10 @@ class Fuse(Relation):
         return [index.mul(*(known[axis] for axis in self.replaced))]
 
     def forward(self, values: Values, extents: Extents) -> list[Expr]:
-        return _joined(self.replaced[0], self.replaced[1], values, extents)
+        return _flattened(self.replaced[0], self.replaced[1], values, extents)
 
     def backward(self, values: Values, extents: Extents) -> list[Expr]:
-        return _parted(self.made[0], self.replaced[1], values, extents)
+        return _unflattened(self.made[0], self.replaced[1], values, extents)
 
 
 class Skew(Relation):
@@ -147,10 +150,11 @@ def derive_values(
     for relation in reversed(relations):
         if all(axis in values for axis in (*relation.made, *relation.kept)):
             for axis, value in zip(relation.replaced, relation.backward(values, extents)):
-                ends = (
-                    [index.less(value, extents[axis])] if isinstance(relation, Split | Skew) else []
-                )
-                ends += [index.nonnegative(value)] if isinstance(relation, Skew) else []
+                ends = []
+                if isinstance(relation, Split | Skew):
+                    ends.append(index.less(value, extents[axis]))
+                if isinstance(relation, Skew):
+                    ends.append(index.nonnegative(value))
                 unproved = [end for end in ends if end is not index.TRUE]
                 values[axis] = overhang(axis, value, unproved) if unproved else value
     return values
@@ -163,6 +167,10 @@ def ancestors(relations: Sequence[Relation], axes: Iterable[Axis]) -> set[Axis]:
         if not found.isdisjoint((*relation.made, *relation.kept)):
             found.update(relation.replaced)
     return found
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
 
 
 def even_factor(count: int, most: int) -> int:

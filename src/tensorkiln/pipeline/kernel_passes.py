@@ -14,10 +14,12 @@ from tensorkiln.lowering.kernel.accumulation import written_out
 from tensorkiln.lowering.kernel.function import Lowered, lower_procedure, lower_schedule
 from tensorkiln.lowering.program.steps import KernelCall, every_step
 from tensorkiln.lowering.program.weights import PackedWeight
+from tensorkiln.options.choices import Choices
 from tensorkiln.passes.flops import count_flops
 from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Plan
 from tensorkiln.pipeline.compilation import Compilation, ScheduledCall, ScheduledKernel
+from tensorkiln.schedule.auto.context import Context
 from tensorkiln.schedule.auto.scheduler import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.target.machines import Target
@@ -47,17 +49,17 @@ leave_loops_plain = functools.partial(schedule, plain_loops=True)
 
 def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> Plan[ScheduledCall]:
     decisions = compilation.decisions.get(target.name)
+    packing_variant = compilation.target if len(compilation.targets) > 1 else None
     kernels: dict[Kernel, ScheduledKernel] = {}
     count = len({x.kernel for x in every_step(compilation.plan) if isinstance(x, KernelUse)})
 
     def schedule_kernel(kernel: Kernel) -> ScheduledKernel:
         compilation.progress("scheduling", len(kernels), count)
         group, own, kind = kernel.group, Schedule(kernel.group.outputs), "plain"
-        if decisions is not None:
-            own._choices = decisions[kernel.key]
+        choices = Choices() if decisions is None else decisions[kernel.key]
         # A recurrence has no plain order: it needs the one that the scheduler finds.
         if not plain_loops or any(is_recurrent(member.body) for member in group.members):
-            kind = schedule_group(own, group, target)
+            kind = schedule_group(group, Context(own, target, choices, packing_variant))
         return ScheduledKernel(f"{kind}{len(kernels)}", own, count_flops(group.members), True)
 
     def schedule_step(step: KernelUse | FusionBarrier) -> ScheduledCall | FusionBarrier:

@@ -1,4 +1,4 @@
-"""Which elements must be computed before which, as relations of isl."""
+"""Dependence analysis: which elements must be computed before which, as isl relations."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ def union(dependences: Iterable[Dependence]) -> Any:
 
 @dataclasses.dataclass(frozen=True)
 class Folding:
-    """Elements share a place if they differ only in `position`, by a multiple of `factor`.
+    """Storage folding: elements alias if they differ only in `position`, by a multiple of `factor`.
 
     `position` is affine in the tensor's axes, and takes the place of the `replaced` one.
     """
@@ -94,16 +94,12 @@ class Folding:
             )
         return found
 
-    def lost_reads(
-        self, space: Space, overwrites: Any, readers: Iterable[Stage]
-    ) -> list[Dependence]:
-        """The reads, by later stages, of elements that are no longer there."""
-        reads = (read for reader in readers for read in reads_of(space, self.stage, reader))
-        lost = (
-            dataclasses.replace(x, pairs=x.pairs.intersect_domain(overwrites.domain()))
-            for x in reads
-        )
-        return [read for read in lost if not read.pairs.is_empty()]
+    def lost_read(self, space: Space, overwrites: Any, reader: Stage) -> Dependence | None:
+        """A later stage's read of an element that has been overwritten, if it has one."""
+        for read in reads_of(space, self.stage, reader):
+            if not (pairs := read.pairs.intersect_domain(overwrites.domain())).is_empty():
+                return dataclasses.replace(read, pairs=pairs)
+        return None
 
 
 def folding_of(stage: Stage) -> Folding | None:

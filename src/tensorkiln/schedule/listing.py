@@ -4,21 +4,28 @@ from __future__ import annotations
 
 import keyword
 import re
-from collections.abc import Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Hashable, Iterable, Sequence
+from typing import Any
 
-from tensorkiln.ir.expr import Axis, Expr, Var
+from tensorkiln.ir.expr import THREADS, Axis, Expr, Var
 from tensorkiln.ir.printer import show
 from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.schedule.replay import Replay
 from tensorkiln.schedule.trace import IndexMap, LoopOf, Step
 
-if TYPE_CHECKING:
-    from tensorkiln.schedule.schedule import Replay
+
+def as_python(steps: Iterable[Step], tensors: Sequence[Tensor], replay: Replay) -> str:
+    """Takes the steps on a fresh schedule as it goes, to learn the names of their loops."""
+    listing = _Listing(tensors, replay)
+    for step in steps:
+        listing.add(step)
+    return "\n".join(listing.lines)
 
 
-class Listing:
-    def __init__(self, tensors: Sequence[Tensor]) -> None:
+class _Listing:
+    def __init__(self, tensors: Sequence[Tensor], replay: Replay) -> None:
+        self._replay = replay
         self._names: dict[Hashable, str] = {}
         self._taken = {"s", "te"}
         self.lines = [f"{self._targets(tensors)} = s.tensors"]
@@ -33,25 +40,25 @@ class Listing:
         return self._names[item]
 
     def _targets(self, items: Sequence[Axis | Tensor]) -> str:
-        return ", ".join(map(self._name, items)) + "," * (len(items) == 1)
+        names = ", ".join(map(self._name, items))
+        return f"{names}," if len(items) == 1 else names
 
     def _expression(self, expr: Expr) -> str:
         spelt = {v: Var(f"%{n}%", v.dtype, v.is_size) for n, v in enumerate(variables(expr))}
         text = re.sub(r"\b(min|max)\(", r"te.\1imum(", show(substitute(expr, spelt)))
         for variable, mark in spelt.items():
-            text = text.replace(mark.name, f"te.var({variable.name!r})")
+            source = "s.threads" if variable is THREADS else f"te.var({variable.name!r})"
+            text = text.replace(mark.name, source)
         return text
 
-    def _argument(self, argument: Any, replay: Replay) -> str:
+    def _argument(self, argument: Any) -> str:
         if isinstance(argument, tuple):
-            return f"[{', '.join(self._argument(part, replay) for part in argument)}]"
+            return f"[{', '.join(self._argument(part) for part in argument)}]"
         if isinstance(argument, LoopOf):
-            axis, stage = replay.twin(argument), replay.stage(argument.tensor)
+            axis, stage = self._replay.translated(argument), self._replay.stage(argument.tensor)
             if axis not in self._names:
-                group, attribute = (
-                    (stage.roots, "roots") if argument.is_root else (stage.loops, "axes")
-                )
-                owner = self._name(argument.tensor)
+                attribute = "roots" if argument.is_root else "axes"
+                owner, group = self._name(argument.tensor), getattr(stage, attribute)
                 self.lines.append(f"{self._targets(group)} = s[{owner}].{attribute}")
             return self._names[axis]
         if isinstance(argument, IndexMap):
@@ -62,18 +69,12 @@ class Listing:
             return self._name(argument)
         return self._expression(argument) if isinstance(argument, Expr) else repr(argument)
 
-    def add(self, step: Step, replay: Replay) -> None:
+    def add(self, step: Step) -> None:
         """List a step, and take it."""
-        parts = [self._argument(argument, replay) for argument in step.arguments]
-        parts += [f"{name}={self._argument(value, replay)}" for name, value in step.keywords]
+        parts = [self._argument(argument) for argument in step.arguments]
+        parts += [f"{name}={self._argument(value)}" for name, value in step.keywords]
         subject = "s" if step.subject is None else f"s[{self._name(step.subject)}]"
         call = f"{subject}.{step.primitive}({', '.join(parts)})"
-        result = replay.take(step)
-        results = (
-            [*step.also_made, step.made]
-            if step.made
-            else [result]
-            if isinstance(result, Axis)
-            else result
-        )
+        result = self._replay.take(step)
+        results = [result] if isinstance(result, Axis) else step.tensors_made or result
         self.lines.append(f"{', '.join(map(self._name, results))} = {call}" if results else call)

@@ -10,11 +10,11 @@ from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import tensor as nodes
 from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.node import post_order
-from tensorkiln.options.choices import Choices
 from tensorkiln.schedule import staging
-from tensorkiln.schedule.listing import Listing
+from tensorkiln.schedule.listing import as_python
+from tensorkiln.schedule.replay import Replay, tensors_made
 from tensorkiln.schedule.stage import Stage
-from tensorkiln.schedule.trace import PRIMITIVES, IndexMap, LoopOf, Step, Trace, primitive
+from tensorkiln.schedule.trace import LoopOf, Step, Trace, primitive
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis, Tensor
 
@@ -36,7 +36,7 @@ class Schedule:
 
     def __init__(self, outputs: Any) -> None:
         self.outputs = tensor_nodes(outputs)
-        self.trace, self._choices = Trace(), Choices()
+        self.trace = Trace()
         self._defined = nodes.producers_first(self.outputs)
         self._stages: dict[nodes.Storage, Stage] = {
             tensor: Stage(self, tensor)
@@ -47,10 +47,9 @@ class Schedule:
 
     @classmethod
     def from_trace(cls, outputs: Any, steps: Iterable[Step]) -> Schedule:
-        replay = Replay(cls(outputs), {}, lambda size: size)
-        for step in steps:
-            replay.take(step)
-        return replay.schedule
+        schedule = cls(outputs)
+        Replay(schedule).run(steps)
+        return schedule
 
     def __getitem__(self, tensor: Any) -> Stage:
         """A constant has a stage too, so that it can be given a layout."""
@@ -59,7 +58,7 @@ class Schedule:
         [node] = tensor_nodes([tensor])
         if nodes.is_constant(node) and node in self._defined:
             if node not in self._constants:
-                self._constants[node] = Stage(self, staging.plain_copy(node), stands_for=node)
+                self._constants[node] = Stage(self, staging.plain_copy(node), key=node)
             return self._constants[node]
         if node not in self._stages:
             raise ScheduleError(
@@ -142,8 +141,9 @@ class Schedule:
     def begin_step(
         self, subject: Any, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]
     ) -> Callable[[Any], None]:
-        """Describe a call while its loops are still in place. The result records it."""
+        """Describe a call before it changes the loops. Gives a function that records its result."""
         named = [_plain(item) for item in (*arguments, *keywords.values())]
+        # Stages may share an axis, so look for a loop first in the stage that the primitive means.
         owners = [self.stage_of(x) for x in reversed(named) if isinstance(x, nodes.Tensor)]
         owners += [subject] if isinstance(subject, Stage) else []
         if name in ("prefetch", "compute_with"):
@@ -153,10 +153,12 @@ class Schedule:
             item = _plain(item)
             if isinstance(item, list | tuple):
                 return tuple(map(described, item))
-            for stage in filter(None, owners if isinstance(item, Axis) else ()):
-                for is_root, group in enumerate((stage.loops, stage.roots)):
-                    if item in group:
-                        return LoopOf(stage.key, group.index(item), bool(is_root))
+            if isinstance(item, Axis):
+                for stage in filter(None, owners):
+                    if item in stage.loops:
+                        return LoopOf(stage.key, stage.loops.index(item), False)
+                    if item in stage.roots:
+                        return LoopOf(stage.key, stage.roots.index(item), True)
             return item
 
         positional = tuple(map(described, arguments))
@@ -164,8 +166,9 @@ class Schedule:
         key = subject.key if isinstance(subject, Stage) else None
 
         def record(result: Any) -> None:
-            *others, made = _tensors_in(result) or [None]
-            self.trace.append(Step(key, name, positional, by_name, made, (*filter(None, others),)))
+            made = tensors_made(result)
+            last = made.pop() if made else None
+            self.trace.append(Step(key, name, positional, by_name, last, tuple(made)))
 
         return record
 
@@ -180,27 +183,18 @@ class Schedule:
         self, tensors: Mapping[nodes.Tensor, nodes.Tensor], resize: Callable[[Expr], Expr]
     ) -> Schedule:
         """Replay, given what each tensor and each symbolic size has become."""
-        replay = Replay(Schedule([tensors[output] for output in self.outputs]), tensors, resize)
-        for step in self.trace:
-            replay.take(step)
-        return replay.schedule
+        schedule = Schedule([tensors[output] for output in self.outputs])
+        Replay(schedule, tensors, resize).run(self.trace)
+        return schedule
 
     def __str__(self) -> str:
         """The trace, as Python that repeats it on a new schedule called `s`."""
-        listing, replay = Listing(self._defined), Replay(Schedule(self.outputs), {}, lambda x: x)
-        for step in self.trace:
-            listing.add(step, replay)
-        return "\n".join(listing.lines)
+        return as_python(self.trace, self._defined, Replay(Schedule(self.outputs)))
 
 
 def _check_scope(scope: str) -> None:
     if scope not in SCOPES:
         raise ScheduleError(f"there is no scope {scope!r}; use one of {', '.join(SCOPES)}")
-
-
-def _tensors_in(result: Any) -> Sequence[nodes.Tensor | None]:
-    listed = result if isinstance(result, tuple) else [result]
-    return [item.node for item in listed if isinstance(item, Tensor)]
 
 
 def _plain(item: Any) -> Any:
@@ -212,44 +206,3 @@ def _plain(item: Any) -> Any:
     if isinstance(item, numbers.Integral):
         return int(item)
     return item.node if isinstance(item, Tensor | wrapped.Expr) else item
-
-
-class Replay:
-    """Takes the steps of one schedule's trace on another."""
-
-    def __init__(
-        self,
-        schedule: Schedule,
-        tensors: Mapping[nodes.Tensor, nodes.Tensor],
-        resize: Callable[[Expr], Expr],
-    ) -> None:
-        self.schedule, self._tensors, self._resize = schedule, dict(tensors), resize
-
-    def stage(self, tensor: nodes.Tensor) -> Stage:
-        return self.schedule[self._tensors.get(tensor, tensor)]
-
-    def twin(self, argument: Any) -> Any:
-        if isinstance(argument, tuple):
-            return [self.twin(part) for part in argument]
-        if isinstance(argument, LoopOf):
-            stage = self.stage(argument.tensor)
-            group = stage.roots if argument.is_root else stage.loops
-            if not 0 <= argument.position < len(group):
-                raise ScheduleError(f"{stage.name} has no loop number {argument.position}")
-            return group[argument.position]
-        if isinstance(argument, IndexMap):
-            return IndexMap(argument.axes, tuple(map(self._resize, argument.indices)))
-        if isinstance(argument, Expr):
-            return wrapped.Expr(self._resize(argument))
-        return self._tensors.get(argument, argument)
-
-    def take(self, step: Step) -> Any:
-        subject = self.schedule if step.subject is None else self.stage(step.subject)
-        if step.primitive not in PRIMITIVES or not hasattr(subject, step.primitive):
-            raise ScheduleError(f"there is no primitive {quoted(step.primitive)}")
-        keywords = {name: self.twin(value) for name, value in step.keywords}
-        result = getattr(subject, step.primitive)(*map(self.twin, step.arguments), **keywords)
-        for old, new in zip((*step.also_made, step.made), _tensors_in(result)):
-            if old and new:
-                self._tensors[old] = new
-        return result

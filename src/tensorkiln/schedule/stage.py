@@ -1,136 +1,82 @@
-"""The loops that compute one tensor, and the primitives that reshape them.
+"""The scheduling primitives of one stage: the loop nest that computes one tensor.
 
-A primitive refuses only what makes no sense. Whether the order that results is legal is settled
-when the schedule is lowered, so the steps on the way to it need not be.
+A primitive refuses only what makes no sense. Legality is proved when the schedule is lowered, so
+the steps on the way to a legal schedule need not be legal.
 """
 
 from __future__ import annotations
 
 import numbers
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from tensorkiln.errors import ScheduleError, quoted
+from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, relations
 from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Reduce, Var, is_op
 from tensorkiln.ir.loops import BOUND, CONCURRENT, PARALLEL, TENSORIZED, UNROLLED, VECTOR
 from tensorkiln.ir.patterns import offset
+from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.rewrite import (
     element,
-    main_reduction,
     nodes,
     positions,
     rewrite_loads,
     substitute,
 )
-from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, tensors_read
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads
+from tensorkiln.schedule.definition import StageDefinition
 from tensorkiln.schedule.trace import IndexMap, primitive
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis
 
-if TYPE_CHECKING:
-    from tensorkiln.schedule.schedule import Schedule
-
-TAILS = ("guard", "peel")
+SPLIT_TAILS, UNROLL_TAILS = ("guard", "peel"), ("auto", "clamp", "gemv")
 
 
-class Stage:
-    """`body` gives an element. If the stage owns a `reduction`, `result` stands for it there."""
+class StageOwner(Protocol):
+    """What a stage needs of its schedule."""
 
-    def __init__(
-        self, schedule: Schedule, tensor: Compute, stands_for: Tensor | None = None
-    ) -> None:
-        self.schedule, self.tensor, self.key = schedule, tensor, stands_for or tensor
-        self.loops = list(tensor.axes)
-        self.relations: list[relations.Relation] = []
+    outputs: list[Tensor]
+
+    @property
+    def stages(self) -> list[Stage]: ...
+
+    def __getitem__(self, tensor: Any) -> Stage: ...
+
+
+def _check_tail(tail: str, known: tuple[str, ...]) -> None:
+    if tail not in known:
+        raise ScheduleError(f"unknown tail {tail!r}; use one of {', '.join(known)}")
+
+
+def _is_often_one(size: Expr) -> bool:
+    """Whether a size is 1 or a product of dynamic sizes, as batch times tokens is in decoding."""
+    terms = terms_of(size)
+    return list(terms.values()) == [1] and all(isinstance(x, Var) for term in terms for x in term)
+
+
+class Stage(StageDefinition):
+    """A stage's definition, and what the primitives have asked of its loops and its storage.
+
+    `attachment` is the consumer and loop of `compute_at`, and `fused_with` the other stage and the
+    loop of `compute_with`.
+    """
+
+    def __init__(self, schedule: StageOwner, tensor: Compute, key: Tensor | None = None) -> None:
+        super().__init__(tensor, key or tensor)
+        self.schedule = schedule
         self.kinds: dict[Axis, str] = {}
+        self.tails: dict[Axis, str] = {}
         self.partitioned: list[Axis] = []
         self.prefetched: list[tuple[Tensor, Axis]] = []
         self.attachment: tuple[Stage, Axis] | None = None
-        self.companion: tuple[Stage, Axis] | None = None
+        self.fused_with: tuple[Stage, Axis] | None = None
         self.index_map: IndexMap | None = None
         self.folding: tuple[Axis, int] | None = None
         self.scope, self.inlined = "local", False
-        self.padding, self.is_doubled = 0, False
-        self.reduction: Reduce | None = None
-        self.result = Var("%result", tensor.dtype, False)
-        self.body = tensor.body
-        self._adopt_reduction()
-
-    def _adopt_reduction(self) -> None:
-        if self.reduction is None and (found := main_reduction(self.body)) is not None:
-            self.reduction, self.result = found, Var("%result", found.dtype, False)
-            self.body = substitute(self.body, {found: self.result})
-            self.loops += found.over
-
-    @property
-    def name(self) -> str:
-        return quoted(self.key.name)
-
-    @property
-    def axes(self) -> list[Axis]:
-        """The current loops, outermost first."""
-        return list(self.loops)
-
-    @property
-    def roots(self) -> list[Axis]:
-        """The loops before any primitive: spatial, then reduced."""
-        return [*self.tensor.axes, *(self.reduction.over if self.reduction else ())]
-
-    @property
-    def spatial_loops(self) -> list[Axis]:
-        return [loop for loop in self.loops if loop.kind != REDUCED]
-
-    @property
-    def reduced_loops(self) -> list[Axis]:
-        return [loop for loop in self.loops if loop.kind == REDUCED]
-
-    @property
-    def has_mixed_loops(self) -> bool:
-        """Whether a loop both reduces and moves on to other elements."""
-        return any(r.made[0].kind != axis.kind for r in self.relations for axis in r.replaced)
-
-    @property
-    def definition(self) -> Expr:
-        """An element, with the reduction in its place. It may refer to derived axes."""
-        return substitute(self.body, {self.result: self.reduction}) if self.reduction else self.body
-
-    @property
-    def plain_definition(self) -> Expr:
-        """An element, in terms of the tensor's own axes."""
-        derived = {
-            axis: value for axis, value in self.coordinates().items() if axis not in self.roots
-        }
-        body = substitute(self.body, derived)
-        if (old := self.reduction) is None:
-            return body
-        values = tuple(substitute(value, derived) for value in old.values)
-        return substitute(body, {self.result: Reduce(old.combiner, values, old.over, old.pick)})
-
-    def coordinates(self) -> dict[Axis, Expr]:
-        """Every axis in terms of the roots."""
-        extents = relations.derive_extents(
-            self.relations, {axis: axis.extent for axis in self.roots}
-        )
-        return relations.derive_coordinates(
-            self.relations, extents, dict(zip(self.roots, positions(self.roots)))
-        )
-
-    @property
-    def inputs(self) -> tuple[Tensor, ...]:
-        reduced = tensors_read(self.reduction) if self.reduction else ()
-        return tuple(dict.fromkeys(reduced + tensors_read(self.body)))
-
-    def change_expressions(self, change: Callable[[Expr], Expr]) -> None:
-        self.body = change(self.body)
-        if old := self.reduction:
-            self.reduction = Reduce(
-                old.combiner, tuple(map(change, old.values)), old.over, old.pick
-            )
-        self._adopt_reduction()
+        self.padding, self.is_double_buffered = 0, False
 
     def redefine(self, body: Expr, reduction: Reduce | None, cause: str) -> None:
-        """Keep the spatial loops, and give up the reduced ones for those of another reduction."""
+        """Replace the body and the reduction, and so the reduced loops. The spatial loops stay."""
         if self.has_mixed_loops or self.inlined or self.key is not self.tensor:
             raise ScheduleError(
                 f"{cause} needs a stage whose loops are spatial or reduced, unlike {self.name}"
@@ -153,15 +99,16 @@ class Stage:
 
     def _hand_over(self, old: Axis, new: Axis | None) -> None:
         """Pass what was asked of a loop on to the one that takes its place, or drop it."""
-        kind = self.kinds.pop(old, None)
-        if kind and new:
-            self.kinds.setdefault(new, kind)
-        self.partitioned = [x for axis in self.partitioned if (x := new if axis is old else axis)]
+        for marks in (self.kinds, self.tails):
+            if (mark := marks.pop(old, None)) and new:
+                marks.setdefault(new, mark)
+        moved = (new if axis is old else axis for axis in self.partitioned)
+        self.partitioned = [axis for axis in moved if axis is not None]
         for stage in self.schedule.stages:
             if stage.attachment == (self, old):
                 stage.attachment = (self, new) if new else None
-        if self.companion and self.companion[1] is old:
-            self.companion = (self.companion[0], new) if new else None
+        if self.fused_with and self.fused_with[1] is old:
+            self.fused_with = (self.fused_with[0], new) if new else None
 
     def _relate(self, relation: relations.Relation) -> tuple[Axis, ...]:
         self.relations.append(relation)
@@ -175,20 +122,19 @@ class Stage:
 
     @primitive
     def split(self, axis: Any, factor: Any, tail: str = "guard") -> tuple[Axis, Axis]:
-        """Make a loop two, the inner one of extent `factor`.
+        """Split a loop in two, the inner one of extent `factor`.
 
         Where the factor does not divide, `tail="guard"` tests or masks every step, and
         `tail="peel"` gives the full steps a copy of the body without tests.
         """
         loop, size = self.loop(axis), self._factor(factor)
         is_exact = index.divides(size, loop.extent)
-        if tail not in TAILS:
-            raise ScheduleError(f"unknown tail {tail!r}; use one of {', '.join(TAILS)}")
+        _check_tail(tail, SPLIT_TAILS)
         outer, inner = self._relate(
             relations.split(loop, size if is_exact else index.maximum(size, 1))
         )
         if is_exact:
-            self._take_apart(loop, outer, inner)
+            self._cancel_divisions(loop, outer, inner)
         if tail == "peel":
             self.partition(outer)
         return outer, inner
@@ -202,21 +148,19 @@ class Stage:
             f"cannot split a loop of {self.name} by {factor!r}; give a positive size"
         )
 
-    def _take_apart(self, whole: Axis, outer: Axis, inner: Axis) -> None:
-        """Where offsets divide the axis by the factor, put its parts in, and the divisions go."""
+    def _cancel_divisions(self, whole: Axis, outer: Axis, inner: Axis) -> None:
+        """If an index divides a split axis by its factor, rewrite it over the two new loops."""
         found = nodes(*map(offset, loads(self.definition)))
         if any(is_op(x, "floordiv", "mod") and x.children == (whole, inner.extent) for x in found):
-            parts, body = (
-                index.flatten(positions([outer, inner]), [outer.extent, inner.extent]),
-                self.body,
-            )
+            parts = index.flatten(positions([outer, inner]), [outer.extent, inner.extent])
+            body = self.body
             self.change_expressions(lambda expr: substitute(expr, {whole: parts}))
             if whole.kind == REDUCED:
                 self.body = body  # there, the axis can only be that of another reduction
 
     @primitive
     def fuse(self, outer: Any, inner: Any) -> Axis:
-        """Make one loop of two neighbours."""
+        """Fuse two adjacent loops into one."""
         a, b = self.loop(outer), self.loop(inner)
         if self.loops.index(b) != self.loops.index(a) + 1:
             raise ScheduleError(
@@ -289,9 +233,39 @@ class Stage:
         self.kinds[self.loop(axis)] = VECTOR
 
     @primitive
-    def unroll(self, axis: Any) -> None:
-        """Repeat the body for each step. Inside a reduction, each has its own accumulators."""
-        self.kinds[self.loop(axis)] = UNROLLED
+    def unroll(self, axis: Any, tail: str = "auto") -> None:
+        """Repeat the body for each step. Inside a reduction, the steps are a register tile's rows.
+
+        `tail` is for a tile that overhangs the tensor. With "clamp", its spare rows repeat the last
+        one. "gemv" adds a GEMV version of the reduction's loops, for a tile that has just one row.
+        "auto" is "gemv" where the number of rows is dynamic.
+        """
+        loop = self.loop(axis)
+        _check_tail(tail, UNROLL_TAILS)
+        if tail != "auto" and (self.reduction is None or loop.kind == REDUCED):
+            raise ScheduleError(
+                f"tail={tail!r} is for the rows of a register tile, so loop {loop.name} of"
+                f" {self.name} must be a spatial loop of a stage with a reduction; leave tail out"
+            )
+        self.kinds[loop], self.tails[loop] = UNROLLED, tail
+
+    def often_has_one_row(self, loop: Axis) -> bool:
+        """Whether a loop is the innermost part of an axis whose size is often one."""
+        whole = [loop]
+        for relation in reversed(self.relations):
+            if isinstance(relation, relations.Split) and relation.made[1] is whole[-1]:
+                whole += relation.replaced
+        return any(_is_often_one(axis.extent) for axis in whole)
+
+    def has_gemv_tail(self, loop: Axis, axis: Axis) -> bool:
+        """Whether an unrolled loop has a GEMV version at the end of an axis that it overhangs.
+
+        A loop that was split several times overhangs several axes. The dynamic ones come first.
+        """
+        tail = self.tails.get(loop, "auto")
+        if tail == "clamp" or axis.kind == REDUCED:
+            return False
+        return _is_often_one(axis.extent) or (tail == "gemv" and not self.often_has_one_row(loop))
 
     @primitive
     def partition(self, axis: Any) -> None:
@@ -309,11 +283,11 @@ class Stage:
     @primitive
     def compute_at(self, consumer: Any, axis: Any) -> None:
         """Compute, inside a loop of another stage, just the part that one step of it needs."""
-        host = self.schedule[consumer]
+        reader = self.schedule[consumer]
         self._require_intermediate("computed inside another stage")
-        if host is self:
+        if reader is self:
             raise ScheduleError(f"cannot compute {self.name} inside itself")
-        self.attachment = (host, host.loop(axis))
+        self.attachment = (reader, reader.loop(axis))
 
     @primitive
     def compute_with(self, other: Any, axis: Any) -> None:
@@ -325,7 +299,7 @@ class Stage:
             raise ScheduleError(
                 f"{self.name} and {partner.name} do not have {depth + 1} loops to share"
             )
-        self.companion = (partner, self.loops[depth])
+        self.fused_with = (partner, self.loops[depth])
 
     @primitive
     def inline(self) -> None:
@@ -400,16 +374,7 @@ class Stage:
         """Fetch a shared tensor's next part while the loop that it is computed in uses this one."""
         if self.scope != "shared":
             raise ScheduleError(f'only a tensor of scope "shared" has two buffers, not {self.name}')
-        self.is_doubled = True
-
-    def lineage(self, axis: Axis) -> list[relations.Relation]:
-        """The relations that an axis came by, the last first."""
-        wanted, found = {axis}, []
-        for relation in reversed(self.relations):
-            if not wanted.isdisjoint(relation.made):
-                wanted.update(relation.replaced, relation.kept)
-                found.append(relation)
-        return found
+        self.is_double_buffered = True
 
     def _require_intermediate(self, what: str) -> None:
         if self.tensor in self.schedule.outputs:

@@ -1,4 +1,4 @@
-"""The primitives that put a new tensor before or behind a stage."""
+"""The work of `cache_read`, `cache_write` and `rfactor`, which add a tensor to a schedule."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, by_age
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.relations import derive_extents, derive_values
+from tensorkiln.ir.relations import derive_values
 from tensorkiln.ir.rewrite import certain_children, positions, redirect, substitute, substitute_all
 from tensorkiln.ir.tensor import Compute, Tensor, loads
 from tensorkiln.schedule.stage import Stage
@@ -52,8 +52,7 @@ def _over_loops(stage: Stage, given: dict[Axis, Expr]) -> tuple[dict[Axis, Expr]
         inside.extend(conditions)
         return value
 
-    extents = derive_extents(stage.relations, {axis: axis.extent for axis in stage.roots})
-    return derive_values(stage.relations, extents, given, test), inside
+    return derive_values(stage.relations, stage.extents, given, test), inside
 
 
 def read_packed(source: Tensor, stage: Stage, axes: Sequence[Any], read: int) -> Compute:

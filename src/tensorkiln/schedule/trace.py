@@ -1,4 +1,4 @@
-"""The record of the primitives that made a schedule, in terms that outlive it."""
+"""A schedule's trace: the record of its primitives, which can be saved and replayed."""
 
 from __future__ import annotations
 
@@ -45,9 +45,9 @@ Argument = LoopOf | IndexMap | Tensor | Expr | int | str | None | tuple[LoopOf |
 
 
 class Step(Node):
-    """One call, on the stage of `subject` or else on the schedule. It may have `made` a tensor.
+    """One call of a primitive, on the stage of `subject` or else on the schedule.
 
-    Where it gave several, the last is `made` and the others are `also_made`.
+    Of the tensors that it returned, the last is `made` and the others are `also_made`.
     """
 
     subject: Tensor | None
@@ -56,6 +56,10 @@ class Step(Node):
     keywords: tuple[tuple[str, Argument], ...]
     made: Tensor | None
     also_made: tuple[Tensor, ...] = ()
+
+    @property
+    def tensors_made(self) -> tuple[Tensor, ...]:
+        return (*self.also_made, self.made) if self.made else ()
 
 
 class Trace(list[Step]):

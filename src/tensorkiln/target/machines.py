@@ -42,8 +42,6 @@ class Target:
     l2_bytes: int
     # The name implies them. Cache keys hold the repr, in which a set's order would vary.
     features: frozenset[str] = dataclasses.field(repr=False)
-    # Where several levels go in one file, the one whose order of weights they all use.
-    packs_like: "Target | None" = None
     # For the default target, the host's best variant. Only code with dot products requires it.
     extension: str | None = None
     # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
@@ -167,5 +165,4 @@ def resolve_variants(target: str | Sequence[str] | None) -> tuple[Target, ...]:
             f"a list of targets must hold levels of one architecture, not {list(target)};"
             " compile a file for each architecture"
         )
-    lead = variants[-1] if len(variants) > 1 else None
-    return tuple(dataclasses.replace(variant, packs_like=lead) for variant in variants)
+    return tuple(variants)

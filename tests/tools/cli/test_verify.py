@@ -155,9 +155,9 @@ def test_a_fault_in_fusion_that_exposed_tensors_would_hide(cause, monkeypatch):
 
 
 def test_a_fault_in_a_schedule(cause, monkeypatch):
-    def wrong(schedule, group, target, right=kernel_passes.schedule_group):
-        kind = right(schedule, group, target)
-        for stage in schedule.stages if kind == "contraction" else ():
+    def wrong(group, context, right=kernel_passes.schedule_group):
+        kind = right(group, context)
+        for stage in context.schedule.stages if kind == "contraction" else ():
             stage.body = scalar.op("add", stage.body, Const(1.0, "float32"))
         return kind
 

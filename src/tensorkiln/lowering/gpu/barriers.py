@@ -21,7 +21,7 @@ _Pending = tuple[frozenset[Buffer], frozenset[Buffer]]
 _CLEAR: _Pending = (frozenset(), frozenset())
 
 
-class Region(Isolate):
+class ThreadRegion(Isolate):
     """Work in which the threads are independent. Every thread reaches what lies between regions."""
 
 
@@ -36,7 +36,7 @@ def place_barriers(body: Statement, watched: Set[Buffer]) -> Statement:
         match statement:
             case Barrier():
                 return statement, _CLEAR
-            case Region(work):
+            case ThreadRegion(work):
                 if work not in touched:
                     read, written = (frozenset(watched & set(some)) for some in accesses(work))
                     touched[work] = read, written

@@ -1,4 +1,4 @@
-"""Writes vector loops out. Lanes that run together make one store, which can then be a wide one."""
+"""Unrolls vector loops. Where it can, it makes one store of all lanes, for a vector access."""
 
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.expr import Axis, Expr, Load, is_op
@@ -25,31 +25,31 @@ from tensorkiln.lowering.kernel.passes import at_step
 
 def without_vectors(statement: Statement) -> Statement:
     if isinstance(statement, For) and statement.kind == VECTOR:
-        return _together(statement.body, statement.axis)
+        return _as_vector(statement.body, statement.axis)
     return NOTHING if isinstance(statement, Prefetch) else map_inner(statement, without_vectors)
 
 
-def _together(statement: Statement, lane: Axis) -> Statement:
+def _as_vector(statement: Statement, lane: Axis) -> Statement:
     match statement:
         case Block(statements):
-            return block(_together(inner, lane) for inner in statements)
+            return block(_as_vector(inner, lane) for inner in statements)
         case Prefetch():
             return NOTHING
         case If(condition, then, otherwise) if lane not in condition.axes:
-            return If(condition, _together(then, lane), _together(otherwise, lane))
+            return If(condition, _as_vector(then, lane), _as_vector(otherwise, lane))
         case If(condition, then) if _is_plain(then) and _can_be_wide(expressions(then), lane):
             whole = _in_every_lane(condition, lane)
-            return when(whole, _together(then, lane), _apart(statement, lane))
+            return when(whole, _as_vector(then, lane), _lane_by_lane(statement, lane))
         case Store() if _is_plain(statement):
             return _one_store(statement, lane)
-    return _apart(statement, lane)
+    return _lane_by_lane(statement, lane)
 
 
 def _is_plain(statement: Statement) -> bool:
     return not any(isinstance(inner, Combine) for inner in walk(statement))
 
 
-def _apart(statement: Statement, lane: Axis) -> Statement:
+def _lane_by_lane(statement: Statement, lane: Axis) -> Statement:
     return without_vectors(block(at_step(statement, lane, n) for n in range(lane.lanes)))
 
 

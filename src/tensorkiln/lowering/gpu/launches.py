@@ -1,4 +1,4 @@
-"""Parts a kernel into what the host does and what it launches.
+"""Splits a kernel into what the host does and what it launches.
 
 The outermost bound loop starts a launch, and work outside any is a launch of one thread. The host
 runs the loops around them, and the tensors between them lie in scratch memory.
@@ -31,7 +31,6 @@ from tensorkiln.ir.loops import (
     Launch,
     Statement,
     While,
-    accesses,
     block,
     expressions,
     map_expressions,
@@ -43,8 +42,9 @@ from tensorkiln.ir.loops import (
 from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.lowering.gpu.barriers import place_barriers
 from tensorkiln.lowering.gpu.lanes import without_vectors
-from tensorkiln.lowering.gpu.memory import Memory
+from tensorkiln.lowering.gpu.memory import LaunchMemory, read_and_written
 from tensorkiln.lowering.gpu.threads import Threads
+from tensorkiln.lowering.kernel.passes import allocating
 from tensorkiln.target.machines import Gpu
 
 _PARALLEL_THREADS = 64
@@ -126,13 +126,13 @@ class _Kernel:
         self.threads: dict[Axis, str] = {}
 
     def launch(self, statement: Statement, name: str) -> Statement:
-        body = self._settled(statement, frozenset(), is_alone=True, is_repeated=False)
+        body = self._resolve_bindings(statement, frozenset(), is_alone=True, is_repeated=False)
         sizes = [
             max([1, *(axis.extent.high for axis, own in self.threads.items() if own == kind)])
             for kind in THREAD_AXES
         ]
         self._check(sizes)
-        memory = Memory(self.gpu, list(self.blocks.values()))
+        memory = LaunchMemory(self.gpu, list(self.blocks.values()))
         threads = Threads(self.gpu, sizes, memory)
         body = threads.flattened(memory.placed(body))
         body = place_barriers(body, memory.watched(body))
@@ -141,25 +141,23 @@ class _Kernel:
         counts = [self.blocks[x].extent if x in self.blocks else index.ONE for x in BLOCK_AXES]
         result: Statement = Launch(name, (*counts,), (*sizes,), (*indices,), memory.shared(), body)
         result = when(scalar.all_of(index.less(0, count) for count in counts), result)
-        for buffer in memory.scratch:
-            result = Allocate(buffer, result, index.ZERO)
-        return result
+        return allocating(memory.scratch, result, index.ZERO)
 
-    def _settled(
+    def _resolve_bindings(
         self, statement: Statement, taken: frozenset[str], is_alone: bool, is_repeated: bool
     ) -> Statement:
-        """Without its loops over blocks. A loop whose axis is `taken` runs in order.
+        """Record the bound loops, and give the statement without those that are bound to blocks.
 
-        So does one over blocks that would have to wait for each other.
+        A loop becomes serial if its axis is `taken`, or if its blocks depend on each other.
         """
         if isinstance(statement, Cooperate):
             taken = taken.difference(THREAD_AXES)
         if isinstance(statement, For) and statement.kind in CONCURRENT:
             axis, kind = statement.axis, statement.kind
             is_free = kind in BLOCK_AXES and kind not in taken and is_alone
-            if is_free and not (is_repeated and _reads_its_own(statement)):
+            if is_free and not (is_repeated and read_and_written(statement)):
                 self.blocks[kind] = axis
-                return self._settled(statement.body, taken | {kind}, is_alone, is_repeated)
+                return self._resolve_bindings(statement.body, taken | {kind}, is_alone, is_repeated)
             if kind in THREAD_AXES and kind not in taken:
                 self.threads[axis], taken = kind, taken | {kind}
             elif kind in THREAD_AXES and axis.kind == REDUCED:
@@ -173,7 +171,9 @@ class _Kernel:
             is_repeated = is_repeated or statement.kind not in THREAD_AXES
         else:
             is_alone = is_alone and isinstance(statement, If) and statement.otherwise is NOTHING
-        return map_inner(statement, lambda x: self._settled(x, taken, is_alone, is_repeated))
+        return map_inner(
+            statement, lambda x: self._resolve_bindings(x, taken, is_alone, is_repeated)
+        )
 
     def _check(self, sizes: list[int]) -> None:
         if math.prod(sizes) > self.gpu.threads or sizes[-1] > _DEEPEST_BLOCK:
@@ -189,9 +189,3 @@ class _Kernel:
                     f"loop {axis.name} has {axis.extent} steps, but {kind} goes up to"
                     f" {_MOST_BLOCKS[kind]}; split the loop, or bind it to block.x"
                 )
-
-
-def _reads_its_own(statement: Statement) -> bool:
-    read, written = accesses(statement)
-    local = {inner.buffer for inner in walk(statement) if isinstance(inner, Allocate)}
-    return not local.issuperset(set(read).intersection(written))

@@ -24,18 +24,19 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.rewrite import rewrite_loads
 from tensorkiln.ir.tensor import Storage
+from tensorkiln.lowering.kernel.passes import allocated_in
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
 from tensorkiln.target.machines import Gpu
 
 _PRIVATE_BYTES = 1024
-# What is shared without being asked for leaves room for reductions, on the smallest devices too.
+# Buffers that move to shared memory by themselves leave room for reductions, on any device.
 _UNASKED_BYTES = 28 * 1024
 
 Moves = Mapping[Storage, tuple[Buffer, Expr]]
 
 
 def moved(statement: Statement, moves: Moves) -> Statement:
-    """With the elements of some buffers in others, from an offset on."""
+    """The statement, with some buffers replaced by parts of others, each from an offset on."""
 
     def move(load: Load) -> Expr | None:
         if load.source not in moves:
@@ -55,6 +56,12 @@ def byte_count(buffer: Buffer) -> int:
     return aligned_size(buffer).high * dtypes.itemsize(buffer.dtype)
 
 
+def read_and_written(statement: Statement) -> set[Buffer]:
+    """The buffers from outside a statement that it both reads and writes."""
+    read, written = accesses(statement)
+    return set(read).intersection(written).difference(allocated_in(statement))
+
+
 def _in_other_threads(statement: Statement) -> set[Buffer]:
     """The buffers that are touched inside further loops over threads."""
     is_threaded = isinstance(statement, For) and statement.kind in THREAD_AXES
@@ -63,8 +70,8 @@ def _in_other_threads(statement: Statement) -> set[Buffer]:
     return set().union(*map(_in_other_threads, inner_statements(statement)))
 
 
-class Memory:
-    """The buffers in `scratch` have a part for each block, and are for the host to allocate."""
+class LaunchMemory:
+    """The buffers of a launch. The host allocates those in `scratch`, with a part per block."""
 
     def __init__(self, gpu: Gpu, blocks: Sequence[Axis]) -> None:
         self.gpu, self.blocks = gpu, blocks
@@ -147,11 +154,10 @@ class Memory:
         return twice
 
     def watched(self, body: Statement) -> set[Buffer]:
-        """The buffers through which threads may hear from each other."""
+        """The buffers through which threads may communicate, so that they need barriers."""
         read, written = accesses(body)
         self._shared = {buffer: None for buffer in self._shared if buffer in (*read, *written)}
-        private = {inner.buffer for inner in walk(body) if isinstance(inner, Allocate)}
-        return set(read).intersection(written) - private - self._doubled
+        return read_and_written(body) - self._doubled
 
     def shared(self) -> tuple[Buffer, ...]:
         if (total := sum(map(byte_count, self._shared))) > self.gpu.shared_bytes:

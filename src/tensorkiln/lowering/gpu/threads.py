@@ -32,17 +32,17 @@ from tensorkiln.ir.loops import (
     Isolate,
     Statement,
     Store,
-    accesses,
     at,
     block,
     expressions,
     walk,
     when,
 )
-from tensorkiln.lowering.gpu.barriers import Region
-from tensorkiln.lowering.gpu.doubling import fetching_ahead
-from tensorkiln.lowering.gpu.memory import Memory
+from tensorkiln.lowering.gpu.barriers import ThreadRegion
+from tensorkiln.lowering.gpu.double_buffering import double_buffered
+from tensorkiln.lowering.gpu.memory import LaunchMemory, read_and_written
 from tensorkiln.lowering.gpu.tensor_cores import on_tensor_cores
+from tensorkiln.lowering.kernel.passes import allocating
 from tensorkiln.target.machines import Gpu
 
 # How many partial results one thread combines between two barriers.
@@ -50,7 +50,7 @@ _RADIX = 8
 
 
 @dataclasses.dataclass(frozen=True)
-class _Place:
+class _ThreadScope:
     """The loops over threads around a statement, and the tests that stand for all around it."""
 
     loops: tuple[For, ...] = ()
@@ -58,7 +58,7 @@ class _Place:
     varying: tuple[Expr, ...] = ()
 
 
-def _is_joint(statement: Statement) -> bool:
+def _is_collective(statement: Statement) -> bool:
     """Whether it holds anything that one thread cannot do alone."""
     return any(
         isinstance(inner, Cooperate | Combine)
@@ -70,7 +70,7 @@ def _is_joint(statement: Statement) -> bool:
 class Threads:
     """`axes` number all the threads of a block, of which a loop may use fewer."""
 
-    def __init__(self, gpu: Gpu, sizes: Sequence[int], memory: Memory) -> None:
+    def __init__(self, gpu: Gpu, sizes: Sequence[int], memory: LaunchMemory) -> None:
         self.gpu, self.memory, self.sizes = gpu, memory, dict(zip(THREAD_AXES, sizes))
         self.axes = {
             kind: Axis(kind.replace(".", "_"), index.of(size), SPATIAL)
@@ -80,33 +80,37 @@ class Threads:
         self._exchanges: dict[tuple[int, str], Buffer] = {}
 
     def flattened(self, body: Statement) -> Statement:
-        return self._flatten(body, _Place())
+        return self._flatten(body, _ThreadScope())
 
     def _position(self, kind: str) -> Expr:
         return self.axes.get(kind, index.ZERO)
 
-    def _running(self, place: _Place) -> Expr:
+    def _running(self, place: _ThreadScope) -> Expr:
         """Along an axis that no loop is bound to, only the first thread works."""
         unbound = [x for x in THREAD_AXES if all(loop.kind != x for loop in place.loops)]
         firsts = (index.less(self._position(kind), 1) for kind in unbound)
         return scalar.all_of([*firsts, *place.uniform, *place.varying])
 
-    def _varies(self, expr: Expr, place: _Place) -> bool:
+    def _varies(self, expr: Expr, place: _ThreadScope) -> bool:
         return not expr.axes.isdisjoint([*self.axes.values(), *(x.axis for x in place.loops)])
 
-    def _under(self, place: _Place, *conditions: Expr) -> _Place:
+    def _under(self, place: _ThreadScope, *conditions: Expr) -> _ThreadScope:
         parts = [part for condition in conditions for part in scalar.conjuncts(condition)]
         uniform = (*place.uniform, *(x for x in parts if not self._varies(x, place)))
         varying = (*place.varying, *(x for x in parts if self._varies(x, place)))
-        return _Place(place.loops, uniform, varying)
+        return _ThreadScope(place.loops, uniform, varying)
 
-    def _flatten(self, statement: Statement, place: _Place) -> Statement:
-        if not _is_joint(statement):
+    def _flatten(self, statement: Statement, place: _ThreadScope) -> Statement:
+        if not _is_collective(statement):
             return statement if statement is NOTHING else self._region(statement, place)
         match statement:
             case Block(statements):
-                runs = itertools.groupby(statements, _is_joint)
-                parts = (x for is_joint, run in runs for x in (run if is_joint else [block(run)]))
+                runs = itertools.groupby(statements, _is_collective)
+                parts = (
+                    x
+                    for is_collective, run in runs
+                    for x in (run if is_collective else [block(run)])
+                )
                 return block(self._flatten(part, place) for part in parts)
             case If(condition, then, otherwise):
                 arms = (then, condition), (otherwise, scalar.op("not", condition))
@@ -121,12 +125,12 @@ class Threads:
                 return self._loop(statement, place)
             case Cooperate(body):
                 used = {axis for expr in expressions(body) for axis in expr.axes}
-                for axis in by_age(used.intersection(loop.axis for loop in place.loops)):
+                if bound := by_age(used.intersection(loop.axis for loop in place.loops)):
                     raise ScheduleError(
-                        f"a shared tensor depends on loop {axis.name}, which is bound to threads"
-                        " only through compute_with; bind that loop in each of its stages"
+                        f"a shared tensor depends on loop {bound[0].name}, which is bound to"
+                        " threads only through compute_with; bind that loop in each of its stages"
                     )
-                flat = self._flatten(body, _Place(uniform=place.uniform))
+                flat = self._flatten(body, _ThreadScope(uniform=place.uniform))
                 return dataclasses.replace(statement, body=flat) if statement.is_doubled else flat
             case Combine():
                 return self._combined(statement, place)
@@ -135,23 +139,20 @@ class Threads:
         assert isinstance(statement, Allocate), statement
         return dataclasses.replace(statement, body=self._flatten(statement.body, place))
 
-    def _region(self, statement: Statement, place: _Place) -> Statement:
-        return Region(when(self._running(place), statement))
+    def _region(self, statement: Statement, place: _ThreadScope) -> Statement:
+        return ThreadRegion(when(self._running(place), statement))
 
-    def _loop(self, loop: For, place: _Place) -> Statement:
+    def _loop(self, loop: For, place: _ThreadScope) -> Statement:
         axis = loop.axis
         if self._varies(loop.start, place) or self._varies(loop.extent, place):
             ends = index.less_equal(loop.start, axis), index.less(axis, loop.extent)
             loop, place = For(axis, axis.extent, SERIAL, loop.body), self._under(place, *ends)
         body = self._flatten(loop.body, place)
-        if isinstance(body, Region):
-            read, written = accesses(body)
-            own = {inner.buffer for inner in walk(body) if isinstance(inner, Allocate)}
-            if own.issuperset(set(read).intersection(written)):
-                return Region(dataclasses.replace(loop, body=body.body))
-        return fetching_ahead(dataclasses.replace(loop, body=body), self.memory)
+        if isinstance(body, ThreadRegion) and not read_and_written(body):
+            return ThreadRegion(dataclasses.replace(loop, body=body.body))
+        return double_buffered(dataclasses.replace(loop, body=body), self.memory)
 
-    def _tensorized(self, loop: For, place: _Place) -> Statement:
+    def _tensorized(self, loop: For, place: _ThreadScope) -> Statement:
         lanes = [x.axis for x in place.loops if x.kind == THREAD_AXES[0]]
         is_warp = bool(lanes) and lanes[0].extent.low == self.sizes[THREAD_AXES[0]] == WARP
         if not is_warp or lanes[0] in self._running(place).axes:
@@ -161,26 +162,24 @@ class Threads:
             )
         return self._region(on_tensor_cores(loop, lanes[0], self.memory.private), place)
 
-    def _combined(self, statement: Combine, place: _Place) -> Statement:
+    def _combined(self, statement: Combine, place: _ThreadScope) -> Statement:
         """Threads that are not running take part with the identity."""
         combiner, count = statement.combiner, self.sizes[statement.along]
         buffers = [Buffer("total", x.dtype, index.ONE, True) for x in statement.values]
         own = tuple(at(buffer, index.ZERO) for buffer in buffers)
         steps = [
-            Region(Store(own, combiner.identities)),
+            ThreadRegion(Store(own, combiner.identities)),
             self._region(Store(own, statement.values), place),
         ]
         in_warp = statement.along == THREAD_AXES[0] and WARP % count == 0
         if self.gpu.has_warps and in_warp and math.prod(self.sizes.values()) % WARP == 0:
             while count := count // 2:
                 others = [Op(SHUFFLE, (x, index.of(count)), x.dtype) for x in own]
-                steps.append(Region(Store(own, tuple(combine(combiner, own, others)))))
+                steps.append(ThreadRegion(Store(own, tuple(combine(combiner, own, others)))))
         else:
             steps += self._through_shared_memory(statement, own)
         body = block([*steps, self._region(Store(statement.targets, own), place)])
-        for buffer in buffers:
-            body = Allocate(buffer, body)
-        return body
+        return allocating(buffers, body)
 
     def _through_shared_memory(self, statement: Combine, own: tuple[Expr, ...]) -> list[Statement]:
         kinds, combiner = THREAD_AXES[::-1], statement.combiner
@@ -192,7 +191,8 @@ class Threads:
                 self._exchanges[key] = self.memory.share(buffer)
 
         def slots(ahead: int) -> tuple[Expr, ...]:
-            spot = [index.add(self._position(x), ahead * (x == statement.along)) for x in kinds]
+            spot = [self._position(kind) for kind in kinds]
+            spot[kinds.index(statement.along)] = index.add(position, ahead)
             keys = enumerate(x.dtype for x in own)
             return tuple(at(self._exchanges[key], index.flatten(spot, shape)) for key in keys)
 
@@ -206,7 +206,7 @@ class Threads:
                 )
                 for ahead in range(left, count, left)
             )
-            steps.append(Region(when(index.less(position, count), Store(slots(0), own))))
-            steps.append(Region(when(index.less(position, left), block(merges))))
+            steps.append(ThreadRegion(when(index.less(position, count), Store(slots(0), own))))
+            steps.append(ThreadRegion(when(index.less(position, left), block(merges))))
             count = left
         return steps

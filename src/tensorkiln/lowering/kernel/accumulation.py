@@ -1,4 +1,4 @@
-"""The loops that sum rows into the places that data gives."""
+"""The loops of a scatter-add, which sums rows into data-dependent places."""
 
 from tensorkiln import te
 from tensorkiln.graph.ops.procedure import LoopBuilder

@@ -1,4 +1,4 @@
-"""A stage's loops once the region that it must compute is known."""
+"""A stage's iteration domain: its loops and their limits, over the region that it computes."""
 
 from __future__ import annotations
 
@@ -31,15 +31,16 @@ class Span:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Loop:
-    """`axis` derives from the tensor's, and `variable` is the one in the code.
+    """A loop of the generated code, which runs `variable` over a derived `axis` of the stage.
 
-    What the schedule asked of its loop `given` happens in this one.
+    Lowering may split a loop of the schedule. One of the parts has that loop as `scheduled`, and
+    takes its attached producers, its partition and its tail.
     """
 
     axis: Axis
     variable: Axis
     kind: str
-    given: Axis | None
+    scheduled: Axis | None
 
     @property
     def name(self) -> str:
@@ -60,14 +61,14 @@ class Loop:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Limit:
-    """A condition that must hold for `axis` to be in range."""
+    """A bounds check: a condition that must hold for `axis` to be in range."""
 
     axis: Axis
     condition: Expr
 
 
 class Domain:
-    """`outside` holds the variables of the loops that the stage is computed in."""
+    """A stage's loops over a `region`. `outside` are the variables of the loops around them."""
 
     def __init__(
         self, stage: Stage, region: Sequence[Span], outside: frozenset[Axis], target: Target
@@ -77,13 +78,13 @@ class Domain:
         roots = {axis: axis.extent for axis in stage.roots}
         roots |= {axis: span.extent for axis, span in zip(stage.tensor.axes, region)}
         self.extents = relations.derive_extents(self.relations, roots)
-        # What is computed in a loop that has moved outward stays behind, in another.
-        self.sites = {axis: axis for axis in stage.loops}
-        self.loops = self._plan_loops(target)
+        # A loop that is bound to threads may move outward. Its attached producers stay behind.
+        self.attach_points = {axis: axis for axis in stage.loops}
+        self.loops = self._plan_loops()
         self.values, self.limits = self.resolve(lambda limit: False)
 
-    def _plan_loops(self, target: Target) -> list[Loop]:
-        """Meet each request as far as it can be met.
+    def _plan_loops(self) -> list[Loop]:
+        """The loops, each of the kind that the schedule asks for, as far as the target allows.
 
         The order of the steps stays, but for the lanes of the one vector loop, which go innermost.
         A vector's width is a power of two, with a mask where the extent ends before it.
@@ -93,9 +94,9 @@ class Domain:
         for axis in reversed(stage.loops):
             kind, extent = stage.kinds.get(axis, SERIAL), self.extents[axis]
             if axis is vector:
-                width = target.lanes(stage.tensor.dtype)
+                width = self.target.lanes(stage.tensor.dtype)
                 if extent.high <= MAX_LANES:
-                    width = 1 << max(extent.high - 1, 0).bit_length()
+                    width = relations.next_power_of_two(extent.high)
                 outer, inner = self._split(axis, width)
                 loops.append(self._loop(outer, SERIAL, axis, axis))
                 lanes.append(self._loop(inner, VECTOR, None, axis))
@@ -106,7 +107,7 @@ class Domain:
                     outer, inner = self._split(axis, _PARTIAL_UNROLL)
                     loops.append(self._loop(inner, UNROLLED, axis, axis))
                     loops.append(self._loop(outer, SERIAL, None, axis))
-                copies *= max(extent.high if loops[-1].given else _PARTIAL_UNROLL, 1)
+                copies *= max(extent.high if loops[-1].scheduled else _PARTIAL_UNROLL, 1)
             else:
                 loop = self._loop(axis, self._rolled_kind(axis, kind), axis, axis)
                 if loop.is_across_threads and extent.low < 1:
@@ -118,11 +119,11 @@ class Domain:
         loops.reverse()
         # Threads that share a reduction each do their part of all its other loops.
         first = next((n for n, loop in enumerate(loops) if loop.is_reduced), 0)
-        site = None
+        point = None
         for loop in loops[first:]:
-            if loop.given:
-                site = site if loop.is_across_threads else loop.given
-                self.sites[loop.given] = site or loop.given
+            if loop.scheduled:
+                point = point if loop.is_across_threads else loop.scheduled
+                self.attach_points[loop.scheduled] = point or loop.scheduled
         loops[first:] = sorted(loops[first:], key=lambda loop: not loop.is_across_threads)
         # Outer variables must be the older ones, so that their terms come first in an address.
         ordered = (*loops, *lanes)
@@ -163,17 +164,17 @@ class Domain:
         self.extents.update(zip(split.made, split.extents(self.extents)))
         return split.made
 
-    def _loop(self, axis: Axis, kind: str, given: Axis | None, named: Axis) -> Loop:
+    def _loop(self, axis: Axis, kind: str, scheduled: Axis | None, named: Axis) -> Loop:
         extent = self.extents[axis]
         kind = UNROLLED if extent is index.ONE and kind not in BOUND else kind
         return Loop(
-            axis, Axis(named.name, extent, LANE if kind == VECTOR else axis.kind), kind, given
+            axis, Axis(named.name, extent, LANE if kind == VECTOR else axis.kind), kind, scheduled
         )
 
     def resolve(self, clamps: Callable[[Limit], bool]) -> tuple[dict[Axis, Expr], list[Limit]]:
         """Every axis in terms of the loop variables, and the limits that do not always hold.
 
-        Where `clamps` accepts a limit, the axis repeats its last position in place of having it.
+        Where `clamps` accepts a limit, the axis is clamped to its range instead of tested.
         """
         limits: list[Limit] = []
 
@@ -197,7 +198,7 @@ class Domain:
         return values, limits
 
     def idle_tiles(self) -> list[Limit]:
-        """Limits that skip the tiles which lie wholly outside the tensor, as a last block has."""
+        """Limits that skip the tiles of a last cache block that lie wholly outside the tensor."""
         if self.target.gpu:
             return []  # their threads would only wait for the others
         stage = self.stage
@@ -216,7 +217,7 @@ class Domain:
         ]
 
     def sweep(self, fixed: frozenset[Axis]) -> dict[Axis, Expr]:
-        """The values that the axes take while the `fixed` variables stand still.
+        """The values that the axes take within one step of the `fixed` loops.
 
         An axis whose loops all move takes its own range, without the overhang of its splits.
         """
@@ -237,7 +238,7 @@ class Domain:
 
     def enclosing(self, axis: Axis) -> frozenset[Axis]:
         """The variables that are fixed inside one of the loops."""
-        count = [loop.given for loop in self.loops].index(self.sites[axis]) + 1
+        count = [loop.scheduled for loop in self.loops].index(self.attach_points[axis]) + 1
         return self.outside | {outer.variable for outer in self.loops[:count]}
 
 
@@ -250,7 +251,7 @@ def projected(condition: Expr, variables: Sequence[Axis]) -> Expr:
 
 
 def needed_span(size: Expr, reads: Sequence[Expr], fixed: frozenset[Axis]) -> Span:
-    """The part of an axis that some indices cover while the `fixed` loops stand still."""
+    """The part of an axis that some indices cover within one step of the `fixed` loops."""
     whole = Span(index.ZERO, size)
     if not reads or any(position.reads for position in reads):
         return whole

@@ -21,7 +21,6 @@ from tensorkiln.ir.loops import (
     Statement,
     block,
     expressions,
-    walk,
 )
 from tensorkiln.ir.opaque import Procedure
 from tensorkiln.ir.patterns import reach, unclamped
@@ -29,10 +28,12 @@ from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import substitute_all, variables, with_body
 from tensorkiln.ir.tensor import Storage, Tensor, is_constant, is_recurrent, loads
 from tensorkiln.lowering.gpu.launches import as_launches
-from tensorkiln.lowering.kernel import legality, passes, sharing
+from tensorkiln.lowering.kernel import fused_groups, legality, passes
 from tensorkiln.lowering.kernel.domain import Domain, needed_span
+from tensorkiln.lowering.kernel.fused_groups import FusedGroup
 from tensorkiln.lowering.kernel.nest import Nest
 from tensorkiln.lowering.kernel.placement import BufferLayout, place, whole
+from tensorkiln.lowering.kernel.reduction import ReductionNest
 from tensorkiln.lowering.program.weights import Packing
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.schedule.stage import Stage
@@ -41,9 +42,9 @@ from tensorkiln.target.machines import Target
 
 @dataclasses.dataclass(frozen=True)
 class Lowered:
-    """`tensors` says what each buffer of the function holds.
+    """A lowered kernel, with the tensor that each buffer of its function holds.
 
-    Those in `packed` are copies of constants, to be made at compile time.
+    The tensors in `packed` are copies of constants, to be made at compile time.
     """
 
     function: Function
@@ -66,7 +67,7 @@ def lower_procedure(procedure: Procedure, name: str, target: Target) -> Function
 
 
 def _function(name: str, buffers: tuple[Buffer, ...], body: Statement, scratch: Expr) -> Function:
-    local = [statement.buffer for statement in walk(body) if isinstance(statement, Allocate)]
+    local = passes.allocated_in(body)
     used = variables(*expressions(body), *(buffer.size for buffer in (*buffers, *local)))
     sizes = sorted((v for v in used if v not in (THREAD, THREADS)), key=lambda v: (v.name, v.dtype))
     function = Function(name, buffers, tuple(sizes), scratch, body)
@@ -75,7 +76,7 @@ def _function(name: str, buffers: tuple[Buffer, ...], body: Statement, scratch: 
 
 
 def _is_packing(stage: Stage) -> bool:
-    """Whether a stage only rearranges constants."""
+    """Whether a stage only rearranges a constant, and so can run at compile time."""
     return (
         stage.reduction is None
         and stage.scope != "shared"
@@ -87,7 +88,7 @@ def _is_packing(stage: Stage) -> bool:
             other.attachment and other.attachment[0] is stage for other in stage.schedule.stages
         )
         and not stage.tensor.origins
-        and not (stage.folding or stage.companion or is_recurrent(stage.body))
+        and not (stage.folding or stage.fused_with or is_recurrent(stage.body))
         and interpret.work(with_body(stage.tensor, stage.body)) is not None
     )
 
@@ -97,8 +98,10 @@ class _Lowering:
         self.schedule, self.target = schedule, target
         live = schedule.live_stages()
         copies = {stage.tensor: stage for stage in live if _is_packing(stage)}
-        self.teams = sharing.form_teams([stage for stage in live if stage.tensor not in copies])
-        self.stages = [stage for team in self.teams for stage in team]
+        self.groups = fused_groups.form_groups(
+            [stage for stage in live if stage.tensor not in copies]
+        )
+        self.stages = [stage for group in self.groups for stage in group]
         self.readers: dict[Tensor, list[Stage]] = defaultdict(list)
         for stage in self.stages:
             for tensor in stage.inputs:
@@ -116,7 +119,10 @@ class _Lowering:
         self.domains: dict[Stage, Domain] = {}
         # The stages that the threads of a block compute together, and the variables of threads.
         self.cooperative = {
-            stage for team in self.teams if any(x.scope == "shared" for x in team) for stage in team
+            stage
+            for group in self.groups
+            if any(x.scope == "shared" for x in group)
+            for stage in group
         }
         self.threads: set[Axis] = set()
         for stage in reversed(self.stages):
@@ -136,20 +142,20 @@ class _Lowering:
         self.packed[tensor] = Packing(definition, placement.buffer.size.low, placement.offsets)
 
     def _resolve(self, stage: Stage) -> None:
-        """Find the region that a stage computes. Its readers are resolved already."""
+        """Bounds inference: find the region that a stage computes. Its readers come first."""
         region, outside = whole(stage.tensor), frozenset[Axis]()
         if stage.attachment:
-            host, axis = stage.attachment
+            consumer, axis = stage.attachment
             readers = self.readers[stage.tensor]
             for reader in readers:
-                if host not in self.domains or not self._is_inside(reader, host, axis):
+                if consumer not in self.domains or not self._is_inside(reader, consumer, axis):
                     raise ScheduleError(
-                        f"cannot compute {stage.name} in loop {axis.name} of {host.name}:"
+                        f"cannot compute {stage.name} in loop {axis.name} of {consumer.name}:"
                         f" {reader.name} reads it outside that loop, where it would be gone."
                         f" Compute {reader.name} in that loop too, or choose a loop further out."
                     )
-            outside = self.domains[host].enclosing(axis)
-            nests = (x for reader in readers for x in _nest_of(reader, host))
+            outside = self.domains[consumer].enclosing(axis)
+            nests = (x for reader in readers for x in _nest_of(reader, consumer))
             if self.threads & outside and not self.cooperative.isdisjoint(nests):
                 self.cooperative.add(stage)
             if stage in self.cooperative:
@@ -188,67 +194,75 @@ class _Lowering:
         for load in loads(reader.body):
             if load.source is tensor:
                 found.append(substitute_all(load.indices, hidden))
-        return [ends for indices in found for ends in _between(indices, reader)]
+        return [ends for indices in found for ends in _enclosing_reads(indices, reader)]
 
-    def _is_inside(self, reader: Stage, host: Stage, axis: Axis) -> bool:
-        if reader is host:
+    def _is_inside(self, reader: Stage, consumer: Stage, axis: Axis) -> bool:
+        if reader is consumer:
             return True
-        place, enclosing = _nest_of(reader, host)[-1].attachment, self.domains[host].enclosing
+        place, enclosing = (
+            _nest_of(reader, consumer)[-1].attachment,
+            self.domains[consumer].enclosing,
+        )
         return place is not None and enclosing(place[1]) >= enclosing(axis)
 
     def body(self) -> Statement:
-        return self._computing([team for team in self.teams if not team[0].attachment], block([]))
+        return self._computing(
+            [group for group in self.groups if not group[0].attachment], block([])
+        )
 
-    def _computing(self, teams: Sequence[sharing.Team], rest: Statement) -> Statement:
+    def _computing(self, groups: Sequence[FusedGroup], rest: Statement) -> Statement:
         """Some stages, and then `rest`, with the buffers of those stages in scope."""
-        body = block([*map(self._team, teams), rest])
-        for stage in reversed([stage for team in teams for stage in team]):
+        body = block([*map(self._group, groups), rest])
+        for stage in reversed([stage for group in groups for stage in group]):
             if stage.tensor not in self.schedule.outputs:
                 offset = index.ZERO if stage.scope == "global" else None
                 allocate = AllocateShared if stage.scope == "shared" else Allocate
                 body = allocate(self.placements[stage.tensor].buffer, body, offset)
         return body
 
-    def _team(self, team: sharing.Team) -> Statement:
-        depth = sharing.shared_depth(team, self.domains)
-        parallel = sharing.parallel_depths(team, self.domains, depth)
+    def _group(self, group: FusedGroup) -> Statement:
+        depth = fused_groups.shared_depth(group, self.domains)
+        parallel = fused_groups.parallel_depths(group, self.domains, depth)
         across = [n for n, kind in parallel.items() if kind in THREAD_AXES]
-        for stage in team:
+        for stage in group:
             self.threads.update(self.domains[stage].loops[n].variable for n in across)
             legality.check_stage(self.domains[stage], self.readers[stage.tensor], parallel)
             for reader in self.readers[stage.tensor]:
-                if reader in team and depth:
-                    legality.check_sharing(
+                if reader in group and depth:
+                    legality.check_fusion(
                         self.domains[stage], self.domains[reader], depth, parallel
                     )
-        bodies = {self.domains[stage]: self._nest(stage).build(depth) for stage in team}
-        body = sharing.share_loops(bodies, depth, parallel)
-        if self.cooperative.isdisjoint(team):
+        bodies = {self.domains[stage]: self._nest(stage).build(depth) for stage in group}
+        body = fused_groups.share_loops(bodies, depth, parallel)
+        if self.cooperative.isdisjoint(group):
             return body
-        return Cooperate(body, any(stage.is_doubled for stage in team))
+        return Cooperate(body, any(stage.is_double_buffered for stage in group))
 
     def _nest(self, stage: Stage) -> Nest:
-        at_loop: dict[Axis, list[sharing.Team]] = defaultdict(list)
-        hosted: dict[Storage, Axis] = {}
-        for team in self.teams:
-            if (attachment := team[0].attachment) and attachment[0] is stage:
-                site = self.domains[stage].sites[attachment[1]]
-                at_loop[site].append(team)
-                hosted |= dict.fromkeys((guest.tensor for guest in team), site)
-        guests = {axis: functools.partial(self._computing, some) for axis, some in at_loop.items()}
-        return Nest(self.domains[stage], self.placements, guests, hosted, self.threads)
+        at_loop: dict[Axis, list[FusedGroup]] = defaultdict(list)
+        attached_at: dict[Storage, Axis] = {}
+        for group in self.groups:
+            if (attachment := group[0].attachment) and attachment[0] is stage:
+                loop = self.domains[stage].attach_points[attachment[1]]
+                at_loop[loop].append(group)
+                attached_at |= dict.fromkeys((producer.tensor for producer in group), loop)
+        producers = {
+            axis: functools.partial(self._computing, some) for axis, some in at_loop.items()
+        }
+        nest = ReductionNest if stage.reduced_loops else Nest
+        return nest(self.domains[stage], self.placements, producers, attached_at, self.threads)
 
 
-def _nest_of(stage: Stage, host: Stage) -> list[Stage]:
-    """A stage and those that it is computed in, from the inside out, that are not yet the host."""
-    found = [] if stage is host else [stage]
-    while found and (place := found[-1].attachment) and place[0] is not host:
+def _nest_of(stage: Stage, consumer: Stage) -> list[Stage]:
+    """A stage and those that it is attached to, from the inside out, short of the consumer."""
+    found = [] if stage is consumer else [stage]
+    while found and (place := found[-1].attachment) and place[0] is not consumer:
         found.append(place[0])
     return found
 
 
-def _between(indices: Sequence[Expr], reader: Stage) -> list[Sequence[Expr]]:
-    """Two reads that enclose one. A clamped index lies near its axis, which bounds cannot see."""
+def _enclosing_reads(indices: Sequence[Expr], reader: Stage) -> list[Sequence[Expr]]:
+    """A lower and an upper bound of a read. Interval analysis cannot see through a clamp."""
     ends: list[list[Expr]] = [list(indices), list(indices)]
     for number, position in enumerate(indices):
         if unclamped(position) is not position:

@@ -8,7 +8,7 @@ from typing import Any
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, relations
 from tensorkiln.ir.expr import REDUCED, Const
-from tensorkiln.ir.loops import CONCURRENT, THREAD_AXES, VECTOR
+from tensorkiln.ir.loops import CONCURRENT, THREAD_AXES, UNROLLED, VECTOR
 from tensorkiln.ir.polyhedra import Formula, Space
 from tensorkiln.ir.tensor import is_recurrent
 from tensorkiln.lowering.kernel.domain import Domain, Loop
@@ -19,7 +19,7 @@ from tensorkiln.schedule.trace import IndexMap
 
 
 class _Timing:
-    """When two points run: one of the `first` stage, and one of the `second`."""
+    """The order in time of two points: one of the `first` stage, and one of the `second`."""
 
     def __init__(
         self, space: Space, first: Domain, second: Domain, with_reduced: bool = False
@@ -33,7 +33,7 @@ class _Timing:
                 self._compare_digits(relation)
 
     def _compare_digits(self, relation: relations.Relation) -> None:
-        """`whole = outer * size + inner` is not affine in a size, but what it says of a pair is."""
+        """`whole = outer * size + inner` is not affine in a symbolic size, so state its effects."""
         digits = _digits(relation)
         if digits is None or isinstance(self.domains[0].extents[digits[2]], Const):
             return
@@ -121,20 +121,15 @@ def _broken(
                 subject = f"loop {loop.name} of {second.name}"
                 others = " or ".join(other.name for other in loops if other.name != loop.name)
                 if first is not second:
-                    what, way = (
-                        f"share {subject} with {first.name}",
-                        "Share fewer loops, or use compute_at",
-                    )
+                    what = f"share {subject} with {first.name}"
+                    way = "Share fewer loops, or use compute_at"
                 elif comparison == ">":
                     what, way = f"run {subject} in this order", "Reverse or reorder it"
                     way += ", or skew it by an outer loop before tiling" if others else ""
                 else:
                     what = f"run {subject} in parallel" if is_parallel else f"vectorize {subject}"
-                    way = (
-                        f"Skew {others} by {loop.name} and put that loop outside"
-                        if others
-                        else "Leave it serial"
-                    )
+                    skew = f"Skew {others} by {loop.name} and put that loop outside"
+                    way = skew if others else "Leave it serial"
                 reason = _explained(timing.space, dependence, pairs, first, second)
                 return f"cannot {what}: {reason} {way}, or leave the schedule out."
     return None
@@ -146,6 +141,7 @@ def check_stage(domain: Domain, readers: Sequence[Stage], parallel: Collection[i
     if stage.index_map:
         check_layout(stage, stage.index_map)
     _check_reduction(domain)
+    _check_tails(stage)
     folding = folding_of(stage)
     if not is_recurrent(stage.body):
         if folding:
@@ -169,7 +165,7 @@ def check_stage(domain: Domain, readers: Sequence[Stage], parallel: Collection[i
 
 def _lost(space: Space, folding: Folding, overwrites: Any, readers: Sequence[Stage]) -> str | None:
     for reader in readers:
-        for read in folding.lost_reads(space, overwrites, [reader]):
+        if read := folding.lost_read(space, overwrites, reader):
             reason = _explained(space, read, read.pairs, folding.stage, reader)
             return (
                 f"cannot fold axis {folding.replaced.name} of {folding.stage.name} to"
@@ -180,7 +176,7 @@ def _lost(space: Space, folding: Folding, overwrites: Any, readers: Sequence[Sta
 
 
 def _check_plain_folding(domain: Domain, folding: Folding, readers: Sequence[Stage]) -> None:
-    """Without an order among its elements, those that are read may share a place with none."""
+    """A stage that is no recurrence has no order, so no element that is read may alias."""
     assert domain.stage.folding is not None
     if index.less_equal(domain.extents[domain.stage.folding[0]], folding.factor) is not index.TRUE:
         space = Space()
@@ -193,7 +189,7 @@ def _check_reduction(domain: Domain) -> None:
     """The terms of a reduction may come in any order, but not two at once."""
     stage, space = domain.stage, Space()
     for depth, loop in enumerate(domain.loops):
-        kind = stage.kinds.get(loop.given or loop.axis)
+        kind = stage.kinds.get(loop.scheduled or loop.axis)
         is_combined = kind in THREAD_AXES and not stage.has_mixed_loops
         if loop.axis.kind != REDUCED or kind not in CONCURRENT or is_combined:
             continue
@@ -211,7 +207,23 @@ def _check_reduction(domain: Domain) -> None:
             )
 
 
-def check_sharing(writer: Domain, reader: Domain, depth: int, parallel: Collection[int]) -> None:
+def _check_tails(stage: Stage) -> None:
+    """A loop that was given a tail must end up as the rows of a register tile."""
+    for depth, loop in enumerate(stage.loops):
+        if (tail := stage.tails.get(loop, "auto")) == "auto":
+            continue
+        inner = [stage.kinds.get(x) for x in stage.loops[depth:] if x.kind != REDUCED]
+        is_tile = stage.kinds.get(loop) == UNROLLED and set(inner) <= {UNROLLED, VECTOR}
+        is_in_reduction = any(x.kind == REDUCED for x in stage.loops[:depth])
+        if not is_tile or not is_in_reduction or stage.has_mixed_loops:
+            raise ScheduleError(
+                f"loop {loop.name} of {stage.name} has tail={tail!r}, but is not the rows of a"
+                " register tile. Unroll it inside a reduced loop, with only unrolled and vector"
+                " spatial loops inside it, and no spatial loop fused or skewed with a reduced one."
+            )
+
+
+def check_fusion(writer: Domain, reader: Domain, depth: int, parallel: Collection[int]) -> None:
     """A stage may share loops with one that it reads if no step reads what a later one writes."""
     space = Space()
     reads = reads_of(space, writer.stage, reader.stage)

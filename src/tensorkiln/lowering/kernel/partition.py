@@ -1,4 +1,4 @@
-"""Parts the interior of a loop, where no index needs a test, from its border."""
+"""Loop partitioning: separates the interior, where no index needs a test, from the border."""
 
 from collections.abc import Collection, Sequence
 
@@ -23,20 +23,16 @@ _SHORTEST_SPLIT = 8
 
 
 def partition(body: Statement, unlikely: Collection[Expr], threads: Collection[Axis]) -> Statement:
-    """A choice between the body and a copy for the interior.
+    """A branch between the body and a version of it for the interior.
 
     There no clamp takes effect, and every test of an index passes but for the `unlikely` ones.
-    The choice is the same for all values of `threads`.
+    The branch goes the same way for all values of `threads`.
     """
     every = nodes(*expressions(body))
-    inner: set[Axis] = {statement.axis for statement in walk(body) if isinstance(statement, For)}
-    inner.update(threads)
+    loops = [statement for statement in walk(body) if isinstance(statement, For)]
+    inner = {*threads, *(loop.axis for loop in loops)}
     inner.update(axis for node in every if isinstance(node, Reduce) for axis in node.over)
-    loop_ends = set(
-        nodes(
-            *(x for loop in walk(body) if isinstance(loop, For) for x in (loop.start, loop.extent))
-        )
-    )
+    loop_ends = set(nodes(*(x for loop in loops for x in (loop.start, loop.extent))))
     settled: dict[Expr, Expr] = {}
     tests: dict[Expr, None] = {}
     for node in every:
@@ -68,7 +64,7 @@ def partition(body: Statement, unlikely: Collection[Expr], threads: Collection[A
 
 
 def bounded(variable: Axis, conditions: Sequence[Expr]) -> tuple[Expr, Expr, list[Expr]]:
-    """A loop's ends, drawn in by the conditions that only cut off an end, and the others."""
+    """A loop's start and end, tightened by the conditions that bound it, and the other ones."""
     start, extent, others = index.of(0), variable.extent, []
     for condition in conditions:
         slack = condition.children[0] if is_op(condition, "nonnegative") else index.ZERO
@@ -87,7 +83,7 @@ def bounded(variable: Axis, conditions: Sequence[Expr]) -> tuple[Expr, Expr, lis
 def split_range(loop: For) -> Statement:
     """Give the interior of a long partitioned loop a loop of its own, with no test in it.
 
-    The border before it and the border after it are two turns of one loop, so they share code.
+    The border before it and the border after it are two steps of one loop, so they share code.
     """
     choice = loop.body
     if loop.kind != SERIAL or not isinstance(choice, If) or choice.otherwise is NOTHING:

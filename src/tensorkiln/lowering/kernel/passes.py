@@ -1,6 +1,7 @@
 """Passes over the Loops level."""
 
 import dataclasses
+from collections.abc import Iterable
 
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.expr import LANE, THREADS, Axis, Const, Expr
@@ -36,6 +37,17 @@ def aligned_bytes(count: Expr, dtype: str) -> Expr:
     return index.mul(index.ceildiv(index.mul(count, dtypes.itemsize(dtype)), ALIGNMENT), ALIGNMENT)
 
 
+def allocating(buffers: Iterable[Buffer], body: Statement, offset: Expr | None = None) -> Statement:
+    """The body with some buffers in scope, the first of them innermost."""
+    for buffer in buffers:
+        body = Allocate(buffer, body, offset)
+    return body
+
+
+def allocated_in(statement: Statement) -> list[Buffer]:
+    return [inner.buffer for inner in walk(statement) if isinstance(inner, Allocate)]
+
+
 def unroll(statement: Statement) -> Statement:
     """Write out the unrolled loops."""
     statement = map_inner(statement, unroll)
@@ -53,7 +65,7 @@ def at_step(body: Statement, axis: Axis, step: int) -> Statement:
 
 
 def widen_narrow_stores(statement: Statement) -> Statement:
-    """Join a short loop with the vector loop inside it, if that stores bytes.
+    """Fuse a short loop with the vector loop inside it, if that stores bytes.
 
     Rounding to bytes is a long chain of slow steps. In a wider vector, several chains overlap.
     """
@@ -75,19 +87,18 @@ def widen_narrow_stores(statement: Statement) -> Statement:
     def along(position: Expr) -> Statement:
         return map_expressions(store, lambda x: substitute(x, {outer: index.ZERO, lane: position}))
 
-    if own_expressions(along(index.add(index.mul(outer, lane.lanes), lane))) != own_expressions(
-        store
-    ):
+    fused = along(index.add(index.mul(outer, lane.lanes), lane))
+    if own_expressions(fused) != own_expressions(store):
         return statement
     wide = Axis(lane.name, index.of(int(count) * lane.lanes), LANE)
     return For(wide, wide.extent, VECTOR, along(wide))
 
 
 def place_buffers(body: Statement) -> tuple[Statement, Expr]:
-    """Move large and symbolic buffers off the stack, and give the scratch bytes that takes.
+    """Move buffers to scratch memory, and give its size in bytes.
 
-    So does one with any `offset`. Inside a parallel loop, each thread has its own copy, and no
-    loop is parallel again.
+    Those move that are large or symbolic, or that ask for it by having an `offset`. Inside a
+    parallel loop each thread has its own copy, and nested parallel loops become serial.
     """
     total: Expr = index.ZERO
 

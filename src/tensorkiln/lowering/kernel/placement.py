@@ -15,13 +15,13 @@ from tensorkiln.schedule.dependences import folding_of
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.trace import IndexMap
 
-# Keeps an element and its next step apart in the cache, and in the low bits of their addresses.
+# Padding between the steps of a folded buffer, against cache conflicts and 4K aliasing.
 _STAGGER_BYTES = 33 * 64
 
 
 @dataclasses.dataclass(frozen=True)
 class BufferLayout:
-    """`offsets` maps a position within the region to its place in the buffer."""
+    """A buffer that holds a `region` of a tensor, in row-major order or else at `offsets`."""
 
     buffer: Buffer
     region: Sequence[Span]

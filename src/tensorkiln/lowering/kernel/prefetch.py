@@ -31,7 +31,9 @@ def hints(
             for loop in domain.loops
             if loop.kind != VECTOR and axis in ancestors(domain.relations, [loop.axis])
         ]
-        for load in loads(domain.stage.definition) if moving else ():
+        if not moving:
+            continue
+        for load in loads(domain.stage.definition):
             # Where an index comes from data, looking ahead would be a read of its own.
             if load.source is tensor and not any(position.reads for position in load.indices):
                 element = placements[tensor].element(load.indices)
@@ -40,26 +42,26 @@ def hints(
 
 
 def _hint(
-    domain: Domain, placement: BufferLayout, element: Load, axis: Axis, holder: Loop, lower: Lower
+    domain: Domain, placement: BufferLayout, element: Load, axis: Axis, stepping: Loop, lower: Lower
 ) -> Statement:
-    slab, offset = index.stride(element.indices[0], axis), lower(element.indices[0])
-    inside = domain.loops[domain.loops.index(holder) + 1 :]
+    stride, offset = index.stride(element.indices[0], axis), lower(element.indices[0])
+    inside = domain.loops[domain.loops.index(stepping) + 1 :]
     loops = domain.outside | {loop.variable for loop in domain.loops if loop.kind != VECTOR}
     offset = substitute(offset, dict.fromkeys(offset.axes - loops, index.ZERO))
-    if slab is None or slab.axes or slab.low <= 0:
-        ahead = substitute(offset, {holder.variable: index.add(holder.variable, 1)})
+    if stride is None or stride.axes or stride.low <= 0:
+        ahead = substitute(offset, {stepping.variable: index.add(stepping.variable, 1)})
         return Prefetch(at(placement.buffer, ahead))
-    start = index.add(substitute(offset, {x.variable: index.ZERO for x in inside}), slab)
+    start = index.add(substitute(offset, {x.variable: index.ZERO for x in inside}), stride)
     lines = [
         Prefetch(at(placement.buffer, index.add(start, x)))
-        for x in _spread(domain, inside, slab, element.dtype)
+        for x in _spread(domain, inside, stride, element.dtype)
     ]
     first = [index.equal(loop.value, 0) for loop in inside if loop.kind == UNROLLED]
     return when(scalar.all_of(first), block(lines))
 
 
-def _spread(domain: Domain, inside: Sequence[Loop], slab: Expr, dtype: str) -> list[Expr]:
-    """Offsets that cover a contiguous slab evenly, over all the steps of the plain inner loops."""
+def _spread(domain: Domain, inside: Sequence[Loop], stride: Expr, dtype: str) -> list[Expr]:
+    """Offsets that spread the prefetches of `stride` elements over the serial inner loops."""
     plain = [loop for loop in inside if loop.kind == SERIAL]
     counted, conditions = {loop.variable for loop in inside}, [x.condition for x in domain.limits]
     extents = [
@@ -67,7 +69,7 @@ def _spread(domain: Domain, inside: Sequence[Loop], slab: Expr, dtype: str) -> l
         for x in plain
     ]
     line = _LINE_BYTES // dtypes.itemsize(dtype)
-    pace = index.ceildiv(slab, index.maximum(index.mul(*extents), 1))
+    pace = index.ceildiv(stride, index.maximum(index.mul(*extents), 1))
     count = min(-(-pace.high // line), _MOST_LINES) if pace.low == pace.high else 1
     steps = index.flatten([loop.value for loop in plain], extents)
     progress = index.mul(steps, index.minimum(pace, count * line))

@@ -12,11 +12,11 @@ from tensorkiln.ir import dtypes, index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import SEED, THREADS, Expr, Load, Var
-from tensorkiln.ir.loops import Allocate, Function, at, walk
+from tensorkiln.ir.loops import Function, at
 from tensorkiln.ir.opaque import Binding, CFunction, Control, Operation
 from tensorkiln.ir.rewrite import rewrite_loads, variables
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
-from tensorkiln.lowering.kernel.passes import aligned_bytes
+from tensorkiln.lowering.kernel.passes import aligned_bytes, allocated_in
 from tensorkiln.lowering.program import control, signature
 from tensorkiln.lowering.program.arena import Arena, Slot, lay_out
 from tensorkiln.lowering.program.control import Destination, byte_count
@@ -56,14 +56,8 @@ def _functions(steps: Iterable[Step]) -> tuple[Function, ...]:
 
 
 def _scratch_tensors(functions: Iterable[Function]) -> list[Tensor]:
-    statements = (
-        x
-        for function in functions
-        if function.scratch is not index.ZERO
-        for x in walk(function.body)
-    )
-    buffers = [statement.buffer for statement in statements if isinstance(statement, Allocate)]
-    return [Tensor(buffer.name, buffer.dtype, (buffer.size,)) for buffer in buffers]
+    bodies = [function.body for function in functions if function.scratch is not index.ZERO]
+    return [Tensor(x.name, x.dtype, (x.size,)) for body in bodies for x in allocated_in(body)]
 
 
 def _require_bound(instructions: Sequence[ir.Instruction]) -> None:

@@ -20,11 +20,11 @@ _DOUBLINGS = 3
 
 
 def unit(place: int, rank: int, sign: int = 1) -> Row:
-    return tuple(sign * (n == place) for n in range(rank))
+    return tuple(sign if n == place else 0 for n in range(rank))
 
 
 class Distances:
-    """The vectors from an element to those that wait for it, at any sizes."""
+    """Dependence distance vectors: from an element to those that wait for it, at any sizes."""
 
     def __init__(self, vectors: Any) -> None:
         self._vectors = vectors
@@ -44,11 +44,14 @@ class Distances:
         return not self._vectors.is_empty()
 
     def left_by(self, rows: Sequence[Row]) -> Distances:
-        """Those that lie within one step of each of these loops."""
+        """The distances that none of these loops carries."""
         left = self
         for row in rows:
             left = left.where(row, "= 0")
         return left
+
+    def is_carried_by(self, row: Row) -> bool:
+        return bool(self.where(row, "!= 0"))
 
     def goes_forward(self, row: Row) -> bool:
         return not self.where(row, "< 0")
@@ -119,7 +122,8 @@ def find_order(stage: Stage, space: Space, flow: Sequence[Dependence]) -> list[R
     """Some order that keeps a recurrence's dependences."""
     pairs, rank = union(flow), len(stage.tensor.axes)
     rows = Distances.of(pairs).plain_order(rank)
-    rows = scheduled_order(stage, space, pairs) if rows is None and rank else rows
+    if rows is None and rank:
+        rows = scheduled_order(stage, space, pairs)
     if rows is not None:
         return rows
     reasons = " and ".join(dict.fromkeys(dependence.reason for dependence in flow))

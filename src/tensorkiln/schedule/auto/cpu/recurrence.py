@@ -16,7 +16,7 @@ from tensorkiln.ir.expr import Axis, Const
 from tensorkiln.ir.patterns import points
 from tensorkiln.ir.polyhedra import Space
 from tensorkiln.ir.rewrite import reductions
-from tensorkiln.schedule.auto import shaping
+from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.ordering import (
     Distances,
     Row,
@@ -50,7 +50,15 @@ def _leading(row: Row) -> int:
     return max(place for place, scale in enumerate(row) if scale)
 
 
-class _Planner:
+def _tile_sizes(rank: int, is_vector: bool) -> list[int]:
+    """The sides of a wavefront's tile, outermost first. The more there are, the shorter each is."""
+    middle = rank - 2
+    if not is_vector:
+        return [max(64 // 4**middle, 4)] * (rank - 1) + [512]
+    return [16, *[32 // middle] * middle, 1024] if middle else [16, 8192]
+
+
+class RecurrenceScheduler:
     """`readers` are all the stages that read the recurrence, or none if it must be kept whole."""
 
     def __init__(self, stage: Stage, readers: Sequence[Stage], target: Target) -> None:
@@ -61,19 +69,19 @@ class _Planner:
         self.pairs = union(self.flow)
         self.distances = Distances.of(self.pairs)
         places = range(self.rank)
-        self.batch = [n for n in places if not self.distances.where(unit(n, self.rank), "!= 0")]
+        self.batch = [n for n in places if not self.distances.is_carried_by(unit(n, self.rank))]
         self.band = [n for n in places if n not in self.batch]
         self.last = max((n for n in places if self.axes[n].extent is not index.ONE), default=-1)
 
     def schedule(self) -> None:
-        if not self.rank or (not self._is_vector(self.rows) and self._along_diagonals()):
+        if not self.rank or (not self._can_vectorize(self.rows) and self._along_diagonals()):
             return
         self._fold_an_axis()
         if not self._in_wavefronts():
             self._in_order()
 
-    def _is_vector(self, rows: Sequence[Row]) -> bool:
-        """Whether the innermost loop walks along memory, and its steps wait for none of them."""
+    def _can_vectorize(self, rows: Sequence[Row]) -> bool:
+        """Whether one loop alone moves along the contiguous axis, and carries no dependence."""
         moving = [row for row in rows if self.last >= 0 and row[self.last]]
         if len(moving) != 1 or moving[0][self.last] != 1:
             return False
@@ -85,7 +93,7 @@ class _Planner:
         return next((row for row in rows if self.distances.goes_forward(row)), None)
 
     def _folding(self, row: Row, replaced: Axis) -> tuple[int, Any] | None:
-        """The steps along a row that must be kept, and the dependences that dropping adds."""
+        """The factor for folding storage along a row, and the dependences that folding adds."""
         factors = range(2, _MOST_KEPT_STEPS + 1)
         factor = next((n for n in factors if not self.distances.where(row, f">= {n}")), None)
         if factor is None or not self.readers:
@@ -93,7 +101,8 @@ class _Planner:
         position = index.add(*(index.mul(axis, scale) for axis, scale in zip(self.axes, row)))
         folding = Folding(self.stage, position, replaced, factor)
         overwrites = folding.overwrites(self.space, next_only=True)
-        if overwrites.is_empty() or folding.lost_reads(self.space, overwrites, self.readers):
+        lost = (folding.lost_read(self.space, overwrites, reader) for reader in self.readers)
+        if overwrites.is_empty() or any(lost):
             return None
         return factor, union(folding.dependences(overwrites, self.flow))
 
@@ -125,11 +134,11 @@ class _Planner:
         sign = directions[0][self.band[0]]
         second = self.stage.reverse(second) if directions[1][self.band[1]] < 0 else second
         _, wavefront = self.stage.skew(first, second, sign)
-        shaping.arrange(self.stage, wavefront, first)
+        transforms.arrange(self.stage, wavefront, first)
         self.stage.fold_storage(wavefront, found[0])
         self._finish(first, True)
         if self.batch:
-            self.stage.parallel(shaping.fuse_all(self.stage, [self.axes[n] for n in self.batch]))
+            self.stage.parallel(transforms.fuse_all(self.stage, [self.axes[n] for n in self.batch]))
         return True
 
     def _finish(self, innermost: Axis, is_vector: bool) -> None:
@@ -146,8 +155,8 @@ class _Planner:
         if rows is None or not all(map(self.distances.goes_forward, rows)):
             return False
         rows.sort(key=_leading)
-        is_vector = self._is_vector(rows)
-        if self._is_vector(self.rows):
+        is_vector = self._can_vectorize(rows)
+        if self._can_vectorize(self.rows):
             step_bytes = _size(*band[1:]) * dtypes.itemsize(self.stage.tensor.dtype)
             is_worthwhile = (
                 2 * step_bytes > self.target.l2_bytes and _size(band[0]) >= _FEWEST_TILED_STEPS
@@ -155,29 +164,22 @@ class _Planner:
             if not (is_vector and is_worthwhile):
                 return False
         loops = impose(self.stage, rows)
-        tiled = [loop for loop, row in zip(loops, rows) if self.distances.where(row, "!= 0")]
-        if is_vector:
-            sizes = [
-                16,
-                *[32 // (len(tiled) - 2 or 1)] * (len(tiled) - 2),
-                1024 if len(tiled) > 2 else 8192,
-            ]
-        else:
-            sizes = [*[max(64 >> 2 * (len(tiled) - 2), 4)] * (len(tiled) - 1), 512]
+        tiled = [loop for loop, row in zip(loops, rows) if self.distances.is_carried_by(row)]
+        sizes = _tile_sizes(len(tiled), is_vector)
         outers, inners = zip(*(self.stage.split(loop, size) for loop, size in zip(tiled, sizes)))
         wavefront, across = outers[1], [outers[0], *outers[2:]]
         for loop in across:
             _, wavefront = self.stage.skew(loop, wavefront, 1)
         inside = [inners[tiled.index(loop)] if loop in tiled else loop for loop in loops]
-        shaping.arrange(self.stage, wavefront, *across, *inside)
-        self.stage.parallel(shaping.fuse_all(self.stage, across))
+        transforms.arrange(self.stage, wavefront, *across, *inside)
+        self.stage.parallel(transforms.fuse_all(self.stage, across))
         if is_vector:
             self._finish(inside[rows.index(self._innermost(rows))], True)
         else:
             # Each element waits for the last, so several rows run together, a step apart.
             _, row = self.stage.split(inners[-2], _INTERLEAVED_ROWS)
             _, column = self.stage.skew(row, inners[-1], 1)
-            shaping.arrange(self.stage, column, row)
+            transforms.arrange(self.stage, column, row)
             self.stage.unroll(row)
             self.stage.partition(column)
         return True
@@ -186,18 +188,18 @@ class _Planner:
         return next((row for row in reversed(rows) if self.last >= 0 and row[self.last]), rows[-1])
 
     def _in_order(self) -> None:
-        stage, is_vector = self.stage, self._is_vector(self.rows)
+        stage, is_vector = self.stage, self._can_vectorize(self.rows)
         loops = dict(zip(self.rows, impose(stage, self.rows)))
         innermost = loops[self._innermost(self.rows)]
         work = _size(*self.axes) * max((_size(*r.over) for r in reductions(stage.body)), default=1)
-        problems = [x for row, x in loops.items() if not self.distances.where(row, "!= 0")]
+        problems = [x for row, x in loops.items() if not self.distances.is_carried_by(row)]
         task: list[Axis] = [loop for loop in problems if loop is not innermost]
         if innermost in problems and _size(*task) < _FEWEST_PROBLEMS:
             block, innermost = stage.split(innermost, _BLOCK_OF_LANES)
             task.append(block)
         if task and _size(*task) > 1:
-            shaping.arrange(stage, *task, *(loop for loop in stage.loops if loop not in task))
-            parallel = shaping.fuse_all(stage, task) if work >= _PARALLEL_POINTS else None
+            transforms.put_outermost(stage, *task)
+            parallel = transforms.fuse_all(stage, task) if work >= _PARALLEL_POINTS else None
         else:
             parallel = None
             for depth, row in enumerate(self.rows):
@@ -210,7 +212,3 @@ class _Planner:
         if parallel is not None:
             stage.parallel(parallel)
         self._finish(innermost, is_vector)
-
-
-def schedule_recurrence(stage: Stage, readers: Sequence[Stage], target: Target) -> None:
-    _Planner(stage, readers, target).schedule()

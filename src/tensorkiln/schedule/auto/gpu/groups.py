@@ -1,51 +1,47 @@
 """The schedule of one kernel: which of its stages share a launch, and how."""
 
-from collections.abc import Mapping
-
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dots import WARP
 from tensorkiln.ir.expr import Axis
-from tensorkiln.ir.patterns import points
+from tensorkiln.ir.patterns import extent_of, points
 from tensorkiln.ir.polyhedra import Space
 from tensorkiln.ir.rewrite import reductions
 from tensorkiln.ir.tensor import is_constant, is_recurrent, loads
 from tensorkiln.passes.groups import BLOCKS, ROWS, Group
-from tensorkiln.schedule.auto import shaping
-from tensorkiln.schedule.auto.cpu.matching import ChainBlock, match_stage
-from tensorkiln.schedule.auto.gpu import contraction, general
-from tensorkiln.schedule.auto.gpu.steps import long_loops
+from tensorkiln.schedule.auto import transforms
+from tensorkiln.schedule.auto.context import Context, Stages
+from tensorkiln.schedule.auto.gpu import gemm, thread_mapping
+from tensorkiln.schedule.auto.gpu.binding import long_loops
+from tensorkiln.schedule.auto.matching import ChainBlock, match_stage
 from tensorkiln.schedule.auto.ordering import Distances, find_order, impose
 from tensorkiln.schedule.dependences import reads_of, union
 from tensorkiln.schedule.stage import Stage
-from tensorkiln.target.machines import Target
-
-Stages = Mapping[Stage, list[Axis]]
 
 # Blocks whose rows may not fit in shared memory take turns at so many places in scratch memory.
 _MOST_BLOCKS = 1024
-_HELD_BYTES = 24 * 1024
+_CACHED_BYTES = 24 * 1024
 # Fewer independent steps do not repay a launch.
 _FEWEST_STEPS = 256
 
 
-def schedule_on_gpu(stages: Stages, group: Group, target: Target) -> None:
+def schedule_on_gpu(stages: Stages, group: Group, context: Context) -> None:
     *_, root = stages
     if group.kind == BLOCKS:
-        _by_blocks(stages, target)
+        _by_blocks(stages, context)
     elif group.kind == ROWS and stages[root]:
-        _by_rows(stages, target)
+        _by_rows(stages, context)
     else:
         for stage in stages:
             if is_recurrent(stage.body):
                 _schedule_recurrence(stage)
-            elif (match := match_stage(stage)) and contraction.is_tiled(match.contraction):
-                contraction.schedule_contraction(stage, target, match.contraction)
+            elif (match := match_stage(stage)) and gemm.is_tiled(match.contraction):
+                gemm.schedule_gemm(stage, context, match.contraction)
             else:
-                general.schedule_general(stage, target)
+                thread_mapping.schedule_threads(stage, context)
 
 
-def _by_rows(stages: Stages, target: Target) -> None:
-    """A warp or a block finishes a row. It works its elements out again rather than store them."""
+def _by_rows(stages: Stages, context: Context) -> None:
+    """A warp or a block finishes a row. Element-wise stages are recomputed, not stored."""
     *members, root = stages
     for stage in members:
         if not reductions(stage.definition):
@@ -54,27 +50,26 @@ def _by_rows(stages: Stages, target: Target) -> None:
     rows = sorted(stages[root], key=root.loops.index)
     leader = next((stage for stage in live if stage.reduction), None)
     length = points(leader.reduced_loops) if leader else 0
-    if leader and length >= WARP // 2 and general.runs_along_memory(leader):
-        threads = general.threads_of_row(length, points(rows))
+    if leader and length >= WARP // 2 and thread_mapping.is_contiguous_reduction(leader):
+        threads = thread_mapping.threads_of_row(length, points(rows))
         own = {stage: stages[stage] for stage in live}
-        own = _held_rows(own, general.rows_of_block(threads)) | own
+        own = _cached_rows(context, own, thread_mapping.rows_of_block(threads)) | own
         for stage, axes in own.items():
-            shaping.refine_loops(stage, axes)
-            general.along_lanes(stage, target, axes, threads)
+            transforms.refine_loops(stage, axes)
+            thread_mapping.along_lanes(stage, context, axes, threads)
         live = list(own)
-        row = general.rows_to_blocks(root, rows, threads)
+        row = thread_mapping.rows_to_blocks(root, rows, threads)
     else:
-        shaping.arrange(root, *rows, *(loop for loop in root.loops if loop not in rows))
-        task, row = root.split(shaping.fuse_all(root, rows), 2 * WARP)
+        task, row = root.split(transforms.fuse_outermost(root, rows), 2 * WARP)
         root.bind(task, "block.x")
         root.bind(row, "thread.x")
     for stage in live[:-1]:
         stage.compute_at(root, row)
 
 
-def _held_rows(stages: Stages, count: int) -> dict[Stage, list[Axis]]:
+def _cached_rows(context: Context, stages: Stages, count: int) -> dict[Stage, list[Axis]]:
     """Copies, with their rows, of the inputs that several stages go through, if those fit."""
-    schedule, room, copies = next(iter(stages)).schedule, _HELD_BYTES, {}
+    schedule, room, copies = context.schedule, _CACHED_BYTES, {}
     for tensor in dict.fromkeys(x for stage in stages for x in stage.inputs):
         readers = [stage for stage in stages if tensor in stage.inputs]
         places = {
@@ -84,13 +79,9 @@ def _held_rows(stages: Stages, count: int) -> dict[Stage, list[Axis]]:
             if load.source is tensor
         }
         rows = places.pop()
-        if (
-            places
-            or -1 in rows
-            or len(readers) < 2
-            or schedule.stage_of(tensor)
-            or is_constant(tensor)
-        ):
+        is_input = not schedule.stage_of(tensor) and not is_constant(tensor)
+        reads_same_rows = not places and -1 not in rows
+        if not is_input or not reads_same_rows or len(readers) < 2:
             continue
         row = index.mul(*(size for n, size in enumerate(tensor.shape) if n not in rows))
         if row.low >= WARP and (size := count * row.high * dtypes.itemsize(tensor.dtype)) <= room:
@@ -99,31 +90,27 @@ def _held_rows(stages: Stages, count: int) -> dict[Stage, list[Axis]]:
     return copies
 
 
-def _by_blocks(stages: Stages, target: Target) -> None:
+def _by_blocks(stages: Stages, context: Context) -> None:
     """A block of threads takes some rows through all the stages, as in attention."""
     *members, root = stages
     *fixed, cut = stages[root]
-    blocks, rows = root.split(cut, contraction.BLOCK_TILE.rows)
+    blocks, rows = root.split(cut, gemm.BLOCK_TILE.rows)
     for stage, axes in stages.items():
         if not axes:
             continue
-        still, own = ([*fixed, blocks], rows) if stage is root else (axes[:-1], axes[-1])
-        if match := match_stage(
-            stage, still, [ChainBlock(axes[-1], own, contraction.BLOCK_TILE.rows)]
-        ):
-            contraction.shape_block(stage, match)
+        around, own = ([*fixed, blocks], rows) if stage is root else (axes[:-1], axes[-1])
+        if match := match_stage(stage, around, [ChainBlock(axes[-1], own, gemm.BLOCK_TILE.rows)]):
+            gemm.tile_block(stage, context, match)
         else:
-            shaping.refine_loops(stage, [*still, own])
-            general.along_lanes(stage, target, [*still, own, axes[-1]], WARP)
-            turn, warp = stage.split(own, contraction.BLOCK_THREADS // WARP)
-            inner = [x for x in stage.loops if x not in (*still, turn, warp)]
-            shaping.arrange(stage, warp, turn, *inner)
+            transforms.refine_loops(stage, [*around, own])
+            thread_mapping.along_lanes(stage, context, [*around, own, axes[-1]], WARP)
+            turn, warp = stage.split(own, gemm.BLOCK_THREADS // WARP)
+            inner = [x for x in stage.loops if x not in (*around, turn, warp)]
+            transforms.arrange(stage, warp, turn, *inner)
             stage.bind(warp, "thread.y")
-    outer = [*fixed, blocks]
-    shaping.arrange(root, *outer, *(loop for loop in root.loops if loop not in outer))
-    task = step = shaping.fuse_all(root, outer)
+    task = step = transforms.fuse_outermost(root, [*fixed, blocks])
     if task.extent.high > _MOST_BLOCKS:
-        task, step = shaping.split(root, task, index.ceildiv(task.extent, _MOST_BLOCKS))
+        task, step = transforms.split(root, task, index.ceildiv(task.extent, _MOST_BLOCKS))
     root.bind(task, "block.x")
     for stage in members:
         if stages[stage]:
@@ -138,12 +125,12 @@ def _schedule_recurrence(stage: Stage) -> None:
     flow = reads_of(space, stage, stage)
     rows, distances = find_order(stage, space, flow), Distances.of(union(flow))
     loops = impose(stage, rows)
-    free = long_loops([x for row, x in zip(rows, loops) if not distances.where(row, "!= 0")])
+    free = long_loops([x for row, x in zip(rows, loops) if not distances.is_carried_by(row)])
     if free:
-        shaping.arrange(stage, *free, *(loop for loop in loops if loop not in free))
+        transforms.put_outermost(stage, *free)
     else:
         depth = next(n for n in range(len(rows) + 1) if not distances.left_by(rows[:n]))
-        is_wide = index.mul(*(loop.extent for loop in loops[depth:])).high >= _FEWEST_STEPS
+        is_wide = extent_of(loops[depth:]).high >= _FEWEST_STEPS
         free = loops[depth:] if is_wide else []
     if free:
-        stage.parallel(shaping.fuse_all(stage, free))
+        stage.parallel(transforms.fuse_all(stage, free))

@@ -1,6 +1,6 @@
-"""All but contractions: element-wise work, windows and reductions.
+"""The GPU schedule of element-wise stages, windows and reductions.
 
-Neighbouring threads take neighbouring elements of memory: outputs, or else terms of a reduction.
+Accesses are coalesced: neighbouring threads take neighbouring outputs, or terms of a reduction.
 """
 
 from collections.abc import Sequence
@@ -8,15 +8,15 @@ from collections.abc import Sequence
 from tensorkiln.ir import bounds, dtypes, index, patterns
 from tensorkiln.ir.dots import WARP
 from tensorkiln.ir.expr import Axis, Expr, Load
-from tensorkiln.ir.patterns import points, step_size
+from tensorkiln.ir.patterns import extent_of, in_memory_order, points, step_size
 from tensorkiln.ir.tensor import Tensor, loads
-from tensorkiln.schedule.auto import shaping
-from tensorkiln.schedule.auto.cpu.general import Analysis
-from tensorkiln.schedule.auto.gpu import steps
-from tensorkiln.schedule.auto.gpu.steps import MULTIPROCESSORS, WARPS, long_loops
+from tensorkiln.schedule.auto import transforms
+from tensorkiln.schedule.auto.accesses import AccessAnalysis
+from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.gpu import binding
+from tensorkiln.schedule.auto.gpu.binding import MULTIPROCESSORS, WARPS, long_loops
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.staging import unguarded_loads
-from tensorkiln.target.machines import Target
 
 _THREADS = WARPS * WARP
 # With fewer elements than this, vectors would leave part of the GPU idle.
@@ -28,35 +28,34 @@ _FEW_OUTPUTS, _CHUNK = 64, 2**14
 _SHORTEST_SIDE, _MOST_TILES = 16, 4
 
 
-def schedule_general(stage: Stage, target: Target) -> None:
-    for own in (*_chunks(stage), stage):
-        shaping.refine_loops(own)
-        if not _reduce_across_threads(own, target) and not _transpose(own):
-            _each_to_a_thread(own, target)
+def schedule_threads(stage: Stage, context: Context) -> None:
+    for own in (*_split_reduction(stage, context), stage):
+        transforms.refine_loops(own)
+        if not _reduce_across_threads(own, context) and not _transpose(own, context):
+            _each_to_a_thread(own, context)
 
 
-def _chunks(stage: Stage) -> list[Stage]:
-    """The stages of partial results. The cut depends on the shapes alone."""
+def _split_reduction(stage: Stage, context: Context) -> list[Stage]:
+    """The stages of partial results, if any. The split depends on the shapes alone."""
     if stage.reduction is None or index.mul(*stage.tensor.shape).high > _FEW_OUTPUTS:
         return []
-    if index.mul(*(loop.extent for loop in stage.reduced_loops)).high < 4 * _CHUNK:
+    if extent_of(stage.reduced_loops).high < 4 * _CHUNK:
         return []
-    loops = sorted(stage.reduced_loops, key=lambda loop: -step_size(_main_read(stage), loop))
-    chunks, _ = stage.split(shaping.fuse_all(stage, loops), _CHUNK)
-    made = stage.schedule.rfactor(stage, chunks)
-    return [stage.schedule[part] for part in (made if isinstance(made, tuple) else [made])]
+    loops = in_memory_order(stage.reduced_loops, [_main_read(stage)])
+    chunks, _ = stage.split(transforms.fuse_all(stage, loops), _CHUNK)
+    return context.rfactor(stage, chunks)
 
 
 def _main_read(stage: Stage) -> Expr:
-    """The offset of the read that a reduction takes most through."""
+    """The offset of the reduction's read that covers the most elements."""
     assert stage.reduction is not None
     reads = loads(*stage.reduction.values)
     largest = max(reads, key=lambda load: points(load.axes), default=None)
     return index.ZERO if largest is None else patterns.offset(largest)
 
 
-def runs_along_memory(stage: Stage) -> bool:
-    """Whether the terms of a reduction lie side by side, and not its outputs."""
+def is_contiguous_reduction(stage: Stage) -> bool:
+    """Whether a reduction's terms are closer in memory than those of neighbouring outputs."""
     offset = _main_read(stage)
     nearest = [
         min((step_size(offset, x) or float("inf") for x in long_loops(loops)), default=float("inf"))
@@ -65,29 +64,28 @@ def runs_along_memory(stage: Stage) -> bool:
     return nearest[0] <= nearest[1]
 
 
-def along_lanes(stage: Stage, target: Target, rows: Sequence[Axis], threads: int) -> None:
+def along_lanes(stage: Stage, context: Context, rows: Sequence[Axis], threads: int) -> None:
     """Share among some threads the terms of a reduction, or else the elements, of one row."""
-    analysis = Analysis(stage, target, rows, is_tiled=True)
+    analysis = AccessAnalysis(stage, context.target, rows, is_tiled=True)
     loops = analysis.reduced or [x for x in long_loops(stage.spatial_loops) if x not in rows]
     if not loops:
         return
     *outer, last = _fused_runs(stage, [run for run in analysis.runs if run[0] in loops])
-    width = steps.vector_width(shaping.widest_type(stage.definition), last)
+    width = binding.vector_width(transforms.widest_type(stage.definition), last)
     width = width if points([last]) * points(outer) >= width * threads else 1
     last, lane = stage.split(last, width)
-    turn, thread = stage.split(shaping.fuse_all(stage, [*outer, last]), threads)
-    shaping.arrange(stage, *steps.over_threads(stage, thread), turn, lane)
+    turn, thread = stage.split(transforms.fuse_all(stage, [*outer, last]), threads)
+    transforms.arrange(stage, *binding.over_threads(stage, thread), turn, lane)
     stage.vectorize(lane)
 
 
 def _fused_runs(stage: Stage, runs: Sequence[Sequence[Axis]]) -> list[Axis]:
-    return [shaping.fuse_all(stage, run) for run in runs]
+    return [transforms.fuse_all(stage, run) for run in runs]
 
 
 def rows_to_blocks(stage: Stage, rows: Sequence[Axis], threads: int) -> Axis:
     """Bind the rows, so that each has some threads. Gives the innermost of their loops."""
-    shaping.arrange(stage, *rows, *(loop for loop in stage.loops if loop not in rows))
-    row = shaping.fuse_all(stage, rows)
+    row = transforms.fuse_outermost(stage, rows)
     if threads > WARP:
         stage.bind(row, "block.x")
         return row
@@ -106,24 +104,24 @@ def threads_of_row(length: int, rows: int) -> int:
     return _THREADS if is_long else WARP
 
 
-def _reduce_across_threads(stage: Stage, target: Target) -> bool:
+def _reduce_across_threads(stage: Stage, context: Context) -> bool:
     spatial, terms = long_loops(stage.spatial_loops), points(stage.reduced_loops)
     if stage.reduction is None or terms < WARP or not long_loops(stage.reduced_loops):
         return False
-    if runs_along_memory(stage):
+    if is_contiguous_reduction(stage):
         if patterns.is_window(stage.reduction) and points(spatial) >= _VECTORS_FROM:
             return False
         threads = threads_of_row(terms, points(spatial))
-        along_lanes(stage, target, spatial, threads)
+        along_lanes(stage, context, spatial, threads)
         if spatial:
             rows_to_blocks(stage, spatial, threads)
         return True
     if points(spatial) >= _VECTORS_FROM // 2:
         return False
     # Too few columns for a thread each, so the warps of a block share their terms.
-    outer, lane = stage.split(shaping.fuse_all(stage, spatial), WARP)
-    _, warp = stage.split(shaping.fuse_all(stage, stage.reduced_loops), WARPS)
-    shaping.arrange(stage, outer, lane, warp, *(x for x in stage.reduced_loops if x is not warp))
+    outer, lane = stage.split(transforms.fuse_all(stage, spatial), WARP)
+    _, warp = stage.split(transforms.fuse_all(stage, stage.reduced_loops), WARPS)
+    transforms.arrange(stage, outer, lane, warp, *(x for x in stage.reduced_loops if x is not warp))
     for loop, kind in ((outer, "block.x"), (lane, "thread.x"), (warp, "thread.y")):
         stage.bind(loop, kind)
     return True
@@ -139,8 +137,8 @@ def _across(load: Load, loops: Sequence[Axis]) -> Axis | None:
     return next((loop for loop in long if step_size(offset, loop) == 1), None)
 
 
-def _transpose(stage: Stage) -> bool:
-    """Take the reads that go across the stores through tiles in shared memory."""
+def _transpose(stage: Stage, context: Context) -> bool:
+    """Stage the reads that are transposed against the stores through tiles in shared memory."""
     loops = long_loops(stage.spatial_loops)
     if stage.reduction or len(loops) < 2 or points(loops[-1:]) < _SHORTEST_SIDE:
         return False
@@ -151,38 +149,38 @@ def _transpose(stage: Stage) -> bool:
     *tiles, row, column = stage.tile(across, loops[-1], WARP, WARP)
     outer = [x for x in loops if x not in (across, loops[-1])] + tiles
     staged = [load for load, loop in reads.items() if loop is across][:_MOST_TILES]
-    copies = [steps.shared_copy(stage, load, [*outer, row, column]) for load in staged]
+    copies = [context.pack(stage, load, [*outer, row, column], "shared") for load in staged]
     turn, warp = stage.split(row, WARPS)
-    shaping.arrange(stage, *outer, warp, column, turn)
-    task = shaping.fuse_all(stage, outer)
+    transforms.arrange(stage, *outer, warp, column, turn)
+    task = transforms.fuse_all(stage, outer)
     for loop, kind in ((task, "block.x"), (warp, "thread.y"), (column, "thread.x")):
         stage.bind(loop, kind)
     stage.unroll(turn)
     for copy in filter(None, copies):
         copy.compute_at(stage, task)
         copy.pad_storage(max(4 // dtypes.itemsize(copy.tensor.dtype), 1))
-        steps.fill_tile(copy, copy.axes[-1], copy.axes[-2], _THREADS)
+        binding.fill_tile(copy, copy.axes[-1], copy.axes[-2], _THREADS)
     return True
 
 
-def _each_to_a_thread(stage: Stage, target: Target) -> None:
-    analysis = Analysis(stage, target, is_tiled=True)
+def _each_to_a_thread(stage: Stage, context: Context) -> None:
+    analysis = AccessAnalysis(stage, context.target, is_tiled=True)
     runs = [run for run in analysis.runs if run[0] not in analysis.reduced]
     if not runs:
         return
     along = runs[-1][-1]
     *outer, last = _fused_runs(stage, runs)
-    dtype, width = shaping.widest_type(stage.definition), 1
+    dtype, width = transforms.widest_type(stage.definition), 1
     if index.mul(*stage.tensor.shape).high >= _VECTORS_FROM:
         stored = min(dtype, stage.tensor.dtype, key=dtypes.itemsize)
         is_flat = not outer  # then a ragged end spoils no other row's alignment
-        width = steps.vector_width(stored, Axis("", index.of(8), "") if is_flat else last)
+        width = binding.vector_width(stored, Axis("", index.of(8), "") if is_flat else last)
     last, lane = stage.split(last, width)
-    shaping.arrange(stage, *outer, last, *stage.reduced_loops, lane)
+    transforms.arrange(stage, *outer, last, *stage.reduced_loops, lane)
     for access in analysis.accesses:
         if access.load and access.can_be_packed and step_size(access.offset, along) > 1:
-            shaping.pack(stage, access.load, [*outer, *stage.reduced_loops, last, lane])
-    task = shaping.fuse_all(stage, [*outer, last])
+            context.pack(stage, access.load, [*outer, *stage.reduced_loops, last, lane])
+    task = transforms.fuse_all(stage, [*outer, last])
     task, thread = stage.split(task, min(_THREADS, max(task.extent.high, 1)))
     stage.bind(task, "block.x")
     stage.bind(thread, "thread.x")

@@ -26,12 +26,13 @@ from tensorkiln.ir.loops import (
     when,
 )
 from tensorkiln.ir.rewrite import substitute
-from tensorkiln.lowering.gpu.barriers import Region
-from tensorkiln.lowering.gpu.memory import Memory, Moves, aligned_size, moved
+from tensorkiln.lowering.gpu.barriers import ThreadRegion
+from tensorkiln.lowering.gpu.memory import LaunchMemory, Moves, aligned_size, moved
+from tensorkiln.lowering.kernel.passes import allocated_in, allocating
 
 
-def fetching_ahead(loop: For, memory: Memory) -> Statement:
-    """The loop, with the work that asks for it a step ahead. Its body is made of regions."""
+def double_buffered(loop: For, memory: LaunchMemory) -> Statement:
+    """The loop, with its double-buffered fetches a step ahead. Its body is made of regions."""
     ahead: list[Statement] = []
     writers = collections.Counter(
         tile for x in walk(loop.body) if isinstance(x, Cooperate) for tile in _tiles(x)
@@ -51,8 +52,7 @@ def fetching_ahead(loop: For, memory: Memory) -> Statement:
         return dataclasses.replace(loop, body=rest)
     work = _as_one_region(block(ahead))
     read, tiles = accesses(work)[0], _tiles(work)
-    own = {inner.buffer for inner in walk(work) if isinstance(inner, Allocate)}
-    changing = set(accesses(loop.body)[1]) - own
+    changing = set(accesses(loop.body)[1]).difference(allocated_in(work))
     if not changing.isdisjoint(read):
         raise ScheduleError(
             f"cannot fetch {quoted(tiles[-1].name)} a step ahead in loop {loop.axis.name}: it reads"
@@ -65,24 +65,22 @@ def fetching_ahead(loop: For, memory: Memory) -> Statement:
 
     def at_step(statement: Statement, step: Expr) -> Statement:
         statement = map_expressions(moved(statement, moves), lambda x: substitute(x, {axis: step}))
-        return Region(when(index.less(step, loop.extent), statement))
+        return ThreadRegion(when(index.less(step, loop.extent), statement))
 
     axis, following = loop.axis, index.add(loop.axis, 1)
     fetch, share, registers = _through_registers(work)
     steps = [at_step(fetch, following), moved(rest, moves), at_step(share, following), Barrier()]
-    body = block(steps)
-    for register in registers:
-        body = Allocate(register, body)
+    body = allocating(registers, block(steps))
     return block([at_step(work, loop.start), Barrier(), dataclasses.replace(loop, body=body)])
 
 
 def _as_one_region(work: Statement) -> Statement:
     """Its threads need not wait for each other, so long as it reads nothing that it shares."""
-    return work.body if isinstance(work, Region) else map_inner(work, _as_one_region)
+    return work.body if isinstance(work, ThreadRegion) else map_inner(work, _as_one_region)
 
 
 def _tiles(work: Statement) -> list[Buffer]:
-    own = {inner.buffer for inner in walk(work) if isinstance(inner, Allocate)}
+    own = allocated_in(work)
     return [buffer for buffer in accesses(work)[1] if buffer not in own]
 
 

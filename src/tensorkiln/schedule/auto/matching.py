@@ -1,6 +1,6 @@
-"""Decides whether a stage gets a register tile, on the loops that will really be tiled.
+"""Decides whether a stage is scheduled as a GEMM, on the loops that will really be tiled.
 
-The passes match contractions too, but only to guess at costs. A layout, a block of one row or a
+The passes match contractions too, but only to estimate costs. A layout, a block of one row or a
 split loop can change the answer, so no schedule may rely on theirs.
 """
 
@@ -11,13 +11,13 @@ from tensorkiln.ir import index
 from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Reduce
 from tensorkiln.ir.patterns import Contraction, match_contraction, operand_reads
 from tensorkiln.ir.rewrite import substitute_all
-from tensorkiln.schedule.auto import shaping
+from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.stage import Stage
 
 
 @dataclasses.dataclass(frozen=True)
 class ChainBlock:
-    """Up to `length` steps of a tensor's `axis`, which `loop` makes."""
+    """A block of a fused chain: `loop` runs over up to `length` steps of a tensor's `axis`."""
 
     axis: Axis
     loop: Axis
@@ -25,8 +25,8 @@ class ChainBlock:
 
 
 @dataclasses.dataclass(frozen=True)
-class Match:
-    """A contraction of some `terms` over the `free` loops, while the `fixed` ones stand still.
+class GemmMatch:
+    """A contraction of some `terms` over the `free` loops, inside the `fixed` ones.
 
     A short axis stands in for the loop over a block's steps, and `blocks` gives that loop.
     """
@@ -40,11 +40,11 @@ class Match:
 
 def match_stage(
     stage: Stage, fixed: Sequence[Axis] = (), blocks: Sequence[ChainBlock] = ()
-) -> Match | None:
+) -> GemmMatch | None:
     """If the stage combines two reads, its other loops are refined, whether it matches or not."""
     if stage.reduction is None or operand_reads(stage.reduction) is None:
         return None
-    shaping.refine_loops(stage, [*fixed, *(block.loop for block in blocks)])
+    transforms.refine_loops(stage, [*fixed, *(block.loop for block in blocks)])
     fixed = [*fixed, *(block.loop for block in blocks if block.length == 1)]
     stand_ins = {x.loop: Axis(x.axis.name, index.of(x.length), SPATIAL) for x in blocks}
     short = {block.axis: stand_ins[block.loop] for block in blocks}
@@ -54,4 +54,4 @@ def match_stage(
     contraction = match_contraction(free, reduction, short.values(), is_refined=True)
     if contraction is None:
         return None
-    return Match(contraction, terms, fixed, free, {x: loop for loop, x in stand_ins.items()})
+    return GemmMatch(contraction, terms, fixed, free, {x: loop for loop, x in stand_ins.items()})

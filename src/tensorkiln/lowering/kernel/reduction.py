@@ -1,0 +1,289 @@
+"""The loop nest of a stage with a reduction: its accumulators, register tile and epilogue.
+
+In a GEMM, the loops that update the register tile are the microkernel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from tensorkiln.errors import ScheduleError
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir.combiners import combine
+from tensorkiln.ir.expr import (
+    LANE,
+    REDUCED,
+    SPATIAL,
+    Axis,
+    Expr,
+    Load,
+    Reduce,
+    is_op,
+    may_fail,
+)
+from tensorkiln.ir.loops import (
+    SERIAL,
+    UNROLLED,
+    VECTOR,
+    Buffer,
+    Combine,
+    For,
+    Isolate,
+    Statement,
+    Store,
+    at,
+    block,
+    map_inner,
+    when,
+)
+from tensorkiln.ir.relations import ancestors, derive_coordinates
+from tensorkiln.ir.rewrite import nodes, rewrite_loads, substitute, substitute_all
+from tensorkiln.ir.tensor import loads, tensors_read
+from tensorkiln.lowering.kernel.domain import Limit, Loop
+from tensorkiln.lowering.kernel.nest import Nest
+from tensorkiln.lowering.kernel.passes import allocating
+
+# An epilogue of more operations than this, over a whole tile, is a loop and is not unrolled.
+# On a GPU, a loop would move the tile from registers to memory.
+_UNROLLED_EPILOGUE, _UNROLLED_GPU_EPILOGUE = 400, 4000
+
+
+def _is_outside_reduction(limit: Limit, inner: set[Axis]) -> bool:
+    """Whether a limit can be tested around the reduction. An empty one must still be stored."""
+    return limit.axis.kind != REDUCED and limit.condition.axes.isdisjoint(inner)
+
+
+def _first_step(statement: Statement, axis: Axis) -> Statement:
+    if isinstance(statement, For) and statement.axis is axis:
+        return dataclasses.replace(statement, extent=index.ONE)
+    return map_inner(statement, lambda inner: _first_step(inner, axis))
+
+
+class ReductionNest(Nest):
+    @property
+    def reduction(self) -> Reduce:
+        assert self.stage.reduction is not None
+        return self.stage.reduction
+
+    def build(self, shared: int) -> Statement:
+        if self.stage.has_mixed_loops:
+            return self._reduce_in_place()
+        loops, limits = self.domain.loops, [*self.domain.limits, *self.domain.idle_tiles()]
+        first = next(n for n, loop in enumerate(loops) if loop.is_reduced)
+        first += sum(loop.is_across_threads for loop in loops)
+        inner = {loop.variable for loop in loops[first:]}
+        outer_limits = [limit for limit in limits if _is_outside_reduction(limit, inner)]
+        return self._loops(loops[:first], outer_limits, self._reduce(loops[first:]), True, shared)
+
+    def _reduce_in_place(self) -> Statement:
+        """For loops that mix spatial and reduced axes: each element accumulates in memory."""
+        domain, axes = self.domain, self.stage.tensor.axes
+        self._require_epilogue_inputs(domain.loops)
+        plain = [Loop(a, Axis(a.name, domain.extents[a], SPATIAL), SERIAL, None) for a in axes]
+        totals = _Accumulators("partial", self.reduction.combiner.identities, plain)
+        local = {
+            x.variable: index.sub(domain.values[x.axis], s.start)
+            for x, s in zip(plain, domain.region)
+        }
+        old = substitute_all(totals.elements(), local)
+        terms = [self._lowered(value, domain.values) for value in self.reduction.values]
+        step = Store(tuple(old), tuple(combine(self.reduction.combiner, old, terms)))
+        roots = dict.fromkeys(self.reduction.over, index.of(0)) | {x.axis: x.value for x in plain}
+        values = derive_coordinates(domain.relations, domain.extents, roots)
+        limits = []
+        for axis, span in zip(axes, domain.region):
+            value = values[axis] = index.add(span.start, values[axis])
+            limits += [
+                Limit(axis, c) for c in (index.nonnegative(value), index.less(value, axis.extent))
+            ]
+        store = self._store(values, totals.elements()[self.reduction.pick])
+        clear = self._loops(plain, (), Store(totals.elements(), self.reduction.combiner.identities))
+        update = self._loops(
+            domain.loops, domain.limits, self._prefetching(step), with_producers=True
+        )
+        return totals.around(block([clear, update, self._loops(plain, limits, store)]))
+
+    def _reduce(self, loops: Sequence[Loop]) -> Statement:
+        """The loops from the first reduced one inward, and the epilogue.
+
+        The innermost unrolled and vector loops make the register tile. If a rolled spatial loop
+        stands outside it, as inside a K block, tiles are spilled to a buffer between visits.
+        """
+        self._require_epilogue_inputs(loops)
+        accumulated = [loop for loop in loops if not loop.is_reduced or loop.kind == VECTOR]
+        rolled = [loop for loop in accumulated if loop.kind not in (UNROLLED, VECTOR)]
+        cut = loops.index(rolled[-1]) + 1 if rolled else 0
+        tile_loops = [loop for loop in accumulated if loop in loops[cut:]]
+        identities = self.reduction.combiner.identities
+        tile = _Accumulators("acc", identities, tile_loops)
+        step, limits = self._step(tile, loops, cut)
+        inner = {loop.variable for loop in loops[cut:]}
+        step = self._prefetching(step)
+        own = [x for x in limits if not (rolled and x.condition.axes.isdisjoint(inner))]
+        update = self._with_gemv_version(self._loops(loops[cut:], own, step, True), tile_loops)
+        copies = math.prod(loop.variable.extent.high for loop in tile_loops if loop.kind != VECTOR)
+        most = _UNROLLED_GPU_EPILOGUE if self.domain.target.gpu else _UNROLLED_EPILOGUE
+        is_light = copies * len(nodes(self.stage.body)) <= most or copies == 1
+        start = self._loops(tile_loops, (), Store(tile.elements(), identities))
+        if not rolled and is_light:
+            return tile.around(block([start, update, self._finish(tile, accumulated)]))
+        spilled = _Accumulators("partial", identities, accumulated)
+        save = self._loops(tile_loops, (), Store(spilled.elements(), tile.elements()))
+        plain = [_rolled(loop) for loop in accumulated]
+        if not rolled:
+            whole = Isolate(tile.around(block([start, update, save])))
+            return spilled.around(block([whole, self._finish(spilled, plain)]))
+        clear = self._loops(plain, (), Store(spilled.elements(), identities))
+        resume = self._loops(tile_loops, (), Store(tile.elements(), spilled.elements()))
+        outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
+        visit = tile.around(block([resume, update, save]))
+        visit = visit if is_light else Isolate(visit)
+        work = self._loops(loops[:cut], outer_limits, visit, with_producers=True)
+        return spilled.around(block([clear, work, self._finish(spilled, plain)]))
+
+    def _with_gemv_version(self, update: Statement, tile: Sequence[Loop]) -> Statement:
+        """The microkernel, and for a loop with a GEMV tail a second one that does only one row."""
+        if self.domain.target.gpu:
+            return update
+        for limit in self.domain.limits:
+            loops = [loop for loop in tile if loop.variable in limit.condition.axes]
+            if len(loops) != 1 or not is_op(limit.condition, "nonnegative"):
+                continue
+            [rows], [room] = loops, limit.condition.children
+            is_asked = rows.scheduled and self.stage.has_gemv_tail(rows.scheduled, limit.axis)
+            if is_asked and index.stride(room, rows.variable) is index.of(-1):
+                has_more = substitute(limit.condition, {rows.variable: index.ONE})
+                return when(has_more, update, _first_step(update, rows.variable))
+        return update
+
+    def _require_epilogue_inputs(self, loops: Sequence[Loop]) -> None:
+        for tensor in tensors_read(self.stage.body):
+            if any(
+                loop.scheduled is self.attached_at[tensor]
+                for loop in loops
+                if tensor in self.attached_at
+            ):
+                raise ScheduleError(
+                    f"{self.stage.name} reads {tensor.name} after its reduction, so that cannot be"
+                    f" computed in loop {self.attached_at[tensor].name}; choose a loop further out"
+                )
+
+    def _step(
+        self, tile: _Accumulators, loops: Sequence[Loop], cut: int
+    ) -> tuple[Statement, list[Limit]]:
+        """The update of the accumulators, and the limits that its loops must still test.
+
+        Where a tile overhangs the tensor, its reads are clamped or masked, and its spare
+        accumulators get harmless values. That keeps branches out of the microkernel.
+        """
+        domain = self.domain
+        inner = {loop.variable for loop in loops}
+        in_tile = {loop.variable for loop in loops[cut:]}
+        is_safe = not any(may_fail(node) for node in nodes(*self.reduction.values))
+        read = loads(*self.reduction.values)
+        local = [load for load in read if self.placements[self._stored(load)].is_shifted]
+        is_plain = is_safe and not any(position.reads for x in read for position in x.indices)
+        unclampable = {axis for load in local for axis in load.axes if not is_plain}
+
+        def clamps(limit: Limit) -> bool:
+            return (
+                limit.axis.kind != REDUCED
+                and limit.condition.lanes == 1
+                and not limit.condition.axes.isdisjoint(in_tile)
+                and unclampable.isdisjoint(ancestors(domain.relations, [limit.axis]))
+            )
+
+        clamped, limits = domain.resolve(clamps)
+        values: dict[Any, Expr] = dict(clamped)
+        if is_plain:
+            values |= {load: self._read_in_region(load, clamped, clamps) for load in local}
+        limits += domain.idle_tiles()
+        limits = [limit for limit in limits if not _is_outside_reduction(limit, inner)]
+        masks = [limit for limit in limits if limit.condition.lanes > 1]
+        operands = list(self.reduction.values)
+        if is_safe:
+            for limit in [limit for limit in masks if limit.axis.kind != REDUCED]:
+                operands = [self._masking_reads(operand, limit) for operand in operands]
+                masks.remove(limit)
+        old = tile.elements()
+        new = combine(self.reduction.combiner, old, [self._lowered(v, values) for v in operands])
+        mask = scalar.all_of(limit.condition for limit in masks)
+        step = Store(old, tuple(scalar.where(mask, a, b) for a, b in zip(new, old)))
+        return step, [limit for limit in limits if limit.condition.lanes == 1]
+
+    def _read_in_region(
+        self, load: Load, values: Mapping[Axis, Expr], clamps: Callable[[Limit], bool]
+    ) -> Expr:
+        """A read of an attached producer. Its buffer covers the overhang, so needs no clamp."""
+        placement = self.placements[self._stored(load)]
+        near, _ = self.domain.resolve(
+            lambda limit: clamps(limit) and limit.condition.axes.isdisjoint(placement.fixed)
+        )
+        return placement.element(
+            [
+                substitute(position, values if span.start is index.ZERO else near)
+                for position, span in zip(load.indices, placement.region)
+            ]
+        )
+
+    def _masking_reads(self, expr: Expr, limit: Limit) -> Expr:
+        affected = ancestors(self.domain.relations, [limit.axis])
+
+        def mask(load: Load) -> Expr | None:
+            if load.axes.isdisjoint(affected):
+                return None
+            return scalar.where(limit.condition, load, scalar.const(0, load.dtype))
+
+        return rewrite_loads(expr, mask)
+
+    def _finish(self, totals: _Accumulators, loops: Sequence[Loop]) -> Statement:
+        """The epilogue, after the horizontal reduction of a reduced vector loop."""
+        folds: list[Statement] = []
+        first_lane: Expr | None = None
+        if loops and loops[-1].is_reduced:
+            width, loops, first_lane = loops[-1].variable.lanes, loops[:-1], index.ZERO
+            while width := width // 2:
+                lane = Axis("lane", index.of(width), LANE)
+                value = lane if width > 1 else index.ZERO
+                low, high = totals.elements(value), totals.elements(index.add(value, width))
+                fold = Store(low, tuple(combine(self.reduction.combiner, low, high)))
+                folds.append(For(lane, lane.extent, VECTOR, fold) if width > 1 else fold)
+        sums = totals.elements(first_lane)
+        store = self._store(self.domain.values, sums[self.reduction.pick])
+        for loop in self.domain.loops:
+            if loop.is_across_threads:
+                folds.append(Combine(sums, sums, self.reduction.combiner, loop.kind))
+                store = when(index.less(loop.value, 1), store)
+        own = {loop.variable for loop in loops}
+        limits = [
+            limit
+            for limit in self.domain.limits
+            if limit.axis.kind != REDUCED and not limit.condition.axes.isdisjoint(own)
+        ]
+        return self._loops(loops, limits, block([*folds, store]))
+
+
+class _Accumulators:
+    """A buffer for each accumulator of a reduction, with an element for each step of `loops`."""
+
+    def __init__(self, name: str, identities: Sequence[Expr], loops: Sequence[Loop]) -> None:
+        self.loops = loops
+        self.shape = [loop.variable.extent for loop in loops]
+        size = index.mul(*self.shape)
+        suffixes = [""] if len(identities) == 1 else map(str, range(len(identities)))
+        self.buffers = [Buffer(name + n, x.dtype, size, True) for n, x in zip(suffixes, identities)]
+
+    def elements(self, lane: Expr | None = None) -> tuple[Expr, ...]:
+        indices = [loop.value for loop in self.loops]
+        offset = index.flatten(indices if lane is None else [*indices[:-1], lane], self.shape)
+        return tuple(at(buffer, offset) for buffer in self.buffers)
+
+    def around(self, body: Statement) -> Statement:
+        return allocating(self.buffers, body)
+
+
+def _rolled(loop: Loop) -> Loop:
+    return dataclasses.replace(loop, kind=SERIAL) if loop.kind == UNROLLED else loop

@@ -1,0 +1,266 @@
+"""The CPU schedule of a GEMM, or any contraction: a microkernel, packing and cache blocks.
+
+for batch, row block, panel of columns:     one parallel loop
+  for K block:                              only if a panel is too large for the cache
+    for tile of rows:
+      for the rest of K:                    the microkernel
+        rows x vectors x lanes              its register tile, unrolled
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tensorkiln.ir import dtypes, index
+from tensorkiln.ir.expr import Axis, Const, Expr
+from tensorkiln.ir.patterns import (
+    axes_used_as_values,
+    extent_of,
+    in_memory_order,
+    points,
+    runs,
+    step_size,
+)
+from tensorkiln.ir.relations import even_factor
+from tensorkiln.schedule.auto import transforms
+from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.cpu.microkernel import PACKED_ROWS, Microkernel, choose_microkernel
+from tensorkiln.schedule.auto.matching import GemmMatch
+from tensorkiln.schedule.stage import Stage
+
+_STREAMED_ROWS = 256
+_FEWEST_ROWS = 64
+# What the tuner may try.
+_ROWS_OF_A_TASK, _K_BLOCK_SHARES = (64, 128, 32, 512, 1024, 4096), (3, 10, 20, 40, 5)
+# An operand that is packed at run time serves at least so many rows.
+_FEWEST_PACKED_ROWS = 24
+_SHORT_LOOP = 3
+# So many steps that take their weights from one word are unrolled.
+_FIELDS = 8
+
+
+def schedule_gemm(stage: Stage, context: Context, match: GemmMatch) -> None:
+    tiling = _GemmTiling(stage, context, match)
+    tile, outer = tiling.tile, [*tiling.batch, tiling.panel]
+    is_streamed = _is_streamed(tile, tiling.panel_bytes * points([tiling.panel]), context)
+    row_loops = tiling.cut_rows(tile.broadcast.axes)
+    is_streamed = context.either(stage, "streamed", is_streamed) if row_loops else is_streamed
+    if row_loops and is_streamed:
+        size = _tiles_per_task(stage, context, tile, row_loops[0], outer)
+        row_loops = [*transforms.split(stage, row_loops[0], size)]
+    outer[-1:-1] = row_loops[:1]
+    tiles = row_loops[1:]
+    tiling.arrange(outer, tiles)
+    is_reused = points(tile.broadcast.axes) > 2 * tile.height
+    packed = tiling.pack(is_reused)
+    if tile.broadcast.is_constant and tile.broadcast.axes and not context.packing_variant:
+        order = [*tiling.batch, *row_loops, *tiling.k_blocks, *tiling.k_loops, *tiling.rows]
+        context.pack(stage, tile.broadcast.load, order)
+
+    has_tasks_enough = not is_streamed and points(outer[:-1]) >= transforms.ENOUGH_TASKS
+    if len(outer) > 1:
+        has_tasks_enough = context.either(stage, "tasks", has_tasks_enough)
+    task = transforms.fuse_all(stage, outer[:-1] if has_tasks_enough else outer)
+    if packed:
+        packed.compute_at(
+            stage, (tiling.k_blocks or [tiling.panel if has_tasks_enough else task])[-1]
+        )
+    if context.is_parallel(stage, tile.cycles):
+        stage.parallel(task)
+    tiling.finish(tiling.panel if has_tasks_enough else task, (tiles or [task])[0])
+
+
+def tile_block(stage: Stage, context: Context, match: GemmMatch) -> Stage | None:
+    """Tile one block of a chain. Gives the copy that packs an operand at run time, if any."""
+    tiling = _GemmTiling(stage, context, match)
+    tiles = tiling.cut_rows([match.blocks.get(x, x) for x in tiling.tile.broadcast.axes])
+    tiling.arrange([*tiling.batch, tiling.panel], tiles)
+    packed = tiling.pack(is_reused=True)
+    tiling.finish(tiling.panel, (tiles or [tiling.panel])[0])
+    return packed
+
+
+class _GemmTiling:
+    """The steps that give a stage its microkernel, to be taken in order."""
+
+    def __init__(self, stage: Stage, context: Context, match: GemmMatch) -> None:
+        self.stage, self.context = stage, context
+        contraction, values = match.contraction, match.terms
+        dtype = transforms.widest_type(*values)
+        tile, self.tiles_per_panel = choose_microkernel(stage, contraction, dtype, context)
+        counted = axes_used_as_values(*values)
+        self.tile, self.counts_positions = tile, bool(counted) and not tile.vectorized.scales
+        others = [x for x in match.free if x not in (*tile.columns, *tile.broadcast.axes)]
+        self.batch = [*match.fixed, *(match.blocks.get(x, x) for x in others)]
+        self.k_loops = _reduced_loops(stage, tile)
+        columns, self.lane = stage.split(transforms.fuse_all(stage, tile.columns), tile.lanes)
+        self.panel, self.vector = stage.split(columns, tile.vectors)
+        self.in_panel: list[Axis] = []
+        if self.tiles_per_panel > 1:
+            self.panel, *self.in_panel = stage.split(self.panel, self.tiles_per_panel)
+        self.step_bytes = (
+            self.tiles_per_panel * tile.width * dtypes.itemsize(tile.vectorized.load.dtype)
+        )
+        self.panel_bytes = points(self.k_loops) * self.step_bytes
+        self.rows: list[Axis] = []
+        self.k_blocks: list[Axis] = []
+        self._unrolled: list[Axis] = []
+        self._is_panel_reused = self._is_packed = False
+
+    def cut_rows(self, loops: Sequence[Axis]) -> list[Axis]:
+        """Gives the loop over tiles of rows, if there are rows."""
+        if not loops:
+            return []
+        tiles, *self.rows = self.stage.split(
+            transforms.fuse_all(self.stage, loops), self.tile.height
+        )
+        return [tiles]
+
+    def arrange(self, outer: Sequence[Axis], tiles: Sequence[Axis]) -> None:
+        """Order the loops. A panel, or a K block of it, stays in the cache for all the `tiles`."""
+        stage, context, cache = self.stage, self.context, self.context.target.l2_bytes
+        self._is_panel_reused = bool(tiles) and points(self.tile.broadcast.axes) > self.tile.height
+        if self._is_panel_reused:
+            smaller = [n for n in _K_BLOCK_SHARES if cache // n < self.panel_bytes]
+            # A K block takes one part in `share` of the cache. With 0, K is not blocked.
+            default = 5 if self.panel_bytes > cache // 3 else 0
+            if share := context.choose(stage, "slab", default, 0, *smaller):
+                steps = max(cache // share // self.step_bytes, 1)
+                self.k_blocks, self.k_loops = _split_k(stage, self.k_loops, steps, context)
+        self.k_loops, self._unrolled = _unrolled_k(stage, self.k_loops, self.tile, context)
+        inner = [*self.in_panel, *self.k_loops, *self.rows, self.vector, self.lane]
+        transforms.arrange(stage, *outer, *self.k_blocks, *tiles, *inner)
+
+    def pack(self, is_reused: bool) -> Stage | None:
+        """Pack the vectorised operand. Gives the copy's stage, if it is made at run time."""
+        stage, context, vectorized = self.stage, self.context, self.tile.vectorized
+        is_contiguous = step_size(vectorized.offset, self.tile.columns[-1]) == 1
+        if (
+            is_contiguous
+            and not vectorized.is_constant
+            and not context.either(stage, "packed", is_reused)
+        ):
+            return None
+        inner = [*self.k_blocks, *self.k_loops, *self.in_panel, self.vector, self.lane]
+        packed = context.pack(stage, vectorized.load, [*self.batch, self.panel, *inner])
+        self._is_packed = packed is not None
+        for scale in vectorized.scales:
+            copy = context.pack(stage, scale, [*self.batch, self.panel, *inner])
+            self._is_packed = self._is_packed and copy is not None
+        if (
+            packed
+            and vectorized.is_constant
+            and context.either(stage, "prefetch", self._is_panel_reused)
+        ):
+            stage.prefetch(packed.tensor, (self.k_blocks or [self.panel])[-1])
+        if packed is None or vectorized.is_constant:
+            return None
+        _schedule_packing(packed, is_contiguous)
+        return packed
+
+    def finish(self, panels: Axis, tiles: Axis) -> None:
+        """Unroll and vectorise, given the loops that now step through panels and through tiles."""
+        stage, tile = self.stage, self.tile
+        for axis in (*self._unrolled, self.vector):
+            stage.unroll(axis)
+        for axis in self.rows:
+            transforms.unroll_rows(stage, axis)
+        stage.vectorize(self.lane)
+        columns = extent_of(tile.columns)
+        is_ragged = not index.divides(index.of(tile.width * self.tiles_per_panel), columns)
+        if is_ragged and not (self._is_packed and self.context.target.cheap_masks):
+            stage.partition(panels)
+        if self.counts_positions and self.rows:
+            stage.partition(tiles)
+
+
+def _is_streamed(tile: Microkernel, operand_bytes: int, context: Context) -> bool:
+    """Whether each panel goes through many rows, not each tile of rows through all panels."""
+    rows = points(tile.broadcast.axes)
+    return (
+        not tile.vectorized.is_constant
+        or operand_bytes > context.target.l2_bytes // 2
+        or rows <= _FEWEST_ROWS
+    )
+
+
+def _reduced_loops(stage: Stage, tile: Microkernel) -> list[Axis]:
+    """The reduced loops, in the order in which the operands that are not packed lie in memory."""
+    offsets = [x.offset for x in (tile.broadcast, tile.vectorized) if not x.is_constant]
+    reduced = in_memory_order(stage.reduced_loops, offsets[:1])
+    if stage.reduction and axes_used_as_values(*stage.reduction.values):
+        return reduced
+    return [
+        transforms.fuse_all(stage, run)
+        for run in runs(reduced, [tile.broadcast.offset, tile.vectorized.offset])
+    ]
+
+
+def _tiles_per_task(
+    stage: Stage, context: Context, tile: Microkernel, tiles: Axis, others: Sequence[Axis]
+) -> Expr:
+    """How many tiles of rows a panel serves once it is packed, or fetched from memory."""
+    most, least = (
+        (_STREAMED_ROWS, 1) if tile.vectorized.is_constant else (PACKED_ROWS, _FEWEST_PACKED_ROWS)
+    )
+    sizes = [n for n in _ROWS_OF_A_TASK if n // 2 < points(tile.broadcast.axes)]
+    most = context.choose(stage, "rows", most, *sizes)
+    most, least = (max(rows // tile.height, 1) for rows in (most, least))
+    if tile.broadcast.is_constant:  # packed in this order, so the size must be a constant
+        parts = min(-(-transforms.ENOUGH_TASKS // points(others)), points([tiles]))
+        return index.of(min(max(-(-points([tiles]) // parts), least), most))
+    return transforms.task_size(tiles.extent, others, most, least)
+
+
+def _split_k(
+    stage: Stage, k_loops: list[Axis], steps: int, context: Context
+) -> tuple[list[Axis], list[Axis]]:
+    """Split K into loops over K blocks, and inner loops of about so many steps together."""
+    for place in reversed(range(len(k_loops))):
+        count = points([k_loops[place]])
+        if count > steps:
+            factor = even_factor(count, steps)
+            if context.packing_variant:  # padding would make each ISA variant's weights differ
+                factor = max(n for n in range(1, max(steps, 1) + 1) if count % n == 0)
+                if factor < steps // 4:
+                    break
+            if factor < 2:
+                return k_loops[: place + 1], k_loops[place + 1 :]
+            outer, inner = stage.split(k_loops[place], factor)
+            return [*k_loops[:place], outer], [inner, *k_loops[place + 1 :]]
+        steps //= count
+    return [], k_loops
+
+
+def _unrolled_k(
+    stage: Stage, k_loops: list[Axis], tile: Microkernel, context: Context
+) -> tuple[list[Axis], list[Axis]]:
+    """The reduced loops, and those of them to unroll so that the loop's own cost is small."""
+    if not k_loops:
+        return k_loops, []
+    last = k_loops[-1]
+    is_field = tile.vectorized.scales and last not in tile.vectorized.offset.axes
+    if isinstance(last.extent, Const) and last.extent.value <= (
+        _FIELDS if is_field else _SHORT_LOOP
+    ):
+        return k_loops, [last]
+    counts = [n for n in (4, 2, 1, 8) if transforms.divides(n, last)]
+    is_small = context.target.registers <= 16 and (tile.height > 1 or not tile.vectorized.scales)
+    if (count := context.choose(stage, "unroll", counts[0] if is_small else 1, *counts)) > 1:
+        outer, inner = stage.split(last, count)
+        return [*k_loops[:-1], outer, inner], [inner]
+    return k_loops, []
+
+
+def _schedule_packing(copy: Stage, is_contiguous: bool) -> None:
+    *outer, vector, lane = copy.axes
+    if is_contiguous:
+        copy.unroll(vector)
+        copy.partition(copy.axes[0])
+    else:
+        # Each vector's lanes are rows of the source, which are walked to their ends in turn.
+        long, short = copy.split(outer[-1], transforms.TRANSPOSED_READS)
+        transforms.arrange(copy, vector, long, short, lane)
+        copy.unroll(short)
+        copy.partition(long)
+    copy.vectorize(lane)

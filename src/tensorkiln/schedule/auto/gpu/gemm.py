@@ -1,0 +1,216 @@
+"""The GPU schedule of a GEMM: double-buffered tiles in shared memory, smaller ones in registers.
+
+for tile of the output:                  a block
+  for thread:
+    for K block:                         the threads fetch both operands' tiles together
+      for the rest of K:             the microkernel
+        rows x columns                   unrolled, or on tensor cores
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from tensorkiln.ir import dots
+from tensorkiln.ir.dots import TILE_GROUPS, TILE_QUAD, TILE_WORDS, WARP
+from tensorkiln.ir.expr import Axis, Load, Op
+from tensorkiln.ir.patterns import (
+    Contraction,
+    ContractionOperand,
+    in_memory_order,
+    points,
+    step_size,
+)
+from tensorkiln.schedule.auto import transforms
+from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.gpu import binding
+from tensorkiln.schedule.auto.matching import GemmMatch
+from tensorkiln.schedule.stage import Stage
+from tensorkiln.schedule.staging import unguarded_loads
+
+# With fewer rows or columns, a product is bound by its reads, like any reduction.
+_NARROWEST = 4
+_VECTOR = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class GemmTile:
+    """A block's tile, the part that a thread (on tensor cores, a warp) owns, and the K block."""
+
+    rows: int
+    columns: int
+    own_rows: int
+    own_columns: int
+    k_block: int
+
+
+_TILES = (
+    GemmTile(128, 128, 8, 8, 8),
+    GemmTile(128, 64, 8, 4, 16),
+    GemmTile(64, 64, 4, 4, 16),
+    GemmTile(128, 32, 4, 4, 16),
+    GemmTile(64, 32, 4, 4, 16),
+    GemmTile(32, 32, 2, 4, 32),
+    GemmTile(128, 16, 4, 4, 16),
+    GemmTile(16, 64, 2, 4, 32),
+)
+_TENSOR_TILES = (
+    GemmTile(128, 128, 64, 64, 16),
+    GemmTile(64, 64, 32, 32, 16),
+    GemmTile(32, 32, 16, 16, 16),
+    GemmTile(16, 64, 16, 16, 16),
+)
+# For a block of rows in a chain of stages.
+BLOCK_TILE = GemmTile(16, 64, 2, 4, 16)
+BLOCK_THREADS = 128
+
+
+def _cost(tile: GemmTile, rows: int, columns: int, batch: int) -> float:
+    """Larger tiles read less for each product, but may overhang, or leave multiprocessors idle."""
+    blocks = batch * math.ceil(rows / tile.rows) * math.ceil(columns / tile.columns)
+    reads = 16 / tile.rows + 16 / tile.columns
+    return max(blocks, binding.MULTIPROCESSORS) * tile.rows * tile.columns * (1 + reads)
+
+
+def _k_loop(stage: Stage, operands: Sequence[ContractionOperand]) -> tuple[Axis, Axis]:
+    """One loop for the reduction, in the order of memory, and the innermost of its parts."""
+    offsets = [x.offset for x in operands if not x.is_constant] or [operands[0].offset]
+    loops = in_memory_order(stage.reduced_loops, offsets[:1])
+    return transforms.fuse_all(stage, loops), loops[-1]
+
+
+def is_tiled(contraction: Contraction) -> bool:
+    return all(points(operand.axes) >= _NARROWEST for operand in contraction.operands)
+
+
+def schedule_gemm(stage: Stage, context: Context, found: Contraction) -> None:
+    left, right = sorted(found.operands, key=lambda x: -step_size(found.output_offset, x.axes[-1]))
+    batch = [
+        x for x in binding.long_loops(stage.spatial_loops) if x not in (*left.axes, *right.axes)
+    ]
+    k, innermost = _k_loop(stage, (left, right))
+    on_cores = _fits_tensor_cores(stage, k, context)
+    sizes = points(left.axes), points(right.axes), points(batch)
+    tile = min(_TENSOR_TILES if on_cores else _TILES, key=lambda tile: _cost(tile, *sizes))
+    k_block = TILE_WORDS if on_cores and not transforms.divides(tile.k_block, k) else tile.k_block
+    k_blocks, k = stage.split(k, min(k_block, 1 << (k.extent.high - 1).bit_length()))
+    row_tiles, rows = stage.split(transforms.fuse_all(stage, left.axes), tile.rows)
+    column_tiles, columns = stage.split(transforms.fuse_all(stage, right.axes), tile.columns)
+    threads = tile.rows * tile.columns // (tile.own_rows * tile.own_columns)
+    threads *= WARP if on_cores else 1
+    copies = [
+        _staged(
+            stage, context, operand, [*batch, tiles, k_blocks], own, k, innermost, threads, on_cores
+        )
+        for operand, tiles, own in ((left, row_tiles, rows), (right, column_tiles, columns))
+    ]
+    shape_inside = _for_tensor_cores if on_cores else _in_registers
+    inner = shape_inside(stage, tile, rows, columns, k_blocks, k)
+    transforms.arrange(stage, *batch, row_tiles, column_tiles, *inner)
+    stage.bind(transforms.fuse_all(stage, [*batch, row_tiles, column_tiles]), "block.x")
+    for copy in filter(None, copies):
+        copy.compute_at(stage, k_blocks)
+        copy.double_buffer()
+
+
+def tile_block(stage: Stage, context: Context, match: GemmMatch) -> None:
+    """Tile one block of rows."""
+    [(block, rows)], tile, fixed = match.blocks.items(), BLOCK_TILE, match.fixed
+    right, _ = match.contraction.orientations()[-1]
+    others = [x for x in match.free if x is not block and x not in right.axes]
+    k, innermost = _k_loop(stage, [right])
+    k_blocks, k = stage.split(k, tile.k_block)
+    tiles, columns = stage.split(transforms.fuse_all(stage, right.axes), tile.columns)
+    outer = [*fixed, *others, tiles, k_blocks]
+    copy = _staged(stage, context, right, outer, columns, k, innermost, BLOCK_THREADS, False)
+    row_tiles, rows = stage.split(rows, tile.rows)
+    inner = _in_registers(stage, tile, rows, columns, k_blocks, k)
+    transforms.arrange(stage, *others, row_tiles, tiles, *inner)
+    if copy:
+        copy.compute_at(stage, k_blocks)
+        copy.double_buffer()
+
+
+def _fits_tensor_cores(stage: Stage, k: Axis, context: Context) -> bool:
+    assert stage.reduction is not None and context.target.gpu is not None
+    [term] = stage.reduction.values
+    return (
+        context.target.gpu.has_warps
+        and isinstance(term, Op)
+        and term.name in dots.TENSOR_CORES
+        and all(isinstance(x, Load) and x in unguarded_loads(stage) for x in term.args)
+        and transforms.divides(TILE_WORDS, k)
+    )
+
+
+def _staged(
+    stage: Stage,
+    context: Context,
+    operand: ContractionOperand,
+    outer: Sequence[Axis],
+    own: Axis,
+    k: Axis,
+    innermost: Axis,
+    threads: int,
+    is_by_rows: bool,
+) -> Stage | None:
+    """An operand's tile in shared memory. Weights are first packed in the order of their tiles."""
+    pair = [own, k] if is_by_rows else [k, own]
+    packed = operand.is_constant and context.pack(stage, operand.load, [*outer, *pair])
+    if packed:
+        copy: Stage | None = context.schedule[
+            context.schedule.cache_read(packed.tensor, stage, "shared")
+        ]
+    else:
+        copy = context.pack(stage, operand.load, [*outer, *pair], "shared")
+    if copy is None:
+        return None
+    slow, fast = copy.axes[-2:]
+    is_along_k = step_size(operand.offset, innermost) <= step_size(operand.offset, operand.axes[-1])
+    if not packed and is_along_k != is_by_rows:
+        slow, fast = fast, slow
+    copy.pad_storage(binding.vector_width(operand.load.dtype, own))
+    binding.fill_tile(copy, slow, fast, threads)
+    return copy
+
+
+def _in_registers(
+    stage: Stage, tile: GemmTile, rows: Axis, columns: Axis, k_blocks: Axis, k: Axis
+) -> list[Axis]:
+    """Neighbouring threads take neighbouring vectors, so their reads fall in different banks."""
+    parts = []
+    for loop, whole, own in (
+        (rows, tile.rows, tile.own_rows),
+        (columns, tile.columns, tile.own_columns),
+    ):
+        rest, lane = stage.split(loop, min(own, _VECTOR))
+        parts.append((*stage.split(rest, whole // own), lane))
+    (row_turn, row_thread, row), (column_turn, column_thread, lane) = parts
+    threads = binding.over_threads(stage, transforms.fuse_all(stage, [row_thread, column_thread]))
+    for loop in (row_turn, row, column_turn):
+        stage.unroll(loop)
+    stage.vectorize(lane)
+    return [*threads, k_blocks, k, row_turn, row, column_turn, lane]
+
+
+def _for_tensor_cores(
+    stage: Stage, tile: GemmTile, rows: Axis, columns: Axis, k_blocks: Axis, k: Axis
+) -> list[Axis]:
+    """The loops by which `ir/dots.py` declares the instruction, inside those of a warp's tile."""
+    row_warp, rows = stage.split(rows, tile.own_rows)
+    row_turn, rows = stage.split(rows, 2 * TILE_GROUPS)
+    i, group = stage.split(rows, TILE_GROUPS)
+    column_warp, columns = stage.split(columns, tile.own_columns)
+    column_turn, columns = stage.split(columns, 2 * TILE_QUAD)
+    quad, j = stage.split(columns, 2)
+    turn, words = stage.split(k, TILE_WORDS)
+    warp, lane = (transforms.fuse_all(stage, x) for x in ([row_warp, column_warp], [group, quad]))
+    stage.bind(warp, "thread.y")
+    stage.bind(lane, "thread.x")
+    for loop in (row_turn, column_turn, i):
+        stage.unroll(loop)
+    stage.tensorize(words)
+    stage.vectorize(j)
+    return [warp, lane, k_blocks, turn, row_turn, column_turn, words, i, j]

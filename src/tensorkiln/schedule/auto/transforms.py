@@ -1,0 +1,97 @@
+"""Loop transformations and split factors that the automatic schedules share."""
+
+import functools
+from collections.abc import Sequence
+
+from tensorkiln.ir import dtypes, index, scalar
+from tensorkiln.ir import tensor as tensors
+from tensorkiln.ir.expr import THREADS, Axis, Expr, Var
+from tensorkiln.ir.patterns import extent_of, offset, refine
+from tensorkiln.ir.rewrite import nodes
+from tensorkiln.schedule.stage import Stage
+from tensorkiln.te import expr as wrapped
+
+ENOUGH_TASKS = 128
+_FEWEST_TASKS = 8
+# Neighbouring strided reads in groups of this many are loaded as rows and transposed.
+TRANSPOSED_READS = 4
+
+
+def refine_loops(stage: Stage, whole: Sequence[Axis] = ()) -> None:
+    """Split the loops that reads divide, so that offsets are affine. The `whole` ones stay."""
+    reads = tensors.loads(stage.definition)
+    free = [loop for loop in stage.loops if loop not in whole and loop.extent is not index.ONE]
+    refine(free, [*map(offset, reads)], functools.partial(split, stage))
+
+
+def arrange(stage: Stage, *axes: Axis) -> None:
+    """Put these loops innermost, in this order."""
+    order = [*(axis for axis in stage.loops if axis not in axes), *axes]
+    if order != stage.loops:
+        stage.reorder(*order)
+
+
+def put_outermost(stage: Stage, *axes: Axis) -> None:
+    arrange(stage, *axes, *(loop for loop in stage.loops if loop not in axes))
+
+
+def fuse_outermost(stage: Stage, axes: Sequence[Axis]) -> Axis:
+    put_outermost(stage, *axes)
+    return fuse_all(stage, axes)
+
+
+def fuse_all(stage: Stage, axes: Sequence[Axis]) -> Axis:
+    """One loop for several, in the place of the first."""
+    others = [axis for axis in stage.loops if axis not in axes[1:]]
+    place = others.index(axes[0]) + 1
+    arrange(stage, *others[:place], *axes[1:], *others[place:])
+    return functools.reduce(stage.fuse, axes)
+
+
+def unroll_rows(stage: Stage, loop: Axis) -> None:
+    """Unroll the rows of a register tile, with a GEMV version where there is often just one."""
+    if stage.reduction and loop.extent is not index.ONE and stage.often_has_one_row(loop):
+        stage.unroll(loop, tail="gemv")
+    else:
+        stage.unroll(loop)
+
+
+def widest_type(*exprs: Expr) -> str:
+    """The type that decides how many lanes fit in a register."""
+    types = [n.dtype for n in nodes(*exprs) if n.reads or isinstance(n, Var)]
+    data = [dtype for dtype in types if dtype != dtypes.INDEX]
+    floats = [dtype for dtype in data if dtypes.is_float(dtype)]
+    return max(floats or data or ["float32"], key=dtypes.itemsize)
+
+
+def divides(factor: int, axis: Axis) -> bool:
+    return index.divides(index.of(factor), axis.extent)
+
+
+def clamp(value: Expr, least: index.Index, most: index.Index) -> Expr:
+    return index.maximum(index.minimum(value, most), least)
+
+
+def even_length(count: Expr, most: index.Index) -> Expr:
+    """A length of at most `most` that cuts a dynamic `count` into parts of nearly one size."""
+    parts = index.maximum(index.ceildiv(count, most), 1)
+    whole, part = clamp(count, 1, most), clamp(index.ceildiv(count, parts), 1, most)
+    # Proofs do not look inside a `where`. They would spend seconds on the divisions, to no end.
+    return scalar.where(index.less_equal(count, most), whole, part)
+
+
+def task_size(steps: Expr, others: Sequence[Axis], most: int, least: int = 1) -> Expr:
+    """How many steps of a loop make a task, where the `others` make tasks too.
+
+    Long tasks reuse more, so they are shortened only for the threads that a run really has.
+    """
+    count = index.maximum(extent_of(others), 1)
+    parts = index.maximum(index.ceildiv(steps, most), 1)
+    if count.low * parts.low < ENOUGH_TASKS and min(steps.high, most) > least:
+        parts = index.maximum(parts, index.ceildiv(_FEWEST_TASKS, count))
+        parts = index.maximum(parts, index.floordiv(index.mul(THREADS, 2), count))
+    return clamp(index.ceildiv(steps, parts), min(least, most), most)
+
+
+def split(stage: Stage, axis: Axis, factor: Expr) -> tuple[Axis, Axis]:
+    return stage.split(axis, wrapped.to_size(factor))
