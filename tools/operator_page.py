@@ -11,8 +11,10 @@ from tensorkiln.frontend.onnx.registry import (
     MICROSOFT,
     NEWEST_OPSET,
     OLDEST_OPSET,
+    STANDARD,
     find_converter,
 )
+from tensorkiln.frontend.onnx.schemas import CONTRIB_SCHEMAS
 from tensorkiln.graph.ops.packed import FORMATS
 from tensorkiln.graph.ops.regions import MOST_SAMPLES
 
@@ -91,7 +93,7 @@ than 8, except that DequantizeLinear and GatherBlockQuantized read constants of 
 
 
 def _status(op_type: str, opset: int) -> str:
-    is_unofficial = op_type in support.WITHOUT_SCHEMA or op_type in support.USED_EARLY
+    is_unofficial = (STANDARD, op_type) in CONTRIB_SCHEMAS or op_type in support.USED_EARLY
     if not onnx.defs.has(op_type, opset) and not is_unofficial:
         return ""
     if find_converter(op_type, opset):
@@ -106,8 +108,9 @@ def _table(header: list[str], rows: list[list[str]]) -> str:
 
 def page() -> str:
     names = {schema.name for schema in onnx.defs.get_all_schemas() if not schema.domain}
+    names |= {name for domain, name in CONTRIB_SCHEMAS if domain == STANDARD}
     accepted, refused = [], []
-    for name in sorted(names | support.WITHOUT_SCHEMA, key=str.lower):
+    for name in sorted(names, key=str.lower):
         opsets = range(OLDEST_OPSET, NEWEST_OPSET + 1)
         for status, group in itertools.groupby(opsets, lambda n, name=name: _status(name, n)):
             run = list(group)

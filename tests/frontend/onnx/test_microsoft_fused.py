@@ -103,7 +103,11 @@ INVALID, REFUSED = kiln.ModelError, kiln.UnsupportedError
     [
         ("Gelu", [ints([1])], {}, INVALID, "cannot have type int32"),
         ("Gelu", [X], {"fast": 1}, INVALID, "no attribute .fast"),
-        ("QuickGelu", [X], {"alpha": "big"}, INVALID, "alpha must have type float"),
+        ("QuickGelu", [X], {"alpha": "big"}, INVALID, "alpha. must have type float, not string"),
+        ("BiasGelu", [X], {}, INVALID, "at least 2, but is 1; the inputs are x, bias"),
+        ("FusedGemm", [SKIP, SKIP.T], {"transA": 1.0}, INVALID, "transA. must have type int"),
+        ("Attention", [X, noise(8, 24)], {"num_heads": 0}, INVALID, "num_heads must be positive"),
+        ("Attention", [X, noise(8, 24)], {"num_heads": 2, "unidirectional": 2}, REFUSED, "one of"),
         ("BiasGelu", [X, None], {}, INVALID, "bias. is required"),
         ("BiasGelu", [X, BIAS.astype("float16")], {}, INVALID, "the same type"),
         ("BiasGelu", [X, BIAS[:1]], {}, INVALID, "input bias must have size 8"),

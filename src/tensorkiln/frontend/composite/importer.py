@@ -58,17 +58,17 @@ def import_composite(description: Description) -> tuple[Graph, Effects]:
             except Error as error:
                 detail = str(error).removeprefix(f"node {quoted(scope.builder.origins[0])}: ")
                 raise type(error)(f"{step.place} ({step.name}): {detail}") from None
-    outputs = {f"{name} (new)": value for name, value in scope.assigned.items()}
-    effects = Effects({name: f"{name} (new)" for name in scope.assigned}, ())
+    assigned = {name: f"{name} (new)" for name in scope.assigned}
+    outputs = {assigned[name]: value for name, value in scope.assigned.items()}
     results = []
     for tensor in description.outputs:
         value = scope.value(tensor)
-        results.append(effects.assigned.get(scope.fakes.get(tensor.name, ""), tensor.name))
+        results.append(assigned.get(scope.fakes.get(tensor.name, ""), tensor.name))
         outputs.setdefault(results[-1], value)
     graph = scope.builder.graph(scope.inputs, outputs)
     read = {*outputs.values(), *(x for call in graph.calls() for x in call.inputs)}
     inputs = {name: value for name, value in scope.inputs.items() if value in read}
-    return dataclasses.replace(graph, inputs=inputs), Effects(effects.assigned, tuple(results))
+    return dataclasses.replace(graph, inputs=inputs), Effects(assigned, tuple(results))
 
 
 class _Scope:

@@ -59,7 +59,11 @@ OPERATORS: dict[str, tuple[int | None, Converter]] = {}
 
 
 def _converts(name: str, count: int | None = 1) -> Callable[[Converter], Converter]:
-    return lambda converter: OPERATORS.setdefault(name, (count, converter))[1]
+    def register(converter: Converter) -> Converter:
+        OPERATORS[name] = count, converter
+        return converter
+
+    return register
 
 
 def _arithmetic(names: dict[str, Operator], count: int, kind: str = "") -> None:
@@ -106,13 +110,8 @@ def _rsqrt(node: OperatorCall, x: Value) -> Value:
 
 @_converts("IsInf")
 def _is_inf(node: OperatorCall, x: Value) -> Value:
-    return node.call(
-        ops.isinf, node.call(ops.cast, x, dtype=_float(x)), negative=True, positive=True
-    )
-
-
-def _float(x: Value) -> str:
-    return x.dtype if x.dtype in dtypes.FLOATS else "float32"
+    real = x if x.dtype in dtypes.FLOATS else node.call(ops.cast, x, dtype="float32")
+    return node.call(ops.isinf, real, negative=True, positive=True)
 
 
 @_converts("Select", 3)

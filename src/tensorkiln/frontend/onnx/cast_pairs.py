@@ -9,7 +9,7 @@ _LEFT_IN_FLOAT32 = ("CumSum", "Max", "Min", "Range", "Resize", "RoiAlign", "TopK
 
 
 class CastPairs:
-    """Is shown the nodes of one graph, in order."""
+    """Finds the pairs in one graph. `is_closed_by` must see each of its nodes, in order."""
 
     def __init__(self) -> None:
         self._widened: set[str] = set()

@@ -18,21 +18,16 @@ from tensorkiln.runtime.extensions import find_operator
 _Parameter = inspect.Parameter
 
 
-def is_custom(node: onnx.NodeProto) -> bool:
-    return find_operator(node.domain, node.op_type) is not None
-
-
 def convert_custom(
     node: onnx.NodeProto, inputs: Sequence[Value | None], builder: Builder, file: ModelFile
-) -> dict[str, Value]:
-    """The node's outputs, by name."""
+) -> Sequence[Value]:
     file.source.uses_extensions = True
     definition = find_operator(node.domain, node.op_type)
     assert definition is not None
-    attributes = attributes_of(node, file)
+    attributes = _attributes(node, file)
     results = builder.call_many(
         custom,
-        *fitted(definition, [x and builder.rounded(x) for x in inputs], attributes),
+        *_bound_inputs(definition, [x and builder.rounded(x) for x in inputs], attributes),
         domain=node.domain,
         name=node.op_type,
         attributes=tuple(sorted(attributes.items())),
@@ -41,21 +36,10 @@ def convert_custom(
         raise ModelError(
             f"the number of outputs must be at most {len(results)}, but is {len(node.output)}"
         )
-    return {name: value for name, value in zip(node.output, results) if name}
+    return results
 
 
-def attributes_of(node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
-    def plain(value: Any, what: str) -> Any:
-        if isinstance(value, tuple):
-            return tuple(plain(item, what) for item in value)
-        if isinstance(value, bytes):
-            return value.decode(errors="replace")
-        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-            return file.array(value, what)
-        if not isinstance(value, int | float | str | np.ndarray):
-            raise UnsupportedError(f"{what} must be a number, a string, a tensor or a list of them")
-        return value
-
+def _attributes(node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for attribute in node.attribute:
         what = f"attribute {quoted(attribute.name)}"
@@ -63,14 +47,17 @@ def attributes_of(node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
             raise ModelError(f"{what} is given twice; remove one")
         if attribute.ref_attr_name or not attribute.type:
             raise ModelError(f"{what} has no value; export the model again")
-        found[str(attribute.name)] = plain(decode(attribute, file, what), what)
+        value = found[str(attribute.name)] = decode(attribute, file, what)
+        entries = value if isinstance(value, tuple) else [value]
+        if not all(isinstance(entry, int | float | str | np.ndarray) for entry in entries):
+            raise UnsupportedError(f"{what} must be a number, a string, a tensor or a list of them")
     return found
 
 
-def fitted(
+def _bound_inputs(
     definition: Callable[..., Any], inputs: list[Value | None], attributes: Collection[str]
 ) -> list[Value | None]:
-    """The inputs to pass, once it is clear that the definition takes them and the attributes."""
+    """Checks inputs and attributes against a definition's parameters. Gives the inputs to pass."""
     try:
         parameters = list(inspect.signature(definition).parameters.values())
     except ValueError:  # a built-in callable, which checks for itself

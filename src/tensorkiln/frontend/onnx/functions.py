@@ -21,7 +21,7 @@ def key_of(node: onnx.NodeProto) -> Key:
 
 
 def local_functions(model: onnx.ModelProto) -> dict[Key, onnx.FunctionProto]:
-    """Refuses a model that nests too deeply, or that would be too large with them inlined."""
+    """A model's functions. Refuses one that nests too deeply, or is too large once inlined."""
     functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
     counts: dict[tuple[Key, int], int] = {}
 
@@ -65,7 +65,7 @@ def _type_of(value: OnnxValue | None) -> onnx.TypeProto:
 def standard_body(
     node: onnx.NodeProto, opset: int, inputs: Sequence[OnnxValue | None]
 ) -> onnx.FunctionProto:
-    """With the operator's defaults as those of the function."""
+    """The function body with which ONNX defines a node, with the operator's default attributes."""
     schema = defs.get_schema(node.op_type, opset)
     plain, dependent = (
         [version for version in getattr(schema, name) if version <= opset]

@@ -1,6 +1,7 @@
 """Converters: functions that turn one ONNX node into calls of operators.
 
-A converter takes a `OnnxNode`, then the node's inputs by position and its attributes by keyword.
+A converter takes an `OnnxNode`, then the node's inputs by position and its attributes by keyword.
+An attribute's annotation may restrict its values: `Literal[...]`, `Flag` or `Positive`.
 """
 
 from __future__ import annotations
@@ -8,19 +9,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Annotated, Any, Literal, TypeVar
+
+import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.onnx.values import OnnxValue
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
+from tensorkiln.graph.ops.assemble import concat
+from tensorkiln.graph.ops.creation import full
 from tensorkiln.graph.ops.registry import Operator, require
-from tensorkiln.graph.ops.reshape import reshape
-from tensorkiln.graph.ops.sizes import Shape, product
+from tensorkiln.graph.ops.reshape import reshape, unsqueeze
+from tensorkiln.graph.ops.sizes import Shape, product, require_shape
 from tensorkiln.graph.undecided import undecided
 from tensorkiln.te import Expr
-from tensorkiln.te.expr import Size, to_node
+from tensorkiln.te.expr import Operand, Size, to_index, to_node
 
 OLDEST_OPSET, NEWEST_OPSET = 7, 29
 STANDARD, MICROSOFT = "", "com.microsoft"
@@ -30,25 +35,59 @@ Converter = Callable[..., OnnxValue | Sequence[OnnxValue | None]]
 F = TypeVar("F", bound=Converter)
 T = TypeVar("T")
 
+Ints = tuple[int, ...]
+Flag = Literal[0, 1]
+Positive = Annotated[int, "positive"]
+# The default of an attribute that has none.
+REQUIRED = inspect.Parameter.empty
+
 # For each domain and operator type, the converters by the first opset that they serve.
 CONVERTERS: dict[tuple[str, str], dict[int, Converter]] = {}
-# Those that see the declared type of a 16-bit float. Others get float32.
+# The operators whose converters get 16-bit floats as they are. Others get them as float32.
 KEEPING_TYPES: set[tuple[str, str]] = set()
 
 
 def converts(
     op_type: str, since: int = 1, domain: str = STANDARD, keeps_types: bool = False
 ) -> Callable[[F], F]:
-    """Outside the standard domain there is no schema but the converter's own parameters."""
+    """Registers a converter for the opsets from `since` until that of the next one."""
 
     def register(converter: F) -> F:
         versions = CONVERTERS.setdefault((domain, op_type), {})
         if versions.setdefault(since, converter) is not converter:
             raise ValueError(f"{op_type} has two converters for opset {since}")
-        KEEPING_TYPES.update([(domain, op_type)] * keeps_types)
+        if keeps_types:
+            KEEPING_TYPES.add((domain, op_type))
         return converter
 
     return register
+
+
+def converts_directly(
+    op_type: str, op: Operator, since: int = 1, keeps_types: bool = False, **defaults: object
+) -> None:
+    """Registers an ONNX operator that is one call of `op`, with the same inputs and attributes."""
+
+    def convert(node: OnnxNode, *inputs: Value, **attributes: object) -> Value:
+        return node.call(op, *inputs, **(defaults | attributes))
+
+    keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    declared = [keyword(name, default=default) for name, default in defaults.items()]
+    converts(op_type, since, keeps_types=keeps_types)(_with_attributes(convert, declared))
+
+
+def forwards_attributes(receiver: Callable[..., Any], without: str = "") -> Callable[[F], F]:
+    """Declares that a converter's `**` parameter takes the keyword parameters of `receiver`."""
+    attributes = [p for p in attributes_read(receiver).values() if p.name != without]
+    return lambda converter: _with_attributes(converter, attributes)
+
+
+def _with_attributes(converter: F, attributes: Iterable[inspect.Parameter]) -> F:
+    own = inspect.signature(converter, eval_str=True).parameters
+    named = [p for p in own.values() if p.kind is not p.VAR_KEYWORD]
+    added = [p for p in attributes if p.name not in own]
+    vars(converter)["__signature__"] = inspect.Signature([*named, *added])
+    return converter
 
 
 def find_converter(op_type: str, opset: int, domain: str = STANDARD) -> Converter | None:
@@ -57,18 +96,27 @@ def find_converter(op_type: str, opset: int, domain: str = STANDARD) -> Converte
 
 
 @functools.cache
-def attributes_read(converter: Converter) -> frozenset[str]:
-    parameters = inspect.signature(converter).parameters.values()
-    return frozenset(p.name for p in parameters if p.kind is p.KEYWORD_ONLY)
+def attributes_read(converter: Converter) -> Mapping[str, inspect.Parameter]:
+    parameters = inspect.signature(converter, eval_str=True).parameters.values()
+    return {p.name: p for p in parameters if p.kind is p.KEYWORD_ONLY}
 
 
-def choose(attribute: str, value: object, choices: dict[Any, T]) -> T:
-    """What an attribute's value stands for."""
+def check_choice(attribute: str, value: object, choices: Collection[object]) -> None:
     if value not in choices:
         raise UnsupportedError(
             f"attribute {attribute} is {quoted(value)}, but must be one of"
             f" {', '.join(map(quoted, choices))}"
         )
+
+
+def check_positive(attribute: str, value: int) -> None:
+    if value < 1:
+        raise ModelError(f"attribute {attribute} must be positive, but is {value}")
+
+
+def choose(attribute: str, value: object, choices: dict[Any, T]) -> T:
+    """The entry of `choices` that an attribute's value selects."""
+    check_choice(attribute, value, choices)
     return choices[value]
 
 
@@ -85,6 +133,32 @@ class OnnxNode:
 
     def wants(self, output: int) -> bool:
         return output < len(self.used) and self.used[output]
+
+    def require(self, condition: Operand, message: str, *details: Size) -> None:
+        """Checks a condition on sizes: now if it is constant, else by a guard."""
+        self.builder.requiring(lambda: require(condition, message, *details))
+
+    def check_shapes(self, shape: Sequence[Size], **inputs: Value | None) -> None:
+        """Each of the inputs that is given must have the shape."""
+        for name, x in inputs.items():
+            if x is not None:
+                check = functools.partial(require_shape, x.tensor, shape, f"input {name}")
+                self.builder.requiring(check)
+
+    def constant(self, value: float | Sequence[float], dtype: str) -> Value:
+        return self.builder.constant(np.array(value, dtype))
+
+    def full(self, shape: Shape, value: float, dtype: str) -> Value:
+        return self.call(full, self.constant(value, dtype), shape=shape)
+
+    def from_sizes(self, sizes: Sequence[Size], shape: Ints) -> Value:
+        """An int64 tensor whose elements are sizes."""
+        return self.builder.symbolic([Expr(to_index(x, "a size")) for x in sizes], shape, "int64")
+
+    def stack(self, values: Iterable[Value], axis: int) -> Value:
+        """Tensors of one shape, joined along a new axis."""
+        slices = (self.call(unsqueeze, x, axes=(axis,)) for x in values)
+        return self.call(concat, *slices, axis=axis)
 
     def scalar(self, value: Value, what: str) -> Value:
         """A tensor of one element, without its axes."""
@@ -105,7 +179,7 @@ class OnnxNode:
         return undecided(self.builder, what, *causes)
 
     def static_size(self, size: Size, what: str) -> int:
-        """A size that must be a constant."""
+        """A size that must be a constant. If it is dynamic, the model needs specialisation."""
         if isinstance(size, int):
             return size
         raise self.needs_specialization(what, size)
@@ -126,8 +200,7 @@ class OnnxNode:
     def size(self, value: Value, what: str) -> Size:
         """The one element of an integer input, which must not be negative."""
         [size] = self.sizes(self.scalar(value, what), what)
-        message = f"{what} must not be negative, but is {{0}}"
-        self.builder.requiring(lambda: require(size >= 0, message, size))
+        self.require(size >= 0, f"{what} must not be negative, but is {{0}}", size)
         return self.builder.named_shape([size])[0]
 
     def numbers(self, value: Value, what: str) -> tuple[Any, ...]:

@@ -2,13 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
-from typing import Any
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, get_args, get_origin
 
 import onnx
 from onnx import AttributeProto, defs
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.registry import Positive, check_choice, check_positive
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.values import EmptyOptional, OnnxValue
 
@@ -18,7 +20,10 @@ _TYPE_NAMES = {"float": "float32", "double": "float64"}
 
 @dataclasses.dataclass(frozen=True)
 class Parameter:
-    """Parameters with the same `variable` have the same type."""
+    """An input of an operator. Those with one type `variable` must have the same type.
+
+    An input without `types` is not supported.
+    """
 
     name: str
     optional: bool
@@ -43,7 +48,8 @@ class Schema:
         return next((x for x, p in zip(values, formals) if x and p.variable == variable), None)
 
     def check_inputs(self, values: Sequence[OnnxValue | None]) -> None:
-        _check_count(len(values), self.input_counts, "input")
+        names = ", ".join(parameter.name for parameter in self.inputs) or "none"
+        _check_count(len(values), self.input_counts, "input", f"; the inputs are {names}")
         seen: dict[str, tuple[str, str]] = {}
         for position, value in enumerate(values):
             parameter = self.inputs[min(position, len(self.inputs) - 1)]
@@ -52,6 +58,8 @@ class Schema:
                 if not parameter.optional:
                     raise ModelError(f"{what} is required, but left out")
                 continue
+            if not parameter.types:
+                raise UnsupportedError(f"{what} is not supported; export the model without it")
             if value.dtype not in parameter.types:
                 raise ModelError(f"{what} cannot have type {value.dtype}; insert a Cast")
             other, dtype = seen.setdefault(parameter.variable, (what, value.dtype))
@@ -65,12 +73,17 @@ class Schema:
         _check_count(count, self.output_counts, "output")
 
     def attributes(
-        self, node: onnx.NodeProto, read: frozenset[str], file: ModelFile
+        self, node: onnx.NodeProto, read: Mapping[str, inspect.Parameter] | None, file: ModelFile
     ) -> dict[str, Any]:
+        """The values of a node's attributes. `read` holds its converter's, if it has one."""
         found: dict[str, Any] = {}
         for attribute in node.attribute:
             name, what = attribute.name, f"attribute {quoted(attribute.name)}"
             if name not in self.attribute_types:
+                if any(parameter.name == name for parameter in self.inputs):
+                    raise ModelError(
+                        f"there is no {what} in opset {self.opset}; it must be an input"
+                    )
                 raise ModelError(
                     f"there is no {what} in opset {self.opset}; the attributes are"
                     f" {', '.join(sorted(self.attribute_types)) or 'none'}"
@@ -83,30 +96,43 @@ class Schema:
                     for code in (self.attribute_types[name], attribute.type)
                 )
                 raise ModelError(f"{what} must have type {wanted}, not {given}")
-            if name not in read or attribute.ref_attr_name:
+            if (read is not None and name not in read) or attribute.ref_attr_name:
                 raise UnsupportedError(f"{what} is not supported; export the model without it")
             found[name] = decode(attribute, file, what)
+            if read is not None:
+                _check_value(read[name], found[name])
         for name in self.required:
             if name not in found:
                 raise ModelError(f"attribute {quoted(name)} is required, but left out")
         return found
 
 
-def _check_count(count: int, allowed: range, noun: str) -> None:
+# The schemas of the operators that ONNX does not define, by domain and type.
+CONTRIB_SCHEMAS: dict[tuple[str, str], Schema] = {}
+
+
+def _check_value(attribute: inspect.Parameter, value: Any) -> None:
+    if get_origin(attribute.annotation) is Literal:
+        check_choice(attribute.name, value, get_args(attribute.annotation))
+    elif attribute.annotation == Positive:
+        check_positive(attribute.name, value)
+
+
+def _check_count(count: int, allowed: range, noun: str, hint: str = "") -> None:
     if count not in allowed:
         limit = f"at least {allowed[0]}" if count < allowed[0] else f"at most {allowed[-1]}"
-        raise ModelError(f"the number of {noun}s must be {limit}, but is {count}")
+        raise ModelError(f"the number of {noun}s must be {limit}, but is {count}{hint}")
 
 
 def decode(attribute: AttributeProto, file: ModelFile, what: str) -> Any:
-    value = onnx.helper.get_attribute_value(attribute)
-    if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
-        return file.array(value, what)
-    if isinstance(value, bytes):
-        return value.decode(errors="replace")
-    if isinstance(value, list):
-        return tuple(x.decode(errors="replace") if isinstance(x, bytes) else x for x in value)
-    return value
+    def plain(value: Any) -> Any:
+        if isinstance(value, list):
+            return tuple(map(plain, value))
+        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+            return file.array(value, what)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+    return plain(onnx.helper.get_attribute_value(attribute))
 
 
 def _own_names(name: str) -> list[str]:

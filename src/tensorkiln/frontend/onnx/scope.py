@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -21,7 +20,7 @@ from tensorkiln.frontend.onnx.registry import (
     attributes_read,
     find_converter,
 )
-from tensorkiln.frontend.onnx.schemas import Schema, find_schema
+from tensorkiln.frontend.onnx.schemas import CONTRIB_SCHEMAS, Schema, find_schema
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import (
     domain_of,
@@ -94,9 +93,15 @@ class Scope:
         if len(self.initializers) < len(graph.initializer) + len(graph.sparse_initializer):
             raise ModelError("two initializers have the same name; give each its own")
 
+    def _defining(self, name: str) -> Scope:
+        """The innermost scope that defines a name, or else the outermost."""
+        if name in self.values or name in self.initializers or self.outer is None:
+            return self
+        return self.outer._defining(name)
+
     def has(self, name: str) -> bool:
-        is_own = name in self.values or name in self.initializers
-        return is_own or (self.outer is not None and self.outer.has(name))
+        scope = self._defining(name)
+        return name in scope.values or name in scope.initializers
 
     def lookup(self, name: str) -> OnnxValue:
         if name not in self.values and name in self.initializers:
@@ -108,26 +113,13 @@ class Scope:
             self.values[name] = captured(self.builder, self.outer.builder, self.outer.lookup(name))
         return self.values[name]
 
-    def _stored(self, name: str) -> onnx.TensorProto | onnx.SparseTensorProto | None:
-        """The tensor in the file that a name stands for, unless it has a value by now."""
-        if name in self.values:
-            return None
-        if name in self.initializers or self.outer is None:
-            return self.initializers.get(name)
-        return self.outer._stored(name)
-
-    def _dynamic_rank(self, name: str) -> DynamicRank | None:
-        """What a name stands for, if that is a tensor whose rank depends on data."""
-        if name in self.values or name in self.initializers or self.outer is None:
-            value = self.values.get(name)
-            return value if isinstance(value, DynamicRank) else None
-        return self.outer._dynamic_rank(name)
-
     def _input(self, node: onnx.NodeProto, position: int) -> OnnxValue | None:
         name = node.input[position]
         if not name or not self.has(name):
             return None
-        array = int4.read_by(node, position, self._stored(name), self.context.file)
+        scope = self._defining(name)
+        stored = None if name in scope.values else scope.initializers[name]
+        array = int4.read_by(node, position, stored, self.context.file)
         return self.lookup(name) if array is None else self.builder.constant(array, str(name))
 
     def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Collection[str]) -> None:
@@ -139,7 +131,8 @@ class Scope:
         context = self.context
         name = context.alias or context.prefix + node_name(node)
         self.builder.origins = (name,)
-        if dynamic := {x: found for x in node.input if (found := self._dynamic_rank(x))}:
+        given = {x: self._defining(x).values.get(x) for x in node.input}
+        if dynamic := {x: value for x, value in given.items() if isinstance(value, DynamicRank)}:
             self._convert_by_cases(node, used, dynamic)
             return
         node = functions.with_attributes(node, context.attributes)
@@ -152,7 +145,7 @@ class Scope:
             with compiler_pass("import", [name]):
                 results = dict(enumerate(self._results(node, name, wanted)))
             for position, output in enumerate(node.output):
-                if (value := results.get(position)) is not None:
+                if output and (value := results.get(position)) is not None:
                     self.values[output] = value
                 elif wanted[position]:
                     raise UnsupportedError(
@@ -193,20 +186,24 @@ class Scope:
         support.refuse(support.unsupported_nodes([node], context.opsets, {}))
         self.builder.note_precision([x for x in inputs if isinstance(x, Value)])
         opset = context.opsets.get(domain, 1)
-        converter, onnx_node = (
-            find_converter(node.op_type, opset, domain),
-            OnnxNode(self.builder, opset, wanted),
+        converter = find_converter(node.op_type, opset, domain)
+        schema = CONTRIB_SCHEMAS.get((domain, node.op_type))
+        if domain != STANDARD or schema:
+            tensors = [x for x in inputs if x is None or isinstance(x, Value)]
+            if len(tensors) < len(inputs):
+                raise UnsupportedError("its inputs must be tensors")
+            if converter is None:
+                return custom.convert_custom(node, tensors, self.builder, context.file)
+        schema = schema or find_schema(
+            node.op_type, max(opset, support.USED_EARLY.get(node.op_type, 0))
         )
-        if domain != STANDARD or node.op_type in support.WITHOUT_SCHEMA:
-            return self._without_schema(node, converter, onnx_node, inputs)
-        schema = find_schema(node.op_type, max(opset, support.USED_EARLY.get(node.op_type, 0)))
         if schema is None:
             raise ModelError(f"opset {opset} has no such operator; export for a newer opset")
         while len(inputs) > schema.input_counts.start and inputs[-1] is None:
             inputs.pop()
         schema.check_inputs(inputs)
         schema.check_outputs(len(node.output))
-        read = attributes_read(converter) if converter else frozenset(schema.attribute_types)
+        read = attributes_read(converter) if converter else None
         attributes = schema.attributes(node, read, context.file)
         if converter is None:
             body = functions.standard_body(node, opset, inputs)
@@ -223,6 +220,7 @@ class Scope:
         if isinstance(first, Value) and first.dtype in HALVES and self._updates_cache(node):
             # Storing the whole cache in float32 too would slow each step of decoding.
             inputs = [self.builder.rounded(x) if isinstance(x, Value) else x for x in inputs]
+        onnx_node = OnnxNode(self.builder, opset, wanted)
         return _call(node, converter, onnx_node, inputs, attributes, schema)
 
     def _updates_cache(self, node: onnx.NodeProto) -> bool:
@@ -233,24 +231,6 @@ class Scope:
         graph = self.context.file.proto.graph
         is_input = any(info.name == node.input[0] for info in graph.input)
         return is_input and any(info.name == node.output[0] for info in graph.output)
-
-    def _without_schema(
-        self,
-        node: onnx.NodeProto,
-        converter: Converter | None,
-        onnx_node: OnnxNode,
-        inputs: Sequence[OnnxValue | None],
-    ) -> Sequence[OnnxValue | None]:
-        tensors = [value for value in inputs if value is None or isinstance(value, Value)]
-        if len(tensors) < len(inputs):
-            raise UnsupportedError("its inputs must be tensors")
-        file = self.context.file
-        if converter is None:
-            made = custom.convert_custom(node, tensors, self.builder, file)
-            return [made.get(output) for output in node.output]
-        attributes = custom.attributes_of(node, file)
-        given = custom.fitted(functools.partial(converter, onnx_node), tensors, attributes)
-        return _call(node, converter, onnx_node, given, attributes, None)
 
     def _inline(
         self,
@@ -279,7 +259,7 @@ def _call(
     onnx_node: OnnxNode,
     inputs: Sequence[OnnxValue | None],
     attributes: dict[str, Any],
-    schema: Schema | None,
+    schema: Schema,
 ) -> Sequence[OnnxValue | None]:
     """Arithmetic on 16-bit floats is done in float32, and the results are not rounded."""
     halves = [x for x in inputs if isinstance(x, Value) and x.dtype in HALVES]
@@ -288,8 +268,10 @@ def _call(
     given = [onnx_node.widened(x) if isinstance(x, Value) and x in halves else x for x in inputs]
     result = converter(onnx_node, *given, **attributes)
     results = list(result) if isinstance(result, Sequence) else [result]
-    for position, value in enumerate(results if halves else ()):
-        like = schema.input_like(position, inputs) if schema else halves[0]
+    if not halves:
+        return results
+    for position, value in enumerate(results):
+        like = schema.input_like(position, inputs)
         if isinstance(value, Value) and value.dtype == "float32" and like and like in halves:
             results[position] = onnx_node.builder.declared(value, like.dtype)
     return results

@@ -6,10 +6,10 @@ import onnx
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.onnx import functions
-from tensorkiln.frontend.onnx.custom import is_custom
 from tensorkiln.frontend.onnx.functions import Key
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDARD, find_converter
 from tensorkiln.frontend.onnx.topology import domain_of, node_name
+from tensorkiln.runtime.extensions import find_operator
 
 _REFUSED_DOMAINS = {"ai.onnx.ml": "the ai.onnx.ml domain is not supported"}
 _REFUSED = dict.fromkeys(
@@ -17,8 +17,7 @@ _REFUSED = dict.fromkeys(
     "strings are not supported",
 ) | {"ImageDecoder": "images are not supported"}
 
-# ONNX Runtime writes these in the standard domain: one that ONNX lacks, and one before its opset.
-WITHOUT_SCHEMA = {"SimplifiedLayerNormalization"}
+# ONNX Runtime writes these in the standard domain before the opset that introduced them.
 USED_EARLY = {"LayerNormalization": 17}
 
 
@@ -49,7 +48,7 @@ def is_supported(node: onnx.NodeProto, opsets: Mapping[str, int]) -> bool:
         return True
     if domain == STANDARD:
         return functions.has_standard_body(node.op_type, opsets.get(domain, 1))
-    return is_custom(node)
+    return find_operator(node.domain, node.op_type) is not None
 
 
 def unsupported_nodes(

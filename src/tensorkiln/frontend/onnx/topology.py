@@ -22,7 +22,7 @@ def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
 
 
 def own_names(graph: onnx.GraphProto) -> set[str]:
-    """Those of a graph's inputs and initializers."""
+    """The names of a graph's inputs and initializers."""
     sparse = (tensor.values for tensor in graph.sparse_initializer)
     return {item.name for item in (*graph.input, *graph.initializer, *sparse)}
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 
 from tensorkiln import te
 from tensorkiln.graph.ops.elementwise import number
@@ -40,13 +41,21 @@ def concat(*parts: Tensor, axis: int) -> Tensor:
         return filled[0]
     starts: list[Size] = list(itertools.accumulate((x.shape[axis] for x in filled), initial=0))
 
-    def read(at: tuple[Expr, ...], low: int, high: int) -> Expr:
-        if high - low == 1:
-            return filled[low](*replaced(at, axis, at[axis] - starts[low]))
-        middle = (low + high) // 2
-        return te.where(at[axis] < starts[middle], read(at, low, middle), read(at, middle, high))
+    def read(*at: Expr) -> Expr:
+        elements = [x(*replaced(at, axis, at[axis] - start)) for x, start in zip(filled, starts)]
+        return search(at[axis], starts, elements)
 
-    return te.compute(shape, lambda *at: read(at, 0, len(filled)), "concat")
+    return te.compute(shape, read, "concat")
+
+
+def search(position: Size, starts: Sequence[Size], elements: Sequence[Expr]) -> Expr:
+    """The last element whose start is at most `position`, by a balanced tree of conditions."""
+    if len(elements) == 1:
+        return elements[0]
+    middle = len(elements) // 2
+    lower = search(position, starts[:middle], elements[:middle])
+    upper = search(position, starts[middle:], elements[middle:])
+    return te.where(position < starts[middle], lower, upper)
 
 
 def _padded_shape(x: Tensor, before: Shape, after: Shape) -> list[Size]:

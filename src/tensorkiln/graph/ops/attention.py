@@ -5,7 +5,7 @@ from collections.abc import Callable
 from tensorkiln import te
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.ops.assemble import surround
-from tensorkiln.graph.ops.elementwise import cast, number
+from tensorkiln.graph.ops.elementwise import cast, number, size_as
 from tensorkiln.graph.ops.normalization import softmax
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.reshape import regroup
@@ -22,7 +22,7 @@ from tensorkiln.graph.ops.sizes import (
 from tensorkiln.graph.ops.views import transpose
 from tensorkiln.ir.dtypes import BOOL
 from tensorkiln.te import Expr, Tensor
-from tensorkiln.te.expr import Size, to_node
+from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
 
 _HIDDEN = float("-inf")
@@ -69,7 +69,7 @@ def attention_scores(queries: Tensor, keys: Tensor, *, scale: float | None) -> T
         lambda n, h, i, j: te.sum(queries[n, h, i, k] * keys[n, shared(h), j, k], k),
         "scores",
     )
-    features = Expr(to_node(larger(width, 1))).astype(queries.dtype)
+    features = size_as(larger(width, 1), queries.dtype)
     factor = 1 / te.sqrt(features) if scale is None else scale
     return te.compute(shape, lambda *at: products(*at) * factor, "scaled")
 
@@ -149,7 +149,7 @@ def attend(weights: Tensor, values: Tensor) -> Tensor:
 
 @operator
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, *, features: int, interleaved: bool) -> Tensor:
-    """Turn pairs among the first `features`, or all for 0, by (batch, position, pair) angles."""
+    """Rotates pairs among the first `features`, or all for 0, by (batch, position, pair)."""
     require_rank(x, "the input", 4, 4)
     batch, _, length, width = x.shape
     turned = features or width

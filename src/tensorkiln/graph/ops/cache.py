@@ -1,4 +1,4 @@
-"""Key-value caches whose batch entries each have a length of their own, which data decides."""
+"""KV caches in which each batch entry has its own data-dependent length."""
 
 from tensorkiln import te
 from tensorkiln.graph.ops.procedure import LoopBuilder

@@ -30,7 +30,7 @@ from tensorkiln.graph.ops.windows import (
     positions,
     require_kernel,
     slide,
-    split_padding,
+    transposed_windows,
 )
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
@@ -128,29 +128,20 @@ def conv_transpose(
     require_rank(weights, "the weights", 3)
     require_rank(x, "the input, like the weights,", weights.ndim, weights.ndim)
     require_channels(x, weights.shape[0])
-    rank = x.ndim - 2
-    strides = for_each_axis(strides, rank, 1, "strides")
-    dilations = for_each_axis(dilations, rank, 1, "dilations")
-    extras = for_each_axis(output_padding, rank, 0, "output_padding")
-    wanted = for_each_axis(output_shape, rank, 0, "output_shape")
-    widths = for_each_axis(() if isinstance(padding, str) else padding, 2 * rank, 0, "pads")
-    phased = _phase_weights(weights, strides, dilations, groups)
-    windows, sizes, shifts = [], [], []
-    for axis, (size, stride, taps) in enumerate(zip(x.shape[2:], strides, phased.shape[2:])):
-        kernel = weights.shape[axis + 2]
-        require_kernel(kernel)
-        whole = (size - 1) * stride + (kernel - 1) * dilations[axis] + 1 + extras[axis]
-        if isinstance(padding, str):
-            length = wanted[axis] if output_shape else size * stride
-            cropped = split_padding(larger(whole - length, 0), padding)[0]
-        else:
-            length, cropped = whole - widths[axis] - widths[rank + axis], widths[axis]
-        require(length >= 0, f"axis {axis + 2} of size {{0}} is smaller than its padding", size)
-        shift = simplest(cropped % stride)
-        count = ceildiv(shift + length, stride)
-        before = taps - 1 - cropped // stride
+    axes = transposed_windows(
+        x.shape[2:], weights.shape[2:], strides, dilations, padding, output_padding, output_shape
+    )
+    strides = tuple(w.stride for w in axes)
+    phased = _phase_weights(weights, strides, [w.dilation for w in axes], groups)
+    windows, shifts = [], []
+    for axis, (w, taps) in enumerate(zip(axes, phased.shape[2:]), 2):
+        require_kernel(w.kernel)
+        size = x.shape[axis]
+        require(w.size >= 0, f"axis {axis} of size {{0}} is smaller than its padding", size)
+        shift = simplest(w.before % w.stride)
+        count = ceildiv(shift + w.size, w.stride)
+        before = taps - 1 - w.before // w.stride
         windows.append(Window(size, taps, 1, 1, before, count + taps - 1 - size - before, count))
-        sizes.append(length)
         shifts.append(shift)
     phases = _correlate(x, phased, windows, groups)
 
@@ -162,7 +153,7 @@ def conv_transpose(
         group, co = (0, c) if groups == 1 else (c // width, c % width)
         return phases(n, (group * math.prod(strides) + phase) * width + co, *places)
 
-    shape = (x.shape[0], weights.shape[1] * groups, *sizes)
+    shape = (x.shape[0], weights.shape[1] * groups, *(w.size for w in axes))
     return add_bias(te.compute(shape, interleave, "interleaved"), bias)
 
 

@@ -57,7 +57,7 @@ def custom(
 
 
 def _opaque_input(tensor: Tensor, name: str) -> Tensor:
-    """Hides the graph before the operator. It is computed, as the input may be inlined too."""
+    """Hides an input's producers from the definition. It is a compute, as the input may be too."""
     return te.compute(tensor.shape, te.placeholder(tensor.shape, tensor.dtype, name), name)
 
 

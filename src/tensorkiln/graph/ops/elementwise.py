@@ -12,6 +12,7 @@ from tensorkiln.graph.ops.sizes import broadcast_read, broadcast_shapes
 from tensorkiln.ir import dtypes, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size, to_node
 from tensorkiln.te.functions import select, truncdiv
 
 
@@ -35,6 +36,11 @@ def pointwise(function: Callable[..., Expr], name: str = "") -> Callable[..., Te
 def number(value: float, like: Expr | Tensor) -> Expr:
     """A literal of the same type as something else."""
     return Expr(scalar.const(value, like.dtype))
+
+
+def size_as(size: Size, dtype: str) -> Expr:
+    """A size or an index as a number of another type."""
+    return Expr(to_node(size)).astype(dtype)
 
 
 def _each(*functions: Callable[..., Expr]) -> list[Callable[..., Tensor]]:

@@ -11,9 +11,9 @@ from collections.abc import Callable
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.elementwise import size_as
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.reshape import regroup
-from tensorkiln.graph.ops.sampling import real
 from tensorkiln.graph.ops.sizes import (
     Shape,
     larger,
@@ -41,7 +41,7 @@ _LONGEST = 2**30
 def _root(power: Size, order: Size, part: Expr, sign: int) -> Expr:
     """One part of `exp(sign * 2 pi i * power / order)`. It is exact on the axes."""
     turn = simplest(power % order)
-    angle = real(turn, _WIDE) / real(order, _WIDE) * (2 * math.pi)
+    angle = size_as(turn, _WIDE) / size_as(order, _WIDE) * (2 * math.pi)
     value = select(part == 0, te.cos(angle), te.sin(angle) * sign)
     return select(4 * turn % order == 0, te.rint(value), value)
 
@@ -76,7 +76,7 @@ def _direct(x: Tensor, count: Size, sign: int) -> Tensor:
 
 
 def _factored(x: Tensor, factors: Shape, sign: int) -> Tensor:
-    """A transform down the columns of the samples as a matrix, a turn, and one along the rows."""
+    """A transform down the columns of the samples as a matrix, twiddles, and one along the rows."""
     if len(factors) == 1:
         return _direct(x, factors[0], sign)
     *rows, parts, n = x.shape
@@ -104,14 +104,15 @@ def _factors(n: int) -> Shape | None:
     stages = math.ceil(math.log(n, _DIRECT // 2))
     divisors = (d for d in range(2, _DIRECT + 1) if n % d == 0)
     best = min(divisors, key=lambda d: abs(math.log(d) - math.log(n) / stages), default=None)
-    rest = best and _factors(n // best)
-    return (best, *rest) if best and rest else None
+    if best is None or (rest := _factors(n // best)) is None:
+        return None
+    return best, *rest
 
 
 def _by_convolution(x: Tensor, count: Size, sign: int) -> Tensor:
     """`j * k` is `(j**2 + k**2 - (k - j)**2) / 2`, so chirps turn the sum into a convolution."""
     rows, _, n = x.shape
-    root = te.exp(te.log(real(n + count, _WIDE)) / 3)
+    root = te.exp(te.log(size_as(n + count, _WIDE)) / 3)
     side = smaller(larger(simplest(te.ceil(root).astype("int64")), 2), 2**11)
     factors, m = (side,) * 3, product([side] * 3)
     chirp = te.compute((2, n), lambda q, j: _root(j * j, 2 * n, q, sign), "chirp")

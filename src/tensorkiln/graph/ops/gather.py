@@ -24,7 +24,7 @@ def _constant_range(position: Expr) -> tuple[int, int] | None:
 
 
 def look_up(x: Tensor, at: Mapping[int, Expr], place: Callable[..., Expr], alone: bool) -> Expr:
-    """`place(*positions)`, once each index in `at` is known to lie on its axis of `x`.
+    """`place(*positions)`, after checking that each index in `at` lies on its axis of `x`.
 
     `alone` says that an index tensor serves one axis, so that its extremes can be tested at once.
     """
@@ -34,7 +34,7 @@ def look_up(x: Tensor, at: Mapping[int, Expr], place: Callable[..., Expr], alone
         message = f"index {{0}} is out of range for axis {axis} of size {{1}}"
         bounds = _constant_range(value) if alone else None
         for extreme in bounds or ():
-            require(size > max(extreme, ~extreme), message, extreme, size)
+            require(size > (extreme if extreme >= 0 else -extreme - 1), message, extreme, size)
         # Compared as int64, since arithmetic on indices is taken not to overflow.
         value = value.astype("int64")
         if bounds is None:
@@ -59,14 +59,19 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     return te.compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), read, "gather")
 
 
-@operator
-def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    axis = normalize_axis(axis, x.ndim)
+def require_element_indices(x: Tensor, indices: Tensor, axis: int) -> None:
+    """The indices of GatherElements and ScatterElements must fit `x` on every other axis."""
     require_rank(indices, "the indices, like the data,", x.ndim, x.ndim)
     for other, (used, size) in enumerate(zip(indices.shape, x.shape)):
         if other != axis:
             message = f"axis {other} of the indices has size {{0}}, but the data has only {{1}}"
             require(used <= size, message, used, size)
+
+
+@operator
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    axis = normalize_axis(axis, x.ndim)
+    require_element_indices(x, indices, axis)
 
     def read(*at: Expr) -> Expr:
         return look_up(x, {axis: indices(*at)}, lambda i: x(*replaced(at, axis, i)), alone=True)

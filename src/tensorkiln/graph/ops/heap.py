@@ -1,4 +1,4 @@
-"""A binary heap in written-out loops, and the integer keys that it orders."""
+"""A binary heap in generated loops, and the integer keys that it orders."""
 
 from collections.abc import Callable
 

@@ -3,6 +3,7 @@
 from tensorkiln import te
 from tensorkiln.graph.ops.registry import checked, operator
 from tensorkiln.graph.ops.sizes import (
+    Shape,
     agree,
     broadcast_read,
     broadcast_shapes,
@@ -20,7 +21,7 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     require_rank(a, "the left operand", 1)
     require_rank(b, "the right operand", 1)
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-    depth = agree(a.shape[-1], b.shape[-min(b.ndim, 2)], "the inner sizes of the product")
+    depth = agree(a.shape[-1], b.shape[-2 if columns else 0], "the inner sizes of the product")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
     def product(*at: Expr) -> Expr:
@@ -31,6 +32,10 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
         return te.sum(left * right, axis=k)
 
     return te.compute((*batch, *rows, *columns), product, "matmul")
+
+
+def _swapped(pair: Shape, is_transposed: bool) -> Shape:
+    return pair[::-1] if is_transposed else pair
 
 
 def _times(value: Expr, factor: float) -> Expr:
@@ -58,15 +63,15 @@ def gemm(
     require_rank(a, "the left operand", 1)
     require_rank(b, "the right operand", 2, 2)
     summed = max(a.ndim - (2 if transpose_a else 1), 0)
-    order = -1 if transpose_b else 1
-    depth, columns = b.shape[::order]
+    depth, columns = _swapped(b.shape, transpose_b)
     k = te.reduce_axis(agree(a.shape[summed], depth, "the inner sizes of the product"))
     shape = (*a.shape[:summed], *a.shape[summed + 1 :], columns)
-    product = te.compute(
-        shape,
-        lambda *at: te.sum(a(*at[:summed], k, *at[summed:-1]) * b[(k, at[-1])[::order]], axis=k),
-        "gemm",
-    )
+
+    def dot(*at: Expr) -> Expr:
+        right = b(*_swapped((k, at[-1]), transpose_b))
+        return te.sum(a(*at[:summed], k, *at[summed:-1]) * right, axis=k)
+
+    product = te.compute(shape, dot, "gemm")
     bias = None if c is None or beta == 0 else stretched(c, shape, "the bias")
     if bias is None and alpha == 1:
         return product
@@ -86,8 +91,7 @@ def grouped_matmul(
     require_rank(x, "the input", 2, 2)
     require_rank(weights, "the weights", 3, 3)
     require_rank(groups, "the group indices", 2, 2)
-    order, count = -1 if transposed else 1, weights.shape[0]
-    depth, columns = weights.shape[1:][::order]
+    count, (depth, columns) = weights.shape[0], _swapped(weights.shape[1:], transposed)
     k = te.reduce_axis(agree(x.shape[1], depth, "the inner sizes of the product"))
     rows = agree(x.shape[0], groups.shape[0], "the numbers of rows")
     if bias is not None:
@@ -100,7 +104,7 @@ def grouped_matmul(
     picked = te.compute((rows, groups.shape[1]), pick, "groups")
 
     def product(m: Expr, s: Expr, n: Expr) -> Expr:
-        total = te.sum(x[m, k] * weights(picked[m, s], *(k, n)[::order]), k)
+        total = te.sum(x[m, k] * weights(picked[m, s], *_swapped((k, n), transposed)), k)
         return total if bias is None else total + bias[picked[m, s], n]
 
     return te.compute((*picked.shape, columns), product, "grouped_matmul")

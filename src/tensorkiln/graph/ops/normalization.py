@@ -5,9 +5,10 @@ from collections.abc import Callable
 from tensorkiln import te
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.ops.assemble import surround
+from tensorkiln.graph.ops.convolution import group_size
 from tensorkiln.graph.ops.elementwise import number, pointwise, raised
 from tensorkiln.graph.ops.reduction import Rows, locate, lp_norm, mapped
-from tensorkiln.graph.ops.registry import operator, require
+from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.reshape import regroup
 from tensorkiln.graph.ops.sizes import (
     normalize_axis,
@@ -129,6 +130,12 @@ def layer_norm(
 
 
 @operator
+def inverse_rms(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
+    """The factor by which `rms_norm` scales each row."""
+    return _inverse_root(x, _trailing_rows(x, axis), epsilon)
+
+
+@operator
 def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> Tensor:
     rows = _trailing_rows(x, axis)
     inverse, gain = _inverse_root(x, rows, epsilon), stretched(scale, x.shape, "the scale")
@@ -189,13 +196,10 @@ def group_norm(
 ) -> Tensor:
     """The scale and bias have an entry for each group if `per_group`, else for each channel."""
     require_rank(x, "the input", 2)
-    if groups < 1:
-        raise ModelError(f"the number of groups must be positive, but is {groups}")
     channels = x.shape[1]
-    require(channels % groups == 0, f"cannot split {{0}} channels into {groups} groups", channels)
+    width = group_size(channels, groups, "channels")
     require_shape(scale, [groups if per_group else channels], "the scale")
     require_shape(bias, scale.shape, "the bias")
-    width = channels // groups
     grouped = regroup(x, (x.shape[0], groups, width, *x.shape[2:]))
     standard, _, _ = _standardize(grouped, _trailing_rows(grouped, 2), epsilon)
 

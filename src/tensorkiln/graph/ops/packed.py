@@ -20,10 +20,17 @@ _NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 8
 # Twice the values of a 4-bit float. The scales that go with them are halved.
 _DOUBLED_FP4 = tuple(sign * size for sign in (1, -1) for size in (0, 1, 2, 3, 4, 6, 8, 12))
 _HALVED_E8M0 = tuple(2.0 ** (code - 128) for code in range(256))
-_HALVED_E4M3 = tuple(
-    (code % 8 + 8 * (code % 128 >= 8)) * 2.0 ** (max(code // 8 % 16, 1) - 11) * (code != 127)
-    for code in range(256)
-)
+
+
+def _halved_e4m3(code: int) -> float:
+    """Half the magnitude of an 8-bit float. Code 127 is NaN, and counts as 0."""
+    exponent, mantissa = code // 8 % 16, code % 8
+    if code == 127:
+        return 0.0
+    return (mantissa + 8) * 2.0 ** (exponent - 11) if exponent else mantissa * 2.0**-10
+
+
+_HALVED_E4M3 = tuple(map(_halved_e4m3, range(256)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -86,11 +86,13 @@ def max_pool_indices(x: Tensor, maxima: Tensor, *, column_major: bool, **geometr
         return te.min(tap, axis=axes)
 
     winners = te.compute(maxima.shape, first_match, "winners")
-    order = -1 if column_major else 1
 
     def offset(n: Expr, c: Expr, *at: Expr) -> Expr:
         place = unpadded(at, unflatten(winners(n, c, *at), kernel))
-        return flatten((n, c, *place[::order]), (*x.shape[:2], *x.shape[2:][::order]))
+        sizes = x.shape[2:]
+        if column_major:
+            place, sizes = place[::-1], sizes[::-1]
+        return flatten((n, c, *place), (*x.shape[:2], *sizes))
 
     return te.compute(maxima.shape, offset, "max_pool_indices")
 

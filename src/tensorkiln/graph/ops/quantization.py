@@ -142,7 +142,7 @@ def dynamic_range(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @operator
 def rescaled(sums: Tensor, scale: Tensor) -> Tensor:
-    """Sums of int32 as the floats that they stand for."""
+    """Dequantises the int32 accumulators of a product."""
     factor = stretched(scale, sums.shape, "the scales")
     return te.compute(
         sums.shape, lambda *at: sums(*at).astype(scale.dtype) * factor(*at), "rescaled"
@@ -156,7 +156,7 @@ def scale_ratio(left: Expr, right: Expr, result: Expr) -> Expr:
 
 @operator
 def requantize(sums: Tensor, ratio: Tensor, zero: Tensor) -> Tensor:
-    """Sums of int32 in the scale and the type of a result. float64 holds every such sum."""
+    """Requantises int32 accumulators to a result's scale and type. float64 holds each exactly."""
     factor = stretched(ratio, sums.shape, "the scales")
     origin = stretched(zero, sums.shape, "the zero point")
     return te.compute(

@@ -129,7 +129,7 @@ def lstm_cell(
 
 @operator
 def checked_lengths(lengths: Tensor, *, longest: Size) -> Tensor:
-    """The lengths of a batch's sequences, once each is known to fit."""
+    """The lengths of a batch's sequences, each checked against `longest`."""
 
     def read(sample: Expr) -> Expr:
         length = lengths[sample].astype("int64")

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tensorkiln import te
-from tensorkiln.graph.ops.elementwise import quotient, raised
+from tensorkiln.graph.ops.elementwise import quotient, raised, size_as
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import larger, normalize_axes, normalize_axis, product, replaced
 from tensorkiln.ir import dtypes
@@ -11,12 +11,12 @@ from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size, to_node
 from tensorkiln.te.functions import select
 
-# A float32 sum of 30,000 similar terms is off by 1e-4, so one over several axes goes by parts.
+# A float32 sum of 30,000 similar terms is off by 1e-4, so one over several axes is split in two.
 _LONGEST_PLAIN_SUM, _SHORTEST_PART = 4096, 16
 
 
 class Rows:
-    """A shape's elements in rows along some axes, and tensors with a value for each row."""
+    """A reduction over some axes of a shape. A row is the elements that reduce to one value."""
 
     def __init__(self, shape: Sequence[Size], axes: Sequence[int], keepdims: bool = True) -> None:
         self.shape = tuple(shape)
@@ -52,7 +52,7 @@ class Rows:
 
     def average(self, total: Expr) -> Expr:
         length = self.length if dtypes.is_float(total.dtype) else larger(self.length, 1)
-        return quotient(total, Expr(to_node(length)).astype(total.dtype))
+        return quotient(total, size_as(length, total.dtype))
 
 
 def mapped(x: Tensor, function: Callable[[Expr], Expr], name: str) -> Tensor:

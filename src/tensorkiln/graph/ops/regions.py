@@ -4,8 +4,9 @@ import functools
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.elementwise import size_as
 from tensorkiln.graph.ops.registry import checked, operator
-from tensorkiln.graph.ops.sampling import corners, pixel, real, whole
+from tensorkiln.graph.ops.sampling import corners, pixel, whole
 from tensorkiln.graph.ops.sizes import all_of, require_rank, require_shape, simplest
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
@@ -55,7 +56,7 @@ def roi_align(
     images, sizes = _image_of_each(x, images), x.shape[2:]
 
     def start(r: Expr, axis: int) -> Expr:
-        return boxes[r, 1 - axis] * scale - 0.5 * half_pixel
+        return boxes[r, 1 - axis] * scale - (0.5 if half_pixel else 0.0)
 
     def bin_size(r: Expr, axis: int) -> Expr:
         # Scaling the difference rounds once, whether or not a multiply-add is contracted.
@@ -73,15 +74,16 @@ def roi_align(
         counts: list[Size] = [samples or simplest(each[r]) for each in found]
         taps = [te.reduce_axis(count) for count in counts]
         point = [
-            start(r, a) + (i * bin_size(r, a) + (real(tap, x.dtype) + 0.5) * bin_size(r, a) / count)
+            start(r, a)
+            + (i * bin_size(r, a) + (size_as(tap, x.dtype) + 0.5) * bin_size(r, a) / count)
             for a, (i, tap, count) in enumerate(zip(at, taps, counts))
         ]
         is_near = all_of(~((p < -1) | (p > size)) for p, size in zip(point, sizes))
         terms = corners(
             lambda places: pixel(x, images[r], c, places),
-            [te.clip(p, 0, real(size - 1, x.dtype)) for p, size in zip(point, sizes)],
+            [te.clip(p, 0, size_as(size - 1, x.dtype)) for p, size in zip(point, sizes)],
         )
-        total = real(counts[0] * counts[1], x.dtype)
+        total = size_as(counts[0] * counts[1], x.dtype)
         if largest:
             top = te.max(select(is_near, functools.reduce(te.maximum, terms), 0), taps)
             return select(total > 0, top, 0)
@@ -104,7 +106,7 @@ def max_roi_pool(x: Tensor, boxes: Tensor, *, bins: tuple[int, ...], scale: floa
         first, last = (nearest(boxes[r, k - axis] * scale) for k in (2, 4))
         offset = te.maximum(last - first + 1, 1) / bins[axis] * (i + is_end)
         place = first + select(is_end == 1, te.ceil(offset), te.floor(offset))
-        return whole(te.clip(place, 0, real(x.shape[2 + axis], x.dtype)))
+        return whole(te.clip(place, 0, size_as(x.shape[2 + axis], x.dtype)))
 
     edges = [
         te.compute((boxes.shape[0], count, 2), functools.partial(edge, axis), "edges")

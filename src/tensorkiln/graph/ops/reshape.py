@@ -42,7 +42,7 @@ def _leading_groups(old: Shape, new: Shape, sources: list[int], targets: list[in
 
 
 def regroup(x: Tensor, shape: Sequence[Size]) -> Tensor:
-    """`x` in a shape that is known to hold as many elements."""
+    """`x` in another shape. The caller has checked that it holds as many elements."""
     old, new = x.shape, tuple(map(simplest, shape))
     if len(old) == len(new) and all(map(same, old, new)):
         return x
@@ -92,12 +92,12 @@ def _resolve_zero(x: Tensor, axis: int, size: Size) -> Size:
 
 
 def settled_shape(x: Tensor, shape: Shape, copy_zeros: bool) -> Shape:
-    """What the entries of a shape stand for, whichever of them data makes 0 or -1."""
+    """Resolves the entries 0 and -1 of a data-dependent shape, with no assumption."""
     sizes = list(shape)
-    for axis, size in enumerate(shape) if copy_zeros else ():
-        if axis < x.ndim:
+    for axis, size in enumerate(shape):
+        if copy_zeros and axis < x.ndim:
             sizes[axis] = simplest(select(size == 0, x.shape[axis], size))
-        else:
+        elif copy_zeros:
             require(size != 0, f"entry {axis} of the shape is 0, but there is no axis to copy")
     for size in sizes:
         require(size >= -1, "a size must not be negative, but is {0}", size)

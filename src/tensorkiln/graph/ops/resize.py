@@ -8,7 +8,7 @@ import dataclasses
 from collections.abc import Callable
 
 from tensorkiln import te
-from tensorkiln.graph.ops.elementwise import cast, number
+from tensorkiln.graph.ops.elementwise import cast, number, size_as
 from tensorkiln.graph.ops.reduction import mapped
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import (
@@ -37,7 +37,10 @@ BY_DIRECTION = "by_direction"
 
 @dataclasses.dataclass(frozen=True)
 class AxisMapping:
-    """`count` samples of an axis of `size`. The scale is `up / down`, before any rounding."""
+    """Maps `count` output samples onto an input axis of `size`. The exact scale is `up / down`.
+
+    Each method is one of ONNX's coordinate transformation modes.
+    """
 
     size: Size
     count: Size
@@ -108,7 +111,7 @@ def cubic_weight(d: Expr, a: float) -> Expr:
 
 
 def _real(size: Size) -> Expr:
-    return Expr(to_node(size)).astype("float64")
+    return size_as(size, "float64")
 
 
 def _weights(grid: AxisMapping, sampling: Sampling, reach: Size, dtype: str) -> Tensor:

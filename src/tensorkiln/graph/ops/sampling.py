@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from tensorkiln import te
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph.ops.convolution import add_bias, group_size, require_channels
-from tensorkiln.graph.ops.elementwise import number
+from tensorkiln.graph.ops.elementwise import number, size_as
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.reshape import regroup
 from tensorkiln.graph.ops.resize import cubic_weight
@@ -25,17 +25,13 @@ from tensorkiln.graph.ops.sizes import (
 from tensorkiln.graph.ops.windows import Padding, slide
 from tensorkiln.ir import dtypes
 from tensorkiln.te import Expr, Tensor
-from tensorkiln.te.expr import Size, to_node
+from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _CUBIC_A = -0.75
 # No tap of a position this far outside reaches the image.
 _MARGIN = 3
-
-
-def real(size: Size, dtype: str) -> Expr:
-    return Expr(to_node(size)).astype(dtype)
 
 
 def whole(value: Expr) -> Expr:
@@ -53,14 +49,14 @@ def _grid_taps(
     grid: Tensor, entry: int, size: Size, mode: str, padding: str, align_corners: bool
 ) -> tuple[Tensor, Tensor]:
     """For one axis: the places that each point of the grid reads, and their weights."""
-    extent = real(size, grid.dtype)
-    period = larger(2 * size - 2 * align_corners, 1)
+    extent = size_as(size, grid.dtype)
+    period = larger(2 * size - (2 if align_corners else 0), 1)
 
     def position(*at: Expr) -> Expr:
         shifted = grid(*at, entry) + 1
         value = shifted / 2 * (extent - 1) if align_corners else (shifted * extent - 1) / 2
         if padding == "reflection":
-            return te.fmod(value, real(period, grid.dtype))
+            return te.fmod(value, size_as(period, grid.dtype))
         return te.clip(value, -_MARGIN, extent + _MARGIN)
 
     points = te.compute(grid.shape[:-1], position, "points")
@@ -70,7 +66,7 @@ def _grid_taps(
         first = (te.rint if mode == "nearest" else te.floor)(points(*at))
         i = simplest(whole(first)) + tap - behind
         if padding == "reflection":
-            return te.minimum(i % period, period - (not align_corners) - i % period)
+            return te.minimum(i % period, period - (0 if align_corners else 1) - i % period)
         return te.clip(i, 0, size - 1) if padding == "border" else i
 
     def weight(tap: Expr, *at: Expr) -> Expr:
@@ -163,7 +159,7 @@ def deform_conv(
         entry, point = c // sharing * taps + tap, []
         for axis, (w, i, k) in enumerate(zip(windows, at, unflatten(tap, kernel))):
             moved = offsets(n, entry * len(kernel) + axis, *at) + (w.position(i, k) - w.before)
-            point.append(te.clip(moved, -_MARGIN, real(w.size + _MARGIN, x.dtype)))
+            point.append(te.clip(moved, -_MARGIN, size_as(w.size + _MARGIN, x.dtype)))
         first, *rest = corners(lambda places: pixel(x, n, c, places), point)
         value = sum(rest, first)
         return value if mask is None else value * mask(n, entry, *at)
@@ -189,8 +185,8 @@ def affine_grid(theta: Tensor, *, sizes: Shape, align_corners: bool) -> Tensor:
 
     def own(i: Expr, size: Size) -> Expr:
         if align_corners:
-            return real(2 * i, theta.dtype) / larger(size - 1, 1) - 1
-        return real(2 * i + 1, theta.dtype) / size - 1
+            return size_as(2 * i, theta.dtype) / larger(size - 1, 1) - 1
+        return size_as(2 * i + 1, theta.dtype) / size - 1
 
     def moved(n: Expr, *at: Expr) -> Expr:
         point = [own(i, size) for i, size in zip(at, sizes)][::-1]

@@ -44,6 +44,8 @@ def _prefixes(
 def cumulative(x: Tensor, *, product: bool, axis: int, exclusive: bool, reverse: bool) -> Tensor:
     axis = normalize_axis(axis, x.ndim)
 
+    included = 0 if exclusive else 1
+
     def step(at: tuple[Expr, ...]) -> Expr:
         return x.shape[axis] - 1 - at[axis] if reverse else at[axis]
 
@@ -51,5 +53,5 @@ def cumulative(x: Tensor, *, product: bool, axis: int, exclusive: bool, reverse:
         lambda *at: x(*replaced(at, axis, step(at))), x.shape, axis, product, _LEVELS
     )
     return te.compute(
-        x.shape, lambda *at: prefix(*replaced(at, axis, step(at) + 1 - exclusive)), "cumulative"
+        x.shape, lambda *at: prefix(*replaced(at, axis, step(at) + included)), "cumulative"
     )

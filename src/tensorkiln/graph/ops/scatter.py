@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.gather import require_element_indices
 from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.reduction import mapped
 from tensorkiln.graph.ops.registry import operator, require
@@ -117,12 +118,8 @@ def scatter_elements(
             x, updates, lambda a, b: scatter_elements(a, indices, b, axis=axis, reduction="add")
         )
     axis, shape = normalize_axis(axis, x.ndim), indices.shape
-    require_rank(indices, "the indices, like the data,", x.ndim, x.ndim)
     require_shape(updates, shape, "the updates")
-    for other, (used, size) in enumerate(zip(shape, x.shape)):
-        if other != axis:
-            message = f"axis {other} of the indices has size {{0}}, but the data has only {{1}}"
-            require(used <= size, message, used, size)
+    require_element_indices(x, indices, axis)
     _require_room(x, axis, product(shape))
     loops = LoopBuilder("scatter", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
     (_, wanted, source), [target] = loops.inputs, loops.results

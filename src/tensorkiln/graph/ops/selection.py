@@ -2,6 +2,7 @@
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.assemble import search
 from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.recurrent import checked_lengths
 from tensorkiln.graph.ops.registry import operator
@@ -55,12 +56,8 @@ def reverse_sequences(x: Tensor, lengths: Tensor, *, batch_axis: int, time_axis:
 
 @operator
 def one_of(*choices: Tensor, position: Size, shape: Shape) -> Tensor:
-    """The choice at a position, which is known to exist and to have this shape."""
-
-    def read(at: tuple[Expr, ...], low: int, high: int) -> Expr:
-        if high - low == 1:
-            return choices[low](*at)
-        middle = (low + high) // 2
-        return te.where(position < middle, read(at, low, middle), read(at, middle, high))
-
-    return te.compute(shape, lambda *at: read(at, 0, len(choices)), "one_of")
+    """The choice at a position. The caller has checked that it exists and has this shape."""
+    starts = range(len(choices))
+    return te.compute(
+        shape, lambda *at: search(position, starts, [x(*at) for x in choices]), "one_of"
+    )

@@ -15,7 +15,7 @@ def _entry(size: Size) -> Expr:
 
 @operator
 def packed_tensor(data: Tensor, *, offset: Size, shape: Shape) -> Tensor:
-    """The tensor that starts at an offset, and is known to end within the vector."""
+    """The tensor that starts at an offset. The caller has checked that it fits."""
     return te.compute(shape, lambda *at: data[offset + flatten(at, shape)], "unpacked")
 
 
@@ -34,7 +34,7 @@ def regular_table(*, count: Size, shape: Shape) -> Tensor:
 
 @operator
 def moved_table(table: Tensor, *, first: Size, count: Size, shift: Size) -> Tensor:
-    """Some rows that are known to exist, with `shift` added to their offsets."""
+    """`count` rows of a table from row `first`, with `shift` added to their offsets."""
     return te.compute(
         (count, table.shape[1]),
         lambda i, column: table[first + i, column] + select(column == 0, _entry(shift), 0),
@@ -51,7 +51,7 @@ def packed_offset(table: Tensor, *, position: Size, end: Size) -> Tensor:
 
 @operator
 def packed_concat(data: Tensor, table: Tensor, *, axis: int, shape: Shape) -> Tensor:
-    """The tensors side by side along an axis. That is known to give this shape."""
+    """The tensors concatenated along an axis. The caller has checked that this gives `shape`."""
     rows, inner = product(shape[:axis]), product(shape[axis + 1 :])
     loops = LoopBuilder("packed_concat", [data, table], [(shape, data.dtype)])
     source, entries = loops.inputs

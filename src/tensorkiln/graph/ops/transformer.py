@@ -132,11 +132,3 @@ def rotary_angles(*, first: Size, length: Size, pairs: Size, dtype: str) -> list
 def count_ones(mask: Tensor) -> Tensor:
     rows = Rows(mask.shape, [-1], keepdims=False)
     return rows.reduce(te.sum, lambda *at: (mask(*at) == 1).astype(mask.dtype), "ones")
-
-
-@operator
-def inverse_rms(x: Tensor, *, axis: int, epsilon: float) -> Tensor:
-    """The factor by which `rms_norm` scales each row."""
-    rows = Rows(x.shape, range(axis % x.ndim, x.ndim))
-    squares = rows.reduce(te.sum, lambda *at: te.square(x(*at)), "squares")
-    return mapped(squares, lambda total: 1 / te.sqrt(rows.average(total) + epsilon), "scale")

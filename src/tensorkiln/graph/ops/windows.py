@@ -32,7 +32,10 @@ _ASSUMED_TO_FIT = 4
 
 @dataclasses.dataclass(frozen=True)
 class Window:
-    """`count` places along an axis of `size`; the last may hang over even the padding."""
+    """A kernel that slides to `count` places along an axis of `size`.
+
+    `before` and `after` are the padding. The last place may reach `overhang` beyond that.
+    """
 
     size: Size
     kernel: Size
@@ -125,6 +128,34 @@ def slide(
                 overhang = _overhang(count, stride, room)
             require(count >= 0 if is_pool else count > 0, message, size, span)
         windows.append(Window(size, taps, stride, dilation, before, after, count, overhang))
+    return windows
+
+
+def transposed_windows(
+    counts: Shape,
+    kernel: Shape,
+    strides: Sequence[int],
+    dilations: Sequence[int],
+    padding: Padding,
+    output_padding: Sequence[int] = (),
+    output_shape: Sequence[int] = (),
+) -> list[Window]:
+    """The inverse of `slide`: from the number of places along each axis to the axis's size."""
+    rank = len(counts)
+    strides = for_each_axis(strides, rank, 1, "strides")
+    dilations = for_each_axis(dilations, rank, 1, "dilations")
+    extras = for_each_axis(output_padding, rank, 0, "output_padding")
+    wanted = for_each_axis(output_shape, rank, 0, "output_shape")
+    widths = for_each_axis(() if isinstance(padding, str) else padding, 2 * rank, 0, "pads")
+    windows = []
+    for axis, (count, taps, stride, dilation) in enumerate(zip(counts, kernel, strides, dilations)):
+        span = (count - 1) * stride + (taps - 1) * dilation + 1
+        if isinstance(padding, str):
+            size = wanted[axis] if output_shape else count * stride
+            before = split_padding(larger(span + extras[axis] - size, 0), padding)[0]
+        else:
+            size, before = span + extras[axis] - widths[axis] - widths[rank + axis], widths[axis]
+        windows.append(Window(size, taps, stride, dilation, before, span - size - before, count))
     return windows
 
 

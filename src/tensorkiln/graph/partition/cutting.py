@@ -18,14 +18,14 @@ from tensorkiln.runtime.delegates.interface import CPU, Delegate, Placement, Sub
 def delegated(
     *inputs: te.Tensor, part: int, results: tuple[tuple[str, tuple[int, ...]], ...]
 ) -> tuple[te.Tensor, ...]:
-    """What a part of the model gives that a delegate runs."""
+    """A call of subgraph number `part`, which a delegate runs."""
     dtypes, shapes = zip(*results)
     return tuple(te.extern(shapes, inputs, abi.part_function(part), dtypes, "delegated"))
 
 
 @dataclasses.dataclass(frozen=True)
 class PartitionedGraph:
-    """`parts` pairs each subgraph with the graph that does the same on the CPU."""
+    """A graph without its delegated subgraphs. `parts` pairs each with its CPU fallback."""
 
     rest: Graph
     parts: Sequence[tuple[Subgraph, Graph]]
@@ -70,7 +70,7 @@ def _as_graph(region: DelegatedRegion) -> Graph:
 
 
 def _rebuilt(ends: Sequence[Value], replacements: Mapping[Value, Value]) -> dict[Value, Value]:
-    """All that some values need, with stand-ins for some of it."""
+    """All that some values need, rebuilt with `replacements`."""
 
     def sources(value: Value) -> list[Value]:
         call = replacements.get(value, value).call

@@ -1,4 +1,4 @@
-"""What kind of layer a call is, with every attribute spelt out."""
+"""The rules that describe a call as a delegate's layer, with every attribute explicit."""
 
 from __future__ import annotations
 
@@ -19,14 +19,14 @@ from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.graph.ops.reshape import reshape, squeeze, unsqueeze
 from tensorkiln.graph.ops.resize import resize
 from tensorkiln.graph.ops.views import transpose
-from tensorkiln.graph.ops.windows import Window, slide, split_padding
+from tensorkiln.graph.ops.windows import Window, slide, transposed_windows
 from tensorkiln.graph.partition.operands import NotDelegable, constant, constant_array
 from tensorkiln.runtime.delegates.interface import Operand
 
 
 @dataclasses.dataclass(frozen=True)
 class CallView:
-    """A call, with the way to its operands: as floats, or as the bytes behind them."""
+    """A call, with accessors for its operands: as floats, or as their quantised sources."""
 
     call: Call
     output: Operand
@@ -115,21 +115,12 @@ def _conv(view: CallView) -> LayerSpec:
 
 @_describes(convolution.conv_transpose)
 def _conv_transpose(view: CallView) -> LayerSpec:
-    operands, padding = view.with_bias(), view["padding"]
-    sizes, kernel, lengths = (x.shape[2:] for x in (*operands[:2], view.output))
-    strides, dilations = (view[name] or (1,) * len(sizes) for name in ("strides", "dilations"))
-    extras = view["output_padding"] or (0,) * len(sizes)
-    excess = [
-        (size - 1) * stride + (taps - 1) * dilation + 1 - length
-        for size, stride, taps, dilation, length in zip(sizes, strides, kernel, dilations, lengths)
-    ]
-    if isinstance(padding, str):
-        before = [split_padding(max(a + b, 0), padding)[0] for a, b in zip(excess, extras)]
-    else:
-        before = padding[: len(sizes)] or [0] * len(sizes)
-    after = tuple(whole - start for whole, start in zip(excess, before))
-    window = {"strides": strides, "dilations": dilations, "before": tuple(before), "after": after}
-    return "conv_transpose", operands, window | {"groups": view["groups"]}
+    operands = view.with_bias()
+    geometry = (
+        view[x] for x in ("strides", "dilations", "padding", "output_padding", "output_shape")
+    )
+    windows = transposed_windows(operands[0].shape[2:], operands[1].shape[2:], *geometry)
+    return "conv_transpose", operands, _geometry(windows) | {"groups": view["groups"]}
 
 
 @_describes(batch_norm)
@@ -152,7 +143,9 @@ def _batch_norm(view: CallView) -> LayerSpec:
 @_describes(pooling.max_pool, pooling.average_pool)
 def _pool(view: CallView) -> LayerSpec:
     x, geometry = view.operand(0), dict(view.call.attributes)
-    counting = {key: geometry.pop(key) for key in ["count_padding"] if key in geometry}
+    counting = {}
+    if view.call.op is pooling.average_pool:
+        counting["count_padding"] = geometry.pop("count_padding")
     counts_overhang = geometry.pop("count_overhang", False)
     windows = pooling.pool_windows(view.value(0).tensor, **geometry)
     if counting.get("count_padding") and not counts_overhang and any(w.overhang for w in windows):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Sequence
 
@@ -23,14 +24,14 @@ from tensorkiln.ir.dtypes import Array
 from tensorkiln.runtime.delegates.interface import Operand
 
 BYTES = ("int8", "uint8")
-# These give some of the bytes that they get, which so keep their meaning.
+# These only move or select elements, so their inputs and outputs share a scale and zero point.
 DATA_MOVEMENT = (reshape, squeeze, unsqueeze, transpose, max_pool, concat, pad)
 # A scale and a zero point.
 Quantization = tuple[float, int]
 
 
 class NotDelegable(Exception):
-    """Says why a call is no layer."""
+    """Says why a call cannot be a delegate's layer, and so stays on the CPU."""
 
 
 def producer(value: Value | None) -> Call | None:
@@ -88,7 +89,11 @@ class IntegerProduct:
 
 
 class Operands:
-    """One operand for each value. Bytes take the scale given where they are made or read."""
+    """One operand for each value.
+
+    An 8-bit tensor gets the scale of a call that makes or reads it. Tensors that data movement
+    connects share one, which a union-find tracks.
+    """
 
     def __init__(self, calls: Sequence[Call], values: Sequence[Value]) -> None:
         self.values: dict[Operand, Value] = {}
@@ -97,20 +102,20 @@ class Operands:
         self._quantizations: dict[Value, Quantization] = {}
         made = [(x, x.call) for x in values if x.call and x.dtype in BYTES]
         for value, call in made:
-            for source in call.inputs if call.op in DATA_MOVEMENT else ():
-                if source and source.array is None:
+            for source in call.inputs:
+                if call.op in DATA_MOVEMENT and source and source.array is None:
                     self._parents[self._root(source)] = self._root(value)
         uses = [(x, *c.inputs[1:]) for x, c in made if c.op is quantize_linear]
         for value, call in made:
-            if call.op is requantize and (product := _product_or_none(call)):
-                uses += [(value, *product.result), *product.operands]
+            if call.op is requantize:
+                with contextlib.suppress(NotDelegable):
+                    product = IntegerProduct.of(call)
+                    uses += [(value, *product.result), *product.operands]
         uses += [call.inputs for call in calls if call.op is dequantize_linear]
         for quantized, scale, zero in uses:
-            try:
-                assert quantized is not None
+            assert quantized is not None
+            with contextlib.suppress(NotDelegable):
                 self._quantizations.setdefault(self._root(quantized), quantization_of(scale, zero))
-            except NotDelegable:
-                continue
 
     def _root(self, value: Value) -> Value:
         while (parent := self._parents.get(value, value)) is not value:
@@ -181,13 +186,6 @@ class Operands:
         source, scale, zero = call.inputs
         assert source is not None
         return self.quantized(source, scale, zero, call.attributes["axis"])
-
-
-def _product_or_none(call: Call) -> IntegerProduct | None:
-    try:
-        return IntegerProduct.of(call)
-    except NotDelegable:
-        return None
 
 
 def real_values(operand: Operand) -> Array:

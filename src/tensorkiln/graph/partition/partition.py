@@ -46,15 +46,15 @@ def partition(graph: Graph, delegate: Delegate) -> tuple[list[DelegatedRegion], 
 
 
 class _Cover:
-    """A layer or a reason for each value that is needed."""
+    """For each live value: the layer that computes it, or the reason why it stays on the CPU."""
 
     def __init__(self, graph: Graph, matcher: Matcher, excluded: Mapping[Call, str]) -> None:
         self.ends, self.matcher, self.excluded = graph.ends(), matcher, excluded
         self.matches: dict[Value, LayerMatch] = {}
         self.reasons: dict[Call, str] = {}
         self.sources: dict[Value, list[Value]] = {}
-        # Data decides sizes in turn, and any later call on the CPU may use them. So each turn is
-        # a node, a number, which follows the value that decides and precedes those calls.
+        # Data-dependent sizes are defined in order, and any later call on the CPU may use them. So
+        # each stage is a numbered node, after the value that defines a size and before those calls.
         self.after: dict[Value | int, list[Value | int]] = {-1: []}
         stages = [*([x.source] for x in graph.definitions if x.source), graph.outputs.values()]
         for stage, roots in enumerate(stages):
@@ -130,7 +130,7 @@ def _too_small(regions: Sequence[DelegatedRegion], delegate: Delegate) -> dict[C
         subgraph = region.subgraph
         flops, border = sum(map(_flops, subgraph.layers)), (*subgraph.inputs, *subgraph.outputs)
         copied = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in border)
-        # Nothing is known of a vendor's operation, but that the user asked for it.
+        # A vendor's operation has no cost estimate, and the user asked for it.
         is_asked_for = any(layer.kind == "custom" for layer in subgraph.layers)
         if flops < delegate.min_flops_per_byte * (copied + _CALL_BYTES) and not is_asked_for:
             reason = f"too small to repay the copy: {flops:,} operations for {copied:,} bytes"

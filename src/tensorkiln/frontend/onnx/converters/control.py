@@ -26,7 +26,6 @@ from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import RanksDiffer, Turn, capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import assemble, views
-from tensorkiln.graph.ops.reshape import unsqueeze
 from tensorkiln.graph.ops.sizes import (
     agree,
     data_dependent_variables,
@@ -171,11 +170,7 @@ def _unrolled(
             break
         if not proved(again) and step + 1 < count:
             raise node.needs_specialization(f"the condition (as {reason})", again)
-    return [*states, *(_stack(node, column) for column in zip(*rows))]
-
-
-def _stack(node: OnnxNode, values: Sequence[Value]) -> Value:
-    return node.call(assemble.concat, *(node.call(unsqueeze, x, axes=(0,)) for x in values), axis=0)
+    return [*states, *(node.stack(column, 0) for column in zip(*rows))]
 
 
 def _for_each(given: Sequence[int], count: int, name: str) -> Sequence[int]:

@@ -9,9 +9,8 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import creation
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.reshape import reshape
-from tensorkiln.graph.ops.sizes import Shape, product
+from tensorkiln.graph.ops.sizes import product, require_rank
 from tensorkiln.ir.dtypes import Array
-from tensorkiln.te.expr import Expr, to_index
 
 
 @converts("Constant")
@@ -42,19 +41,15 @@ def _constant_of_shape(node: OnnxNode, shape: Value, *, value: Array | None = No
     return node.call(creation.full, element, shape=node.sizes(shape, "shape"))
 
 
-def _of_sizes(node: OnnxNode, sizes: Shape, shape: tuple[int, ...]) -> Value:
-    return node.builder.symbolic([Expr(to_index(s, "a size")) for s in sizes], shape, "int64")
-
-
 @converts("Shape", keeps_types=True)
 def _shape(node: OnnxNode, x: Value, *, start: int = 0, end: int | None = None) -> Value:
     sizes = x.shape[start:end]
-    return _of_sizes(node, sizes, (len(sizes),))
+    return node.from_sizes(sizes, (len(sizes),))
 
 
 @converts("Size", keeps_types=True)
 def _size(node: OnnxNode, x: Value) -> Value:
-    return _of_sizes(node, (product(x.shape),), ())
+    return node.from_sizes((product(x.shape),), ())
 
 
 # 16-bit floats are always worked on in float32, whatever `stash_type` says.
@@ -71,8 +66,7 @@ def _range(
 
 @converts("EyeLike", keeps_types=True)
 def _eye_like(node: OnnxNode, x: Value, *, dtype: int | None = None, k: int = 0) -> Value:
-    if x.ndim != 2:
-        raise ModelError(f"the input must have 2 axes, but has {x.ndim}")
+    require_rank(x.tensor, "the input", 2, 2)
     result = x.dtype if dtype is None else element_type(dtype, "the result")
     return node.call(creation.eye, shape=x.shape, diagonal=k, dtype=result)
 

@@ -1,10 +1,17 @@
 """Arithmetic, logic, conversions and activations."""
 
 import functools
+from typing import Literal
 
 import numpy as np
 
-from tensorkiln.frontend.onnx.registry import Converter, OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import (
+    Converter,
+    OnnxNode,
+    choose,
+    converts,
+    converts_directly,
+)
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import activations
@@ -44,6 +51,7 @@ _PLAIN: dict[str, Operator] = {
     "LessOrEqual": ops.less_equal,
     "Log": ops.log,
     "Log1p": ops.log1p,
+    "Mean": ops.mean,
     "Mish": activations.mish,
     "Mul": ops.multiply,
     "Neg": ops.negative,
@@ -69,23 +77,22 @@ _PLAIN: dict[str, Operator] = {
 }
 
 
-def _plain(op: Operator) -> Converter:
-    return lambda node, *inputs: node.call(op, *inputs)
-
-
 def _variadic(op: Operator) -> Converter:
     return lambda node, *inputs: functools.reduce(functools.partial(node.call, op), inputs)
 
 
 for _name, _op in _PLAIN.items():
-    converts(_name)(_plain(_op))
+    converts_directly(_name, _op)
 for _name, _op in {"Sum": ops.add, "Max": ops.maximum, "Min": ops.minimum}.items():
     converts(_name)(_variadic(_op))
 
-
-@converts("Mean")
-def _mean(node: OnnxNode, *inputs: Value) -> Value:
-    return node.call(ops.mean, *inputs)
+converts_directly("Celu", activations.celu, alpha=1.0)
+converts_directly("Elu", activations.elu, alpha=1.0)
+converts_directly("HardSigmoid", activations.hard_sigmoid, alpha=0.2, beta=0.5)
+converts_directly("LeakyRelu", activations.leaky_relu, alpha=0.01)
+converts_directly("Selu", activations.elu, alpha=1.67326319, gamma=1.05070102)
+converts_directly("Swish", activations.swish, alpha=1.0)
+converts_directly("ThresholdedRelu", activations.thresholded_relu, alpha=1.0)
 
 
 @converts("Identity", keeps_types=True)
@@ -135,9 +142,10 @@ def _mod(node: OnnxNode, a: Value, b: Value, *, fmod: int = 0) -> Value:
 
 
 @converts("BitShift")
-def _bit_shift(node: OnnxNode, x: Value, count: Value, *, direction: str) -> Value:
-    left = choose("direction", direction, {"LEFT": True, "RIGHT": False})
-    return node.call(ops.shift, x, count, left=left)
+def _bit_shift(
+    node: OnnxNode, x: Value, count: Value, *, direction: Literal["LEFT", "RIGHT"]
+) -> Value:
+    return node.call(ops.shift, x, count, left=direction == "LEFT")
 
 
 @converts("IsInf", keeps_types=True)
@@ -148,46 +156,9 @@ def _is_inf(
     return node.call(ops.isinf, x, negative=bool(detect_negative), positive=bool(detect_positive))
 
 
-@converts("LeakyRelu")
-def _leaky_relu(node: OnnxNode, x: Value, *, alpha: float = 0.01) -> Value:
-    return node.call(activations.leaky_relu, x, alpha=alpha)
-
-
-@converts("ThresholdedRelu")
-def _thresholded_relu(node: OnnxNode, x: Value, *, alpha: float = 1.0) -> Value:
-    return node.call(activations.thresholded_relu, x, alpha=alpha)
-
-
-@converts("Elu")
-def _elu(node: OnnxNode, x: Value, *, alpha: float = 1.0) -> Value:
-    return node.call(activations.elu, x, alpha=alpha)
-
-
-@converts("Selu")
-def _selu(
-    node: OnnxNode, x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102
-) -> Value:
-    return node.call(activations.elu, x, alpha=alpha, gamma=gamma)
-
-
-@converts("Celu")
-def _celu(node: OnnxNode, x: Value, *, alpha: float = 1.0) -> Value:
-    return node.call(activations.celu, x, alpha=alpha)
-
-
-@converts("HardSigmoid")
-def _hard_sigmoid(node: OnnxNode, x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
-    return node.call(activations.hard_sigmoid, x, alpha=alpha, beta=beta)
-
-
 @converts("Shrink")
 def _shrink(node: OnnxNode, x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
     return node.call(activations.shrink, x, bias=bias, threshold=lambd)
-
-
-@converts("Swish")
-def _swish(node: OnnxNode, x: Value, *, alpha: float = 1.0) -> Value:
-    return node.call(activations.swish, x, alpha=alpha)
 
 
 @converts("Gelu")
@@ -198,7 +169,7 @@ def _gelu(node: OnnxNode, x: Value, *, approximate: str = "none") -> Value:
 
 @converts("SwiGLU")
 def _swiglu(node: OnnxNode, gate: Value, x: Value, *, alpha: float = 1.0) -> Value:
-    return node.call(ops.multiply, _swish(node, gate, alpha=alpha), x)
+    return node.call(ops.multiply, node.call(activations.swish, gate, alpha=alpha), x)
 
 
 @converts("GeGLU")

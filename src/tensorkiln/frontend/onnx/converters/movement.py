@@ -1,10 +1,10 @@
 """Operators that move elements without changing them."""
 
-import numpy as np
+from typing import Literal
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.ranks import squeezed
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import REQUIRED, OnnxNode, converts, converts_directly
 from tensorkiln.frontend.onnx.values import OnnxValue
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.halves import unrounded
@@ -23,7 +23,13 @@ from tensorkiln.graph.ops.sizes import (
 )
 from tensorkiln.te.expr import Size
 
-_CHANNELS_FIRST = {"DCR": False, "CRD": True}
+_PadMode = Literal["constant", "edge", "reflect", "wrap"]
+_BlockOrder = Literal["DCR", "CRD"]
+
+converts_directly("Concat", assemble.concat, keeps_types=True, axis=REQUIRED)
+converts_directly("Gather", gather.gather, keeps_types=True, axis=0)
+converts_directly("GatherElements", gather.gather_elements, keeps_types=True, axis=0)
+converts_directly("Unsqueeze", unsqueeze, keeps_types=True, axes=REQUIRED)
 
 
 def unreshaped(x: Value) -> Value | None:
@@ -63,11 +69,6 @@ def _squeeze_13(node: OnnxNode, x: Value, axes: Value | None = None) -> OnnxValu
     if axes is None:
         return squeezed(node.builder, x)
     return node.call(squeeze, x, axes=node.numbers(axes, "axes"))
-
-
-@converts("Unsqueeze", keeps_types=True)
-def _unsqueeze(node: OnnxNode, x: Value, *, axes: tuple[int, ...]) -> Value:
-    return node.call(unsqueeze, x, axes=axes)
 
 
 @converts("Unsqueeze", since=13)
@@ -146,17 +147,17 @@ def _split_13(
     return _split(node, x, axis=axis, split=sizes)
 
 
-@converts("Concat", keeps_types=True)
-def _concat(node: OnnxNode, *parts: Value, axis: int) -> Value:
-    return node.call(assemble.concat, *parts, axis=axis)
-
-
 @converts("Pad", keeps_types=True)
 def _pad_by_attributes(
-    node: OnnxNode, x: Value, *, pads: tuple[int, ...], mode: str = "constant", value: float = 0.0
+    node: OnnxNode,
+    x: Value,
+    *,
+    pads: tuple[int, ...],
+    mode: _PadMode = "constant",
+    value: float = 0.0,
 ) -> Value:
-    fill = node.call(cast, node.builder.constant(np.array(value, np.float32)), dtype=x.dtype)
-    return _pad(node, x, node.builder.constant(np.array(pads, np.int64)), fill, mode=mode)
+    fill = node.call(cast, node.constant(value, "float32"), dtype=x.dtype)
+    return _pad(node, x, node.constant(pads, "int64"), fill, mode=mode)
 
 
 @converts("Pad", since=11)
@@ -167,9 +168,8 @@ def _pad(
     fill: Value | None = None,
     axes: Value | None = None,
     *,
-    mode: str = "constant",
+    mode: _PadMode = "constant",
 ) -> Value:
-    choose("mode", mode, dict.fromkeys(["constant", "edge", "reflect", "wrap"]))
     widths = node.sizes(pads, "pads")
     padded = normalize_axes(node.numbers(axes, "axes") if axes else range(x.ndim), x.ndim)
     if len(widths) != 2 * len(padded):
@@ -189,25 +189,17 @@ def _trilu(node: OnnxNode, x: Value, k: Value | None = None, *, upper: int = 1) 
 
 
 @converts("DepthToSpace", keeps_types=True)
-def _depth_to_space(node: OnnxNode, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    first = choose("mode", mode, _CHANNELS_FIRST)
-    return node.call(views.depth_to_space, x, block=blocksize, channels_first=first)
+def _depth_to_space(
+    node: OnnxNode, x: Value, *, blocksize: int, mode: _BlockOrder = "DCR"
+) -> Value:
+    return node.call(views.depth_to_space, x, block=blocksize, channels_first=mode == "CRD")
 
 
 @converts("SpaceToDepth", keeps_types=True)
-def _space_to_depth(node: OnnxNode, x: Value, *, blocksize: int, mode: str = "DCR") -> Value:
-    first = choose("mode", mode, _CHANNELS_FIRST)
-    return node.call(views.space_to_depth, x, block=blocksize, channels_first=first)
-
-
-@converts("Gather", keeps_types=True)
-def _gather(node: OnnxNode, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return node.call(gather.gather, x, indices, axis=axis)
-
-
-@converts("GatherElements", keeps_types=True)
-def _gather_elements(node: OnnxNode, x: Value, indices: Value, *, axis: int = 0) -> Value:
-    return node.call(gather.gather_elements, x, indices, axis=axis)
+def _space_to_depth(
+    node: OnnxNode, x: Value, *, blocksize: int, mode: _BlockOrder = "DCR"
+) -> Value:
+    return node.call(views.space_to_depth, x, block=blocksize, channels_first=mode == "CRD")
 
 
 @converts("GatherND", keeps_types=True)

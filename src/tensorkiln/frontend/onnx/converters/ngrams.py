@@ -5,8 +5,7 @@ import collections
 import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.converters.windows import Ints
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import Ints, OnnxNode, choose, converts
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import ngrams
 from tensorkiln.graph.ops.assemble import concat

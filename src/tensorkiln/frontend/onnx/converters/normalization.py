@@ -1,9 +1,17 @@
 """Softmax and the normalisations."""
 
+from typing import Literal
+
 from onnx import TensorProto
 
 from tensorkiln.frontend.onnx.converters.movement import flatten, unreshaped
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import (
+    REQUIRED,
+    OnnxNode,
+    check_choice,
+    converts,
+    converts_directly,
+)
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import normalization as ops
@@ -26,6 +34,8 @@ def _register_softmax(op_type: str, op: Operator) -> None:
 
 _register_softmax("Softmax", ops.softmax)
 _register_softmax("LogSoftmax", ops.log_softmax)
+converts_directly("Hardmax", ops.hardmax, since=13, axis=-1)
+converts_directly("LRN", ops.local_response_norm, size=REQUIRED, alpha=1e-4, beta=0.75, bias=1.0)
 
 
 @converts("Hardmax")
@@ -34,21 +44,17 @@ def _hardmax(node: OnnxNode, x: Value, *, axis: int = 1) -> Value:
     return node.call(reshape, node.call(ops.hardmax, rows, axis=1), shape=x.shape)
 
 
-@converts("Hardmax", since=13)
-def _hardmax_13(node: OnnxNode, x: Value, *, axis: int = -1) -> Value:
-    return node.call(ops.hardmax, x, axis=axis)
-
-
 def at_least(dtype: str, precision: int, attribute: str) -> str:
     """The float type that an attribute names, unless `dtype` is wider."""
     if precision in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
         return dtype
     named = element_type(precision, f"attribute {attribute}")
-    choose(attribute, named, dict.fromkeys(dtypes.FLOATS))
+    check_choice(attribute, named, dtypes.FLOATS)
     return max(dtype, named, key=dtypes.bits)
 
 
-def _stashed(node: OnnxNode, x: Value, stash_type: int) -> Value:
+def stashed(node: OnnxNode, x: Value, stash_type: int) -> Value:
+    """`x` in the type in which its statistics are computed."""
     return node.call(cast, x, dtype=at_least(x.dtype, stash_type, "stash_type"))
 
 
@@ -63,7 +69,7 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> list[Value]:
-    wide = _stashed(node, x, stash_type)
+    wide = stashed(node, x, stash_type)
     results = node.builder.call_many(ops.layer_norm, wide, scale, bias, axis=axis, epsilon=epsilon)
     stash = element_type(stash_type, "attribute stash_type")
     return [node.call(cast, y, dtype=dtype) for y, dtype in zip(results, (x.dtype, stash, stash))]
@@ -79,7 +85,7 @@ def _rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Value:
-    wide = _stashed(node, x, stash_type)
+    wide = stashed(node, x, stash_type)
     return node.call(ops.rms_norm, wide, scale, axis=axis, epsilon=epsilon)
 
 
@@ -149,7 +155,7 @@ def _group_norm(
 ) -> Value:
     result = node.call(
         ops.group_norm,
-        *(_stashed(node, x, stash_type), scale, bias),
+        *(stashed(node, x, stash_type), scale, bias),
         groups=num_groups,
         epsilon=epsilon,
         per_group=node.opset < 21,
@@ -165,18 +171,5 @@ def _mean_variance_norm(
 
 
 @converts("LpNormalization")
-def _lp_normalization(node: OnnxNode, x: Value, *, axis: int = -1, p: int = 2) -> Value:
-    return node.call(ops.lp_normalize, x, p=choose("p", p, {1: 1, 2: 2}), axis=axis)
-
-
-@converts("LRN")
-def _lrn(
-    node: OnnxNode,
-    x: Value,
-    *,
-    size: int,
-    alpha: float = 1e-4,
-    beta: float = 0.75,
-    bias: float = 1.0,
-) -> Value:
-    return node.call(ops.local_response_norm, x, size=size, alpha=alpha, beta=beta, bias=bias)
+def _lp_normalization(node: OnnxNode, x: Value, *, axis: int = -1, p: Literal[1, 2] = 2) -> Value:
+    return node.call(ops.lp_normalize, x, p=p, axis=axis)

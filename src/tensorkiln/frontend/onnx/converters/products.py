@@ -1,24 +1,17 @@
 """Matrix products."""
 
-from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import OnnxNode, converts
+from tensorkiln.frontend.onnx.registry import REQUIRED, OnnxNode, converts, converts_directly
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.einsum import einsum
 from tensorkiln.graph.ops.matmul import gemm, grouped_matmul, matmul
+from tensorkiln.graph.ops.sizes import require_rank
 
-
-@converts("MatMul")
-def _matmul(node: OnnxNode, a: Value, b: Value) -> Value:
-    return node.call(matmul, a, b)
-
-
-@converts("Einsum")
-def _einsum(node: OnnxNode, *inputs: Value, equation: str) -> Value:
-    return node.call(einsum, *inputs, equation=equation)
+converts_directly("MatMul", matmul)
+converts_directly("Einsum", einsum, equation=REQUIRED)
 
 
 @converts("Gemm")
-def _gemm(
+def convert_gemm(
     node: OnnxNode,
     a: Value,
     b: Value,
@@ -29,8 +22,8 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    if a.ndim != 2 and node.opset < 29:
-        raise ModelError(f"the left operand must have 2 axes, but has {a.ndim}")
+    if node.opset < 29:
+        require_rank(a.tensor, "the left operand", 2, 2)
     return node.call(
         gemm, a, b, c, alpha=alpha, beta=beta, transpose_a=bool(transA), transpose_b=bool(transB)
     )

@@ -3,8 +3,14 @@
 from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.converters.windows import Ints, check_kernel, padding_of
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.converters.windows import conv_geometry
+from tensorkiln.frontend.onnx.registry import (
+    Ints,
+    OnnxNode,
+    check_choice,
+    converts,
+    forwards_attributes,
+)
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import quantization as ops
@@ -19,12 +25,13 @@ _FLOATS = (*dtypes.FLOATS, *dtypes.HALVES)
 
 def _named_type(attribute: str, code: int, default: str, allowed: tuple[str, ...]) -> str:
     name = element_type(code, f"attribute {attribute}") if code else default
-    return choose(attribute, name, {dtype: dtype for dtype in allowed})
+    check_choice(attribute, name, allowed)
+    return name
 
 
 # `saturate` only concerns 8-bit floats, which are refused as types.
 @converts("QuantizeLinear", keeps_types=True)
-def _quantize_linear(
+def convert_quantize(
     node: OnnxNode,
     x: Value,
     scale: Value,
@@ -52,7 +59,7 @@ def _quantize_linear(
 
 
 @converts("DequantizeLinear", keeps_types=True)
-def _dequantize_linear(
+def convert_dequantize(
     node: OnnxNode,
     x: Value,
     scale: Value,
@@ -74,13 +81,13 @@ def _dequantize_linear(
 def _dequantize_packed(
     node: OnnxNode, x: Value, *, format: str, shape: Ints, output_dtype: int = 1
 ) -> Value:
-    choose("format", format, FORMATS)
+    check_choice("format", format, FORMATS)
     values = node.call(dequantize_packed, x, layout=format, shape=shape)
     return node.builder.declared(values, _named_type("output_dtype", output_dtype, "", _FLOATS))
 
 
 def _leading(node: OnnxNode, parameter: Value, trailing: int) -> Value:
-    """A list of parameters, as one for an axis that has `trailing` more after it."""
+    """A per-axis scale or zero point, with `trailing` axes of size 1 so that it broadcasts."""
     if parameter.ndim != 1:
         return parameter
     return node.call(reshape, parameter, shape=(*parameter.shape, *[1] * trailing))
@@ -90,7 +97,7 @@ def _leading(node: OnnxNode, parameter: Value, trailing: int) -> Value:
 def _matmul_integer(
     node: OnnxNode, a: Value, b: Value, a_zero: Value | None = None, b_zero: Value | None = None
 ) -> Value:
-    left = node.call(ops.centred, a, a_zero and _leading(node, a_zero, int(a.ndim > 1)))
+    left = node.call(ops.centred, a, a_zero and _leading(node, a_zero, 1 if a.ndim > 1 else 0))
     return node.call(matmul, left, node.call(ops.centred, b, b_zero))
 
 
@@ -115,44 +122,32 @@ def _qlinear_matmul(
     return node.call(squeeze, y, axes=tuple(axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1))
 
 
-def _geometry(
-    auto_pad: str, dilations: Ints, group: int, pads: Ints, strides: Ints
-) -> dict[str, Any]:
-    padding = padding_of(auto_pad, pads)
-    return {"strides": strides, "dilations": dilations, "padding": padding, "groups": group}
-
-
 def _operands(
     node: OnnxNode, x: Value, weights: Value, x_zero: Value | None, weight_zero: Value | None
 ) -> tuple[Value, Value]:
-    """Centred before any padding, which so stands for the zero point."""
+    """Both operands less their zero points. Padding with 0 then means the zero point."""
     per_filter = weight_zero and _leading(node, weight_zero, weights.ndim - 1)
     pixels = node.call(ops.centred, x, x_zero and node.scalar(x_zero, "x_zero_point"))
     return pixels, node.call(ops.centred, weights, per_filter)
 
 
 @converts("ConvInteger")
+@forwards_attributes(conv_geometry)
 def _conv_integer(
     node: OnnxNode,
     x: Value,
     weights: Value,
     x_zero: Value | None = None,
     weight_zero: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **window: Any,
 ) -> Value:
-    check_kernel(weights, kernel_shape)
-    geometry = _geometry(auto_pad, dilations, group, pads, strides)
+    geometry = conv_geometry(weights, **window)
     return node.call(conv, *_operands(node, x, weights, x_zero, weight_zero), None, **geometry)
 
 
 @converts("QLinearConv")
-def _qlinear_conv(
+@forwards_attributes(conv_geometry)
+def qlinear_conv(
     node: OnnxNode,
     x: Value,
     x_scale: Value,
@@ -163,16 +158,9 @@ def _qlinear_conv(
     y_scale: Value,
     y_zero: Value,
     bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **window: Any,
 ) -> Value:
-    check_kernel(weights, kernel_shape)
-    geometry = _geometry(auto_pad, dilations, group, pads, strides)
+    geometry = conv_geometry(weights, **window)
     sums = node.call(conv, *_operands(node, x, weights, x_zero, weight_zero), bias, **geometry)
     ratio = node.call(
         ops.scale_ratio,

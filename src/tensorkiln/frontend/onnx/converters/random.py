@@ -1,22 +1,21 @@
 """Operators that draw random numbers."""
 
 import struct
-
-import numpy as np
+from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import OnnxNode, converts
+from tensorkiln.frontend.onnx.registry import Ints, OnnxNode, converts, forwards_attributes
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.ops import creation, random
-from tensorkiln.graph.ops.sizes import Shape
+from tensorkiln.graph.ops import random
+from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.expr import SEED
 from tensorkiln.te import Expr
 
 
 def _stream(node: OnnxNode, seed: float | None) -> random.Stream:
-    """One of its own for this node, and for each step of the loops around it."""
+    """A random stream that is unique to this node and to each step of the loops around it."""
     first = Expr(SEED)
     if seed is not None:
         packed = struct.pack("<d" if isinstance(seed, float) else "<q", seed)
@@ -24,55 +23,42 @@ def _stream(node: OnnxNode, seed: float | None) -> random.Stream:
     return (first, random.word(node.builder.new_number()), *node.builder.steps)
 
 
-def _float_type(code: int | None, default: str) -> str:
-    dtype = default if code is None else element_type(code, "the result")
-    if not dtypes.is_float(dtype):
-        raise ModelError(f"the result cannot have type {dtype}; set attribute dtype to a float")
-    return dtype
+def _drawn(
+    node: OnnxNode,
+    op: Operator,
+    like: Value | None,
+    parameters: dict[str, float],
+    *,
+    shape: Ints = (),
+    dtype: int | None = None,
+    seed: float | None = None,
+) -> Value:
+    """Floats from the distribution `op`. `like` gives their shape and their default type."""
+    result = like.dtype if like else "float32"
+    if dtype is not None:
+        result = element_type(dtype, "the result")
+    if not dtypes.is_float(result):
+        raise ModelError(f"the result cannot have type {result}; set attribute dtype to a float")
+    sizes = like.shape if like else shape
+    return node.call(op, stream=_stream(node, seed), shape=sizes, dtype=result, **parameters)
 
 
 @converts("RandomUniformLike", keeps_types=True)
 @converts("RandomUniform", keeps_types=True)
+@forwards_attributes(_drawn)
 def _uniform(
-    node: OnnxNode,
-    like: Value | None = None,
-    *,
-    shape: Shape = (),
-    dtype: int | None = None,
-    low: float = 0.0,
-    high: float = 1.0,
-    seed: float | None = None,
+    node: OnnxNode, like: Value | None = None, *, low: float = 0.0, high: float = 1.0, **rest: Any
 ) -> Value:
-    return node.call(
-        random.uniform,
-        stream=_stream(node, seed),
-        shape=like.shape if like else shape,
-        dtype=_float_type(dtype, like.dtype if like else "float32"),
-        low=low,
-        high=high,
-    )
+    return _drawn(node, random.uniform, like, {"low": low, "high": high}, **rest)
 
 
 @converts("RandomNormalLike", keeps_types=True)
 @converts("RandomNormal", keeps_types=True)
+@forwards_attributes(_drawn)
 def _normal(
-    node: OnnxNode,
-    like: Value | None = None,
-    *,
-    shape: Shape = (),
-    dtype: int | None = None,
-    mean: float = 0.0,
-    scale: float = 1.0,
-    seed: float | None = None,
+    node: OnnxNode, like: Value | None = None, *, mean: float = 0.0, scale: float = 1.0, **rest: Any
 ) -> Value:
-    return node.call(
-        random.normal,
-        stream=_stream(node, seed),
-        shape=like.shape if like else shape,
-        dtype=_float_type(dtype, like.dtype if like else "float32"),
-        mean=mean,
-        scale=scale,
-    )
+    return _drawn(node, random.normal, like, {"mean": mean, "scale": scale}, **rest)
 
 
 @converts("Bernoulli", keeps_types=True)
@@ -99,14 +85,10 @@ def _multinomial(
     return node.call(random.multinomial, logits, stream=stream, samples=sample_size, dtype=result)
 
 
-def _undropped(node: OnnxNode, x: Value, mask_type: str) -> tuple[Value, Value]:
-    return x, node.call(creation.full, node.builder.constant(np.ones((), mask_type)), shape=x.shape)
-
-
 @converts("Dropout")
 def _dropout_7(node: OnnxNode, x: Value, *, ratio: float = 0.5) -> tuple[Value, Value]:
     """These versions have no training mode."""
-    return _undropped(node, x, x.dtype if node.opset < 10 else "bool")
+    return x, node.full(x.shape, 1, x.dtype if node.opset < 10 else "bool")
 
 
 def _is_zero(value: Value) -> bool:
@@ -122,8 +104,8 @@ def _dropout(
     *,
     seed: int | None = None,
 ) -> tuple[Value, ...]:
-    ratio = node.scalar(ratio, "ratio") if ratio else node.builder.constant(np.array(0.5, "f4"))
+    ratio = node.scalar(ratio, "ratio") if ratio else node.constant(0.5, "float32")
     if training_mode is None or _is_zero(training_mode) or _is_zero(ratio):
-        return _undropped(node, x, "bool")
+        return x, node.full(x.shape, 1, "bool")
     training = node.scalar(training_mode, "training_mode")
     return node.builder.call_many(random.dropout, x, ratio, training, stream=_stream(node, seed))

@@ -3,21 +3,26 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-
-import numpy as np
+from typing import Any, ClassVar
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
-from tensorkiln.frontend.onnx.registry import Converter, OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import (
+    Converter,
+    Flag,
+    OnnxNode,
+    choose,
+    converts,
+    forwards_attributes,
+)
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import Turn, capture
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.ops import assemble, creation, elementwise, recurrent, views
+from tensorkiln.graph.ops import assemble, elementwise, recurrent, views
 from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.graph.ops.recurrent import ACTIVATIONS, Activation
 from tensorkiln.graph.ops.registry import Operator
-from tensorkiln.graph.ops.reshape import unsqueeze
-from tensorkiln.graph.ops.sizes import replaced, require_rank, require_shape, same, simplest
+from tensorkiln.graph.ops.sizes import replaced, require_rank, same, simplest
 from tensorkiln.te.expr import Size
 
 # Whether each direction runs backwards.
@@ -41,14 +46,14 @@ KINDS = {
 }
 
 
-def named_functions(
+def _activations(
     kind: LayerKind,
     ways: int,
     names: Sequence[str],
     alphas: Sequence[float],
     betas: Sequence[float],
 ) -> list[tuple[Activation, ...]]:
-    """Those of each direction. Only a function that has a parameter uses up a value."""
+    """Each direction's activations. Only one that has a parameter uses up an alpha or a beta."""
     each = len(kind.activations)
     names = names or kind.activations * ways
     # RNN's default has two entries whatever the direction, and exporters write it out.
@@ -66,10 +71,10 @@ def named_functions(
     return [tuple(found[way * each : (way + 1) * each]) for way in range(ways)]
 
 
-def gate_biases(
+def _gate_biases(
     node: OnnxNode, both: Value, hidden: Size, reset_after: bool
 ) -> tuple[Value, Value | None]:
-    """What is added to the input's product, and what must wait for the reset gate."""
+    """The bias of the input's product, and with `reset_after` the one under the reset gate."""
     width = simplest(both.shape[0] // 2)
     first, second = node.builder.call_many(views.split, both, axis=0, sizes=(width, width))
     if not reset_after:
@@ -83,7 +88,10 @@ def gate_biases(
 
 @dataclasses.dataclass(frozen=True)
 class Direction:
-    """One direction of a layer. Its values belong to `owner`. A sequence that ends stands still."""
+    """The loop of one direction of a layer. Its values belong to `owner`.
+
+    A sequence that is shorter than the others keeps its last state.
+    """
 
     owner: Builder
     cell: Callable[..., Sequence[Value]]
@@ -100,7 +108,7 @@ class Direction:
         if isinstance(batch, int):
             found = self._loop(owner, batch)
         else:
-            # A tile for any batch has several rows, and would do a lone sample's work in each.
+            # A batch of 1 gets its own version, since a GEMM tile of several rows would waste work.
             arms = [functools.partial(self._loop, batch=size) for size in (1, batch)]
             found = control.choose(owner, batch == 1, arms)
         finals, rows = found[: len(self.initial)], found[-1] if self.wants_rows else None
@@ -124,7 +132,7 @@ class Direction:
                 lengths = own(self.lengths)
                 mask = functools.partial(inner.call, recurrent.within_length, lengths, time=time)
                 row, new = mask(row, None), list(map(mask, new, old))
-            return Turn(new, [row] * self.wants_rows)
+            return Turn(new, [row] if self.wants_rows else [])
 
         first = [_with_batch(builder, capture(builder, self.owner, x), batch) for x in self.initial]
         finals, stacks = control.repeat(builder, steps, first, stepper)
@@ -138,12 +146,41 @@ def _with_batch(builder: Builder, x: Value, batch: Size) -> Value:
     return builder.call(views.resized, x, shape=replaced(x.shape, x.ndim - 2, batch))
 
 
-def _layer(kind: LayerKind) -> Converter:
+def fitted(node: OnnxNode, x: Value, name: str, *shape: Size) -> Value:
+    """Checks an input's shape and gives it exactly those sizes, so that no state seems to vary."""
+    node.check_shapes(shape, **{name: x})
+    return node.call(views.resized, x, shape=shape)
+
+
+@dataclasses.dataclass(frozen=True)
+class RecurrentLayer:
+    """A layer with the float `weights` W and R. A subclass may hold them in another form."""
+
+    node: OnnxNode
+    kind: LayerKind
+    weights: Sequence[Value]
+    batch_first: bool = False
+    reset_after: bool = False
+    coupled: bool = False
+
+    hidden_axis: ClassVar[int] = 2
+
+    def fitted_weights(self, count: int, depth: Size, hidden: Size) -> list[Value]:
+        (w, r), width = self.weights, self.kind.gates * hidden
+        w = fitted(self.node, w, "W", count, width, depth)
+        return [w, fitted(self.node, r, "R", count, width, hidden)]
+
+    def project(self, x: Value, weights: Sequence[Value]) -> tuple[Value, list[Value]]:
+        """For one direction: the product of all steps' inputs, and the weights of a step."""
+        w, r = (self.node.call(views.transpose, matrix, order=(1, 0)) for matrix in weights)
+        return self.node.call(matmul, x, w), [r]
+
+    def step(self, inner: Builder, /, *values: Value, **options: Any) -> Sequence[Value]:
+        return inner.call_many(self.kind.cell, *values, **options)
+
     def convert(
-        node: OnnxNode,
+        self,
         x: Value,
-        w: Value,
-        r: Value,
         bias: Value | None = None,
         lengths: Value | None = None,
         initial_h: Value | None = None,
@@ -156,77 +193,73 @@ def _layer(kind: LayerKind) -> Converter:
         clip: float | None = None,
         direction: str = "forward",
         hidden_size: int | None = None,
-        input_forget: int = 0,
-        layout: int = 0,
-        linear_before_reset: int = 0,
     ) -> list[Value | None]:
-        builder, ways = node.builder, choose("direction", direction, DIRECTIONS)
-        batch_first, count = choose("layout", layout, {0: False, 1: True}), len(ways)
-        functions = named_functions(kind, count, activations, activation_alpha, activation_beta)
+        node, kind, ways = self.node, self.kind, choose("direction", direction, DIRECTIONS)
+        count, r = len(ways), self.weights[1]
+        functions = _activations(kind, count, activations, activation_alpha, activation_beta)
         if clip is not None and not clip > 0:
             raise ModelError(f"attribute clip must be positive, but is {clip}")
         require_rank(x.tensor, "input X", 3, 3)
         require_rank(r.tensor, "input R", 3, 3)
-        x = node.call(views.transpose, x, order=(1, 0, 2)) if batch_first else x
+        x = node.call(views.transpose, x, order=(1, 0, 2)) if self.batch_first else x
         steps, batch, depth = x.shape
-        hidden = r.shape[2] if hidden_size is None else hidden_size
-        width, state_axis = kind.gates * hidden, int(batch_first)
-        state_shape = (batch, count, hidden) if batch_first else (count, batch, hidden)
+        hidden = r.shape[self.hidden_axis] if hidden_size is None else hidden_size
+        state_axis = 1 if self.batch_first else 0
+        shape = (batch, count, hidden) if self.batch_first else (count, batch, hidden)
 
-        def fitted(value: Value | None, name: str, *shape: Size) -> Value | None:
-            """The input in the very sizes that it must have, so that no state seems to vary."""
-            if value is None:
-                return None
-            builder.requiring(lambda: require_shape(value.tensor, shape, f"input {name}"))
-            return node.call(views.resized, value, shape=shape)
-
-        arrays = (
-            fitted(w, "W", count, width, depth),
-            fitted(r, "R", count, width, hidden),
-            fitted(bias, "B", count, 2 * width),
-            fitted(peepholes, "P", count, 3 * hidden),
-        )
-        lengths = fitted(lengths, "sequence_lens", batch)
+        weights = self.fitted_weights(count, depth, hidden)
+        bias = bias and fitted(node, bias, "B", count, 2 * kind.gates * hidden)
+        peepholes = peepholes and fitted(node, peepholes, "P", count, 3 * hidden)
+        lengths = lengths and fitted(node, lengths, "sequence_lens", batch)
         lengths = lengths and node.call(recurrent.checked_lengths, lengths, longest=steps)
-        zero = builder.constant(np.zeros((), x.dtype))
         initial = [
-            fitted(state, name, *state_shape) or node.call(creation.full, zero, shape=state_shape)
+            fitted(node, state, name, *shape) if state else node.full(shape, 0, x.dtype)
             for state, name in zip((initial_h, initial_c), kind.states)
         ]
 
         def one_way(way: int) -> list[Value | None]:
-            w, r, b, p = (a and node.call(views.row, a, axis=0, position=way) for a in arrays)
-            w, r = (node.call(views.transpose, matrix, order=(1, 0)) for matrix in (w, r))
-            inputs, after_reset = node.call(matmul, x, w), None
-            if b:
-                b, after_reset = gate_biases(node, b, hidden, bool(linear_before_reset))
-                inputs = node.call(elementwise.add, inputs, b)
+            own = functools.partial(node.call, views.row, axis=0, position=way)
+            inputs, step_weights = self.project(x, list(map(own, weights)))
+            reset_bias = None
+            if bias:
+                input_bias, reset_bias = _gate_biases(node, own(bias), hidden, self.reset_after)
+                inputs = node.call(elementwise.add, inputs, input_bias)
             extras, options = {
-                recurrent.gru_cell: ([after_reset], {"reset_after": bool(linear_before_reset)}),
-                recurrent.lstm_cell: ([p], {"coupled": bool(input_forget)}),
+                recurrent.gru_cell: ([reset_bias], {"reset_after": self.reset_after}),
+                recurrent.lstm_cell: ([peepholes and own(peepholes)], {"coupled": self.coupled}),
             }.get(kind.cell, ([], {}))
-
-            def cell(inner: Builder, *values: Value | None) -> Sequence[Value]:
-                return inner.call_many(
-                    kind.cell, *values, functions=functions[way], clip=clip, **options
-                )
-
-            states = [node.call(views.row, s, axis=state_axis, position=way) for s in initial]
+            cell = functools.partial(self.step, functions=functions[way], clip=clip, **options)
+            parameters, states = (
+                [*step_weights, *extras],
+                [own(s, axis=state_axis) for s in initial],
+            )
             return Direction(
-                builder, cell, inputs, [r, *extras], states, lengths, ways[way], node.wants(0)
+                node.builder, cell, inputs, parameters, states, lengths, ways[way], node.wants(0)
             ).results()
 
         rows, *finals = zip(*map(one_way, range(count)))
-        y = rows[0] and stack_directions(node, rows, 1)
-        y = node.call(views.transpose, y, order=(2, 0, 1, 3)) if y and batch_first else y
-        return [y, *(stack_directions(node, states, state_axis) for states in finals)]
+        y = rows[0] and node.stack(rows, 1)
+        y = node.call(views.transpose, y, order=(2, 0, 1, 3)) if y and self.batch_first else y
+        return [y, *(node.stack(states, state_axis) for states in finals)]
+
+
+def _layer(kind: LayerKind) -> Converter:
+    @forwards_attributes(RecurrentLayer.convert)
+    def convert(
+        node: OnnxNode,
+        x: Value,
+        w: Value,
+        r: Value,
+        *others: Value | None,
+        input_forget: int = 0,
+        layout: Flag = 0,
+        linear_before_reset: int = 0,
+        **attributes: Any,
+    ) -> list[Value | None]:
+        flags = map(bool, (layout, linear_before_reset, input_forget))
+        return RecurrentLayer(node, kind, (w, r), *flags).convert(x, *others, **attributes)
 
     return convert
-
-
-def stack_directions(node: OnnxNode, values: Sequence[Value], axis: int) -> Value:
-    parts = (node.call(unsqueeze, value, axes=(axis,)) for value in values)
-    return node.call(assemble.concat, *parts, axis=axis)
 
 
 for _name, _kind in KINDS.items():

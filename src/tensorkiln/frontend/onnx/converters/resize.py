@@ -2,14 +2,12 @@
 
 import math
 from collections.abc import Sequence
-
-import numpy as np
+from typing import Literal
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, check_choice, choose, converts
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.ops.registry import require
 from tensorkiln.graph.ops.resize import (
     BY_DIRECTION,
     COORDINATES,
@@ -22,7 +20,7 @@ from tensorkiln.graph.ops.resize import (
 )
 from tensorkiln.graph.ops.sizes import larger, normalize_axes, same, simplest
 from tensorkiln.ir.expr import Const
-from tensorkiln.te.expr import Expr, Operand, Size, to_node
+from tensorkiln.te.expr import Expr, Size, to_node
 from tensorkiln.te.functions import select
 
 # These keep the fractions for source positions well within 64 bits.
@@ -30,6 +28,7 @@ _LARGEST_SCALE, _LONGEST_AXIS = 2**12, 2**24
 _REGION_DENOMINATOR = 2**26
 # Every float32 scale that is allowed is a whole multiple of its inverse.
 _SCALE_DENOMINATOR = 2**35
+_POLICIES = ("stretch", "not_larger", "not_smaller")
 
 
 def _given(value: Value | None) -> Value | None:
@@ -42,16 +41,12 @@ def _check_count(entries: Sequence[object], count: int, what: str) -> None:
         raise ModelError(f"input {what} must have {count} entries, but has {len(entries)}")
 
 
-def _require(node: OnnxNode, condition: Operand, message: str) -> None:
-    node.builder.requiring(lambda: require(condition, message))
-
-
 def _in_units(node: OnnxNode, number: Expr, denominator: int) -> Size:
     return node.builder.as_size(te.rint(number.astype("float64") * denominator).astype("int64"))
 
 
 def _scaled(node: OnnxNode, size: Size, scale: Expr) -> tuple[Size, Ratio]:
-    _require(node, scale > 0, "the scales must be positive")
+    node.require(scale > 0, "the scales must be positive")
     fits = (scale >= 1 / _LARGEST_SCALE) & (scale <= _LARGEST_SCALE)
     message = f"a scale beyond {_LARGEST_SCALE} times is not supported; give sizes"
     if isinstance(scale.node, Const):
@@ -59,9 +54,9 @@ def _scaled(node: OnnxNode, size: Size, scale: Expr) -> tuple[Size, Ratio]:
             raise UnsupportedError(message)
         up, down = scale.node.value.as_integer_ratio()
     else:
-        _require(node, fits, message)
+        node.require(fits, message)
         message = f"scales that vary can make an axis of {_LONGEST_AXIS} at most; give sizes"
-        _require(node, te.maximum(scale, 1) * size <= _LONGEST_AXIS, message)
+        node.require(te.maximum(scale, 1) * size <= _LONGEST_AXIS, message)
         up, down = _in_units(node, scale, _SCALE_DENOMINATOR), _SCALE_DENOMINATOR
     if node.opset >= 11 or down <= _LARGEST_SCALE:
         return simplest(size * up // down), (up, down)
@@ -85,13 +80,13 @@ def _from_scales(node: OnnxNode, old: Sequence[Size], scales: Value) -> list[tup
 
 def _from_sizes(old: Sequence[Size], new: Sequence[Size], policy: str) -> list[tuple[Size, Ratio]]:
     _check_count(new, len(old), "sizes")
-    policies = {"stretch": 0, "not_larger": 1, "not_smaller": -1}
-    direction = choose("keep_aspect_ratio_policy", policy, policies)
-    if not direction:
+    if policy == "stretch":
         return [(count, (count, size)) for size, count in zip(old, new)]
     up, down = new[0], old[0]
     for size, count in zip(old, new):
-        binds = direction * (up * size - count * down) > 0
+        # The common scale is the least of the axes' scales, or else the greatest.
+        excess = up * size - count * down
+        binds = (excess if policy == "not_larger" else -excess) > 0
         up, down = simplest(select(binds, count, up)), simplest(select(binds, size, down))
     return [(simplest((2 * size * up + down) // larger(2 * down, 1)), (up, down)) for size in old]
 
@@ -102,7 +97,7 @@ def _regions(node: OnnxNode, roi: Value | None, count: int) -> list[Region]:
     ends = node.elements(roi, "roi")
     _check_count(ends, 2 * count, "roi")
     for end in ends:
-        _require(node, abs(end) <= _LARGEST_SCALE, "input roi must hold fractions of the axes")
+        node.require(abs(end) <= _LARGEST_SCALE, "input roi must hold fractions of the axes")
     whole = [_in_units(node, end, _REGION_DENOMINATOR) for end in ends]
     return [_reduced(a, b, _REGION_DENOMINATOR) for a, b in zip(whole, whole[count:])]
 
@@ -118,7 +113,7 @@ def _reduced(start: Size, end: Size, unit: int) -> Region:
 def _upsample(
     node: OnnxNode, x: Value, *, scales: tuple[float, ...], mode: str = "nearest"
 ) -> Value:
-    return _by_scales(node, x, node.builder.constant(np.array(scales, np.float32)), mode=mode)
+    return _by_scales(node, x, node.constant(scales, "float32"), mode=mode)
 
 
 @converts("Upsample", since=9)
@@ -151,18 +146,18 @@ def _resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
     keep_aspect_ratio_policy: str = "stretch",
-    mode: str = "nearest",
+    mode: Literal["nearest", "linear", "cubic"] = "nearest",
     nearest_mode: str = "round_prefer_floor",
 ) -> Value:
-    choose("mode", mode, dict.fromkeys(["nearest", "linear", "cubic"]))
-    choose("coordinate_transformation_mode", coordinate_transformation_mode, COORDINATES)
-    choose("nearest_mode", nearest_mode, ROUNDINGS)
+    check_choice("coordinate_transformation_mode", coordinate_transformation_mode, COORDINATES)
+    check_choice("nearest_mode", nearest_mode, ROUNDINGS)
     chosen = normalize_axes(axes or range(x.ndim), x.ndim)
     old = [x.shape[axis] for axis in chosen]
     scales, sizes = _given(scales), _given(sizes)
     if scales and not sizes:
         targets = _from_scales(node, old, scales)
     elif sizes and not scales:
+        check_choice("keep_aspect_ratio_policy", keep_aspect_ratio_policy, _POLICIES)
         targets = _from_sizes(old, node.sizes(sizes, "sizes"), keep_aspect_ratio_policy)
     else:
         raise ModelError("exactly one of the inputs scales and sizes must be given")

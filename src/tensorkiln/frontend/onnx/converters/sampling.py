@@ -1,8 +1,10 @@
 """Operators that read images at positions that data gives."""
 
+from typing import Any, Literal
+
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.converters.windows import Ints, check_kernel
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.converters.windows import conv_geometry
+from tensorkiln.frontend.onnx.registry import Ints, OnnxNode, choose, converts, forwards_attributes
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import regions, sampling
 from tensorkiln.graph.ops.elementwise import cast
@@ -16,11 +18,9 @@ def _grid_sample(
     grid: Value,
     *,
     align_corners: int = 0,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
+    mode: Literal["nearest", "linear", "cubic"] = "linear",
+    padding_mode: Literal["zeros", "border", "reflection"] = "zeros",
 ) -> Value:
-    choose("mode", mode, dict.fromkeys(["nearest", "linear", "cubic"]))
-    choose("padding_mode", padding_mode, dict.fromkeys(["zeros", "border", "reflection"]))
     return node.call(
         sampling.grid_sample,
         *(x, node.call(cast, grid, dtype="float64") if x.dtype == "float64" else grid),
@@ -31,19 +31,13 @@ def _grid_sample(
 
 
 @converts("GridSample")
+@forwards_attributes(_grid_sample)
 def _grid_sample_16(
-    node: OnnxNode,
-    x: Value,
-    grid: Value,
-    *,
-    align_corners: int = 0,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
+    node: OnnxNode, x: Value, grid: Value, *, mode: str = "bilinear", **others: Any
 ) -> Value:
-    mode = choose("mode", mode, {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"})
-    return _grid_sample(
-        node, x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode
-    )
+    renamed = {"nearest": "nearest", "bilinear": "linear", "bicubic": "cubic"}
+    others["mode"] = choose("mode", mode, renamed)
+    return _grid_sample(node, x, grid, **others)
 
 
 # ONNX's body chooses a rank by the values of `size`, so it could not be saved.
@@ -59,6 +53,7 @@ def _affine_grid(node: OnnxNode, theta: Value, size: Value, *, align_corners: in
 
 
 @converts("DeformConv")
+@forwards_attributes(conv_geometry)
 def _deform_conv(
     node: OnnxNode,
     x: Value,
@@ -67,23 +62,11 @@ def _deform_conv(
     bias: Value | None = None,
     mask: Value | None = None,
     *,
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
     offset_group: int = 1,
-    pads: Ints = (),
-    strides: Ints = (),
+    **window: Any,
 ) -> Value:
-    check_kernel(weights, kernel_shape)
-    return node.call(
-        sampling.deform_conv,
-        *(x, weights, offsets, bias, mask),
-        strides=strides,
-        dilations=dilations,
-        padding=pads,
-        groups=group,
-        offset_groups=offset_group,
-    )
+    geometry = conv_geometry(weights, **window) | {"offset_groups": offset_group}
+    return node.call(sampling.deform_conv, x, weights, offsets, bias, mask, **geometry)
 
 
 @converts("RoiAlign")

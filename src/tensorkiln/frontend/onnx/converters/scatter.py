@@ -1,18 +1,21 @@
 """Operators that write, or pick, at positions that data decides."""
 
-import numpy as np
+from typing import Literal
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, check_choice, converts, converts_directly
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.ops import creation, scatter, selection, views
+from tensorkiln.graph.ops import scatter, selection, views
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.gather import gather
 from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.graph.ops.reshape import reshape
 from tensorkiln.graph.ops.sizes import product, require_rank, simplest
+from tensorkiln.graph.ops.windows import for_each_axis, transposed_windows
 
-_REDUCTIONS = {name: name for name in scatter.REDUCTIONS}
+converts_directly(
+    "ReverseSequence", selection.reverse_sequences, keeps_types=True, batch_axis=1, time_axis=0
+)
 
 
 def _scattered(
@@ -25,10 +28,12 @@ def _scattered(
     **more: int,
 ) -> Value:
     """16-bit floats are combined in float32, but just moved as they are."""
-    how, dtype = choose("reduction", reduction, _REDUCTIONS), x.dtype
-    if how != "none":
+    check_choice("reduction", reduction, scatter.REDUCTIONS)
+    dtype = x.dtype
+    if reduction != "none":
         x, updates = node.widened(x), node.widened(updates)
-    return node.builder.declared(node.call(op, x, indices, updates, reduction=how, **more), dtype)
+    result = node.call(op, x, indices, updates, reduction=reduction, **more)
+    return node.builder.declared(result, dtype)
 
 
 @converts("ScatterND", keeps_types=True)
@@ -60,9 +65,9 @@ def _tensor_scatter(
     starts: Value | None = None,
     *,
     axis: int = -2,
-    mode: str = "linear",
+    mode: Literal["linear", "circular"] = "linear",
 ) -> Value:
-    circular = choose("mode", mode, {"linear": False, "circular": True})
+    circular = mode == "circular"
     update = node.builder.rounded(update)  # so that the cache stays narrow, and in place
     return node.call(scatter.write_cache, cache, update, starts, axis=axis, circular=circular)
 
@@ -79,14 +84,10 @@ def _max_unpool(
     strides: tuple[int, ...] = (),
 ) -> Value:
     require_rank(x.tensor, "the input", 3)
-    rank = x.ndim - 2
-    pads, strides = pads or (0,) * 2 * rank, strides or (1,) * rank
-    if (len(kernel_shape), len(strides), len(pads)) != (rank, rank, 2 * rank):
-        raise ModelError(f"kernel_shape and strides must have {rank} entries, and pads {2 * rank}")
-    if min(*kernel_shape, *strides) < 1 or min(pads) < 0:
-        raise ModelError("kernel_shape and strides must be positive, and pads not negative")
-    walks = zip(x.shape[2:], strides, kernel_shape, pads, pads[rank:])
-    spatial = (simplest((n - 1) * step + size - low - high) for n, step, size, low, high in walks)
+    if not kernel_shape:
+        raise ModelError(f"kernel_shape must have {x.ndim - 2} entries, but has 0")
+    kernel = for_each_axis(kernel_shape, x.ndim - 2, 1, "kernel_shape")
+    spatial = (simplest(w.size) for w in transposed_windows(x.shape[2:], kernel, strides, (), pads))
     shape = node.sizes(output_shape, "output_shape") if output_shape else (*x.shape[:2], *spatial)
     if len(shape) != x.ndim:
         raise ModelError(f"input output_shape must have {x.ndim} entries, but has {len(shape)}")
@@ -98,8 +99,7 @@ def _non_zero(node: OnnxNode, x: Value) -> Value:
     flags = node.call(cast, x, dtype="bool")
     count = node.size(node.call(selection.count_true, flags), "the number of non-zero elements")
     if x.ndim == 0:
-        zero = node.builder.constant(np.array(0, np.int64))
-        return node.call(creation.full, zero, shape=(0, count))
+        return node.full((0, count), 0, "int64")
     return node.call(selection.true_positions, flags, count=count)
 
 
@@ -110,12 +110,3 @@ def _compress(node: OnnxNode, x: Value, condition: Value, *, axis: int | None = 
         x, axis = node.call(reshape, x, shape=(product(x.shape),)), 0
     positions = node.call(views.row, _non_zero(node, condition), axis=0, position=0)
     return node.call(gather, x, positions, axis=axis)
-
-
-@converts("ReverseSequence", keeps_types=True)
-def _reverse_sequence(
-    node: OnnxNode, x: Value, lengths: Value, *, batch_axis: int = 1, time_axis: int = 0
-) -> Value:
-    return node.call(
-        selection.reverse_sequences, x, lengths, batch_axis=batch_axis, time_axis=time_axis
-    )

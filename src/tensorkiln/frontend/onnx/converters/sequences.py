@@ -23,8 +23,7 @@ from tensorkiln.frontend.onnx.values import (
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import assemble, selection, views
-from tensorkiln.graph.ops.registry import require
-from tensorkiln.graph.ops.reshape import squeeze, unsqueeze
+from tensorkiln.graph.ops.reshape import squeeze
 from tensorkiln.graph.ops.sizes import (
     Shape,
     ceildiv,
@@ -36,7 +35,7 @@ from tensorkiln.graph.ops.sizes import (
     smaller,
 )
 from tensorkiln.graph.undecided import undecided
-from tensorkiln.te.expr import Expr, Size, to_index, to_node
+from tensorkiln.te.expr import Expr, Size, to_node
 from tensorkiln.te.functions import select
 
 _LONGEST = 2**12
@@ -50,7 +49,7 @@ def _position(
     message = "position {0} is out of range for a sequence of {1} tensors"
     end = length + 1 if past_end else length
     inside = (given >= -length) & (given < end)
-    node.builder.requiring(lambda: require(inside, message, given, length))
+    node.require(inside, message, given, length)
     return simplest(select(given < 0, given + length, given))
 
 
@@ -66,7 +65,7 @@ def _construct(node: OnnxNode, *values: Value) -> TensorSequence:
 
 @converts("SequenceLength")
 def _length(node: OnnxNode, sequence: TensorSequence) -> Value:
-    return node.builder.symbolic([Expr(to_index(sequence.length, "a length"))], (), "int64")
+    return node.from_sizes([sequence.length], ())
 
 
 def _one_of(builder: Builder, chunks: Sequence[SingleTensor], place: Size) -> Value:
@@ -158,19 +157,18 @@ def _insert(
 def _erase(
     node: OnnxNode, sequence: TensorSequence, position: Value | None = None
 ) -> TensorSequence:
-    last = node.builder.constant(np.array(-1, np.int64))
-    place = _position(node, sequence, position or last)
+    place = _position(node, sequence, position or node.constant(-1, "int64"))
     if not sequence.chunks:
         raise ModelError("the sequence is empty")
     return _spliced(node, sequence, place, 1)
 
 
-def _chunks(node: OnnxNode, length: Size, chunk: Size) -> Shape:
-    node.builder.requiring(lambda: require(chunk > 0, "split must be positive, not {0}", chunk))
-    count = node.static_size(ceildiv(length, chunk), "the number of parts")
+def _split_sizes(node: OnnxNode, length: Size, each: Size) -> Shape:
+    node.require(each > 0, "split must be positive, not {0}", each)
+    count = node.static_size(ceildiv(length, each), "the number of parts")
     if count > _LONGEST:
         raise ModelError(f"there would be {count} parts, but a sequence may have {_LONGEST}")
-    return tuple(smaller(chunk, length - n * chunk) for n in range(count))
+    return tuple(smaller(each, length - n * each) for n in range(count))
 
 
 def _unbound(node: OnnxNode, x: Value, axis: int, keeps_axis: bool) -> TensorSequence:
@@ -194,7 +192,7 @@ def _split(
         keeps_axis = bool(keepdims) or not same(chunk, 1)
         if same(chunk, 1) and not isinstance(x.shape[axis], int):
             return _unbound(node, x, axis, keeps_axis)
-        sizes = _chunks(node, x.shape[axis], chunk)
+        sizes = _split_sizes(node, x.shape[axis], chunk)
     chunks = node.builder.call_many(views.split, x, axis=axis, sizes=sizes)
     if not keeps_axis:
         chunks = tuple(node.call(squeeze, chunk, axes=(axis,)) for chunk in chunks)
@@ -203,8 +201,8 @@ def _split(
 
 @converts("ConcatFromSequence")
 def _concat(node: OnnxNode, sequence: TensorSequence, *, axis: int, new_axis: int = 0) -> Value:
-    builder, message = node.builder, "the sequence is empty, so the result has no shape"
-    builder.requiring(lambda: require(sequence.length > 0, message))
+    builder = node.builder
+    node.require(sequence.length > 0, "the sequence is empty, so the result has no shape")
     values = [
         chunk.value_in(builder) for chunk in sequence.chunks if isinstance(chunk, SingleTensor)
     ]
@@ -212,8 +210,9 @@ def _concat(node: OnnxNode, sequence: TensorSequence, *, axis: int, new_axis: in
         join = packing.stacked if new_axis else packing.concatenated
         joined = join(builder, packing.pack(builder, sequence), axis)
         return builder.declared(joined, sequence.element_type)
-    chunks = (node.call(unsqueeze, x, axes=(axis,)) if new_axis else x for x in values)
-    return node.call(assemble.concat, *chunks, axis=axis)
+    if new_axis:
+        return node.stack(values, axis)
+    return node.call(assemble.concat, *values, axis=axis)
 
 
 @converts("Optional", keeps_types=True)

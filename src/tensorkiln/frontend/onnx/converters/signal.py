@@ -1,19 +1,26 @@
-"""Fourier transforms. The window functions are left to ONNX's bodies."""
+"""Fourier transforms. The window functions are left to ONNX's function bodies."""
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import OnnxNode, converts
+from tensorkiln.frontend.onnx.registry import OnnxNode, converts, forwards_attributes
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import fourier
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.reshape import unsqueeze
-from tensorkiln.graph.ops.sizes import normalize_axis, require_rank, require_shape
-from tensorkiln.te.expr import Size
+from tensorkiln.graph.ops.sizes import normalize_axis, require_rank
 
 
-def _transform(
-    node: OnnxNode, x: Value, axis: int, length: "Size | None", inverse: int, onesided: int
+@converts("DFT")
+def _dft(
+    node: OnnxNode,
+    x: Value,
+    dft_length: Value | None = None,
+    *,
+    axis: int = 1,
+    inverse: int = 0,
+    onesided: int = 0,
 ) -> Value:
+    length = node.size(dft_length, "dft_length") if dft_length else None
     require_rank(x.tensor, "the signal", 2)
     node.static_size(x.shape[-1], "whether the signal is real or complex")
     axis = normalize_axis(axis, x.ndim)
@@ -26,32 +33,12 @@ def _transform(
     )
 
 
-@converts("DFT")
-def _dft(
-    node: OnnxNode,
-    x: Value,
-    length: Value | None = None,
-    *,
-    axis: int = 1,
-    inverse: int = 0,
-    onesided: int = 0,
-) -> Value:
-    size = node.size(length, "dft_length") if length else None
-    return _transform(node, x, axis, size, inverse, onesided)
-
-
 @converts("DFT", since=20)
+@forwards_attributes(_dft)
 def _dft_20(
-    node: OnnxNode,
-    x: Value,
-    length: Value | None = None,
-    axis: Value | None = None,
-    *,
-    inverse: int = 0,
-    onesided: int = 0,
+    node: OnnxNode, x: Value, length: Value | None = None, axis: Value | None = None, **flags: int
 ) -> Value:
-    chosen = node.number(axis, "axis") if axis else -2
-    return _dft(node, x, length, axis=chosen, inverse=inverse, onesided=onesided)
+    return _dft(node, x, length, axis=node.number(axis, "axis") if axis else -2, **flags)
 
 
 @converts("STFT")
@@ -71,11 +58,11 @@ def _stft(
     if window:
         require_rank(window.tensor, "the window", 1, 1)
         if length:
-            node.builder.requiring(lambda: require_shape(window.tensor, [size], "the window"))
+            node.check_shapes([size], window=window)
         size = window.shape[0]
     hop = node.size(step, "frame_step")
     frames = node.call(fourier.frames, signal, window, length=size, step=hop)
-    return node.call(cast, _transform(node, frames, 2, None, 0, onesided), dtype=signal.dtype)
+    return node.call(cast, _dft(node, frames, axis=2, onesided=onesided), dtype=signal.dtype)
 
 
 @converts("MelWeightMatrix", keeps_types=True)

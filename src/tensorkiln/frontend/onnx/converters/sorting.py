@@ -2,15 +2,15 @@
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, converts, converts_directly
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import reduction, sorting, suppression, views
 from tensorkiln.graph.ops.determinant import determinant
 from tensorkiln.graph.ops.gather import gather
 from tensorkiln.graph.ops.reshape import reshape
 from tensorkiln.graph.ops.sizes import larger, normalize_axis, product, require_rank, smaller
+
+converts_directly("Det", determinant)
 
 
 @converts("TopK", keeps_types=True)
@@ -51,28 +51,22 @@ def _non_max_suppression(
     iou_threshold: Value | None = None,
     score_threshold: Value | None = None,
     *,
-    center_point_box: int = 0,
+    center_point_box: Flag = 0,
 ) -> Value:
     builder, what = node.builder, "max_output_boxes_per_class"
     require_rank(scores.tensor, "the scores", 3, 3)
     [wanted] = node.sizes(node.scalar(most, what), what) if most else (0,)
-    [room] = builder.named_shape([smaller(larger(wanted, 0), scores.shape[2])])
-    no_overlap = builder.constant(np.zeros((), np.float32))
+    [capacity] = builder.named_shape([smaller(larger(wanted, 0), scores.shape[2])])
     counts, chosen = builder.call_many(
         suppression.suppress,
         boxes,
         scores,
-        node.scalar(iou_threshold or no_overlap, "iou_threshold"),
+        node.scalar(iou_threshold or node.constant(0, "float32"), "iou_threshold"),
         score_threshold and node.scalar(score_threshold, "score_threshold"),
-        most=room,
-        centred=choose("center_point_box", center_point_box, {0: False, 1: True}),
+        most=capacity,
+        centred=bool(center_point_box),
     )
     total = node.call(reduction.reduce, counts, kind="sum", axes=(0, 1), keepdims=False)
     return node.call(
         suppression.list_kept, counts, chosen, total=node.size(total, "the number of boxes")
     )
-
-
-@converts("Det")
-def _det(node: OnnxNode, x: Value) -> Value:
-    return node.call(determinant, x)

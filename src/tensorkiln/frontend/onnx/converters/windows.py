@@ -3,15 +3,21 @@
 from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose, converts
+from tensorkiln.frontend.onnx.registry import (
+    Ints,
+    OnnxNode,
+    Positive,
+    choose,
+    converts,
+    forwards_attributes,
+)
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import activations, convolution, pooling, reduction
+from tensorkiln.graph.ops.sizes import require_rank
 from tensorkiln.graph.ops.windows import Padding
 
-Ints = tuple[int, ...]
 
-
-def padding_of(auto_pad: str, pads: Ints) -> Padding:
+def _padding(auto_pad: str, pads: Ints) -> Padding:
     modes: dict[str, Padding] = {
         "NOTSET": pads,
         "VALID": (),
@@ -24,98 +30,80 @@ def padding_of(auto_pad: str, pads: Ints) -> Padding:
     return padding
 
 
-def check_kernel(weights: Value, kernel_shape: Ints) -> None:
+def conv_geometry(
+    weights: Value,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = (),
+    group: int = 1,
+    kernel_shape: Ints = (),
+    pads: Ints = (),
+    strides: Ints = (),
+) -> dict[str, Any]:
+    """From the attributes that ONNX's convolutions share to those of our operators."""
     actual = weights.shape[2:]
     differs = any(isinstance(a, int) and a != b for a, b in zip(actual, kernel_shape))
     if kernel_shape and (differs or len(actual) != len(kernel_shape)):
         raise ModelError(
             f"kernel_shape is {list(kernel_shape)}, but the weights have {list(actual)}"
         )
+    padding = _padding(auto_pad, pads)
+    return {"strides": strides, "dilations": dilations, "padding": padding, "groups": group}
 
 
 @converts("Conv")
-def _conv(
-    node: OnnxNode,
-    x: Value,
-    weights: Value,
-    bias: Value | None = None,
-    *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+@forwards_attributes(conv_geometry)
+def convert_conv(
+    node: OnnxNode, x: Value, weights: Value, bias: Value | None = None, **window: Any
 ) -> Value:
-    check_kernel(weights, kernel_shape)
-    return node.call(
-        convolution.conv,
-        *(x, weights, bias),
-        strides=strides,
-        dilations=dilations,
-        padding=padding_of(auto_pad, pads),
-        groups=group,
-    )
+    return node.call(convolution.conv, x, weights, bias, **conv_geometry(weights, **window))
 
 
 @converts("ConvTranspose")
+@forwards_attributes(conv_geometry)
 def _conv_transpose(
     node: OnnxNode,
     x: Value,
     weights: Value,
     bias: Value | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
     output_padding: Ints = (),
     output_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **window: Any,
 ) -> Value:
-    check_kernel(weights, kernel_shape)
-    padding = padding_of(auto_pad, pads)
-    if output_shape and padding != "upper":
-        padding = "lower"  # the shape decides the widths, and overrides `pads`
-    return node.call(
-        convolution.conv_transpose,
-        *(x, weights, bias),
-        strides=strides,
-        dilations=dilations,
-        padding=padding,
-        groups=group,
-        output_padding=output_padding,
-        output_shape=output_shape[2:] if len(output_shape) == x.ndim else output_shape,
-    )
+    geometry = conv_geometry(weights, **window)
+    if output_shape and geometry["padding"] != "upper":
+        geometry["padding"] = "lower"  # the shape decides the widths, and overrides `pads`
+    geometry["output_padding"] = output_padding
+    geometry["output_shape"] = output_shape[2:] if len(output_shape) == x.ndim else output_shape
+    return node.call(convolution.conv_transpose, x, weights, bias, **geometry)
 
 
 def pool_geometry(
-    kernel: Ints, strides: Ints, dilations: Ints, auto_pad: str, pads: Ints, ceil_mode: int
-) -> dict[str, Any]:
-    return {
-        "kernel": kernel,
-        "strides": strides,
-        "dilations": dilations,
-        "padding": padding_of(auto_pad, pads),
-        "round_up": bool(ceil_mode) and auto_pad != "VALID",
-    }
-
-
-@converts("MaxPool")
-def _max_pool(
-    node: OnnxNode,
-    x: Value,
     *,
     kernel_shape: Ints,
     auto_pad: str = "NOTSET",
     ceil_mode: int = 0,
     dilations: Ints = (),
     pads: Ints = (),
-    storage_order: int = 0,
     strides: Ints = (),
+) -> dict[str, Any]:
+    """From the attributes that ONNX's pools share to those of our operators."""
+    return {
+        "kernel": kernel_shape,
+        "strides": strides,
+        "dilations": dilations,
+        "padding": _padding(auto_pad, pads),
+        "round_up": bool(ceil_mode) and auto_pad != "VALID",
+    }
+
+
+@converts("MaxPool")
+@forwards_attributes(pool_geometry)
+def _max_pool(
+    node: OnnxNode, x: Value, *, storage_order: int = 0, **window: Any
 ) -> Value | tuple[Value, Value]:
-    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+    geometry = pool_geometry(**window)
     maxima = node.call(pooling.max_pool, x, **geometry)
     if not node.wants(1):
         return maxima
@@ -126,56 +114,28 @@ def _max_pool(
 
 
 @converts("AveragePool")
-def _average_pool(
-    node: OnnxNode,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
+@forwards_attributes(pool_geometry)
+def _average_pool(node: OnnxNode, x: Value, *, count_include_pad: int = 0, **window: Any) -> Value:
+    geometry = pool_geometry(**window)
     if count_include_pad and not geometry["round_up"] and node.opset < 19:
-        # As ONNX Runtime has it. This shows only where a window exceeds its input.
+        # As in ONNX Runtime. This shows only where a window exceeds its input.
         geometry["count_overhang"] = True
     return node.call(pooling.average_pool, x, count_padding=bool(count_include_pad), **geometry)
 
 
-def _order(p: int) -> int:
-    if p < 1:
-        raise ModelError(f"attribute p must be positive, but is {p}")
-    return p
-
-
 @converts("LpPool")
-def _lp_pool(
-    node: OnnxNode,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    p: int = 2,
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    geometry = pool_geometry(kernel_shape, strides, dilations, auto_pad, pads, ceil_mode)
-    return node.call(pooling.lp_pool, x, p=_order(p), **geometry)
+@forwards_attributes(pool_geometry)
+def _lp_pool(node: OnnxNode, x: Value, *, p: Positive = 2, **window: Any) -> Value:
+    return node.call(pooling.lp_pool, x, p=p, **pool_geometry(**window))
 
 
 def _spatial_axes(x: Value) -> Ints:
-    if x.ndim < 2:
-        raise ModelError(f"the input must have at least 2 axes, but has {x.ndim}")
+    require_rank(x.tensor, "the input", 2)
     return tuple(range(2, x.ndim))
 
 
 @converts("GlobalAveragePool")
-def _global_average_pool(node: OnnxNode, x: Value) -> Value:
+def global_average_pool(node: OnnxNode, x: Value) -> Value:
     return node.call(reduction.reduce, x, kind="mean", axes=_spatial_axes(x), keepdims=True)
 
 
@@ -185,8 +145,8 @@ def _global_max_pool(node: OnnxNode, x: Value) -> Value:
 
 
 @converts("GlobalLpPool")
-def _global_lp_pool(node: OnnxNode, x: Value, *, p: int = 2) -> Value:
-    return node.call(reduction.lp_norm, x, p=_order(p), axes=_spatial_axes(x))
+def _global_lp_pool(node: OnnxNode, x: Value, *, p: Positive = 2) -> Value:
+    return node.call(reduction.lp_norm, x, p=p, axes=_spatial_axes(x))
 
 
 @converts("Col2Im")

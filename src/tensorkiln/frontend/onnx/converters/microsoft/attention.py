@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.converters.microsoft.checks import (
+from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
     Cache,
     Integers,
     Refused,
     check_rank,
-    check_shapes,
     contrib_op,
-    flag,
-    positive,
     together,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased
-from tensorkiln.frontend.onnx.converters.microsoft.positions import one_position
-from tensorkiln.frontend.onnx.registry import OnnxNode
+from tensorkiln.frontend.onnx.registry import Flag, Ints, OnnxNode, Positive, forwards_attributes
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import attention as ops
 from tensorkiln.graph.ops.assemble import concat
@@ -25,7 +23,6 @@ from tensorkiln.graph.ops.creation import full
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.graph.ops.normalization import softmax
-from tensorkiln.graph.ops.registry import require
 from tensorkiln.graph.ops.reshape import reshape
 from tensorkiln.graph.ops.sizes import Shape, replaced
 from tensorkiln.graph.ops.transformer import hide_future, padding_bias, rotary_angles
@@ -33,7 +30,7 @@ from tensorkiln.graph.ops.views import resized, row, split
 from tensorkiln.te.expr import Size
 
 
-def added(node: OnnxNode, scores: Value, bias: Value | None) -> Value:
+def with_mask(node: OnnxNode, scores: Value, bias: Value | None) -> Value:
     """The scores plus a bias, or without those that a mask of booleans hides."""
     if bias is None:
         return scores
@@ -43,8 +40,8 @@ def added(node: OnnxNode, scores: Value, bias: Value | None) -> Value:
     )
 
 
-def in_use(node: OnnxNode, cache: Value, length: Size) -> Value:
-    """The first positions of a cache, in the type of arithmetic."""
+def valid_prefix(node: OnnxNode, cache: Value, length: Size) -> Value:
+    """The first `length` positions of a KV cache, widened for arithmetic."""
     shape = replaced(cache.shape, cache.ndim - 2, length)
     return node.widened(node.call(resized, cache, shape=shape))
 
@@ -56,20 +53,21 @@ def attended(
     bias: Value | None,
     past: Size,
     *,
-    fill: float,
-    scale: float,
-    causal: bool,
+    mask_filter_value: float = -10000.0,
+    scale: float = 0.0,
+    unidirectional: Flag = 0,
 ) -> tuple[Value, Value]:
     """The result for queries, keys and values, and the scores that the softmax gets."""
     queries, keys, values = heads
     scores = node.call(ops.attention_scores, queries, keys, scale=scale or None)
-    scores = added(node, scores, bias)
+    scores = with_mask(node, scores, bias)
     if mask:
+        fill = mask_filter_value
         padding = node.call(
             padding_bias, mask, scores=scores.shape, past=past, fill=fill, dtype=scores.dtype
         )
-        scores = added(node, scores, padding)
-    if causal:
+        scores = with_mask(node, scores, padding)
+    if unidirectional:
         scores = node.call(hide_future, scores, past=past)
     weights = node.call(softmax, scores, axes=(3,))
     return node.call(ops.merge_heads, node.call(ops.attend, weights, values)), scores
@@ -83,10 +81,10 @@ def _extended(node: OnnxNode, cache: Value, new: Value, used: Size | None) -> tu
         return present, node.widened(present)
     total, room = used + new.shape[-2], cache.shape[-2]
     message = "the cache has room for {0} tokens, but needs it for {1}"
-    node.builder.requiring(lambda: require(total <= room, message, room, total))
-    starts = node.call(full, one_position(node, used), shape=new.shape[-4:-3])
+    node.require(total <= room, message, room, total)
+    starts = node.call(full, node.from_sizes([used], ()), shape=new.shape[-4:-3])
     present = node.call(append_tokens, cache, new, starts, total=total, grows=False)
-    return present, in_use(node, present, total)
+    return present, valid_prefix(node, present, total)
 
 
 def _projected(
@@ -106,7 +104,7 @@ def with_heads(
     node: OnnxNode, parts: list[Value], bias: Value | None, sizes: Shape, heads: int
 ) -> list[Value]:
     """Each part gets its share of the bias. One that has heads already has had its bias too."""
-    check_shapes(node, [sum(sizes)], bias=bias)
+    node.check_shapes([sum(sizes)], bias=bias)
     shares = node.builder.call_many(split, bias, axis=0, sizes=sizes) if bias else [None] * 3
     return [
         x if x.ndim == 4 else node.call(ops.split_heads, biased(node, x, share), heads=heads)
@@ -117,11 +115,10 @@ def with_heads(
 def with_past(
     node: OnnxNode, k: Value, v: Value, past: Value | None, used: Size | None
 ) -> tuple[Value | None, Value, Value]:
-    """The cache that holds both keys and values, if it is needed, and all of each."""
+    """The `present` output, if it is needed, and the keys and values with the past ones first."""
     if not past and not node.wants(1):
         return None, k, v
-    both = (node.call(reshape, y, shape=(1, *y.shape)) for y in (k, v))
-    present = node.call(concat, *both, axis=0)
+    present = node.stack((k, v), 0)
     if past:
         present, valid = _extended(node, past, present, used)
         k, v = (node.call(row, valid, axis=0, position=n) for n in range(2))
@@ -129,6 +126,7 @@ def with_past(
 
 
 @contrib_op("Attention")
+@forwards_attributes(attended)
 def _attention(
     node: OnnxNode,
     x: Value,
@@ -139,26 +137,25 @@ def _attention(
     attention_bias: Value | None = None,
     past_sequence_length: Integers | None = None,
     *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: int = 0,
-    qkv_hidden_sizes: tuple[int, ...] = (),
+    num_heads: Positive,
+    do_rotary: Flag = 0,
+    past_present_share_buffer: Flag = 0,
+    qkv_hidden_sizes: Ints = (),
     rotary_embedding_dim: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    **scoring: Any,
 ) -> tuple[Value, Value | None]:
-    positive("num_heads", num_heads)
     q, k, v = _projected(node, x, weights, bias, qkv_hidden_sizes, num_heads)
     used = None
+    before: Size = 0
     if past:
         check_rank(past, "past", 5)
-    if flag("past_present_share_buffer", past_present_share_buffer) and past:
+        before = past.shape[3]
+    if past_present_share_buffer and past:
         if past_sequence_length is None:
             raise ModelError("past_present_share_buffer needs input past_sequence_length")
         used = node.size(past_sequence_length, "past_sequence_length")
-    before = used if used is not None else past.shape[3] if past else 0
-    if flag("do_rotary", do_rotary):
+        before = used
+    if do_rotary:
         pairs = (rotary_embedding_dim or q.shape[3]) // 2
         angles = node.builder.call_many(
             rotary_angles, first=before, length=x.shape[1], pairs=pairs, dtype=x.dtype
@@ -168,12 +165,7 @@ def _attention(
             for y in (q, k)
         )
     present, k, v = with_past(node, k, v, past, used)
-    result, _ = attended(
-        *(node, (q, k, v), mask_index, attention_bias, before),
-        fill=mask_filter_value,
-        scale=scale,
-        causal=flag("unidirectional", unidirectional),
-    )
+    result, _ = attended(node, (q, k, v), mask_index, attention_bias, before, **scoring)
     return result, present
 
 
@@ -181,12 +173,13 @@ def _unpacked(node: OnnxNode, packed: Value, name: str, heads: int, count: int) 
     """From (batch, position, head, part, feature), each part by (batch, position, features)."""
     check_rank(packed, name, 5)
     batch, length, _, _, width = packed.shape
-    check_shapes(node, (batch, length, heads, count, width), **{name: packed})
+    node.check_shapes((batch, length, heads, count, width), **{name: packed})
     parts = (node.call(row, packed, axis=3, position=n) for n in range(count))
     return [node.call(reshape, x, shape=(batch, length, heads * width)) for x in parts]
 
 
 @contrib_op("MultiHeadAttention")
+@forwards_attributes(attended)
 def _multi_head_attention(
     node: OnnxNode,
     query: Value,
@@ -200,19 +193,16 @@ def _multi_head_attention(
     past_sequence_length: Integers | None = None,
     cache_indirection: Refused | None = None,
     *,
-    num_heads: int,
-    mask_filter_value: float = -10000.0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    num_heads: Positive,
+    **scoring: Any,
 ) -> tuple[Value, ...]:
-    positive("num_heads", num_heads)
     together(past_key=past_key, past_value=past_value)
     if key and value:
         parts = [query, key, value]
         for name, x in (("key", key), ("value", value)):
             check_rank(x, name, 3, 4)
             if x.ndim == 4:
-                check_shapes(node, replaced(x.shape, 1, num_heads), **{name: x})
+                node.check_shapes(replaced(x.shape, 1, num_heads), **{name: x})
     elif value:
         raise ModelError("input value needs input key")
     elif key:
@@ -233,10 +223,5 @@ def _multi_head_attention(
         before = past_key.shape[2] if used is None else used
         present_key, k = _extended(node, past_key, k, used)
         present_value, v = _extended(node, past_value, v, used)
-    result, scores = attended(
-        *(node, (q, k, v), key_padding_mask, attention_bias, before),
-        fill=mask_filter_value,
-        scale=scale,
-        causal=flag("unidirectional", unidirectional),
-    )
+    result, scores = attended(node, (q, k, v), key_padding_mask, attention_bias, before, **scoring)
     return result, present_key, present_value, scores

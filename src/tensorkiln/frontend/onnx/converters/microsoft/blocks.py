@@ -3,32 +3,29 @@
 from __future__ import annotations
 
 import dataclasses
+from typing import Literal
 
 import numpy as np
 
 from tensorkiln.errors import ModelError, UnsupportedError
-from tensorkiln.frontend.onnx.converters.microsoft.checks import (
+from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
     Bytes,
     Integers,
     Unchecked,
     check_rank,
-    check_shapes,
     check_type,
     contrib_op,
-    positive,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose
+from tensorkiln.frontend.onnx.registry import OnnxNode, Positive, choose
 from tensorkiln.frontend.onnx.tensors import unpack_bits
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import elementwise
 from tensorkiln.graph.ops.assemble import pad
-from tensorkiln.graph.ops.creation import full
 from tensorkiln.graph.ops.gather import gather
 from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.graph.ops.quantization import dequantize_linear, gather_or_zero, unpacked
 from tensorkiln.graph.ops.reduction import reduce
-from tensorkiln.graph.ops.registry import require
 from tensorkiln.graph.ops.reshape import reshape
 from tensorkiln.graph.ops.sizes import ceildiv, normalize_axis, product, replaced, require_rank
 from tensorkiln.graph.ops.transformer import table_rows
@@ -40,7 +37,7 @@ _PER_BYTE = {2: 4, 4: 2, 8: 1}
 
 @dataclasses.dataclass(frozen=True)
 class _Weights:
-    """A row for each column of the product. Zero points are uint8, or floats between steps."""
+    """Block-quantised weights, by (N, K). Zero points are uint8, or floats if fractional."""
 
     codes: Array
     scales: Value
@@ -49,16 +46,12 @@ class _Weights:
 
 
 def _table(node: OnnxNode, x: Value, name: str, rows: int, columns: int) -> Value:
-    """Older files hold these flat."""
+    """Scales or zero points as a matrix. Older files hold them as a vector."""
     if x.ndim == 2 and 1 not in x.shape:
-        check_shapes(node, (rows, columns), **{name: x})
+        node.check_shapes((rows, columns), **{name: x})
     count, message = product(x.shape), f"input {name} must have {{0}} entries, but has {{1}}"
-    node.builder.requiring(lambda: require(count == rows * columns, message, rows * columns, count))
+    node.require(count == rows * columns, message, rows * columns, count)
     return node.call(reshape, x, shape=(rows, columns))
-
-
-def _byte(node: OnnxNode, value: int, like: Value) -> Value:
-    return node.call(full, node.builder.constant(np.array(value, np.uint8)), shape=like.shape)
 
 
 def _zero_points(node: OnnxNode, given: Value, bits: int, rows: int, blocks: int) -> Value:
@@ -82,7 +75,7 @@ def _regrouped(
     check_rank(groups, "g_idx", 1)
     count, message = groups.shape[0], "input g_idx must have {0} entries, but has {1}"
     fits = (count == depth) | (count == padded)
-    node.builder.requiring(lambda: require(fits, message, depth, count))
+    node.require(fits, message, depth, count)
     groups, plain = node.call(resized, groups, shape=(depth,)), np.arange(depth) // weights.block
     if groups.array is not None and np.array_equal(groups.array, plain):
         return a, weights
@@ -99,14 +92,14 @@ def _regrouped(
 
 def _product(node: OnnxNode, a: Value, weights: _Weights, middle: int) -> Value:
     scales, zeros, block = weights.scales, weights.zeros, weights.block
-    whole = zeros if zeros.dtype == "uint8" else _byte(node, middle, scales)
+    whole = zeros if zeros.dtype == "uint8" else node.full(scales.shape, middle, "uint8")
     codes = node.builder.constant(weights.codes, "weights")
     b = node.call(dequantize_linear, codes, scales, whole, axis=1, block=block, dtype=a.dtype)
     y = node.call(matmul, a, _transposed(node, b))
     if whole is zeros:
         return y
-    # The rest of a zero point is the same throughout its block, so it meets the block's sum.
-    rest = node.call(elementwise.subtract, zeros, node.builder.constant(np.array(middle, a.dtype)))
+    # A float zero point is constant within a block, so its correction multiplies the block's sum.
+    rest = node.call(elementwise.subtract, zeros, node.constant(middle, a.dtype))
     blocks, nothing = scales.shape[1], (0,) * a.ndim
     filled = node.call(
         pad, a, None, before=nothing, after=(*nothing[1:], blocks * block - codes.shape[1])
@@ -129,38 +122,34 @@ def _matmul_n_bits(
     *,
     K: int,
     N: int,
-    block_size: int,
-    accuracy_level: int = 0,
+    block_size: Positive,
+    accuracy_level: Literal[0, 1, 2, 3, 4] = 0,
     bits: int = 4,
-    weight_prepacked: int = 0,
+    weight_prepacked: Literal[0] = 0,
 ) -> Value:
     """`accuracy_level` allows less precision than float32, and never demands it."""
-    choose("accuracy_level", accuracy_level, dict.fromkeys(range(5)))
-    choose("weight_prepacked", weight_prepacked, {0: None})
     each = choose("bits", bits, _PER_BYTE)
-    positive("block_size", block_size)
     if min(K, N) < 0:
         raise ModelError(f"attributes K and N must not be negative, but are {K} and {N}")
     check_type(b, "B", "uint8")
     check_type(zero_points, "zero_points", "uint8", a.dtype)
     require_rank(a.tensor, "input A", 1)
-    check_shapes(node, (*a.shape[:-1], K), A=a)
+    node.check_shapes((*a.shape[:-1], K), A=a)
     if b.array is None:
         raise UnsupportedError("input B must be a constant; export it as an initializer")
     blocks, blob = -(-K // block_size), -(-block_size // each)
     if b.ndim == 3:
-        wanted = [size and needed for size, needed in zip(b.array.shape, (N, blocks, blob))]
-        check_shapes(node, wanted, B=b)
+        wanted = [needed if size else 0 for size, needed in zip(b.array.shape, (N, blocks, blob))]
+        node.check_shapes(wanted, B=b)
     if b.ndim == 3 and not b.array.size:  # this is how a file leaves a projection out
-        zero = node.builder.constant(np.zeros((), a.dtype))
-        return biased(node, node.call(full, zero, shape=(*a.shape[:-1], N)), bias)
+        return biased(node, node.full((*a.shape[:-1], N), 0, a.dtype), bias)
     if b.array.size != N * blocks * blob:
         raise ModelError(f"input B must have shape {(N, blocks, blob)}, but has {b.shape}")
     fields = unpack_bits(b.array.reshape(N, blocks, blob), bits)[..., :block_size]
     codes = np.ascontiguousarray(fields.reshape(N, blocks * block_size)[:, :K])
     scales, middle = _table(node, scales, "scales", N, blocks), 2 ** (bits - 1)
     zeros = zero_points and _zero_points(node, zero_points, bits, N, blocks)
-    weights = _Weights(codes, scales, zeros or _byte(node, middle, scales), block_size)
+    weights = _Weights(codes, scales, zeros or node.full(scales.shape, middle, "uint8"), block_size)
     if g_idx:
         a, weights = _regrouped(node, a, weights, g_idx)
     return biased(node, _product(node, a, weights, middle), bias)
@@ -175,31 +164,31 @@ def _gather_block_quantized(
     zero_points: Bytes | None = None,
     *,
     bits: int = 4,
-    block_size: int = 128,
+    block_size: Positive = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Value:
     """uint8 is packed along its last axis. Data of 4-bit types arrives as int8, one value each."""
     is_packed = data.dtype == "uint8"
     each = choose("bits", bits, _PER_BYTE if is_packed else {4: 1})
-    positive("block_size", block_size)
     check_type(zero_points, "zero_points", data.dtype)
     picked, blocked = (normalize_axis(axis, data.ndim) for axis in (gather_axis, quantize_axis))
     shape = (*data.shape[:-1], data.shape[-1] * each)
     coarse = replaced(shape, blocked, ceildiv(shape[blocked], block_size))
-    check_shapes(node, coarse, scales=scales)
-    check_shapes(node, (*coarse[:-1], ceildiv(coarse[-1], each)), zero_points=zero_points)
+    node.check_shapes(coarse, scales=scales)
+    node.check_shapes((*coarse[:-1], ceildiv(coarse[-1], each)), zero_points=zero_points)
     # Where it can, the look-up comes first, so that only its rows are unpacked and scaled.
-    is_early = picked != blocked and (each == 1 or picked != data.ndim - 1)
-    if is_early:
+    gathers_first = picked != blocked and (each == 1 or picked != data.ndim - 1)
+    if gathers_first:
         data, scales = (node.call(gather_or_zero, x, indices, axis=picked) for x in (data, scales))
         zero_points = zero_points and node.call(gather_or_zero, zero_points, indices, axis=picked)
-        blocked += (indices.ndim - 1) * (blocked > picked)
+        if blocked > picked:
+            blocked += indices.ndim - 1
     if each > 1:
         data = node.call(unpacked, data, bits=bits, count=shape[-1])
         zero_points = zero_points and node.call(unpacked, zero_points, bits=bits, count=coarse[-1])
     if is_packed and zero_points is None:
-        zero_points = node.builder.constant(np.array(2 ** (bits - 1), np.uint8))
+        zero_points = node.constant(2 ** (bits - 1), "uint8")
     inputs = (data, scales, zero_points)
     y = node.call(dequantize_linear, *inputs, axis=blocked, block=block_size, dtype=scales.dtype)
-    return y if is_early else node.call(gather_or_zero, y, indices, axis=picked)
+    return y if gathers_first else node.call(gather_or_zero, y, indices, axis=picked)

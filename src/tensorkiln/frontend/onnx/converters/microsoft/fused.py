@@ -1,79 +1,67 @@
-"""Activations with a bias, and products and convolutions with what surrounds them."""
+"""Activations with a bias, and GEMMs and convolutions with a fused epilogue."""
 
-import numpy as np
+from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.converters.microsoft.checks import (
-    check_rank,
-    check_shapes,
-    contrib_op,
-)
-from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OnnxNode, choose, find_converter
+from tensorkiln.frontend.onnx.converters.microsoft.contrib import check_rank, contrib_op
+from tensorkiln.frontend.onnx.converters.products import convert_gemm
+from tensorkiln.frontend.onnx.converters.windows import convert_conv
+from tensorkiln.frontend.onnx.registry import OnnxNode, choose, forwards_attributes
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import activations, elementwise
 from tensorkiln.graph.ops.elementwise import add, multiply
-from tensorkiln.graph.ops.matmul import gemm, matmul
+from tensorkiln.graph.ops.matmul import matmul
+from tensorkiln.graph.ops.registry import Operator
+from tensorkiln.graph.ops.sizes import require_rank
 from tensorkiln.graph.ops.views import split, transpose
 
-Ints = tuple[int, ...]
-
-# The parameters of each activation that may be fused, in the order of `activation_params`.
-_ACTIVATIONS: dict[str, tuple[str, ...]] = {
-    "Clip": ("min", "max"),
-    "Elu": ("alpha",),
-    "HardSigmoid": ("alpha", "beta"),
-    "HardSwish": (),
-    "LeakyRelu": ("alpha",),
-    "ParametricSoftplus": ("alpha", "beta"),
-    "Relu": (),
-    "ScaledTanh": ("alpha", "beta"),
-    "Selu": ("alpha", "gamma"),
-    "Sigmoid": (),
-    "Softplus": (),
-    "Softsign": (),
-    "Tanh": (),
-    "ThresholdedRelu": ("alpha",),
+# The activations that may be fused, with their parameters in the order of `activation_params`.
+# Clip, ParametricSoftplus and ScaledTanh take more calls than the one that is listed.
+_ACTIVATIONS: dict[str, tuple[Operator, tuple[str, ...]]] = {
+    "Clip": (elementwise.maximum, ("min", "max")),
+    "Elu": (activations.elu, ("alpha",)),
+    "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
+    "HardSwish": (activations.hard_swish, ()),
+    "LeakyRelu": (activations.leaky_relu, ("alpha",)),
+    "ParametricSoftplus": (activations.softplus, ("alpha", "beta")),
+    "Relu": (activations.relu, ()),
+    "ScaledTanh": (elementwise.tanh, ("alpha", "beta")),
+    "Selu": (activations.elu, ("alpha", "gamma")),
+    "Sigmoid": (activations.sigmoid, ()),
+    "Softplus": (activations.softplus, ()),
+    "Softsign": (activations.softsign, ()),
+    "Tanh": (elementwise.tanh, ()),
+    "ThresholdedRelu": (activations.thresholded_relu, ("alpha",)),
 }
-_SCALED = {"ParametricSoftplus": activations.softplus, "ScaledTanh": elementwise.tanh}
 
 
 def biased(node: OnnxNode, x: Value, bias: Value | None) -> Value:
     """`x` plus a vector along its last axis."""
     if bias is None:
         return x
-    if not x.ndim:
-        raise ModelError("an input with a bias must have at least 1 axis")
-    check_shapes(node, x.shape[-1:], bias=bias)
+    require_rank(x.tensor, "an input with a bias", 1)
+    node.check_shapes(x.shape[-1:], bias=bias)
     return node.call(add, x, bias)
 
 
-def _number(node: OnnxNode, value: float, like: Value) -> Value:
-    return node.builder.constant(np.array(value, like.dtype))
-
-
 def times(node: OnnxNode, x: Value, factor: float) -> Value:
-    return x if factor == 1 else node.call(multiply, x, _number(node, factor, x))
-
-
-def standard(node: OnnxNode, op_type: str, *inputs: Value | None, **attributes: object) -> Value:
-    converter = find_converter(op_type, NEWEST_OPSET)
-    assert converter is not None
-    result = converter(OnnxNode(node.builder, NEWEST_OPSET, (True,)), *inputs, **attributes)
-    assert isinstance(result, Value)
-    return result
+    return x if factor == 1 else node.call(multiply, x, node.constant(factor, x.dtype))
 
 
 def _parameter_names(activation: str) -> tuple[str, ...]:
-    return choose("activation", activation, _ACTIVATIONS) if activation else ()
+    return choose("activation", activation, _ACTIVATIONS)[1] if activation else ()
 
 
 def _activated(node: OnnxNode, x: Value, activation: str, parameters: dict[str, float]) -> Value:
+    if not activation:
+        return x
+    op = _ACTIVATIONS[activation][0]
     if activation == "Clip":
-        return standard(node, "Clip", x, *(_number(node, y, x) for y in parameters.values()))
-    if activation in _SCALED:
-        inner = node.call(_SCALED[activation], times(node, x, parameters["beta"]))
-        return times(node, inner, parameters["alpha"])
-    return standard(node, activation, x, **parameters) if activation else x
+        low, high = (node.constant(bound, x.dtype) for bound in parameters.values())
+        return node.call(elementwise.minimum, node.call(op, x, low), high)
+    if activation in ("ParametricSoftplus", "ScaledTanh"):
+        return times(node, node.call(op, times(node, x, parameters["beta"])), parameters["alpha"])
+    return node.call(op, x, **parameters)
 
 
 @contrib_op("Gelu")
@@ -105,12 +93,15 @@ def _bias_split_gelu(node: OnnxNode, x: Value, bias: Value) -> Value:
 
 @contrib_op("BiasAdd")
 def _bias_add(node: OnnxNode, x: Value, bias: Value, skip: Value) -> Value:
-    check_shapes(node, x.shape, skip=skip)
+    node.check_shapes(x.shape, skip=skip)
     return node.call(add, biased(node, x, bias), skip)
 
 
 def _rearranged(node: OnnxNode, x: Value, name: str, swap: int, rows_first: int) -> Value:
-    """With `rows_first`, the batch axes lie between the rows and the columns."""
+    """An operand of FusedMatMul, transposed.
+
+    With `rows_first`, the batch axes lie between the rows and the columns.
+    """
     order = list(range(x.ndim))
     if rows_first:
         if x.ndim < 3:
@@ -139,6 +130,7 @@ def _fused_matmul(
 
 
 @contrib_op("FusedGemm")
+@forwards_attributes(convert_gemm)
 def _fused_gemm(
     node: OnnxNode,
     a: Value,
@@ -149,10 +141,7 @@ def _fused_gemm(
     activation_alpha: float | None = None,
     activation_beta: float | None = None,
     activation_gamma: float | None = None,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    **attributes: Any,
 ) -> Value:
     check_rank(a, "A", 2)
     values = {"alpha": activation_alpha, "beta": activation_beta, "gamma": activation_gamma}
@@ -162,13 +151,11 @@ def _fused_gemm(
             f"the parameters of activation {activation or 'none'} are {list(names)},"
             f" but the attributes give {list(given)}"
         )
-    product = node.call(
-        gemm, a, b, c, alpha=alpha, beta=beta, transpose_a=bool(transA), transpose_b=bool(transB)
-    )
-    return _activated(node, product, activation, given)
+    return _activated(node, convert_gemm(node, a, b, c, **attributes), activation, given)
 
 
 @contrib_op("FusedConv")
+@forwards_attributes(convert_conv)
 def _fused_conv(
     node: OnnxNode,
     x: Value,
@@ -178,28 +165,15 @@ def _fused_conv(
     *,
     activation: str = "",
     activation_params: tuple[float, ...] = (),
-    auto_pad: str = "NOTSET",
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    **window: Any,
 ) -> Value:
     if len(activation_params) != len(names := _parameter_names(activation)):
         raise ModelError(
             f"the parameters of activation {activation or 'none'} are {list(names)},"
             f" but activation_params has {len(activation_params)}"
         )
-    result = standard(
-        *(node, "Conv", x, weights, bias),
-        auto_pad=auto_pad,
-        dilations=dilations,
-        group=group,
-        kernel_shape=kernel_shape,
-        pads=pads,
-        strides=strides,
-    )
+    result = convert_conv(node, x, weights, bias, **window)
     if residual:
-        check_shapes(node, result.shape, Z=residual)
+        node.check_shapes(result.shape, Z=residual)
         result = node.call(add, result, residual)
     return _activated(node, result, activation, dict(zip(names, activation_params)))

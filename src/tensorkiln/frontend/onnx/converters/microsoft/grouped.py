@@ -1,27 +1,23 @@
-"""GroupQueryAttention: decoders' attention, on a cache that either grows or has room to spare."""
+"""GroupQueryAttention: decoders' attention, on a KV cache that grows or is preallocated."""
 
-import numpy as np
+from typing import Literal
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.converters.microsoft.attention import added, in_use
-from tensorkiln.frontend.onnx.converters.microsoft.checks import (
+from tensorkiln.frontend.onnx.converters.microsoft.attention import valid_prefix, with_mask
+from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
     Cache,
     Integers,
     Refused,
     check_rank,
-    check_shapes,
     contrib_op,
-    flag,
-    positive,
     together,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.positions import rotated
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose
+from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, Positive, choose
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import attention as ops
 from tensorkiln.graph.ops.activations import soft_cap
 from tensorkiln.graph.ops.cache import append_tokens, cached_lengths, token_positions, visible_keys
-from tensorkiln.graph.ops.creation import full
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.normalization import rms_norm
 from tensorkiln.graph.ops.reshape import reshape
@@ -35,30 +31,27 @@ def _by_heads(
     node: OnnxNode, query: Value, key: Value | None, value: Value | None, heads: int, shared: int
 ) -> list[Value]:
     """Queries, keys and values; the first input holds all three if the others are left out."""
-    positive("num_heads", heads)
-    positive("kv_num_heads", shared)
     together(key=key, value=value)
     check_rank(query, "query", 3)
     counts = (heads, shared, shared)
     if key and value:
-        parts = (query, key, value)
-        check_shapes(node, (*query.shape[:2], query.shape[2] // heads * shared), key=key)
-        check_shapes(node, key.shape, value=value)
-        return [node.call(ops.split_heads, x, heads=n) for x, n in zip(parts, counts)]
-    sizes = tuple(query.shape[2] // sum(counts) * count for count in counts)
-    packed = node.builder.call_many(split, query, axis=2, sizes=sizes)
-    return [node.call(ops.split_heads, x, heads=n) for x, n in zip(packed, counts)]
+        node.check_shapes((*query.shape[:2], query.shape[2] // heads * shared), key=key)
+        node.check_shapes(key.shape, value=value)
+        parts: tuple[Value, ...] = (query, key, value)
+    else:
+        sizes = tuple(query.shape[2] // sum(counts) * count for count in counts)
+        parts = node.builder.call_many(split, query, axis=2, sizes=sizes)
+    return [node.call(ops.split_heads, x, heads=n) for x, n in zip(parts, counts)]
 
 
 def _normalized(node: OnnxNode, x: Value, weight: Value, epsilon: float) -> Value:
-    check_shapes(node, x.shape[3:], norm_weight=weight)
+    node.check_shapes(x.shape[3:], norm_weight=weight)
     return node.call(rms_norm, x, weight, axis=-1, epsilon=epsilon)
 
 
 def _written(node: OnnxNode, cache: Value | None, new: Value, starts: Value, total: Size) -> Value:
     if cache is None:
-        zero = node.builder.constant(np.zeros((), new.dtype))
-        cache = node.call(full, zero, shape=replaced(new.shape, 2, 0))
+        cache = node.full(replaced(new.shape, 2, 0), 0, new.dtype)
     new = node.call(cast, new, dtype=cache.dtype)
     return node.call(append_tokens, cache, new, starts, total=total, grows=True)
 
@@ -94,36 +87,32 @@ def _group_query_attention(
     k_norm_weight: Value | None = None,
     query_seqlens: Refused | None = None,
     *,
-    kv_num_heads: int,
-    num_heads: int,
-    causal: int = 1,
-    do_rotary: int = 0,
+    kv_num_heads: Positive,
+    num_heads: Positive,
+    causal: Flag = 1,
+    do_rotary: Flag = 0,
     k_norm_epsilon: float | None = None,
-    k_quant_type: str = "NONE",
-    kv_cache_bit_width: int = 0,
+    k_quant_type: Literal["NONE"] = "NONE",
+    kv_cache_bit_width: Literal[0] = 0,
     local_window_size: int = -1,
     q_norm_epsilon: float | None = None,
     qk_norm_epsilon: float = 1e-6,
     qk_output: int = 0,
     rotary_interleaved: int = 0,
     scale: float = 0.0,
-    sliding_window_cache: int = 0,
-    smooth_softmax: int = -1,
+    sliding_window_cache: Literal[0] = 0,
+    smooth_softmax: Literal[-1, 0, 1] = -1,
     softcap: float = 0.0,
-    v_quant_type: str = "NONE",
+    v_quant_type: Literal["NONE"] = "NONE",
 ) -> tuple[Value | None, ...]:
-    choose("k_quant_type", k_quant_type, {"NONE": None})
-    choose("v_quant_type", v_quant_type, {"NONE": None})
-    choose("kv_cache_bit_width", kv_cache_bit_width, {0: None})
-    choose("sliding_window_cache", sliding_window_cache, {0: None})
     together(past_key=past_key, past_value=past_value)
     together(q_norm_weight=q_norm_weight, k_norm_weight=k_norm_weight)
     q, k, v = _by_heads(node, query, key, value, num_heads, kv_num_heads)
     batch, _, new, _ = q.shape
     if past_key:
         check_rank(past_key, "past_key", 4)
-        check_shapes(node, past_key.shape, past_value=past_value)
-    check_shapes(node, (batch, 1) if seqlens_k.ndim == 2 else (batch,), seqlens_k=seqlens_k)
+        node.check_shapes(past_key.shape, past_value=past_value)
+    node.check_shapes((batch, 1) if seqlens_k.ndim == 2 else (batch,), seqlens_k=seqlens_k)
     last = node.call(reshape, seqlens_k, shape=(batch,))
     total = node.size(total_sequence_length, "total_sequence_length")
     room = past_key.shape[2] if past_key else 0
@@ -132,31 +121,33 @@ def _group_query_attention(
     if q_norm_weight and k_norm_weight:
         q = _normalized(node, q, q_norm_weight, q_norm_epsilon or qk_norm_epsilon)
         k = _normalized(node, k, k_norm_weight, k_norm_epsilon or qk_norm_epsilon)
-    if flag("do_rotary", do_rotary):
+    if do_rotary:
         if not (cos_cache and sin_cache):
             raise ModelError("do_rotary needs inputs cos_cache and sin_cache")
         positions = node.call(token_positions, starts, position_ids, new=new, total=total)
-        pairing = flag("rotary_interleaved", rotary_interleaved)
+        pairing = choose("rotary_interleaved", rotary_interleaved, {0: False, 1: True})
         q, k = (rotated(node, x, cos_cache, sin_cache, positions, pairing) for x in (q, k))
     keys = _written(node, past_key, k, starts, total)
     values = _written(node, past_value, v, starts, total)
 
-    scores = node.call(ops.attention_scores, q, in_use(node, keys, total), scale=scale or None)
+    scores = node.call(
+        ops.attention_scores, q, valid_prefix(node, keys, total), scale=scale or None
+    )
     if softcap > 0:
         scores = node.call(soft_cap, scores, limit=softcap)
-    scores = added(node, scores, attention_bias)
-    window = _window(local_window_size, flag("causal", causal))
+    scores = with_mask(node, scores, attention_bias)
+    window = _window(local_window_size, bool(causal))
     mask = node.call(
         visible_keys, starts, last, new=new, total=total, causal=bool(causal), window=window
     )
-    masked = added(node, scores, mask)
-    check_shapes(node, [num_heads], head_sink=head_sink)
-    if choose("smooth_softmax", smooth_softmax, {-1: False, 0: False, 1: True}) or head_sink:
-        sink = head_sink or node.builder.constant(np.zeros((), q.dtype))
+    masked = with_mask(node, scores, mask)
+    node.check_shapes([num_heads], head_sink=head_sink)
+    if smooth_softmax == 1 or head_sink:
+        sink = head_sink or node.constant(0, q.dtype)
         weights = node.call(weights_with_sink, masked, sink)
     else:
         weights = node.call(ops.attention_weights, masked, precision=q.dtype)
-    result = node.call(ops.attend, weights, in_use(node, values, total))
+    result = node.call(ops.attend, weights, valid_prefix(node, values, total))
     visible = node.call(visible_scores, scores, masked)
     shown = choose("qk_output", qk_output, {0: None, 1: visible, 2: weights})
     return node.call(ops.merge_heads, result), keys, values, shown

@@ -1,9 +1,11 @@
-"""Exact products of bytes with scaled results, and the layers of transformers that hold bytes."""
+"""Quantised GEMMs with scaled results, and the quantised attention and embedding layers."""
 
 from __future__ import annotations
 
+from typing import Any, Literal
+
 from tensorkiln.frontend.onnx.converters.microsoft.attention import attended, with_heads, with_past
-from tensorkiln.frontend.onnx.converters.microsoft.checks import (
+from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
     Bytes,
     Cache,
     Integers,
@@ -11,14 +13,12 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     check_rank,
     check_type,
     contrib_op,
-    flag,
-    positive,
     together,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased, times
 from tensorkiln.frontend.onnx.converters.microsoft.normalization import embedded
 from tensorkiln.frontend.onnx.converters.microsoft.qlinear import quantized, real
-from tensorkiln.frontend.onnx.registry import OnnxNode, choose
+from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, Positive, forwards_attributes
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import quantization as ops
 from tensorkiln.graph.ops.elementwise import multiply
@@ -89,8 +89,8 @@ def _gemm(
     y_zero: Bytes | None = None,
     *,
     alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
+    transA: Flag = 0,
+    transB: Flag = 0,
 ) -> Value:
     """`c` is in the units of the sums, so `alpha` scales it too."""
     together(y_scale=y_scale, y_zero_point=y_zero)
@@ -98,10 +98,8 @@ def _gemm(
     check_rank(b, "B", 2)
     check_rank(b_scale, "b_scale", 0, 1)
     check_rank(b_zero, "b_zero_point", 0, 1)
-    a, b = (
-        node.call(transpose, x, order=(1, 0)) if is_turned else x
-        for x, is_turned in ((a, flag("transA", transA)), (b, flag("transB", transB)))
-    )
+    a = node.call(transpose, a, order=(1, 0)) if transA else a
+    b = node.call(transpose, b, order=(1, 0)) if transB else b
     operands = _centred(node, (a, a_scale, a_zero), (b, b_scale, b_zero))
     sums = node.call(gemm, *operands, c, alpha=1.0, beta=1.0, transpose_a=False, transpose_b=False)
     step = times(node, node.scalar(a_scale, "a_scale"), alpha)
@@ -112,6 +110,7 @@ def _gemm(
 
 
 @contrib_op("QAttention")
+@forwards_attributes(attended)
 def _attention(
     node: OnnxNode,
     x: Bytes,
@@ -124,16 +123,11 @@ def _attention(
     weight_zero: Bytes | None = None,
     past: Cache | None = None,
     *,
-    num_heads: int,
-    do_rotary: int = 0,
-    mask_filter_value: float = -10000.0,
-    past_present_share_buffer: int = 0,
-    scale: float = 0.0,
-    unidirectional: int = 0,
+    num_heads: Positive,
+    do_rotary: Literal[0] = 0,
+    past_present_share_buffer: Literal[0] = 0,
+    **scoring: Any,
 ) -> tuple[Value, Value | None]:
-    positive("num_heads", num_heads)
-    choose("do_rotary", do_rotary, {0: None})
-    choose("past_present_share_buffer", past_present_share_buffer, {0: None})
     check_rank(x, "input", 3)
     check_rank(weights, "weight", 2)
     if past:
@@ -144,12 +138,8 @@ def _attention(
     parts = node.builder.call_many(split, projected, axis=2, sizes=sizes)
     q, k, v = with_heads(node, list(parts), bias, sizes, num_heads)
     present, k, v = with_past(node, k, v, past, None)
-    result, _ = attended(
-        *(node, (q, k, v), mask_index, None, past.shape[3] if past else 0),
-        fill=mask_filter_value,
-        scale=scale,
-        causal=flag("unidirectional", unidirectional),
-    )
+    before = past.shape[3] if past else 0
+    result, _ = attended(node, (q, k, v), mask_index, None, before, **scoring)
     return result, present
 
 

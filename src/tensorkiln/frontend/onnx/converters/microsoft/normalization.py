@@ -2,28 +2,23 @@
 
 from collections.abc import Callable
 
-import numpy as np
-
-from tensorkiln.frontend.onnx.converters.microsoft.checks import (
+from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
     AnyFloat,
     Integers,
     check_rank,
-    check_shapes,
     contrib_op,
-    flag,
     together,
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased
 from tensorkiln.frontend.onnx.converters.microsoft.positions import positions_from
-from tensorkiln.frontend.onnx.converters.normalization import at_least
-from tensorkiln.frontend.onnx.registry import STANDARD, OnnxNode
+from tensorkiln.frontend.onnx.converters.normalization import stashed
+from tensorkiln.frontend.onnx.registry import STANDARD, Flag, OnnxNode
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.ops.creation import full
 from tensorkiln.graph.ops.elementwise import add, cast
-from tensorkiln.graph.ops.normalization import layer_norm, rms_norm
+from tensorkiln.graph.ops.normalization import inverse_rms, layer_norm, rms_norm
 from tensorkiln.graph.ops.sizes import stretched
-from tensorkiln.graph.ops.transformer import count_ones, inverse_rms, table_rows
+from tensorkiln.graph.ops.transformer import count_ones, table_rows
 
 
 def _plus(node: OnnxNode, x: Value, other: Value, what: str) -> Value:
@@ -50,7 +45,7 @@ def _skip_layer_norm(
     epsilon: float = 1e-12,
 ) -> tuple[Value, ...]:
     total = _skipped(node, x, skip, bias)
-    check_shapes(node, x.shape[-1:], gamma=gamma, beta=beta)
+    node.check_shapes(x.shape[-1:], gamma=gamma, beta=beta)
     return *node.builder.call_many(layer_norm, total, gamma, beta, axis=-1, epsilon=epsilon), total
 
 
@@ -65,9 +60,9 @@ def _skip_rms_norm(
     epsilon: float = 1e-12,
 ) -> tuple[Value, ...]:
     total = _skipped(node, x, skip, bias)
-    check_shapes(node, x.shape[-1:], gamma=gamma)
+    node.check_shapes(x.shape[-1:], gamma=gamma)
     inverse = node.call(inverse_rms, total, axis=-1, epsilon=epsilon)
-    mean = node.call(full, node.builder.constant(np.zeros((), x.dtype)), shape=inverse.shape)
+    mean = node.full(inverse.shape, 0, x.dtype)
     return node.call(rms_norm, total, gamma, axis=-1, epsilon=epsilon), mean, inverse, total
 
 
@@ -82,7 +77,7 @@ def _rms_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Value, Value]:
-    wide = node.call(cast, x, dtype=at_least(x.dtype, stash_type, "stash_type"))
+    wide = stashed(node, x, stash_type)
     result = node.call(rms_norm, wide, scale, axis=axis, epsilon=epsilon)
     inverse = node.call(inverse_rms, wide, axis=axis, epsilon=epsilon)
     return result, node.call(cast, inverse, dtype=element_type(stash_type, "attribute stash_type"))
@@ -100,7 +95,7 @@ def embedded(
     """`rows` looks `ids` up in table 0, 1 or 2: that of words, of positions or of segments."""
     input_ids, position_ids, segment_ids = ids
     check_rank(input_ids, "input_ids", 2)
-    check_shapes(node, input_ids.shape, segment_ids=segment_ids, mask=mask)
+    node.check_shapes(input_ids.shape, segment_ids=segment_ids, mask=mask)
     batch, length = input_ids.shape
     positions = position_ids or positions_from(node, 0, length)
     check_rank(positions, "position_ids", 2)
@@ -108,14 +103,13 @@ def embedded(
     for table, wanted in ((1, positions), (2, segment_ids)):
         if wanted:
             found = rows(table, wanted)
-            check_shapes(node, (wanted.shape[0], length, total.shape[2]), embeddings=found)
+            node.check_shapes((wanted.shape[0], length, total.shape[2]), embeddings=found)
             total = _plus(node, total, found, "input position_ids")
-    check_shapes(node, total.shape[-1:], gamma=gamma, beta=beta)
+    node.check_shapes(total.shape[-1:], gamma=gamma, beta=beta)
     result, _, _ = node.builder.call_many(layer_norm, total, gamma, beta, axis=-1, epsilon=epsilon)
     if mask:
         return result, node.call(cast, node.call(count_ones, mask), dtype="int32"), total
-    zero = node.builder.constant(np.zeros((), "int32"))
-    return result, node.call(full, zero, shape=(batch,)), total
+    return result, node.full((batch,), 0, "int32"), total
 
 
 @contrib_op("EmbedLayerNormalization")
@@ -132,10 +126,9 @@ def _embed_layer_norm(
     position_ids: Integers | None = None,
     *,
     epsilon: float = 1e-12,
-    mask_index_type: int = 1,
+    mask_index_type: Flag = 1,
 ) -> tuple[Value, Value, Value]:
     """`mask_index_type` only tells shape inference whether the second output is there."""
-    flag("mask_index_type", mask_index_type)
     tables = (word_embedding, position_embedding, segment_embedding)
 
     def rows(table: int, ids: Value) -> Value:

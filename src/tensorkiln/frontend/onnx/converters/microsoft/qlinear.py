@@ -1,11 +1,12 @@
-"""Operators from bytes to bytes. Most dequantise, compute in float32, and quantise again."""
+"""Operators on 8-bit quantised tensors. Most dequantise, compute in float32, and quantise again."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 from tensorkiln.errors import ModelError
-from tensorkiln.frontend.onnx.converters.microsoft.checks import (
+from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
     BYTES,
     Booleans,
     Bytes,
@@ -13,14 +14,18 @@ from tensorkiln.frontend.onnx.converters.microsoft.checks import (
     Unchecked,
     check_type,
     contrib_op,
-    flag,
 )
-from tensorkiln.frontend.onnx.converters.microsoft.fused import standard
-from tensorkiln.frontend.onnx.converters.windows import Ints
-from tensorkiln.frontend.onnx.registry import OnnxNode
+from tensorkiln.frontend.onnx.converters.quantization import (
+    convert_dequantize,
+    convert_quantize,
+    qlinear_conv,
+)
+from tensorkiln.frontend.onnx.converters.windows import pool_geometry
+from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, forwards_attributes
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import elementwise
 from tensorkiln.graph.ops.assemble import concat
+from tensorkiln.graph.ops.pooling import max_pool
 from tensorkiln.graph.ops.quantization import dequantize_linear, quantize_linear
 from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.graph.ops.sizes import require_rank
@@ -50,8 +55,8 @@ def quantized(node: OnnxNode, y: Value, scale: Value, zero: Value | None, dtype:
 def on_images(
     node: OnnxNode, x: Value, channels_last: int, work: Callable[[Value], Value]
 ) -> Value:
-    """`work` takes and gives images whose channels come first."""
-    if not flag("channels_last", channels_last):
+    """Applies `work`, which takes and gives NCHW images, to images that may be NHWC."""
+    if not channels_last:
         return work(x)
     require_rank(x.tensor, "the input", 3)
     y = work(node.call(transpose, x, order=(0, x.ndim - 1, *range(1, x.ndim - 1))))
@@ -63,7 +68,7 @@ def _quantize_linear(
     node: OnnxNode, x: Value, scale: Value, zero: Unchecked | None = None, *, axis: int = 1
 ) -> Value:
     check_type(zero, "y_zero_point", *BYTES, "int16", "uint16")
-    return standard(node, "QuantizeLinear", x, scale, zero, axis=axis)
+    return convert_quantize(node, x, scale, zero, axis=axis)
 
 
 @contrib_op("DequantizeLinear")
@@ -72,7 +77,7 @@ def _dequantize_linear(
 ) -> Value:
     check_type(x, "x", *BYTES, "int16", "uint16", "int32")
     check_type(zero, "x_zero_point", x.dtype)
-    return standard(node, "DequantizeLinear", x, scale, zero, axis=axis)
+    return convert_dequantize(node, x, scale, zero, axis=axis)
 
 
 def _register_binary(op_type: str, op: Operator) -> None:
@@ -131,6 +136,7 @@ def _concat(node: OnnxNode, y_scale: Value, y_zero: Bytes, *inputs: Unchecked, a
 
 
 @contrib_op("QLinearConv")
+@forwards_attributes(qlinear_conv)
 def _conv(
     node: OnnxNode,
     x: Bytes,
@@ -143,36 +149,16 @@ def _conv(
     y_zero: Bytes,
     bias: Sums | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    channels_last: int = 0,
-    dilations: Ints = (),
-    group: int = 1,
-    kernel_shape: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
+    channels_last: Flag = 0,
+    **window: Any,
 ) -> Value:
     check_type(x_zero, "x_zero_point", x.dtype)
     check_type(w_zero, "w_zero_point", w.dtype)
     others = (x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias)
-    window = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
-    options = {"auto_pad": auto_pad, "pads": pads, "group": group, **window}
-    return on_images(
-        node, x, channels_last, lambda x: standard(node, "QLinearConv", x, *others, **options)
-    )
+    return on_images(node, x, channels_last, lambda x: qlinear_conv(node, x, *others, **window))
 
 
 @contrib_op("NhwcMaxPool")
-def _max_pool(
-    node: OnnxNode,
-    x: Bytes,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Ints = (),
-    pads: Ints = (),
-    strides: Ints = (),
-) -> Value:
-    window = {"kernel_shape": kernel_shape, "strides": strides, "dilations": dilations}
-    options = {"auto_pad": auto_pad, "pads": pads, "ceil_mode": ceil_mode, **window}
-    return on_images(node, x, 1, lambda x: standard(node, "MaxPool", x, **options))
+@forwards_attributes(pool_geometry)
+def _max_pool(node: OnnxNode, x: Bytes, **window: Any) -> Value:
+    return on_images(node, x, 1, lambda x: node.call(max_pool, x, **pool_geometry(**window)))

@@ -1,15 +1,14 @@
-"""Activations and pools from bytes to bytes, each defined by its function of floats."""
+"""Quantised activations and pools, each defined by its function of floats."""
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable
+from typing import Any
 
-from tensorkiln.frontend.onnx.converters.microsoft.checks import Bytes, contrib_op, flag
-from tensorkiln.frontend.onnx.converters.microsoft.fused import standard
+from tensorkiln.frontend.onnx.converters.microsoft.contrib import Bytes, contrib_op
 from tensorkiln.frontend.onnx.converters.microsoft.qlinear import on_images, quantized, real
-from tensorkiln.frontend.onnx.converters.windows import Ints, pool_geometry
-from tensorkiln.frontend.onnx.registry import OnnxNode
+from tensorkiln.frontend.onnx.converters.windows import global_average_pool, pool_geometry
+from tensorkiln.frontend.onnx.registry import Flag, Ints, OnnxNode, forwards_attributes
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import activations
 from tensorkiln.graph.ops.normalization import softmax
@@ -22,6 +21,8 @@ def _unary(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value
     """Registers a function of a node, one float tensor and attributes as its quantised form."""
 
     def register(function: Callable[..., Value]) -> Callable[..., Value]:
+        @contrib_op(op_type)
+        @forwards_attributes(function)
         def convert(
             node: OnnxNode,
             x: Bytes,
@@ -34,12 +35,6 @@ def _unary(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value
             y = function(node, real(node, x, x_scale, x_zero), **attributes)
             return quantized(node, y, y_scale, y_zero, x.dtype)
 
-        inputs, attributes = (
-            list(inspect.signature(f, eval_str=True).parameters.values())
-            for f in (convert, function)
-        )
-        vars(convert)["__signature__"] = inspect.Signature(inputs[:-1] + attributes[2:])
-        contrib_op(op_type)(convert)
         return function
 
     return register
@@ -62,31 +57,23 @@ def _softmax(node: OnnxNode, x: Value, *, opset: int, axis: int = -1) -> Value:
 
 
 @_unary("QLinearReduceMean")
-def _reduce_mean(node: OnnxNode, x: Value, *, axes: Ints = (), keepdims: int = 1) -> Value:
+def _reduce_mean(node: OnnxNode, x: Value, *, axes: Ints = (), keepdims: Flag = 1) -> Value:
     chosen = axes or tuple(range(x.ndim))
-    return node.call(reduce, x, kind="mean", axes=chosen, keepdims=flag("keepdims", keepdims))
+    return node.call(reduce, x, kind="mean", axes=chosen, keepdims=bool(keepdims))
 
 
 @_unary("QLinearGlobalAveragePool")
-def _global_average_pool(node: OnnxNode, x: Value, *, channels_last: int = 0) -> Value:
-    return on_images(node, x, channels_last, lambda x: standard(node, "GlobalAveragePool", x))
+def _global_average_pool(node: OnnxNode, x: Value, *, channels_last: Flag = 0) -> Value:
+    return on_images(node, x, channels_last, lambda x: global_average_pool(node, x))
 
 
 @_unary("QLinearAveragePool")
+@forwards_attributes(pool_geometry, without="dilations")
 def _average_pool(
-    node: OnnxNode,
-    x: Value,
-    *,
-    kernel_shape: Ints,
-    auto_pad: str = "NOTSET",
-    ceil_mode: int = 0,
-    channels_last: int = 0,
-    count_include_pad: int = 0,
-    pads: Ints = (),
-    strides: Ints = (),
+    node: OnnxNode, x: Value, *, channels_last: Flag = 0, count_include_pad: int = 0, **window: Any
 ) -> Value:
     """Unlike in AveragePool, what a `ceil_mode` window overhangs counts as padding."""
-    geometry = pool_geometry(kernel_shape, strides, (), auto_pad, pads, ceil_mode)
+    geometry = pool_geometry(**window)
     counts = bool(count_include_pad)
 
     def work(x: Value) -> Value:
