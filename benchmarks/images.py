@@ -10,14 +10,21 @@ import resource
 import statistics
 import time
 import timeit
-from unittest import mock
 
 import numpy as np
 import onnx
 import peers
 
 import tensorkiln as kiln
+from tensorkiln.frontend.onnx.importer import import_onnx
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.ir.rewrite import with_body
 from tensorkiln.passes import outliers
+from tensorkiln.passes.keys import inputs_of
+from tensorkiln.passes.normalize import each_compute
+from tensorkiln.pipeline import driver
+from tensorkiln.pipeline.stage_passes import rewriting
+from tensorkiln.target.machines import resolve
 
 CHANNELS = (3, 64, 64, 64, 3)
 FRAMES = [(1, 1080, 1920), (1, 64, 30_000), (32, 224, 224)]
@@ -65,13 +72,25 @@ def show_memory(frame: tuple[int, int, int], threads: int) -> None:
     print(f"{frame!s:17}{threads:3} threads: {ours:5.0f} MB, {ours / theirs:.2f} of ONNX Runtime's")
 
 
+def without_test(tensor):
+    """A stage that no longer reads the verdict on its tile, if it did."""
+    body = {tensor: tensor.body}
+    tests = list(filter(outliers.is_test, inputs_of(body)))
+    return with_body(tensor, outliers.without_tests(body, tests)[tensor]) if tests else tensor
+
+
 def show_cost_of_outliers(channels: int, side: int, threads: int) -> None:
     model, feed = convolutions(3, *[channels] * 5, 3), image(1, side, side)
-    build = functools.partial(kiln.compile, model, {"x0": feed["x0"].shape}, threads=threads)
+
+    def build(has_test: bool) -> kiln.Model:
+        graph = import_onnx(Source(model), {"x0": feed["x0"].shape})
+        compilation = driver.from_graph(graph, [resolve(None)]).run("winograd")
+        if not has_test:
+            rewriting(lambda stored, _: each_compute(stored, without_test))(compilation)
+        return kiln.Model(compilation.run().artifact, threads)
+
     # Where its memory happens to lie moves a model's time by more than the test costs.
-    tested = [build() for _ in range(COPIES)]
-    with mock.patch.object(outliers, "can_spoil", return_value=False):
-        untested = [build() for _ in range(COPIES)]
+    tested, untested = ([build(has_test) for _ in range(COPIES)] for has_test in (True, False))
 
     def seconds(compiled: kiln.Model) -> float:
         return timeit.repeat(lambda: compiled.run(feed), number=1, repeat=2)[-1]

@@ -3,8 +3,12 @@
 import concurrent.futures
 import errno
 import os
+import shutil
 import subprocess
 import sys
+import time
+import types
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -30,7 +34,8 @@ def first(source, **options):
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(cache, "_SETTLED_SECONDS", -1)
+    # The cache remembers the hash of a file only once that is a few seconds old.
+    monkeypatch.setattr(cache, "time", types.SimpleNamespace(time=lambda: time.time() + 60))
     return tmp_path / "cache"
 
 
@@ -65,7 +70,7 @@ def test_external_data_is_part_of_the_key(tmp_path, compilations):
         first(path)
 
 
-def test_options_target_and_compiler_are_part_of_the_key(compilations, monkeypatch):
+def test_options_and_target_are_part_of_the_key(compilations):
     assert [kiln.compile(adding(0), constants={"s": s})(X)[0, 0] for s in (2.0, 3.0, 2.0)] == [
         2,
         3,
@@ -75,9 +80,19 @@ def test_options_target_and_compiler_are_part_of_the_key(compilations, monkeypat
     assert kiln.compile(adding(0)).inputs[0].shape == ("n", 5000)
     other = "x86-64-v3" if "aarch64" in host.levels() else "aarch64"
     assert kiln.compile(adding(0), target=other).target == other
-    monkeypatch.setattr(cache, "_compiler_version", lambda: "another")
-    kiln.compile(adding(0))
-    assert len(compilations) == 6
+    assert len(compilations) == 5
+
+
+def test_an_edit_to_the_compiler_changes_the_key(tmp_path, folder):
+    onnx.save(adding(1), path := tmp_path / "m.onnx")
+    kiln.compile(path)
+    copy = shutil.copytree(Path(kiln.__file__).parent, tmp_path / "tensorkiln")
+    command = [sys.executable, "-c", "import tensorkiln; tensorkiln.compile('m.onnx')"]
+    for edit, count in [("", 1), ("# edited", 2)]:
+        with open(copy / "codegen/__init__.py", "a") as file:
+            file.write(edit)
+        subprocess.run(command, cwd=tmp_path, check=True)
+        assert len(entries(folder)) == count
 
 
 def test_a_hit_imports_neither_onnx_nor_the_compiler(tmp_path):

@@ -1,5 +1,7 @@
 """Kernels that run a block of rows at a time: attention, and chains of convolutions."""
 
+import dataclasses
+
 import numpy as np
 import pytest
 from onnx.reference import ReferenceEvaluator
@@ -7,8 +9,10 @@ from onnx.reference import ReferenceEvaluator
 import tensorkiln as kiln
 from tensorkiln.ir.program import Invoke
 from tensorkiln.lowering.kernel.passes import count_tasks
-from tensorkiln.passes import blocking
 from tensorkiln.runtime.os import host
+from tensorkiln.target.caches import ChainCosts
+from tensorkiln.target.machines import resolve
+from tests.support.compiling import compilation_of
 from tests.support.networks import arena_bytes, kinds, parse, program_of, seeds, weights
 
 MASKS = {
@@ -133,21 +137,19 @@ def random_network(rng):
     return parse(f"(float[n,3,h,w] x) => (float[] y) {{ {body} }}", **weights(**learned))
 
 
-@pytest.fixture
-def eager(monkeypatch):
-    """Make chains pay at any size, and their blocks short."""
-    monkeypatch.setattr(blocking, "CACHED_ELEMENTS", 0)
-    monkeypatch.setattr(blocking, "_SPILL", 1000)
-    monkeypatch.setattr(blocking, "_SHORT_TASK", 10**9)
-    monkeypatch.setattr(blocking, "_BLOCK_BYTES", 96 * 1024)
+# On such a machine, chains pay at any size, and their blocks are short.
+SLOW_MEMORY = ChainCosts(
+    cached_elements=0, block_bytes=96 * 1024, spill_cycles=1000, short_task_cycles=10**9
+)
 
 
 @pytest.mark.parametrize("seed", seeds(4))
-def test_random_chains_of_convolutions(seed, eager, tmp_path):
+def test_random_chains_of_convolutions(seed, tmp_path):
     rng = np.random.default_rng(seed)
     model, shape = random_network(rng), (rng.integers(1, 3), 3, *rng.integers(5, 30, 2))
     shapes = [{"x": shape}, {"x": shape}, {"x": ("n", *shape[1:])}, None][seed % 4]
-    compiled = kiln.compile(model, shapes=shapes, target=rng.choice(host.levels()), threads=1)
+    target = dataclasses.replace(resolve(rng.choice(host.levels())), chain_costs=SLOW_MEMORY)
+    compiled = kiln.Model(compilation_of(model, shapes, target).run().artifact, 1)
     feed = {"x": rng.standard_normal(shape, "f")}
     result = assert_agrees(compiled, model, feed)
     compiled.save(tmp_path / "m.kiln")

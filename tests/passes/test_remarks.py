@@ -10,6 +10,7 @@ from tensorkiln.passes.chains import chain_groups
 from tensorkiln.passes.fusion import fuse
 from tensorkiln.passes.grouping import group_stages
 from tensorkiln.passes.layout import choose_layouts
+from tensorkiln.target.machines import resolve
 from tests.support.programs import Program
 
 
@@ -18,7 +19,8 @@ def planned(outputs, remarks, on_gpu=False):
     fused = fuse(stored, remarks)
     groups = group_stages(fused, stored, {}, remarks)
     layouts = choose_layouts(fused, stored)
-    return fused, chain_groups(groups, fused, layouts, stored, on_gpu, remarks=remarks)
+    target = resolve("cuda" if on_gpu else None)
+    return fused, chain_groups(groups, fused, layouts, stored, target, remarks=remarks)
 
 
 def said_of(tensor, *outputs, **options):

@@ -6,8 +6,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import tensorkiln as kiln
 from tensorkiln import te
-from tensorkiln.passes import winograd
 from tensorkiln.runtime.os import host
+from tests.support.compiling import compilation_of
 from tests.support.networks import parse, weights
 
 
@@ -22,6 +22,15 @@ def convolution(w, pads=(1, 1, 1, 1), strides=1):
         y = Conv<pads={list(pads)}, strides=[{strides},{strides}]>(x, filters)
     }}"""
     return parse(text, filters=w)
+
+
+def with_tile(side, model, **options):
+    """Compiled with the tuner's choice of a tile."""
+    [decisions] = compilation_of(model, tuned=(), **options).run("winograd").decisions.values()
+    [(key, choices)] = decisions.items()
+    assert side in choices.offered["winograd"]
+    tuned = ((key, (("winograd", side),)),)
+    return kiln.Model(compilation_of(model, tuned=tuned, **options).run().artifact, 2)
 
 
 def share_of_direct_work(compiled, x, w):
@@ -40,10 +49,9 @@ def assert_close(result, expected):
     ("side", "pads", "target"),
     [(2, (0, 0, 0, 0), host.levels()[0]), (3, (2, 0, 1, 3), None), (4, (1, 1, 1, 1), None)],
 )
-def test_every_tile_at_any_size(side, pads, target, monkeypatch):
-    monkeypatch.setattr(winograd, "_best_tile", lambda convolution: side)
+def test_every_tile_at_any_size(side, pads, target):
     [w] = weights(w=(37, 21, 3, 3)).values()
-    compiled = kiln.compile(convolution(w, pads), target=target, threads=2)
+    compiled = with_tile(side, convolution(w, pads), target=target)
     for n, rows, columns in [(1, 3, 3), (2, 7, 12), (1, 30, 5), (0, 4, 4)]:
         [x] = weights(x=(n, 21, rows, columns)).values()
         assert_close(compiled(x), direct(x, w, pads))
@@ -75,12 +83,11 @@ def test_infinity_and_nan_reach_only_their_own_windows():
 
 
 @pytest.mark.parametrize("side", [2, 3, 4])
-def test_missing_data_reaches_only_its_own_windows(side, monkeypatch):
-    monkeypatch.setattr(winograd, "_best_tile", lambda convolution: side)
+def test_missing_data_reaches_only_its_own_windows(side):
     x, w = weights(x=(1, 32, 45, 42), w=(32, 32, 3, 3)).values()
     # A channel in other units must not hide what happens in the rest.
     x[:, 0], w[:, 0] = 1e4 * x[:, 0], w[:, 0] / 1e4
-    compiled = kiln.compile(convolution(w), shapes={"x": x.shape})
+    compiled = with_tile(side, convolution(w), shapes={"x": x.shape})
     missing = np.random.default_rng(side).random(x.shape[2:]) < 0.02
     missing[20:33, 9:30] = missing[-1, 4] = missing[7, -1] = True
     is_clean = direct(missing[None, None], np.ones((1, 1, 3, 3)))[0, 0] == 0

@@ -6,12 +6,12 @@ from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options import Options
 from tensorkiln.pipeline import driver
-from tensorkiln.target.machines import resolve
+from tensorkiln.target.machines import Target, resolve
 
 
 def compilation_of(model, shapes=None, target=None, tuned=None, skipped=()):
     """No pass has run yet. With `tuned`, even empty, it records the choices on offer."""
-    target = resolve(target)
+    target = target if isinstance(target, Target) else resolve(target)
     options = Options(tuned=() if tuned is None else ((target.name, tuned),), skipped=skipped)
     return Recipe(Source(model), None, [target], options).compilation(shapes)
 

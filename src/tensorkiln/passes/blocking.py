@@ -26,14 +26,12 @@ from tensorkiln.passes.links import (
     other_axes,
     whole_steps,
 )
-from tensorkiln.passes.normalize import CACHED_ELEMENTS
+from tensorkiln.target.caches import ChainCosts
 
-# What a block's buffers should take, and the weights that every block goes through. The smallest
-# block may take twice as much.
-_BLOCK_BYTES, _WEIGHT_BYTES = 448 * 1024, 640 * 1024
-# In cycles: a byte's way out of the cache and back, a block's pass over a byte of weights,
-# a multiply-add, and a barrier.
-_SPILL, _REREAD, _MULTIPLY_ADD, _BARRIER = 0.05, 0.01, 1 / 20, 3000
+# The most bytes of weights that every block may go through.
+_WEIGHT_BYTES = 640 * 1024
+# In cycles: a block's pass over a byte of weights, a multiply-add, and a barrier.
+_REREAD, _MULTIPLY_ADD, _BARRIER = 0.01, 1 / 20, 3000
 # A block that overflows the cache, as long rows of attention do, still stays out of main memory.
 _OVERFLOWING = 0.8
 # A block is no longer than makes the work that each one repeats this share of it.
@@ -41,8 +39,8 @@ _NEGLIGIBLE = 0.005
 # A product's block has a multiple of this many rows, which the heights of most tiles divide.
 _TILE_ROWS = 24
 # Apart, products with weights can be cut both ways. So a chain of them must make this many tasks,
-# or tasks of fewer than this many cycles.
-_FEWEST_TASKS, _SHORT_TASK = 48, 60_000
+# or short ones.
+_FEWEST_TASKS = 48
 # Wide blocks make longer runs in memory, and high ones repeat less work.
 _WIDTH_OVER_HEIGHT = 4
 # A block of attention may take so many heads at once.
@@ -86,8 +84,8 @@ def plan_for_gpu(flow: Dataflow, chain: Chain) -> Proposal:
     return Proposal(_group(flow, chain), sum(points(x.axes) for x in chain if x is not root))
 
 
-def plan_for_cpu(flow: Dataflow, chain: Chain) -> Proposal:
-    blocks = _Blocks(flow, chain)
+def plan_for_cpu(costs: ChainCosts, flow: Dataflow, chain: Chain) -> Proposal:
+    blocks = _Blocks(flow, chain, costs)
     if refusal := blocks.refusal():
         return Proposal(refusal)
     cost = _ChainCost(blocks)
@@ -107,8 +105,9 @@ def _cycles(flow: Dataflow, tensor: Compute) -> float:
 class _Blocks:
     """The shape of a chain's blocks: some steps of the output's `axes`, a multiple of `units`."""
 
-    def __init__(self, flow: Dataflow, chain: Chain) -> None:
+    def __init__(self, flow: Dataflow, chain: Chain, costs: ChainCosts) -> None:
         self.flow, self.chain, cuts = flow, chain, cuts_of(chain)
+        self.costs, self.room = costs, costs.block_bytes
         self.links = {tensor: own for tensor, own in chain.items() if own}
         self.root, *self.inner = self.links
         self.weight_bytes = flow.weight_bytes(chain)
@@ -149,7 +148,7 @@ class _Blocks:
 
     def refusal(self) -> str | None:
         """The reason, if no size of block is worth pricing."""
-        flow, weights, room = self.flow, self.weight_bytes, 2 * _BLOCK_BYTES
+        flow, weights, room = self.flow, self.weight_bytes, 2 * self.room
         has_work = any(x in flow.products or case_axis(flow.fused[x].body) for x in self.links)
         if not self.inner or not has_work:
             return "a chain would have no product or transform to keep in the cache"
@@ -165,7 +164,7 @@ class _Blocks:
         """Whole rows are quicker, so they are cut only if they and their tensors may not fit."""
         *outer, _ = self.units
         return not outer or (
-            self.most_bytes([*outer, self.axes[-1].extent.high]) > 2 * _BLOCK_BYTES
+            self.most_bytes([*outer, self.axes[-1].extent.high]) > 2 * self.room
             and any(may_leave_the_caches([x]) for x in self.inner)
         )
 
@@ -189,7 +188,7 @@ class _Blocks:
             longer = [
                 count + self.units[n] if n == side else count for n, count in enumerate(steps)
             ]
-            if steps[side] >= self.axes[side].extent.high or self.most_bytes(longer) > _BLOCK_BYTES:
+            if steps[side] >= self.axes[side].extent.high or self.most_bytes(longer) > self.room:
                 growing.remove(side)
             else:
                 steps = longer
@@ -204,7 +203,7 @@ class _Blocks:
         # Longer blocks repeat less. A fixed size with no halo is better cut into many equal tasks.
         can_grow = self.overlaps(0) or (self.weight_bytes and not isinstance(extent, Const))
         units, most = 1, -(-extent.high // unit) if can_grow else 1
-        while units < most and self.most_bytes([(units + 1) * unit, *inner_steps]) <= _BLOCK_BYTES:
+        while units < most and self.most_bytes([(units + 1) * unit, *inner_steps]) <= self.room:
             units += 1
         return units
 
@@ -247,18 +246,19 @@ class _ChainCost:
         self.repeated = halo + blocks.weight_bytes * _REREAD  # by each block of a column
 
     def has_enough_tasks(self) -> bool:
-        blocks = self.blocks
+        blocks, short = self.blocks, self.blocks.costs.short_task_cycles
         if not isinstance(blocks.axes[0].extent, Const):
             # Long steps are whole images, of which there may be one.
-            return self.task / blocks.units[0] <= _SHORT_TASK
+            return self.task / blocks.units[0] <= short
         are_many = self.columns * self.column_tasks >= _FEWEST_TASKS
-        return not blocks.weight_bytes or are_many or self.task <= _SHORT_TASK
+        return not blocks.weight_bytes or are_many or self.task <= short
 
     def saving(self) -> float:
         blocks, flow, sizes = self.blocks, self.blocks.flow, self.sizes
-        spilt = [x for x in blocks.chain if x is not blocks.root and sizes[x] > CACHED_ELEMENTS]
-        saving = _SPILL * sum(sizes[x] * dtypes.itemsize(x.dtype) for x in spilt)
-        if blocks.typical_bytes([blocks.units[0], *self.inner_steps]) > 2 * _BLOCK_BYTES:
+        cached = blocks.costs.cached_elements
+        spilt = [x for x in blocks.chain if x is not blocks.root and sizes[x] > cached]
+        saving = blocks.costs.spill_cycles * sum(sizes[x] * dtypes.itemsize(x.dtype) for x in spilt)
+        if blocks.typical_bytes([blocks.units[0], *self.inner_steps]) > 2 * blocks.room:
             saving *= _OVERFLOWING
         if not blocks.weight_bytes and points(blocks.fixed) * self.column_tasks > 1:
             saving += _BARRIER * (len({flow.group_of[x] for x in blocks.chain}) - 1)

@@ -7,6 +7,7 @@ chains compete for a kernel, those that save the most cycles are taken.
 
 from __future__ import annotations
 
+import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -23,6 +24,7 @@ from tensorkiln.passes.layout import Layouts
 from tensorkiln.passes.links import Chain, Dataflow, Link
 from tensorkiln.passes.remarks import Remarks, remark
 from tensorkiln.passes.strips import find_strips
+from tensorkiln.target.machines import Target
 
 _LONGEST_CHAIN = 12
 
@@ -32,14 +34,15 @@ def chain_groups(
     fused: Mapping[Compute, Fused],
     layouts: Layouts,
     outputs: Sequence[Tensor],
-    on_gpu: bool = False,
+    target: Target,
     decisions: Decisions | None = None,
     remarks: Remarks | None = None,
 ) -> list[Group]:
     """The kernels, still in an order in which they can run."""
     flow = Dataflow(groups, fused, outputs)
-    strips = {} if on_gpu else find_strips(flow, groups, layouts)
-    search = _ChainSearch(flow, plan_for_gpu if on_gpu else plan_for_cpu, strips)
+    strips = {} if target.gpu else find_strips(flow, groups, layouts)
+    plan = plan_for_gpu if target.gpu else functools.partial(plan_for_cpu, target.chain_costs)
+    search = _ChainSearch(flow, plan, strips)
     for group in groups:
         search.try_chains(group, layouts[group.outputs[0]])
     chosen: list[Group] = []

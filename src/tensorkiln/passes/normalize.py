@@ -18,9 +18,7 @@ from tensorkiln.ir.rewrite import (
     with_body,
 )
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent, loads
-
-# Up to this size, a tensor stays in the cache from one kernel to the next.
-CACHED_ELEMENTS = 2**17
+from tensorkiln.target.caches import CACHED_ELEMENTS
 
 
 def each_compute(outputs: Sequence[Tensor], change: Callable[[Compute], Tensor]) -> list[Tensor]:

@@ -122,7 +122,7 @@ def chain_groups(body: Stages, compilation: Compilation) -> None:
         body.fused,
         body.layouts,
         body.kept,
-        bool(target.gpu),
+        target,
         decisions,
         compilation.remarks,
     )

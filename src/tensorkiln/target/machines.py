@@ -10,6 +10,7 @@ import numpy as np
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.os.features import VARIANTS
+from tensorkiln.target.caches import ChainCosts
 
 _KIB = 1024
 # Keys of `ir.dots.DOTS`, which a model that comes from the cache must not have to import.
@@ -46,6 +47,7 @@ class Target:
     extension: str | None = None
     # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
     gpu: Gpu | None = None
+    chain_costs: ChainCosts = dataclasses.field(default_factory=ChainCosts)
 
     @property
     def dot_of_bytes(self) -> str:

@@ -12,7 +12,6 @@ from onnx import helper
 
 import tensorkiln as onnxruntime
 from tensorkiln import backend
-from tensorkiln.frontend.onnx import source
 from tests.support.compiling import follow_pass
 
 HEAD = """<ir_version: 10, opset_import: ["" : 17], producer_name: "me", domain: "org",
@@ -128,11 +127,16 @@ def test_options_pin_sizes_by_name(saved):
         onnxruntime.InferenceSession(saved, options)
 
 
-def test_a_session_outlives_its_files_and_then_closes_them(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_SMALLEST_MAPPED", 0)
+def save_with_mapped_data(proto, path):
+    """Only large files of data are mapped, so this one ends in a hole."""
+    onnx.save(proto, path, save_as_external_data=True, size_threshold=0, location="w.bin")
+    os.truncate(path.with_name("w.bin"), 2**30)
+
+
+def test_a_session_outlives_its_files_and_then_closes_them(tmp_path):
     proto = onnx.parser.parse_model(HEAD + "(float[] x) => (float[] y) {y = Add(x, w)}")
     proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "w"))
-    onnx.save(proto, tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    save_with_mapped_data(proto, tmp_path / "m.onnx")
     opened = onnxruntime.InferenceSession(tmp_path / "m.onnx")
     assert opened.get_inputs()[0].shape == []
     assert opened.run(None, {"x": [1, 1]})[0].tolist() == [2, 3]
@@ -182,11 +186,10 @@ def test_the_backend_runs_models_and_nodes():
 
 
 def test_mapped_data_that_changes_while_compiling_is_an_error(tmp_path, monkeypatch):
-    monkeypatch.setattr(source, "_SMALLEST_MAPPED", 0)
     proto = onnx.parser.parse_model(HEAD + "(float[2] x) => (float[2] y) {y = Mul(x, w)}")
     proto.graph.initializer.append(onnx.numpy_helper.from_array(np.float32([1, 2]), "w"))
     path = tmp_path / "m.onnx"
-    onnx.save(proto, path, save_as_external_data=True, size_threshold=0, location="w.bin")
+    save_with_mapped_data(proto, path)
 
     def interfering(*arguments):
         with open(tmp_path / "w.bin", "r+b") as file:

@@ -15,9 +15,9 @@ import pytest
 from tensorkiln.runtime.os import files, temporaries
 
 WRITER = """
-import sys
-from tensorkiln.runtime import files, temporaries
-files._DESCRIPTORS = sys.argv[2]
+import os, sys
+from tensorkiln.runtime.os import files, temporaries
+os.O_TMPFILE = int(sys.argv[2])
 with {block}:
     print(flush=True)
     sys.stdin.read()
@@ -28,12 +28,13 @@ with {block}:
 def kind(request, monkeypatch):
     """Some file systems, such as NFS, have no files without names."""
     if request.param == "named":
-        monkeypatch.setattr(files, "_DESCRIPTORS", "/absent")
+        # A kernel that lacks the flag sees only this part of it, and refuses.
+        monkeypatch.setattr(os, "O_TMPFILE", os.O_DIRECTORY)
     return request.param
 
 
 def started(path, block="files.replacing(sys.argv[1]) as file"):
-    command = [sys.executable, "-c", WRITER.format(block=block), path, files._DESCRIPTORS]
+    command = [sys.executable, "-c", WRITER.format(block=block), path, str(os.O_TMPFILE)]
     child = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert child.stdout.readline()
     return child
