@@ -3,10 +3,9 @@
 import abc
 from collections.abc import Callable, Collection, Hashable
 
-from tensorkiln.ir.expr import Expr, Load, Poly
+from tensorkiln.ir.expr import Expr, Load, Poly, Storage
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import from_terms
-from tensorkiln.ir.tensor import Storage
 from tensorkiln.runtime.artifact import ANONYMOUS, ErrorSite
 
 DIVISION_BY_ZERO = ErrorSite("an integer is divided by zero", kind=ANONYMOUS)

@@ -1,19 +1,17 @@
-"""Expression nodes. Build them through `index` and `scalar`, which simplify as they go."""
+"""Expression nodes and their text. Build them through `index` and `scalar`, which simplify."""
 
 from __future__ import annotations
 
 import struct
 import zlib
-from collections.abc import Hashable
+from collections import Counter
+from collections.abc import Hashable, Iterable
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.node import Interning, Node, next_serial
+from tensorkiln.ir.node import Interning, Node, next_serial, post_order
 from tensorkiln.ir.primitives import DIVISIONS
-
-if TYPE_CHECKING:
-    from tensorkiln.ir.tensor import Storage
 
 MAX_SIZE = 2**48
 
@@ -90,8 +88,6 @@ class Expr(Node, metaclass=Interning):
         )
 
     def __repr__(self) -> str:
-        from tensorkiln.ir.printer import show
-
         return show(self)
 
 
@@ -218,6 +214,16 @@ def _index_bounds(name: str, args: tuple[Expr, ...]) -> tuple[int, int] | None:
     return None
 
 
+class Storage(Node):
+    """Anything that a `Load` can read."""
+
+    name: str
+    dtype: str
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.name!r}, {self.dtype})"
+
+
 class Load(Expr):
     """An element of a tensor, or of a flat buffer."""
 
@@ -295,3 +301,73 @@ def may_fail(node: Expr) -> bool:
 def by_age(axes: frozenset[Axis] | set[Axis]) -> list[Axis]:
     """A set of axes in an order that does not depend on hashing."""
     return sorted(axes, key=lambda axis: axis.serial)
+
+
+_INFIX = {
+    **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "mod": "%"},
+    **{"lt": "<", "le": "<=", "eq": "==", "ne": "!="},
+    **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"},
+}
+
+# A shared node longer than this is printed once and then named, which keeps text linear.
+_LONGEST_REPEAT = 60
+
+
+def show(expr: Expr) -> str:
+    """Text that reads like Python."""
+    order = post_order([expr], lambda node: node.children)
+    uses = Counter(child for node in order for child in node.children)
+    text: dict[Expr, str] = {}
+    named: list[str] = []
+    for node in order:
+        text[node] = _show_node(node, text)
+        if uses[node] > 1 and len(text[node]) > _LONGEST_REPEAT:
+            named.append(f"t{len(named)} = {_bare(node, text)}")
+            text[node] = f"t{len(named) - 1}"
+    result = _bare(expr, text)
+    return f"{result} with {'; '.join(named)}" if named else result
+
+
+def _bare(node: Expr, text: dict[Expr, str]) -> str:
+    """Without the brackets that an operand needs."""
+    return text[node][1:-1] if text[node].startswith("(") else text[node]
+
+
+def _show_sum(terms: Iterable[tuple[Monomial, int]], text: dict[Expr, str]) -> str:
+    result = ""
+    for factors, coefficient in terms:
+        if coefficient:
+            scale = [str(abs(coefficient))] if abs(coefficient) != 1 or not factors else []
+            sign = (" - " if result else "-") if coefficient < 0 else " + " if result else ""
+            result += sign + " * ".join([*(text[factor] for factor in factors), *scale])
+    return result or "0"
+
+
+def _show_node(node: Expr, text: dict[Expr, str]) -> str:
+    operands = ", ".join(_bare(child, text) for child in node.children)
+    match node:
+        case Const(value, dtype):
+            return f"{value:.9g}f" if dtype == "float32" else repr(value)
+        case Var(name) | Axis(name):
+            return name
+        case Poly(terms, offset):
+            return f"({_show_sum([*terms, ((), offset)], text)})"
+        case Load(source):
+            return f"{source.name}[{operands}]"
+        case Check(condition, value):
+            return f"check({_bare(condition, text)}, {_bare(value, text)})"
+        case ScalarCall(function):
+            return f"{function}({operands})"
+        case Reduce(combiner, values, over):
+            ranges = ", ".join(f"{axis.name} < {_bare(axis.extent, text)}" for axis in over)
+            return f"{combiner.name}({', '.join(_bare(v, text) for v in values)} for {ranges})"
+        case Op("nonnegative", (Poly(terms, offset),)):
+            every = [*terms, ((), offset)]
+            lesser = _show_sum([(f, -c) for f, c in every if c < 0], text)
+            return f"({lesser} <= {_show_sum([(f, c) for f, c in every if c > 0], text)})"
+        case Op("cast", _, dtype):
+            return f"{dtype}({operands})"
+        case Op(name, (a, b)) if name in _INFIX:
+            return f"({text[a]} {_INFIX[name]} {text[b]})"
+    assert isinstance(node, Op)
+    return f"{node.name}({operands})"

@@ -2,12 +2,13 @@
 
 A divisor that cannot be negative is taken to be positive: code that divides by an empty size is
 in a loop that does not run.
+
+The simplifier asks `is_nonnegative`, whose proofs build simplified bounds, so both are here.
 """
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
-from tensorkiln.ir import bounds
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Axis, Const, Expr, Op, Poly, is_op
 from tensorkiln.ir.poly import (
@@ -20,11 +21,13 @@ from tensorkiln.ir.poly import (
     terms_of,
     without,
 )
+from tensorkiln.ir.samples import samples
 
 Index = Expr | int
 
 ZERO, ONE = Const(0, INDEX), Const(1, INDEX)
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+_PROOF_DEPTH = 4
 
 
 def of(value: Index) -> Expr:
@@ -121,9 +124,9 @@ def _known_quotient(r: Expr, b: Expr) -> int | None:
         return None
     if r.low == r.high == -1:
         return -1
-    if bounds.is_nonnegative(r) and bounds.is_nonnegative(add(b, -1, mul(r, -1))):
+    if is_nonnegative(r) and is_nonnegative(add(b, -1, mul(r, -1))):
         return 0
-    if r.low < 0 and bounds.is_nonnegative(sub(-1, r)) and bounds.is_nonnegative(add(b, r)):
+    if r.low < 0 and is_nonnegative(sub(-1, r)) and is_nonnegative(add(b, r)):
         return -1
     return None
 
@@ -201,9 +204,9 @@ def ceildiv(a: Index, b: Index) -> Expr:
 
 def _extreme(name: str, a: Expr, b: Expr) -> Expr:
     gap = sub(a, b) if name == "max" else sub(b, a)
-    if bounds.is_nonnegative(gap):
+    if is_nonnegative(gap):
         return a
-    if bounds.is_nonnegative(mul(gap, -1)):
+    if is_nonnegative(mul(gap, -1)):
         return b
     return Op(name, tuple(sorted((a, b), key=atom_order, reverse=True)), INDEX)
 
@@ -218,9 +221,9 @@ def maximum(a: Index, b: Index) -> Expr:
 
 def nonnegative(value: Expr) -> Expr:
     """The condition `value >= 0`: the one form of every ordering of indices."""
-    if bounds.is_nonnegative(value):
+    if is_nonnegative(value):
         return TRUE
-    if bounds.is_nonnegative(sub(-1, value)):
+    if is_nonnegative(sub(-1, value)):
         return FALSE
     if isinstance(value, Poly):
         # Dividing by the common factor also makes a test uniform where whole vectors pass or fail.
@@ -243,11 +246,11 @@ def equal(a: Index, b: Index) -> Expr:
     gap = sub(a, b)
     if gap is ZERO:
         return TRUE
-    if bounds.is_nonnegative(sub(gap, 1)) or bounds.is_nonnegative(sub(-1, gap)):
+    if is_nonnegative(sub(gap, 1)) or is_nonnegative(sub(-1, gap)):
         return FALSE
     # To be equal to an end of its range, a value has only to reach it.
     for side in (gap, mul(gap, -1)):
-        if bounds.is_nonnegative(side):
+        if is_nonnegative(side):
             return nonnegative(mul(side, -1))
     return Op("eq", tuple(sorted((of(a), of(b)), key=atom_order, reverse=True)), BOOL)
 
@@ -279,3 +282,86 @@ def stride(expr: Expr, axis: Axis) -> Expr | None:
         elif users:
             return None
     return from_terms(step)
+
+
+def bound(expr: Expr, axes: Collection[Axis], upper: bool) -> Expr:
+    """An upper or lower bound that is free of the axes, by symbolic interval arithmetic."""
+    if expr.axes.isdisjoint(axes):
+        return expr
+    parts = []
+    for monomial, coefficient in terms_of(expr).items():
+        if all(factor.axes.isdisjoint(axes) for factor in monomial):
+            parts.append(from_terms({monomial: coefficient}))
+        elif len(monomial) == 1 or all(factor.low >= 0 for factor in monomial):
+            ends = [_atom_bound(f, axes, upper == (coefficient > 0)) for f in monomial]
+            if len(ends) > 1 and upper != (coefficient > 0):
+                ends = [maximum(end, 0) for end in ends]
+            parts.append(mul(coefficient, *ends))
+        else:
+            term = from_terms({monomial: coefficient})
+            parts.append(of(term.high if upper else term.low))
+    return add(*parts)
+
+
+def _atom_bound(atom: Expr, axes: Collection[Axis], upper: bool) -> Expr:
+    if atom.axes.isdisjoint(axes):
+        return atom
+    if isinstance(atom, Axis) and upper:
+        return bound(sub(atom.extent, 1), axes, upper)
+    if isinstance(atom, Op) and len(atom.args) == 2:
+        a, b = atom.args
+        if atom.name in ("min", "max"):
+            pick = minimum if atom.name == "min" else maximum
+            return pick(bound(a, axes, upper), bound(b, axes, upper))
+        if b.low >= 0 and b.axes.isdisjoint(axes):
+            if atom.name == "floordiv":
+                return floordiv(bound(a, axes, upper), b)
+            if atom.name == "mod" and upper and not isinstance(b, Const):
+                return sub(b, 1)
+    return Const(atom.high if upper else atom.low, INDEX)
+
+
+def is_nonnegative(expr: Expr) -> bool:
+    """Whether `expr >= 0` can be proved. False means unknown."""
+    if expr.low >= 0 or expr.high < 0:
+        return expr.low >= 0
+    known: bool | None = expr.__dict__.get("nonnegative")
+    if known is None:
+        # Most claims are false, and a counterexample is far cheaper than a failed proof.
+        if min(samples(expr), default=0) < 0:
+            return False
+        expr.__dict__["nonnegative"] = False  # a proof may not assume itself
+        known = expr.__dict__["nonnegative"] = _prove(expr, _PROOF_DEPTH)
+    return known
+
+
+def _prove(expr: Expr, depth: int) -> bool:
+    if expr.low >= 0 or expr.high < 0:
+        return expr.low >= 0
+    if expr.axes and _prove(bound(expr, expr.axes, upper=False), depth):
+        return True
+    if depth == 0:
+        return False
+    terms = terms_of(expr)
+    for monomial, coefficient in terms.items():
+        for atom in monomial:
+            if not is_op(atom, "min", "max", "floordiv"):
+                continue
+            others = without(monomial, [atom]) or ()
+            a, b = atom.children
+            if any(factor.low < 0 for factor in others):
+                continue
+            rest = accumulate(dict(terms), {monomial: coefficient}, -1)
+            weight = {others: coefficient}
+            if not is_op(atom, "floordiv"):
+                cases = (
+                    _prove(from_terms(accumulate(multiply(weight, terms_of(x)), rest)), depth - 1)
+                    for x in (a, b)
+                )
+                return any(cases) if is_op(atom, "max") == (coefficient > 0) else all(cases)
+            if isinstance(b, Const) and not atom.axes:
+                # b * (a // b) lies in (a - b, a], and b * expr > -b is as good as expr >= 0.
+                nearest = accumulate(terms_of(a), {(): 1 - b.value if coefficient > 0 else 0})
+                scaled = accumulate(multiply(weight, nearest), rest, b.value)
+                return _prove(from_terms(accumulate(scaled, {(): b.value - 1})), depth - 1)
+    return False

@@ -6,11 +6,10 @@ import dataclasses
 from collections.abc import Callable, Iterable, Iterator
 
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Axis, Combiner, Expr, Load, Var
+from tensorkiln.ir.expr import Axis, Combiner, Expr, Load, Storage, Var, show
 from tensorkiln.ir.index import FALSE, TRUE, ZERO
 from tensorkiln.ir.node import Node
-from tensorkiln.ir.printer import show
-from tensorkiln.ir.tensor import Storage, loads
+from tensorkiln.ir.tensor import loads
 
 SERIAL, PARALLEL, UNROLLED, VECTOR = "serial", "parallel", "unrolled", "vector"
 # The kinds of loop that only a GPU has.

@@ -155,7 +155,7 @@ def reach(position: Expr, axis: Axis) -> tuple[int, int] | None:
     low, high = (plain.low, plain.high) if plain is gap else (min(plain.low, 0), max(plain.high, 0))
     if max(-low, high) > _LONGEST_REACH:
         return None
-    is_proved = all(map(bounds.is_nonnegative, (index.sub(gap, low), index.sub(high, gap))))
+    is_proved = all(map(index.is_nonnegative, (index.sub(gap, low), index.sub(high, gap))))
     return (low, high) if is_proved else None
 
 

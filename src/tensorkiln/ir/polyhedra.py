@@ -13,10 +13,10 @@ from typing import Any
 
 from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.dtypes import BOOL, INDEX
-from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce, Var, is_op
+from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce, Storage, Var, is_op
 from tensorkiln.ir.poly import from_terms
 from tensorkiln.ir.rewrite import nodes
-from tensorkiln.ir.tensor import Storage, loads
+from tensorkiln.ir.tensor import loads
 
 # Conditions, each with the value that it has where something is evaluated.
 Path = tuple[tuple[Expr, bool], ...]

@@ -3,11 +3,11 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.ir.expr import Expr, Var
+from tensorkiln.ir.expr import Expr, Var, show
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer, Function
 from tensorkiln.ir.node import Node
-from tensorkiln.ir.printer import show, show_shape
+from tensorkiln.ir.printer import show_shape
 
 INPUT, OUTPUT, WEIGHTS, ARENA, CELL = "input", "output", "weights", "arena", "cell"
 

@@ -8,10 +8,10 @@ import numpy as np
 
 from tensorkiln.ir import dtypes, index, primitives
 from tensorkiln.ir.dtypes import BOOL, INDEX
-from tensorkiln.ir.expr import Check, Const, Expr, Load, Op, is_op
+from tensorkiln.ir.expr import Check, Const, Expr, Load, Op, Storage, is_op
 from tensorkiln.ir.index import FALSE, TRUE
 from tensorkiln.ir.poly import terms_of
-from tensorkiln.ir.tensor import Constant, Storage
+from tensorkiln.ir.tensor import Constant
 
 # A larger int64 literal may be meant to wrap, so it does not join index arithmetic.
 LARGEST_INDEX_LITERAL = 2**31

@@ -7,21 +7,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from tensorkiln.ir.dtypes import Array
-from tensorkiln.ir.expr import Axis, Expr, Load
-from tensorkiln.ir.node import Node, post_order
+from tensorkiln.ir.expr import Axis, Expr, Load, Storage
+from tensorkiln.ir.node import post_order
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**42
-
-
-class Storage(Node):
-    """Anything that a `Load` can read."""
-
-    name: str
-    dtype: str
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({self.name!r}, {self.dtype})"
 
 
 class Tensor(Storage):

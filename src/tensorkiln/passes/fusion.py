@@ -20,6 +20,7 @@ from tensorkiln.ir.expr import (
     Op,
     Reduce,
     ScalarCall,
+    Storage,
     by_age,
     is_op,
     may_fail,
@@ -33,15 +34,7 @@ from tensorkiln.ir.rewrite import (
     rewrite_all,
     rewrite_loads,
 )
-from tensorkiln.ir.tensor import (
-    Compute,
-    Storage,
-    Tensor,
-    is_recurrent,
-    loads,
-    producers_first,
-    tensors_read,
-)
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, producers_first, tensors_read
 from tensorkiln.passes.normalize import is_large, is_padding, is_view
 from tensorkiln.passes.remarks import Remarks
 

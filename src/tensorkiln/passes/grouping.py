@@ -7,19 +7,11 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import REDUCED, Axis, Load
+from tensorkiln.ir.expr import REDUCED, Axis, Load, Storage
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.patterns import case_axis, is_window, match_contraction, reach
 from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import (
-    Compute,
-    Storage,
-    Tensor,
-    is_constant,
-    is_recurrent,
-    loads,
-    tensors_read,
-)
+from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads, tensors_read
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import FOLDED, HORIZONTAL, ROWS, SINGLE, TILES, Group
 from tensorkiln.passes.normalize import is_large

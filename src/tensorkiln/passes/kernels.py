@@ -12,13 +12,13 @@ from tensorkiln.ir.expr import (
     Axis,
     Expr,
     Load,
+    Storage,
 )
 from tensorkiln.ir.rewrite import rewrite_all
 from tensorkiln.ir.tensor import (
     Compute,
     Placeholder,
     SelfReference,
-    Storage,
     Tensor,
     Weight,
     is_constant,

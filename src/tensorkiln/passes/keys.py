@@ -20,11 +20,12 @@ from tensorkiln.ir.expr import (
     Poly,
     Reduce,
     ScalarCall,
+    Storage,
     Var,
+    show,
 )
-from tensorkiln.ir.printer import show
 from tensorkiln.ir.rewrite import nodes, substitute, variables
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_constant, tensors_read
+from tensorkiln.ir.tensor import Compute, Tensor, is_constant, tensors_read
 from tensorkiln.passes import groups, outliers
 from tensorkiln.passes.groups import Blocking, Group
 from tensorkiln.passes.layout import Layouts

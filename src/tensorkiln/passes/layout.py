@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.dots import same_bytes
-from tensorkiln.ir.expr import Expr, Load
+from tensorkiln.ir.expr import Expr, Load, Storage
 from tensorkiln.ir.patterns import case_axis, match_contraction
 from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_constant, is_recurrent, loads
+from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads
 from tensorkiln.passes.fusion import Fused
 
 # A tensor's dimensions, outermost in memory first.

@@ -9,10 +9,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from fractions import Fraction
 
 from tensorkiln.ir import bounds, dtypes, index
-from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, is_op
+from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Storage, is_op
 from tensorkiln.ir.patterns import Contraction, case_axis, match_contraction
 from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_recurrent, loads, tensors_read
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, tensors_read
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import Group
 

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tensorkiln.ir import bounds, index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Reduce, may_fail
+from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Reduce, Storage, may_fail
 from tensorkiln.ir.rewrite import nodes, positions, rewrite_loads, substitute
-from tensorkiln.ir.tensor import Compute, Storage, Tensor, is_recurrent, loads, producers_first
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, producers_first
 
 # Trimming less would only spoil round sizes, and kernels that could be shared.
 _WORTHWHILE = 0.75

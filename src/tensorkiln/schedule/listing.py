@@ -7,8 +7,7 @@ import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
-from tensorkiln.ir.expr import THREADS, Axis, Expr, Var
-from tensorkiln.ir.printer import show
+from tensorkiln.ir.expr import THREADS, Axis, Expr, Var, show
 from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule.replay import Replay

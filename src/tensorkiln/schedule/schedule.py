@@ -8,7 +8,7 @@ from typing import Any
 
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import tensor as nodes
-from tensorkiln.ir.expr import THREADS, Axis, Expr
+from tensorkiln.ir.expr import THREADS, Axis, Expr, Storage
 from tensorkiln.ir.node import post_order
 from tensorkiln.schedule import staging
 from tensorkiln.schedule.listing import as_python
@@ -38,12 +38,12 @@ class Schedule:
         self.outputs = tensor_nodes(outputs)
         self.trace = Trace()
         self._defined = nodes.producers_first(self.outputs)
-        self._stages: dict[nodes.Storage, Stage] = {
+        self._stages: dict[Storage, Stage] = {
             tensor: Stage(self, tensor)
             for tensor in self._defined
             if isinstance(tensor, nodes.Compute)
         }
-        self._constants: dict[nodes.Storage, Stage] = {}
+        self._constants: dict[Storage, Stage] = {}
 
     @classmethod
     def from_trace(cls, outputs: Any, steps: Iterable[Step]) -> Schedule:
@@ -81,7 +81,7 @@ class Schedule:
     def stages(self) -> list[Stage]:
         return list(self._stages.values())
 
-    def stage_of(self, source: nodes.Storage) -> Stage | None:
+    def stage_of(self, source: Storage) -> Stage | None:
         return self._stages.get(source) or self._constants.get(source)
 
     def live_stages(self) -> list[Stage]:

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln.codegen.gpu.dialects import Dialect, value_type
-from tensorkiln.ir import bounds, dtypes
+from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Const, Expr, Op, Poly
 from tensorkiln.ir.loops import SHUFFLE
@@ -142,7 +142,7 @@ def _of_indices(node: Op, a: str, b: str) -> str:
         a = a if count < 31 else f"(i64){a}"
         return f"{a} >> {count}" if is_quotient else f"{a} & {literal(divisor.value - 1, INDEX)}"
     b = b if divisor.low > 0 else f"({b} == 0 ? 1 : {b})"
-    if divisor.low >= 0 and bounds.is_nonnegative(dividend):
+    if divisor.low >= 0 and index.is_nonnegative(dividend):
         unsigned = "(u32)" if type_of(dividend) == type_of(divisor) == "i32" else "(u64)"
         return f"{unsigned}{a} {'/' if is_quotient else '%'} {unsigned}{b}"
     is_high = f"({a} % {b} != 0 && ({a} < 0) != ({b} < 0))"

@@ -14,11 +14,10 @@ from tensorkiln.codegen.gpu.primitives import type_of
 from tensorkiln.codegen.values import DIVISION_BY_ZERO, Register, Values, split_constant
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce
+from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce, Storage
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.primitives import FLOAT_FUNCTIONS
 from tensorkiln.ir.rewrite import needed_children
-from tensorkiln.ir.tensor import Storage
 from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
 from tensorkiln.target.machines import Target

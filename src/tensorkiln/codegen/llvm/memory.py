@@ -14,7 +14,7 @@ from tensorkiln.codegen.llvm.text import (
     vector_type,
 )
 from tensorkiln.codegen.values import Values, split_constant
-from tensorkiln.ir import bounds, dtypes, index
+from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dtypes import BOOL
 from tensorkiln.ir.expr import Axis, Expr, Load
 from tensorkiln.ir.loops import Buffer
@@ -39,7 +39,7 @@ def along_lanes(expr: Expr) -> tuple[Expr, Expr] | None:
 def is_in_bounds(load: Load) -> bool:
     assert isinstance(load.source, Buffer)
     [offset] = load.indices
-    return bounds.is_nonnegative(offset) and index.less(offset, load.source.size) is index.TRUE
+    return index.is_nonnegative(offset) and index.less(offset, load.source.size) is index.TRUE
 
 
 @dataclasses.dataclass(frozen=True)

@@ -12,7 +12,7 @@ from tensorkiln.codegen.llvm.text import (
     value_type,
     vector_type,
 )
-from tensorkiln.ir import bounds, dtypes
+from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Const, Op
 
@@ -173,7 +173,7 @@ def _index_division(out: Writer, node: Op, kind: str, args: Sequence[str]) -> st
         count = divisor.value.bit_length() - 1 if is_quotient else divisor.value - 1
         operand = literal(count, INDEX, node.lanes)
         return out.emit(f"{'ashr' if is_quotient else 'and'} {kind} {a}, {operand}")
-    if divisor.low >= 0 and bounds.is_nonnegative(dividend):
+    if divisor.low >= 0 and index.is_nonnegative(dividend):
         b = _intrinsic(out, "umax", node, [b, literal(1, INDEX, node.lanes)])
         if isinstance(divisor, Const) or node.lanes > 1:
             return out.emit(f"{'udiv' if is_quotient else 'urem'} {kind} {a}, {b}")

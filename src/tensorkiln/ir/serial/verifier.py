@@ -8,7 +8,7 @@ from tensorkiln import te
 from tensorkiln.errors import quoted
 from tensorkiln.graph.graph import Call, Graph, Value
 from tensorkiln.graph.ops.registry import Expansion, expand
-from tensorkiln.ir import bounds, dots, dtypes, loops, opaque, program, registry
+from tensorkiln.ir import dots, dtypes, index, loops, opaque, program, registry
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.dtypes import BOOL, INDEX
@@ -201,7 +201,7 @@ def _check_definition(tensor: tensors.Compute) -> None:
     own = [(x.dtype, x.shape) for x in sources if isinstance(x, tensors.SelfReference)]
     insist(own in ([], [(tensor.dtype, tensor.shape)]), "it reads itself as another tensor")
     for extent in [axis.extent for node in reductions(tensor.body) for axis in node.over]:
-        insist(bounds.is_nonnegative(extent), "the extent of a reduced axis may be negative")
+        insist(index.is_nonnegative(extent), "the extent of a reduced axis may be negative")
 
 
 def _check_combiner(combiner: ir.Combiner) -> None:

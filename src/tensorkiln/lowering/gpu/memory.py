@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import bounds, dtypes, index
-from tensorkiln.ir.expr import Axis, Const, Expr, Load
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, Storage
 from tensorkiln.ir.loops import (
     THREAD_AXES,
     Allocate,
@@ -23,7 +23,6 @@ from tensorkiln.ir.loops import (
     walk,
 )
 from tensorkiln.ir.rewrite import rewrite_loads
-from tensorkiln.ir.tensor import Storage
 from tensorkiln.lowering.kernel.passes import allocated_in
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
 from tensorkiln.target.machines import Gpu

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, interpret
-from tensorkiln.ir.expr import THREADS, Axis, Expr
+from tensorkiln.ir.expr import THREADS, Axis, Expr, Storage
 from tensorkiln.ir.loops import (
     THREAD,
     THREAD_AXES,
@@ -26,7 +26,7 @@ from tensorkiln.ir.opaque import Procedure
 from tensorkiln.ir.patterns import reach, unclamped
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import substitute_all, variables, with_body
-from tensorkiln.ir.tensor import Storage, Tensor, is_constant, is_recurrent, loads
+from tensorkiln.ir.tensor import Tensor, is_constant, is_recurrent, loads
 from tensorkiln.lowering.gpu.launches import as_launches
 from tensorkiln.lowering.kernel import fused_groups, legality, passes
 from tensorkiln.lowering.kernel.domain import Domain, needed_span

@@ -11,6 +11,7 @@ from tensorkiln.ir.expr import (
     Axis,
     Expr,
     Load,
+    Storage,
     is_op,
 )
 from tensorkiln.ir.loops import (
@@ -29,7 +30,7 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.relations import Skew
 from tensorkiln.ir.rewrite import nodes, rewrite_all, substitute
-from tensorkiln.ir.tensor import SelfReference, Storage
+from tensorkiln.ir.tensor import SelfReference
 from tensorkiln.lowering.kernel import prefetch
 from tensorkiln.lowering.kernel.domain import Domain, Limit, Loop, projected
 from tensorkiln.lowering.kernel.partition import bounded, partition, split_range

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable
 
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import LANE, THREADS, Axis, Const, Expr
+from tensorkiln.ir.expr import LANE, THREADS, Axis, Const, Expr, Storage
 from tensorkiln.ir.loops import (
     PARALLEL,
     SERIAL,
@@ -27,7 +27,7 @@ from tensorkiln.ir.loops import (
     walk,
 )
 from tensorkiln.ir.rewrite import rewrite_all, substitute
-from tensorkiln.ir.tensor import Storage, loads
+from tensorkiln.ir.tensor import loads
 
 ALIGNMENT = 64
 _STACK_BYTES, _SMALL_BYTES = 32 * 1024, 2**20

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import Axis, Expr, Load
+from tensorkiln.ir.expr import Axis, Expr, Load, Storage
 from tensorkiln.ir.loops import SERIAL, UNROLLED, VECTOR, Prefetch, Statement, at, block, when
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import substitute
-from tensorkiln.ir.tensor import Storage, loads
+from tensorkiln.ir.tensor import loads
 from tensorkiln.lowering.kernel.domain import Domain, Loop
 from tensorkiln.lowering.kernel.partition import bounded
 from tensorkiln.lowering.kernel.placement import BufferLayout

@@ -5,7 +5,6 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
-from tensorkiln import te
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.ir import combiners, dtypes, index, scalar
 from tensorkiln.ir.expr import SPATIAL, Axis, Check, Expr, Load, Op, Reduce, ScalarCall, is_op
@@ -14,6 +13,7 @@ from tensorkiln.ir.rewrite import positions, substitute, substitute_all
 from tensorkiln.ir.tensor import Compute, is_recurrent, loads
 from tensorkiln.te.autodiff.derivatives import cotangents
 from tensorkiln.te.autodiff.paths import Path, branches, either, guarded, shared_start
+from tensorkiln.te.expr import Expr as Value
 from tensorkiln.te.functions import select
 
 
@@ -159,10 +159,10 @@ class Backward:
         """What flows to each of the values that a reduction combines."""
         name, [value, *_], path = node.combiner.name, node.values, flow.path
 
-        def reduced(combiner: str, *values: Expr) -> te.Expr:
+        def reduced(combiner: str, *values: Expr) -> Value:
             make = combiners.locating if len(values) > 1 else combiners.plain
             whole = Reduce(make(combiner, values[0].dtype), values, node.over, len(values) - 1)
-            return te.Expr(self._table(_renamed(whole), axes, path))
+            return Value(self._table(_renamed(whole), axes, path))
 
         if name == "sum":
             return flow
@@ -170,11 +170,11 @@ class Backward:
             # By position, as the value might be rounded another way when it is computed again.
             place = index.flatten(node.over, [axis.extent for axis in node.over])
             winner = reduced(f"arg{name}", value, scalar.cast(place, "int64"))
-            return dataclasses.replace(flow, path=(*path, (winner == te.Expr(place)).node))
+            return dataclasses.replace(flow, path=(*path, (winner == Value(place)).node))
         if name != "prod":
             raise self._refusal(f"a reduction by {quoted(name)}")
-        x = te.Expr(value)
+        x = Value(value)
         zeros = reduced("sum", (x == 0).astype("int64").node)
         rest = reduced("prod", select(x == 0, 1.0, x).node)
         others = select(zeros == 0, rest / x, select((zeros == 1) & (x == 0), rest, 0.0))
-        return Flow((te.Expr(flow.value) * others).node, path, len(path))
+        return Flow((Value(flow.value) * others).node, path, len(path))

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Callable, Sequence
 
-from tensorkiln import te
 from tensorkiln.ir import expr as ir
-from tensorkiln.te import Expr
+from tensorkiln.te import functions
+from tensorkiln.te.expr import Expr, power
 from tensorkiln.te.functions import select
 
 # From the cotangent, the result and the operands, to the cotangent of each operand.
@@ -20,7 +20,9 @@ def _extreme(g: Expr, a: Expr, b: Expr, a_wins: Expr) -> Sequence[Expr]:
 
 
 def _power(g: Expr, y: Expr, a: Expr, b: Expr) -> Sequence[Expr]:
-    return select(b == 0, 0.0, g * b * te.power(a, b - 1)), select(y == 0, 0.0, g * y * te.log(a))
+    return select(b == 0, 0.0, g * b * power(a, b - 1)), select(
+        y == 0, 0.0, g * y * functions.log(a)
+    )
 
 
 _RULES: dict[str, _Rule] = {
@@ -29,30 +31,30 @@ _RULES: dict[str, _Rule] = {
     "mul": lambda g, y, a, b: (g * b, g * a),
     "div": lambda g, y, a, b: (g / b, -(g * y) / b),
     "mod": lambda g, y, a, b: (g, -g * (a // b)),
-    "fmod": lambda g, y, a, b: (g, -g * te.rint((a - y) / b)),
+    "fmod": lambda g, y, a, b: (g, -g * functions.rint((a - y) / b)),
     "max": lambda g, y, a, b: _extreme(g, a, b, a > b),
     "min": lambda g, y, a, b: _extreme(g, a, b, a < b),
     "power": _power,
     "arctan2": lambda g, y, a, b: (g * b / (a * a + b * b), -g * a / (a * a + b * b)),
     "neg": lambda g, y, x: (-g,),
-    "abs": lambda g, y, x: (g * te.sign(x),),
+    "abs": lambda g, y, x: (g * functions.sign(x),),
     "exp": lambda g, y, x: (g * y,),
-    "expm1": lambda g, y, x: (g * te.exp(x),),
+    "expm1": lambda g, y, x: (g * functions.exp(x),),
     "log": lambda g, y, x: (g / x,),
     "log1p": lambda g, y, x: (g / (x + 1),),
     "sqrt": lambda g, y, x: (g / (y + y),),
-    "erf": lambda g, y, x: (g * te.exp(-x * x) * (2 / math.sqrt(math.pi)),),
-    "sin": lambda g, y, x: (g * te.cos(x),),
-    "cos": lambda g, y, x: (-g * te.sin(x),),
+    "erf": lambda g, y, x: (g * functions.exp(-x * x) * (2 / math.sqrt(math.pi)),),
+    "sin": lambda g, y, x: (g * functions.cos(x),),
+    "cos": lambda g, y, x: (-g * functions.sin(x),),
     "tan": lambda g, y, x: (g * (1 + y * y),),
-    "sinh": lambda g, y, x: (g * te.cosh(x),),
-    "cosh": lambda g, y, x: (g * te.sinh(x),),
+    "sinh": lambda g, y, x: (g * functions.cosh(x),),
+    "cosh": lambda g, y, x: (g * functions.sinh(x),),
     "tanh": lambda g, y, x: (g * (1 - y * y),),
-    "arcsin": lambda g, y, x: (g / te.sqrt((1 - x) * (1 + x)),),
-    "arccos": lambda g, y, x: (-g / te.sqrt((1 - x) * (1 + x)),),
+    "arcsin": lambda g, y, x: (g / functions.sqrt((1 - x) * (1 + x)),),
+    "arccos": lambda g, y, x: (-g / functions.sqrt((1 - x) * (1 + x)),),
     "arctan": lambda g, y, x: (g / (1 + x * x),),
-    "arcsinh": lambda g, y, x: (g / te.sqrt(x * x + 1),),
-    "arccosh": lambda g, y, x: (g / te.sqrt((x - 1) * (x + 1)),),
+    "arcsinh": lambda g, y, x: (g / functions.sqrt(x * x + 1),),
+    "arccosh": lambda g, y, x: (g / functions.sqrt((x - 1) * (x + 1)),),
     "arctanh": lambda g, y, x: (g / ((1 - x) * (1 + x)),),
     **dict.fromkeys(("floor", "ceil", "rint", "trunc", "floordiv"), lambda *_: ()),
 }

@@ -5,25 +5,18 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from tensorkiln import te
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load
+from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Storage
 from tensorkiln.ir.opaque import Accumulation, Result
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import positions, redirect
-from tensorkiln.ir.tensor import (
-    Compute,
-    SelfReference,
-    Storage,
-    Tensor,
-    loads,
-    producers_first,
-    self_reads,
-)
+from tensorkiln.ir.tensor import Compute, SelfReference, Tensor, loads, producers_first, self_reads
+from tensorkiln.te import tensor as te
 from tensorkiln.te.autodiff.backward import Backward, Flow, Use, tensor_over
 from tensorkiln.te.autodiff.solving import Solver
 from tensorkiln.te.autodiff.transposing import contribution
+from tensorkiln.te.expr import Expr as Value
 
 
 def grad(
@@ -37,7 +30,7 @@ def grad(
         _check_float(tensor)
     dtype = dtypes.computed(output.dtype)
     if head is None:
-        head = te.compute(output.shape, lambda *_: te.Expr(scalar.const(1, dtype)), "head")
+        head = te.compute(output.shape, lambda *_: Value(scalar.const(1, dtype)), "head")
     if head.node.shape != output.node.shape:
         raise ModelError(
             f"the head has shape {show_shape(head.node.shape)}, but must have that of"
