@@ -21,7 +21,7 @@ from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options.tuning_log import setting
 from tensorkiln.target.machines import resolve
-from tensorkiln.tools.tuning.examples import Example, TaskExtraction
+from tensorkiln.tools.tuning.examples import Example, extract_tasks
 from tensorkiln.tools.tuning.runners import LocalRunner
 from tensorkiln.tools.tuning.search import Search
 from tensorkiln.tools.tuning.trials import Trial
@@ -61,7 +61,7 @@ def recovery(path, arguments):
     shapes = {name: x.shape for name, x in feed.items()}
     example = Example(Recipe(Source(path), None, [resolve(None)]), shapes, feed, arguments.threads)
     with contextlib.closing(WorkerProcess()) as worker:
-        found, _ = worker.ask(TaskExtraction(example, ()), None)
+        found, _ = worker.call(extract_tasks, example, ())
     tasks = sorted((x for x in found if x.workload), key=lambda x: -x.share)
     with contextlib.closing(LocalRunner()) as runner:
         for task in tasks[: arguments.poor]:

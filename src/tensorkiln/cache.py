@@ -94,8 +94,7 @@ def cached(source: Source, options: Sequence[Any], compile: Callable[[], Artifac
     with contextlib.suppress(Error, OSError, ValueError, TypeError):
         return entry.read()
     artifact = compile()
-    # The key cannot cover an extension's code. What is never stored is never served stale.
-    if not source.uses_extensions:
+    if source.is_cacheable:  # what is never stored is never served stale
         with contextlib.suppress(OSError):
             entry.write(artifact)
     return artifact

@@ -120,3 +120,10 @@ def test_the_command(capsys):
     np.save("data/c.npy", np.array([{}]))
     status, text = command("quantize", "m.onnx", "data", "-o", "q.onnx")
     assert status == 1 and text.startswith('error: cannot read "data/c.npy": it holds pickled')
+
+
+def test_calibration_stores_nothing_in_the_cache(monkeypatch, tmp_path):
+    """The key would miss the weights, which a draft keeps outside its protobuf."""
+    monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
+    kiln.quantize(dense("2, 33", w=(33, 33), b=(33,)), "q.onnx", np.ones((2, 33), "float32"))
+    assert (tmp_path / "cache").is_dir() and not list(tmp_path.rglob("*.kiln"))

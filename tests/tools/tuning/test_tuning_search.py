@@ -18,7 +18,7 @@ from tensorkiln.options import tuning_log
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli.tuning import with_ray_address
 from tensorkiln.tools.tuning import session
-from tensorkiln.tools.tuning.examples import ComparisonResult, Example, TaskExtraction, TuningTask
+from tensorkiln.tools.tuning.examples import ComparisonResult, Example, TuningTask, extract_tasks
 from tensorkiln.tools.tuning.runners import LocalRunner
 from tensorkiln.tools.tuning.search import Search
 from tensorkiln.tools.tuning.timing import Ratio, difference
@@ -54,7 +54,7 @@ def test_a_search_writes_a_log_and_resumes_from_it(tmp_path, stop_after):
 def test_every_kernel_of_open_sizes_can_be_tried():
     recipe = Recipe(Source(networks.convolutional()), None, [resolve(None)])
     example = Example(recipe, None, weights(image=(2, 3, 37, 30)), 2)
-    tasks, _ = TaskExtraction(example, ()).run()
+    tasks, _ = extract_tasks(example, ())
     workloads = [x.workload for x in tasks if x.workload]
     assert len(workloads) > 3
     assert {Trial(x, (), (), BUDGET).run().ratio for x in workloads} == {Ratio(1.0, 0.0)}
@@ -69,9 +69,7 @@ def test_a_winner_for_open_sizes_must_hold_at_small_ones(monkeypatch, small, out
 
     monkeypatch.setattr("tensorkiln.tools.tuning.trials.KernelHarness.compare", compare)
     recipe = Recipe(Source(dense("n")), None, [resolve(None)])
-    [task], _ = TaskExtraction(
-        Example(recipe, {"x": ("n", 128)}, weights(x=(160, 128)), 2), ()
-    ).run()
+    [task], _ = extract_tasks(Example(recipe, {"x": ("n", 128)}, weights(x=(160, 128)), 2), ())
     assert Trial(task.workload, (), (("unroll", 8),), BUDGET).run().outcome == outcome
 
 

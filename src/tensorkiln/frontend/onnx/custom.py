@@ -21,7 +21,7 @@ _Parameter = inspect.Parameter
 def convert_custom(
     node: onnx.NodeProto, inputs: Sequence[Value | None], builder: Builder, file: ModelFile
 ) -> Sequence[Value]:
-    file.source.uses_extensions = True
+    file.source.is_cacheable = False  # the cache's key cannot cover an extension's code
     definition = find_operator(node.domain, node.op_type)
     assert definition is not None
     attributes = _attributes(node, file)

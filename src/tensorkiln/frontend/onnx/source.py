@@ -63,7 +63,7 @@ class Source:
         self.content: Path | bytes
         self._stamps: dict[Path, tuple[int, int, int]] = {}
         self.external_files: dict[str, None] = {}
-        self.uses_extensions = False
+        self.is_cacheable = True
         if isinstance(source, str | os.PathLike):
             self.name = os.fsdecode(source)
             self.content = Path(self.name).absolute()

@@ -32,8 +32,8 @@ class Declared:
             pinned[name] = signature.pinned_value(info, value, None)
         return pinned
 
-    def open_shapes(self, feed: dict[str, Array]) -> dict[str, Shape]:
-        """The fewest shapes that a compilation needs: those of inputs that declare none."""
+    def unranked_shapes(self, feed: dict[str, Array]) -> dict[str, Shape]:
+        """The shapes of the inputs that declare none. A compilation needs no others."""
         lacking = (name for name in feed if signature.declared_shape(self._inputs[name]) is None)
         return {name: feed[name].shape for name in lacking}
 

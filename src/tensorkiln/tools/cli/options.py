@@ -27,7 +27,7 @@ def shared_options(*shared: inspect.Parameter) -> Callable[[Command], Command]:
 
         _, *own = inspect.signature(command).parameters.values()
         parameters = [*shared, *(x.replace(kind=_KEYWORD) for x in own)]
-        # typer reads both.
+        # typer reads the signature and the annotations, and must not find the command's own.
         vars(with_request)["__signature__"] = inspect.Signature(parameters)
         with_request.__annotations__ = {x.name: x.annotation for x in parameters}
         del vars(with_request)["__wrapped__"]

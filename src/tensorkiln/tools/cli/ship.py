@@ -7,6 +7,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
+from tensorkiln.api.models import Recipe
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.options import Options
@@ -28,8 +29,6 @@ def refuse_building(request: Request) -> None:
 
 
 def compiled(request: Request, targets: Sequence[Target], options: Options) -> Artifact:
-    from tensorkiln.api.models import Recipe
-
     options = dataclasses.replace(options, delegate=request.delegate.for_onnx())
     source = request.source
     sizes, values = {}, {}
@@ -39,11 +38,10 @@ def compiled(request: Request, targets: Sequence[Target], options: Options) -> A
         declared = Declared(source)
         sizes = arguments.pinned_shapes(request.shapes, declared.input_names)
         values = declared.constants(request.constants)
+    recipe = Recipe(source, values or None, targets, options)
     try:
         with progress_bar() as progress:
-            return Recipe(source, values or None, targets, options).artifact(
-                sizes or None, progress
-            )
+            return recipe.artifact(sizes or None, progress)
     except NeedsSpecialization as need:
         from tensorkiln.tools.cli.checking.survey import ImportSurvey
 

@@ -1,17 +1,15 @@
 """Runs a draft on the samples with tensorkiln, straight from memory."""
 
-import contextvars
 import copy
 from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 
-from tensorkiln.api.models import Recipe, Shapes
+from tensorkiln.api.models import Recipe
 from tensorkiln.errors import InputError
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.graph.ops.sizes import guessing_about_data
 from tensorkiln.pipeline.progress import Progress
-from tensorkiln.runtime.artifact import Array, Artifact
+from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.model import Model
 from tensorkiln.target.machines import resolve_variants
 from tensorkiln.tools.onnx_graphs import prune, set_outputs
@@ -23,6 +21,7 @@ class _InMemory(Source):
     def __init__(self, proto: onnx.ModelProto, name: str, held: Mapping[str, Array]) -> None:
         super().__init__(proto)
         self.name, self._arrays = name, held
+        self.is_cacheable = False  # the cache's key would miss these weights
 
     def external_data(self, location: str, offset: int, length: int) -> memoryview:
         return raw_bytes(self._arrays[location])
@@ -37,17 +36,6 @@ def source_of(draft: Draft, outputs: Iterable[str]) -> Source:
     return _InMemory(proto, draft.source.name, draft.held)
 
 
-class _Uncached(Recipe):
-    """Nobody compiles these models twice, and the cache's key would miss their weights."""
-
-    def artifact(self, shapes: Shapes | None, progress: Progress) -> Artifact:
-        def compile_anew() -> Artifact:
-            guessing_about_data.set(self.guesses_about_data)
-            return self.compilation(shapes, progress).run().artifact
-
-        return contextvars.copy_context().run(compile_anew)
-
-
 class SampleRunner:
     def __init__(self, draft: Draft, samples: Samples, threads: int, progress: Progress) -> None:
         self._draft, self._samples = draft, samples
@@ -55,7 +43,7 @@ class SampleRunner:
 
     def results(self, phase: str, outputs: Iterable[str]) -> Iterator[tuple[str, Feed]]:
         """Each sample's label and the values of these tensors, in the draft as it is now."""
-        recipe = _Uncached(source_of(self._draft, outputs), None, resolve_variants(None))
+        recipe = Recipe(source_of(self._draft, outputs), None, resolve_variants(None))
         return self._run(phase, recipe.model(None, self._threads, self._progress))
 
     def _run(self, phase: str, model: Model) -> Iterator[tuple[str, Feed]]:

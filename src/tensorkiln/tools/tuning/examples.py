@@ -117,44 +117,35 @@ class TuningTask:
     workload: Workload | None
 
 
-@dataclasses.dataclass(frozen=True)
-class TaskExtraction:
-    """A request to profile the model and list its tuning tasks."""
-
-    example: Example
-    tuned: Tuned
-
-    def run(self) -> tuple[list[TuningTask], float]:
-        """The tasks, and the seconds of a run."""
-        own, example = _compiled(self.example, self.tuned), self.example
-        runs = [run for pair in interleaved(own.times, own.times, 1, 0.2) for run in pair]
-        seconds = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
-        total, counts = sum(seconds.values()) or 1e-9, Counter(own.keys)
-        sizes = {
-            size: actual
-            for given in own.interface.inputs
-            for size, actual in zip(given.tensor.shape, example.feed[given.name].shape)
-            if isinstance(size, Var)
-        }
-        tasks, first = [], dict(reversed(list(zip(own.keys, own.steps))))
-        for key, kernel in own.kernels.items():
-            workload = Workload.of(kernel, sizes, own.weight_bytes, own.target, example.threads)
-            if workload and seconds[key]:
-                name = f"{first[key].where()}{first[key].kernel}"
-                offered = own.decisions[key].offered
-                tasks.append(TuningTask(key, name, seconds[key] / total, offered, workload))
-        for key in own.rewrites:
-            choices = own.decisions[key]
-            spent = sum(
-                seconds[x] / counts[x]
-                for x, step in zip(own.keys, own.steps)
-                if not choices.origins.isdisjoint(step.nodes)
-            )
-            name = StepInfo("", tuple(sorted(choices.origins))[:1]).where() + ", ".join(
-                choices.offered
-            )
-            tasks.append(TuningTask(key, name, spent / total, choices.offered, None))
-        return tasks, total
+def extract_tasks(example: Example, tuned: Tuned) -> tuple[list[TuningTask], float]:
+    """Profiles the model. Returns its tuning tasks, and the seconds of one run."""
+    own = _compiled(example, tuned)
+    runs = [run for pair in interleaved(own.times, own.times, 1, 0.2) for run in pair]
+    seconds = {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    total, counts = sum(seconds.values()) or 1e-9, Counter(own.keys)
+    sizes = {
+        size: actual
+        for given in own.interface.inputs
+        for size, actual in zip(given.tensor.shape, example.feed[given.name].shape)
+        if isinstance(size, Var)
+    }
+    tasks, first = [], dict(reversed(list(zip(own.keys, own.steps))))
+    for key, kernel in own.kernels.items():
+        workload = Workload.of(kernel, sizes, own.weight_bytes, own.target, example.threads)
+        if workload and seconds[key]:
+            name = f"{first[key].where()}{first[key].kernel}"
+            offered = own.decisions[key].offered
+            tasks.append(TuningTask(key, name, seconds[key] / total, offered, workload))
+    for key in own.rewrites:
+        choices = own.decisions[key]
+        spent = sum(
+            seconds[x] / counts[x]
+            for x, step in zip(own.keys, own.steps)
+            if not choices.origins.isdisjoint(step.nodes)
+        )
+        name = StepInfo("", tuple(sorted(choices.origins))[:1]).where() + ", ".join(choices.offered)
+        tasks.append(TuningTask(key, name, spent / total, choices.offered, None))
+    return tasks, total
 
 
 @dataclasses.dataclass(frozen=True)
@@ -168,29 +159,21 @@ class ComparisonResult:
     fault: str | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    """A request to time the model with two sets of choices, for about `seconds`."""
+def compare_builds(
+    example: Example, old_choices: Tuned, new_choices: Tuned, seconds: float
+) -> ComparisonResult:
+    """Times the model with two sets of choices, for about `seconds`."""
+    old, new = (_compiled(example, tuned) for tuned in (old_choices, new_choices))
+    pairs = interleaved(old.times, new.times, 6, seconds)
+    changed = {key for key in {*old.keys, *new.keys} if old.keys.count(key) != new.keys.count(key)}
 
-    example: Example
-    old: Tuned
-    new: Tuned
-    seconds: float
+    def ratio(keys: set[str]) -> Ratio:
+        return Ratio.of([(sum(a[x] for x in keys), sum(b[x] for x in keys)) for a, b in pairs])
 
-    def run(self) -> ComparisonResult:
-        old, new = (_compiled(self.example, tuned) for tuned in (self.old, self.new))
-        pairs = interleaved(old.times, new.times, 6, self.seconds)
-        changed = {
-            key for key in {*old.keys, *new.keys} if old.keys.count(key) != new.keys.count(key)
-        }
-
-        def ratio(keys: set[str]) -> Ratio:
-            return Ratio.of([(sum(a[x] for x in keys), sum(b[x] for x in keys)) for a, b in pairs])
-
-        return ComparisonResult(
-            statistics.median(sum(times.values()) for times, _ in pairs),
-            ratio({*old.keys, *new.keys}),
-            ratio(changed),
-            {key: ratio({key}) for key in old.kernels if key not in changed},
-            difference(new.results, old.results),
-        )
+    return ComparisonResult(
+        statistics.median(sum(times.values()) for times, _ in pairs),
+        ratio({*old.keys, *new.keys}),
+        ratio(changed),
+        {key: ratio({key}) for key in old.kernels if key not in changed},
+        difference(new.results, old.results),
+    )

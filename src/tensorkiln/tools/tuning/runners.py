@@ -32,7 +32,7 @@ class LocalRunner:
 
     def measure(self, trial: Trial) -> Verdict:
         try:
-            return self._worker.ask(trial, trial.seconds)
+            return self._worker.call(trial.run, timeout=trial.seconds)
         except (Error, WorkerFailed) as error:
             return failure_verdict(error)
 

@@ -15,11 +15,11 @@ from tensorkiln.options.choices import Tuned
 from tensorkiln.options.tuning_log import CONFIRMED, LOSES, WINS, WITHDRAWN, WRONG, Record, Setting
 from tensorkiln.pipeline.progress import Progress
 from tensorkiln.tools.tuning.examples import (
-    Comparison,
     ComparisonResult,
     Example,
-    TaskExtraction,
     TuningTask,
+    compare_builds,
+    extract_tasks,
 )
 from tensorkiln.tools.tuning.report import ModelTiming, TuningReport
 from tensorkiln.tools.tuning.runners import LocalRunner, RunnerLost, TrialRunner, failure_verdict
@@ -110,7 +110,7 @@ class Session:
         begun, self.found = time.monotonic(), []
         for example in list(self.examples):
             try:
-                tasks, seconds = self.worker.ask(TaskExtraction(example, self._tuned()), None)
+                tasks, seconds = self.worker.call(extract_tasks, example, self._tuned())
             except (Error, WorkerFailed) as error:
                 if example is self.examples[0]:
                     if isinstance(error, Error):
@@ -139,7 +139,7 @@ class Session:
 
     def compare(self, example: Example, old: Tuned, new: Tuned, seconds: float) -> ComparisonResult:
         timeout = _TIMEOUT + seconds + 10 * self.profile_seconds + _SLOWEST * self.run_seconds
-        return self.worker.ask(Comparison(example, old, new, seconds), timeout)
+        return self.worker.call(compare_builds, example, old, new, seconds, timeout=timeout)
 
     def _try_rewrites(self) -> bool:
         """Whether a rewrite won. Rewrites change the kernels, so the whole model is timed."""
@@ -277,7 +277,7 @@ class Session:
             found = None
         sizes = "pinned sizes" if example is self.examples[0] else "open sizes"
         if found is None:
-            milliseconds = self.worker.ask(TaskExtraction(example, ()), None)[1] * 1e3
+            milliseconds = self.worker.call(extract_tasks, example, ())[1] * 1e3
             return ModelTiming(sizes, milliseconds, milliseconds, 0.0)
         before = found.seconds * 1e3
         return ModelTiming(sizes, before, before * found.whole.value, found.whole.noise)

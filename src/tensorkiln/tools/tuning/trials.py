@@ -100,7 +100,7 @@ class Verdict:
 
 @dataclasses.dataclass(frozen=True)
 class Trial:
-    """A request to time a candidate against the incumbent, with a timeout in `seconds`."""
+    """Times a candidate against the incumbent, with a timeout in `seconds`."""
 
     workload: Workload
     incumbent: Setting

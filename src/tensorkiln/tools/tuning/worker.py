@@ -1,4 +1,4 @@
-"""A process that runs requests one at a time, so that a crash or a hang costs only that one."""
+"""A process that runs calls one at a time, so that a crash or a hang costs only that call."""
 
 from __future__ import annotations
 
@@ -11,22 +11,19 @@ import subprocess
 import sys
 import threading
 import traceback
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from tensorkiln.errors import Error
 from tensorkiln.options.tuning_log import CRASHED, HUNG
 
-T_co = TypeVar("T_co", covariant=True)
+T = TypeVar("T")
 
 # Not multiprocessing: a fork may inherit LLVM's lock, and a spawn runs the user's script again.
 _START = (
     "import sys; sys.path[:] = sys.argv[2:];"
     " from tensorkiln.tools.tuning.worker import serve; serve(int(sys.argv[1]))"
 )
-
-
-class WorkerRequest(Protocol[T_co]):
-    def run(self) -> T_co: ...
 
 
 class WorkerFailed(Exception):
@@ -36,13 +33,13 @@ class WorkerFailed(Exception):
 
 
 class WorkerProcess:
-    """Starts on the first request, and again after a failure."""
+    """Starts on the first call, and again after a failure."""
 
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Any] | None = None
 
-    def ask(self, request: WorkerRequest[T_co], seconds: float | None) -> T_co:
-        """An `Error` that the request raises is raised here."""
+    def call(self, function: Callable[..., T], *arguments: Any, timeout: float | None = None) -> T:
+        """Calls a picklable function in the worker. An `Error` from it is raised here."""
         if self._running is None:
             ours, theirs = multiprocessing.connection.Pipe()
             with theirs:
@@ -52,10 +49,10 @@ class WorkerProcess:
                 self._running = subprocess.Popen(command, stdin=subprocess.DEVNULL, **options), ours
         process, connection = self._running
         try:
-            connection.send(request)
-            if not connection.poll(seconds):
+            connection.send((function, arguments))
+            if not connection.poll(timeout):
                 self.close()
-                raise WorkerFailed(HUNG, f"no end after {seconds:.0f} s")
+                raise WorkerFailed(HUNG, f"no end after {timeout:.0f} s")
             is_done, answer = connection.recv()
         except (EOFError, OSError):
             self.close()
@@ -67,7 +64,7 @@ class WorkerProcess:
         raise answer if isinstance(answer, Error) else WorkerFailed(CRASHED, answer)
 
     def close(self) -> None:
-        """Another thread may call this, to abort a request."""
+        """Another thread may call this, to abort a call."""
         running, self._running = self._running, None
         if running:
             running[0].kill()
@@ -76,7 +73,7 @@ class WorkerProcess:
 
 def serve(descriptor: int) -> None:
     connection = multiprocessing.connection.Connection(descriptor)
-    requests: queue.SimpleQueue[WorkerRequest[object]] = queue.SimpleQueue()
+    requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
         """Ends the worker when its parent ends, even while a kernel hangs."""
@@ -89,10 +86,10 @@ def serve(descriptor: int) -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        request = requests.get()
+        function, arguments = requests.get()
         answer: object
         try:
-            is_done, answer = True, request.run()
+            is_done, answer = True, function(*arguments)
         except Error as error:
             is_done, answer = False, error
         except Exception as error:

@@ -74,7 +74,7 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
     printed = _passes_named(wanted.after)
     job = request.prepare(must_run=wanted.html is not None)
     [target], options = job.settings()
-    shapes = Declared(request.source).open_shapes(job.feed) | job.given_shapes
+    shapes = Declared(request.source).unranked_shapes(job.feed) | job.given_shapes
     if options.delegate:
         if target.gpu:
             raise InputError(f"a delegate works beside the CPU, not with --target {target.name}")

@@ -34,7 +34,7 @@ def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float 
     inputs = (declared.describe(name, array.shape, "") for name, array in job.feed.items())
     # With a delegate, symbolic sizes are pinned on first use: that would be the same code again.
     if not job.delegate and any(isinstance(size, str) for x in inputs for size in x.shape):
-        ways["with symbolic sizes"] = declared.open_shapes(job.feed)
+        ways["with symbolic sizes"] = declared.unranked_shapes(job.feed)
     expected: dict[str, Array] = {}
     for way, shapes in ways.items():
         model, _ = job.compile(shapes)
