@@ -95,8 +95,10 @@ def _items(
     found = []
     for number, item in enumerate(_field(owner, key, list, place)):
         here = f"{place}.{key}[{number}]".lstrip(".")
-        inner = enumerate(item) if isinstance(item, list) else None
-        found += [(x, f"{here}[{n}]") for n, x in inner] if inner else [(item, here)]
+        if isinstance(item, list):
+            found += [(x, f"{here}[{n}]") for n, x in enumerate(item)]
+        else:
+            found.append((item, here))
     return [(_typed(item, dict, here), here) for item, here in found]
 
 

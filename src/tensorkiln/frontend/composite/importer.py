@@ -108,9 +108,9 @@ class _Scope:
         count = _ASSIGNMENTS.get(step.name) or OPERATORS[step.name][0]
         if not operands or count not in (None, len(operands)):
             raise ModelError(f"it takes {count or 'some'} operands, not {len(operands)}")
-        is_complex = [x.dtype == COMPLEX for x in (*step.operands, step.result)]
-        meant = [step.name in ("CReal", "CImag")] * len(operands) + [step.name == "Complex"]
-        if is_complex != meant:
+        takes_complex, gives_complex = step.name in ("CReal", "CImag"), step.name == "Complex"
+        operands_fit = all((x.dtype == COMPLEX) == takes_complex for x in step.operands)
+        if not operands_fit or (step.result.dtype == COMPLEX) != gives_complex:
             raise UnsupportedError(
                 "only CReal and CImag take complex numbers, and Complex gives them"
             )

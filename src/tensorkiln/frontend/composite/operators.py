@@ -21,7 +21,7 @@ from tensorkiln.ir import dtypes
 
 @dataclasses.dataclass(frozen=True)
 class OperatorCall:
-    """The step that is being converted."""
+    """The entry of `op_desc` that is being converted."""
 
     builder: Builder
     step: OperatorEntry
@@ -69,7 +69,8 @@ def _converts(name: str, count: int | None = 1) -> Callable[[Converter], Convert
 def _arithmetic(names: dict[str, Operator], count: int, kind: str = "") -> None:
     def convert(op: Operator, node: OperatorCall, *operands: Value) -> Value:
         values = node.widened(*operands)
-        if not values[0].dtype.startswith(kind) or (values[0].dtype == "bool") != (kind == "bool"):
+        dtype = values[0].dtype
+        if not (dtype.startswith(kind) if kind else dtype != "bool"):
             raise ModelError(f"it takes {kind or 'numeric'} operands, not {operands[0].dtype}")
         return node.call(op, *values)
 

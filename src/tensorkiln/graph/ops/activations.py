@@ -8,7 +8,7 @@ from tensorkiln.ir import dtypes
 from tensorkiln.te import Expr
 from tensorkiln.te.functions import select
 
-# A minimax fit of log(erfc(a / sqrt(2)) / 2) from 0 to 7. It falls on, and is log(0) by the end.
+# A minimax fit of log(erfc(a / sqrt(2)) / 2) from 0 to 7. Beyond, it falls until exp gives 0.
 _LOG_TAIL = (
     *(-math.log(2), -0.797896984, -0.318188999, -0.036721145, 0.00535525777),
     *(-0.000420088348, -6.82427359e-06, 4.17860838e-06, -2.35149926e-07),

@@ -14,6 +14,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln import te
@@ -50,7 +51,7 @@ class LoopArray:
         self.shape: Shape = tuple(shape)
         self.dtype, self._owner = dtypes.stored(dtype), owner
         size = to_index(product(shape), "a size")
-        self.buffer = loops.Buffer(f"memory{owner.count_buffer()}", dtype, size, written)
+        self.buffer = loops.Buffer(f"memory{next(owner.buffer_numbers)}", dtype, size, written)
 
     def __getitem__(self, at: Size | Sequence[Size]) -> Expr:
         position = at if isinstance(at, Sequence) else [at]
@@ -93,14 +94,10 @@ class LoopBuilder:
         updates: Sequence[tuple[int, int]] = (),
     ) -> None:
         self._name, self._tensors, self._updates = name, inputs, tuple(updates)
-        self._buffers = 0
+        self.buffer_numbers = itertools.count()
         self._blocks: list[list[loops.Statement | loops.Buffer]] = [[]]
         self.inputs = [LoopArray(self, x.shape, x.dtype, written=False) for x in inputs]
         self.results = [LoopArray(self, shape, dtype, written=True) for shape, dtype in results]
-
-    def count_buffer(self) -> int:
-        self._buffers += 1
-        return self._buffers - 1
 
     def add(self, statement: loops.Statement) -> None:
         self._blocks[-1].append(statement)

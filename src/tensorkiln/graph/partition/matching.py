@@ -101,7 +101,7 @@ class Matcher:
         return value.call is not None and self._readers[value] == 1 and is_only_result
 
     def _chains(self, value: Value) -> list[list[Call]]:
-        """Runs of calls that end in a value, the longest first. All but their first clamp."""
+        """The chains of one call and then any clamps that end in a value, the longest first."""
         assert value.call is not None
         chains = [[value.call]]
         while (found := clipping(chains[0][0])) and self._has_one_use(found[0]):
@@ -168,7 +168,7 @@ class Matcher:
             raise NotDelegable(f"it quantises {source.dtype}, not float32")
         if (precision := value.call.attributes["precision"]) not in ("float32", "float64"):
             raise NotDelegable(f"it divides by its scale in {precision}")
-        return self.operands.activation(value, scale, zero)
+        return self.operands.per_tensor(value, scale, zero)
 
     def _conversion(self, kind: str, value: Value, floats: Value) -> LayerMatch:
         assert value.call is not None
@@ -183,7 +183,7 @@ class Matcher:
         product, sums = found.product, value.call.inputs[0]
         if product.op not in RULES or sums is None or not self._has_one_use(sums):
             raise NotDelegable(_NO_LAYER)
-        output = self.operands.activation(value, *found.result)
+        output = self.operands.per_tensor(value, *found.result)
         x = self.operands.quantized(*found.operands[0], axis=-2)
         right, scale, zero = found.operands[1]
         weights = self.operands.quantized(right, scale, zero, axis=0 if product.op is conv else -1)

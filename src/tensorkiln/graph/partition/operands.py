@@ -146,7 +146,8 @@ class Operands:
             return real_values(self.decoded(value)).astype(value.dtype)
         return None
 
-    def activation(self, value: Value, scale: Value | None, zero: Value | None) -> Operand:
+    def per_tensor(self, value: Value, scale: Value | None, zero: Value | None) -> Operand:
+        """An 8-bit tensor with one scale and zero point, on which all its users must agree."""
         operand = self.plain(value)
         if value.dtype not in BYTES:
             raise NotDelegable(f"it is quantised to {value.dtype}, not to 8 bits")
@@ -158,7 +159,7 @@ class Operands:
         self, value: Value, scale: Value | None, zero: Value | None, axis: int
     ) -> Operand:
         if value.array is None:
-            return self.activation(value, scale, zero)
+            return self.per_tensor(value, scale, zero)
         array, scales, origin = value.array, _scales(scale), _zero_point(zero)
         if not array.size:
             raise NotDelegable("a tensor is empty")
@@ -189,7 +190,7 @@ class Operands:
 
 
 def real_values(operand: Operand) -> Array:
-    """What a quantised constant stands for, in float64."""
+    """A quantised constant, dequantised to float64."""
     assert operand.array is not None
     shape = [-1 if axis == operand.axis else 1 for axis in range(len(operand.shape))]
     scales = np.reshape(operand.scales, shape)

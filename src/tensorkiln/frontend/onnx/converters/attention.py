@@ -62,7 +62,9 @@ def _attention(
     ahead = _window(right_window_size)
     masked = node.call(
         ops.mask_scores,
-        *(capped, mask, key_counts),
+        capped,
+        mask,
+        key_counts,
         pad_mask=node.opset > 23 or not (mask and mask.ndim and same(mask.shape[-1], 1)),
         past=past_key.shape[2] if past_key else 0,
         behind=_window(left_window_size),
@@ -98,7 +100,9 @@ def _rotary_embedding(
         cos, sin = (node.call(strided_slice, table, **bounds, steps=(1,)) for table in (cos, sin))
     result = node.call(
         ops.rotate,
-        *(_by_heads(node, x, num_heads), cos, sin),
+        _by_heads(node, x, num_heads),
+        cos,
+        sin,
         features=rotary_embedding_dim,
         interleaved=bool(interleaved),
     )

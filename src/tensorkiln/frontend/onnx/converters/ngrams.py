@@ -71,6 +71,8 @@ def _tf_idf_vectorizer(
     counts = [node.call(ngrams.count_ngrams, x, constant(p), skips=max_skip_count) for p in wanted]
     return node.call(
         ngrams.weigh_ngrams,
-        *(node.call(concat, *counts, axis=-1), constant(sources), constant(factors)),
+        node.call(concat, *counts, axis=-1),
+        constant(sources),
+        constant(factors),
         once=mode == "IDF",
     )

@@ -155,7 +155,9 @@ def _group_norm(
 ) -> Value:
     result = node.call(
         ops.group_norm,
-        *(stashed(node, x, stash_type), scale, bias),
+        stashed(node, x, stash_type),
+        scale,
+        bias,
         groups=num_groups,
         epsilon=epsilon,
         per_group=node.opset < 21,

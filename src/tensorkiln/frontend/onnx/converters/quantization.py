@@ -50,7 +50,9 @@ def convert_quantize(
     usual = scale.dtype if dtypes.is_float(scale.dtype) else "float64"
     return node.call(
         ops.quantize_linear,
-        *(x, scale, zero),
+        x,
+        scale,
+        zero,
         axis=axis,
         block=block_size,
         precision=_named_type("precision", precision, usual, _FLOATS),

@@ -256,8 +256,15 @@ def _layer(kind: LayerKind) -> Converter:
         linear_before_reset: int = 0,
         **attributes: Any,
     ) -> list[Value | None]:
-        flags = map(bool, (layout, linear_before_reset, input_forget))
-        return RecurrentLayer(node, kind, (w, r), *flags).convert(x, *others, **attributes)
+        layer = RecurrentLayer(
+            node,
+            kind,
+            (w, r),
+            batch_first=bool(layout),
+            reset_after=bool(linear_before_reset),
+            coupled=bool(input_forget),
+        )
+        return layer.convert(x, *others, **attributes)
 
     return convert
 

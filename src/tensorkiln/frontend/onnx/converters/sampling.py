@@ -23,7 +23,8 @@ def _grid_sample(
 ) -> Value:
     return node.call(
         sampling.grid_sample,
-        *(x, node.call(cast, grid, dtype="float64") if x.dtype == "float64" else grid),
+        x,
+        node.call(cast, grid, dtype="float64") if x.dtype == "float64" else grid,
         mode=mode,
         padding=padding_mode,
         align_corners=bool(align_corners),
@@ -86,7 +87,9 @@ def _roi_align(
     shifts = {"half_pixel": node.opset >= 16, "output_half_pixel": False}
     return node.call(
         regions.roi_align,
-        *(x, boxes, images),
+        x,
+        boxes,
+        images,
         bins=(output_height, output_width),
         samples=sampling_ratio,
         scale=spatial_scale,

@@ -40,7 +40,7 @@ def _parameters(
 
 
 def real(node: OnnxNode, x: Value, scale: Value, zero: Value | None, name: str = "x") -> Value:
-    """The floats that a tensor with one scale stands for."""
+    """Dequantises a tensor that has one scale."""
     parameters = _parameters(node, scale, zero, name, x.dtype)
     return node.call(dequantize_linear, x, *parameters, axis=0, block=0, dtype="float32")
 
