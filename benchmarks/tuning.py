@@ -51,8 +51,8 @@ def gain(path, arguments):
 
 
 class BlindSearch(Search):
-    def _options(self):
-        options = super()._options()
+    def varied_options(self):
+        options = super().varied_options()
         return {x: random.Random(x).sample(list(y), len(y)) for x, y in options.items()}
 
 

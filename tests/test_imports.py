@@ -1,7 +1,9 @@
-"""Imports point one way, and running a model does not load the compiler."""
+"""The structure of the package: imports point one way, and running a model loads no compiler."""
 
 import ast
-import importlib.util
+import contextlib
+import graphlib
+import importlib
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +11,7 @@ from pathlib import Path
 import pytest
 
 import tensorkiln
+from tests.support.syntax import imported_names, parsed
 
 ROOT = Path(tensorkiln.__file__).parent
 
@@ -20,7 +23,6 @@ ORDER = [
     "target",
     "options",
     "te",
-    "te.autodiff",
     "graph",
     "frontend",
     "passes",
@@ -38,39 +40,43 @@ ORDER = [
     "__init__",
     "__main__",
 ]
-# `te.Schedule`, `te.grad` and the names of `kiln.ir` are imported only when somebody asks for them.
-LATE_EXPORTS = {
-    ("te/__init__.py", "te.autodiff"),
+# The manual shows `te.Schedule` and `kiln.ir.save_json`, so their facades import upwards on demand.
+UPWARD = {
     ("te/__init__.py", "schedule"),
     ("ir/__init__.py", "ir.serial"),
     ("tools/cli/commands.py", "__init__"),  # for the version
 }
 
 
-def part_named(module):
-    """The longest entry of the order that a dotted name, below the package, starts with."""
-    names = module.split(".")
-    return next((x for x in (".".join(names[:2]), names[0]) if x in ORDER), None)
+@pytest.fixture(scope="module")
+def trees():
+    return parsed(ROOT)
+
+
+@pytest.fixture(scope="module")
+def imports(trees):
+    """The files that each file imports: at the top, in a function or for type checking."""
+
+    def file_of(name):
+        path = Path(*name.split(".")[1:])
+        candidates = (path / "__init__.py", Path(f"{path}.py"))
+        return next((x for x in candidates if x in trees), None) or file_of(name.rpartition(".")[0])
+
+    return {
+        path: {
+            file_of(name)
+            for node in ast.walk(tree)
+            for name in imported_names(node)
+            if name.split(".")[0] == "tensorkiln"
+        }
+        for path, tree in trees.items()
+    }
 
 
 def part_of(path):
-    return part_named(".".join(path.relative_to(ROOT).with_suffix("").parts))
-
-
-def imported_parts(path):
-    """Every part that a file imports, at the top, in a function or for type checking."""
-    package = ".".join(path.relative_to(ROOT.parent).parts[:-1])
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        names = []
-        if isinstance(node, ast.Import):
-            names = [alias.name for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-            names = [f"{module}.{alias.name}" for alias in node.names]
-        for name in names:
-            top, _, rest = name.partition(".")
-            if top == "tensorkiln":
-                yield part_named(rest) or "__init__"
+    """The longest entry of the order that a file's dotted name starts with."""
+    names = path.with_suffix("").parts
+    return next((x for x in (".".join(names[:2]), names[0]) if x in ORDER), None)
 
 
 def modules_loaded_by(code):
@@ -84,25 +90,42 @@ def parts_among(modules):
     return {name.split(".")[1] for name in modules if name.startswith("tensorkiln.")}
 
 
-def test_every_part_has_a_place_in_the_order():
-    assert {part_of(path) for path in ROOT.rglob("*.py")} == set(ORDER)
+def test_every_part_has_a_place_in_the_order(trees):
+    assert set(map(part_of, trees)) == set(ORDER)
 
 
 @pytest.mark.parametrize("part", ORDER)
-def test_imports_point_down(part):
+def test_imports_point_down(imports, part):
     upward = {
-        (path.relative_to(ROOT).as_posix(), other)
-        for path in ROOT.rglob("*.py")
+        (path.as_posix(), other)
+        for path in imports
         if part_of(path) == part
-        for other in imported_parts(path)
+        for other in map(part_of, imports[path])
         if ORDER.index(other) > ORDER.index(part)
     }
-    assert not upward - LATE_EXPORTS
+    assert not upward - UPWARD
 
 
-def test_importing_the_package_loads_only_its_errors():
+def test_no_files_import_each_other_in_a_cycle(imports):
+    graphlib.TopologicalSorter(imports).prepare()
+
+
+def test_the_top_has_few_packages_and_modules(trees):
+    assert len({path.parts[0] for path in trees} - {"__init__.py", "__main__.py"}) <= 20
+
+
+def test_type_checkers_see_the_public_names_that_programs_do(trees):
+    [typed] = [node for node in trees[Path("__init__.py")].body if isinstance(node, ast.If)]
+    declared = {x.name: node.module for node in typed.body for x in node.names}
+    assert sorted(declared) == sorted(tensorkiln.__all__)
+    for name, module in declared.items():
+        with contextlib.suppress(ImportError):  # an extra is not installed
+            assert getattr(tensorkiln, name) is getattr(importlib.import_module(module), name)
+
+
+def test_importing_the_package_loads_nothing_else():
     modules = modules_loaded_by("import tensorkiln")
-    assert parts_among(modules) == {"errors"}
+    assert not parts_among(modules)
     assert not modules & {"onnx", "llvmlite", "numpy", "torch"}
 
 

@@ -3,157 +3,127 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.errors import (
-    ArtifactError,
-    ClusterError,
-    DelegateError,
-    DeviceError,
-    Error,
-    ExtensionError,
-    InputError,
-    InternalError,
-    ModelError,
-    ScheduleError,
-    UnsupportedError,
-)
-
-if TYPE_CHECKING:
-    from tensorkiln import ir, te
-    from tensorkiln.api.composite import from_composite
-    from tensorkiln.api.kernels import auto_schedule, build, lower
-    from tensorkiln.api.models import compile
-    from tensorkiln.graph.ops.custom import register_op
-    from tensorkiln.interop.ffi import include_dir
-    from tensorkiln.interop.ffi.library import load_library
-    from tensorkiln.interop.ffi.objects import Object, register_object
-    from tensorkiln.interop.ffi.registry import get_global_func, register_func
-    from tensorkiln.interop.ffi.tensors import NDArray
-    from tensorkiln.interop.onnxruntime.inference import InferenceSession
-    from tensorkiln.interop.onnxruntime.options import (
-        ExecutionMode,
-        ExecutionOrder,
-        GraphOptimizationLevel,
-        RunOptions,
-        SessionOptions,
-        disable_telemetry_events,
-        get_all_providers,
-        get_available_providers,
-        get_device,
-        set_default_logger_severity,
-        set_default_logger_verbosity,
-    )
-    from tensorkiln.interop.onnxruntime.signature import ModelMetadata, NodeArg
-    from tensorkiln.interop.pytorch.operators import torch_op
-    from tensorkiln.runtime.delegates.interface import Delegate, Runner
-    from tensorkiln.runtime.delegates.neuron.delegate import NeuronDelegate
-    from tensorkiln.runtime.gpu.arrays import DeviceArray
-    from tensorkiln.runtime.gpu.feeds import to_device
-    from tensorkiln.runtime.model import Model, load
-    from tensorkiln.tools.distributed.predictor import Predictor
-    from tensorkiln.tools.quantizing.tool import quantize
-    from tensorkiln.tools.tuning.tool import tune
-
 __version__ = "0.1.0"
 
-__all__ = [
-    "ArtifactError",
-    "ClusterError",
-    "Delegate",
-    "DelegateError",
-    "DeviceArray",
-    "DeviceError",
-    "Error",
-    "ExecutionMode",
-    "ExecutionOrder",
-    "ExtensionError",
-    "GraphOptimizationLevel",
-    "InferenceSession",
-    "InputError",
-    "InternalError",
-    "Model",
-    "ModelError",
-    "ModelMetadata",
-    "NDArray",
-    "NeuronDelegate",
-    "NodeArg",
-    "Object",
-    "Predictor",
-    "RunOptions",
-    "Runner",
-    "ScheduleError",
-    "SessionOptions",
-    "UnsupportedError",
-    "auto_schedule",
-    "build",
-    "compile",
-    "disable_telemetry_events",
-    "from_composite",
-    "get_all_providers",
-    "get_available_providers",
-    "get_device",
-    "get_global_func",
-    "include_dir",
-    "ir",
-    "load",
-    "load_library",
-    "lower",
-    "quantize",
-    "register_func",
-    "register_object",
-    "register_op",
-    "set_default_logger_severity",
-    "set_default_logger_verbosity",
-    "te",
-    "to_device",
-    "torch_op",
-    "tune",
-]
-
-# Each part is imported when it is first used, so that running a model need not load the compiler.
-_HOMES = {
-    "Delegate": "runtime.delegates.interface",
-    "Runner": "runtime.delegates.interface",
-    "DeviceArray": "runtime.gpu.arrays",
-    "ExecutionMode": "interop.onnxruntime.options",
-    "ExecutionOrder": "interop.onnxruntime.options",
-    "GraphOptimizationLevel": "interop.onnxruntime.options",
-    "InferenceSession": "interop.onnxruntime.inference",
-    "Model": "runtime.model",
-    "ModelMetadata": "interop.onnxruntime.signature",
-    "NDArray": "interop.ffi.tensors",
-    "NeuronDelegate": "runtime.delegates.neuron.delegate",
-    "NodeArg": "interop.onnxruntime.signature",
-    "Object": "interop.ffi.objects",
-    "Predictor": "tools.distributed.predictor",
-    "RunOptions": "interop.onnxruntime.options",
-    "SessionOptions": "interop.onnxruntime.options",
-    "auto_schedule": "api.kernels",
-    "build": "api.kernels",
-    "compile": "api.models",
-    "disable_telemetry_events": "interop.onnxruntime.options",
-    "from_composite": "api.composite",
-    "get_all_providers": "interop.onnxruntime.options",
-    "get_available_providers": "interop.onnxruntime.options",
-    "get_device": "interop.onnxruntime.options",
-    "get_global_func": "interop.ffi.registry",
-    "include_dir": "interop.ffi",
-    "load": "runtime.model",
-    "load_library": "interop.ffi.library",
-    "lower": "api.kernels",
-    "quantize": "tools.quantizing.tool",
-    "tune": "tools.tuning.tool",
-    "register_func": "interop.ffi.registry",
-    "register_object": "interop.ffi.objects",
-    "register_op": "graph.ops.custom",
-    "set_default_logger_severity": "interop.onnxruntime.options",
-    "set_default_logger_verbosity": "interop.onnxruntime.options",
-    "to_device": "runtime.gpu.feeds",
-    "torch_op": "interop.pytorch.operators",
+# The public names, by the module that defines them. A module is imported when one of its names is
+# first used, so that running a model does not load the compiler.
+_EXPORTS = {
+    "api.composite": ["from_composite"],
+    "api.kernels": ["auto_schedule", "build", "lower"],
+    "api.models": ["compile"],
+    "errors": [
+        "ArtifactError",
+        "ClusterError",
+        "DelegateError",
+        "DeviceError",
+        "Error",
+        "ExtensionError",
+        "InputError",
+        "InternalError",
+        "ModelError",
+        "ScheduleError",
+        "UnsupportedError",
+    ],
+    "graph.ops.custom": ["register_op"],
+    "interop.ffi": ["include_dir"],
+    "interop.ffi.library": ["load_library"],
+    "interop.ffi.objects": ["Object", "register_object"],
+    "interop.ffi.registry": ["get_global_func", "register_func"],
+    "interop.ffi.tensors": ["NDArray"],
+    "interop.onnxruntime.inference": ["InferenceSession"],
+    "interop.onnxruntime.options": [
+        "ExecutionMode",
+        "ExecutionOrder",
+        "GraphOptimizationLevel",
+        "RunOptions",
+        "SessionOptions",
+        "disable_telemetry_events",
+        "get_all_providers",
+        "get_available_providers",
+        "get_device",
+        "set_default_logger_severity",
+        "set_default_logger_verbosity",
+    ],
+    "interop.onnxruntime.signature": ["ModelMetadata", "NodeArg"],
+    "interop.pytorch.operators": ["torch_op"],
+    "runtime.delegates.interface": ["Delegate", "Runner"],
+    "runtime.delegates.neuron.delegate": ["NeuronDelegate"],
+    "runtime.gpu.arrays": ["DeviceArray"],
+    "runtime.gpu.feeds": ["to_device"],
+    "runtime.model": ["Model", "load"],
+    "tools.distributed.predictor": ["Predictor"],
+    "tools.quantizing.tool": ["quantize"],
+    "tools.tuning.tool": ["tune"],
 }
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+
+__all__ = ["ir", "te"]
+__all__.extend(_HOMES)
+
+# The same for type checkers, to which `as` marks a name as public.
+if TYPE_CHECKING:
+    # isort: off
+    from tensorkiln import ir, te
+    from tensorkiln.api.composite import from_composite as from_composite
+    from tensorkiln.api.kernels import (
+        auto_schedule as auto_schedule,
+        build as build,
+        lower as lower,
+    )
+    from tensorkiln.api.models import compile as compile
+    from tensorkiln.errors import (
+        ArtifactError as ArtifactError,
+        ClusterError as ClusterError,
+        DelegateError as DelegateError,
+        DeviceError as DeviceError,
+        Error as Error,
+        ExtensionError as ExtensionError,
+        InputError as InputError,
+        InternalError as InternalError,
+        ModelError as ModelError,
+        ScheduleError as ScheduleError,
+        UnsupportedError as UnsupportedError,
+    )
+    from tensorkiln.graph.ops.custom import register_op as register_op
+    from tensorkiln.interop.ffi import include_dir as include_dir
+    from tensorkiln.interop.ffi.library import load_library as load_library
+    from tensorkiln.interop.ffi.objects import Object as Object, register_object as register_object
+    from tensorkiln.interop.ffi.registry import (
+        get_global_func as get_global_func,
+        register_func as register_func,
+    )
+    from tensorkiln.interop.ffi.tensors import NDArray as NDArray
+    from tensorkiln.interop.onnxruntime.inference import InferenceSession as InferenceSession
+    from tensorkiln.interop.onnxruntime.options import (
+        ExecutionMode as ExecutionMode,
+        ExecutionOrder as ExecutionOrder,
+        GraphOptimizationLevel as GraphOptimizationLevel,
+        RunOptions as RunOptions,
+        SessionOptions as SessionOptions,
+        disable_telemetry_events as disable_telemetry_events,
+        get_all_providers as get_all_providers,
+        get_available_providers as get_available_providers,
+        get_device as get_device,
+        set_default_logger_severity as set_default_logger_severity,
+        set_default_logger_verbosity as set_default_logger_verbosity,
+    )
+    from tensorkiln.interop.onnxruntime.signature import (
+        ModelMetadata as ModelMetadata,
+        NodeArg as NodeArg,
+    )
+    from tensorkiln.interop.pytorch.operators import torch_op as torch_op
+    from tensorkiln.runtime.delegates.interface import Delegate as Delegate, Runner as Runner
+    from tensorkiln.runtime.delegates.neuron.delegate import NeuronDelegate as NeuronDelegate
+    from tensorkiln.runtime.gpu.arrays import DeviceArray as DeviceArray
+    from tensorkiln.runtime.gpu.feeds import to_device as to_device
+    from tensorkiln.runtime.model import Model as Model, load as load
+    from tensorkiln.tools.distributed.predictor import Predictor as Predictor
+    from tensorkiln.tools.quantizing.tool import quantize as quantize
+    from tensorkiln.tools.tuning.tool import tune as tune
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("backend", "ir", "te"):
+    if name in ("backend", "errors", "ir", "te"):
         return importlib.import_module(f"tensorkiln.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'tensorkiln' has no attribute {name!r}")

@@ -1,14 +1,14 @@
-"""Kernels as torch operators, and torch's models as sources."""
+"""Kernels as torch operators, and tensorkiln as a backend of `torch.compile`."""
 
 import importlib.metadata
 import runpy
 
-import numpy as np
 import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
 from tests.support import REPOSITORY
+from tests.support.torch_models import small_network
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("onnxscript")
@@ -93,20 +93,6 @@ def test_errors_name_the_tensor():
         op(torch.ones(3, dtype=torch.double))
     with pytest.raises(kiln.UnsupportedError, match='"steps" has no gradient'):
         op(torch.ones(3, requires_grad=True)).sum().backward()
-
-
-def small_network():
-    nn = torch.nn
-    layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.GELU(), nn.AdaptiveAvgPool2d(1), nn.Flatten()
-    return nn.Sequential(*layers, nn.Linear(8, 5)).eval()
-
-
-def test_an_exported_program_keeps_its_open_sizes():
-    network, x = small_network(), torch.randn(5, 3, 9, 9)
-    program = torch.export.export(network, (x[:2],), dynamic_shapes=[{0: torch.export.Dim("n")}])
-    np.testing.assert_allclose(kiln.compile(program)(x), network(x).detach(), atol=1e-5)
-    with pytest.raises(kiln.UnsupportedError, match=r"changes .*running_mean.* in place"):
-        kiln.compile(torch.export.export(network.train(), (x,)))
 
 
 @pytest.mark.parametrize("freeze", [False, True])

@@ -1,4 +1,4 @@
-"""The command line, composite kernels and PyTorch, with the GPU targets."""
+"""The command line with the GPU targets."""
 
 import functools
 import json
@@ -121,49 +121,3 @@ def test_what_stays_on_the_cpu_is_refused(cli):
     assert "No blockers" in cli("check", "m.onnx")
     for command in ("check", "inspect"):
         assert '"cbrtf" has no schedule' in cli(command, "m.onnx", "--target", "opencl", status=1)
-
-
-def description(assigns=False):
-    x, y, z = ({"tensor_name": n, "shape": [4, 64], "data_type": "float32"} for n in "xyz")
-    steps = [{"name": "Neg", "input_desc": [[x]], "output_desc": [y]}]
-    steps += [{"name": "Assign", "input_desc": [[x], [y]], "output_desc": [z]}] * assigns
-    outputs = [z if assigns else y]
-    return {"process": "cuda", "input_desc": [[x]], "output_desc": outputs, "op_desc": steps}
-
-
-def test_a_composite_kernel(gpu, cli):
-    kernel = kiln.from_composite(description(), gpu)
-    [result] = kernel(kiln.to_device(X, gpu))
-    assert ((result.get() if gpu == "opencl" else result.numpy()) == -X).all()
-    Path("k.json").write_text(json.dumps(description()))
-    for command in (("run",), ("bench", "--runs", "1")):
-        text = cli(*command, "k.json", "--target", gpu)
-        assert f"for {gpu}, " in text and "warning" not in text
-
-
-def test_a_composite_kernel_assigns_only_in_main_memory(gpu):
-    kernel, x = kiln.from_composite(description(assigns=True), gpu), X.copy()
-    kernel(x)
-    assert (x == -X).all()
-    with pytest.raises(kiln.InputError, match="only arrays in main memory"):
-        kernel(kiln.to_device(X, gpu))
-
-
-def test_a_description_for_cuda_does_not_go_to_the_cpu_silently():
-    with pytest.warns(UserWarning, match="compiled for the CPU"):
-        assert (kiln.from_composite(description())(X)[0] == -X).all()
-
-
-def test_pytorch_refuses_cuda_tensors():
-    torch = pytest.importorskip("torch")
-    from torch._subclasses.fake_tensor import FakeTensorMode
-
-    from tensorkiln.interop.pytorch.backend import compile_graph
-
-    A = te.placeholder((4,))
-    operator = kiln.torch_op([A], te.compute((4,), lambda i: -A[i]))
-    with FakeTensorMode():
-        x = torch.empty(4, device="cuda")
-        for call in (functools.partial(operator, x), functools.partial(compile_graph, None, [x])):
-            with pytest.raises(kiln.UnsupportedError, match="on the CPU, not on cuda"):
-                call()

@@ -261,13 +261,11 @@ def test_a_missing_extra(run, monkeypatch):
         ([2], {"workers": 5}, (2, 1)),
     ],
 )
-def test_the_workers_fit_the_nodes(monkeypatch, cpus, options, pool):
-    monkeypatch.setattr(
-        cluster, "live_nodes", lambda: [cluster.ClusterNode("", "", n, 0) for n in cpus]
-    )
-    assert batch._pool(batch.BatchOptions(**options), "x86-64-v3")[:2] == pool
+def test_the_workers_fit_the_nodes(cpus, options, pool):
+    nodes = [cluster.ClusterNode("", "", n, 0) for n in cpus]
+    assert batch.size_pool(nodes, batch.BatchOptions(**options), "x86-64-v3")[:2] == pool
     with pytest.raises(kiln.ClusterError, match="needs 9 CPUs"):
-        batch._pool(batch.BatchOptions(threads=9), "x86-64-v3")
+        batch.size_pool(nodes, batch.BatchOptions(threads=9), "x86-64-v3")
 
 
 READ_ALL = """

@@ -12,7 +12,7 @@ from tensorkiln.interop.ffi.objects import Payload
 _Result = ctypes.c_char * abi.VALUE.size
 
 
-class CFunction:
+class ExtensionFunction:
     """The call is made without the GIL."""
 
     def __init__(self, name: str, signature: str, invoke: int, body: int, data: Payload) -> None:

@@ -15,7 +15,7 @@ from tensorkiln.errors import ExtensionError, quoted
 from tensorkiln.interop.ffi import abi, registry, tensors, values
 from tensorkiln.interop.ffi.abi import text
 from tensorkiln.interop.ffi.failures import ArgumentError, exception
-from tensorkiln.interop.ffi.functions import CFunction
+from tensorkiln.interop.ffi.functions import ExtensionFunction
 from tensorkiln.interop.ffi.objects import Object, Payload, instance, registered_class
 from tensorkiln.runtime.dlpack import DLTensor
 from tensorkiln.runtime.extensions import FUNCTION, OPERATOR, Registrations
@@ -72,12 +72,12 @@ def _make_function(
     body: int | None,
     data: int | None,
     destroy: int | None,
-) -> CFunction:
+) -> ExtensionFunction:
     payload = Payload(data, destroy)
     try:
         if not body or signature is None:
             raise ExtensionError('it needs a body and a signature; "any..." takes everything')
-        return CFunction(text(name), text(signature), invoke, body, payload)
+        return ExtensionFunction(text(name), text(signature), invoke, body, payload)
     except ExtensionError as error:
         raise ExtensionError(f"cannot make the function {quoted(text(name))}: {error}") from None
 

@@ -11,7 +11,7 @@ import threading
 
 from tensorkiln.errors import Error, ExtensionError, quoted
 from tensorkiln.interop.ffi import abi, host
-from tensorkiln.interop.ffi.functions import CFunction
+from tensorkiln.interop.ffi.functions import ExtensionFunction
 from tensorkiln.interop.ffi.objects import Payload
 from tensorkiln.runtime import extensions
 from tensorkiln.runtime.extensions import ExtensionLibrary, Registrations
@@ -68,7 +68,7 @@ def _load(path: str) -> ExtensionLibrary:
     loading = host.Loading(Registrations(f"the extension {library}"))
     token = host.loading.set(loading)
     try:
-        CFunction("init", "", extension.invoke, extension.init, Payload(None, None))()
+        ExtensionFunction("init", "", extension.invoke, extension.init, Payload(None, None))()
     finally:
         host.loading.reset(token)
     if loading.failure:

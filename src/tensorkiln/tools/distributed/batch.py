@@ -175,7 +175,8 @@ class BatchJob:
 
             model, fruitless, left = ray.put(content), 0, self.left()
             while left:
-                reason = self._round(left, model, task, *_pool(options, target))
+                pool = size_pool(cluster.live_nodes(), options, target)
+                reason = self._round(left, model, task, *pool)
                 before, left = left, self.left()
                 fruitless = fruitless + 1 if len(left) == len(before) else 0
                 if fruitless == _FRUITLESS_ROUNDS:
@@ -225,9 +226,11 @@ class BatchJob:
         return reason
 
 
-def _pool(options: BatchOptions, target: str) -> tuple[int, int, int]:
-    """The number of workers that fit now, and the threads and GPUs of each."""
-    nodes, gpus = [x for x in cluster.live_nodes() if x.cpus], 1 if target == "cuda" else 0
+def size_pool(
+    live: Sequence[cluster.ClusterNode], options: BatchOptions, target: str
+) -> tuple[int, int, int]:
+    """The number of workers that fit on the nodes, and the threads and GPUs of each."""
+    nodes, gpus = [x for x in live if x.cpus], 1 if target == "cuda" else 0
     wanted = options.workers or (1 if target in GPU_TARGETS and not gpus else None)
     threads = options.threads or 1
     if wanted and nodes and not options.threads:

@@ -38,7 +38,8 @@ class Search:
         """Proportional to the task's share of the run time, and lower once it is exploring."""
         return self.task.share * (0.1 if self._is_exploring else 1) / (self.seconds + 0.3)
 
-    def _options(self) -> dict[str, Sequence[Choice]]:
+    def varied_options(self) -> dict[str, Sequence[Choice]]:
+        """The options of each choice that can matter, in the order in which they are tried."""
         return {
             name: options
             for name, options in self.offered.items()
@@ -51,7 +52,7 @@ class Search:
 
     def _changes(self, hints: Sequence[Change]) -> Iterator[Sequence[Change]]:
         """Changes to try, in order. Those tried less come first, as a loser likely loses again."""
-        options = self._options()
+        options = self.varied_options()
         ranks = itertools.zip_longest(*([(name, x) for x in own] for name, own in options.items()))
         singles = [change for rank in ranks for change in rank if change]
         near = [x for x in hints if x in singles][:_FIRST_HINTS]
