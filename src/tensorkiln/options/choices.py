@@ -37,5 +37,13 @@ class Decisions(dict[str, Choices]):
     def __init__(self, tuned: Tuned) -> None:
         self._tuned = dict(tuned)
 
+    def of_kernel(self, key: str, stage_keys: Mapping[str, str]) -> Choices:
+        """A kernel that is not tuned takes the choices of its stages' keys, each with a prefix."""
+        if key in self._tuned or key in self:
+            return self[key]
+        stages = [(prefix, self._tuned.get(own, ())) for prefix, own in stage_keys.items()]
+        wanted = {prefix + name: value for prefix, own in stages for name, value in own}
+        return self.setdefault(key, Choices(wanted))
+
     def __missing__(self, key: str) -> Choices:
         return self.setdefault(key, Choices(dict(self._tuned.get(key, ()))))

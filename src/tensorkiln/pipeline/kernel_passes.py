@@ -56,7 +56,9 @@ def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> P
     def schedule_kernel(kernel: Kernel) -> ScheduledKernel:
         compilation.progress("scheduling", len(kernels), count)
         group, own, kind = kernel.group, Schedule(kernel.group.outputs), "plain"
-        choices = Choices() if decisions is None else decisions[kernel.key]
+        choices = Choices()
+        if decisions is not None:
+            choices = decisions.of_kernel(kernel.key, kernel.stage_keys())
         # A recurrence has no plain order: it needs the one that the scheduler finds.
         if not plain_loops or any(is_recurrent(member.body) for member in group.members):
             kind = schedule_group(group, Context(own, target, choices, packing_variant))
