@@ -73,6 +73,13 @@ def test_loaded_wrappers_build_new_tensors():
     np.testing.assert_array_equal(kiln.build([A], total)(X), X[:, 1:].sum(1))
 
 
+def test_a_gradient_that_sums_over_a_dynamic_size_loads():
+    A, W = te.placeholder((te.var("n"), 4)), te.placeholder(4)
+    scaled = te.compute(A.shape, lambda i, j: A[i, j] * W[j])
+    inputs, gradients = again([[A, W], te.grad(scaled, [W])])
+    np.testing.assert_array_equal(kiln.build(inputs, gradients)(X, X[0])[0], X.sum(0))
+
+
 def test_a_recurrence_keeps_reading_itself():
     A = te.placeholder(5)
     S = again(te.recurrence(5, lambda S, i: A[i] + te.where(i > 0, S[i - 1], 0)))

@@ -13,10 +13,10 @@ from tensorkiln.codegen.gpu import program as gpu_program
 from tensorkiln.codegen.llvm import native
 from tensorkiln.frontend.onnx import importer
 from tensorkiln.frontend.onnx.registry import CONVERTERS
-from tensorkiln.graph import expand
+from tensorkiln.graph import graph
+from tensorkiln.ir.rewrite import map_bodies
 from tensorkiln.lowering.program.weights import Packing
 from tensorkiln.passes import fusion
-from tensorkiln.passes.normalize import each_compute
 from tensorkiln.pipeline import driver, kernel_passes
 from tensorkiln.pipeline.stage_passes import rewriting
 from tests.support.compiling import replace_pass
@@ -48,7 +48,7 @@ def assert_reported(work, name, nodes):
     ("owner", "function", "name", "nodes"),
     [
         (importer, "declare_inputs", "import", ""),
-        (expand, "expand", "expand_operators", 'node "product"'),
+        (graph, "expand", "expand_operators", 'node "product"'),
         (fusion, "fuse", "fuse", BOTH),
         (kernel_passes, "schedule_group", "schedule", BOTH),
         (kernel_passes, "lower_schedule", "lower", BOTH),
@@ -78,9 +78,9 @@ def test_code_for_a_gpu(monkeypatch):
 def test_only_the_node_in_hand_is_named(monkeypatch):
     def crash_at_tanh(outputs, _):
         def change(tensor):
-            return crash() if tensor.origins == ("y",) else tensor
+            return crash() if tensor.origins == ("y",) else tensor.body
 
-        return each_compute(outputs, change)
+        return map_bodies(outputs, change)
 
     replace_pass(monkeypatch, "hoist_operands", rewriting(crash_at_tanh))
     assert_reported(lambda: kiln.compile(model()), "hoist_operands", 'node "y"')

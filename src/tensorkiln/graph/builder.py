@@ -19,10 +19,10 @@ from tensorkiln.graph.graph import Call, Definition, Graph, Value
 from tensorkiln.graph.halves import declared, unrounded
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.quantization import centred, dequantize_linear, scale_ratio
-from tensorkiln.graph.ops.registry import Operator, expand, operator, require, with_guards
+from tensorkiln.graph.ops.registry import Operator, operator, require, with_guards
 from tensorkiln.graph.ops.sizes import Shape, data_dependent_variables, require_sizes, same
 from tensorkiln.graph.ops.views import resized
-from tensorkiln.ir import bounds, dtypes, index, scalar
+from tensorkiln.ir import bounds, dtypes, index, interpret, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.guard import Guard
@@ -36,9 +36,11 @@ from tensorkiln.te.tensor import view_as_constant
 
 T = TypeVar("T")
 
-# How many calls back a value that data decides is followed, in search of the sizes in it.
+# How many calls back a data-dependent value is followed, in search of the static sizes in it.
 _FOLLOWED_CALLS = 12
+# Quantised weights of more elements than this are not decoded by folding.
 _FEWEST_KEPT_BYTES = 256
+# The operators whose folded results remember their call, for delegates.
 _TRACED = (dequantize_linear, centred, scale_ratio)
 _SIZE_ARITHMETIC = ("cast", "add", "sub", "mul", "neg", "min", "max", "truncdiv", "mod")
 
@@ -74,7 +76,7 @@ def _frozen(attribute: Any) -> Hashable:
 
 
 class Builder:
-    """Set `origins` to the user's names for the node that the next calls come from.
+    """A graph under construction. Set `origins` to the names of the node that is being added.
 
     A body of control flow has a builder of its own, inside an `outer` one. `captured` gives the
     outer value that each of its inputs stands for, and `steps` count the loops around it.
@@ -88,12 +90,11 @@ class Builder:
         self.captured: dict[Value, Value] = {}
         self.definitions: list[Definition] = []
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
-        self._leans_on_guesses = False
+        self._follows_assumptions = False
         self._guards: dict[ir.Expr, Guard] = {}
         self._shared: dict[Hashable, tuple[Value, ...]] = {}
         self._named: dict[tuple[ir.Expr, bool], Expr] = dict(outer._named) if outer else {}
         self._read: dict[Value, list[Expr]] = {}
-        self._halves: dict[str, str] = outer._halves if outer else {}
         self._precisions: dict[str, str] = outer._precisions if outer else {}
 
     @property
@@ -135,19 +136,19 @@ class Builder:
         return None
 
     def as_size(self, element: Expr) -> Size:
-        """An integer element as a size. Arithmetic in fewer bits is guessed not to have wrapped."""
+        """An integer element as a size. Arithmetic in fewer bits is assumed not to have wrapped."""
         if any(not variable.is_size for variable in data_dependent_variables(element)):
             # Beyond any size, so that sums of such numbers cannot wrap.
             wide = te.minimum(element, 2**62) if element.dtype == "uint64" else element
             held = te.clip(wide.astype("int64"), -2 * ir.MAX_SIZE, 2 * ir.MAX_SIZE)
             return self._name(to_index(held, "a size"), is_size=False)
         exact, plain = Expr(to_index(element, "a size")), Expr(_unwrapped(element.node))
-        message = "a size of {0} was taken to fit its integer type"
+        message = "a size of {0} was assumed to fit its integer type"
         self.requiring(lambda: require(exact == plain, message, plain, retry=True))
         return to_size(plain.node)
 
     def new_number(self) -> int:
-        """One that no other caller gets, in this graph and those around and inside it."""
+        """A number that is unique in this graph and those around and inside it."""
         return next(self._numbers)
 
     def new_size(self) -> ir.Var:
@@ -161,7 +162,7 @@ class Builder:
         return self._named[value, is_size]
 
     def named_shape(self, shape: Sequence[Size]) -> Shape:
-        """The same sizes. One that is made from raw data is checked, and becomes a variable."""
+        """The same sizes. One that unchecked data decides is checked, and becomes a variable."""
         is_raw = [any(not x.is_size for x in data_dependent_variables(size)) for size in shape]
         if not any(is_raw):
             return tuple(shape)
@@ -172,7 +173,7 @@ class Builder:
         )
 
     def read(self, value: Value, depth: int = _FOLLOWED_CALLS) -> list[Expr]:
-        """The elements of a tensor of fixed shape, as they are known or else as the run finds."""
+        """The elements of a tensor of static shape, as data-dependent variables where need be."""
         if (known := self.elements(value)) is not None:
             return known
         if value not in self._read:
@@ -188,9 +189,7 @@ class Builder:
             folding.is_small(x.tensor.node) and not dtypes.is_float(x.dtype) for x in inputs
         ):
             return None
-        tensors = [x.tensor if x else None for x in call.inputs]
-        output = expand(call.op, tensors, call.attributes, call.origins).outputs[value.position]
-        steps = producers_first([output.node])
+        steps = producers_first([call.expanded().outputs[value.position].node])
         if any(isinstance(tensor, Result) for tensor in steps):
             return None
         given = {x.tensor.node: [e.node for e in self.read(x, depth - 1)] for x in inputs}
@@ -205,19 +204,19 @@ class Builder:
         return found
 
     def requiring(self, work: Callable[[], T]) -> T:
-        """What a function gives that, like an operator, may `require` things of the sizes."""
+        """Calls a function that may `require` things of the sizes, and keeps its guards."""
         result, guards = with_guards(work, self.origins)
         self._keep(guards)
         return result
 
-    def note_guesses(self, inner: Builder) -> None:
-        """A body's guesses are tested only as it runs, so a later guard may fail in their place."""
-        has_guessed = any(guard.retry is not index.FALSE for guard in inner.guards)
-        self._leans_on_guesses |= has_guessed or inner._leans_on_guesses
+    def note_assumptions(self, inner: Builder) -> None:
+        """A body's assumptions are tested only as it runs, so a later guard may fail for them."""
+        assumes = any(guard.retry is not index.FALSE for guard in inner.guards)
+        self._follows_assumptions |= assumes or inner._follows_assumptions
 
     def graph(self, inputs: dict[str, Value], outputs: dict[str, Value]) -> Graph:
-        definitions = tuple(self.definitions)
-        return Graph(inputs, outputs, self.guards, definitions=definitions, halves=self._halves)
+        halves = {name: x for name, x in self._precisions.items() if x in dtypes.HALVES}
+        return Graph(inputs, outputs, self.guards, {}, {}, tuple(self.definitions), halves)
 
     def note_precision(self, inputs: Sequence[Value]) -> None:
         """Record the current node's float type. A name shared by several types gets none."""
@@ -227,9 +226,6 @@ class Builder:
         name, dtype = self.origins[0], min(floats, key=dtypes.bits)
         if self._precisions.setdefault(name, dtype) != dtype:
             self._precisions[name] = "mixed"
-            self._halves.pop(name, None)
-        elif dtype in dtypes.HALVES:
-            self._halves[name] = dtype
 
     def widened(self, value: Value) -> Value:
         """In float32, if it is a 16-bit float. One that is not yet rounded stays so."""
@@ -251,7 +247,7 @@ class Builder:
 
     def _keep(self, guards: Sequence[Guard]) -> None:
         for guard in guards:
-            if self._leans_on_guesses:
+            if self._follows_assumptions:
                 guard = dataclasses.replace(guard, retry=index.TRUE)
             self._guards.setdefault(guard.condition, guard)
 
@@ -271,15 +267,13 @@ class Builder:
 
     def _in_float32(self, call: Call) -> tuple[Value, ...]:
         """The results in the types that the call gives them, without rounding on the way."""
-        tensors = [value.tensor if value else None for value in call.inputs]
-        narrow = expand(call.op, tensors, call.attributes, call.origins).outputs
+        narrow = call.expanded().outputs
         inputs = [value and self.widened(value) for value in call.inputs]
         wide = self.call_many(call.op, *inputs, **call.attributes)
         return tuple(self.declared(value, like.dtype) for value, like in zip(wide, narrow))
 
     def _new_call(self, call: Call) -> tuple[Value, ...]:
-        tensors = [value.tensor if value else None for value in call.inputs]
-        expansion = expand(call.op, tensors, call.attributes, call.origins)
+        expansion = call.expanded()
         self._keep(expansion.guards)
         given = {value.tensor.node: value for value in call.inputs if value}
         results = []
@@ -307,7 +301,7 @@ class Builder:
         if any(isinstance(tensor, Result) for tensor in tensors) or _widens_bytes(tensors):
             return None
         leaves = [tensor for tensor in tensors if not isinstance(tensor, Compute | Constant)]
-        if not leaves and (array := folding.evaluate(tensors)) is not None:
+        if not leaves and (array := interpret.fold(output)) is not None:
             return self.constant(array)
         known: dict[Tensor, list[ir.Expr]] = {}
         for leaf in leaves:

@@ -1,4 +1,4 @@
-"""Choices and loops: operators whose attributes are graphs, and the functions that build them."""
+"""If and While: operators whose attributes are graphs, and the functions that build them."""
 
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
@@ -63,12 +63,12 @@ def repetition(
 ) -> Sequence[Tensor]:
     """The last states of a loop, then its other outputs, stacked, and then its logs."""
     bodies, most = (expand_graph(fold_batch_norms(body)),), to_index(limit, "a count")
-    work = WhileOp(bodies, sizes, most, again.node, step, carried, appends)
-    return operate(work, inputs, _results(results, "loop"), "loop")
+    loop = WhileOp(bodies, sizes, most, again.node, step, carried, appends)
+    return operate(loop, inputs, _results(results, "loop"), "loop")
 
 
 def capture(inner: Builder, owner: Builder, value: Value) -> Value:
-    """What a value of `owner` is called in a builder inside it. Known ones are just used."""
+    """A value of `owner`, as an input of a builder inside it. Constants need no capturing."""
     if inner is owner or value.array is not None or inner.elements(value) is not None:
         return value
     if wide := unrounded(value):
@@ -146,7 +146,7 @@ def join_arms(
     """
     valid = [outputs for outputs in built.values() if not isinstance(outputs, ModelError)]
     for inner in built:
-        builder.note_guesses(inner)
+        builder.note_assumptions(inner)
     local = defined_in(*built)
     sizes: dict[tuple[ir.Expr, ir.Expr], ir.Var] = {}
 
@@ -246,7 +246,7 @@ def repeat(
         for shape, axis in varying:
             sizes.append(builder.new_size())
             shape[axis] = Expr(sizes[-1])
-    builder.note_guesses(inner)
+    builder.note_assumptions(inner)
     if must_stop and proved(turn.again):
         raise ModelError("the loop never ends: give it a trip count or a condition")
     local = {*sizes, *defined_in(inner)}

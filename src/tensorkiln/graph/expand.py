@@ -2,7 +2,6 @@
 
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Call, Definition, Graph, Value
-from tensorkiln.graph.ops.registry import expand
 from tensorkiln.ir.opaque import Binding, Body
 from tensorkiln.ir.rewrite import redirect
 from tensorkiln.te import Tensor
@@ -23,9 +22,8 @@ def expand_graph(graph: Graph) -> Body:
         return Binding(item.variable, value, source)
 
     for call in graph.calls():
-        inputs = [tensor_of(value) if value else None for value in call.inputs]
         with compiler_pass("expand_operators", call.origins):
-            results[call] = expand(call.op, inputs, call.attributes, call.origins).outputs
+            results[call] = call.expanded(tensor_of).outputs
     return Body(
         tuple(value.tensor.node for value in graph.inputs.values()),
         tuple(tensor_of(value).node for value in graph.outputs.values()),

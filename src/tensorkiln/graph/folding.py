@@ -1,4 +1,4 @@
-"""Works out a call's result when compiling: as an array, or as expressions of variables."""
+"""Symbolic folding: the elements of a small tensor, as expressions of dynamic sizes."""
 
 import itertools
 import math
@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkiln.ir import expr as ir
-from tensorkiln.ir import index, interpret
+from tensorkiln.ir import index
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.rewrite import element, rewrite, substitute_all
-from tensorkiln.ir.tensor import Compute, Constant, Tensor
+from tensorkiln.ir.tensor import Compute, Tensor
 
 # A tensor of up to this many elements is followed element by element, as expressions of sizes.
 SYMBOLIC_ELEMENTS = 64
@@ -31,18 +30,6 @@ def symbolic_elements(
                 return None
             known[tensor] = found
     return known.get(tensors[-1])
-
-
-def evaluate(tensors: list[Tensor]) -> Array | None:
-    """The value of the last tensor, unless it depends on sizes or is too much work."""
-    held = sum(tensor.array.size for tensor in tensors if isinstance(tensor, Constant))
-    arrays: dict[Any, Array] = {t: t.array for t in tensors if isinstance(t, Constant)}
-    for tensor in tensors:
-        if isinstance(tensor, Compute):
-            if not interpret.is_foldable(tensor, held):
-                return None
-            arrays[tensor] = interpret.evaluate(tensor, arrays)
-    return arrays[tensors[-1]]
 
 
 def _points(extents: Sequence[ir.Expr]) -> list[tuple[ir.Expr, ...]] | None:

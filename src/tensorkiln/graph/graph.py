@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from tensorkiln.graph.ops.registry import Operator
+from tensorkiln.graph.ops.registry import Expansion, Operator, expand
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.guard import Guard
@@ -50,9 +50,14 @@ class Call(Node):
     attributes: dict[str, Any]
     origins: tuple[str, ...]
 
+    def expanded(self, tensor_of: Callable[[Value], Tensor] = lambda x: x.tensor) -> Expansion:
+        """The operator's tensor expressions, by default over its inputs' own placeholders."""
+        inputs = [tensor_of(value) if value else None for value in self.inputs]
+        return expand(self.op, inputs, self.attributes, self.origins)
+
 
 class Definition(Node):
-    """A variable that gets its value while the model runs, once `source` is computed."""
+    """A data-dependent variable. It gets its value at run time, once `source` is computed."""
 
     variable: Var
     value: Expr
@@ -75,7 +80,7 @@ class Graph(Node):
     halves: dict[str, str] = dataclasses.field(default_factory=dict)
 
     def ends(self) -> list[Value]:
-        """The values that are needed for their own sake."""
+        """The roots of the graph: its outputs, and the sources of its definitions."""
         return [*(x.source for x in self.definitions if x.source), *self.outputs.values()]
 
     def calls(self) -> list[Call]:

@@ -1,4 +1,4 @@
-"""Rewrites that need to know which operators they look at."""
+"""Graph-level rewrites, which depend on the identity of operators."""
 
 import collections
 import dataclasses
@@ -53,11 +53,11 @@ def _folded(norm: Call) -> Call | None:
     if x is None or (product.op is gemm and x.ndim != 2):
         return None
     arrays = [value.array for value in (*norm.inputs[1:], *parameters) if value]
-    known = [array for array in arrays if array is not None]
-    if len(known) < len(arrays):
+    constants = [array for array in arrays if array is not None]
+    if len(constants) < len(arrays):
         return None
-    scale, shift, mean, variance = (array.astype(np.float64) for array in known[:4])
-    weights, *bias = known[4:]
+    scale, shift, mean, variance = (array.astype(np.float64) for array in constants[:4])
+    weights, *bias = constants[4:]
     attributes = product.attributes
     beta = attributes.get("beta", 1.0)
     with np.errstate(all="ignore"):

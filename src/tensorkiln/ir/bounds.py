@@ -11,7 +11,7 @@ from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.samples import INTEGER_OPS
 
-# What a size is taken to be where a cost must be put on it.
+# The value that cost models assume for a dynamic size.
 TYPICAL_SIZE = 128
 
 
@@ -22,6 +22,11 @@ def lower_bound(expr: Expr, axes: Collection[Axis]) -> Expr:
 
 def upper_bound(expr: Expr, axes: Collection[Axis]) -> Expr:
     return index.bound(expr, axes, upper=True)
+
+
+def extremes(expr: Expr) -> tuple[Expr, Expr]:
+    """The lower and the upper bound over all of its axes."""
+    return lower_bound(expr, expr.axes), upper_bound(expr, expr.axes)
 
 
 def is_informative(bound: Expr) -> bool:
@@ -60,5 +65,6 @@ def middle(expr: Expr) -> int:
         return expr.offset + sum(c * math.prod(map(middle, m)) for m, c in expr.terms)
     if isinstance(expr, Op) and expr.name in INTEGER_OPS:
         a, b = map(middle, expr.args)
-        return INTEGER_OPS[expr.name](a, b or int(expr.name in ("floordiv", "mod")))
+        divides_by_zero = b == 0 and expr.name in ("floordiv", "mod")
+        return INTEGER_OPS[expr.name](a, 1 if divides_by_zero else b)
     return expr.low if isinstance(expr, Const) else min(TYPICAL_SIZE, expr.high)

@@ -110,7 +110,7 @@ class Const(Expr):
 
 
 class Var(Expr):
-    """A number given at run time. It is its name. A size is known not to be negative."""
+    """A number given at run time, identified by its name. A size is known not to be negative."""
 
     name: str
     type: str
@@ -122,7 +122,7 @@ class Var(Expr):
 
 # How many threads a run may use.
 THREADS = Var("%threads", INDEX, True)
-# What a run's random numbers follow from.
+# The seed of a run's random numbers.
 SEED = Var("%seed", "uint64", False)
 
 
@@ -136,7 +136,7 @@ def is_late(variable: Var) -> bool:
 
 
 class Axis(Expr):
-    """A position from 0 up to its extent. Two axes are never the same."""
+    """An iteration variable, from 0 up to its extent. Axes are compared by identity."""
 
     name: str
     extent: Expr
@@ -296,6 +296,16 @@ def may_fail(node: Expr) -> bool:
     if isinstance(node, Op):
         return node.may_divide_by_zero
     return isinstance(node, Check | Reduce | ScalarCall)
+
+
+def axes_of(shape: Iterable[Expr]) -> tuple[Axis, ...]:
+    """A new spatial axis for each size."""
+    return tuple(Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(shape))
+
+
+def is_box(axes: Iterable[Axis]) -> bool:
+    """Whether sizes alone decide the extents: none depends on another axis or on data."""
+    return not any(axis.extent.axes or axis.extent.reads for axis in axes)
 
 
 def by_age(axes: frozenset[Axis] | set[Axis]) -> list[Axis]:

@@ -5,10 +5,10 @@ from tensorkiln.ir.node import Node
 
 
 class Guard(Node):
-    """`message` holds `{0}`, `{1}`, ... where the values of `details` go.
+    """A run stops unless `condition` holds. `{0}`, `{1}`, ... in `message` stand for `details`.
 
-    Where `retry` holds, a failure only shows that the compiler guessed wrong about the sizes, and
-    compiling for them may help.
+    Where `retry` holds, the input may be valid: only an assumption of the compiler has failed, and
+    specialising for the sizes may help.
     """
 
     condition: Expr

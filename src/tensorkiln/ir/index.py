@@ -57,13 +57,13 @@ def mul(*values: Index) -> Expr:
 
 
 def polynomial(terms: Terms) -> Expr:
-    """The node for some terms, with the digits of a number put together again."""
+    """The node for some terms, with `a % b` and `a // b` recombined where they make up `a`."""
     while len(terms) > 1 and (joined := _join_digits(terms)) is not None:
         terms = joined
     return from_terms(terms)
 
 
-def _recalled(divide: Callable[[Expr, Expr], Expr], a: Expr, b: Expr, holder: Expr) -> Expr:
+def _memoized(divide: Callable[[Expr, Expr], Expr], a: Expr, b: Expr, holder: Expr) -> Expr:
     """A division that is asked for again and again, remembered as long as `holder` lives."""
     known: dict[tuple[object, ...], Expr] = holder.__dict__.setdefault("divisions", {})
     if (divide, a, b) not in known:
@@ -82,7 +82,7 @@ def _join_digits(terms: Terms) -> Terms | None:
                 continue
             a, b = low.children
             weight = {without(monomial, [low]) or (): coefficient}
-            rest = _recalled(floordiv, a, b, low)
+            rest = _memoized(floordiv, a, b, low)
             choices = [(rest, a)]
             for other in digits:
                 if other is not low and is_op(other, "mod") and min(b.low, other.low) >= 0:
@@ -90,7 +90,7 @@ def _join_digits(terms: Terms) -> Terms | None:
                     if (
                         c.low >= 0
                         and other.axes <= low.axes
-                        and _recalled(mod, rest, c, low) is other
+                        and _memoized(mod, rest, c, low) is other
                     ):
                         choices.append((other, mod(a, mul(b, c))))
             for high, whole in choices:

@@ -31,7 +31,7 @@ from tensorkiln.ir.expr import (
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.rewrite import certain_children, nodes, reductions
-from tensorkiln.ir.tensor import Compute, Constant
+from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent, producers_first
 
 # The most points that are evaluated at once, which bounds the temporaries.
 _CHUNK = 2**20
@@ -45,21 +45,29 @@ _UFUNCS: dict[str, np.ufunc] = {
 }
 
 
-def work(tensor: Compute) -> int | None:
+def count_points(tensor: Compute) -> int | None:
     """The number of points that `evaluate` visits, or None if it must wait for run time."""
     extents = [*tensor.shape, *(a.extent for r in reductions(tensor.body) for a in r.over)]
     every = nodes(tensor.body, *extents)
-    is_late = any(isinstance(node, Var | ScalarCall) or is_op(node, *DOTS) for node in every)
-    if is_late or any(extent.reads for extent in extents):
+    is_dynamic = any(isinstance(node, Var | ScalarCall) or is_op(node, *DOTS) for node in every)
+    if is_dynamic or any(extent.reads for extent in extents) or is_recurrent(tensor.body):
         return None
     return math.prod(max(extent.high, 0) for extent in extents)
 
 
-def is_foldable(tensor: Compute, held: int) -> bool:
-    """Whether a tensor is worth evaluating now, if the constants behind it have `held` elements."""
-    points = work(tensor)
-    allowed = _PRODUCT_POINTS if _is_product(tensor.body) else _FOLDING_POINTS
-    return points is not None and points <= held + allowed
+def fold(tensor: Tensor) -> Array | None:
+    """Constant folding: the value, if constants alone decide it and it is not too much work."""
+    tensors = producers_first([tensor])
+    held = sum(x.array.size for x in tensors if isinstance(x, Constant))
+
+    def is_foldable(step: Tensor) -> bool:
+        if not isinstance(step, Compute):
+            return isinstance(step, Constant)
+        points = count_points(step)
+        allowed = _PRODUCT_POINTS if _is_product(step.body) else _FOLDING_POINTS
+        return points is not None and points <= held + allowed
+
+    return evaluate(tensor) if all(map(is_foldable, tensors)) else None
 
 
 def _is_product(node: Expr) -> bool:
@@ -77,19 +85,27 @@ def _is_product(node: Expr) -> bool:
 
 
 def evaluate(
-    tensor: Compute, arrays: Mapping[Any, Array] | None = None, out: Array | None = None
+    tensor: Tensor, given: Mapping[Any, Array] | None = None, out: Array | None = None
 ) -> Array:
-    """The tensor's value, given those of its inputs that are not constants."""
+    """The value of a tensor, and on the way of all that it reads, unless they are `given`."""
+    arrays = dict(given or {})
+    for step in post_order([tensor], lambda x: () if x in arrays else x.inputs):
+        if isinstance(step, Compute) and step not in arrays:
+            arrays[step] = _evaluate(step, arrays, out if step is tensor else None)
+    return tensor.array if isinstance(tensor, Constant) else arrays[tensor]
+
+
+def _evaluate(tensor: Compute, arrays: Mapping[Any, Array], out: Array | None) -> Array:
     shape = tuple(size.low for size in tensor.shape)
     if 0 in shape:
         return np.empty(shape, tensor.dtype)
     whole = {axis: range(size) for axis, size in zip(tensor.axes, shape)}
-    points = math.prod(shape) if _is_product(tensor.body) else work(tensor) or 0
+    points = math.prod(shape) if _is_product(tensor.body) else count_points(tensor) or 0
     is_view = isinstance(tensor.body, Load | Const) and all(
         isinstance(node, Load | Const | Axis | Poly) for node in nodes(tensor.body)
     )
     if out is None and (points <= _CHUNK or not shape or is_view):
-        value = _Region(whole, arrays or {}).value(tensor.body)
+        value = _Region(whole, arrays).value(tensor.body)
         return np.broadcast_to(value.astype(tensor.dtype, copy=False), shape)
     out = np.empty(shape, tensor.dtype) if out is None else out
     pending = [(whole, points)]
@@ -98,7 +114,7 @@ def evaluate(
         axis = next((axis for axis in box if len(box[axis]) > 1), None)
         if axis is None or points <= _CHUNK:
             where = tuple(slice(span.start, span.stop) for span in box.values())
-            out[where] = _Region(box, arrays or {}).value(tensor.body)
+            out[where] = _Region(box, arrays).value(tensor.body)
         else:
             half = len(box[axis]) // 2
             for span in (box[axis][half:], box[axis][:half]):

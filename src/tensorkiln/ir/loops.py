@@ -16,14 +16,14 @@ SERIAL, PARALLEL, UNROLLED, VECTOR = "serial", "parallel", "unrolled", "vector"
 BLOCK_AXES, THREAD_AXES = ("block.x", "block.y", "block.z"), ("thread.x", "thread.y", "thread.z")
 BOUND, TENSORIZED = (*BLOCK_AXES, *THREAD_AXES), "tensorized"
 CONCURRENT = (PARALLEL, *BOUND)
-# `SHUFFLE(value, n)` is the value that the thread has whose lane differs by the bits of `n`.
+# A butterfly shuffle: `SHUFFLE(value, n)` is `value` in the thread at lane `own ^ n`.
 SHUFFLE = "shuffle"
 
 THREAD = Var("%thread", INDEX, True)
 
 
 class Buffer(Storage):
-    """`size` elements in a row. One that is not `written` stays the same while a kernel runs."""
+    """A flat array of `size` elements. Unless `written`, it is read-only while a kernel runs."""
 
     size: Expr
     written: bool
@@ -39,7 +39,7 @@ class Block(Statement):
 
 
 class For(Statement):
-    """`axis` runs from `start` up to `extent`, at most its own. A vector loop is one step."""
+    """Runs `axis` from `start` up to `extent`, within its own. A vector loop is a single step."""
 
     axis: Axis
     extent: Expr
@@ -83,7 +83,7 @@ class Allocate(Statement):
 
 
 class Isolate(Statement):
-    """The body has all the registers to itself: nothing from around it may be kept in one."""
+    """A register barrier: no value from around the body may stay in a register during it."""
 
     body: Statement
 
@@ -95,21 +95,21 @@ class AllocateShared(Allocate):
 class Cooperate(Isolate):
     """All the threads of a block run the body once, together, whichever loops stand around it.
 
-    If it `is_doubled`, they do so a step ahead of the loop that it is in.
+    If it `is_doubled` (double buffering), they do so a step ahead of the loop that it is in.
     """
 
     is_doubled: bool
 
 
 class Combine(Store):
-    """Gives the first thread `along` an axis the combination of the values of them all."""
+    """A cross-thread reduction: the first thread `along` an axis gets all the values combined."""
 
     combiner: Combiner
     along: str
 
 
 class MultiplyTiles(Store):
-    """Adds to four targets a product of tiles, whose words a warp's threads hold as the values."""
+    """A warp's `mma`: adds to four targets the product of two fragments, given as the values."""
 
     dot: str
 
@@ -119,7 +119,7 @@ class Barrier(Statement):
 
 
 class Launch(Statement):
-    """Runs the body on a GPU. Each of `indices` is an axis, and the one of `BOUND` that it is."""
+    """Runs the body on a GPU. `indices` binds each of some axes to a block or thread index."""
 
     name: str
     blocks: tuple[Expr, ...]
@@ -151,7 +151,9 @@ def block(statements: Iterable[Statement]) -> Statement:
     flat: list[Statement] = []
     for statement in statements:
         flat.extend(statement.statements if isinstance(statement, Block) else [statement])
-    return NOTHING if not flat else flat[0] if len(flat) == 1 else Block(tuple(flat))
+    if len(flat) > 1:
+        return Block(tuple(flat))
+    return flat[0] if flat else NOTHING
 
 
 def when(condition: Expr, then: Statement, otherwise: Statement = NOTHING) -> Statement:
@@ -168,10 +170,8 @@ def inner_statements(statement: Statement) -> tuple[Statement, ...]:
     match statement:
         case Block(statements):
             return statements
-        case For(body=body) | While(body=body) | Allocate(body=body) | Isolate(body):
-            return (body,)
-        case Launch(body=body):
-            return (body,)
+        case For() | While() | Allocate() | Isolate() | Launch():
+            return (statement.body,)
         case If(_, then, otherwise):
             return (then, otherwise)
     return ()

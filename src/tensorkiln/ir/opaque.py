@@ -1,4 +1,4 @@
-"""Stages that are no tensor expressions: C functions, written-out loops and control flow."""
+"""Opaque stages, which are not tensor expressions: C functions, procedures and control flow."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from tensorkiln.ir.tensor import Tensor
 
 
 class Binding(Node):
-    """Gives a variable its value once `source`, which the value may read, is computed.
+    """Sets a data-dependent variable once `source`, which its value may read, is computed.
 
     A size that control flow sets is bound to itself, after the tensor that has it.
     """
@@ -24,7 +24,7 @@ class Binding(Node):
 
 
 class Body(Node):
-    """Stages with inputs of their own. A guard is tested as soon as its variables are bound."""
+    """A model or a region of control flow. A guard is tested as soon as its variables are bound."""
 
     parameters: tuple[Tensor, ...]
     outputs: tuple[Tensor, ...]
@@ -37,13 +37,13 @@ class OperationKind(Node):
 
 
 class CFunction(OperationKind):
-    """Called with the inputs and then the results."""
+    """An external function, called with the inputs and then the results."""
 
     name: str
 
 
 class Procedure(OperationKind):
-    """Loops over a buffer for each input, and then one for each result.
+    """Explicit loops, over a buffer for each input and then one for each result.
 
     Each pair in `updates` is an input, and the result that starts as a copy of it. That may be
     longer along one axis, and is then filled with zeros.
@@ -56,7 +56,7 @@ class Procedure(OperationKind):
 
 
 class Accumulation(OperationKind):
-    """Sums rows of the second input into the rows that the first one numbers from 1; 0 is none."""
+    """A scatter-add of the second input's rows. The first numbers their targets from 1; 0 skips."""
 
 
 class Control(OperationKind):
@@ -88,7 +88,7 @@ class WhileOp(Control):
 
 
 class Operation(Node):
-    """`results` stand for what it gives, by their names, types and shapes."""
+    """An opaque stage. `results` are placeholders with the names, types and shapes it gives."""
 
     work: OperationKind
     inputs: tuple[Tensor, ...]

@@ -27,6 +27,7 @@ _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=", "ne": "!="}
 
 
 def isl() -> Any:
+    """The module, imported on first use: most compilations need no polyhedra."""
     import islpy
 
     return islpy
@@ -78,7 +79,7 @@ def _guarded_children(node: Expr) -> list[tuple[Expr, Path]]:
 
 
 class Space:
-    """The sizes that several sets share."""
+    """The parameters (dynamic sizes) that several sets share."""
 
     def __init__(self) -> None:
         self.parameters: dict[Expr, str] = {}
@@ -96,11 +97,8 @@ class Space:
 
     def example(self, points: Any) -> tuple[list[int], str]:
         """The coordinates of one of the points, and the sizes at which it is one."""
-        point, kinds = (
-            (points.wrap() if isinstance(points, isl().Map) else points).sample_point(),
-            isl().dim_type,
-        )
-        space = point.get_space()
+        point = (points.wrap() if isinstance(points, isl().Map) else points).sample_point()
+        space, kinds = point.get_space(), isl().dim_type
         found = {
             space.get_dim_name(kinds.param, n): point.get_coordinate_val(kinds.param, n).to_python()
             for n in range(space.dim(kinds.param))
@@ -190,7 +188,7 @@ class Formula:
             return self.space.parameters.setdefault(expr, f"p{len(self.space.parameters)}")
         name = self.unknown(expr)
         if expr.dtype == INDEX and not expr.reads:
-            low, high = (end(expr, expr.axes) for end in (bounds.lower_bound, bounds.upper_bound))
+            low, high = bounds.extremes(expr)
             self.facts.append(f"{self.index(low)} <= {name} <= {self.index(high)}")
         elif expr.low >= 0:
             self.facts.append(f"0 <= {name} <= {expr.high}")

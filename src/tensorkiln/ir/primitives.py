@@ -18,8 +18,8 @@ def _erf(x: Array) -> Array:
 
 
 def _word(*elements: Array) -> Array:
-    side_by_side = np.stack(np.broadcast_arrays(*elements), -1)
-    return np.ascontiguousarray(side_by_side).view("uint32")[..., 0]
+    adjacent = np.stack(np.broadcast_arrays(*elements), -1)
+    return np.ascontiguousarray(adjacent).view("uint32")[..., 0]
 
 
 def _truncdiv(a: Array, b: Array) -> Any:

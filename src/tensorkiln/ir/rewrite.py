@@ -6,6 +6,7 @@ from typing import Any
 
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.expr import (
+    SPATIAL,
     Axis,
     Check,
     Expr,
@@ -16,6 +17,7 @@ from tensorkiln.ir.expr import (
     ScalarCall,
     Var,
     by_age,
+    is_box,
     is_op,
 )
 from tensorkiln.ir.node import post_order
@@ -119,8 +121,7 @@ def substitute(expr: Expr, mapping: Mapping[Any, Expr]) -> Expr:
 def element(axes: Sequence[Axis], body: Expr, indices: Sequence[Expr]) -> Expr:
     """A tensor's body at some indices. Its reductions get axes of their own."""
     if bound := bound_axes(body):
-        fresh = {axis: Axis(axis.name, axis.extent, axis.kind) for axis in by_age(bound)}
-        body = rewrite(body, lambda node: rename_reduced(node, fresh))
+        [body] = rebind([body], by_age(bound))
     return substitute(body, dict(zip(axes, indices)))
 
 
@@ -129,13 +130,18 @@ def bound_axes(expr: Expr) -> set[Axis]:
     return {axis for node in reductions(expr) for axis in node.over}
 
 
-def rename_reduced(node: Expr, fresh: Mapping[Axis, Axis]) -> Expr | None:
-    """A reduction over other axes of the same extents; None for any other node."""
-    if not isinstance(node, Reduce):
-        return None
-    renamed = {axis: fresh[axis] for axis in node.over if axis in fresh}
-    over = tuple(renamed.get(axis, axis) for axis in node.over)
-    return Reduce(node.combiner, tuple(substitute_all(node.values, renamed)), over, node.pick)
+def rebind(exprs: Iterable[Expr], axes: Iterable[Axis]) -> list[Expr]:
+    """Alpha-renaming: the reductions over some axes get new ones, which are made in this order."""
+    fresh = {axis: Axis(axis.name, axis.extent, axis.kind) for axis in axes}
+
+    def rename(node: Expr) -> Expr | None:
+        if not isinstance(node, Reduce):
+            return None
+        renamed = {axis: fresh[axis] for axis in node.over if axis in fresh}
+        over = tuple(renamed.get(axis, axis) for axis in node.over)
+        return Reduce(node.combiner, tuple(substitute_all(node.values, renamed)), over, node.pick)
+
+    return rewrite_all(exprs, rename)
 
 
 def reductions(expr: Expr) -> list[Reduce]:
@@ -151,7 +157,7 @@ def certain_children(node: Expr) -> tuple[Expr, ...]:
 
 
 def needed_children(node: Expr, known: dict[Expr, list[Expr]]) -> Sequence[Expr]:
-    """The certain operands, and what both arms of a choice need. `known` remembers the latter."""
+    """The certain operands, and what both arms of a `where` need. `known` remembers the latter."""
     if not is_op(node, "where"):
         return certain_children(node)
     if node not in known:
@@ -170,7 +176,7 @@ def main_reduction(body: Expr) -> Reduce | None:
     if not body.reads:
         return None
     found = [node for node in post_order([body], certain_children) if isinstance(node, Reduce)]
-    if len(found) != 1 or any(axis.extent.axes or axis.extent.reads for axis in found[0].over):
+    if len(found) != 1 or not is_box(found[0].over):
         return None
     return None if is_recurrent(body) else found[0]
 
@@ -185,9 +191,15 @@ def redirect(expr: Expr, tensors: Mapping[Any, Tensor]) -> Expr:
     )
 
 
-def with_body(tensor: Compute, body: Expr, origins: tuple[str, ...] | None = None) -> Compute:
-    origins = tensor.origins if origins is None else origins
-    return Compute(tensor.name, tensor.dtype, tensor.shape, tensor.axes, body, origins)
+def with_body(tensor: Compute, body: Expr) -> Compute:
+    return tensor if body is tensor.body else dataclasses.replace(tensor, body=body)
+
+
+def tensor_over(axes: Sequence[Axis], body: Expr, name: str, origins: tuple[str, ...]) -> Compute:
+    """The tensor that holds `body` at every point of some axes. It gets spatial axes of its own."""
+    own = tuple(Axis(axis.name, axis.extent, SPATIAL) for axis in axes)
+    body = substitute(body, dict(zip(axes, positions(own))))
+    return Compute(name, body.dtype, tuple(axis.extent for axis in own), own, body, origins)
 
 
 def positions(axes: Iterable[Axis]) -> list[Expr]:
@@ -217,3 +229,9 @@ def map_tensors(
         else:
             new[tensor] = change(tensor)
     return new
+
+
+def map_bodies(outputs: Sequence[Tensor], new_body: Callable[[Compute], Expr]) -> list[Tensor]:
+    """The outputs, with the body of each computed tensor rewritten, producers first."""
+    new = map_tensors(outputs, lambda x: with_body(x, new_body(x)) if isinstance(x, Compute) else x)
+    return [new[output] for output in outputs]

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from tensorkiln.errors import ModelError, literal, quoted
 from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import Axis, Expr, Load, by_age, is_op
+from tensorkiln.ir.expr import Axis, Expr, Load, by_age, is_box, is_op
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.polyhedra import Formula, Path, Space, reaching_paths
@@ -31,16 +31,17 @@ def make_safe(
         for axis, size in enumerate(tensor.shape):
             message = f"axis {axis} of {literal(quoted(tensor.name))} would have size {{0}}"
             guards.append(Guard(index.nonnegative(size), message, (size,), index.FALSE))
-            _Securing(tensor, guards, preface).visit(size)
+            _AccessChecker(tensor, guards, preface).visit(size)
         if not isinstance(tensor, Compute):
             return tensor
-        body = _Securing(tensor, guards, preface).visit(tensor.body)
-        return tensor if body is tensor.body else with_body(tensor, body)
+        return with_body(tensor, _AccessChecker(tensor, guards, preface).visit(tensor.body))
 
     return map_tensors(outputs, secure), guards
 
 
-class _Securing:
+class _AccessChecker:
+    """Proves, guards or checks the reads and the divisions of one tensor."""
+
     def __init__(self, tensor: Tensor, guards: list[Guard], preface: str) -> None:
         self.reader, self.guards, self.preface = literal(quoted(tensor.name)), guards, preface
         self.axes = tensor.axes if isinstance(tensor, Compute) else ()
@@ -72,38 +73,30 @@ class _Securing:
         assert isinstance(read.source, Tensor)
         indices, checks = list(read.indices), []
         reads = f"{self.reader} reads {literal(quoted(read.source.name))}"
+        is_read_everywhere = _is_unguarded(paths, original) and is_box(original.axes)
         for axis, (position, size) in enumerate(zip(original.indices, read.source.shape)):
             message = f"{reads} at index {{0}} on axis {axis}, which has size {{1}}"
             if (inside := _inside(position, size)) is index.TRUE:
                 continue
-            if (
-                _is_unguarded(paths, original)
-                and _reaches_its_bounds(position)
-                and _is_box(original)
-            ):
-                ends = [
-                    end(position, position.axes) for end in (bounds.lower_bound, bounds.upper_bound)
-                ]
+            details = (position, size)
+            if is_read_everywhere and _reaches_its_bounds(position):
+                ends = bounds.extremes(position)
                 tests = index.nonnegative(ends[0]), index.less(ends[1], size)
-                if index.FALSE in tests and self._is_proved(
-                    inside, paths[0], message, (position, size)
-                ):
+                if index.FALSE in tests and self._is_proved(inside, paths[0], message, details):
                     continue
                 for test, end in zip(tests, ends):
                     self._guard(test, original, message, (end, size))
-            elif not all(
-                self._is_proved(inside, path, message, (position, size)) for path in paths
-            ):
+            elif not all(self._is_proved(inside, path, message, details) for path in paths):
                 actual = indices[axis]
                 if isinstance(read.source, Compute):  # the check must travel with it if inlined
                     indices[axis] = scalar.check(
                         _inside(actual, size), actual, self.preface + message, (actual, size)
                     )
                 else:
-                    checks.append((_inside(actual, size), message, (actual, size)))
+                    checks.append((message, (actual, size)))
         result: Expr = Load(read.source, tuple(indices))
-        for condition, message, details in checks:
-            result = scalar.check(condition, result, self.preface + message, details)
+        for message, details in checks:
+            result = scalar.check(_inside(*details), result, self.preface + message, details)
         return result
 
     def _is_proved(
@@ -134,7 +127,7 @@ class _Securing:
     def _guard(self, condition: Expr, about: Expr, message: str, details: tuple[Expr, ...]) -> None:
         """Require a condition on sizes, unless the loops around an expression are empty."""
         for axis in by_age(about.axes):
-            if not axis.extent.axes and not axis.extent.reads:
+            if is_box([axis]):
                 condition = scalar.op("or", condition, index.less(axis.extent, 1))
         if condition is index.FALSE:
             raise ModelError(
@@ -151,10 +144,6 @@ def _is_unguarded(paths: Sequence[Path], about: Expr) -> bool:
     """Whether all that stands before an expression is that its own axes are not empty."""
     filled = {index.less(0, axis.extent) for axis in about.axes}
     return any(all(holds and test in filled for test, holds in path) for path in paths)
-
-
-def _is_box(load: Load) -> bool:
-    return not any(axis.extent.axes or axis.extent.reads for axis in load.axes)
 
 
 def _reaches_its_bounds(position: Expr) -> bool:

@@ -45,7 +45,7 @@ def const(value: Any, dtype: str) -> Const:
     if dtype == "float32" or dtype in dtypes.HALVES:
         with np.errstate(over="ignore"):
             return Const(float(np.dtype(dtype).type(float(value))), dtype)
-    convert = float if dtype == "float64" else bool if dtype == BOOL else int
+    convert = {"float64": float, BOOL: bool}.get(dtype, int)
     return Const(convert(value), dtype)
 
 
@@ -116,7 +116,8 @@ def _logic(name: str, args: tuple[Expr, ...]) -> Expr | None:
         decisive, neutral = (FALSE, TRUE) if name == "and" else (TRUE, FALSE)
         if decisive in args:
             return decisive
-        return b if a is neutral else a if b is neutral or a is b else None
+        if a is b or neutral in args:
+            return b if a is neutral else a
     return None
 
 
@@ -160,8 +161,13 @@ def where(condition: Expr, yes: Expr, no: Expr) -> Expr:
     return _choose("where", condition, yes, no)
 
 
+def reduce(name: str, values: Iterable[Expr]) -> Expr:
+    """A binary primitive over one or more values, from the left."""
+    return functools.reduce(functools.partial(op, name), values)
+
+
 def all_of(conditions: Iterable[Expr]) -> Expr:
-    return functools.reduce(lambda a, b: op("and", a, b), conditions, TRUE)  # type: ignore[return-value,arg-type]
+    return reduce("and", [TRUE, *conditions])
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
@@ -178,13 +184,11 @@ def conjuncts(condition: Expr) -> list[Expr]:
 
 def approximately(size: Expr) -> Expr:
     """An index in float64, where its products cannot wrap."""
-    total: Expr = const(0, "float64")
-    for monomial, coefficient in terms_of(size).items():
-        term: Expr = const(coefficient, "float64")
-        for factor in monomial:
-            term = op("mul", term, cast(factor, "float64"))
-        total = op("add", total, term)
-    return total
+    terms = (
+        reduce("mul", [const(coefficient, "float64"), *(cast(x, "float64") for x in monomial)])
+        for monomial, coefficient in terms_of(size).items()
+    )
+    return reduce("add", [const(0, "float64"), *terms])
 
 
 def check(condition: Expr, value: Expr, message: str, details: Sequence[Expr] = ()) -> Expr:

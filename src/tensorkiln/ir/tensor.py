@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from tensorkiln.ir.dtypes import Array
-from tensorkiln.ir.expr import Axis, Expr, Load, Storage
+from tensorkiln.ir.dtypes import INDEX, Array
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, Storage
 from tensorkiln.ir.node import post_order
 
 MAX_RANK = 32
@@ -31,7 +31,7 @@ class Placeholder(Tensor):
 
 
 class Weight(Placeholder):
-    """Stands for a constant in a kernel that serves several, so its values stay out of the code."""
+    """A kernel's parameter that is always given a constant, so it can be packed at compile time."""
 
 
 class SelfReference(Tensor):
@@ -43,9 +43,13 @@ class Constant(Tensor):
 
     array: Array
 
+    @classmethod
+    def of(cls, name: str, array: Array) -> Constant:
+        return cls(name, array.dtype.name, tuple(Const(n, INDEX) for n in array.shape), array)
+
 
 class Compute(Tensor):
-    """A tensor whose element at `axes` is `body`. `origins` are the user's names for the work."""
+    """A tensor whose element at `axes` is `body`. `origins` name the user's nodes behind it."""
 
     axes: tuple[Axis, ...]
     body: Expr

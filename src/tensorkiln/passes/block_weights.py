@@ -9,8 +9,9 @@ from tensorkiln.ir import index, interpret, scalar
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Reduce
 from tensorkiln.ir.rewrite import positions, substitute
-from tensorkiln.ir.tensor import Compute, Constant, producers_first
-from tensorkiln.passes.operands import Decoded, tensor_of
+from tensorkiln.ir.tensor import Compute, Constant
+from tensorkiln.passes.normalize import part_of
+from tensorkiln.passes.operands import Decoded
 
 _BLOCKS = (256, 128, 64, 32, 16)
 _FEWEST_WEIGHTS, _FEW_ROWS = 2**12, 8
@@ -22,38 +23,31 @@ def unpacking(like: Compute, reduction: Reduce, rows: Expr, weights: Decoded) ->
     columns = [x for x in weights.at if isinstance(x, Axis) and x in like.axes]
     if len(reduction.over) != 1 or len(weights.at) != 2 or len(columns) != 1:
         return None
-    [depth], [column] = reduction.over, columns
+    [k], [column] = reduction.over, columns
     value, zero, scale = map(weights.read, (weights.value, weights.zero, weights.scale))
-    is_plain = weights.dimension(depth) is not None and weights.inside is index.TRUE
+    is_plain = weights.dimension(k) is not None and weights.inside is index.TRUE
     if not is_plain or not isinstance(column.extent, Const) or column in rows.axes:
         return None
-    is_blocked = depth in zero.axes | scale.axes
+    is_blocked = k in zero.axes | scale.axes
     fewest_rows = index.mul(*(x.extent for x in like.axes if x is not column)).low
-    if depth.extent.low * column.extent.low < _FEWEST_WEIGHTS or (
+    if k.extent.low * column.extent.low < _FEWEST_WEIGHTS or (
         not is_blocked and fewest_rows > _FEW_ROWS
     ):
         return None
-    for size in (size for size in _BLOCKS if depth.extent.low % size == 0):
-        block = Axis("block", index.of(depth.extent.low // size), REDUCED)
+    for size in (size for size in _BLOCKS if k.extent.low % size == 0):
+        block = Axis("block", index.of(k.extent.low // size), REDUCED)
         within = Axis("within", index.of(size), REDUCED)
-        position = {depth: index.add(index.mul(*positions([block]), size), within)}
+        position = {k: index.add(index.mul(*positions([block]), size), within)}
         parts = [substitute(x, position) for x in (value, zero, scale)]
         if within not in parts[1].axes | parts[2].axes:
-            arrays = [_values(x, [block, within, column], like) for x in parts]
+            axes = [block, within, column]
+            arrays = [interpret.evaluate(part_of(like, "values", axes, x)) for x in parts]
             term, over = _unpacked(arrays[0], arrays[1][:, :1], arrays[2][:, 0], block, column)
             step = index.flatten(positions(over), [axis.extent for axis in over])
-            product = scalar.op("mul", substitute(rows, {depth: step}), term)
+            product = scalar.op("mul", substitute(rows, {k: step}), term)
             live = tuple(axis for axis in over if axis.extent is not index.ONE)
             return Reduce(reduction.combiner, (product,), live, 0)
     return None
-
-
-def _values(expr: Expr, axes: list[Axis], like: Compute) -> Array:
-    arrays: dict[object, Array] = {}
-    for tensor in producers_first([tensor_of(axes, expr, like, "values")]):
-        if isinstance(tensor, Compute):
-            arrays[tensor] = interpret.evaluate(tensor, arrays)
-    return arrays[tensor]
 
 
 def _unpacked(
@@ -82,8 +76,7 @@ def _unpacked(
     )
 
     def read(name: str, array: Array, *axes: Axis) -> Expr:
-        constant = Constant(name, array.dtype.name, tuple(map(index.of, array.shape)), array)
-        return Load(constant, (*positions(axes),))
+        return Load(Constant.of(name, array), (*positions(axes),))
 
     above = scalar.cast(index.mul(index.sub(count - 1, field), bits), "int32")
     topmost = scalar.op("shl", read("weights", words.view("int32"), block, word, column), above)

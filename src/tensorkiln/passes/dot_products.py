@@ -13,13 +13,14 @@ from collections.abc import Sequence
 from tensorkiln.ir import dots, dtypes, index, scalar
 from tensorkiln.ir.combiners import plain
 from tensorkiln.ir.dots import Dot
-from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Const, Expr, Load, Reduce, is_op
+from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Const, Expr, Load, Reduce, axes_of, is_op
 from tensorkiln.ir.patterns import points
-from tensorkiln.ir.rewrite import map_tensors, positions, substitute, with_body
+from tensorkiln.ir.rewrite import map_bodies, positions, rebind, substitute
 from tensorkiln.ir.tensor import Compute, Tensor, producers_first
 from tensorkiln.passes import operands
 from tensorkiln.passes.block_weights import unpacking
-from tensorkiln.passes.operands import BYTES, Decoded, Statics, tensor_of
+from tensorkiln.passes.normalize import part_of
+from tensorkiln.passes.operands import BYTES, ConstantTensors, Decoded
 
 # A longer sum of products of bytes could wrap, which a sum of floats must not.
 _LONGEST_EXACT = 2**31 // 255**2
@@ -44,8 +45,7 @@ def rewrite_products(outputs: Sequence[Tensor], arithmetic: Arithmetic) -> list[
     has_narrow = any(tensor.dtype in narrow for tensor in producers_first(outputs))
     if not has_narrow and not arithmetic.rounds_floats:
         return list(outputs)
-    new = map_tensors(outputs, _Rewriter(arithmetic))
-    return [new[output] for output in outputs]
+    return map_bodies(outputs, _Rewriter(arithmetic).new_body)
 
 
 def _int32(value: Expr | int) -> Expr:
@@ -65,34 +65,32 @@ def _fits(zero: Expr, dtype: str) -> bool:
 
 class _Rewriter:
     def __init__(self, arithmetic: Arithmetic) -> None:
-        self._arithmetic, self._statics = arithmetic, Statics()
+        self._arithmetic, self._constants = arithmetic, ConstantTensors()
         self._words: dict[tuple[Tensor, int, str], Compute] = {}
 
-    def __call__(self, tensor: Tensor) -> Tensor:
-        self._statics.note(tensor)
-        found = operands.product_of(tensor, self._statics) if isinstance(tensor, Compute) else None
-        if not isinstance(tensor, Compute) or found is None:
-            return tensor
-        reduction, factors = found[0], sorted(found[1], key=self._statics.__contains__)
-        if factors[0] in self._statics or reduction.dtype not in ("int32", "float32"):
-            return tensor
+    def new_body(self, tensor: Compute) -> Expr:
+        self._constants.note(tensor)
+        if (found := operands.product_of(tensor, self._constants)) is None:
+            return tensor.body
+        reduction, factors = found
+        if factors[0] in self._constants:  # the weights go second
+            factors = factors[::-1]
+        if factors[0] in self._constants or reduction.dtype not in ("int32", "float32"):
+            return tensor.body
         a, b = map(operands.quantized, factors)
         value = self._of_bytes(tensor, reduction, a, b) if a and b else None
         if value is None and reduction.dtype == "float32" and self._arithmetic.joins_halves:
             value = self._of_halves(tensor, reduction, factors)
-        if value is None and reduction.dtype == "float32" and factors[1] in self._statics:
+        if value is None and reduction.dtype == "float32" and factors[1] in self._constants:
             value = unpacking(tensor, reduction, factors[0], b) if b else None
             if value is None and self._arithmetic.rounds_floats:
                 value = self._of_floats(tensor, reduction, factors)
-        return (
-            tensor
-            if value is None
-            else with_body(tensor, substitute(tensor.body, {reduction: value}))
-        )
+        return tensor.body if value is None else substitute(tensor.body, {reduction: value})
 
     def _of_halves(self, like: Compute, reduction: Reduce, factors: Sequence[Expr]) -> Expr | None:
-        a = operands.halved(factors[0])
-        b = a and (operands.halved(factors[1]) or operands.exactly(factors[1], a.value.dtype))
+        a = operands.half_precision(factors[0])
+        b = a and operands.half_precision(factors[1])
+        b = b or (a and operands.constant_that_fits(factors[1], a.value.dtype))
         if not a or not b or b.value.dtype not in (a.value.dtype, "float32"):
             return None
         return self._product(dots.OF_HALVES[a.value.dtype], like, reduction, a, b)
@@ -124,10 +122,9 @@ class _Rewriter:
         def summed(operand: Decoded, offset: Expr) -> Expr:
             steps = scalar.op("add", scalar.op("sub", _int32(operand.value), operand.zero), offset)
             term = operand.read(scalar.where(operand.inside, steps, _int32(0)))
-            own = {axis: Axis(axis.name, axis.extent, REDUCED) for axis in over}
-            whole = Reduce(plain("sum", "int32"), (substitute(term, own),), (*own.values(),), 0)
+            [whole] = rebind([Reduce(plain("sum", "int32"), (term,), over, 0)], over)
             kept = [axis for axis in like.axes if axis in whole.axes]
-            return Load(tensor_of(kept, whole, like, "sums"), tuple(kept))
+            return Load(part_of(like, "sums", kept, whole), tuple(kept))
 
         # (a - p)(b - q) = ab - pb - q(a - p), where p and q are the zero points as they are stored.
         p, q = _stored_zero(a, dot.left), _stored_zero(b, dot.right)
@@ -171,21 +168,20 @@ class _Rewriter:
             at = [positions(axes)[place] if x is along else x for x in value.indices]
             word = Load(self._in_words(value.source, users[0], dtype, like), tuple(at))
             body = scalar.where(operand.inside, word, dots.word([fill] * count))
-            source = tensor_of(axes, body, like, "operand")
+            source = part_of(like, "operand", axes, body)
         else:
             body = scalar.where(operand.inside, _converted(value, dtype), fill)
-            source = self._in_words(
-                tensor_of(operand.axes, body, like, "operand"), place, dtype, like
-            )
+            whole = part_of(like, "operand", operand.axes, body)
+            source = self._in_words(whole, place, dtype, like)
         return Load(source, tuple(positions([words])[0] if x is axis else x for x in operand.at))
 
     def _in_words(self, source: Tensor, dimension: int, dtype: str, like: Compute) -> Compute:
-        """A tensor in another type, with neighbours along a dimension side by side in a word."""
+        """A tensor in another type, with neighbours along a dimension packed into 32-bit words."""
         key = source, dimension, dtype
         if key not in self._words:
-            axes = [Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(source.shape)]
+            axes = list(axes_of(source.shape))
             if source.dtype != dtype:
-                source = tensor_of(axes, _converted(Load(source, (*axes,)), dtype), like, dtype)
+                source = part_of(like, dtype, axes, _converted(Load(source, (*axes,)), dtype))
             size, count = source.shape[dimension], dots.per_word(dtype)
             axes[dimension] = Axis("word", index.ceildiv(size, count), SPATIAL)
             elements = []
@@ -194,7 +190,7 @@ class _Rewriter:
                 at[dimension] = index.add(index.mul(axes[dimension], count), number)
                 exists = index.less(at[dimension], size)
                 elements.append(scalar.where(exists, Load(source, (*at,)), scalar.const(0, dtype)))
-            self._words[key] = tensor_of(axes, dots.word(elements), like, "words")
+            self._words[key] = part_of(like, "words", axes, dots.word(elements))
         return self._words[key]
 
 

@@ -4,19 +4,21 @@ import dataclasses
 
 from tensorkiln.ir.tensor import Compute
 
-# One stage; reductions over the same rows; a stencil pipeline; a recurrence and its one reader;
-# independent stages over the same data; a chain of products, a block at a time on each thread; and
-# a node with large temporaries, a strip at a time on all threads.
-SINGLE, ROWS, TILES, FOLDED = "single", "rows", "tiles", "folded"
-HORIZONTAL, BLOCKS, STRIPS = "abreast", "blocks", "strips"
+SINGLE = "single"  # one stage
+ROWS = "rows"  # reductions over the same rows
+TILES = "tiles"  # a stencil pipeline, in overlapped tiles
+FOLDED = "folded"  # a recurrence and its one reader, with storage folding
+HORIZONTAL = "horizontal"  # independent stages over the same data
+BLOCKS = "blocks"  # a chain of products, a block at a time on each thread
+STRIPS = "strips"  # a node with large temporaries, a strip at a time on all threads
 
 
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """A block is a multiple of `unit` steps of an axis of the output, and at most `units` of them.
+    """The length of a chain's blocks along one axis of the output.
 
-    `lengths` says how many steps of each member the longest block needs. Blocks that `overlap`
-    repeat each other's work.
+    It is a multiple of `unit` steps, and at most `units` of them. `lengths` says how many steps of
+    each member the longest block needs. Blocks that `overlap` repeat each other's work.
     """
 
     unit: int
@@ -27,7 +29,7 @@ class Side:
 
 @dataclasses.dataclass(frozen=True)
 class Blocking:
-    """A side for each axis that is cut into blocks. All blocks take about so many `cycles`."""
+    """A side for each axis that is cut into blocks. `cycles` estimates all blocks together."""
 
     sides: tuple[Side, ...]
     cycles: int
@@ -35,7 +37,7 @@ class Blocking:
 
 @dataclasses.dataclass(frozen=True)
 class Strips:
-    """A strip is made of cells: `units` steps along each axis, with temporaries of some bytes."""
+    """The smallest strip, a cell: its `units` steps along each axis, and its temporaries' bytes."""
 
     units: tuple[int, ...]
     cell_bytes: int
@@ -44,10 +46,10 @@ class Strips:
 
 @dataclasses.dataclass(eq=False)
 class Group:
-    """`members` come after those that they read, each with some of its dimensions.
+    """The stages of a kernel, producers first, each with some of its dimensions.
 
     For ROWS these are the shared rows, and for TILES those along which stages overlap. For BLOCKS
-    they stand still in a block, except the last few, which are its sides; a member with none is
+    they are fixed within a block, except the last few, which are its sides; a member with none is
     arithmetic on a packed operand. For STRIPS they are all cut.
     """
 

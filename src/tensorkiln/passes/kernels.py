@@ -77,7 +77,7 @@ def cut_kernels(
     layouts: Layouts,
     kernels: dict[Hashable, Kernel],
 ) -> list[KernelUse]:
-    """`kernels` holds those that were found before, and gets the new ones."""
+    """A call for each group. `kernels` has those that were found before, and gets the new ones."""
     uses = []
     for group in groups:
         if all(index.mul(*output.shape) is index.ZERO for output in group.outputs):

@@ -2,8 +2,8 @@
 
 A contraction puts the axes of its vectors last, and every other stage follows its largest input.
 So an image turns channels-last in its first convolution and stays so. Inputs and outputs are
-row-major, and so is a stage that is written out case by case. What is read in words has their
-dimension last.
+row-major, and so is a stage that is unrolled case by case. A tensor that is read in packed words
+has the packed dimension last.
 """
 
 from collections.abc import Mapping, Sequence
@@ -32,18 +32,18 @@ def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) ->
     innermost = dict(words.values())
     for tensor, stage in fused.items():
         if tensor not in kept and not is_recurrent(stage.body) and not case_axis(stage.body):
-            order = (
-                layouts[words[tensor][0]]
-                if tensor in words
-                else _order(tensor, stage.body, layouts)
-            )
-            last = words[tensor][1] if tensor in words else innermost.get(tensor)
-            layouts[tensor] = tuple(sorted(order, key=[last].count))
+            last = innermost.get(tensor)
+            if tensor in words:
+                source, last = words[tensor]
+                order = layouts[source]
+            else:
+                order = _order(tensor, stage.body, layouts)
+            layouts[tensor] = order if last is None else (*(n for n in order if n != last), last)
     return layouts
 
 
 def aliases(fused: Mapping[Compute, Fused], layouts: Layouts) -> dict[Tensor, Tensor]:
-    """The tensors of words that are just the memory of another tensor, and so need no kernel."""
+    """The packed views that alias their source, with it. They need no kernel."""
     found: dict[Tensor, Tensor] = {}
     for tensor, stage in fused.items():
         if same := same_bytes(tensor, stage.body):
@@ -60,8 +60,8 @@ def aliases(fused: Mapping[Compute, Fused], layouts: Layouts) -> dict[Tensor, Te
 def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
     dimensions = range(len(tensor.axes))
     if contraction := match_contraction(tensor.axes, main_reduction(body)):
-        packed = [wide for wide, _ in contraction.orientations() if wide.is_constant]
-        last = {contraction.origins[axis] for wide in packed[:1] for axis in wide.axes}
+        packed = [x for x, _ in contraction.orientations() if x.is_constant]
+        last = {contraction.origins[axis] for axis in packed[0].axes} if packed else set()
         return tuple(sorted(dimensions, key=lambda n: tensor.axes[n] in last))
 
     def weight(load: Load) -> tuple[int, int, bool]:

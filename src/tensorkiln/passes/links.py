@@ -1,4 +1,4 @@
-"""Which part of a producer a block of its readers needs. Chains and strips are built on that."""
+"""Finds the part of a producer that a block of its readers needs, for chains and strips."""
 
 from __future__ import annotations
 
@@ -144,8 +144,8 @@ class Dataflow:
         return any(
             blocked.issubset(rows.axes)
             and not rows.is_constant
-            and any(product.origins[x] not in axes for x in wide.axes)
-            for wide, rows in dataclasses.replace(product, blocked=blocked).orientations()
+            and any(product.origins[x] not in axes for x in vectorized.axes)
+            for vectorized, rows in dataclasses.replace(product, blocked=blocked).orientations()
         )
 
     def weight_bytes(self, members: Iterable[Compute]) -> int:

@@ -10,9 +10,8 @@ import numpy as np
 
 from tensorkiln.ir import scalar
 from tensorkiln.ir.expr import Expr, Load
-from tensorkiln.ir.rewrite import rewrite_loads, with_body
-from tensorkiln.ir.tensor import Compute, Constant, Tensor
-from tensorkiln.passes.normalize import each_compute
+from tensorkiln.ir.rewrite import map_bodies, rewrite_loads
+from tensorkiln.ir.tensor import Constant, Tensor
 
 # Fewer stay in the cache, so converting them at each read would only cost.
 _FEWEST_WEIGHTS = 2**12
@@ -33,11 +32,7 @@ def narrow_weights(outputs: Sequence[Tensor], dtypes: Sequence[str] = ()) -> lis
         narrow = narrowed(load.source) if isinstance(load.source, Constant) else None
         return scalar.cast(Load(narrow, load.indices), "float32") if narrow else None
 
-    def change(tensor: Compute) -> Compute:
-        body = rewrite_loads(tensor.body, read)
-        return tensor if body is tensor.body else with_body(tensor, body)
-
-    return each_compute(outputs, change)
+    return map_bodies(outputs, lambda tensor: rewrite_loads(tensor.body, read))
 
 
 def narrowed_exactly(source: Constant, dtype: str) -> Constant | None:
@@ -45,4 +40,4 @@ def narrowed_exactly(source: Constant, dtype: str) -> Constant | None:
     with np.errstate(over="ignore"):
         array = source.array.astype(dtype)
     is_exact = np.array_equal(array, source.array)
-    return Constant(source.name, dtype, source.shape, array) if is_exact else None
+    return Constant.of(source.name, array) if is_exact else None

@@ -1,8 +1,9 @@
 """Shrinks each tensor to the part of it that is read.
 
-A classifier that takes one token so spares the last layer all the others.
+So the last layer of a classifier that takes one token computes only that token.
 """
 
+import functools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -63,19 +64,12 @@ def _span(size: Expr, reads: Sequence[Expr]) -> tuple[Expr, Expr] | None:
         return None
     if any(x.reads or (isinstance(x, Axis) and x.extent is size) for x in reads):
         return None
-    low, high = size, index.of(-1)
-    for number, position in enumerate(dict.fromkeys(reads)):
-        least, most = (f(position, position.axes) for f in (bounds.lower_bound, bounds.upper_bound))
-        if any(end.axes or end.reads or not bounds.is_informative(end) for end in (least, most)):
-            return None
-        low, high = (
-            (index.minimum(low, least), index.maximum(high, most)) if number else (least, most)
-        )
+    lows, highs = zip(*map(bounds.extremes, dict.fromkeys(reads)))
+    if any(end.axes or end.reads or not bounds.is_informative(end) for end in (*lows, *highs)):
+        return None
+    low, high = functools.reduce(index.minimum, lows), functools.reduce(index.maximum, highs)
     start = index.maximum(low, 0)
     length = index.maximum(index.sub(index.minimum(index.add(high, 1), size), start), 0)
     is_small = bounds.estimate(length) <= _WORTHWHILE * bounds.estimate(size)
-    return (
-        (start, length)
-        if is_small and length is not index.ZERO and len(nodes(length)) < 16
-        else None
-    )
+    is_simple = length is not index.ZERO and len(nodes(length)) < 16
+    return (start, length) if is_small and is_simple else None

@@ -2,32 +2,40 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 
 from tensorkiln.ir import bounds, index, interpret, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Check, Const, Expr, Load, Op, Reduce, by_age, is_op
+from tensorkiln.ir.expr import (
+    SPATIAL,
+    Axis,
+    Check,
+    Const,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    axes_of,
+    by_age,
+    is_box,
+    is_op,
+)
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.patterns import match_contraction
 from tensorkiln.ir.rewrite import (
     certain_children,
     main_reduction,
+    map_bodies,
     map_tensors,
     nodes,
-    positions,
     substitute,
-    with_body,
+    tensor_over,
 )
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent, loads
 from tensorkiln.target.caches import CACHED_ELEMENTS
 
 
-def each_compute(outputs: Sequence[Tensor], change: Callable[[Compute], Tensor]) -> list[Tensor]:
-    new = map_tensors(outputs, lambda t: change(t) if isinstance(t, Compute) else t)
-    return [new[output] for output in outputs]
-
-
 def is_view(body: Expr) -> bool:
-    """Whether an element is just found, not worked out: one read, or its own position."""
+    """Whether a body does no arithmetic on data: it is one read, or a short index expression."""
     if isinstance(body, Load):
         return not is_recurrent(body) and not any(position.reads for position in body.indices)
     return not body.reads and len(nodes(body)) <= 8
@@ -40,23 +48,21 @@ def is_large(tensor: Tensor) -> bool:
 def fold_constants(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Evaluate what depends on constants alone, unless the result is larger than they are."""
 
-    def fold(tensor: Compute) -> Tensor:
-        known = [source for source in tensor.inputs if isinstance(source, Constant)]
-        if not known or len(known) < len(tensor.inputs) or is_recurrent(tensor.body):
+    def fold(tensor: Tensor) -> Tensor:
+        sources = [x for x in tensor.inputs if isinstance(x, Constant)]
+        if not sources or len(sources) < len(tensor.inputs):
             return tensor
-        held = sum(source.array.size for source in known)
-        if not interpret.is_foldable(tensor, held) or index.mul(*tensor.shape).high > 2 * held:
-            return tensor
-        return Constant(tensor.name, tensor.dtype, tensor.shape, interpret.evaluate(tensor))
+        grows = index.mul(*tensor.shape).high > 2 * sum(x.array.size for x in sources)
+        array = None if grows else interpret.fold(tensor)
+        return tensor if array is None else Constant(tensor.name, tensor.dtype, tensor.shape, array)
 
-    return each_compute(outputs, fold)
+    new = map_tensors(outputs, fold)
+    return [new[output] for output in outputs]
 
 
-def _tensor_over(axes: Sequence[Axis], body: Expr, like: Compute, label: str) -> Compute:
-    own = tuple(Axis(axis.name, axis.extent, SPATIAL) for axis in axes)
-    body = substitute(body, dict(zip(axes, positions(own))))
-    shape = tuple(axis.extent for axis in own)
-    return Compute(f"{like.name}_{label}", body.dtype, shape, own, body, like.origins)
+def part_of(whole: Compute, label: str, axes: Sequence[Axis], body: Expr) -> Compute:
+    """A new tensor that takes over a part of another one's computation."""
+    return tensor_over(axes, body, f"{whole.name}_{label}", whole.origins)
 
 
 def hoist_reductions(outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -65,44 +71,39 @@ def hoist_reductions(outputs: Sequence[Tensor]) -> list[Tensor]:
     One under a guard stays where it is.
     """
 
-    def hoist(tensor: Compute) -> Compute:
-        def unguarded(node: Expr) -> Sequence[Expr]:
-            return node.values if isinstance(node, Reduce) else certain_children(node)
+    def hoist(tensor: Compute) -> Expr:
+        body = tensor.body
+        while (reduction := _first_to_hoist(tensor.axes, body)) is not None:
+            axes = sorted(by_age(reduction.axes), key=lambda axis: axis.kind != SPATIAL)
+            part = part_of(tensor, reduction.combiner.name, axes, reduction)
+            body = substitute(body, {reduction: Load(part, tuple(axes))})
+        return body
 
-        while True:
-            order = post_order([tensor.body], unguarded) if tensor.body.reads else []
-            main = main_reduction(tensor.body)
-            if main is not None and not main.axes.issuperset(
-                a for a in tensor.axes if a.extent is not index.ONE
-            ):
-                main = None
-            movable = [
-                node
-                for node in order
-                if isinstance(node, Reduce) and node is not main and not is_recurrent(node)
-                if not any(
-                    axis.extent.axes or axis.extent.reads for axis in (*node.axes, *node.over)
-                )
-            ]
-            if not movable:
-                return tensor
-            axes = sorted(by_age(movable[0].axes), key=lambda axis: axis.kind != SPATIAL)
-            moved = Load(
-                _tensor_over(axes, movable[0], tensor, movable[0].combiner.name), tuple(axes)
-            )
-            tensor = with_body(tensor, substitute(tensor.body, {movable[0]: moved}))
+    return map_bodies(outputs, hoist)
 
-    return each_compute(outputs, hoist)
+
+def _first_to_hoist(axes: Sequence[Axis], body: Expr) -> Reduce | None:
+    def unguarded(node: Expr) -> Sequence[Expr]:
+        return node.values if isinstance(node, Reduce) else certain_children(node)
+
+    main = main_reduction(body)
+    is_repeated = main and any(x not in main.axes and x.extent is not index.ONE for x in axes)
+    for node in post_order([body], unguarded) if body.reads else ():
+        if not isinstance(node, Reduce) or (node is main and not is_repeated):
+            continue
+        if is_box([*node.axes, *node.over]) and not is_recurrent(node):
+            return node
+    return None
 
 
 def hoist_operands(outputs: Sequence[Tensor]) -> list[Tensor]:
     """Move padding and arithmetic on a contraction's operand out of its inner loop."""
 
-    def hoist(tensor: Compute) -> Compute:
+    def hoist(tensor: Compute) -> Expr:
         reduction = main_reduction(tensor.body)
         contraction = match_contraction(tensor.axes, reduction)
         if reduction is None or contraction is None or not is_op(reduction.values[0], "mul"):
-            return tensor
+            return tensor.body
         moved = {}
         for factor in reduction.values[0].children:
             reads = [x for x in loads(factor) if not x.axes.isdisjoint(reduction.over)]
@@ -111,9 +112,9 @@ def hoist_operands(outputs: Sequence[Tensor]) -> list[Tensor]:
             )
             if is_work and len(reads) == 1 and (found := _as_tensor(factor, reads[0], tensor)):
                 moved[factor] = found
-        return with_body(tensor, substitute(tensor.body, moved)) if moved else tensor
+        return substitute(tensor.body, moved)
 
-    return each_compute(outputs, hoist)
+    return map_bodies(outputs, hoist)
 
 
 def _as_tensor(factor: Expr, read: Load, like: Compute) -> Expr | None:
@@ -133,16 +134,13 @@ def _as_tensor(factor: Expr, read: Load, like: Compute) -> Expr | None:
         pivots = [a for a in by_age(position.axes) if index.stride(position, a) is index.ONE]
         if not pivots or any(index.stride(position, axis) is None for axis in position.axes):
             return None
-        low, high = (
-            end(position, position.axes) for end in (bounds.lower_bound, bounds.upper_bound)
-        )
+        low, high = bounds.extremes(position)
         if not (bounds.is_informative(low) and bounds.is_informative(high)):
             return None
         any_read = index.minimum(1, index.mul(*(axis.extent for axis in by_age(position.axes))))
         extent = index.add(high, 1, index.mul(low, -1))
-        extent = (
-            extent if len(position.axes) == 1 else index.mul(index.maximum(extent, 0), any_read)
-        )
+        if len(position.axes) > 1:
+            extent = index.mul(index.maximum(extent, 0), any_read)
         axis = Axis(pivots[-1].name, extent, SPATIAL)
         rest = index.sub(position, pivots[-1])
         factor = substitute(factor, {pivots[-1]: index.sub(index.add(axis, low), rest)})
@@ -150,7 +148,13 @@ def _as_tensor(factor: Expr, read: Load, like: Compute) -> Expr | None:
         indices.append(index.sub(position, low))
     if not factor.axes <= set(own):
         return None
-    return scalar.load(_tensor_over(own, factor, like, "operand"), indices)
+    return scalar.load(part_of(like, "operand", own, factor), indices)
+
+
+def converted(source: Tensor, dtype: str, name: str, origins: tuple[str, ...]) -> Compute:
+    """A copy of a tensor, in some type."""
+    axes = axes_of(source.shape)
+    return tensor_over(axes, scalar.cast(scalar.load(source, axes), dtype), name, origins)
 
 
 def distinct_outputs(outputs: Sequence[Tensor], written: Collection[Tensor]) -> list[Tensor]:
@@ -158,9 +162,7 @@ def distinct_outputs(outputs: Sequence[Tensor], written: Collection[Tensor]) -> 
     found: dict[Tensor, None] = {}
     for output in outputs:
         if not (isinstance(output, Compute) or output in written) or output in found:
-            axes = tuple(Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(output.shape))
-            body = scalar.load(output, positions(axes))
-            output = Compute(output.name, output.dtype, output.shape, axes, body, ())
+            output = converted(output, output.dtype, output.name, ())
         found[output] = None
     return list(found)
 

@@ -1,12 +1,12 @@
-"""Sees what a product's operand is made of: narrow values, a zero point, a scale and padding."""
+"""Decodes a product's operand into narrow values, a zero point, a scale and padding."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Load, Reduce, is_op
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, Reduce, axes_of, is_op
 from tensorkiln.ir.patterns import match_contraction
 from tensorkiln.ir.rewrite import (
     element,
@@ -18,7 +18,7 @@ from tensorkiln.ir.rewrite import (
     substitute_all,
     variables,
 )
-from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent
+from tensorkiln.ir.tensor import Compute, Constant, Storage, Tensor, is_recurrent
 from tensorkiln.passes.narrow_weights import narrowed_exactly
 from tensorkiln.passes.normalize import is_padding
 
@@ -50,97 +50,88 @@ class Decoded:
         return found[0] if self.axes[found[0]].extent is axis.extent else None
 
 
-def product_of(tensor: Compute, statics: Statics) -> tuple[Reduce, Sequence[Expr]] | None:
+def product_of(tensor: Compute, constants: ConstantTensors) -> tuple[Reduce, Sequence[Expr]] | None:
     """A stage's sum of products and the two factors, if it is a contraction."""
     reduction = main_reduction(tensor.body)
-    if (
-        reduction is None
-        or reduction.combiner.name != "sum"
-        or not is_op(reduction.values[0], "mul")
-    ):
+    if not reduction or reduction.combiner.name != "sum" or not is_op(reduction.values[0], "mul"):
         return None
     factors = reduction.values[0].children
-    # A product of one row counts only with known weights, which these are once they are folded.
+    # A product of one row counts only with constant weights, which these are once they are folded.
     is_one_row = any(
-        row.axes <= set(reduction.over) < weights.axes and weights in statics
+        row.axes <= set(reduction.over) < weights.axes and weights in constants
         for row, weights in (factors, factors[::-1])
     )
     return (reduction, factors) if is_one_row or match_contraction(tensor.axes, reduction) else None
 
 
-def tensor_of(axes: Sequence[Axis], body: Expr, like: Compute, label: str) -> Compute:
-    own = tuple(Axis(axis.name, axis.extent, SPATIAL) for axis in axes)
-    body = substitute(body, dict(zip(axes, positions(own))))
-    shape = tuple(axis.extent for axis in own)
-    return Compute(f"{like.name}_{label}", body.dtype, shape, own, body, like.origins)
-
-
-class Statics:
-    """Remembers which tensors constants alone decide."""
+class ConstantTensors:
+    """The tensors that constants alone decide. `factor in` it asks about a read of one."""
 
     def __init__(self) -> None:
-        self._known: set[object] = set()
+        self._computed: set[Storage] = set()
 
-    def note(self, tensor: Tensor) -> None:
+    def _holds(self, tensor: Storage) -> bool:
+        return isinstance(tensor, Constant) or tensor in self._computed
+
+    def note(self, tensor: Compute) -> None:
         """Each tensor is noted after those that it reads."""
-        is_plain = isinstance(tensor, Compute) and self._known.issuperset(tensor.inputs)
-        if isinstance(tensor, Constant) or (
-            isinstance(tensor, Compute) and is_plain and not variables(tensor.body, *tensor.shape)
-        ):
-            self._known.add(tensor)
+        if all(map(self._holds, tensor.inputs)) and not variables(tensor.body, *tensor.shape):
+            self._computed.add(tensor)
 
     def __contains__(self, factor: Expr) -> bool:
-        read = factor.children[0] if is_op(factor, "cast") else factor
-        return isinstance(read, Load) and read.source in self._known
+        read = _uncast(factor)
+        return isinstance(read, Load) and self._holds(read.source)
 
 
-def _over_own_axes(factor: Expr) -> tuple[Expr, tuple[Axis, ...], tuple[Expr, ...]] | None:
-    read = factor.children[0] if is_op(factor, "cast") else factor
+def _uncast(factor: Expr) -> Expr:
+    return factor.children[0] if is_op(factor, "cast") else factor
+
+
+def _decoded(factor: Expr, decode: Callable[[Expr], Decoded | None]) -> Decoded | None:
+    """Decodes a factor that is a read, over the axes of the tensor that it reads."""
+    read = _uncast(factor)
     if not isinstance(read, Load) or not isinstance(read.source, Tensor):
         return None
-    axes = tuple(Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(read.source.shape))
-    return scalar.cast(Load(read.source, (*positions(axes),)), factor.dtype), axes, read.indices
+    axes = axes_of(read.source.shape)
+    found = decode(scalar.cast(Load(read.source, (*positions(axes),)), factor.dtype))
+    return found and dataclasses.replace(found, axes=axes, at=read.indices)
 
 
 def quantized(factor: Expr) -> Decoded | None:
     """A factor whose value is a byte."""
-    found = _over_own_axes(factor)
-    decoded = found and _decode(found[0], _DEEPEST)
-    if not found or not decoded:
+    if (found := _decoded(factor, lambda x: _decode(x, _DEEPEST, BYTES))) is None:
         return None
-    zero, scale = (rewrite_loads(part, _uniform) for part in (decoded.zero, decoded.scale))
-    return dataclasses.replace(decoded, zero=zero, scale=scale, axes=found[1], at=found[2])
+    zero, scale = (rewrite_loads(part, _uniform) for part in (found.zero, found.scale))
+    return dataclasses.replace(found, zero=zero, scale=scale)
 
 
-def halved(factor: Expr) -> Decoded | None:
+def half_precision(factor: Expr) -> Decoded | None:
     """A factor whose value is a float16 or a bfloat16."""
-    found = _over_own_axes(factor)
-    decoded = found and _decode(found[0], _DEEPEST, dtypes.HALVES)
-    if not found or not decoded or decoded.scale is not _ONE or decoded.zero is not _NO_ZERO:
-        return None
-    return dataclasses.replace(decoded, axes=found[1], at=found[2])
+    found = _decoded(factor, lambda x: _decode(x, _DEEPEST, dtypes.HALVES))
+    return found if found and found.scale is _ONE and found.zero is _NO_ZERO else None
 
 
-def exactly(factor: Expr, dtype: str) -> Decoded | None:
+def constant_that_fits(factor: Expr, dtype: str) -> Decoded | None:
     """A constant factor that a narrower type holds without loss, as weights that were widened."""
     found = padded(factor)
     source = found and found.value.source
-    if not isinstance(source, Constant):
-        return None
-    return found if narrowed_exactly(source, dtype) else None
+    return found if isinstance(source, Constant) and narrowed_exactly(source, dtype) else None
 
 
 def padded(factor: Expr) -> Decoded | None:
     """Any factor that is a read, with its padding taken apart."""
-    found = _over_own_axes(factor)
-    if not found or not isinstance(read := found[0], Load):
+    return _decoded(factor, _unpadded)
+
+
+def _unpadded(read: Expr) -> Decoded | None:
+    if not isinstance(read, Load):
         return None
-    zero, source, inside = scalar.const(0, read.dtype), read.source, index.TRUE
+    zero, source = scalar.const(0, read.dtype), read.source
     if isinstance(source, Compute) and is_padding(source.body) and source.body.children[2] is zero:
         test, inner = substitute_all(source.body.children[:2], dict(zip(source.axes, read.indices)))
         if isinstance(inner, Load):
-            return Decoded(inner, zero, _ONE, test, found[1], found[2])
-    return Decoded(read, zero, _ONE, inside, found[1], found[2])
+            return Decoded(inner, zero, inside=test)
+    return Decoded(read, zero)
 
 
 def _uniform(load: Load) -> Expr | None:
@@ -150,7 +141,7 @@ def _uniform(load: Load) -> Expr | None:
     return scalar.const(array.flat[0].item(), load.dtype)
 
 
-def _decode(expr: Expr, depth: int, narrow: tuple[str, ...] = BYTES) -> Decoded | None:
+def _decode(expr: Expr, depth: int, narrow: tuple[str, ...]) -> Decoded | None:
     if not depth or expr.dtype not in (*narrow, "int32", "float32"):
         return None
     if isinstance(expr, Load):
@@ -162,16 +153,10 @@ def _decode(expr: Expr, depth: int, narrow: tuple[str, ...] = BYTES) -> Decoded 
         if not isinstance(source, Compute) or is_recurrent(source.body) or reductions(source.body):
             return None
         return _decode(element(source.axes, source.body, expr.indices), depth - 1, narrow)
-    if (
-        is_op(expr, "cast")
-        and expr.dtype not in narrow
-        and (
-            dtypes.is_integer(expr.children[0].dtype)
-            if narrow is BYTES
-            else expr.dtype == "float32"
-        )
-    ):
-        return _decode(expr.children[0], depth - 1, narrow)
+    if is_op(expr, "cast") and expr.dtype not in narrow:
+        [value] = expr.children
+        is_widening = dtypes.is_integer(value.dtype) if narrow is BYTES else expr.dtype == "float32"
+        return _decode(value, depth - 1, narrow) if is_widening else None
     if is_op(expr, "where") and not expr.children[0].reads:
         test, yes, no = expr.children
         inner = _decode(yes, depth - 1, narrow) if isinstance(no, Const) and no.value == 0 else None

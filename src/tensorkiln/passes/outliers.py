@@ -53,11 +53,8 @@ def poison(
 ) -> Expr:
     """NaN for an unsafe tile, and zero for any other."""
 
-    def add(a: Expr, b: Expr) -> Expr:
-        return scalar.op("add", a, b)
-
     def weighted_squares(*values: Expr) -> Expr:
-        squares = functools.reduce(add, (scalar.op("mul", x, x) for x in values))
+        squares = scalar.reduce("add", (scalar.op("mul", x, x) for x in values))
         return scalar.op("mul", squares, share)
 
     norms = np.square(to_points).sum(1)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from tensorkiln.ir import scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Load
-from tensorkiln.ir.rewrite import positions, redirect, with_body
+from tensorkiln.ir.expr import Load
+from tensorkiln.ir.rewrite import redirect, with_body
 from tensorkiln.ir.tensor import Compute, Tensor, producers_first
 from tensorkiln.passes import operands
+from tensorkiln.passes.normalize import converted
 
 
 def round_operands(outputs: Sequence[Tensor], halves: Mapping[str, str]) -> list[Tensor]:
@@ -16,12 +16,13 @@ def round_operands(outputs: Sequence[Tensor], halves: Mapping[str, str]) -> list
     """
     if not halves:
         return list(outputs)
-    tensors, statics = producers_first(outputs), operands.Statics()
+    tensors, constants = producers_first(outputs), operands.ConstantTensors()
     types: dict[object, str] = {}
     for tensor in tensors:
-        statics.note(tensor)
-        if isinstance(tensor, Compute) and tensor.origins and tensor.origins[0] in halves:
-            types |= dict.fromkeys(_wide_operands(tensor, statics), halves[tensor.origins[0]])
+        if isinstance(tensor, Compute):
+            constants.note(tensor)
+            if tensor.origins and (dtype := halves.get(tensor.origins[0])):
+                types |= dict.fromkeys(_wide_operands(tensor, constants), dtype)
     new: dict[Tensor, Tensor] = {}
     read: dict[Tensor, Tensor] = {}
     for tensor in tensors:
@@ -31,13 +32,16 @@ def round_operands(outputs: Sequence[Tensor], halves: Mapping[str, str]) -> list
             new[tensor] = with_body(tensor, redirect(tensor.body, changed))
         read[tensor] = new[tensor]
         if tensor in types:
-            read[tensor] = _converted(_converted(new[tensor], types[tensor]), "float32")
+            origins = tensor.origins if isinstance(tensor, Compute) else ()
+            for dtype in (types[tensor], "float32"):
+                source = read[tensor]
+                read[tensor] = converted(source, dtype, f"{source.name}_{dtype}", origins)
     return [new[output] for output in outputs]
 
 
-def _wide_operands(tensor: Compute, statics: operands.Statics) -> list[object]:
+def _wide_operands(tensor: Compute, constants: operands.ConstantTensors) -> list[object]:
     """The float32 tensors that a stage multiplies, if it is a product of floats."""
-    product = operands.product_of(tensor, statics)
+    product = operands.product_of(tensor, constants)
     if product is None or product[0].dtype != "float32":
         return []
     factors = product[1]
@@ -50,11 +54,4 @@ def _wide_operands(tensor: Compute, statics: operands.Statics) -> list[object]:
     )
     if len(sources) < 2 or len(quantized) == 2 or is_packed:
         return []
-    return [source for source, x in zip(sources, factors) if not operands.halved(x)]
-
-
-def _converted(source: Tensor, dtype: str) -> Compute:
-    axes = tuple(Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(source.shape))
-    body = scalar.cast(Load(source, (*positions(axes),)), dtype)
-    origins = source.origins if isinstance(source, Compute) else ()
-    return Compute(f"{source.name}_{dtype}", dtype, source.shape, axes, body, origins)
+    return [source for source, x in zip(sources, factors) if not operands.half_precision(x)]

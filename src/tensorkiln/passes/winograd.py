@@ -20,13 +20,19 @@ from numpy.polynomial import polynomial
 
 from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.dtypes import Array
-from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, is_op
-from tensorkiln.ir.rewrite import element, main_reduction, positions, substitute, with_body
+from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, axes_of, is_op
+from tensorkiln.ir.rewrite import (
+    element,
+    main_reduction,
+    map_bodies,
+    positions,
+    substitute,
+)
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
 from tensorkiln.options.choices import Decisions
 from tensorkiln.passes import outliers
 from tensorkiln.passes.keys import structure_key
-from tensorkiln.passes.normalize import each_compute, is_padding
+from tensorkiln.passes.normalize import is_padding
 
 _TAPS, _FLOAT = 3, "float32"
 # For each size of tile, the finite points. Those near 1 round least, and pairs share sums.
@@ -59,7 +65,7 @@ class _Convolution:
         source, indices = self.image.source, [substitute(i, given) for i in self.image.indices]
         value: Expr = Load(source, tuple(indices))
         if isinstance(source, Compute) and is_padding(source.body):
-            # Its tests may have leant on its own size, which tiles go beyond.
+            # Its bounds tests may assume its own size, which tiles go beyond.
             value = element(source.axes, source.body, indices)
         ends = [index.add(place.extent, _TAPS - 1) for place in self.places]
         is_inside = scalar.all_of(map(index.less, (row, column), ends))
@@ -73,11 +79,11 @@ def rewrite_convolutions(
 ) -> list[Tensor]:
     """`halves` are the nodes that the model declares in a 16-bit float."""
 
-    def change(tensor: Compute) -> Compute:
+    def change(tensor: Compute) -> Expr:
         convolution = _match(tensor)
         if convolution is None:
-            return tensor
-        size = _best_tile(convolution) or 1
+            return tensor.body
+        size = _best_tile(convolution)
         is_half = any(name in halves for name in tensor.origins)
         if is_half and _transformed_bytes(convolution, size) > _MOST_WIDENED_BYTES:
             size = 1
@@ -89,13 +95,13 @@ def rewrite_convolutions(
                 "winograd", size, *sorted((1, *_POINTS), key=lambda n: abs(n - size))
             )
         if size == 1 or not np.isfinite(convolution.weights).all():
-            return tensor
+            return tensor.body
         fast = _transformed(convolution, size, tensor)
         is_finite = scalar.op("lt", scalar.op("abs", fast), scalar.const(math.inf, _FLOAT))
         value = scalar.where(is_finite, fast, _direct(convolution))
-        return with_body(tensor, substitute(tensor.body, {convolution.reduction: value}))
+        return substitute(tensor.body, {convolution.reduction: value})
 
-    return each_compute(outputs, change)
+    return map_bodies(outputs, change)
 
 
 def _match(tensor: Compute) -> _Convolution | None:
@@ -141,8 +147,8 @@ def _transformed_bytes(convolution: _Convolution, side: int) -> int:
     return (side + _TAPS - 1) ** 2 * int(convolution.weights[0, 0].nbytes)
 
 
-def _best_tile(convolution: _Convolution) -> int | None:
-    """The side of the output's tiles that costs least. A batch of unknown size may be one."""
+def _best_tile(convolution: _Convolution) -> int:
+    """The cheapest side for output tiles; 1 is the direct convolution. A dynamic batch may be 1."""
     channels, filters = convolution.weights.shape[2:]
     images = math.prod(max(axis.extent.low, 1) for axis in convolution.batch)
 
@@ -155,7 +161,7 @@ def _best_tile(convolution: _Convolution) -> int | None:
         return (side + _TAPS - 1) ** 2 * (products + transforms)
 
     best = min(_POINTS, key=cost)
-    return best if cost(best) < _WORTHWHILE * cost(1) else None
+    return best if cost(best) < _WORTHWHILE * cost(1) else 1
 
 
 @functools.cache
@@ -189,7 +195,8 @@ def _combination(row: Array, values: Sequence[Expr], groups: Sequence[Sequence[i
         if used := [n for n in reversed(group) if abs(row[n]) > 1e-12]:
             scale = float(row[used[0]])
             parts.append((scale, weighted([(float(row[n]) / scale, values[n]) for n in used])))
-    return weighted(sorted(parts, key=lambda part: part[0] != 1))
+    unscaled_first = sorted(parts, key=lambda part: part[0] != 1)
+    return weighted(unscaled_first)
 
 
 def _cases(matrix: Array, case: Expr, values: Sequence[Expr], pairs: bool = False) -> Expr:
@@ -216,13 +223,13 @@ def _transformed(convolution: _Convolution, side: int, like: Compute) -> Expr:
 
     def tensor(label: str, shape: Sequence[Expr | int], body: Callable[..., Expr]) -> Compute:
         """Its axes are the batch, which `body` is given last, and then `shape`."""
-        axes = [Axis(f"i{n}", index.of(size), SPATIAL) for n, size in enumerate((*batch, *shape))]
+        axes = axes_of(map(index.of, (*batch, *shape)))
         at = positions(axes)
         value = body(*at[len(batch) :], at[: len(batch)])
         if label == "tiles":  # each pair of points is a matrix of its own
-            axes = [*axes[len(batch) :][:2], *axes[: len(batch)], *axes[len(batch) :][2:]]
+            axes = (*axes[len(batch) :][:2], *axes[: len(batch)], *axes[len(batch) :][2:])
         sizes = tuple(axis.extent for axis in axes)
-        return Compute(f"{like.name}_{label}", _FLOAT, sizes, tuple(axes), value, like.origins)
+        return Compute(f"{like.name}_{label}", _FLOAT, sizes, axes, value, like.origins)
 
     def read(source: Tensor, *indices: Expr | int) -> Expr:
         return Load(source, tuple(map(index.of, indices)))
@@ -272,7 +279,7 @@ def _transformed(convolution: _Convolution, side: int, like: Compute) -> Expr:
             to_points,
             [read(tiles, a, b, *n, y, x, c) for a, b in outliers.probes(side)],
             [convolution.pixel(n, row, column, c) for row, column in itertools.product(*central)],
-            read(_constant("shares", outliers.channel_shares(convolution.weights)), c),
+            read(Constant.of("shares", outliers.channel_shares(convolution.weights)), c),
             c,
         )
 
@@ -288,15 +295,11 @@ def _transformed(convolution: _Convolution, side: int, like: Compute) -> Expr:
     return read(result, *convolution.batch, *places, convolution.filters)
 
 
-def _constant(name: str, array: Array) -> Constant:
-    return Constant(name, _FLOAT, tuple(map(index.of, array.shape)), array)
-
-
 def _transformed_weights(weights: Array, matrix: Array) -> Constant:
     flat = weights.astype(np.float64).reshape(_TAPS * _TAPS, -1)
     with np.errstate(over="ignore"):
         array = (np.kron(matrix, matrix) @ flat).astype(_FLOAT)
-    return _constant("weights", array.reshape(len(matrix), len(matrix), *weights.shape[2:]))
+    return Constant.of("weights", array.reshape(len(matrix), len(matrix), *weights.shape[2:]))
 
 
 def _direct(convolution: _Convolution) -> Expr:
@@ -304,5 +307,5 @@ def _direct(convolution: _Convolution) -> Expr:
     over = (*convolution.taps, convolution.channel)
     places = [index.add(place, tap) for place, tap in zip(convolution.places, convolution.taps)]
     pixel = convolution.pixel(convolution.batch, places[0], places[1], convolution.channel)
-    weight = Load(_constant("weights", convolution.weights), (*over, convolution.filters))
+    weight = Load(Constant.of("weights", convolution.weights), (*over, convolution.filters))
     return Reduce(convolution.reduction.combiner, (scalar.op("mul", pixel, weight),), over, 0)

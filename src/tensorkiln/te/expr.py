@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -60,7 +61,7 @@ def _common_type(a: ir.Expr, b: ir.Expr) -> str:
         return a.dtype
     floats = [node.dtype for node in (a, b) if dtypes.is_float(node.dtype)]
     if floats:
-        return max(map(dtypes.computed, floats), key=dtypes.bits) if floats[1:] else floats[0]
+        return floats[0] if len(floats) == 1 else max(map(dtypes.computed, floats), key=dtypes.bits)
     if INDEX in (a.dtype, b.dtype):
         other = b if a.dtype == INDEX else a
         if dtypes.bits(other.dtype) < 64 and not other.reads:
@@ -129,12 +130,19 @@ def power(base: Operand, exponent: Operand) -> Expr:
     x, n = x.astype(x.dtype), n.astype(n.dtype)
     result, square = one.astype(x.dtype), x
     for bit in range(dtypes.bits(x.dtype)):
-        result = Expr(
-            scalar.op("select", *(e.node for e in ((n >> bit) & 1 != 0, result * square, result)))
-        )
+        is_set = (n >> bit) & 1 != 0
+        result = Expr(scalar.op("select", is_set.node, (result * square).node, result.node))
         square = square * square
     vanishes = (n < 0) & (abs(x) != 1)
     return Expr(scalar.op("select", vanishes.node, scalar.const(0, x.dtype), result.node))
+
+
+_Method: TypeAlias = "Callable[[Expr, Operand], Expr]"
+
+
+def _methods(operation: Callable[[Any, Any], Expr]) -> tuple[_Method, _Method]:
+    """The method of a binary operator, and the reflected one."""
+    return lambda self, other: operation(self, other), lambda self, other: operation(other, self)
 
 
 class Expr:
@@ -166,89 +174,20 @@ class Expr:
             " &, | and ~ for `and`, `or` and `not`, and te.maximum for `max`"
         )
 
-    def __add__(self, other: Operand) -> Expr:
-        return arithmetic("add", self, other)
-
-    def __radd__(self, other: Operand) -> Expr:
-        return arithmetic("add", other, self)
-
-    def __sub__(self, other: Operand) -> Expr:
-        return arithmetic("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Expr:
-        return arithmetic("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Expr:
-        return arithmetic("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Expr:
-        return arithmetic("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Expr:
-        return _divide(self, other)
-
-    def __rtruediv__(self, other: Operand) -> Expr:
-        return _divide(other, self)
-
-    def __floordiv__(self, other: Operand) -> Expr:
-        return arithmetic("floordiv", self, other)
-
-    def __rfloordiv__(self, other: Operand) -> Expr:
-        return arithmetic("floordiv", other, self)
-
-    def __mod__(self, other: Operand) -> Expr:
-        return arithmetic("mod", self, other)
-
-    def __rmod__(self, other: Operand) -> Expr:
-        return arithmetic("mod", other, self)
-
-    def __pow__(self, other: Operand) -> Expr:
-        return power(self, other)
-
-    def __rpow__(self, other: Operand) -> Expr:
-        return power(other, self)
-
-    def __and__(self, other: Operand) -> Expr:
-        return _bitwise("and", self, other)
-
-    def __rand__(self, other: Operand) -> Expr:
-        return _bitwise("and", other, self)
-
-    def __or__(self, other: Operand) -> Expr:
-        return _bitwise("or", self, other)
-
-    def __ror__(self, other: Operand) -> Expr:
-        return _bitwise("or", other, self)
-
-    def __xor__(self, other: Operand) -> Expr:
-        return _bitwise("xor", self, other)
-
-    def __rxor__(self, other: Operand) -> Expr:
-        return _bitwise("xor", other, self)
-
-    def __lshift__(self, other: Operand) -> Expr:
-        return _bitwise("shl", self, other)
-
-    def __rlshift__(self, other: Operand) -> Expr:
-        return _bitwise("shl", other, self)
-
-    def __rshift__(self, other: Operand) -> Expr:
-        return _bitwise("shr", self, other)
-
-    def __rrshift__(self, other: Operand) -> Expr:
-        return _bitwise("shr", other, self)
-
-    def __lt__(self, other: Operand) -> Expr:
-        return _compare("lt", self, other)
-
-    def __le__(self, other: Operand) -> Expr:
-        return _compare("le", self, other)
-
-    def __gt__(self, other: Operand) -> Expr:
-        return _compare("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Expr:
-        return _compare("le", other, self)
+    __add__, __radd__ = _methods(functools.partial(arithmetic, "add"))
+    __sub__, __rsub__ = _methods(functools.partial(arithmetic, "sub"))
+    __mul__, __rmul__ = _methods(functools.partial(arithmetic, "mul"))
+    __floordiv__, __rfloordiv__ = _methods(functools.partial(arithmetic, "floordiv"))
+    __mod__, __rmod__ = _methods(functools.partial(arithmetic, "mod"))
+    __truediv__, __rtruediv__ = _methods(_divide)
+    __pow__, __rpow__ = _methods(power)
+    __and__, __rand__ = _methods(functools.partial(_bitwise, "and"))
+    __or__, __ror__ = _methods(functools.partial(_bitwise, "or"))
+    __xor__, __rxor__ = _methods(functools.partial(_bitwise, "xor"))
+    __lshift__, __rlshift__ = _methods(functools.partial(_bitwise, "shl"))
+    __rshift__, __rrshift__ = _methods(functools.partial(_bitwise, "shr"))
+    __lt__, __gt__ = _methods(functools.partial(_compare, "lt"))
+    __le__, __ge__ = _methods(functools.partial(_compare, "le"))
 
     def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
         return _compare("eq", self, other)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from tensorkiln.errors import ModelError
 from tensorkiln.ir import combiners, dtypes, index, scalar
 from tensorkiln.ir import expr as ir
-from tensorkiln.ir.rewrite import bound_axes, rename_reduced, rewrite
+from tensorkiln.ir.rewrite import bound_axes, rebind
 from tensorkiln.te.expr import Expr, Operand, as_number, to_node
 from tensorkiln.te.tensor import ReduceAxis
 
@@ -32,8 +32,7 @@ def _reduce(combiner: ir.Combiner, values: list[ir.Expr], axes: list[ReduceAxis]
         return Expr(values[-1])
     # An inner reduction over the same axis gets its own, so that no name is ever shadowed.
     if shadowed := bound_axes(values[0]).intersection(over):
-        fresh = {a: ir.Axis(a.name, a.extent, a.kind) for a in ir.by_age(shadowed)}
-        values = [rewrite(value, lambda node: rename_reduced(node, fresh)) for value in values]
+        values = rebind(values, ir.by_age(shadowed))
     return Expr(ir.Reduce(combiner, tuple(values), over, len(values) - 1))
 
 
@@ -42,14 +41,14 @@ def _plain(name: str, value: ir.Expr, axis: Axes) -> Expr:
         return _plain(name, scalar.cast(value, "float32"), axis).astype(value.dtype)
     value, axes = _stored(value), _listed(axis, name)
     combiner = combiners.plain(name, value.dtype)
-    if not _is_box(axes):
+    if not _are_independent(axes):
         for inner in sorted(axes, key=lambda item: -item.axis.serial):
             value = _reduce(combiner, [value], [inner]).node
         return Expr(value)
     return _reduce(combiner, [value], axes)
 
 
-def _is_box(axes: list[ReduceAxis]) -> bool:
+def _are_independent(axes: list[ReduceAxis]) -> bool:
     own = {item.axis for item in axes}
     return all(item.axis.extent.axes.isdisjoint(own) for item in axes)
 
@@ -59,7 +58,7 @@ def _locate(name: str, operand: Operand, axis: Axes) -> Expr:
     value = _stored(as_number(to_node(operand)))
     if any(item.axis.extent is index.ZERO for item in axes):
         raise ModelError(f"te.{name} needs at least one element, but an axis is empty")
-    if not _is_box(axes):
+    if not _are_independent(axes):
         raise ModelError(f"the axes of te.{name} may not have extents that depend on each other")
     place = index.flatten([item.node for item in axes], [item.axis.extent for item in axes])
     found = _reduce(combiners.locating(name, value.dtype), [value, _stored(place)], axes)

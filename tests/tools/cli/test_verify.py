@@ -11,9 +11,8 @@ from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.registry import CONVERTERS
 from tensorkiln.ir import scalar
 from tensorkiln.ir.expr import Const, is_op
-from tensorkiln.ir.rewrite import rewrite, with_body
+from tensorkiln.ir.rewrite import map_bodies, rewrite
 from tensorkiln.passes import fusion
-from tensorkiln.passes.normalize import each_compute
 from tensorkiln.pipeline import kernel_passes
 from tensorkiln.pipeline.stage_passes import rewriting
 from tensorkiln.tools.cli.verifying.tolerance import Tolerance
@@ -127,7 +126,7 @@ def test_a_fault_in_the_graph_passes(cause, monkeypatch):
 @pytest.mark.parametrize("name", ["narrow_tensors", "narrow_weights"])
 def test_a_fault_in_a_stage_pass(cause, monkeypatch, name):
     def wrong(outputs, _):
-        return each_compute(outputs, lambda x: with_body(x, without_tanh(x.body)))
+        return map_bodies(outputs, lambda x: without_tanh(x.body))
 
     follow_pass(monkeypatch, name, rewriting(wrong))
     save_network()
@@ -170,9 +169,9 @@ def test_a_fault_in_a_schedule(cause, monkeypatch):
 def test_a_fault_with_symbolic_sizes_alone(cause, monkeypatch):
     def wrong(outputs, _):
         def change(x):
-            return x if isinstance(x.shape[0], Const) else with_body(x, without_tanh(x.body))
+            return x.body if isinstance(x.shape[0], Const) else without_tanh(x.body)
 
-        return each_compute(outputs, change)
+        return map_bodies(outputs, change)
 
     follow_pass(monkeypatch, "hoist_operands", rewriting(wrong))
     save_network("n")

@@ -245,10 +245,6 @@ def _add_globals() -> None:
             )
 
 
-def _add_classes() -> None:
-    for key, cls in _CLASSES.items():
-        schema.add_class(cls, key, cls.defined_at)
-
-
-_add_classes()
+for _key, _class in _CLASSES.items():
+    schema.add_class(_class, _key, _class.defined_at)
 _add_globals()

@@ -136,7 +136,8 @@ def check_operation(name: str, args: tuple[Expr, ...], dtype: str) -> None:
     if name not in _SIGNATURES:
         raise ModelError(f"there is no operation {quoted(name)}")
     count, allowed = _SIGNATURES[name]
-    insist(len(args) == count, f"{name} takes {count} operand{'s' * (count > 1)}, not {len(args)}")
+    operands = "1 operand" if count == 1 else f"{count} operands"
+    insist(len(args) == count, f"{name} takes {operands}, not {len(args)}")
     check_choice("type", dtype, TYPES)
     if name in ("select", "where"):
         check_type(f"the condition of {name}", BOOL, args[0])

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.errors import quoted
+from tensorkiln.errors import ModelError, quoted
 from tensorkiln.graph.graph import Call, Graph, Value
 from tensorkiln.graph.ops.registry import Expansion, expand
 from tensorkiln.ir import dots, dtypes, index, loops, opaque, program, registry
@@ -194,14 +194,22 @@ def _check_definition(tensor: tensors.Compute) -> None:
     )
     insist(all(axis.kind == ir.SPATIAL for axis in axes), "its axes must be spatial")
     check_type("the body", tensor.dtype, tensor.body)
-    for stray in ir.by_age(tensor.body.axes - axes):
-        insist(False, f"its body uses axis {quoted(stray.name)}, which nothing runs over")
+    if stray := ir.by_age(tensor.body.axes - axes):
+        raise ModelError(f"its body uses axis {quoted(stray[0].name)}, which nothing runs over")
     sources = {load.source for load in tensors.loads(tensor.body)}
     insist(all(isinstance(x, tensors.Tensor) for x in sources), "its body reads a buffer")
     own = [(x.dtype, x.shape) for x in sources if isinstance(x, tensors.SelfReference)]
     insist(own in ([], [(tensor.dtype, tensor.shape)]), "it reads itself as another tensor")
     for extent in [axis.extent for node in reductions(tensor.body) for axis in node.over]:
-        insist(index.is_nonnegative(extent), "the extent of a reduced axis may be negative")
+        is_safe = index.is_nonnegative(extent) or _is_a_size(extent, tensor)
+        insist(is_safe, "the extent of a reduced axis may be negative")
+
+
+def _is_a_size(extent: ir.Expr, reader: tensors.Tensor) -> bool:
+    """A gradient sums over whole axes of what it reads, and a guard tests the size of each."""
+    if any(extent in source.shape for source in reader.inputs):
+        return True
+    return any(extent in source.shape for source in tensors.producers_first([reader]))
 
 
 def _check_combiner(combiner: ir.Combiner) -> None:
@@ -228,8 +236,7 @@ def _expanded(call: Call) -> Expansion:
     for name, value in call.attributes.items():
         fits = annotations.predicate(declared.get(name, Any))(value)
         insist(fits, f"attribute {quoted(name)} has the wrong type")
-    inputs = [value.tensor if value else None for value in call.inputs]
-    return expand(call.op, inputs, call.attributes, call.origins)
+    return call.expanded()
 
 
 def _check_fields(node: Any) -> None:

@@ -88,8 +88,8 @@ def _is_packing(stage: Stage) -> bool:
             other.attachment and other.attachment[0] is stage for other in stage.schedule.stages
         )
         and not stage.tensor.origins
-        and not (stage.folding or stage.fused_with or is_recurrent(stage.body))
-        and interpret.work(with_body(stage.tensor, stage.body)) is not None
+        and not (stage.folding or stage.fused_with)
+        and interpret.count_points(with_body(stage.tensor, stage.body)) is not None
     )
 
 

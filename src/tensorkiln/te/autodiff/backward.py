@@ -1,15 +1,24 @@
 """Carries a cotangent back through one expression, to the reads in it."""
 
 import dataclasses
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.ir import combiners, dtypes, index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Check, Expr, Load, Op, Reduce, ScalarCall, is_op
+from tensorkiln.ir.expr import (
+    Axis,
+    Check,
+    Expr,
+    Load,
+    Op,
+    Reduce,
+    ScalarCall,
+    is_box,
+    is_op,
+)
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.rewrite import positions, substitute, substitute_all
+from tensorkiln.ir.rewrite import rebind, substitute, tensor_over
 from tensorkiln.ir.tensor import Compute, is_recurrent, loads
 from tensorkiln.te.autodiff.derivatives import cotangents
 from tensorkiln.te.autodiff.paths import Path, branches, either, guarded, shared_start
@@ -19,7 +28,7 @@ from tensorkiln.te.functions import select
 
 @dataclasses.dataclass(frozen=True)
 class Flow:
-    """A cotangent that counts on a path. Working it out needs only the first `needed` tests."""
+    """A cotangent that is zero off its `path`. Evaluating it needs the first `needed` tests."""
 
     value: Expr
     path: Path = ()
@@ -35,19 +44,15 @@ class Use:
     flow: Flow
 
 
-def is_box(axes: Sequence[Axis]) -> bool:
-    return not any(axis.extent.axes or axis.extent.reads for axis in axes)
-
-
-def tensor_over(axes: Sequence[Axis], body: Expr, name: str) -> Compute:
-    own = tuple(Axis(axis.name, axis.extent, SPATIAL) for axis in axes)
-    body = substitute(body, dict(zip(axes, positions(own))))
-    return Compute(name, body.dtype, tuple(axis.extent for axis in own), own, body, (name,))
+def named_tensor(axes: Sequence[Axis], body: Expr, name: str) -> Compute:
+    """A tensor that is its own origin, like those that the user defines."""
+    return tensor_over(axes, body, name, (name,))
 
 
 def _renamed(node: Reduce) -> Reduce:
-    own = {axis: Axis(axis.name, axis.extent, axis.kind) for axis in node.over}
-    return Reduce(node.combiner, (*substitute_all(node.values, own),), (*own.values(),), node.pick)
+    [renamed] = rebind([node], node.over)
+    assert isinstance(renamed, Reduce)
+    return renamed
 
 
 def _merged(flows: Sequence[Flow]) -> Flow:
@@ -56,11 +61,14 @@ def _merged(flows: Sequence[Flow]) -> Flow:
     paths = [flow.path for flow in flows]
     shared, path = len(shared_start(paths)), either(paths)
     terms = (guarded(flow.path[shared:], flow.value) for flow in flows)
-    return Flow(functools.reduce(lambda a, b: scalar.op("add", a, b), terms), path, len(path))
+    return Flow(scalar.reduce("add", terms), path, len(path))
 
 
 class Backward:
-    """For the tensor called `name`. `varies` says whether a read depends on what is varied."""
+    """The backward pass through the body of the tensor called `name`.
+
+    `varies` says whether a read depends on a tensor whose gradient is wanted.
+    """
 
     def __init__(self, name: str, varies: Callable[[Load], bool]) -> None:
         self._name, self._varies_load = name, varies
@@ -86,7 +94,7 @@ class Backward:
         used = [axis for axis in axes if axis in body.axes]
         if not is_box(used) or is_recurrent(body):
             return value
-        self.tables.append(tensor_over(used, body, f"{self._name}_part"))
+        self.tables.append(named_tensor(used, body, f"{self._name}_part"))
         return Load(self.tables[-1], tuple(used))
 
     def split(
@@ -138,8 +146,9 @@ class Backward:
                     f"an integer, which it gets from {self._sources(source)}; keep the value a"
                     " float, as te.floor does"
                 )
-            is_float = dtypes.is_float(source.dtype)
-            return [(source, scalar.cast(value, dtypes.computed(source.dtype)))] * is_float
+            if not dtypes.is_float(source.dtype):
+                return []
+            return [(source, scalar.cast(value, dtypes.computed(source.dtype)))]
         found = cotangents(node, value) if isinstance(node, Op) else None
         if found is None:
             what = (

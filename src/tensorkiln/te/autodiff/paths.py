@@ -1,6 +1,5 @@
 """The conditions under which a part of an expression is evaluated, outermost first."""
 
-import functools
 import itertools
 from collections.abc import Sequence
 
@@ -41,4 +40,4 @@ def either(paths: Sequence[Path]) -> Path:
     if () in rests or any(len(x) == 1 and (scalar.op("not", x[0]),) in rests for x in rests):
         return start
     tests = (guarded(rest[:-1], rest[-1]) for rest in rests)
-    return (*start, functools.reduce(lambda a, b: scalar.op("or", a, b), tests))
+    return (*start, scalar.reduce("or", tests))

@@ -1,19 +1,18 @@
 """`te.grad`: goes through the tensors from the output back."""
 
-import functools
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Storage
+from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Storage, axes_of
 from tensorkiln.ir.opaque import Accumulation, Result
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import positions, redirect
 from tensorkiln.ir.tensor import Compute, SelfReference, Tensor, loads, producers_first, self_reads
 from tensorkiln.te import tensor as te
-from tensorkiln.te.autodiff.backward import Backward, Flow, Use, tensor_over
+from tensorkiln.te.autodiff.backward import Backward, Flow, Use, named_tensor
 from tensorkiln.te.autodiff.solving import Solver
 from tensorkiln.te.autodiff.transposing import contribution
 from tensorkiln.te.expr import Expr as Value
@@ -50,20 +49,15 @@ def _check_float(tensor: Any) -> None:
         )
 
 
-def _axes(like: Tensor) -> list[Axis]:
-    return [Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(like.shape)]
-
-
 def _added(terms: Sequence[Expr], dtype: str) -> Expr:
-    total = functools.reduce(lambda a, b: scalar.op("add", a, b), terms or [scalar.const(0, dtype)])
-    return scalar.cast(total, dtype)
+    return scalar.cast(scalar.reduce("add", terms), dtype) if terms else scalar.const(0, dtype)
 
 
 def _sum(parts: Sequence[Tensor], like: Tensor, dtype: str, name: str) -> Tensor:
     if len(parts) == 1 and (parts[0].dtype, parts[0].name) == (dtype, name):
         return parts[0]
-    axes = _axes(like)
-    return tensor_over(axes, _added([scalar.load(x, axes) for x in parts], dtype), name)
+    axes = axes_of(like.shape)
+    return named_tensor(axes, _added([scalar.load(x, axes) for x in parts], dtype), name)
 
 
 class _Sweep:
@@ -131,18 +125,18 @@ class _Sweep:
                 " write it as a tensor expression"
             )
         (rows, values), total = result.inputs, self._total(result)
-        axes, count = _axes(values), len(rows.shape)
-        row = scalar.cast(Load(rows, tuple(axes[:count])), dtypes.INDEX)
+        axes, count = axes_of(values.shape), len(rows.shape)
+        row = scalar.cast(Load(rows, axes[:count]), dtypes.INDEX)
         value = Load(total, (index.sub(row, 1), *axes[count:]))
         body = scalar.where(index.less(0, row), value, scalar.const(0, value.dtype))
-        self._parts[values].append(tensor_over(axes, body, f"{values.name}_grad"))
+        self._parts[values].append(named_tensor(axes, body, f"{values.name}_grad"))
 
 
 def _adjoint_recurrence(tensor: Compute, body: Expr, head: Tensor) -> Tensor:
     """An element's gradient takes in those of the elements that read it: a recurrence again."""
-    own, axes = SelfReference(head.name, head.dtype, head.shape), _axes(head)
+    own, axes = SelfReference(head.name, head.dtype, head.shape), axes_of(head.shape)
     backward = Backward(tensor.name, lambda load: load.source is tensor)
     flow = Flow(Load(own, tuple(positions(tensor.axes))))
     uses: list[Use] = [x for x in backward.uses(body, tensor.axes, flow) if x.load.source is tensor]
     terms = [Solver(use, positions(axes), may_split=False).total() for use in uses]
-    return tensor_over(axes, _added([Load(head, tuple(axes)), *terms], head.dtype), head.name)
+    return named_tensor(axes, _added([Load(head, axes), *terms], head.dtype), head.name)

@@ -7,16 +7,15 @@ they fix. What is left is summed over, with tests that each solved axis lies in 
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln.ir import bounds, combiners, index, scalar
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import MAX_SIZE, REDUCED, SPATIAL, Axis, Const, Expr, Reduce, is_op
+from tensorkiln.ir.expr import MAX_SIZE, REDUCED, SPATIAL, Axis, Const, Expr, Reduce, is_box, is_op
 from tensorkiln.ir.poly import from_terms, terms_of
 from tensorkiln.ir.rewrite import nodes, positions, substitute, substitute_all
-from tensorkiln.te.autodiff.backward import Use, is_box
+from tensorkiln.te.autodiff.backward import Use
 from tensorkiln.te.autodiff.paths import guarded
 
 # A shorter sum keeps its tests, since fixed ends let it run in vectors.
@@ -24,7 +23,7 @@ _SHORTEST_TRIMMED = 32
 
 
 @dataclasses.dataclass(frozen=True)
-class _Range:
+class _RangeTest:
     """A test that an axis exists, and the factors that may not be evaluated without it."""
 
     test: Expr
@@ -33,7 +32,10 @@ class _Range:
 
 @dataclasses.dataclass(frozen=True)
 class Phases:
-    """Axes that stand for one of a strided read: its position `at` them, if it is `reached`."""
+    """An axis split by a stride into `axes` for the period and the phase, indexed `at`.
+
+    Only the phases that are `reached` by some read are stored.
+    """
 
     axes: tuple[Axis, Axis]
     at: tuple[Expr, Expr]
@@ -59,8 +61,9 @@ def _simple_tests(gap: Expr) -> Iterator[Expr]:
 
 
 class Solver:
-    """With `may_split`, an axis of the position may be replaced by two, which `splits` then gives.
+    """Solves `indices == position` for the axes around one read; `total` sums over the rest.
 
+    With `may_split`, an axis of the position may be replaced by two, which `splits` then gives.
     It `is_exact` unless an equation was left as a test, which makes the sum far longer.
     """
 
@@ -70,7 +73,7 @@ class Solver:
         self._is_box = is_box(use.axes)
         self._unknowns: list[Axis] = []
         self._ragged: set[Axis] = set()
-        self._ranges: list[_Range] = []
+        self._ranges: list[_RangeTest] = []
         self._factors = _factors(use.flow.value)
         self._path = _without_implied(use)
         self._equations = list(zip(use.load.indices, position))
@@ -103,13 +106,13 @@ class Solver:
         self._ragged.update(new.axes)
         if is_op(extent, "max") and index.ZERO in extent.children:
             [extent] = [child for child in extent.children if child is not index.ZERO]
-        self._ranges.append(_Range(index.less(new, extent), frozenset()))
+        self._ranges.append(_RangeTest(index.less(new, extent), frozenset()))
         return new
 
     def _replace(self, values: Mapping[Axis, Expr]) -> None:
         self._factors = substitute_all(self._factors, values)
         self._path = substitute_all(self._path, values)
-        self._ranges = [_Range(substitute(x.test, values), x.factors) for x in self._ranges]
+        self._ranges = [_RangeTest(substitute(x.test, values), x.factors) for x in self._ranges]
         self._equations = [
             (substitute(left, values), substitute(right, values)) for left, right in self._equations
         ]
@@ -123,25 +126,22 @@ class Solver:
         # A test that reads at this axis comes after the tests of the axis.
         later = (n for n, x in enumerate(self._ranges) if axis in x.test.axes)
         place = next(later, len(self._ranges))
-        self._ranges[place:place] = [_Range(test, users) for test in tests]
+        self._ranges[place:place] = [_RangeTest(test, users) for test in tests]
         self._unknowns.remove(axis)
         self._replace({axis: value})
 
     def _split_digits(self) -> None:
         """An axis that indices take apart with `//` and `%` becomes two."""
-        while True:
-            for node in nodes(*(left for left, _ in self._equations)):
-                if is_op(node, "floordiv", "mod") and node.children[0] in self._unknowns:
-                    axis, base = node.children
-                    if (
-                        not base.axes
-                        and not base.reads
-                        and base.low > 0
-                        and axis not in self._ragged
-                    ):
-                        break
-            else:
-                return
+
+        def splits_an_unknown(node: Expr) -> bool:
+            if not is_op(node, "floordiv", "mod"):
+                return False
+            axis, base = node.children
+            is_plain = not base.axes and not base.reads and base.low > 0
+            return is_plain and axis in self._unknowns and axis not in self._ragged
+
+        while found := list(filter(splits_an_unknown, nodes(*(x for x, _ in self._equations)))):
+            axis, base = found[0].children
             assert isinstance(axis, Axis)
             high = self._new(axis.name, index.ceildiv(axis.extent, base), axis)
             self._fix(axis, index.add(index.mul(high, base), self._new(axis.name, base, axis)))
@@ -151,11 +151,10 @@ class Solver:
         plain = {a: s for a, s in steps.items() if s is not None and not s.axes and not s.reads}
         units = [axis for axis, step in plain.items() if index.constant(step) in (1, -1)]
         if ragged := [axis for axis in units if axis in self._ragged]:
-            return self._pivot(ragged[-1], left, right)
-        if steps and len(plain) == len(steps) and self._solve_affine(left, right, plain, units):
-            return None
-        self.is_exact = self.is_exact and not steps
-        return self._ranges.append(_Range(index.equal(left, right), frozenset()))
+            self._pivot(ragged[-1], left, right)
+        elif not (steps and plain == steps and self._solve_affine(left, right, plain, units)):
+            self.is_exact = self.is_exact and not steps
+            self._ranges.append(_RangeTest(index.equal(left, right), frozenset()))
 
     def _pivot(self, axis: Axis, left: Expr, right: Expr) -> None:
         step = index.stride(left, axis)
@@ -253,7 +252,7 @@ class Solver:
             )
         ]
         tests += [part for test in path if not test.reads for part in scalar.conjuncts(test)]
-        product = functools.reduce(lambda a, b: scalar.op("mul", a, b), self._factors)
+        product = scalar.reduce("mul", self._factors)
         return _nested_sums(guarded([x for x in path if x.reads], product), self._unknowns, tests)
 
 
@@ -276,7 +275,7 @@ def _nested_sums(value: Expr, axes: Sequence[Axis], tests: Sequence[Expr]) -> Ex
     """Each test stands just inside its innermost axis, or trims that axis's ends."""
     pending: list[Axis] = []
     for axis in reversed(axes):
-        own, tests = ([x for x in tests if (axis in x.axes) == inside] for inside in (True, False))
+        own, tests = [x for x in tests if axis in x.axes], [x for x in tests if axis not in x.axes]
         low, high, kept = index.of(0), axis.extent, []
         for test in own:
             is_bound = is_op(test, "nonnegative") and axis.extent.high > _SHORTEST_TRIMMED

@@ -4,11 +4,11 @@ import math
 
 from tensorkiln.errors import literal, quoted
 from tensorkiln.ir import index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Load
+from tensorkiln.ir.expr import SPATIAL, Axis, Const, Expr, Load, axes_of, is_box
 from tensorkiln.ir.opaque import Accumulation, Operation, results_of
 from tensorkiln.ir.rewrite import positions
 from tensorkiln.ir.tensor import Placeholder, Tensor
-from tensorkiln.te.autodiff.backward import Use, is_box, tensor_over
+from tensorkiln.te.autodiff.backward import Use, named_tensor
 from tensorkiln.te.autodiff.paths import guarded
 from tensorkiln.te.autodiff.solving import Solver
 
@@ -16,15 +16,15 @@ _MOST_PHASES = 9
 
 
 def contribution(use: Use, source: Tensor, name: str) -> Tensor:
-    axes = [Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(source.shape)]
+    axes = list(axes_of(source.shape))
     solver = Solver(use, positions(axes), may_split=True)
     if not solver.is_exact and is_box(use.axes):
-        return tensor_over(axes, _scattered(use, source, axes, name), name)
+        return named_tensor(axes, _scattered(use, source, axes, name), name)
     if not solver.splits:
-        return tensor_over(axes, solver.total(), name)
+        return named_tensor(axes, solver.total(), name)
     periods = {axis: solver.splits[axis].period for axis in axes if axis in solver.splits}
     if math.prod(periods.values()) <= _MOST_PHASES:
-        return tensor_over(axes, _phase_by_phase(use, axes, periods, {}, name), name)
+        return named_tensor(axes, _phase_by_phase(use, axes, periods, {}, name), name)
     # The phases of a stride have axes of their own, and a view interleaves them.
     own: list[Axis] = []
     at: list[Expr] = []
@@ -35,8 +35,8 @@ def contribution(use: Use, source: Tensor, name: str) -> Tensor:
         else:
             own.append(axis)
             at.append(axis)
-    value = Load(tensor_over(own, solver.total(), name), tuple(at))
-    return tensor_over(axes, guarded([x.reached for x in solver.splits.values()], value), name)
+    value = Load(named_tensor(own, solver.total(), name), tuple(at))
+    return named_tensor(axes, guarded([x.reached for x in solver.splits.values()], value), name)
 
 
 def _phase_by_phase(
@@ -62,7 +62,7 @@ def _phase_by_phase(
     if isinstance(total, Const):
         return total
     at = tuple(index.floordiv(x, periods.get(x, 1)) for x in axes)
-    return Load(tensor_over(own, total, name), at)
+    return Load(named_tensor(own, total, name), at)
 
 
 def _scattered(use: Use, source: Tensor, axes: list[Axis], name: str) -> Expr:
@@ -84,8 +84,10 @@ def _scattered(use: Use, source: Tensor, axes: list[Axis], name: str) -> Expr:
         message = f"{literal(quoted(source.name))} is read at index {{0}} on axis {n} of size {{1}}"
         row = scalar.check(inside, row, message, (indices[n], source.shape[n]))
     outer = [axis for axis in use.axes if axis not in whole.values()]
-    rows = tensor_over(outer, guarded(path, row), f"{name}_rows")
-    values = tensor_over([*outer, *whole.values()], guarded(path, use.flow.value), f"{name}_values")
+    rows = named_tensor(outer, guarded(path, row), f"{name}_rows")
+    values = named_tensor(
+        [*outer, *whole.values()], guarded(path, use.flow.value), f"{name}_values"
+    )
     like = Placeholder(name, values.dtype, (index.mul(*sizes), *(source.shape[n] for n in whole)))
     [sums] = results_of(Operation(Accumulation(), (rows, values), (like,), (name,)))
     return Load(sums, (index.flatten([axes[n] for n in picked], sizes), *(axes[n] for n in whole)))

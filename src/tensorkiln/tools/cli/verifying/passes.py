@@ -7,7 +7,7 @@ from typing import Any
 from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Graph
 from tensorkiln.ir import interpret
-from tensorkiln.ir.tensor import Compute, Constant, is_recurrent, producers_first
+from tensorkiln.ir.tensor import Compute, Constant, producers_first
 from tensorkiln.options import Options
 from tensorkiln.pipeline import driver
 from tensorkiln.runtime.artifact import Array
@@ -41,8 +41,8 @@ def interpreted(graph: Graph, feed: Mapping[str, Array]) -> Results | None:
     for tensor in producers_first(body.outputs):
         if isinstance(tensor, Constant):
             arrays[tensor] = tensor.array
-        elif isinstance(tensor, Compute) and not is_recurrent(tensor.body):
-            points = interpret.work(tensor)
+        elif isinstance(tensor, Compute):
+            points = interpret.count_points(tensor)
             if points is None or points > _MOST_INTERPRETED_POINTS:
                 return None
             arrays[tensor] = interpret.evaluate(tensor, arrays)
