@@ -13,7 +13,7 @@ from tensorkiln.codegen.gpu import program as gpu_program
 from tensorkiln.codegen.llvm import native
 from tensorkiln.frontend.onnx import importer
 from tensorkiln.frontend.onnx.registry import CONVERTERS
-from tensorkiln.graph import graph
+from tensorkiln.graph import expand
 from tensorkiln.ir.rewrite import map_bodies
 from tensorkiln.lowering.program.weights import Packing
 from tensorkiln.passes import fusion
@@ -48,7 +48,7 @@ def assert_reported(work, name, nodes):
     ("owner", "function", "name", "nodes"),
     [
         (importer, "declare_inputs", "import", ""),
-        (graph, "expand", "expand_operators", 'node "product"'),
+        (expand, "expand", "expand_operators", 'node "product"'),
         (fusion, "fuse", "fuse", BOTH),
         (kernel_passes, "schedule_group", "schedule", BOTH),
         (kernel_passes, "lower_schedule", "lower", BOTH),

@@ -2,6 +2,7 @@
 
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Call, Definition, Graph, Value
+from tensorkiln.graph.ops.registry import expand
 from tensorkiln.ir.opaque import Binding, Body
 from tensorkiln.ir.rewrite import redirect
 from tensorkiln.te import Tensor
@@ -22,8 +23,9 @@ def expand_graph(graph: Graph) -> Body:
         return Binding(item.variable, value, source)
 
     for call in graph.calls():
+        inputs = [tensor_of(value) if value else None for value in call.inputs]
         with compiler_pass("expand_operators", call.origins):
-            results[call] = call.expanded(tensor_of).outputs
+            results[call] = expand(call.op, inputs, call.attributes, call.origins).outputs
     return Body(
         tuple(value.tensor.node for value in graph.inputs.values()),
         tuple(tensor_of(value).node for value in graph.outputs.values()),

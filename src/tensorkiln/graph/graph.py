@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import textwrap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.graph.ops.registry import Expansion, Operator, expand
@@ -50,9 +50,9 @@ class Call(Node):
     attributes: dict[str, Any]
     origins: tuple[str, ...]
 
-    def expanded(self, tensor_of: Callable[[Value], Tensor] = lambda x: x.tensor) -> Expansion:
-        """The operator's tensor expressions, by default over its inputs' own placeholders."""
-        inputs = [tensor_of(value) if value else None for value in self.inputs]
+    def expanded(self) -> Expansion:
+        """The operator's tensor expressions, over its inputs' placeholders."""
+        inputs = [value.tensor if value else None for value in self.inputs]
         return expand(self.op, inputs, self.attributes, self.origins)
 
 

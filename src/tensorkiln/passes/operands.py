@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import Axis, Const, Expr, Load, Reduce, axes_of, is_op
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, Reduce, Storage, axes_of, is_op
 from tensorkiln.ir.patterns import match_contraction
 from tensorkiln.ir.rewrite import (
     element,
@@ -18,7 +18,7 @@ from tensorkiln.ir.rewrite import (
     substitute_all,
     variables,
 )
-from tensorkiln.ir.tensor import Compute, Constant, Storage, Tensor, is_recurrent
+from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent
 from tensorkiln.passes.narrow_weights import narrowed_exactly
 from tensorkiln.passes.normalize import is_padding
 

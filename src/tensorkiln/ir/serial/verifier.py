@@ -7,7 +7,7 @@ import numpy as np
 from tensorkiln import te
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.graph.graph import Call, Graph, Value
-from tensorkiln.graph.ops.registry import Expansion, expand
+from tensorkiln.graph.ops.registry import Expansion
 from tensorkiln.ir import dots, dtypes, index, loops, opaque, program, registry
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import tensor as tensors
@@ -207,9 +207,8 @@ def _check_definition(tensor: tensors.Compute) -> None:
 
 def _is_a_size(extent: ir.Expr, reader: tensors.Tensor) -> bool:
     """A gradient sums over whole axes of what it reads, and a guard tests the size of each."""
-    if any(extent in source.shape for source in reader.inputs):
-        return True
-    return any(extent in source.shape for source in tensors.producers_first([reader]))
+    is_near = any(extent in source.shape for source in reader.inputs)
+    return is_near or any(extent in source.shape for source in tensors.producers_first([reader]))
 
 
 def _check_combiner(combiner: ir.Combiner) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Storage, axes_of
+from tensorkiln.ir.expr import Expr, Load, Storage, axes_of
 from tensorkiln.ir.opaque import Accumulation, Result
 from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import positions, redirect
