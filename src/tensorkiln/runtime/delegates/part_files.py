@@ -86,13 +86,7 @@ def _subgraph(entry: dict[str, Any], weights: Callable[[Place], Array]) -> Subgr
         return tuple(operands[number] for number in numbers)
 
     layers = tuple(
-        Layer(
-            x["kind"],
-            picked(x["inputs"]),
-            operands[x["output"]],
-            _with_tuples(x["attributes"]),
-            tuple(x["nodes"]),
-        )
-        for x in entry["layers"]
+        Layer(**x | {"inputs": picked(x["inputs"]), "output": operands[x["output"]]})
+        for x in map(_with_tuples, entry["layers"])
     )
     return Subgraph(layers, picked(entry["inputs"]), picked(entry["outputs"]))

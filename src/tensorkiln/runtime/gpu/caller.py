@@ -52,11 +52,8 @@ class DeviceCaller(Caller):
         self._queue = queue.data
         context = self.context
         context.threads = 1
-        context.pool, context.weights, context.cells = (
-            address(queue),
-            weights,
-            address(self._dynamic_buffers),
-        )
+        context.pool, context.weights = address(queue), weights
+        context.cells = address(self._dynamic_buffers)
         self._may_fail, self._is_clean, self._is_exhausted = code.may_fail, False, False
         self.failure = np.zeros(commands.FAILURE_WORDS, np.int64)
         self._queue[FAILURE] = self._block("failure", self.failure.nbytes)

@@ -15,10 +15,8 @@ from tensorkiln.runtime.delegates.neuron.tensors import encoded, integer, real, 
 
 def reshape(builder: NetworkBuilder, layer: Layer) -> None:
     (x,), shape = layer.inputs, layer.output.shape
-    old, new = (
-        long_axes(x.shape, identity_order(len(x.shape))),
-        long_axes(shape, identity_order(len(shape))),
-    )
+    old = long_axes(x.shape, identity_order(len(x.shape)))
+    new = long_axes(shape, identity_order(len(shape)))
     if permuted(x.shape, old) != permuted(shape, new):
         builder.define(layer.output, builder.read(x))
         return
