@@ -26,7 +26,7 @@ from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline import driver
 from tensorkiln.pipeline.compilation import Compilation
 from tensorkiln.runtime.model import Model, thread_count
-from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.scheduler import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.target.machines import Target, resolve, resolve_variants
@@ -195,6 +195,6 @@ def auto_schedule(outputs: Any, target: str | None = None) -> Schedule:
             if stage.tensor not in fused:
                 stage.inline()
         for group in group_stages(fused, kept, {}):
-            schedule_group(group, Context(schedule, machine))
+            schedule_group(group, SchedulerContext(schedule, machine))
         originals = {new: old for old, new in prepared.tensors.items()}
         return schedule.transfer(originals, prepared.restore)

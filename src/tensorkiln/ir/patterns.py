@@ -178,7 +178,7 @@ class ContractionOperand:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Contraction:
-    """A GEMM in the wide sense: a reduction over two reads, each of which serves many outputs.
+    """A generalised GEMM: a reduction over two reads, each of which serves many outputs.
 
     Its axes are refined ones: `origins` gives them in order, with the stage's axis for each.
     The axes along which it is computed in blocks are `blocked`, and cannot serve for the lanes.

@@ -138,6 +138,10 @@ def derive_coordinates(
     return values
 
 
+def range_tests(value: Expr, extent: Expr) -> list[Expr]:
+    return [index.nonnegative(value), index.less(value, extent)]
+
+
 # Given an axis, its value and the unproved conditions for its being in range: the value to use.
 Overhang = Callable[[Axis, Expr, list[Expr]], Expr]
 

@@ -19,7 +19,7 @@ from tensorkiln.passes.flops import count_flops
 from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Plan
 from tensorkiln.pipeline.compilation import Compilation, ScheduledCall, ScheduledKernel
-from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.scheduler import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.target.machines import Target
@@ -61,7 +61,7 @@ def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> P
             choices = decisions.of_kernel(kernel.key, kernel.stage_keys())
         # A recurrence has no plain order: it needs the one that the scheduler finds.
         if not plain_loops or any(is_recurrent(member.body) for member in group.members):
-            kind = schedule_group(group, Context(own, target, choices, packing_variant))
+            kind = schedule_group(group, SchedulerContext(own, target, choices, packing_variant))
         return ScheduledKernel(f"{kind}{len(kernels)}", own, count_flops(group.members), True)
 
     def schedule_step(step: KernelUse | FusionBarrier) -> ScheduledCall | FusionBarrier:

@@ -14,7 +14,7 @@ from tensorkiln.schedule import staging
 from tensorkiln.schedule.listing import as_python
 from tensorkiln.schedule.replay import Replay, tensors_made
 from tensorkiln.schedule.stage import Stage
-from tensorkiln.schedule.trace import LoopOf, Step, Trace, primitive
+from tensorkiln.schedule.trace import LoopOf, Step, primitive
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis, Tensor
 
@@ -36,7 +36,8 @@ class Schedule:
 
     def __init__(self, outputs: Any) -> None:
         self.outputs = tensor_nodes(outputs)
-        self.trace = Trace()
+        self.trace: list[Step] = []
+        self._is_in_primitive = False
         self._defined = nodes.producers_first(self.outputs)
         self._stages: dict[Storage, Stage] = {
             tensor: Stage(self, tensor)
@@ -138,10 +139,17 @@ class Schedule:
         parts = tuple(map(self._add, staging.factor_reduction(stage, stage.loop(axis))))
         return parts[0] if len(parts) == 1 else parts
 
-    def begin_step(
-        self, subject: Any, name: str, arguments: Sequence[Any], keywords: Mapping[str, Any]
-    ) -> Callable[[Any], None]:
-        """Describe a call before it changes the loops. Gives a function that records its result."""
+    def call_primitive(
+        self,
+        subject: Any,
+        name: str,
+        method: Callable[..., Any],
+        arguments: Sequence[Any],
+        keywords: Mapping[str, Any],
+    ) -> Any:
+        """Call a primitive, and add it to the trace unless another primitive called it."""
+        if self._is_in_primitive:
+            return method(subject, *arguments, **keywords)
         named = [_plain(item) for item in (*arguments, *keywords.values())]
         # Stages may share an axis, so look for a loop first in the stage that the primitive means.
         owners = [self.stage_of(x) for x in reversed(named) if isinstance(x, nodes.Tensor)]
@@ -161,16 +169,19 @@ class Schedule:
                         return LoopOf(stage.key, stage.roots.index(item), True)
             return item
 
+        # The loops are described first, as the call may replace them.
         positional = tuple(map(described, arguments))
         by_name = tuple((key, described(value)) for key, value in keywords.items())
         key = subject.key if isinstance(subject, Stage) else None
-
-        def record(result: Any) -> None:
-            made = tensors_made(result)
-            last = made.pop() if made else None
-            self.trace.append(Step(key, name, positional, by_name, last, tuple(made)))
-
-        return record
+        self._is_in_primitive = True
+        try:
+            result = method(subject, *arguments, **keywords)
+        finally:
+            self._is_in_primitive = False
+        made = tensors_made(result)
+        last = made.pop() if made else None
+        self.trace.append(Step(key, name, positional, by_name, last, tuple(made)))
+        return result
 
     def replay(self, outputs: Any) -> Schedule:
         """A new schedule, by the same calls on other outputs that are defined the same way."""

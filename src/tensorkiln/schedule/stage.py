@@ -16,13 +16,7 @@ from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Reduce, Var, is_op
 from tensorkiln.ir.loops import BOUND, CONCURRENT, PARALLEL, TENSORIZED, UNROLLED, VECTOR
 from tensorkiln.ir.patterns import offset
 from tensorkiln.ir.poly import terms_of
-from tensorkiln.ir.rewrite import (
-    element,
-    nodes,
-    positions,
-    rewrite_loads,
-    substitute,
-)
+from tensorkiln.ir.rewrite import element, nodes, positions, rewrite_loads, substitute
 from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads
 from tensorkiln.schedule.definition import StageDefinition
 from tensorkiln.schedule.trace import IndexMap, primitive

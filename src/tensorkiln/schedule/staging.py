@@ -9,7 +9,7 @@ from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, by_age
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.relations import derive_values
+from tensorkiln.ir.relations import derive_values, range_tests
 from tensorkiln.ir.rewrite import certain_children, positions, redirect, substitute, substitute_all
 from tensorkiln.ir.tensor import Compute, Tensor, loads
 from tensorkiln.schedule.stage import Stage
@@ -78,9 +78,7 @@ def read_packed(source: Tensor, stage: Stage, axes: Sequence[Any], read: int) ->
     if any(test.axes.difference(own) for test in scalar.conjuncts(is_inside)):
         # A limit that other loops share says too little, so the indices themselves are tested.
         at = zip(substitute_all(reads[read].indices, values), source.shape)
-        is_inside = scalar.all_of(
-            x for i, size in at for x in (index.nonnegative(i), index.less(i, size))
-        )
+        is_inside = scalar.all_of(test for i, size in at for test in range_tests(i, size))
     copy = _tensor(
         f"{source.name}_copy", own, scalar.where(is_inside, element, scalar.const(0, source.dtype))
     )

@@ -62,12 +62,6 @@ class Step(Node):
         return (*self.also_made, self.made) if self.made else ()
 
 
-class Trace(list[Step]):
-    """The calls in order. Those that a primitive makes itself are left out."""
-
-    busy = False
-
-
 def primitive(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
     """Record each successful call of a method of a stage or a schedule."""
     name = method.__name__.lstrip("_")
@@ -76,15 +70,7 @@ def primitive(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S,
     @functools.wraps(method)
     def recorded(subject: S, /, *arguments: P.args, **keywords: P.kwargs) -> R:
         schedule: Any = getattr(subject, "schedule", subject)
-        if schedule.trace.busy:
-            return method(subject, *arguments, **keywords)
-        finish = schedule.begin_step(subject, name, arguments, keywords)
-        schedule.trace.busy = True
-        try:
-            result = method(subject, *arguments, **keywords)
-        finally:
-            schedule.trace.busy = False
-        finish(result)
+        result: R = schedule.call_primitive(subject, name, method, arguments, keywords)
         return result
 
     return recorded

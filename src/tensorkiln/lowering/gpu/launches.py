@@ -126,7 +126,7 @@ class _Kernel:
         self.threads: dict[Axis, str] = {}
 
     def launch(self, statement: Statement, name: str) -> Statement:
-        body = self._resolve_bindings(statement, frozenset(), is_alone=True, is_repeated=False)
+        body = self._bind_loops(statement, frozenset(), is_alone=True, is_repeated=False)
         sizes = [
             max([1, *(axis.extent.high for axis, own in self.threads.items() if own == kind)])
             for kind in THREAD_AXES
@@ -143,7 +143,7 @@ class _Kernel:
         result = when(scalar.all_of(index.less(0, count) for count in counts), result)
         return allocating(memory.scratch, result, index.ZERO)
 
-    def _resolve_bindings(
+    def _bind_loops(
         self, statement: Statement, taken: frozenset[str], is_alone: bool, is_repeated: bool
     ) -> Statement:
         """Record the bound loops, and give the statement without those that are bound to blocks.
@@ -157,7 +157,7 @@ class _Kernel:
             is_free = kind in BLOCK_AXES and kind not in taken and is_alone
             if is_free and not (is_repeated and read_and_written(statement)):
                 self.blocks[kind] = axis
-                return self._resolve_bindings(statement.body, taken | {kind}, is_alone, is_repeated)
+                return self._bind_loops(statement.body, taken | {kind}, is_alone, is_repeated)
             if kind in THREAD_AXES and kind not in taken:
                 self.threads[axis], taken = kind, taken | {kind}
             elif kind in THREAD_AXES and axis.kind == REDUCED:
@@ -171,9 +171,7 @@ class _Kernel:
             is_repeated = is_repeated or statement.kind not in THREAD_AXES
         else:
             is_alone = is_alone and isinstance(statement, If) and statement.otherwise is NOTHING
-        return map_inner(
-            statement, lambda x: self._resolve_bindings(x, taken, is_alone, is_repeated)
-        )
+        return map_inner(statement, lambda x: self._bind_loops(x, taken, is_alone, is_repeated))
 
     def _check(self, sizes: list[int]) -> None:
         if math.prod(sizes) > self.gpu.threads or sizes[-1] > _DEEPEST_BLOCK:

@@ -51,7 +51,7 @@ _RADIX = 8
 
 @dataclasses.dataclass(frozen=True)
 class _ThreadScope:
-    """The loops over threads around a statement, and the tests that stand for all around it."""
+    """The loops over threads around a statement, and the conditions that guard it."""
 
     loops: tuple[For, ...] = ()
     uniform: tuple[Expr, ...] = ()
@@ -105,12 +105,10 @@ class Threads:
             return statement if statement is NOTHING else self._region(statement, place)
         match statement:
             case Block(statements):
-                runs = itertools.groupby(statements, _is_collective)
-                parts = (
-                    x
-                    for is_collective, run in runs
-                    for x in (run if is_collective else [block(run)])
-                )
+                parts: list[Statement] = []
+                for is_collective, run in itertools.groupby(statements, _is_collective):
+                    own = list(run)
+                    parts += own if is_collective else [block(own)]
                 return block(self._flatten(part, place) for part in parts)
             case If(condition, then, otherwise):
                 arms = (then, condition), (otherwise, scalar.op("not", condition))

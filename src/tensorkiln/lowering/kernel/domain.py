@@ -192,7 +192,7 @@ class Domain:
         for axis, span in zip(self.stage.tensor.axes, self.region):
             if not span.covers(axis.extent):
                 value = index.add(span.start, values[axis])
-                ends = (index.nonnegative(value), index.less(value, axis.extent))
+                ends = relations.range_tests(value, axis.extent)
                 unproved = [end for end in ends if end is not index.TRUE]
                 values[axis] = bound(axis, value, unproved, axis.extent)
         return values, limits

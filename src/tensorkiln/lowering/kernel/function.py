@@ -97,10 +97,7 @@ class _Lowering:
     def __init__(self, schedule: Schedule, target: Target) -> None:
         self.schedule, self.target = schedule, target
         live = schedule.live_stages()
-        copies = {stage.tensor: stage for stage in live if _is_packing(stage)}
-        self.groups = fused_groups.form_groups(
-            [stage for stage in live if stage.tensor not in copies]
-        )
+        self.groups = fused_groups.form_groups([x for x in live if not _is_packing(x)])
         self.stages = [stage for group in self.groups for stage in group]
         self.readers: dict[Tensor, list[Stage]] = defaultdict(list)
         for stage in self.stages:
@@ -199,16 +196,13 @@ class _Lowering:
     def _is_inside(self, reader: Stage, consumer: Stage, axis: Axis) -> bool:
         if reader is consumer:
             return True
-        place, enclosing = (
-            _nest_of(reader, consumer)[-1].attachment,
-            self.domains[consumer].enclosing,
-        )
+        place = _nest_of(reader, consumer)[-1].attachment
+        enclosing = self.domains[consumer].enclosing
         return place is not None and enclosing(place[1]) >= enclosing(axis)
 
     def body(self) -> Statement:
-        return self._computing(
-            [group for group in self.groups if not group[0].attachment], block([])
-        )
+        roots = [group for group in self.groups if not group[0].attachment]
+        return self._computing(roots, block([]))
 
     def _computing(self, groups: Sequence[FusedGroup], rest: Statement) -> Statement:
         """Some stages, and then `rest`, with the buffers of those stages in scope."""
@@ -225,13 +219,12 @@ class _Lowering:
         parallel = fused_groups.parallel_depths(group, self.domains, depth)
         across = [n for n, kind in parallel.items() if kind in THREAD_AXES]
         for stage in group:
-            self.threads.update(self.domains[stage].loops[n].variable for n in across)
-            legality.check_stage(self.domains[stage], self.readers[stage.tensor], parallel)
+            domain = self.domains[stage]
+            self.threads.update(domain.loops[n].variable for n in across)
+            legality.check_stage(domain, self.readers[stage.tensor], parallel)
             for reader in self.readers[stage.tensor]:
                 if reader in group and depth:
-                    legality.check_fusion(
-                        self.domains[stage], self.domains[reader], depth, parallel
-                    )
+                    legality.check_fusion(domain, self.domains[reader], depth, parallel)
         bodies = {self.domains[stage]: self._nest(stage).build(depth) for stage in group}
         body = fused_groups.share_loops(bodies, depth, parallel)
         if self.cooperative.isdisjoint(group):
@@ -269,4 +262,4 @@ def _enclosing_reads(indices: Sequence[Expr], reader: Stage) -> list[Sequence[Ex
             for axis in position.axes.intersection(reader.tensor.axes):
                 for end, gap in zip(ends, reach(position, axis) or ()):
                     end[number] = index.add(axis, gap)
-    return [*ends]
+    return list(ends)

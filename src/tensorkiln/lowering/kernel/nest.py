@@ -6,14 +6,7 @@ from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 from tensorkiln.ir import bounds, index, scalar
-from tensorkiln.ir.expr import (
-    REDUCED,
-    Axis,
-    Expr,
-    Load,
-    Storage,
-    is_op,
-)
+from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Storage, is_op
 from tensorkiln.ir.loops import (
     BOUND,
     PARALLEL,
@@ -114,16 +107,14 @@ class Nest:
                 start, extent, own = bounded(loop.variable, own)
             body = when(scalar.all_of(own), body)
             # Threads that work together must all take the same copy of a body.
-            lockstep = (
-                self.threads if self.threads and any(map(_is_collective, walk(body))) else set()
-            )
+            is_collective = self.threads and any(map(_is_collective, walk(body)))
+            lockstep = self.threads if is_collective else set()
             if with_producers and loop.scheduled in self.stage.partitioned:
                 body = partition(body, self._unlikely(), lockstep)
             if (loop.value is not index.ZERO or loop.kind in BOUND) and depth >= shared:
-                whole = For(loop.variable, extent, loop.kind, body, start)
-                body = (
-                    split_range(whole) if lockstep.isdisjoint(start.axes | extent.axes) else whole
-                )
+                body = For(loop.variable, extent, loop.kind, body, start)
+                if lockstep.isdisjoint(start.axes | extent.axes):
+                    body = split_range(body)
         return when(scalar.all_of(conditions), body)
 
     def _unlikely(self) -> set[Expr]:

@@ -13,17 +13,7 @@ from typing import Any
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.expr import (
-    LANE,
-    REDUCED,
-    SPATIAL,
-    Axis,
-    Expr,
-    Load,
-    Reduce,
-    is_op,
-    may_fail,
-)
+from tensorkiln.ir.expr import LANE, REDUCED, SPATIAL, Axis, Expr, Load, Reduce, is_op, may_fail
 from tensorkiln.ir.loops import (
     SERIAL,
     UNROLLED,
@@ -39,7 +29,7 @@ from tensorkiln.ir.loops import (
     map_inner,
     when,
 )
-from tensorkiln.ir.relations import ancestors, derive_coordinates
+from tensorkiln.ir.relations import ancestors, derive_coordinates, range_tests
 from tensorkiln.ir.rewrite import nodes, rewrite_loads, substitute, substitute_all
 from tensorkiln.ir.tensor import loads, tensors_read
 from tensorkiln.lowering.kernel.domain import Limit, Loop
@@ -80,31 +70,27 @@ class ReductionNest(Nest):
 
     def _reduce_in_place(self) -> Statement:
         """For loops that mix spatial and reduced axes: each element accumulates in memory."""
-        domain, axes = self.domain, self.stage.tensor.axes
+        domain, axes, combiner = self.domain, self.stage.tensor.axes, self.reduction.combiner
         self._require_epilogue_inputs(domain.loops)
         plain = [Loop(a, Axis(a.name, domain.extents[a], SPATIAL), SERIAL, None) for a in axes]
-        totals = _Accumulators("partial", self.reduction.combiner.identities, plain)
+        totals = _Accumulators("partial", combiner.identities, plain)
         local = {
             x.variable: index.sub(domain.values[x.axis], s.start)
             for x, s in zip(plain, domain.region)
         }
         old = substitute_all(totals.elements(), local)
         terms = [self._lowered(value, domain.values) for value in self.reduction.values]
-        step = Store(tuple(old), tuple(combine(self.reduction.combiner, old, terms)))
+        step = self._prefetching(Store(tuple(old), tuple(combine(combiner, old, terms))))
         roots = dict.fromkeys(self.reduction.over, index.of(0)) | {x.axis: x.value for x in plain}
         values = derive_coordinates(domain.relations, domain.extents, roots)
         limits = []
         for axis, span in zip(axes, domain.region):
             value = values[axis] = index.add(span.start, values[axis])
-            limits += [
-                Limit(axis, c) for c in (index.nonnegative(value), index.less(value, axis.extent))
-            ]
+            limits += [Limit(axis, test) for test in range_tests(value, axis.extent)]
         store = self._store(values, totals.elements()[self.reduction.pick])
-        clear = self._loops(plain, (), Store(totals.elements(), self.reduction.combiner.identities))
-        update = self._loops(
-            domain.loops, domain.limits, self._prefetching(step), with_producers=True
-        )
-        return totals.around(block([clear, update, self._loops(plain, limits, store)]))
+        clear = self._loops(plain, (), Store(totals.elements(), combiner.identities))
+        update = self._loops(domain.loops, domain.limits, step, with_producers=True)
+        return totals.around(clear, update, self._loops(plain, limits, store))
 
     def _reduce(self, loops: Sequence[Loop]) -> Statement:
         """The loops from the first reduced one inward, and the epilogue.
@@ -126,23 +112,23 @@ class ReductionNest(Nest):
         update = self._with_gemv_version(self._loops(loops[cut:], own, step, True), tile_loops)
         copies = math.prod(loop.variable.extent.high for loop in tile_loops if loop.kind != VECTOR)
         most = _UNROLLED_GPU_EPILOGUE if self.domain.target.gpu else _UNROLLED_EPILOGUE
-        is_light = copies * len(nodes(self.stage.body)) <= most or copies == 1
+        unrolls_epilogue = copies * len(nodes(self.stage.body)) <= most or copies == 1
         start = self._loops(tile_loops, (), Store(tile.elements(), identities))
-        if not rolled and is_light:
-            return tile.around(block([start, update, self._finish(tile, accumulated)]))
+        if not rolled and unrolls_epilogue:
+            return tile.around(start, update, self._finish(tile, accumulated))
         spilled = _Accumulators("partial", identities, accumulated)
         save = self._loops(tile_loops, (), Store(spilled.elements(), tile.elements()))
         plain = [_rolled(loop) for loop in accumulated]
         if not rolled:
-            whole = Isolate(tile.around(block([start, update, save])))
-            return spilled.around(block([whole, self._finish(spilled, plain)]))
+            whole = Isolate(tile.around(start, update, save))
+            return spilled.around(whole, self._finish(spilled, plain))
         clear = self._loops(plain, (), Store(spilled.elements(), identities))
         resume = self._loops(tile_loops, (), Store(tile.elements(), spilled.elements()))
         outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
-        visit = tile.around(block([resume, update, save]))
-        visit = visit if is_light else Isolate(visit)
+        visit = tile.around(resume, update, save)
+        visit = visit if unrolls_epilogue else Isolate(visit)
         work = self._loops(loops[:cut], outer_limits, visit, with_producers=True)
-        return spilled.around(block([clear, work, self._finish(spilled, plain)]))
+        return spilled.around(clear, work, self._finish(spilled, plain))
 
     def _with_gemv_version(self, update: Statement, tile: Sequence[Loop]) -> Statement:
         """The microkernel, and for a loop with a GEMV tail a second one that does only one row."""
@@ -161,14 +147,11 @@ class ReductionNest(Nest):
 
     def _require_epilogue_inputs(self, loops: Sequence[Loop]) -> None:
         for tensor in tensors_read(self.stage.body):
-            if any(
-                loop.scheduled is self.attached_at[tensor]
-                for loop in loops
-                if tensor in self.attached_at
-            ):
+            place = self.attached_at.get(tensor)
+            if place and any(loop.scheduled is place for loop in loops):
                 raise ScheduleError(
                     f"{self.stage.name} reads {tensor.name} after its reduction, so that cannot be"
-                    f" computed in loop {self.attached_at[tensor].name}; choose a loop further out"
+                    f" computed in loop {place.name}; choose a loop further out"
                 )
 
     def _step(
@@ -186,7 +169,7 @@ class ReductionNest(Nest):
         read = loads(*self.reduction.values)
         local = [load for load in read if self.placements[self._stored(load)].is_shifted]
         is_plain = is_safe and not any(position.reads for x in read for position in x.indices)
-        unclampable = {axis for load in local for axis in load.axes if not is_plain}
+        unclampable = set() if is_plain else {axis for load in local for axis in load.axes}
 
         def clamps(limit: Limit) -> bool:
             return (
@@ -217,7 +200,7 @@ class ReductionNest(Nest):
     def _read_in_region(
         self, load: Load, values: Mapping[Axis, Expr], clamps: Callable[[Limit], bool]
     ) -> Expr:
-        """A read of an attached producer. Its buffer covers the overhang, so needs no clamp."""
+        """A read of an attached producer. A clamp to the tensor's end could leave its region."""
         placement = self.placements[self._stored(load)]
         near, _ = self.domain.resolve(
             lambda limit: clamps(limit) and limit.condition.axes.isdisjoint(placement.fixed)
@@ -281,8 +264,8 @@ class _Accumulators:
         offset = index.flatten(indices if lane is None else [*indices[:-1], lane], self.shape)
         return tuple(at(buffer, offset) for buffer in self.buffers)
 
-    def around(self, body: Statement) -> Statement:
-        return allocating(self.buffers, body)
+    def around(self, *statements: Statement) -> Statement:
+        return allocating(self.buffers, block(statements))
 
 
 def _rolled(loop: Loop) -> Loop:

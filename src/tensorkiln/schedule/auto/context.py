@@ -25,7 +25,7 @@ _MOST_GROWTH = 4
 
 
 @dataclasses.dataclass(frozen=True)
-class Context:
+class SchedulerContext:
     """Where several ISA variants go in one file, all pack their weights as `packing_variant` does.
 
     A register tile must leave `reserved_registers` free.

@@ -4,7 +4,7 @@ from tensorkiln.ir.expr import Load
 from tensorkiln.ir.patterns import is_window, match_contraction
 from tensorkiln.ir.tensor import is_recurrent
 from tensorkiln.passes.groups import FOLDED, HORIZONTAL, ROWS, SINGLE, TILES, Group, Strips
-from tensorkiln.schedule.auto.context import Context, Stages
+from tensorkiln.schedule.auto.context import SchedulerContext, Stages
 from tensorkiln.schedule.auto.cpu import fused
 from tensorkiln.schedule.auto.cpu.blocks import by_blocks
 from tensorkiln.schedule.auto.cpu.gemm import schedule_gemm
@@ -18,7 +18,7 @@ from tensorkiln.schedule.stage import Stage
 _FUSED = {ROWS: fused.by_rows, TILES: fused.by_tiles, HORIZONTAL: fused.horizontally}
 
 
-def schedule_group(group: Group, context: Context) -> str:
+def schedule_group(group: Group, context: SchedulerContext) -> str:
     """Schedule a kernel's stages, and give a word for its kind, which goes in its name."""
     stages = {context.schedule[t]: [t.axes[n] for n in dims] for t, dims in group.members.items()}
     *_, root = stages
@@ -40,7 +40,7 @@ def _kind_of(stage: Stage) -> str:
     return "copy" if isinstance(stage.body, Load) else "elementwise"
 
 
-def _schedule_on_cpu(stages: Stages, group: Group, context: Context) -> None:
+def _schedule_on_cpu(stages: Stages, group: Group, context: SchedulerContext) -> None:
     *producers, root = stages
     if group.kind == FOLDED:
         RecurrenceScheduler(producers[0], [root], context.target).schedule()

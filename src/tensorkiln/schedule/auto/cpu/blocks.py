@@ -13,7 +13,7 @@ from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.patterns import extent_of, points
 from tensorkiln.passes.groups import Blocking, Side
 from tensorkiln.schedule.auto import transforms
-from tensorkiln.schedule.auto.context import Context, Stages
+from tensorkiln.schedule.auto.context import SchedulerContext, Stages
 from tensorkiln.schedule.auto.cpu.gemm import tile_block
 from tensorkiln.schedule.auto.cpu.vectorization import schedule_vectorized, vectorize_inner_loops
 from tensorkiln.schedule.auto.matching import ChainBlock, match_stage
@@ -22,7 +22,7 @@ from tensorkiln.schedule.stage import Stage
 _MOST_BLOCKS = 2**20
 
 
-def by_blocks(stages: Stages, blocking: Blocking, context: Context) -> None:
+def by_blocks(stages: Stages, blocking: Blocking, context: SchedulerContext) -> None:
     *members, root = stages
     count = len(blocking.sides)
     fixed, cuts = stages[root][:-count], stages[root][-count:]
@@ -47,9 +47,8 @@ def by_blocks(stages: Stages, blocking: Blocking, context: Context) -> None:
             continue
         around, loops = (outer, steps) if stage is root else (axes[:-count], axes[-count:])
         lengths = [side.lengths[number] for side in sides]
-        if match := match_stage(
-            stage, around, list(map(ChainBlock, axes[-count:], loops, lengths))
-        ):
+        blocks = list(map(ChainBlock, axes[-count:], loops, lengths))
+        if match := match_stage(stage, around, blocks):
             copies.append(tile_block(stage, context, match))
         else:
             vectorize_inner_loops(stage, context, [*around, *loops, *axes[-count:]])
@@ -71,7 +70,7 @@ def by_blocks(stages: Stages, blocking: Blocking, context: Context) -> None:
                 schedule_vectorized(stage, context)
 
 
-def _tuned(context: Context, root: Stage, cut: Axis, side: Side) -> Side:
+def _tuned(context: SchedulerContext, root: Stage, cut: Axis, side: Side) -> Side:
     sizes = [n for n in (2, 1, 4, 3, 8, 16) if (n - 1) * side.unit < points([cut])]
     units = context.choose(root, "block", side.units, *sizes)
     lengths = tuple(-(-length * units // side.units) for length in side.lengths)
@@ -84,7 +83,7 @@ def _even_length(cut: Axis, side: Side) -> Expr:
 
 
 def _shared_length(cut: Axis, others: list[Axis], side: Side) -> Expr:
-    """Blocks are as long as the plan allows, and as keeps every thread busy."""
+    """The longest block that the plan allows, shortened so that the threads get equal work."""
     if side.units == 1:
         return index.of(side.unit)
     units = index.ceildiv(cut.extent, side.unit)

@@ -6,7 +6,7 @@ from tensorkiln.ir.patterns import points
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.accesses import AccessAnalysis
-from tensorkiln.schedule.auto.context import Context, Stages
+from tensorkiln.schedule.auto.context import SchedulerContext, Stages
 from tensorkiln.schedule.auto.cpu.vectorization import (
     schedule_vectorized,
     split_reduction,
@@ -19,7 +19,7 @@ _SHORTEST_SIDE, _LONGEST_SIDE = 8, 64
 _SHARED_ELEMENTS = 4096
 
 
-def by_rows(rows: Stages, context: Context) -> None:
+def by_rows(rows: Stages, context: SchedulerContext) -> None:
     """All the stages finish one row, or one vector of rows, while it is in the cache."""
     *members, root = rows
     if not rows[root]:
@@ -49,7 +49,7 @@ def by_rows(rows: Stages, context: Context) -> None:
         stage.compute_at(root, task)
 
 
-def by_tiles(stages: Stages, context: Context) -> None:
+def by_tiles(stages: Stages, context: SchedulerContext) -> None:
     """Overlapped tiling: each tile of the output computes all that it needs, halo included."""
     *members, root = stages
     loops = vectorize_inner_loops(root, context, is_tiled=True)
@@ -73,7 +73,7 @@ def by_tiles(stages: Stages, context: Context) -> None:
         stage.compute_at(root, task)
 
 
-def horizontally(stages: Stages, context: Context) -> None:
+def horizontally(stages: Stages, context: SchedulerContext) -> None:
     """Horizontal fusion: independent stages read their common input a block at a time."""
     sweeps: dict[Stage, Axis] = {}
     for given in stages:

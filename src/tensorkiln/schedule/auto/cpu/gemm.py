@@ -23,7 +23,7 @@ from tensorkiln.ir.patterns import (
 )
 from tensorkiln.ir.relations import even_factor
 from tensorkiln.schedule.auto import transforms
-from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.cpu.microkernel import PACKED_ROWS, Microkernel, choose_microkernel
 from tensorkiln.schedule.auto.matching import GemmMatch
 from tensorkiln.schedule.stage import Stage
@@ -39,7 +39,7 @@ _SHORT_LOOP = 3
 _FIELDS = 8
 
 
-def schedule_gemm(stage: Stage, context: Context, match: GemmMatch) -> None:
+def schedule_gemm(stage: Stage, context: SchedulerContext, match: GemmMatch) -> None:
     tiling = _GemmTiling(stage, context, match)
     tile, outer = tiling.tile, [*tiling.batch, tiling.panel]
     is_streamed = _is_streamed(tile, tiling.panel_bytes * points([tiling.panel]), context)
@@ -48,7 +48,7 @@ def schedule_gemm(stage: Stage, context: Context, match: GemmMatch) -> None:
     if row_loops and is_streamed:
         size = _tiles_per_task(stage, context, tile, row_loops[0], outer)
         row_loops = [*transforms.split(stage, row_loops[0], size)]
-    outer[-1:-1] = row_loops[:1]
+    outer = [*tiling.batch, *row_loops[:1], tiling.panel]
     tiles = row_loops[1:]
     tiling.arrange(outer, tiles)
     is_reused = points(tile.broadcast.axes) > 2 * tile.height
@@ -61,29 +61,28 @@ def schedule_gemm(stage: Stage, context: Context, match: GemmMatch) -> None:
     if len(outer) > 1:
         has_tasks_enough = context.either(stage, "tasks", has_tasks_enough)
     task = transforms.fuse_all(stage, outer[:-1] if has_tasks_enough else outer)
+    panels = tiling.panel if has_tasks_enough else task
     if packed:
-        packed.compute_at(
-            stage, (tiling.k_blocks or [tiling.panel if has_tasks_enough else task])[-1]
-        )
+        packed.compute_at(stage, tiling.k_blocks[-1] if tiling.k_blocks else panels)
     if context.is_parallel(stage, tile.cycles):
         stage.parallel(task)
-    tiling.finish(tiling.panel if has_tasks_enough else task, (tiles or [task])[0])
+    tiling.finish(panels, tiles[0] if tiles else task)
 
 
-def tile_block(stage: Stage, context: Context, match: GemmMatch) -> Stage | None:
+def tile_block(stage: Stage, context: SchedulerContext, match: GemmMatch) -> Stage | None:
     """Tile one block of a chain. Gives the copy that packs an operand at run time, if any."""
     tiling = _GemmTiling(stage, context, match)
     tiles = tiling.cut_rows([match.blocks.get(x, x) for x in tiling.tile.broadcast.axes])
     tiling.arrange([*tiling.batch, tiling.panel], tiles)
     packed = tiling.pack(is_reused=True)
-    tiling.finish(tiling.panel, (tiles or [tiling.panel])[0])
+    tiling.finish(tiling.panel, tiles[0] if tiles else tiling.panel)
     return packed
 
 
 class _GemmTiling:
     """The steps that give a stage its microkernel, to be taken in order."""
 
-    def __init__(self, stage: Stage, context: Context, match: GemmMatch) -> None:
+    def __init__(self, stage: Stage, context: SchedulerContext, match: GemmMatch) -> None:
         self.stage, self.context = stage, context
         contraction, values = match.contraction, match.terms
         dtype = transforms.widest_type(*values)
@@ -98,9 +97,8 @@ class _GemmTiling:
         self.in_panel: list[Axis] = []
         if self.tiles_per_panel > 1:
             self.panel, *self.in_panel = stage.split(self.panel, self.tiles_per_panel)
-        self.step_bytes = (
-            self.tiles_per_panel * tile.width * dtypes.itemsize(tile.vectorized.load.dtype)
-        )
+        self.panel_width = self.tiles_per_panel * tile.width
+        self.step_bytes = self.panel_width * dtypes.itemsize(tile.vectorized.load.dtype)
         self.panel_bytes = points(self.k_loops) * self.step_bytes
         self.rows: list[Axis] = []
         self.k_blocks: list[Axis] = []
@@ -111,9 +109,8 @@ class _GemmTiling:
         """Gives the loop over tiles of rows, if there are rows."""
         if not loops:
             return []
-        tiles, *self.rows = self.stage.split(
-            transforms.fuse_all(self.stage, loops), self.tile.height
-        )
+        rows = transforms.fuse_all(self.stage, loops)
+        tiles, *self.rows = self.stage.split(rows, self.tile.height)
         return [tiles]
 
     def arrange(self, outer: Sequence[Axis], tiles: Sequence[Axis]) -> None:
@@ -135,28 +132,19 @@ class _GemmTiling:
         """Pack the vectorised operand. Gives the copy's stage, if it is made at run time."""
         stage, context, vectorized = self.stage, self.context, self.tile.vectorized
         is_contiguous = step_size(vectorized.offset, self.tile.columns[-1]) == 1
-        if (
-            is_contiguous
-            and not vectorized.is_constant
-            and not context.either(stage, "packed", is_reused)
-        ):
+        is_optional = is_contiguous and not vectorized.is_constant
+        if is_optional and not context.either(stage, "packed", is_reused):
             return None
         inner = [*self.k_blocks, *self.k_loops, *self.in_panel, self.vector, self.lane]
-        packed = context.pack(stage, vectorized.load, [*self.batch, self.panel, *inner])
-        self._is_packed = packed is not None
-        for scale in vectorized.scales:
-            copy = context.pack(stage, scale, [*self.batch, self.panel, *inner])
-            self._is_packed = self._is_packed and copy is not None
-        if (
-            packed
-            and vectorized.is_constant
-            and context.either(stage, "prefetch", self._is_panel_reused)
-        ):
-            stage.prefetch(packed.tensor, (self.k_blocks or [self.panel])[-1])
-        if packed is None or vectorized.is_constant:
-            return None
-        _schedule_packing(packed, is_contiguous)
-        return packed
+        order = [*self.batch, self.panel, *inner]
+        copies = [context.pack(stage, x, order) for x in (vectorized.load, *vectorized.scales)]
+        packed, self._is_packed = copies[0], all(copies)
+        if packed and not vectorized.is_constant:
+            _schedule_packing(packed, is_contiguous)
+            return packed
+        if packed and context.either(stage, "prefetch", self._is_panel_reused):
+            stage.prefetch(packed.tensor, self.k_blocks[-1] if self.k_blocks else self.panel)
+        return None
 
     def finish(self, panels: Axis, tiles: Axis) -> None:
         """Unroll and vectorise, given the loops that now step through panels and through tiles."""
@@ -166,22 +154,17 @@ class _GemmTiling:
         for axis in self.rows:
             transforms.unroll_rows(stage, axis)
         stage.vectorize(self.lane)
-        columns = extent_of(tile.columns)
-        is_ragged = not index.divides(index.of(tile.width * self.tiles_per_panel), columns)
+        is_ragged = not index.divides(index.of(self.panel_width), extent_of(tile.columns))
         if is_ragged and not (self._is_packed and self.context.target.cheap_masks):
             stage.partition(panels)
         if self.counts_positions and self.rows:
             stage.partition(tiles)
 
 
-def _is_streamed(tile: Microkernel, operand_bytes: int, context: Context) -> bool:
+def _is_streamed(tile: Microkernel, operand_bytes: int, context: SchedulerContext) -> bool:
     """Whether each panel goes through many rows, not each tile of rows through all panels."""
-    rows = points(tile.broadcast.axes)
-    return (
-        not tile.vectorized.is_constant
-        or operand_bytes > context.target.l2_bytes // 2
-        or rows <= _FEWEST_ROWS
-    )
+    is_cached = tile.vectorized.is_constant and operand_bytes <= context.target.l2_bytes // 2
+    return not is_cached or points(tile.broadcast.axes) <= _FEWEST_ROWS
 
 
 def _reduced_loops(stage: Stage, tile: Microkernel) -> list[Axis]:
@@ -197,7 +180,7 @@ def _reduced_loops(stage: Stage, tile: Microkernel) -> list[Axis]:
 
 
 def _tiles_per_task(
-    stage: Stage, context: Context, tile: Microkernel, tiles: Axis, others: Sequence[Axis]
+    stage: Stage, context: SchedulerContext, tile: Microkernel, tiles: Axis, others: Sequence[Axis]
 ) -> Expr:
     """How many tiles of rows a panel serves once it is packed, or fetched from memory."""
     most, least = (
@@ -213,7 +196,7 @@ def _tiles_per_task(
 
 
 def _split_k(
-    stage: Stage, k_loops: list[Axis], steps: int, context: Context
+    stage: Stage, k_loops: list[Axis], steps: int, context: SchedulerContext
 ) -> tuple[list[Axis], list[Axis]]:
     """Split K into loops over K blocks, and inner loops of about so many steps together."""
     for place in reversed(range(len(k_loops))):
@@ -233,16 +216,15 @@ def _split_k(
 
 
 def _unrolled_k(
-    stage: Stage, k_loops: list[Axis], tile: Microkernel, context: Context
+    stage: Stage, k_loops: list[Axis], tile: Microkernel, context: SchedulerContext
 ) -> tuple[list[Axis], list[Axis]]:
     """The reduced loops, and those of them to unroll so that the loop's own cost is small."""
     if not k_loops:
         return k_loops, []
     last = k_loops[-1]
     is_field = tile.vectorized.scales and last not in tile.vectorized.offset.axes
-    if isinstance(last.extent, Const) and last.extent.value <= (
-        _FIELDS if is_field else _SHORT_LOOP
-    ):
+    longest = _FIELDS if is_field else _SHORT_LOOP
+    if isinstance(last.extent, Const) and last.extent.value <= longest:
         return k_loops, [last]
     counts = [n for n in (4, 2, 1, 8) if transforms.divides(n, last)]
     is_small = context.target.registers <= 16 and (tile.height > 1 or not tile.vectorized.scales)

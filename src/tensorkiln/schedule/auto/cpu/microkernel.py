@@ -17,7 +17,7 @@ from tensorkiln.ir.patterns import (
     step_size,
 )
 from tensorkiln.ir.poly import terms_of
-from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.stage import Stage
 
 # Two multiply-adds and two loads start in a cycle, and a multiply-add takes four.
@@ -68,7 +68,7 @@ def _steps(extent: Expr, size: int) -> float:
     return (math.ceil(typical / size) + math.ceil(least / size) * typical / least) / 2
 
 
-def _heights(broadcast: ContractionOperand, context: Context) -> range:
+def _heights(broadcast: ContractionOperand, context: SchedulerContext) -> range:
     is_packed = broadcast.is_constant and not context.packing_variant
     most = _MOST_PACKED_ROWS if is_packed else _MOST_ROWS
     return range(1, max(min(most, extent_of(broadcast.axes).high), 1) + 1)
@@ -83,7 +83,7 @@ def _straddles(contraction: Contraction, broadcast: ContractionOperand, height: 
 
 
 def choose_microkernel(
-    stage: Stage, contraction: Contraction, dtype: str, context: Context
+    stage: Stage, contraction: Contraction, dtype: str, context: SchedulerContext
 ) -> tuple[Microkernel, int]:
     """The microkernel, and how many of its tiles span a panel of the packed weights."""
     tiles = _candidates(contraction, dtype, context)
@@ -101,7 +101,9 @@ def choose_microkernel(
     return named[context.choose(stage, "tile", *named)], 1
 
 
-def _candidates(contraction: Contraction, dtype: str, context: Context) -> list[Microkernel]:
+def _candidates(
+    contraction: Contraction, dtype: str, context: SchedulerContext
+) -> list[Microkernel]:
     """Every microkernel that fits in the registers, the fastest first."""
     target = context.target
     k = points(axis for axis in contraction.origins if axis.kind == REDUCED)

@@ -13,7 +13,7 @@ from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.tensor import loads
 from tensorkiln.passes.groups import Strips
 from tensorkiln.schedule.auto import transforms
-from tensorkiln.schedule.auto.context import Context, Stages
+from tensorkiln.schedule.auto.context import SchedulerContext, Stages
 from tensorkiln.schedule.auto.cpu.gemm import schedule_gemm
 from tensorkiln.schedule.auto.cpu.vectorization import vectorize_inner_loops
 from tensorkiln.schedule.auto.matching import match_stage
@@ -27,7 +27,7 @@ _FEWEST_STRIPS, _MOST_CELLS = 8, 2**16
 _TASK_ELEMENTS = 8192
 
 
-def by_strips(stages: Stages, strips: Strips, context: Context) -> None:
+def by_strips(stages: Stages, strips: Strips, context: SchedulerContext) -> None:
     *members, root = stages
     lengths = _lengths(stages[root], strips, context)
     outer, inner = zip(*(transforms.split(root, x, n) for x, n in zip(stages[root], lengths)))
@@ -46,7 +46,7 @@ def by_strips(stages: Stages, strips: Strips, context: Context) -> None:
         stage.compute_at(root, strip)
 
 
-def _lengths(axes: Sequence[Axis], strips: Strips, context: Context) -> list[Expr]:
+def _lengths(axes: Sequence[Axis], strips: Strips, context: SchedulerContext) -> list[Expr]:
     """A strip's steps along each axis. It takes whole rows if it can, and then whole images."""
     counts = [index.ceildiv(axis.extent, unit) for axis, unit in zip(axes, strips.units)]
     least = max(_LEAST_BYTES, _TIMES_WEIGHTS * strips.weight_bytes) // strips.cell_bytes
@@ -68,8 +68,8 @@ def _parallelize(stage: Stage, cuts: Sequence[Axis], loops: Sequence[Axis], *out
     *outer, last = loops
     if last not in stage.partitioned:
         reads = len(loads(stage.reduction)) if stage.reduction else 1
-        cell = reads * points(axis for axis in stage.roots if axis not in cuts)
-        outer.append(stage.split(last, max(_TASK_ELEMENTS // cell, 1))[0])
+        step_elements = reads * points(axis for axis in stage.roots if axis not in cuts)
+        outer.append(stage.split(last, max(_TASK_ELEMENTS // step_elements, 1))[0])
     outer = outer or [last]
     transforms.arrange(stage, *outer, *(x for x in stage.loops if x not in (*outside, *outer)))
     stage.parallel(transforms.fuse_all(stage, outer))

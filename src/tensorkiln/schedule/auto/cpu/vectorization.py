@@ -12,7 +12,7 @@ from tensorkiln.ir.rewrite import nodes, reductions
 from tensorkiln.ir.tensor import loads
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.accesses import AccessAnalysis
-from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.stage import Stage
 
 # The cycles of work below which a step of a parallel loop is not worth its index arithmetic.
@@ -27,7 +27,7 @@ _FEW_OUTPUTS, _CHUNK, _FEW_CHUNKS = 256, 2**15, 8
 
 
 def vectorize_inner_loops(
-    stage: Stage, context: Context, rows: Sequence[Axis] = (), is_tiled: bool = False
+    stage: Stage, context: SchedulerContext, rows: Sequence[Axis] = (), is_tiled: bool = False
 ) -> list[Axis]:
     """Vectorise and unroll along all but the rows. Gives the plain spatial loops left outside.
 
@@ -81,9 +81,8 @@ def vectorize_inner_loops(
     elif not stage.reduction and (across := _transposed_loop(analysis, best[-1], spatial, loops)):
         place = spatial.index(across)
         spatial[place], neighbour = stage.split(across, transforms.TRANSPOSED_READS)
-        spatial[place], line = stage.split(
-            spatial[place], lanes // transforms.TRANSPOSED_READS or 1
-        )
+        groups = max(lanes // transforms.TRANSPOSED_READS, 1)
+        spatial[place], line = stage.split(spatial[place], groups)
         unrolled, reduced = [neighbour], [line]
         is_exact = is_exact and transforms.divides(transforms.TRANSPOSED_READS, across)
     inner = [loop for loop in reduced if loop not in unrolled]
@@ -97,7 +96,9 @@ def vectorize_inner_loops(
     return [*spatial, steps]
 
 
-def _vectors_of_a_step(stage: Stage, context: Context, is_cached: bool, has_cases: bool) -> int:
+def _vectors_of_a_step(
+    stage: Stage, context: SchedulerContext, is_cached: bool, has_cases: bool
+) -> int:
     """Several vectors share the cost of the loop, which shows in a short body over cached rows."""
     if not is_cached:
         return 1
@@ -119,7 +120,7 @@ def _has_neighbours(stage: Stage) -> bool:
     )
 
 
-def _neighbours(stage: Stage, along: Axis, context: Context) -> int:
+def _neighbours(stage: Stage, along: Axis, context: SchedulerContext) -> int:
     """With few registers, many neighbours pay only where they share weights, unlike a pool's."""
     counts = (4, 7, 5, 6, 3)
     if context.target.registers <= 16 and stage.reduction:
@@ -152,7 +153,12 @@ def _transposed_loop(
 
 
 def _finish_vectors(
-    context: Context, analysis: AccessAnalysis, axis: Axis, steps: Axis, lane: Axis, is_exact: bool
+    context: SchedulerContext,
+    analysis: AccessAnalysis,
+    axis: Axis,
+    steps: Axis,
+    lane: Axis,
+    is_exact: bool,
 ) -> None:
     stage, is_strided = analysis.stage, False
     for access in analysis.accesses:
@@ -175,7 +181,7 @@ def _finish_vectors(
         stage.partition(steps)
 
 
-def split_reduction(stage: Stage, context: Context) -> list[Stage]:
+def split_reduction(stage: Stage, context: SchedulerContext) -> list[Stage]:
     """Split a long reduction with few outputs into chunks. Gives the stages of partial results.
 
     The split depends on the shapes alone, so the result does not depend on the threads.
@@ -195,7 +201,7 @@ def split_reduction(stage: Stage, context: Context) -> list[Stage]:
     return parts
 
 
-def schedule_vectorized(stage: Stage, context: Context) -> None:
+def schedule_vectorized(stage: Stage, context: SchedulerContext) -> None:
     if parts := split_reduction(stage, context):
         for part in parts:
             chunks = part.loops[0]

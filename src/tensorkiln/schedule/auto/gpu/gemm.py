@@ -24,7 +24,7 @@ from tensorkiln.ir.patterns import (
     step_size,
 )
 from tensorkiln.schedule.auto import transforms
-from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.gpu import binding
 from tensorkiln.schedule.auto.matching import GemmMatch
 from tensorkiln.schedule.stage import Stage
@@ -85,7 +85,7 @@ def is_tiled(contraction: Contraction) -> bool:
     return all(points(operand.axes) >= _NARROWEST for operand in contraction.operands)
 
 
-def schedule_gemm(stage: Stage, context: Context, found: Contraction) -> None:
+def schedule_gemm(stage: Stage, context: SchedulerContext, found: Contraction) -> None:
     left, right = sorted(found.operands, key=lambda x: -step_size(found.output_offset, x.axes[-1]))
     batch = [
         x for x in binding.long_loops(stage.spatial_loops) if x not in (*left.axes, *right.axes)
@@ -115,7 +115,7 @@ def schedule_gemm(stage: Stage, context: Context, found: Contraction) -> None:
         copy.double_buffer()
 
 
-def tile_block(stage: Stage, context: Context, match: GemmMatch) -> None:
+def tile_block(stage: Stage, context: SchedulerContext, match: GemmMatch) -> None:
     """Tile one block of rows."""
     [(block, rows)], tile, fixed = match.blocks.items(), BLOCK_TILE, match.fixed
     right, _ = match.contraction.orientations()[-1]
@@ -133,7 +133,7 @@ def tile_block(stage: Stage, context: Context, match: GemmMatch) -> None:
         copy.double_buffer()
 
 
-def _fits_tensor_cores(stage: Stage, k: Axis, context: Context) -> bool:
+def _fits_tensor_cores(stage: Stage, k: Axis, context: SchedulerContext) -> bool:
     assert stage.reduction is not None and context.target.gpu is not None
     [term] = stage.reduction.values
     return (
@@ -147,7 +147,7 @@ def _fits_tensor_cores(stage: Stage, k: Axis, context: Context) -> bool:
 
 def _staged(
     stage: Stage,
-    context: Context,
+    context: SchedulerContext,
     operand: ContractionOperand,
     outer: Sequence[Axis],
     own: Axis,

@@ -9,7 +9,7 @@ from tensorkiln.ir.rewrite import reductions
 from tensorkiln.ir.tensor import is_constant, is_recurrent, loads
 from tensorkiln.passes.groups import BLOCKS, ROWS, Group
 from tensorkiln.schedule.auto import transforms
-from tensorkiln.schedule.auto.context import Context, Stages
+from tensorkiln.schedule.auto.context import SchedulerContext, Stages
 from tensorkiln.schedule.auto.gpu import gemm, thread_mapping
 from tensorkiln.schedule.auto.gpu.binding import long_loops
 from tensorkiln.schedule.auto.matching import ChainBlock, match_stage
@@ -24,7 +24,7 @@ _CACHED_BYTES = 24 * 1024
 _FEWEST_STEPS = 256
 
 
-def schedule_on_gpu(stages: Stages, group: Group, context: Context) -> None:
+def schedule_on_gpu(stages: Stages, group: Group, context: SchedulerContext) -> None:
     *_, root = stages
     if group.kind == BLOCKS:
         _by_blocks(stages, context)
@@ -40,7 +40,7 @@ def schedule_on_gpu(stages: Stages, group: Group, context: Context) -> None:
                 thread_mapping.schedule_threads(stage, context)
 
 
-def _by_rows(stages: Stages, context: Context) -> None:
+def _by_rows(stages: Stages, context: SchedulerContext) -> None:
     """A warp or a block finishes a row. Element-wise stages are recomputed, not stored."""
     *members, root = stages
     for stage in members:
@@ -67,7 +67,7 @@ def _by_rows(stages: Stages, context: Context) -> None:
         stage.compute_at(root, row)
 
 
-def _cached_rows(context: Context, stages: Stages, count: int) -> dict[Stage, list[Axis]]:
+def _cached_rows(context: SchedulerContext, stages: Stages, count: int) -> dict[Stage, list[Axis]]:
     """Copies, with their rows, of the inputs that several stages go through, if those fit."""
     schedule, room, copies = context.schedule, _CACHED_BYTES, {}
     for tensor in dict.fromkeys(x for stage in stages for x in stage.inputs):
@@ -90,7 +90,7 @@ def _cached_rows(context: Context, stages: Stages, count: int) -> dict[Stage, li
     return copies
 
 
-def _by_blocks(stages: Stages, context: Context) -> None:
+def _by_blocks(stages: Stages, context: SchedulerContext) -> None:
     """A block of threads takes some rows through all the stages, as in attention."""
     *members, root = stages
     *fixed, cut = stages[root]

@@ -12,7 +12,7 @@ from tensorkiln.ir.patterns import extent_of, in_memory_order, points, step_size
 from tensorkiln.ir.tensor import Tensor, loads
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.accesses import AccessAnalysis
-from tensorkiln.schedule.auto.context import Context
+from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.gpu import binding
 from tensorkiln.schedule.auto.gpu.binding import MULTIPROCESSORS, WARPS, long_loops
 from tensorkiln.schedule.stage import Stage
@@ -28,14 +28,14 @@ _FEW_OUTPUTS, _CHUNK = 64, 2**14
 _SHORTEST_SIDE, _MOST_TILES = 16, 4
 
 
-def schedule_threads(stage: Stage, context: Context) -> None:
+def schedule_threads(stage: Stage, context: SchedulerContext) -> None:
     for own in (*_split_reduction(stage, context), stage):
         transforms.refine_loops(own)
         if not _reduce_across_threads(own, context) and not _transpose(own, context):
             _each_to_a_thread(own, context)
 
 
-def _split_reduction(stage: Stage, context: Context) -> list[Stage]:
+def _split_reduction(stage: Stage, context: SchedulerContext) -> list[Stage]:
     """The stages of partial results, if any. The split depends on the shapes alone."""
     if stage.reduction is None or index.mul(*stage.tensor.shape).high > _FEW_OUTPUTS:
         return []
@@ -64,7 +64,9 @@ def is_contiguous_reduction(stage: Stage) -> bool:
     return nearest[0] <= nearest[1]
 
 
-def along_lanes(stage: Stage, context: Context, rows: Sequence[Axis], threads: int) -> None:
+def along_lanes(
+    stage: Stage, context: SchedulerContext, rows: Sequence[Axis], threads: int
+) -> None:
     """Share among some threads the terms of a reduction, or else the elements, of one row."""
     analysis = AccessAnalysis(stage, context.target, rows, is_tiled=True)
     loops = analysis.reduced or [x for x in long_loops(stage.spatial_loops) if x not in rows]
@@ -104,7 +106,7 @@ def threads_of_row(length: int, rows: int) -> int:
     return _THREADS if is_long else WARP
 
 
-def _reduce_across_threads(stage: Stage, context: Context) -> bool:
+def _reduce_across_threads(stage: Stage, context: SchedulerContext) -> bool:
     spatial, terms = long_loops(stage.spatial_loops), points(stage.reduced_loops)
     if stage.reduction is None or terms < WARP or not long_loops(stage.reduced_loops):
         return False
@@ -137,7 +139,7 @@ def _across(load: Load, loops: Sequence[Axis]) -> Axis | None:
     return next((loop for loop in long if step_size(offset, loop) == 1), None)
 
 
-def _transpose(stage: Stage, context: Context) -> bool:
+def _transpose(stage: Stage, context: SchedulerContext) -> bool:
     """Stage the reads that are transposed against the stores through tiles in shared memory."""
     loops = long_loops(stage.spatial_loops)
     if stage.reduction or len(loops) < 2 or points(loops[-1:]) < _SHORTEST_SIDE:
@@ -163,7 +165,7 @@ def _transpose(stage: Stage, context: Context) -> bool:
     return True
 
 
-def _each_to_a_thread(stage: Stage, context: Context) -> None:
+def _each_to_a_thread(stage: Stage, context: SchedulerContext) -> None:
     analysis = AccessAnalysis(stage, context.target, is_tiled=True)
     runs = [run for run in analysis.runs if run[0] not in analysis.reduced]
     if not runs:
