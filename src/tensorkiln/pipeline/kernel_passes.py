@@ -88,6 +88,10 @@ def _lowered(compilation: Compilation, target: Target) -> Plan[KernelCall]:
     numbers = itertools.count(count)
 
     def lower_step(step: ScheduledCall | FusionBarrier) -> KernelCall | FusionBarrier:
+        # No recursion: that closure would be a cycle, and keep the file's weights alive.
+        match step:
+            case Operation(Accumulation()):
+                step = written_out(step)
         match step:
             case ScheduledCall(kernel, _, origins):
                 if kernel not in kernels:
@@ -95,8 +99,6 @@ def _lowered(compilation: Compilation, target: Target) -> Plan[KernelCall]:
                     with _working_on("lower", origins, kernel.is_automatic):
                         kernels[kernel] = lower_schedule(kernel.schedule, kernel.name, target)
                 return _call(step, kernels[kernel])
-            case Operation(Accumulation()):
-                return lower_step(written_out(step))
             case Operation(Procedure() as procedure, inputs, results, origins):
                 function = lower_procedure(procedure, f"{procedure.name}{next(numbers)}", target)
                 updates = tuple((inputs[old], results[new]) for old, new in procedure.updates)
