@@ -54,8 +54,9 @@ def recording(path: Path, compiles: bool) -> Iterator[list[str]]:
 
     def parse_assembly(source: str, *rest: object) -> object:
         # The thread pool is compiled once in a process, so it belongs to no case.
-        if f"define void @{abi.POOL_LAUNCH}(" not in source:
-            sources.append(anonymous(source))
+        if f"define void @{abi.POOL_LAUNCH}(" in source:
+            return parse(source, *rest)
+        sources.append(anonymous(source))
         return parse(source if compiles else "", *rest)
 
     def create_program(source: bytes, *rest: object) -> object:
