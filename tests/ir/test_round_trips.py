@@ -184,6 +184,19 @@ def test_version_1_still_opens():
     assert [function.name for function in saved["loops"].functions] == ["kernel"]
 
 
+def test_a_version_1_graph_opens_though_its_operators_have_changed():
+    """An operator may change its guards, types or shapes only behind a new attribute."""
+    graph = load_json((Path(__file__).parent / "version1_graph.json").read_bytes())
+    x, signal, table = X.reshape(1, 1, 12), np.ones((1, 32, 1), "float32"), X.reshape(6, 2)
+    half = np.array([1, 2], "float16")
+    results = run(graph, {"x": x, "signal": signal, "table": table, "half": half, "flag": True})
+    np.testing.assert_array_equal(results["pooled"].ravel(), [2, 4, 6, 8, 10])
+    np.testing.assert_allclose(results["spectrum"][0, :, :, 0], [[8, 0, 0, 0, 0]] * 7, atol=1e-6)
+    np.testing.assert_array_equal(results["scattered"], [table[0], [0, 0], *table[2:]])
+    np.testing.assert_array_equal(results["chosen"], 2 * half)
+    np.testing.assert_array_equal(results["doubled"], 16 * table)
+
+
 def test_a_deep_expression():
     chain = x = te.var("x", "float32")
     for _ in range(100_000):

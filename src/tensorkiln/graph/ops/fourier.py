@@ -197,11 +197,13 @@ def dft(x: Tensor, *, axis: int, length: Size, inverse: bool, onesided: bool) ->
 
 
 @operator
-def frames(signal: Tensor, window: Tensor | None, *, length: Size, step: Size) -> Tensor:
+def frames(
+    signal: Tensor, window: Tensor | None, *, length: Size, step: Size, widens: bool = False
+) -> Tensor:
     """From (batch, sample, part) to (batch, frame, sample, part), times the window.
 
-    The products have the type that the transform sums in. Rounded to a narrower one, they cancel
-    to exactly zero in bins that are only tiny, and the phase of such a bin is NaN.
+    If it `widens`, the products have the type that the transform sums in. Rounded to a narrower
+    one, they cancel to exactly zero in bins that are only tiny, and the phase of such a bin is NaN.
     """
     require_rank(signal, "the signal", 3, 3)
     batch, samples, parts = signal.shape
@@ -209,7 +211,7 @@ def frames(signal: Tensor, window: Tensor | None, *, length: Size, step: Size) -
     require(length <= samples, "a frame of {0} does not fit in a signal of {1}", length, samples)
     if window is not None:
         require_shape(window, [length], "the window")
-    dtype = _working_type(signal, length, inverse=False, onesided=False)
+    dtype = _working_type(signal, length, inverse=False, onesided=False) if widens else signal.dtype
 
     def sample(n: Expr, frame: Expr, j: Expr, part: Expr) -> Expr:
         value = signal[n, frame * step + j, part].astype(dtype)

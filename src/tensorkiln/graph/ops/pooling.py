@@ -1,4 +1,7 @@
-"""Reductions over sliding windows, on (batch, channel, ...) tensors."""
+"""Reductions over sliding windows, on (batch, channel, ...) tensors.
+
+The `geometry` of every pool is the arguments of `windows.slide`.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -30,11 +33,6 @@ from tensorkiln.te.tensor import ReduceAxis
 _FEW_TAPS = 16
 
 
-def pool_windows(x: Tensor, **geometry: Any) -> list[Window]:
-    """The attributes of every pool are the arguments of `windows.slide`."""
-    return slide(x, **geometry, is_pool=True)
-
-
 def _taps_to_visit(w: Window, place: Expr, name: str) -> tuple[ReduceAxis, Size]:
     """A reduction axis no longer than the input, and the tap of the kernel at which it starts."""
     count = smaller(w.kernel, ceildiv(w.size, w.dilation))
@@ -64,13 +62,13 @@ def _pool(
 
 @operator
 def max_pool(x: Tensor, **geometry: Any) -> Tensor:
-    return _pool(x, pool_windows(x, **geometry), dtypes.lowest(x.dtype), te.max, "max_pool")
+    return _pool(x, slide(x, **geometry), dtypes.lowest(x.dtype), te.max, "max_pool")
 
 
 @operator
 def max_pool_indices(x: Tensor, maxima: Tensor, *, column_major: bool, **geometry: Any) -> Tensor:
     """The offset in the whole input of the first largest element of each window."""
-    windows = pool_windows(x, **geometry)
+    windows = slide(x, **geometry)
     source = padded(x, windows, dtypes.lowest(x.dtype))
     kernel = [w.kernel for w in windows]
 
@@ -126,7 +124,7 @@ def average_pool(
     x: Tensor, *, count_padding: bool, count_overhang: bool = False, **geometry: Any
 ) -> Tensor:
     """With `count_overhang` the divisor is the whole kernel, even beyond the padding."""
-    windows = pool_windows(x, **geometry)
+    windows = slide(x, **geometry)
     if count_padding and geometry.get("round_up"):
         for window in windows:
             _refuse_disputed(window)
@@ -145,5 +143,5 @@ def average_pool(
 @operator
 def lp_pool(x: Tensor, *, p: int, **geometry: Any) -> Tensor:
     powers = te.compute(x.shape, lambda *at: magnitude(x(*at), p), "powers")
-    sums = _pool(powers, pool_windows(x, **geometry), 0, te.sum, "window_sum")
+    sums = _pool(powers, slide(x, **geometry), 0, te.sum, "window_sum")
     return te.compute(sums.shape, lambda *at: raised(sums(*at), 1 / p).astype(x.dtype), "lp_pool")

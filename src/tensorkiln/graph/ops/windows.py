@@ -88,11 +88,11 @@ def slide(
     dilations: Sequence[int],
     padding: Padding,
     round_up: bool = False,
-    is_pool: bool = False,
+    may_exceed: bool = False,
 ) -> list[Window]:
     """A window for each axis of `x` after the batch and the channels.
 
-    A pool's window may exceed its padded axis, as in ONNX Runtime. That leaves one place or none.
+    A window that `may_exceed` its padded axis, as a pool's in ONNX Runtime, has one place or none.
     """
     rank = len(kernel)
     require_rank(x, "the input", 3)
@@ -115,18 +115,18 @@ def slide(
             room = size + before + after - span
             count = simplest(room // stride + 1)
             message = f"axis {axis + 2} of size {{0}} is too small for a window of {{1}}"
-            may_exceed = is_pool and stride > 1 and not proved(room >= 0)
+            is_in_doubt = may_exceed and stride > 1 and not proved(room >= 0)
             if round_up:
                 # No window starts in the padding at the end.
                 count = smaller(ceildiv(room, stride) + 1, ceildiv(size + before, stride))
                 overhang = _overhang(count, stride, room)
-            elif may_exceed and _is_assumed_to_fit(size, taps, room):
+            elif is_in_doubt and _is_assumed_to_fit(size, taps, room):
                 require(room >= 0, message, size, span, retry=room > -2 * stride)
-            elif may_exceed:
+            elif is_in_doubt:
                 # The quotient rounds towards zero.
                 count = larger(count, smaller(ceildiv(room, stride) + 1, 1))
                 overhang = _overhang(count, stride, room)
-            require(count >= 0 if is_pool else count > 0, message, size, span)
+            require(count >= 0 if may_exceed else count > 0, message, size, span)
         windows.append(Window(size, taps, stride, dilation, before, after, count, overhang))
     return windows
 

@@ -147,7 +147,7 @@ def _pool(view: CallView) -> LayerSpec:
     if view.call.op is pooling.average_pool:
         counting["count_padding"] = geometry.pop("count_padding")
     counts_overhang = geometry.pop("count_overhang", False)
-    windows = pooling.pool_windows(view.value(0).tensor, **geometry)
+    windows = slide(view.value(0).tensor, **geometry)
     if counting.get("count_padding") and not counts_overhang and any(w.overhang for w in windows):
         if any(w.before or w.after for w in windows):
             raise NotDelegable("it counts its padding, but not what ceil_mode adds")

@@ -8,10 +8,11 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import scatter, selection, views
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.gather import gather
-from tensorkiln.graph.ops.registry import Operator
+from tensorkiln.graph.ops.registry import Operator, require
 from tensorkiln.graph.ops.reshape import reshape
-from tensorkiln.graph.ops.sizes import product, require_rank, simplest
+from tensorkiln.graph.ops.sizes import product, require_rank, simplest, smaller
 from tensorkiln.graph.ops.windows import for_each_axis, transposed_windows
+from tensorkiln.te.expr import Size
 
 converts_directly(
     "ReverseSequence", selection.reverse_sequences, keeps_types=True, batch_axis=1, time_axis=0
@@ -36,11 +37,20 @@ def _scattered(
     return node.builder.declared(result, dtype)
 
 
+def _require_room(node: OnnxNode, x: Value, axis: int, count: Size) -> None:
+    """A test of sizes, since an empty result is folded away with the loops that test indices."""
+    message = f"every index is out of range for axis {axis} of size 0"
+    node.builder.requiring(lambda: require(smaller(count, 1) <= x.shape[axis], message))
+
+
 @converts("ScatterND", keeps_types=True)
 def _scatter_nd(
     node: OnnxNode, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
 ) -> Value:
-    return _scattered(node, scatter.scatter_nd, x, indices, updates, reduction)
+    result = _scattered(node, scatter.scatter_nd, x, indices, updates, reduction)
+    for axis in range(x.ndim + indices.ndim - 1 - updates.ndim):
+        _require_room(node, x, axis, product(indices.shape[:-1]))
+    return result
 
 
 @converts("Scatter", keeps_types=True)
@@ -54,7 +64,9 @@ def _scatter_elements(
     axis: int = 0,
     reduction: str = "none",
 ) -> Value:
-    return _scattered(node, scatter.scatter_elements, x, indices, updates, reduction, axis=axis)
+    result = _scattered(node, scatter.scatter_elements, x, indices, updates, reduction, axis=axis)
+    _require_room(node, x, axis % x.ndim, product(indices.shape))
+    return result
 
 
 @converts("TensorScatter", keeps_types=True)

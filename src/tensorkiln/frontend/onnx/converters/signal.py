@@ -61,7 +61,7 @@ def _stft(
             node.check_shapes([size], window=window)
         size = window.shape[0]
     hop = node.size(step, "frame_step")
-    frames = node.call(fourier.frames, signal, window, length=size, step=hop)
+    frames = node.call(fourier.frames, signal, window, length=size, step=hop, widens=True)
     return node.call(cast, _dft(node, frames, axis=2, onesided=onesided), dtype=signal.dtype)
 
 

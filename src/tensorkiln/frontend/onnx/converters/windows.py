@@ -95,6 +95,7 @@ def pool_geometry(
         "dilations": dilations,
         "padding": _padding(auto_pad, pads),
         "round_up": bool(ceil_mode) and auto_pad != "VALID",
+        "may_exceed": True,
     }
 
 
