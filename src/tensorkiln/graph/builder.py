@@ -152,11 +152,11 @@ class Builder:
         return next(self._numbers)
 
     def new_size(self) -> ir.Var:
-        return ir.late_variable(self.new_number(), dtypes.INDEX, is_size=True)
+        return ir.data_dependent_variable(self.new_number(), dtypes.INDEX, is_size=True)
 
     def _name(self, value: ir.Expr, is_size: bool) -> Expr:
         if (value, is_size) not in self._named:
-            variable = ir.late_variable(self.new_number(), value.dtype, is_size)
+            variable = ir.data_dependent_variable(self.new_number(), value.dtype, is_size)
             self.definitions.append(Definition(variable, value, None))
             self._named[value, is_size] = Expr(variable)
         return self._named[value, is_size]
@@ -198,7 +198,7 @@ class Builder:
     def _loaded(self, value: Value) -> list[Expr]:
         found = []
         for at in itertools.product(*(range(size.low) for size in value.tensor.node.shape)):
-            variable = ir.late_variable(self.new_number(), value.dtype, is_size=False)
+            variable = ir.data_dependent_variable(self.new_number(), value.dtype, is_size=False)
             self.definitions.append(Definition(variable, value.tensor[at].node, value))
             found.append(Expr(variable))
         return found

@@ -25,15 +25,15 @@ from tensorkiln.te.external import operate
 
 T = TypeVar("T")
 # The shape and the type of a result.
-Kind = tuple[Shape, str]
+TensorType = tuple[Shape, str]
 
 
 class RanksDiffer(UnsupportedError):
     """Control flow gives a tensor now one number of axes, now another."""
 
 
-def _results(kinds: Sequence[Kind], name: str) -> list[Tensor]:
-    return [te.placeholder(shape, dtype, name) for shape, dtype in kinds]
+def _results(result_types: Sequence[TensorType], name: str) -> list[Tensor]:
+    return [te.placeholder(shape, dtype, name) for shape, dtype in result_types]
 
 
 @operator
@@ -41,7 +41,7 @@ def choice(
     *inputs: Tensor,
     condition: Expr,
     arms: tuple[Graph, ...],
-    results: tuple[Kind, ...],
+    results: tuple[TensorType, ...],
     sizes: tuple[ir.Var, ...],
 ) -> Sequence[Tensor]:
     """The outputs of the first arm if the condition holds, or else those of the second."""
@@ -57,7 +57,7 @@ def repetition(
     again: Expr,
     step: ir.Var,
     carried: int,
-    results: tuple[Kind, ...],
+    results: tuple[TensorType, ...],
     sizes: tuple[ir.Var, ...],
     appends: tuple[int, ...] = (),
 ) -> Sequence[Tensor]:
@@ -155,7 +155,7 @@ def join_arms(
             return a
         return Expr(sizes.setdefault((to_node(a), to_node(b)), builder.new_size()))
 
-    kinds = [
+    result_types = [
         (tuple(map(size, yes.shape, no.shape)), _passed_type(yes, no))
         for yes, no in zip(valid[0], valid[-1])
     ]
@@ -163,8 +163,8 @@ def join_arms(
         choice,
         *next(iter(built)).captured.values(),
         condition=condition,
-        arms=tuple(_arm(*item, kinds) for item in built.items()),
-        results=tuple(kinds),
+        arms=tuple(_arm(*item, result_types) for item in built.items()),
+        results=tuple(result_types),
         sizes=tuple(sizes.values()),
     )
     _defined(builder, results, list(sizes.values()))
@@ -178,15 +178,17 @@ def choose(
     return join_arms(builder, condition, build_arms(builder, arms))
 
 
-def _arm(inner: Builder, outputs: Sequence[Value] | ModelError, kinds: Sequence[Kind]) -> Graph:
+def _arm(
+    inner: Builder, outputs: Sequence[Value] | ModelError, result_types: Sequence[TensorType]
+) -> Graph:
     if not isinstance(outputs, ModelError):
-        return _body(inner, (), _passed(inner, outputs, [dtype for _, dtype in kinds]))
+        return _body(inner, (), _passed(inner, outputs, [dtype for _, dtype in result_types]))
     failure = Guard(index.FALSE, literal(str(outputs)), (), index.FALSE)
     return dataclasses.replace(_body(inner, (), ()), guards=(failure,))
 
 
 @dataclasses.dataclass(frozen=True)
-class Turn:
+class Iteration:
     """What a step gives: the next states, a row for each stack, and whether to go on.
 
     `appended` has for each log the tensors whose elements it gets, as whole rows.
@@ -199,27 +201,27 @@ class Turn:
 
 
 # Takes the builder to use, the number of the step, and the states followed by the logs.
-Stepper = Callable[[Builder, Size, Sequence[Value]], Turn]
+StepBuilder = Callable[[Builder, Size, Sequence[Value]], Iteration]
 
 
 def repeat(
     builder: Builder,
     limit: Size,
     initial: Sequence[Value],
-    stepper: Stepper,
-    log_rows: Sequence[Kind] = (),
+    build_step: StepBuilder,
+    log_rows: Sequence[TensorType] = (),
     must_stop: bool = False,
 ) -> tuple[Sequence[Value], Sequence[Value]]:
     """The last states and logs, and the stacks, after at most `limit` (not negative) steps.
 
-    A log starts empty, with rows of a kind in `log_rows`. A step reads it and appends to it. With
-    `must_stop`, the limit is none of the model's, so a loop that always goes on is an error.
-    `stepper` reaches outer values through `capture`. It is called again if a state's size varies,
-    or if a step computes a 16-bit state, which is then carried in float32.
+    A log is a list that starts empty, with rows of a type in `log_rows`. A step reads it and
+    appends to it. With `must_stop`, the limit is not the model's own, so a loop that always goes
+    on is an error. `build_step` reaches outer values through `capture`. It is called again if a
+    state's size varies, or if a step computes a 16-bit state, which is then carried in float32.
     """
     if same(limit, 1) and not log_rows:
-        turn = stepper(builder, 0, initial)
-        return turn.states, [builder.call(unsqueeze, row, axes=(0,)) for row in turn.rows]
+        iteration = build_step(builder, 0, initial)
+        return iteration.states, [builder.call(unsqueeze, row, axes=(0,)) for row in iteration.rows]
     step, shapes = builder.new_size(), [list(value.shape) for value in initial]
     lengths = [builder.new_size() for _ in log_rows]
     sizes, types = [step, *lengths], [_passed_type(x) for x in initial]
@@ -232,14 +234,14 @@ def repeat(
             inner.input("log", dtype, (Expr(length), *row))
             for length, (row, dtype) in zip(lengths, log_rows)
         ]
-        turn = stepper(inner, Expr(step), [*given, *logs])
+        iteration = build_step(inner, Expr(step), [*given, *logs])
         varying = [
             (shape, axis)
-            for shape, old, new in zip(shapes, given, turn.states)
+            for shape, old, new in zip(shapes, given, iteration.states)
             for axis in _changed_axes(old, new)
             if to_node(shape[axis]) not in sizes
         ]
-        needed = list(map(_passed_type, given, turn.states))
+        needed = list(map(_passed_type, given, iteration.states))
         if not varying and needed == types:
             break
         types = needed
@@ -247,7 +249,7 @@ def repeat(
             sizes.append(builder.new_size())
             shape[axis] = Expr(sizes[-1])
     builder.note_assumptions(inner)
-    if must_stop and proved(turn.again):
+    if must_stop and proved(iteration.again):
         raise ModelError("the loop never ends: give it a trip count or a condition")
     local = {*sizes, *defined_in(inner)}
 
@@ -257,29 +259,29 @@ def repeat(
         sizes.append(builder.new_size())
         return Expr(sizes[-1])
 
-    def final_log(log: Value, appended: Sequence[Value]) -> Kind:
+    def final_log(log: Value, appended: Sequence[Value]) -> TensorType:
         added = sum(product(x.shape) for x in appended) // product(log.shape[1:])
-        is_regular = proved(turn.again) and not is_local(added, local)
+        is_regular = proved(iteration.again) and not is_local(added, local)
         length = simplest(limit * added) if is_regular else log.shape[0]
         return (length, *log.shape[1:]), log.dtype
 
-    count = limit if proved(turn.again) else Expr(step)
-    stacks = [((count, *map(row_size, row.shape)), _passed_type(row)) for row in turn.rows]
-    kinds = (*((x.shape, x.dtype) for x in states), *stacks)
-    outputs = [*turn.states, *turn.rows]
-    passed = _passed(inner, outputs, [dtype for _, dtype in kinds])
+    count = limit if proved(iteration.again) else Expr(step)
+    stacks = [((count, *map(row_size, row.shape)), _passed_type(row)) for row in iteration.rows]
+    result_types = (*((x.shape, x.dtype) for x in states), *stacks)
+    outputs = [*iteration.states, *iteration.rows]
+    passed = _passed(inner, outputs, [dtype for _, dtype in result_types])
     results = builder.call_many(
         repetition,
         *_passed(builder, initial, types),
         *inner.captured.values(),
-        body=_body(inner, states, [*passed, *(x for own in turn.appended for x in own)], logs),
+        body=_body(inner, states, [*passed, *(x for own in iteration.appended for x in own)], logs),
         limit=limit,
-        again=Expr(to_node(turn.again)),
+        again=Expr(to_node(iteration.again)),
         step=step,
         carried=len(states),
-        results=(*kinds, *map(final_log, logs, turn.appended)),
+        results=(*result_types, *map(final_log, logs, iteration.appended)),
         sizes=tuple(sizes),
-        appends=tuple(number for number, own in enumerate(turn.appended) for _ in own),
+        appends=tuple(number for number, own in enumerate(iteration.appended) for _ in own),
     )
     _defined(builder, results, sizes)
     values = _as_declared(builder, results, outputs)

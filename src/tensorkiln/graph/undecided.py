@@ -39,7 +39,11 @@ def undecided(builder: Builder, what: str, *needed: Value | ir.Expr) -> Unsuppor
     inputs = [x for x in inputs if x not in captured]
     sizes = [x for x in found if isinstance(x, ir.Var) and x not in definitions]
     is_data = any(x not in builders[-1].inputs or _least(x) > LARGEST_PINNED_INPUT for x in inputs)
-    if is_data or not (inputs or sizes) or any(ir.is_late(x) or x is ir.SEED for x in sizes):
+    if (
+        is_data
+        or not (inputs or sizes)
+        or any(ir.is_data_dependent(x) or x is ir.SEED for x in sizes)
+    ):
         return UnsupportedError(
             f"{what} depends on run-time data, but must be known when compiling; make it a"
             " constant, or pin the model's inputs that it comes from with constants="

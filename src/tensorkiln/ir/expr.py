@@ -126,12 +126,12 @@ THREADS = Var("%threads", INDEX, True)
 SEED = Var("%seed", "uint64", False)
 
 
-def late_variable(number: int, dtype: str, is_size: bool) -> Var:
-    """One that data decides, not the shapes of the inputs."""
+def data_dependent_variable(number: int, dtype: str, is_size: bool) -> Var:
+    """A variable that data decides while the model runs, not the shapes of the inputs."""
     return Var(f"#{number}", dtype, is_size)
 
 
-def is_late(variable: Var) -> bool:
+def is_data_dependent(variable: Var) -> bool:
     return variable.name.startswith("#") and variable.name[1:].isdecimal()
 
 

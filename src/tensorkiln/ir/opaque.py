@@ -8,7 +8,7 @@ from tensorkiln.errors import ModelError
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer, Statement
-from tensorkiln.ir.node import Node
+from tensorkiln.ir.node import Node, stored_as
 from tensorkiln.ir.tensor import Tensor
 
 
@@ -90,7 +90,7 @@ class WhileOp(Control):
 class Operation(Node):
     """An opaque stage. `results` are placeholders with the names, types and shapes it gives."""
 
-    work: OperationKind
+    kind: OperationKind = stored_as("work")
     inputs: tuple[Tensor, ...]
     results: tuple[Tensor, ...]
     origins: tuple[str, ...]

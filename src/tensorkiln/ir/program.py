@@ -6,10 +6,11 @@ from collections.abc import Iterator, Sequence
 from tensorkiln.ir.expr import Expr, Var, show
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer, Function
-from tensorkiln.ir.node import Node
+from tensorkiln.ir.node import Node, stored_as
 from tensorkiln.ir.printer import show_shape
 
-INPUT, OUTPUT, WEIGHTS, ARENA, CELL = "input", "output", "weights", "arena", "cell"
+INPUT, OUTPUT, WEIGHTS, ARENA = "input", "output", "weights", "arena"
+DYNAMIC = "cell"  # as IR JSON stores it
 
 
 class Argument(Buffer):
@@ -22,18 +23,19 @@ class Argument(Buffer):
 class Address(Node):
     """The input or output of number `place`, or that many bytes into another space.
 
-    A cell is a block of memory whose size is learnt only while the program runs.
+    The space DYNAMIC is dynamic buffer `number`, whose size is known only while the program runs.
     """
 
     space: str
     place: Expr
-    cell: int = 0
+    number: int = stored_as("cell", default=0)
 
     def __repr__(self) -> str:
-        return f"{self.space}{self.cell if self.space == CELL else ''}[{show(self.place)}]"
+        space = f"dynamic{self.number}" if self.space == DYNAMIC else self.space
+        return f"{space}[{show(self.place)}]"
 
 
-class Held(Buffer):
+class Intermediate(Buffer):
     """The elements of a tensor that the entry point itself reads."""
 
     address: Address
@@ -73,23 +75,23 @@ class ReserveArena(Instruction):
         return f"arena = reserve({show(self.size)})"
 
 
-class ReserveCell(Instruction):
-    """Makes a cell at least so large. It may move, but its first `kept` bytes stay."""
+class ReserveDynamicBuffer(Instruction):
+    """Grows a dynamic buffer to `size` bytes. It may move, but its first `kept` bytes stay."""
 
-    cell: int
+    number: int = stored_as("cell")
     size: Expr
     kept: Expr
 
     def __repr__(self) -> str:
-        return f"cell{self.cell} = reserve({show(self.size)})"
+        return f"dynamic{self.number} = reserve({show(self.size)})"
 
 
-class SwapCells(Instruction):
+class SwapDynamicBuffers(Instruction):
     first: int
     second: int
 
     def __repr__(self) -> str:
-        return f"swap(cell{self.first}, cell{self.second})"
+        return f"swap(dynamic{self.first}, dynamic{self.second})"
 
 
 class Copy(Instruction):
@@ -162,7 +164,7 @@ class Repeat(Instruction):
 class Program(Node):
     functions: tuple[Function, ...]
     instructions: tuple[Instruction, ...]
-    cells: int = 0
+    dynamic_buffers: int = stored_as("cells", default=0)
 
     def __repr__(self) -> str:
         entry = _suite("def run(input, output)", self.instructions)

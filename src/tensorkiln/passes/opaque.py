@@ -69,7 +69,7 @@ def _with_inputs(barrier: FusionBarrier, new: Mapping[Tensor, Tensor]) -> Fusion
     if isinstance(barrier, Operation):
         results = tuple(new.get(result, result) for result in barrier.results)
         return Operation(
-            barrier.work, tuple(new[x] for x in barrier.inputs), results, barrier.origins
+            barrier.kind, tuple(new[x] for x in barrier.inputs), results, barrier.origins
         )
     if barrier.source is None:
         return barrier
@@ -123,7 +123,7 @@ class Partition:
     def placeable(self) -> set[Tensor]:
         """The results that can be written wherever they are wanted."""
         operations = (x for x in self.barriers if isinstance(x, Operation))
-        return {r for x in operations if not isinstance(x.work, Control) for r in x.results}
+        return {r for x in operations if not isinstance(x.kind, Control) for r in x.results}
 
     def mapped(self, new: Mapping[Tensor, Tensor]) -> Partition:
         barriers = [_with_inputs(barrier, new) for barrier in self.barriers]

@@ -28,9 +28,9 @@ class Stages:
     ) -> None:
         self.parameters, self.partition, self.guards = parameters, partition, guards
         self.nested = {
-            position: [Stages.of(body) for body in barrier.work.bodies]
+            position: [Stages.of(body) for body in barrier.kind.bodies]
             for position, barrier in enumerate(partition.barriers)
-            if isinstance(barrier, Operation) and isinstance(barrier.work, Control)
+            if isinstance(barrier, Operation) and isinstance(barrier.kind, Control)
         }
         self.fused: Mapping[Compute, Fused] = {}
         self.layouts = Layouts()

@@ -12,7 +12,7 @@ from tensorkiln.graph.passes import fold_batch_norms
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
 from tensorkiln.options import Options
-from tensorkiln.passes import narrowing, normalize
+from tensorkiln.passes import normalize, shrinking
 from tensorkiln.passes.flops import count_flops
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Plan
@@ -97,7 +97,7 @@ PASSES = [
     Pass("fold_batch_norms", GRAPH, _fold_batch_norms, _nothing),
     Pass("partition", GRAPH, _partition),
     Pass("expand_operators", STAGES, _expand_operators),
-    Pass("narrow_tensors", STAGES, rewriting(lambda x, _: narrowing.narrow_tensors(x)), _nothing),
+    Pass("shrink_tensors", STAGES, rewriting(lambda x, _: shrinking.shrink_tensors(x)), _nothing),
     Pass(
         "hoist_reductions", STAGES, rewriting(lambda x, _: normalize.hoist_reductions(x)), _nothing
     ),

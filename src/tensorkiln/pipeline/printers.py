@@ -64,7 +64,7 @@ class _Names(dict[Tensor, Tensor]):
         if isinstance(barrier, Binding):
             yield f"{barrier.variable.name} = {self.shown(barrier.value)}"
             return
-        match barrier.work:
+        match barrier.kind:
             case CFunction(name) | Procedure(name):
                 pass
             case IfOp(condition=condition):

@@ -51,8 +51,8 @@ def target_for(functions: Sequence[loops.Function], target: Target) -> Target:
 def _summary(step: KernelCall | Operation) -> StepInfo:
     if isinstance(step, KernelCall):
         return StepInfo(step.function.name, step.origins)
-    assert isinstance(step.work, CFunction)
-    return StepInfo(step.work.name, step.origins)
+    assert isinstance(step.kind, CFunction)
+    return StepInfo(step.kind.name, step.origins)
 
 
 def refuse_host_calls(compilation: Compilation) -> None:
@@ -84,10 +84,12 @@ def _generate(compilation: Compilation, target: Target) -> tuple[IsaVariant, set
     origins = {x.function: x.origins for x in reversed(timed) if isinstance(x, KernelCall)}
     if target.gpu:
         code, sites, device = gpu.generate(program, target, advance, origins)
-        return IsaVariant(target.name, code, sites, summaries, program.cells, device), set()
+        return IsaVariant(
+            target.name, code, sites, summaries, program.dynamic_buffers, device
+        ), set()
     fitted = target_for(program.functions, target)
     code, sites, called = native.generate(program, fitted, advance, origins)
-    return IsaVariant(fitted.name, code, sites, summaries, program.cells), called
+    return IsaVariant(fitted.name, code, sites, summaries, program.dynamic_buffers), called
 
 
 def _described(name: str, tensor: Tensor, compilation: Compilation) -> TensorInfo:

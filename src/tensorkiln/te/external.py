@@ -21,12 +21,12 @@ from tensorkiln.te.tensor import Tensor, compute, current_origins, placeholder
 
 
 def operate(
-    work: OperationKind, inputs: Sequence[Tensor], results: Sequence[Tensor], name: str
+    kind: OperationKind, inputs: Sequence[Tensor], results: Sequence[Tensor], name: str
 ) -> tuple[Tensor, ...]:
     """The results of an opaque stage, which are like the given ones."""
     origins = current_origins.get()
     given, wanted = (tuple(tensor.node for tensor in part) for part in (inputs, results))
-    operation = Operation(work, given, wanted, (name,) if origins is None else origins)
+    operation = Operation(kind, given, wanted, (name,) if origins is None else origins)
     return tuple(map(Tensor, results_of(operation)))
 
 
@@ -41,14 +41,14 @@ def extern(
 
     The function gets the inputs and then the results. A number is a tensor without axes.
     """
-    work, several = CFunction(check_function_name(function)), isinstance(dtype, list | tuple)
+    kind, several = CFunction(check_function_name(function)), isinstance(dtype, list | tuple)
     if not isinstance(inputs, list | tuple):
         raise ModelError(f"the inputs of {quoted(name)} must be a list of tensors and numbers")
     if several and not (dtype and isinstance(shape, list | tuple) and len(shape) == len(dtype)):
         raise ModelError(f"{quoted(name)} has a list of types, so it needs a shape for each")
-    kinds = zip(shape, dtype) if several else [(shape, dtype)]
-    results = [placeholder(sizes, kind, name) for sizes, kind in kinds]
-    made = operate(work, [_as_tensor(item, name) for item in inputs], results, name)
+    types = zip(shape, dtype) if several else [(shape, dtype)]
+    results = [placeholder(sizes, own, name) for sizes, own in types]
+    made = operate(kind, [_as_tensor(item, name) for item in inputs], results, name)
     return made if several else made[0]
 
 

@@ -123,7 +123,7 @@ def test_a_fault_in_the_graph_passes(cause, monkeypatch):
     assert "First pass: the pass fold_batch_norms" in out
 
 
-@pytest.mark.parametrize("name", ["narrow_tensors", "narrow_weights"])
+@pytest.mark.parametrize("name", ["shrink_tensors", "narrow_weights"])
 def test_a_fault_in_a_stage_pass(cause, monkeypatch, name):
     def wrong(outputs, _):
         return map_bodies(outputs, lambda x: without_tanh(x.body))

@@ -33,7 +33,7 @@ def _misaligned(program: ir.Program) -> set[Function]:
         for call in ir.every_instruction(program.instructions)
         if isinstance(call, ir.Invoke)
         for address in call.buffers
-        if address.space == ir.CELL and index.mod(address.place, ALIGNMENT) is not index.ZERO
+        if address.space == ir.DYNAMIC and index.mod(address.place, ALIGNMENT) is not index.ZERO
     }
 
 

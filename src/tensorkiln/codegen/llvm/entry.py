@@ -11,7 +11,7 @@ from tensorkiln.codegen.llvm.values import LlvmValues
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import SEED, THREADS, Expr, Var, is_late
+from tensorkiln.ir.expr import SEED, THREADS, Expr, Var, is_data_dependent
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer
 from tensorkiln.ir.rewrite import nodes
@@ -115,7 +115,7 @@ class EntryPart:
                 at = self._descriptor("%inputs", source.position, source.is_shape)
                 data = out.emit(f"load ptr, ptr {at}")
                 self.values.pointers[source] = data if source.is_shape else self._read(data, source)
-            elif isinstance(source, ir.Held):
+            elif isinstance(source, ir.Intermediate):
                 self.values.pointers[source] = self._read(self._pointer(source.address), source)
 
     def _read(self, pointer: str, buffer: Buffer) -> str:
@@ -150,9 +150,9 @@ class EntryPart:
                 ]
                 external.call_on_tensors(self.out, function, given)
                 self._end_step(step, index.ZERO)
-            case ir.ReserveCell(cell, size, kept):
+            case ir.ReserveDynamicBuffer(cell, size, kept):
                 self._reserve_cell(cell, self._value(size), self._value(kept))
-            case ir.SwapCells(first, second):
+            case ir.SwapDynamicBuffers(first, second):
                 places = [self._cell(first), self._cell(second)]
                 contents = [self.out.emit(f"load {_CELL}, ptr {place}") for place in places]
                 for place, content in zip(places, reversed(contents)):
@@ -215,7 +215,7 @@ class EntryPart:
             for load in loads(*(self.bound_from[x] for x in variables if x not in _FROM_CONTEXT))
             if isinstance(load.source, ir.Argument) and load.source.is_shape
         }
-        kind = DATA_DEPENDENT if any(map(is_late, variables)) else BAD_INPUT
+        kind = DATA_DEPENDENT if any(map(is_data_dependent, variables)) else BAD_INPUT
         named = () if guard.condition.reads else tuple(sorted(sizes))
         self.values.require(guard.condition, ErrorSite(guard.message, named, kind), details)
 
@@ -252,8 +252,8 @@ class EntryPart:
         if address.space in (ir.INPUT, ir.OUTPUT):
             at = self._descriptor(f"%{address.space}s", address.place.low, False)
             return self.out.emit(f"load ptr, ptr {at}")
-        if address.space == ir.CELL:
-            start = self.out.emit(f"load ptr, ptr {self._cell(address.cell)}")
+        if address.space == ir.DYNAMIC:
+            start = self.out.emit(f"load ptr, ptr {self._cell(address.number)}")
         else:
             start = self.out.context_field(address.space)
         return self.out.offset(start, self._value(address.place))

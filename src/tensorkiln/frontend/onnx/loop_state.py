@@ -29,7 +29,7 @@ from tensorkiln.frontend.onnx.values import (
     singles,
 )
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.control import Kind, RanksDiffer
+from tensorkiln.graph.control import RanksDiffer, TensorType
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.sizes import Shape, same
 from tensorkiln.ir import dtypes
@@ -55,7 +55,7 @@ class LoopState:
         """The loop-carried tensors that hold the value."""
         return []
 
-    def buffers(self) -> list[Kind]:
+    def buffers(self) -> list[TensorType]:
         """The row shape and the type of each append-only buffer that holds the value."""
         return []
 
@@ -205,7 +205,7 @@ class _AppendOnlyState(_SequenceState):
     def states(self, builder: Builder, value: OnnxValue) -> list[Value]:
         return []
 
-    def buffers(self) -> list[Kind]:
+    def buffers(self) -> list[TensorType]:
         if self.shape is None:
             return []
         return [((), dtypes.computed(self.initial.element_type)), ((1 + len(self.shape),), "int64")]

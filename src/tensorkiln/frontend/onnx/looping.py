@@ -9,7 +9,7 @@ from tensorkiln.frontend.onnx.loop_state import LoopState, initial_layout, plain
 from tensorkiln.frontend.onnx.values import OnnxValue
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.control import Turn
+from tensorkiln.graph.control import Iteration
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.sizes import proved
 from tensorkiln.ir.rewrite import variables
@@ -62,7 +62,7 @@ def _repeat_with(
         states, buffers = iter(tensors[: len(first)]), iter(tensors[len(first) :])
         return [layout.rebuild(owner, states, buffers) for layout in layouts]
 
-    def turn(inner: Builder, step: Size, tensors: Sequence[Value]) -> Turn:
+    def turn(inner: Builder, step: Size, tensors: Sequence[Value]) -> Iteration:
         before = values(inner, tensors)
         again, outputs = body(inner, step, before)
         sizes = variables(to_node(step), *(size for x in tensors for size in x.tensor.node.shape))
@@ -77,7 +77,7 @@ def _repeat_with(
                     control.check_rank(old, new)
         if wider != layouts:
             raise _TooNarrow(wider)
-        return Turn(
+        return Iteration(
             [x for layout, _, new in changes for x in layout.states(inner, new)],
             plain_tensors(inner, outputs[len(layouts) :]),
             again,

@@ -191,6 +191,6 @@ class LoopBuilder:
 
     def finish(self) -> tuple[Tensor, ...]:
         buffers = tuple(memory.buffer for memory in (*self.inputs, *self.results))
-        work = Procedure(self._name, buffers, self._close(), self._updates)
+        procedure = Procedure(self._name, buffers, self._close(), self._updates)
         results = [te.placeholder(x.shape, x.dtype, self._name) for x in self.results]
-        return operate(work, self._tensors, results, self._name)
+        return operate(procedure, self._tensors, results, self._name)

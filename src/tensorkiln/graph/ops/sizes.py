@@ -25,7 +25,7 @@ def proved(condition: Operand) -> bool:
 
 def data_dependent_variables(*sizes: Size) -> list[ir.Var]:
     """The variables in some sizes that come from tensor data, not from the inputs' shapes."""
-    return [x for x in variables(*map(to_node, sizes)) if ir.is_late(x)]
+    return [x for x in variables(*map(to_node, sizes)) if ir.is_data_dependent(x)]
 
 
 def may_assume(*sizes: Size) -> bool:

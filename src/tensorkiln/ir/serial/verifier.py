@@ -132,7 +132,7 @@ class Verifier:
                 "its type or shape is not what its operation gives",
             )
             insist(
-                isinstance(tensor.operation.work, opaque.CFunction | opaque.Accumulation),
+                isinstance(tensor.operation.kind, opaque.CFunction | opaque.Accumulation),
                 "the opaque stages of operators cannot be proved safe; save the graph instead",
             )
         elif isinstance(tensor, tensors.Constant):
@@ -305,7 +305,13 @@ def _check_fields(node: Any) -> None:
         case loops.Allocate(offset=ir.Expr() as size) | loops.Function(scratch=size):
             check_type("a count of bytes", INDEX, size)
         case program.Address(space, place):
-            spaces = (program.INPUT, program.OUTPUT, program.WEIGHTS, program.ARENA, program.CELL)
+            spaces = (
+                program.INPUT,
+                program.OUTPUT,
+                program.WEIGHTS,
+                program.ARENA,
+                program.DYNAMIC,
+            )
             check_choice("space", space, spaces)
             check_type("the place", INDEX, place)
         case program.Bind(variable, value):

@@ -22,4 +22,4 @@ def written_out(operation: Operation) -> Operation:
             sums[place] = sums[place] + values[(*outer, *at)]
     [made] = (tensor.node for tensor in loops.finish())
     assert isinstance(made, Result)
-    return Operation(made.operation.work, operation.inputs, operation.results, operation.origins)
+    return Operation(made.operation.kind, operation.inputs, operation.results, operation.origins)

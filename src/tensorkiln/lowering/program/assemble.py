@@ -90,7 +90,7 @@ class Assembler:
 
     def new_dynamic_buffer(self) -> ir.Address:
         self.dynamic_buffers += 1
-        return ir.Address(ir.CELL, index.ZERO, self.dynamic_buffers - 1)
+        return ir.Address(ir.DYNAMIC, index.ZERO, self.dynamic_buffers - 1)
 
     def new_size(self) -> Var:
         return Var(f"%bytes{next(self._variables)}", INDEX, True)
@@ -123,8 +123,8 @@ class _PlanAssembler:
             if isinstance(step, Binding):
                 self.bound_at.setdefault(step.variable, point)
             elif isinstance(step, Nested):
-                assert isinstance(step.operation.work, Control)
-                self.bound_at |= dict.fromkeys(step.operation.work.sizes, point)
+                assert isinstance(step.operation.kind, Control)
+                self.bound_at |= dict.fromkeys(step.operation.kind.sizes, point)
                 self.addresses |= {
                     x: assembler.new_dynamic_buffer() for x in step.operation.results
                 }
@@ -196,7 +196,10 @@ class _PlanAssembler:
                 self.before[point] += [*instructions, ir.ReserveArena(size)]
             else:
                 start = self.assembler.new_dynamic_buffer()
-                self.before[point] += [*instructions, ir.ReserveCell(start.cell, size, index.ZERO)]
+                self.before[point] += [
+                    *instructions,
+                    ir.ReserveDynamicBuffer(start.number, size, index.ZERO),
+                ]
             places |= {slot: dataclasses.replace(start, place=x) for slot, x in offsets.items()}
         self.addresses |= {tensor: places[slot] for tensor, slot in slots.items()}
         self.scratch = {step: places[slot] for step, slot in scratch.items()}
@@ -212,10 +215,10 @@ class _PlanAssembler:
             return control.instructions(self.assembler, step, addresses, results)
         number = self.assembler.numbers[step]
         if isinstance(step, Operation):
-            assert isinstance(step.work, CFunction)
+            assert isinstance(step.kind, CFunction)
             tensors = (*step.inputs, *step.results)
             views = tuple(ir.View(a, x.dtype, x.shape) for a, x in zip(addresses, tensors))
-            return [ir.InvokeC(step.work.name, views, number)]
+            return [ir.InvokeC(step.kind.name, views, number)]
         scratch = self.scratch.get(step) or ir.Address(ir.ARENA, index.ZERO)
         copies = [self._copy(old, new) for old, new in step.updates]
         return [*copies, ir.Invoke(step.function, tuple(addresses), scratch, number, step.flops)]
@@ -224,8 +227,8 @@ class _PlanAssembler:
         tensor = load.source
         assert isinstance(tensor, Tensor)
         size, address = index.mul(*tensor.shape), self.addresses[tensor]
-        held = ir.Held(tensor.name, tensor.dtype, size, True, address)
-        return at(held, index.flatten(load.indices, tensor.shape))
+        buffer = ir.Intermediate(tensor.name, tensor.dtype, size, True, address)
+        return at(buffer, index.flatten(load.indices, tensor.shape))
 
     def _copy(self, old: Tensor, new: Tensor) -> ir.Copy:
         axis = next((n for n, size in enumerate(old.shape) if size is not new.shape[n]), 0)

@@ -41,13 +41,17 @@ def byte_count(tensor: Tensor) -> Expr:
 
 
 def _in_buffer(buffer: ir.Address, tensor: Tensor) -> Destination:
-    return Destination(buffer, [ir.ReserveCell(buffer.cell, byte_count(tensor), index.ZERO)])
+    return Destination(
+        buffer, [ir.ReserveDynamicBuffer(buffer.number, byte_count(tensor), index.ZERO)]
+    )
 
 
-def _sizes(work: Control, declared: Sequence[Tensor], actual: Sequence[Tensor]) -> dict[Var, Expr]:
+def _sizes(
+    control: Control, declared: Sequence[Tensor], actual: Sequence[Tensor]
+) -> dict[Var, Expr]:
     """The value of each data-dependent size in the `declared` shapes, from the `actual` ones."""
     pairs = (pair for a, b in zip(declared, actual) for pair in zip(a.shape, b.shape))
-    return {size: value for size, value in pairs if isinstance(size, Var) and size in work.sizes}
+    return {size: value for size, value in pairs if isinstance(size, Var) and size in control.sizes}
 
 
 def _binds(values: dict[Var, Expr]) -> list[ir.Instruction]:
@@ -60,32 +64,32 @@ def instructions(
     inputs: Sequence[ir.Address],
     results: Sequence[ir.Address],
 ) -> list[ir.Instruction]:
-    work = step.operation.work
-    if isinstance(work, WhileOp):
-        return _while_loop(assembler, step, work, inputs, results)
-    assert isinstance(work, IfOp)
+    control = step.operation.kind
+    if isinstance(control, WhileOp):
+        return _while_loop(assembler, step, control, inputs, results)
+    assert isinstance(control, IfOp)
     then, otherwise = (
         (
             *assembler.body(plan, inputs, list(map(_in_buffer, results, plan.outputs))),
-            *_binds(_sizes(work, step.operation.results, plan.outputs)),
+            *_binds(_sizes(control, step.operation.results, plan.outputs)),
         )
         for plan in step.plans
     )
-    return [ir.Branch(work.condition, then, otherwise)]
+    return [ir.Branch(control.condition, then, otherwise)]
 
 
 def _while_loop(
     assembler: BodyAssembler,
     step: Nested[KernelCall],
-    work: WhileOp,
+    control: WhileOp,
     inputs: Sequence[ir.Address],
     results: Sequence[ir.Address],
 ) -> list[ir.Instruction]:
-    operation, [plan], carried = step.operation, step.plans, work.carried
+    operation, [plan], carried = step.operation, step.plans, control.carried
     states, initial = plan.parameters[:carried], operation.inputs[:carried]
-    again = Var(f"%again{work.step.name}", BOOL, False)
-    start = _binds(dict.fromkeys(work.sizes, index.ZERO) | _sizes(work, states, initial))
-    start += _binds({work.step: index.ZERO, again: index.TRUE})
+    again = Var(f"%again{control.step.name}", BOOL, False)
+    start = _binds(dict.fromkeys(control.sizes, index.ZERO) | _sizes(control, states, initial))
+    start += _binds({control.step: index.ZERO, again: index.TRUE})
     for tensor, source, buffer in zip(initial, inputs, results):
         size = byte_count(tensor)
         start += [
@@ -94,28 +98,34 @@ def _while_loop(
         ]
     next_states = [assembler.new_dynamic_buffer() for _ in states]
     outputs = list(map(_in_buffer, next_states, plan.outputs))
-    start += [ir.ReserveCell(buffer.cell, index.ZERO, index.ZERO) for buffer in results[carried:]]
-    first_appended = len(plan.outputs) - len(work.appends)
+    start += [
+        ir.ReserveDynamicBuffer(buffer.number, index.ZERO, index.ZERO)
+        for buffer in results[carried:]
+    ]
+    first_appended = len(plan.outputs) - len(control.appends)
     rows = plan.outputs[carried:first_appended]
     for stack, row, buffer in zip(operation.results[carried:], rows, results[carried:]):
-        outputs.append(_next_row(work, stack, row, buffer, operation.origins))
+        outputs.append(_next_row(control, stack, row, buffer, operation.origins))
     logs = list(zip(plan.parameters[len(inputs) :], results[first_appended:]))
     appended = [(x, assembler.new_dynamic_buffer()) for x in plan.outputs[first_appended:]]
     outputs += [_in_buffer(buffer, tensor) for tensor, buffer in appended]
     parameters = [*results[:carried], *inputs[carried:], *results[first_appended:]]
     body = assembler.body(plan, parameters, outputs)
     # The new sizes may be written in terms of the old ones, so all are computed first.
-    next_sizes = _sizes(work, states, plan.outputs)
+    next_sizes = _sizes(control, states, plan.outputs)
     for number, (log, buffer) in enumerate(logs):
-        own = [item for item, target in zip(appended, work.appends) if target == number]
+        own = [item for item, target in zip(appended, control.appends) if target == number]
         copies, lengths = _append(log, buffer, own)
         body += copies
         next_sizes |= lengths
     staged = {size: assembler.new_size() for size in next_sizes}
-    body += _binds({again: work.again} | {staged[size]: x for size, x in next_sizes.items()})
-    body += _binds({**staged, work.step: index.add(work.step, 1)})
-    body += [ir.SwapCells(buffer.cell, state.cell) for buffer, state in zip(results, next_states)]
-    condition = scalar.all_of([again, index.less(work.step, work.limit)])
+    body += _binds({again: control.again} | {staged[size]: x for size, x in next_sizes.items()})
+    body += _binds({**staged, control.step: index.add(control.step, 1)})
+    body += [
+        ir.SwapDynamicBuffers(buffer.number, state.number)
+        for buffer, state in zip(results, next_states)
+    ]
+    condition = scalar.all_of([again, index.less(control.step, control.limit)])
     return [*start, ir.Repeat(condition, tuple(body))]
 
 
@@ -128,7 +138,7 @@ def _append(
     used = byte_count(log)
     for tensor, source in tensors:
         size = byte_count(tensor)
-        copies.append(ir.ReserveCell(buffer.cell, index.add(used, size), used))
+        copies.append(ir.ReserveDynamicBuffer(buffer.number, index.add(used, size), used))
         copies.append(
             ir.Copy(source, dataclasses.replace(buffer, place=used), index.ONE, size, size)
         )
@@ -139,7 +149,7 @@ def _append(
 
 
 def _next_row(
-    work: WhileOp, stack: Tensor, row: Tensor, buffer: ir.Address, origins: Sequence[str]
+    control: WhileOp, stack: Tensor, row: Tensor, buffer: ir.Address, origins: Sequence[str]
 ) -> Destination:
     """Where an iteration writes its row of a stacked output, whose rows must all be one size."""
     allocation: list[ir.Instruction] = []
@@ -147,9 +157,11 @@ def _next_row(
     message = f"{place}an output that is stacked changes a size from {{0}} to {{1}}"
     for size, actual in zip(stack.shape[1:], row.shape):
         if size is not actual and isinstance(size, Var):
-            stays = scalar.op("or", index.less(work.step, 1), index.equal(size, actual))
+            stays = scalar.op("or", index.less(control.step, 1), index.equal(size, actual))
             allocation.append(ir.Require(Guard(stays, message, (size, actual), index.FALSE)))
             allocation.append(ir.Bind(size, actual))
-    used = index.mul(work.step, byte_count(row))
-    allocation.append(ir.ReserveCell(buffer.cell, index.add(used, byte_count(row)), used))
+    used = index.mul(control.step, byte_count(row))
+    allocation.append(
+        ir.ReserveDynamicBuffer(buffer.number, index.add(used, byte_count(row)), used)
+    )
     return Destination(dataclasses.replace(buffer, place=used), allocation)

@@ -119,7 +119,7 @@ class _Sweep:
             self._parts[source].append(contribution(use, source, f"{source.name}_grad"))
 
     def _through_operation(self, result: Result) -> None:
-        if not isinstance(result.operation.work, Accumulation):
+        if not isinstance(result.operation.kind, Accumulation):
             raise UnsupportedError(
                 f"{quoted(result.name)} is an opaque stage, so there is no gradient through it;"
                 " write it as a tensor expression"

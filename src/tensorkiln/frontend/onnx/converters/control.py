@@ -23,7 +23,7 @@ from tensorkiln.frontend.onnx.values import (
 )
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.control import RanksDiffer, Turn, capture
+from tensorkiln.graph.control import Iteration, RanksDiffer, capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import assemble, views
 from tensorkiln.graph.ops.sizes import (
@@ -193,7 +193,7 @@ def _scanned(
 ) -> tuple[Sequence[Value], Sequence[Value]]:
     length = _common(builder, [x.shape[axis] for x, axis in zip(inputs, axes)], "the lengths")
 
-    def run_step(inner: Builder, step: Size, states: Sequence[Value]) -> Turn:
+    def run_step(inner: Builder, step: Size, states: Sequence[Value]) -> Iteration:
         rows = [
             inner.call(
                 views.row,
@@ -204,7 +204,7 @@ def _scanned(
             for x, axis, is_reversed in zip(inputs, axes, directions)
         ]
         outputs = plain_tensors(inner, body(inner, [*states, *rows]))
-        return Turn(outputs[: len(states)], outputs[len(states) :])
+        return Iteration(outputs[: len(states)], outputs[len(states) :])
 
     return control.repeat(builder, length, initial, run_step)
 
@@ -266,7 +266,7 @@ def _scan_8(
     batch = _common(builder, [size for x in batched for size in x.shape[:1]], "the batch sizes")
     longest = values[-1].shape[1]
 
-    def run_step(inner: Builder, sample: Size, _: Sequence[Value]) -> Turn:
+    def run_step(inner: Builder, sample: Size, _: Sequence[Value]) -> Iteration:
         def own(x: Value) -> Value:
             return inner.call(views.row, capture(inner, builder, x), axis=0, position=sample)
 
@@ -281,7 +281,7 @@ def _scan_8(
             zeros = (0,) * stack.ndim
             after = (simplest(longest - stack.shape[0]), *zeros[1:])
             padded.append(inner.call(assemble.pad, stack, None, before=zeros, after=after))
-        return Turn((), [*finals, *padded])
+        return Iteration((), [*finals, *padded])
 
     return control.repeat(builder, batch, (), run_step)[1]
 

@@ -16,7 +16,7 @@ from tensorkiln.frontend.onnx.registry import (
 )
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
-from tensorkiln.graph.control import Turn, capture
+from tensorkiln.graph.control import Iteration, capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import assemble, elementwise, recurrent, views
 from tensorkiln.graph.ops.matmul import matmul
@@ -121,7 +121,7 @@ class Direction:
         """The last states and then the stacked rows, in code for one size of batch."""
         steps, dynamic_batch = self.inputs.shape[:2]
 
-        def stepper(inner: Builder, step: Size, old: Sequence[Value]) -> Turn:
+        def stepper(inner: Builder, step: Size, old: Sequence[Value]) -> Iteration:
             own = functools.partial(capture, inner, self.owner)
             time = simplest(steps - 1 - step if self.backwards else step)
             x = inner.call(views.row, own(self.inputs), axis=0, position=time)
@@ -132,7 +132,7 @@ class Direction:
                 lengths = own(self.lengths)
                 mask = functools.partial(inner.call, recurrent.within_length, lengths, time=time)
                 row, new = mask(row, None), list(map(mask, new, old))
-            return Turn(new, [row] if self.wants_rows else [])
+            return Iteration(new, [row] if self.wants_rows else [])
 
         first = [_with_batch(builder, capture(builder, self.owner, x), batch) for x in self.initial]
         finals, stacks = control.repeat(builder, steps, first, stepper)

@@ -86,7 +86,7 @@ class _Lister:
         if isinstance(step, Nested) and isinstance(twin, Nested):
             operation, ends = step.operation, []
             given = [origins.get(tensor) for tensor in operation.inputs]
-            titles = ["loop"] if isinstance(operation.work, WhileOp) else ["if", "else"]
+            titles = ["loop"] if isinstance(operation.kind, WhileOp) else ["if", "else"]
             for title, plan, lowered in zip(titles, step.plans, twin.plans):
                 self._add(Row(CONTROL, title, operation.origins, depth), [])
                 ends += self.body(plan, lowered, given, depth + 1)
@@ -100,7 +100,7 @@ class _Lister:
             )
             return step.arguments[count:]
         assert isinstance(step, Operation)
-        title = step.work.name if isinstance(step.work, CFunction) else title
+        title = step.kind.name if isinstance(step.kind, CFunction) else title
         self._add(Row(OPAQUE, title, step.origins, depth), map(origins.get, step.inputs))
         return step.results
 

@@ -16,7 +16,7 @@ from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, producers
 _WORTHWHILE = 0.75
 
 
-def narrow_tensors(outputs: Sequence[Tensor]) -> list[Tensor]:
+def shrink_tensors(outputs: Sequence[Tensor]) -> list[Tensor]:
     computed = [tensor for tensor in producers_first(outputs) if isinstance(tensor, Compute)]
     reads: dict[Storage, list[Load]] = defaultdict(list)
     starts: dict[Storage, list[Expr]] = {}
