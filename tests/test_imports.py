@@ -6,6 +6,7 @@ import graphlib
 import importlib
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,13 @@ def test_no_files_import_each_other_in_a_cycle(imports):
 
 def test_the_top_has_few_packages_and_modules(trees):
     assert len({path.parts[0] for path in trees} - {"__init__.py", "__main__.py"}) <= 20
+
+
+def test_each_class_name_is_defined_once(trees):
+    """So that grep finds it. `te` wraps two nodes of `ir` under their own names."""
+    nodes = (node for tree in trees.values() for node in ast.walk(tree))
+    counts = Counter(node.name for node in nodes if isinstance(node, ast.ClassDef))
+    assert {name: count for name, count in counts.items() if count > 1} == {"Expr": 2, "Tensor": 2}
 
 
 def test_type_checkers_see_the_public_names_that_programs_do(trees):
