@@ -7,10 +7,17 @@ from typing import Any
 
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import index, scalar
-from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, by_age
+from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, axes_of, by_age
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.relations import derive_values, range_tests
-from tensorkiln.ir.rewrite import certain_children, positions, redirect, substitute, substitute_all
+from tensorkiln.ir.rewrite import (
+    certain_children,
+    positions,
+    redirect,
+    substitute,
+    substitute_all,
+    tensor_over,
+)
 from tensorkiln.ir.tensor import Compute, Tensor, loads
 from tensorkiln.schedule.stage import Stage
 
@@ -24,7 +31,7 @@ def _tensor(name: str, axes: Sequence[Axis], body: Expr) -> Compute:
 
 
 def plain_copy(source: Tensor) -> Compute:
-    own = [Axis(f"i{n}", size, SPATIAL) for n, size in enumerate(source.shape)]
+    own = axes_of(source.shape)
     return _tensor(f"{source.name}_copy", own, Load(source, tuple(positions(own))))
 
 
@@ -87,9 +94,7 @@ def read_packed(source: Tensor, stage: Stage, axes: Sequence[Any], read: int) ->
 
 
 def write_through_copy(stage: Stage) -> Compute:
-    own = _like(stage.tensor.axes)
-    body = substitute(stage.plain_definition, dict(zip(stage.tensor.axes, positions(own))))
-    local = _tensor(f"{stage.tensor.name}_local", own, body)
+    local = tensor_over(stage.tensor.axes, stage.plain_definition, f"{stage.tensor.name}_local", ())
     stage.redefine(Load(local, tuple(positions(stage.tensor.axes))), None, "cache_write")
     return local
 

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tensorkiln.ir import bounds, dtypes, index
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load
+from tensorkiln.ir.expr import Axis, Expr, Load, axes_of
 from tensorkiln.ir.loops import Buffer, at
 from tensorkiln.ir.rewrite import positions
 from tensorkiln.ir.tensor import Tensor
@@ -62,7 +62,7 @@ def place(
 ) -> BufferLayout:
     shape, offsets = [span.extent for span in region], None
     if stage is not None and (order := _storage_order(stage)) is not None:
-        local = tuple(Axis(f"i{n}", extent, SPATIAL) for n, extent in enumerate(shape))
+        local = axes_of(shape)
         indices = order.apply(positions(local))
         indices = [index.sub(i, bounds.lower_bound(i, local)) for i in indices]
         shape = [index.maximum(index.add(bounds.upper_bound(i, local), 1), 0) for i in indices]
