@@ -1,14 +1,21 @@
 """LLVM IR with which an exported library detects the CPU's features and counts its cores."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Sequence
 
 from tensorkiln.codegen.export.constants import ConstantPool, byte_array
-from tensorkiln.runtime.os import features
-from tensorkiln.runtime.os.features import VARIANTS
-
-# The words that hold the bits of a level, and those of an extension.
-_LEVEL_WORDS = (features.LEAF_1_ECX, features.LEAF_7_EBX, features.EXTENDED_ECX, features.XCR0)
-_EXTENSION_WORDS = (features.LEAF_7_ECX, features.LEAF_7_1_EAX)
+from tensorkiln.runtime.os.features import (
+    AT_HWCAP,
+    EXTENDED_ECX,
+    HWCAP,
+    LEAF_1_ECX,
+    LEAF_7_1_EAX,
+    LEAF_7_EBX,
+    LEAF_7_ECX,
+    OSXSAVE_BIT,
+    VARIANTS,
+    XCR0,
+    masks,
+)
 
 # LLVM has no intrinsic for CPUID, and llvmlite no assembler for other machines, so these are bytes:
 #   push rbx; mov eax, edi; mov ecx, edx; cpuid; store eax, ebx, ecx, edx at [rsi]; pop rbx; ret
@@ -23,51 +30,15 @@ def _raw_function(signature: str, code: bytes) -> str:
     return f"define weak hidden {signature} {traits} {{ unreachable }}"
 
 
-def _aarch64_chooser(targets: Sequence[str]) -> str:
-    plain = targets.index("aarch64") if "aarch64" in targets else -1
-    return f"""
-declare i64 @getauxval(i64)
-
-define internal i64 @choose_variant() {{
-  %capabilities = call i64 @getauxval(i64 {features.AT_HWCAP})
-  %bit = and i64 %capabilities, {features.mask({"dotprod"}, features.HWCAP)}
-  %has.dot = icmp ne i64 %bit, 0
-  %best = select i1 %has.dot, i64 {len(targets) - 1}, i64 {plain}
-  ret i64 %best
-}}
-"""
-
-
-def variant_chooser(architecture: str, targets: Sequence[str]) -> str:
-    """Defines `i64 @choose_variant()`: the index of the best target that runs here, or -1."""
-    if architecture != "x86_64":
-        return _aarch64_chooser(targets)
-    tests: list[str] = []
-    best, usable = "-1", "true"
-
-    def test(name: str, words: Sequence[str], added: Set[str], given: str) -> str:
-        nonlocal best
-        for word in words:
-            mask, tag = features.mask(added, word), f"%{word}.{name}"
-            tests.append(f"{tag} = and i32 %{word}, u0x{mask:08x}")
-            tests.append(f"{tag}.has = icmp eq i32 {tag}, u0x{mask:08x}")
-            tests.append(f"{tag}.all = and i1 {tag}.has, {given}")
-            given = f"{tag}.all"
-        if name in targets:
-            tests.append(f"%best.{name} = select i1 {given}, i64 {targets.index(name)}, i64 {best}")
-            best = f"%best.{name}"
-        return given
-
-    tested = frozenset[str]()
-    for name in (name for name in VARIANTS if name.startswith("x86")):
-        if name in features.LEVELS:
-            usable = test(name, _LEVEL_WORDS, VARIANTS[name] - tested, usable)
-            tested = VARIANTS[name]
-        else:
-            test(name, _EXTENSION_WORDS, VARIANTS[name] - tested, usable)
-    lines = "\n  ".join(tests)
-    return f"""
-{_raw_function("void @kiln.cpuid(i32 %leaf, ptr %words, i32 %subleaf)", _CPUID)}
+# By architecture: the definitions that read a CPU's words, and the code that reads them.
+_READERS = {
+    "aarch64": (
+        "declare i64 @getauxval(i64)",
+        f"""%capabilities = call i64 @getauxval(i64 {AT_HWCAP})
+  %{HWCAP} = trunc i64 %capabilities to i32""",
+    ),
+    "x86_64": (
+        f"""{_raw_function("void @kiln.cpuid(i32 %leaf, ptr %words, i32 %subleaf)", _CPUID)}
 {_raw_function("i32 @kiln.xgetbv()", _XGETBV)}
 
 define internal i32 @cpuid_word(i32 %leaf, i32 %subleaf, i64 %place) {{
@@ -76,30 +47,44 @@ define internal i32 @cpuid_word(i32 %leaf, i32 %subleaf, i64 %place) {{
   %word.at = getelementptr i32, ptr %words, i64 %place
   %word = load i32, ptr %word.at
   ret i32 %word
-}}
-
-define internal i64 @choose_variant() {{
-entry:
-  %leaves = call i32 @cpuid_word(i32 0, i32 0, i64 0)
-  %basic = call i32 @cpuid_word(i32 1, i32 0, i64 2)
+}}""",
+        f"""%leaves = call i32 @cpuid_word(i32 0, i32 0, i64 0)
+  %{LEAF_1_ECX} = call i32 @cpuid_word(i32 1, i32 0, i64 2)
   %seventh = call i32 @cpuid_word(i32 7, i32 0, i64 1)
-  %newer = call i32 @cpuid_word(i32 7, i32 0, i64 2)
-  %newest = call i32 @cpuid_word(i32 7, i32 1, i64 0)
+  %{LEAF_7_ECX} = call i32 @cpuid_word(i32 7, i32 0, i64 2)
+  %{LEAF_7_1_EAX} = call i32 @cpuid_word(i32 7, i32 1, i64 0)
   %has.seventh = icmp uge i32 %leaves, 7
-  %extended = select i1 %has.seventh, i32 %seventh, i32 0
-  %more = call i32 @cpuid_word(i32 u0x80000001, i32 0, i64 2)
-  %osxsave = and i32 %basic, {1 << features.OSXSAVE_BIT}
+  %{LEAF_7_EBX} = select i1 %has.seventh, i32 %seventh, i32 0
+  %{EXTENDED_ECX} = call i32 @cpuid_word(i32 u0x80000001, i32 0, i64 2)
+  %osxsave = and i32 %{LEAF_1_ECX}, {1 << OSXSAVE_BIT}
   %can.ask = icmp ne i32 %osxsave, 0
   br i1 %can.ask, label %ask, label %test
 ask:
   %answer = call i32 @kiln.xgetbv()
   br label %test
 test:
-  %saved = phi i32 [0, %entry], [%answer, %ask]
-  {lines}
-  ret i64 {best}
-}}
-"""
+  %{XCR0} = phi i32 [0, %entry], [%answer, %ask]""",
+    ),
+}
+
+
+def variant_chooser(architecture: str, targets: Sequence[str]) -> str:
+    """Defines `i64 @choose_variant()`: the index of the last target that runs here, or -1."""
+    definitions, reading = _READERS[architecture]
+    lines, best = [definitions, "define internal i64 @choose_variant() {", "entry:", reading], "-1"
+    for number, name in enumerate(targets):
+        usable = "true"
+        for word, mask in masks(VARIANTS[name]).items():
+            tag = f"%{word}.{number}"
+            lines += [
+                f"{tag} = and i32 %{word}, u0x{mask:08x}",
+                f"{tag}.has = icmp eq i32 {tag}, u0x{mask:08x}",
+                f"{tag}.all = and i1 {tag}.has, {usable}",
+            ]
+            usable = f"{tag}.all"
+        lines.append(f"%best.{number} = select i1 {usable}, i64 {number}, i64 {best}")
+        best = f"%best.{number}"
+    return "\n".join([*lines, f"ret i64 {best}", "}"])
 
 
 def cpu_counter(constants: ConstantPool) -> str:

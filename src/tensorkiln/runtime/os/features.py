@@ -3,12 +3,12 @@
 The compiler's targets, the loader and an exported library all read these tables.
 """
 
-from collections.abc import Set
+from collections.abc import Iterable
 
 # The words in which a CPU reports its features. On x86-64 they are CPUID's, as leaf.subleaf and
 # register, and XCR0, which says what registers the system saves. On AArch64 there is AT_HWCAP.
-LEAF_1_ECX, EXTENDED_ECX, XCR0 = "basic", "more", "saved"
-LEAF_7_EBX, LEAF_7_ECX, LEAF_7_1_EAX = "extended", "newer", "newest"
+LEAF_1_ECX, EXTENDED_ECX, XCR0 = "cpuid.1.ecx", "cpuid.80000001.ecx", "xcr0"
+LEAF_7_EBX, LEAF_7_ECX, LEAF_7_1_EAX = "cpuid.7.ebx", "cpuid.7.ecx", "cpuid.7.1.eax"
 HWCAP, AT_HWCAP = "hwcap", 16
 OSXSAVE_BIT = 27
 
@@ -60,6 +60,10 @@ VARIANTS = {
 }
 
 
-def mask(features: Set[str], word: str) -> int:
-    """The bits of a word that some features require."""
-    return sum({1 << bit for name in features for bit in FEATURES[name].get(word, ())})
+def masks(features: Iterable[str]) -> dict[str, int]:
+    """The bits that some features require, in each word that has any."""
+    found: dict[str, int] = {}
+    for name in sorted(features):
+        for word, bits in FEATURES[name].items():
+            found[word] = found.get(word, 0) | sum(1 << bit for bit in bits)
+    return found

@@ -24,7 +24,7 @@ def describe() -> str:
 def _cpu_features() -> set[str]:
     if platform.machine() == "aarch64":
         word = ctypes.CDLL(None).getauxval(ctypes.c_ulong(features.AT_HWCAP))
-        masks = {name: features.mask({name}, features.HWCAP) for name in features.FEATURES}
+        masks = {name: features.masks([name]).get(features.HWCAP, 0) for name in features.FEATURES}
         return {name for name, mask in masks.items() if word & mask}
     if platform.machine() != "x86_64":
         return set()
