@@ -22,7 +22,7 @@ def test_links(page):
             assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
 
 
-@pytest.mark.parametrize("page", ["gradients", "kernels", "schedules", "tutorial"])
+@pytest.mark.parametrize("page", ["gradients", "instructions", "kernels", "schedules", "tutorial"])
 def test_the_examples_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / f"docs/{page}.md").read_text(), re.DOTALL)
     assert "assert " in blocks[-1]

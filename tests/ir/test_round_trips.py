@@ -197,6 +197,13 @@ def test_a_version_1_graph_opens_though_its_operators_have_changed():
     np.testing.assert_array_equal(results["doubled"], 16 * table)
 
 
+def test_version_1_s_dot_products_and_tensor_cores_still_open():
+    function = load_json((Path(__file__).parent / "version1_instructions.json").read_bytes())
+    called = re.findall(r"= (\w+)\(words", repr(function))
+    tensor_cores, dots = ["bf16", "f16", "u8_s8"], ["u8_s8", "s8_s8", "bf16", "f16"]
+    assert called == [f"dot_{types}" for types in (*tensor_cores, *dots)]
+
+
 def test_a_deep_expression():
     chain = x = te.var("x", "float32")
     for _ in range(100_000):

@@ -188,10 +188,15 @@ def test_a_tiled_product(options, gpu):
         np.testing.assert_array_equal(kernel(a, b), a @ b)
 
 
+def test_tensor_cores_leave_out_what_a_shared_tile_holds_past_the_reduction(gpu):
+    a, b = whole_numbers(21, 40, dtype="float16"), whole_numbers(40, 19, dtype="float16")
+    np.testing.assert_array_equal(kiln.build(*warp_product(21, 19, 40), target=gpu)(a, b), a @ b)
+
+
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_a_product_on_tensor_cores(dtype, gpu):
     problem = warp_product(21, 19, 48, dtype)
-    assert ("mma(" in lowered(*problem, gpu)) == (gpu == "cuda")
+    assert ("mma.sync" in lowered(*problem, gpu)) == (gpu == "cuda")
     a, b = whole_numbers(21, 48), whole_numbers(48, 19)
     halves = (x.astype(getattr(ml_dtypes, dtype, dtype)) for x in (a, b))
     np.testing.assert_array_equal(kiln.build(*problem, target=gpu)(*halves), a @ b)
@@ -388,9 +393,8 @@ REFUSALS = {
     'cannot fetch "A_copy_copy" a step ahead': doubled_copy_of_a_copy,
     "all 32 threads of a warp must reach it": lambda: tensorized(product(16, 8, 16, "float16")),
     "it must have 16 steps": lambda: warp_product(16, 8, 32, steps=8),
-    "with no tests in them": lambda: warp_product(16, 8, 40),
-    "the rows must go with the outer unrolled loop": lambda: warp_product(16, 8, 32, quad=8),
-    "tensors of float16 or bfloat16": lambda: warp_product(16, 8, 32, "float32"),
+    "the sums must be laid out with m = ": lambda: warp_product(16, 8, 32, quad=8),
+    "it multiplies float32 by float32": lambda: warp_product(16, 8, 32, "float32"),
     "products of two shared tensors": lambda: warp_product(16, 8, 32, scope="local"),
 }
 
@@ -467,6 +471,8 @@ def test_a_schedule_and_its_loops_can_be_saved(name):
         ("host loop", "threads", [4, 0, 1]),
         ("tensor cores", "dot", "dot_s8_s8"),
         ("tensor cores", "dot", "dot_u8_s8"),
+        ("tensor cores", "dot", "mma.sync.u8.s8"),
+        ("tensor cores", "dot", "vdpbf16ps"),
     ],
 )
 def test_saved_loops_that_make_no_sense_are_refused(name, field, value):

@@ -1,7 +1,7 @@
 """Dot products of the narrow elements in two 32-bit words, each declared by the loop it computes.
 
-A contraction over words is scheduled like any other. A target that has the instruction uses it,
-and every other one runs the loop.
+A contraction over words is scheduled like any other. A target uses its row of the instruction table
+for these types, if it has one, and else runs the loop.
 """
 
 import dataclasses
@@ -9,7 +9,8 @@ import functools
 from collections.abc import Sequence
 
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import Expr, Load, is_op
+from tensorkiln.ir.expr import Expr, Load, Op, is_op
+from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import Compute, Tensor
 
 WORD = "uint32"
@@ -23,6 +24,10 @@ class Dot:
     left: str
     right: str
     result: str
+
+    @property
+    def types(self) -> tuple[str, str, str]:
+        return self.left, self.right, self.result
 
     @property
     def count(self) -> int:
@@ -46,26 +51,21 @@ class Dot:
         return scalar.cast(scalar.op("bitcast", field, dtype=dtype), self.result)
 
 
-MIXED_BYTES = Dot("dot_u8_s8", "uint8", "int8", "int32")
-SIGNED_BYTES = Dot("dot_s8_s8", "int8", "int8", "int32")
-BFLOAT16 = Dot("dot_bf16", "bfloat16", "bfloat16", "float32")
-FLOAT16 = Dot("dot_f16", "float16", "float16", "float32")
-DOTS = {dot.name: dot for dot in (MIXED_BYTES, SIGNED_BYTES, BFLOAT16, FLOAT16)}
-OF_HALVES = {dot.left: dot for dot in (BFLOAT16, FLOAT16)}
-
-# A tensor core does these dot products for a tile at once, by the threads of a warp:
-#
-#     for g, t in lanes(8, 4):
-#       for k in range(8):
-#         for i, j in unrolled(2, 2):
-#           sums[g, i, t, j] += dot(a[g, i, k], b[t, j, k])
-TILE_GROUPS, TILE_QUAD, TILE_WORDS = 8, 4, 8
-WARP = TILE_GROUPS * TILE_QUAD
-TENSOR_CORES = {
-    BFLOAT16.name: "m16n8k16.row.col.f32.bf16.bf16.f32",
-    FLOAT16.name: "m16n8k16.row.col.f32.f16.f16.f32",
-    MIXED_BYTES.name: "m16n8k32.row.col.s32.u8.s8.s32",
+_INTEGERS = ({"u8": "uint8", "s8": "int8"}, {"u16": "uint16", "s16": "int16"})
+DOTS = {
+    dot.name: dot
+    for dot in (
+        Dot("dot_bf16", "bfloat16", "bfloat16", "float32"),
+        Dot("dot_f16", "float16", "float16", "float32"),
+        *(Dot(f"dot_{a}_{b}", x[a], x[b], "int32") for x in _INTEGERS for a in x for b in x),
+    )
 }
+BY_TYPES = {dot.types: dot for dot in DOTS.values()}
+MIXED_BYTES, BFLOAT16 = DOTS["dot_u8_s8"], DOTS["dot_bf16"]
+
+
+def dots_in(*exprs: Expr) -> list[Dot]:
+    return [DOTS[x.name] for x in nodes(*exprs) if isinstance(x, Op) and x.name in DOTS]
 
 
 def per_word(dtype: str) -> int:

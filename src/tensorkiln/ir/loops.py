@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Axis, Combiner, Expr, Load, Storage, Var, show
 from tensorkiln.ir.index import FALSE, TRUE, ZERO
-from tensorkiln.ir.node import Node
+from tensorkiln.ir.node import Node, stored_as
 from tensorkiln.ir.tensor import loads
 
 SERIAL, PARALLEL, UNROLLED, VECTOR = "serial", "parallel", "unrolled", "vector"
@@ -18,6 +18,7 @@ BOUND, TENSORIZED = (*BLOCK_AXES, *THREAD_AXES), "tensorized"
 CONCURRENT = (PARALLEL, *BOUND)
 # A butterfly shuffle: `SHUFFLE(value, n)` is `value` in the thread at lane `own ^ n`.
 SHUFFLE = "shuffle"
+WARP = 32
 
 THREAD = Var("%thread", INDEX, True)
 
@@ -109,9 +110,9 @@ class Combine(Store):
 
 
 class MultiplyTiles(Store):
-    """A warp's `mma`: adds to four targets the product of two fragments, given as the values."""
+    """A warp runs a row of the instruction table, on its threads' words (the values) and sums."""
 
-    dot: str
+    instruction: str = stored_as("dot")
 
 
 class Barrier(Statement):
@@ -270,7 +271,8 @@ def _lines(statement: Statement) -> list[str]:
             return [f"if {show(condition)}:", *_indented(then), *rest]
         case Store(targets, values):
             value = ", ".join(map(show, values))
-            value = f"mma({value})" if isinstance(statement, MultiplyTiles) else value
+            if isinstance(statement, MultiplyTiles):
+                value = f"{statement.instruction}({value})"
             return [f"{', '.join(map(show, targets))} = {value}"]
         case Barrier():
             return ["barrier()"]

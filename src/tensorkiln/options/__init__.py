@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.options.choices import Tuned
 from tensorkiln.options.tuning_log import Log, tuned_choices
-from tensorkiln.target.machines import BFLOAT16, Target
+from tensorkiln.target.machines import Target
 
 if TYPE_CHECKING:
     from tensorkiln.runtime.delegates.interface import Delegate
@@ -45,7 +45,7 @@ def resolve_options(
             f'precision {quoted(precision)} is not supported; use "float32" or "bfloat16"'
         )
     best = targets[-1].extended()
-    if precision == "bfloat16" and BFLOAT16 not in best.dots:
+    if precision == "bfloat16" and not best.instruction_for(("bfloat16", "bfloat16", "float32")):
         warnings.warn(
             f"{best.name} has no bfloat16 instructions, so the model stays in float32;"
             " x86-64-v4-bf16 and cuda have them",

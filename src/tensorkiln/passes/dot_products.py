@@ -93,7 +93,8 @@ class _Rewriter:
         b = b or (a and operands.constant_that_fits(factors[1], a.value.dtype))
         if not a or not b or b.value.dtype not in (a.value.dtype, "float32"):
             return None
-        return self._product(dots.OF_HALVES[a.value.dtype], like, reduction, a, b)
+        dot = dots.BY_TYPES[a.value.dtype, a.value.dtype, "float32"]
+        return self._product(dot, like, reduction, a, b)
 
     def _of_floats(self, like: Compute, reduction: Reduce, factors: Sequence[Expr]) -> Expr | None:
         a, b = map(operands.padded, factors)

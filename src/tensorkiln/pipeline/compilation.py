@@ -13,7 +13,7 @@ from tensorkiln.ir.expr import Expr
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.program.assemble import Interface
-from tensorkiln.lowering.program.steps import KernelCall
+from tensorkiln.lowering.program.steps import KernelCall, every_step
 from tensorkiln.lowering.program.weights import Item
 from tensorkiln.options import Options
 from tensorkiln.options.choices import Decisions
@@ -112,6 +112,16 @@ class Compilation:
     @property
     def target(self) -> Target:
         return self.targets[-1]
+
+    def variant_for(self, target: Target) -> Target:
+        """What the code requires: the host's extension only if a schedule uses one of its rows."""
+        if target.extension is None:
+            return target
+        steps = every_step(self.scheduled[target])
+        schedules = {x.kernel.schedule for x in steps if isinstance(x, ScheduledCall)}
+        rows = (row for schedule in schedules for row in schedule.instructions(target))
+        is_extended = any(target.features.isdisjoint(row.features) for row in rows)
+        return target.extended() if is_extended else target
 
     @property
     def next_pass(self) -> Pass:

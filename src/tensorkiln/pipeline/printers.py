@@ -22,7 +22,6 @@ from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline import compilation as levels
 from tensorkiln.pipeline.compilation import Compilation, ScheduledCall
-from tensorkiln.pipeline.program_passes import target_for
 from tensorkiln.target.machines import Target
 
 T = TypeVar("T")
@@ -162,9 +161,14 @@ def source_text(function: Function, target: Target) -> str:
             + kernel_source(launch, target, {})
             for launch in launches_of(function)
         )
-    module = Module(target_for([function], target), {})
+    module = Module(target, {})
     emit_kernel(module, function)
     return str(module)
+
+
+def _code(compilation: Compilation) -> str:
+    target = compilation.variant_for(compilation.target)
+    return "\n".join(source_text(function, target) for function in functions(compilation))
 
 
 # Each shows the result for the best target.
@@ -175,5 +179,5 @@ PRINTERS: dict[str, Callable[[Compilation], str]] = {
     levels.SCHEDULES: lambda x: "\n\n".join(f"# {a}\n{b}" for a, b in schedules(x).items()),
     levels.LOOPS: lambda x: "\n\n".join(map(repr, functions(x))),
     levels.PROGRAM: lambda x: repr(x.programs[x.target]),
-    levels.CODE: lambda x: "\n".join(source_text(own, x.target) for own in functions(x)),
+    levels.CODE: _code,
 }

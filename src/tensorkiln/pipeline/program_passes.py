@@ -1,15 +1,12 @@
 """The passes from lowered kernels to an artifact: weights, the entry point, and object code."""
 
 import functools
-from collections.abc import Sequence
 
 from tensorkiln.codegen.gpu import program as gpu
 from tensorkiln.codegen.llvm import native
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.ir import loops
-from tensorkiln.ir.dots import DOTS
-from tensorkiln.ir.expr import Const, ScalarCall, is_op
-from tensorkiln.ir.node import post_order
+from tensorkiln.ir.expr import Const, ScalarCall
 from tensorkiln.ir.opaque import CFunction, Operation
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import Tensor
@@ -37,15 +34,6 @@ def assemble_programs(compilation: Compilation) -> None:
         target: assemble(compilation.interface, plan, compilation.weight_offsets)
         for target, plan in compilation.lowered.items()
     }
-
-
-def target_for(functions: Sequence[loops.Function], target: Target) -> Target:
-    """Code for this machine asks for an ISA extension only if it uses one of its instructions."""
-    if target.extension is None:
-        return target
-    exprs = (expr for function in functions for expr in loops.expressions(function.body))
-    every = post_order(exprs, lambda node: [child for child in node.children if child.reads])
-    return target.extended() if any(is_op(node, *DOTS) for node in every) else target
 
 
 def _summary(step: KernelCall | Operation) -> StepInfo:
@@ -87,7 +75,7 @@ def _generate(compilation: Compilation, target: Target) -> tuple[IsaVariant, set
         return IsaVariant(
             target.name, code, sites, summaries, program.dynamic_buffers, device
         ), set()
-    fitted = target_for(program.functions, target)
+    fitted = compilation.variant_for(target)
     code, sites, called = native.generate(program, fitted, advance, origins)
     return IsaVariant(fitted.name, code, sites, summaries, program.dynamic_buffers), called
 

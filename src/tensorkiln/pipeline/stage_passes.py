@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable, Sequence
 
 from tensorkiln.errors.internal import compiler_pass
-from tensorkiln.ir.dots import DOTS
+from tensorkiln.ir.dots import BY_TYPES
 from tensorkiln.ir.opaque import Operation
 from tensorkiln.ir.tensor import Compute, Tensor, origins_behind, producers_first
 from tensorkiln.passes import chains, dot_products, fusion, grouping, layout, normalize, winograd
@@ -40,14 +40,14 @@ def rewriting(rewrite: Rewrite) -> Run:
 
 @rewriting
 def round_for_tensor_cores(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
-    gpu = compilation.target.gpu
-    return round_operands(stored, compilation.halves if gpu and gpu.has_warps else {})
+    target = compilation.target
+    return round_operands(stored, compilation.halves if target.gpu and target.instructions else {})
 
 
 @rewriting
 def rewrite_products(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
     target, rounds = compilation.target, compilation.options.precision == "bfloat16"
-    arithmetic = dot_products.Arithmetic(DOTS[target.dot_of_bytes], rounds, bool(target.gpu))
+    arithmetic = dot_products.Arithmetic(BY_TYPES[target.byte_types], rounds, bool(target.gpu))
     return dot_products.rewrite_products(stored, arithmetic)
 
 

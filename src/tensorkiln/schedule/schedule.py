@@ -8,6 +8,7 @@ from typing import Any
 
 from tensorkiln.errors import ScheduleError, quoted
 from tensorkiln.ir import tensor as nodes
+from tensorkiln.ir.dots import dots_in
 from tensorkiln.ir.expr import THREADS, Axis, Expr, Storage
 from tensorkiln.ir.node import post_order
 from tensorkiln.schedule import staging
@@ -15,6 +16,8 @@ from tensorkiln.schedule.listing import as_python
 from tensorkiln.schedule.replay import Replay, tensors_made
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.trace import LoopOf, Step, primitive
+from tensorkiln.target.instructions import MachineInstruction
+from tensorkiln.target.machines import Target
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis, Tensor
 
@@ -92,6 +95,15 @@ class Schedule:
             return [self._stages[tensor] for tensor in tensors if tensor in self._stages]
 
         return post_order(stages_of(self.outputs), lambda stage: stages_of(stage.inputs))
+
+    def instructions(self, target: Target) -> set[MachineInstruction]:
+        """The rows of a target that it runs: by `tensorize`, or for a stage's dot products."""
+        rows = set[MachineInstruction | None]()
+        for stage in self.live_stages():
+            if match := stage.tensorization(target):
+                rows.add(match.instruction)
+            rows.update(target.instruction_for(dot.types) for dot in dots_in(stage.definition))
+        return {row for row in target.instructions if row in rows}
 
     def _add(self, tensor: nodes.Compute, scope: str = "local") -> Tensor:
         stage = self._stages[tensor] = Stage(self, tensor)

@@ -7,7 +7,7 @@ the steps on the way to a legal schedule need not be legal.
 from __future__ import annotations
 
 import numbers
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tensorkiln.errors import ScheduleError
@@ -19,7 +19,15 @@ from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.rewrite import element, nodes, positions, rewrite_loads, substitute
 from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads
 from tensorkiln.schedule.definition import StageDefinition
+from tensorkiln.schedule.tensorization import (
+    Tensorization,
+    described,
+    instruction_named,
+    match_reduction,
+)
 from tensorkiln.schedule.trace import IndexMap, primitive
+from tensorkiln.target.instructions import MachineInstruction, VectorLanes, WarpFragments
+from tensorkiln.target.machines import Target
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis
 
@@ -59,6 +67,7 @@ class Stage(StageDefinition):
         super().__init__(tensor, key or tensor)
         self.schedule = schedule
         self.kinds: dict[Axis, str] = {}
+        self._tensorization: Tensorization | None = None
         self.tails: dict[Axis, str] = {}
         self.partitioned: list[Axis] = []
         self.prefetched: list[tuple[Tensor, Axis]] = []
@@ -68,6 +77,11 @@ class Stage(StageDefinition):
         self.folding: tuple[Axis, int] | None = None
         self.scope, self.inlined = "local", False
         self.padding, self.is_double_buffered = 0, False
+
+    def change_expressions(self, change: Callable[[Expr], Expr]) -> None:
+        super().change_expressions(change)
+        if match := self._tensorization:
+            self._tensorization = Tensorization(match.instruction, (*map(change, match.operands),))
 
     def redefine(self, body: Expr, reduction: Reduce | None, cause: str) -> None:
         """Replace the body and the reduction, and so the reduced loops. The spatial loops stay."""
@@ -215,11 +229,44 @@ class Stage(StageDefinition):
         self.kinds[loop] = index
 
     @primitive
-    def tensorize(self, axis: Any) -> None:
-        """Do a reduced loop, and the tile of 2 by 2 inside it, on tensor cores if there are any."""
-        if (loop := self.loop(axis)).kind != REDUCED:
+    def tensorize(self, axis: Any, instruction: str | None = None) -> None:
+        """Run a reduced loop as the row of the instruction table that has this name.
+
+        Without a name, it is the tensor core for the stage's types, if the target has any.
+        """
+        loop = self.loop(axis)
+        row = None if instruction is None else instruction_named(instruction)
+        if loop.kind != REDUCED:
             raise ScheduleError(f"cannot tensorize loop {loop.name}: it must be a reduced one")
+        if (other := self.tensorized_loop) not in (None, loop):
+            raise ScheduleError(f"loop {other} of {self.name} is tensorized already")
+        self._tensorization = self._matched(loop, [row]) if row else None
         self.kinds[loop] = TENSORIZED
+
+    def _matched(self, loop: Axis, rows: Sequence[MachineInstruction]) -> Tensorization:
+        assert self.reduction is not None
+        match = match_reduction(self.reduction, rows)
+        if isinstance(match, str):
+            raise ScheduleError(
+                f"cannot tensorize loop {loop.name} of {self.name}: {match}. {described(rows)}"
+            )
+        return match
+
+    @property
+    def tensorized_loop(self) -> Axis | None:
+        return next((loop for loop, kind in self.kinds.items() if kind == TENSORIZED), None)
+
+    def tensorization(self, target: Target) -> Tensorization | None:
+        """What `tensorize` asks for, unless that needs a tensor core which the target lacks."""
+        loop, named = self.tensorized_loop, self._tensorization
+        if loop is None:
+            return None
+        cores = [row for row in target.instructions if isinstance(row.layout, WarpFragments)]
+        if named is None:
+            return self._matched(loop, cores) if cores else None
+        # A row in vector lanes becomes a dot product, whose loop any target can run.
+        is_dot = isinstance(named.instruction.layout, VectorLanes)
+        return named if is_dot or named.instruction in cores else None
 
     @primitive
     def vectorize(self, axis: Any) -> None:

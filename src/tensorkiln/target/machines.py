@@ -11,17 +11,9 @@ from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.os.features import VARIANTS
 from tensorkiln.target.caches import ChainCosts
+from tensorkiln.target.instructions import MachineInstruction, available
 
 _KIB = 1024
-# Keys of `ir.dots.DOTS`, which a model that comes from the cache must not have to import.
-MIXED_BYTES, SIGNED_BYTES, BFLOAT16 = "dot_u8_s8", "dot_s8_s8", "dot_bf16"
-_DOTS_BY_FEATURE = {
-    "avxvnni": MIXED_BYTES,
-    "avx512vnni": MIXED_BYTES,
-    "avx512bf16": BFLOAT16,
-    "dotprod": SIGNED_BYTES,
-    "sm_80": BFLOAT16,
-}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,15 +35,11 @@ class Target:
     l2_bytes: int
     # The name implies them. Cache keys hold the repr, in which a set's order would vary.
     features: frozenset[str] = dataclasses.field(repr=False)
-    # For the default target, the host's best variant. Only code with dot products requires it.
+    # For the default target, the host's best variant. Only code that uses its rows requires it.
     extension: str | None = None
     # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
     gpu: Gpu | None = None
     chain_costs: ChainCosts = dataclasses.field(default_factory=ChainCosts)
-
-    @property
-    def dot_of_bytes(self) -> str:
-        return SIGNED_BYTES if self.architecture == "aarch64" else MIXED_BYTES
 
     @property
     def converts_float16(self) -> bool:
@@ -68,9 +56,23 @@ class Target:
         return "avx512f" in self.features
 
     @property
-    def dots(self) -> set[str]:
-        """The dot products that are instructions."""
-        return {dot for feature, dot in _DOTS_BY_FEATURE.items() if feature in self.features}
+    def instructions(self) -> list[MachineInstruction]:
+        """The rows of the table that it has, its extension's too, the fastest first."""
+        return available(self.extended().features)
+
+    def instruction_for(self, types: tuple[str, str, str]) -> MachineInstruction | None:
+        return next((row for row in self.instructions if row.types == types), None)
+
+    @property
+    def byte_types(self) -> tuple[str, str, str]:
+        """The types that a product of bytes is converted to.
+
+        The variants of an architecture share weights, so all follow the fastest row that any has.
+        """
+        family = [self] if self.gpu else [x for x in _NAMED.values() if x.triple == self.triple]
+        rows = available(frozenset().union(*(x.features for x in family)))
+        of_bytes = (row.types for row in rows if row.types[0] in ("uint8", "int8"))
+        return next(of_bytes, ("uint8", "int8", "int32"))
 
     def extended(self) -> "Target":
         if self.extension is None:

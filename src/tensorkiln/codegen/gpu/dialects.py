@@ -3,8 +3,8 @@
 import dataclasses
 
 from tensorkiln.ir import dtypes
-from tensorkiln.ir.dots import DOTS, TENSOR_CORES
 from tensorkiln.ir.dtypes import BOOL
+from tensorkiln.target.instructions import INSTRUCTIONS, WarpFragments
 
 _NAMED = {"float32": "float", "float64": "double", BOOL: "bool"}
 
@@ -50,21 +50,30 @@ def _typedefs(wide: str) -> str:
 _INLINE = "__device__ __forceinline__"
 
 
-def _tensor_core(dot: str, shape: str) -> str:
-    kind = value_type(DOTS[dot].result)
-    sums, words = [f"d{n}" for n in range(4)], ["a0", "a1", "a2", "a3", "b0", "b1"]
-    parameters = [*(f"{kind}& {x}" for x in sums), *(f"u32 {x}" for x in words)]
+def _wrapper(layout: WarpFragments, dtype: str) -> str:
+    """A function that takes the registers of the sums, which it updates, and of the operands."""
+    fragments = {"d": layout.sums, "a": layout.a, "b": layout.b}
+    sums, a, b = ([f"{x}{n}" for n in range(own.registers)] for x, own in fragments.items())
+    numbers = {name: f"%{number}" for number, name in enumerate([*sums, *a, *b])}
+    operands = ", ".join(f"{{{', '.join(numbers[x] for x in own)}}}" for own in (sums, a, b, sums))
+    kind = value_type(dtype)
+    parameters = [*(f"{kind}& {x}" for x in sums), *(f"u32 {x}" for x in (*a, *b))]
     letter = "f" if kind == "float" else "r"
     updated = ", ".join(f'"+{letter}"({x})' for x in sums)
-    given = ", ".join(f'"r"({x})' for x in words)
+    given = ", ".join(f'"r"({x})' for x in (*a, *b))
     return (
-        f"{_INLINE} void mma_{dot}({', '.join(parameters)}) {{\n"
-        f'  asm volatile("mma.sync.aligned.{shape}"\n'
-        '      " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"\n'
+        f"{_INLINE} void {layout.function}({', '.join(parameters)}) {{\n"
+        f'  asm volatile("{layout.ptx}"\n'
+        f'      " {operands};"\n'
         f"      : {updated} : {given});\n}}\n"
     )
 
 
+_WRAPPERS = "".join(
+    _wrapper(row.layout, row.types[2])
+    for row in INSTRUCTIONS.values()
+    if isinstance(row.layout, WarpFragments)
+)
 _CUDA_FUNCTIONS = f"""\
 {_INLINE} float as_float(u32 x) {{ return __uint_as_float(x); }}
 {_INLINE} u32 as_uint(float x) {{ return __float_as_uint(x); }}
@@ -86,9 +95,7 @@ _DOUBLES = "#ifdef cl_khr_fp64\n#pragma OPENCL EXTENSION cl_khr_fp64 : enable\n#
 
 DIALECTS = {
     "cuda": Dialect(
-        prelude=_typedefs("long long")
-        + _CUDA_FUNCTIONS
-        + "".join(_tensor_core(*entry) for entry in TENSOR_CORES.items()),
+        prelude=_typedefs("long long") + _CUDA_FUNCTIONS + _WRAPPERS,
         kernel='extern "C" __global__ void __launch_bounds__({count}) {name}({parameters})',
         parameter="{type}*{restrict} {name}",
         pointer="",

@@ -38,6 +38,7 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.runtime.artifact import ErrorSite
+from tensorkiln.target.instructions import INSTRUCTIONS, WarpFragments
 from tensorkiln.target.machines import Target
 
 
@@ -186,9 +187,11 @@ class _KernelEmitter:
                 if otherwise is not NOTHING:
                     with values.scope("else"):
                         self._statement(otherwise)
-            case MultiplyTiles(targets, words, dot):
+            case MultiplyTiles(targets, words, instruction):
+                layout = INSTRUCTIONS[instruction].layout
+                assert isinstance(layout, WarpFragments)
                 sums = [values.element(x) for x in targets if isinstance(x, Load)]
-                values.line(f"mma_{dot}({', '.join([*sums, *values.all(words)])});")
+                values.line(f"{layout.function}({', '.join([*sums, *values.all(words)])});")
                 values.forget_written()
             case Store(targets, stored):
                 values.store(targets, stored)

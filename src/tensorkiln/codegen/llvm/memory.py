@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from tensorkiln.codegen.llvm.text import (
     Writer,
-    integers,
     memory_type,
     suffix,
     value_type,
@@ -16,8 +15,9 @@ from tensorkiln.codegen.llvm.text import (
 from tensorkiln.codegen.values import Values, split_constant
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dtypes import BOOL
-from tensorkiln.ir.expr import Axis, Expr, Load
+from tensorkiln.ir.expr import Axis, Expr, Load, is_op
 from tensorkiln.ir.loops import Buffer
+from tensorkiln.ir.rewrite import substitute
 
 _ZEROS = "tensorkiln_zeros"
 _LONGEST_SHUFFLED_STRIDE = 4
@@ -40,6 +40,17 @@ def is_in_bounds(load: Load) -> bool:
     assert isinstance(load.source, Buffer)
     [offset] = load.indices
     return index.is_nonnegative(offset) and index.less(offset, load.source.size) is index.TRUE
+
+
+def is_contiguous(word: Expr) -> bool:
+    """Whether it packs elements that lie in this order in memory, lane after lane."""
+    if not is_op(word, "word") or not isinstance(first := word.children[0], Load):
+        return False
+    [offset], count = first.indices, len(word.children)
+    adjacent = (Load(first.source, (index.add(offset, n),)) for n in range(count))
+    return word.children == tuple(adjacent) and (
+        word.lanes == 1 or index.stride(offset, lane_of(offset)) is index.of(count)
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -116,10 +127,14 @@ class MemoryAccess(Values):
         flags = (value_type(BOOL, lanes), mask.register if mask else "splat (i1 true)")
         return f"llvm.masked.{name}", [where, ("i32", "1"), flags]
 
-    def _shuffle(self, element: str, width: int, a: str, b: str, picks: Sequence[int]) -> str:
-        kind = vector_type(element, width)
-        order = f"{vector_type('i32', len(picks))} {integers(picks)}"
-        return self.out.emit(f"shufflevector {kind} {a}, {kind} {b}, {order}")
+    def load_word(self, word: Expr) -> str:
+        """One load for all the elements of a word that `is_contiguous`."""
+        first = word.children[0]
+        assert isinstance(first, Load)
+        [offset] = first.indices
+        start = substitute(offset, {lane_of(offset): index.ZERO}) if word.lanes > 1 else offset
+        kind, alignment = value_type(word.dtype, word.lanes), dtypes.itemsize(first.dtype)
+        return self.out.emit(f"load {kind}, ptr {self.address(first, start)}, align {alignment}")
 
     def _load_strided(self, load: Load, first: Expr, step: Expr) -> str:
         lanes, element, stride = load.lanes, memory_type(load.dtype), index.constant(step)
@@ -137,7 +152,7 @@ class MemoryAccess(Values):
                     lanes + at - start if 0 <= at - start < lanes else n
                     for n, at in enumerate(wanted)
                 ]
-                result = self._shuffle(element, lanes, result, part, picks)
+                result = self.out.shuffle(element, lanes, result, part, picks)
             return result
         # Gather instructions are slower than this.
         pointers = self._lane_pointers(load, first, step)
@@ -173,7 +188,7 @@ class MemoryAccess(Values):
             parts, width = list(rows[first::_BLOCK]), _BLOCK
             while len(parts) > 1:
                 pairs = zip(parts[::2], parts[1::2])
-                parts = [self._shuffle(element, width, a, b, range(2 * width)) for a, b in pairs]
+                parts = [self.out.shuffle(element, width, a, b, range(2 * width)) for a, b in pairs]
                 width *= 2
             stacked.append(parts[0])
 
@@ -183,7 +198,7 @@ class MemoryAccess(Values):
                 for base in range(0, lanes, _BLOCK)
                 for pick in pattern
             ]
-            return self._shuffle(element, lanes, a, b, picks)
+            return self.out.shuffle(element, lanes, a, b, picks)
 
         a, b, c, d = stacked
         halves = [(mix(a, b, p), mix(c, d, p)) for p in ((0, 4, 1, 5), (2, 6, 3, 7))]

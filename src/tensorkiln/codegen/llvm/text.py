@@ -160,6 +160,11 @@ class Writer:
         kind = value_type(dtype, lanes)
         return self.emit(f"select {value_type(dtypes.BOOL, lanes)} {flags}, {kind} {a}, {kind} {b}")
 
+    def shuffle(self, element: str, width: int, a: str, b: str, picks: Sequence[int]) -> str:
+        kind = vector_type(element, width)
+        order = f"{vector_type('i32', len(picks))} {integers(picks)}"
+        return self.emit(f"shufflevector {kind} {a}, {kind} {b}, {order}")
+
     def vector_of(self, element: str, lanes: int, compute: Callable[[int], str]) -> str:
         """A vector whose lanes are computed one at a time."""
         vector, kind = "poison", vector_type(element, lanes)

@@ -7,14 +7,20 @@ from collections.abc import Iterator, Sequence
 
 from tensorkiln.codegen import expansions
 from tensorkiln.codegen.llvm import external
-from tensorkiln.codegen.llvm.dots import add_dot, has_instructions
-from tensorkiln.codegen.llvm.memory import Mask, MemoryAccess, along_lanes, is_in_bounds
+from tensorkiln.codegen.llvm.instructions import Emitter, dot_emitter
+from tensorkiln.codegen.llvm.memory import (
+    Mask,
+    MemoryAccess,
+    along_lanes,
+    is_contiguous,
+    is_in_bounds,
+)
 from tensorkiln.codegen.llvm.primitives import primitive
 from tensorkiln.codegen.llvm.text import Writer, element_type, integers, literal, value_type
 from tensorkiln.codegen.values import DIVISION_BY_ZERO, Findings, Register
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.dots import DOTS, Dot
+from tensorkiln.ir.dots import DOTS
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import (
     LANE,
@@ -94,18 +100,27 @@ class LlvmValues(MemoryAccess):
         if is_op(node, "nonnegative") and node.lanes > 1:
             return ()
         if found := self._added_dot(node):
-            return found[1]
+            return [operand for operand in found[1] if not self._is_one_load(operand)]
         if is_op(node, "where") and not self._needs_guard(node):
             return node.children
         return needed_children(node, self._needed)
 
-    def _added_dot(self, node: Expr) -> tuple[Dot, Sequence[Expr]] | None:
-        """The dot product and its three operands, if a node adds one that has instructions."""
+    def _added_dot(self, node: Expr) -> tuple[Emitter, Sequence[Expr]] | None:
+        """The emitter and its three operands, if a node adds a dot product that has one."""
         if is_op(node, "add") and isinstance(term := node.children[1], Op) and term.name in DOTS:
-            dot = DOTS[term.name]
-            if has_instructions(dot, node.lanes, self.out.module.target):
-                return dot, (node.children[0], *term.args)
+            emit = dot_emitter(DOTS[term.name], node.lanes, self.out.module.target)
+            if emit is not None:
+                return emit, (node.children[0], *term.args)
         return None
+
+    def _is_one_load(self, operand: Expr) -> bool:
+        return self.mask is None and is_contiguous(operand)
+
+    def _add_dot(self, emit: Emitter, operands: Sequence[Expr], lanes: int) -> str:
+        for operand in operands:
+            if operand not in self.known and self._is_one_load(operand):
+                self._remember(operand, self.load_word(operand))
+        return emit(self.out, lanes, *(self(operand, lanes) for operand in operands))
 
     def _compute(self, node: Expr) -> str:
         match node:
@@ -132,7 +147,7 @@ class LlvmValues(MemoryAccess):
         if self._needs_guard(node):
             return self._guarded(node)
         if found := self._added_dot(node):
-            return add_dot(self.out, found[0], node.lanes, *(self(x, node.lanes) for x in found[1]))
+            return self._add_dot(*found, node.lanes)
         if node.may_divide_by_zero:
             divisor = node.args[1]
             self.require(scalar.op("ne", divisor, scalar.const(0, divisor.dtype)), DIVISION_BY_ZERO)

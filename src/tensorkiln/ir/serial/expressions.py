@@ -8,7 +8,7 @@ from tensorkiln.errors import ModelError, quoted
 from tensorkiln.ir import dots, dtypes, primitives, scalar
 from tensorkiln.ir.dtypes import BOOL, FLOATS, INDEX, SIGNED, UNSIGNED
 from tensorkiln.ir.expr import Const, Expr, Load, Monomial, Op, Poly, is_op
-from tensorkiln.ir.loops import SHUFFLE, Buffer
+from tensorkiln.ir.loops import SHUFFLE, WARP, Buffer
 from tensorkiln.ir.poly import Terms, accumulate, atom_order, from_terms
 from tensorkiln.runtime import abi
 
@@ -109,7 +109,7 @@ def operation(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
         # Only a kernel reads buffers, so no tensor can hold this.
         match args:
             case Load(Buffer()) as value, Const() as lanes if value.dtype == dtype:
-                insist(lanes.dtype == INDEX and 0 < lanes.value < dots.WARP, "it leaves the warp")
+                insist(lanes.dtype == INDEX and 0 < lanes.value < WARP, "it leaves the warp")
                 return Op(name, args, dtype)
         raise ModelError(f"{name} takes an element of a buffer, of its own type, and a number")
     check_operation(name, args, dtype)

@@ -19,12 +19,20 @@ from tensorkiln.ir.serial.expressions import TYPES, check_choice, check_message,
 from tensorkiln.ir.serial.schema import Fields, NodeType
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.schedule.trace import IndexMap
+from tensorkiln.target.instructions import INSTRUCTIONS, WarpFragments
 
 _CANONICAL: dict[Any, Any] = {
     ir.Const: lambda value, type, **_: expressions.constant(value, type),
     ir.Poly: lambda terms, offset, **_: expressions.polynomial(terms, offset),
     ir.Op: lambda name, args, type, **_: expressions.operation(name, args, type),
     loops.Block: lambda statements, **_: loops.Block(statements) if statements else loops.NOTHING,
+}
+
+# Saved files may name a tensor core by its dot product.
+_RELEASED_ROW_NAMES = {
+    "dot_bf16": "mma.sync.bf16",
+    "dot_f16": "mma.sync.f16",
+    "dot_u8_s8": "mma.sync.u8.s8",
 }
 
 
@@ -238,6 +246,23 @@ def _expanded(call: Call) -> Expansion:
     return call.expanded()
 
 
+def _check_tiles(node: loops.MultiplyTiles) -> None:
+    name = _RELEASED_ROW_NAMES.get(node.instruction, node.instruction)
+    layouts = {
+        x.name: x.layout for x in INSTRUCTIONS.values() if isinstance(x.layout, WarpFragments)
+    }
+    check_choice("dot", name, tuple(layouts))
+    layout = layouts[name]
+    counts = layout.sums.registers, layout.a.registers + layout.b.registers
+    insist(
+        (len(node.targets), len(node.values)) == counts,
+        f"it needs {counts[0]} targets and {counts[1]} words",
+    )
+    insist(all(isinstance(x, ir.Load) for x in node.targets), "a target must be an element")
+    check_type("the targets", INSTRUCTIONS[name].types[2], *node.targets)
+    check_type("the words", dots.WORD, *node.values)
+
+
 def _check_fields(node: Any) -> None:
     """The rules that need nothing but the node itself."""
     match node:
@@ -281,12 +306,8 @@ def _check_fields(node: Any) -> None:
             check_type("the ends of a loop", INDEX, node.start, node.extent)
         case loops.If() | loops.While() | program.Branch() | program.Repeat():
             check_type("the condition", BOOL, node.condition)
-        case loops.MultiplyTiles(targets, words, dot):
-            check_choice("dot", dot, tuple(dots.TENSOR_CORES))
-            insist((len(targets), len(words)) == (4, 6), "it needs four targets and six words")
-            insist(all(isinstance(x, ir.Load) for x in targets), "a target must be an element")
-            check_type("the targets", dots.DOTS[dot].result, *targets)
-            check_type("the words", dots.WORD, *words)
+        case loops.MultiplyTiles():
+            _check_tiles(node)
         case loops.Store(targets, values):
             insist(len(targets) == len(values), "it needs a value for each target")
             for target, value in zip(targets, values):

@@ -20,7 +20,6 @@ from tensorkiln.ir.loops import (
     NOTHING,
     PARALLEL,
     SERIAL,
-    TENSORIZED,
     THREAD_AXES,
     Allocate,
     AllocateShared,
@@ -66,7 +65,7 @@ def as_launches(body: Statement, name: str, gpu: Gpu) -> Statement:
         match statement:
             case _ if not _has_loop(statement, CONCURRENT) or not _suits_host(statement):
                 return launch(statement)
-            case For(kind=kind) if kind in (*BOUND, TENSORIZED):
+            case For(kind=kind) if kind in BOUND:
                 return launch(statement)
             case For(kind=kind) if kind == PARALLEL:
                 if _has_loop(statement, BOUND) or any(map(_cooperates, walk(statement))):

@@ -75,7 +75,6 @@ class LaunchMemory:
     def __init__(self, gpu: Gpu, blocks: Sequence[Axis]) -> None:
         self.gpu, self.blocks = gpu, blocks
         self.scratch: list[Buffer] = []
-        self.private: set[Buffer] = set()
         self._shared: dict[Buffer, None] = {}
         self._doubled: set[Buffer] = set()
         self._moves: dict[Storage, tuple[Buffer, Expr]] = {}
@@ -99,9 +98,7 @@ class LaunchMemory:
             owners = ()
         elif isinstance(statement, For) and statement.kind in THREAD_AXES:
             owners = (*owners, statement.axis)
-        elif isinstance(statement, Allocate) and self._is_private(statement):
-            self.private.add(statement.buffer)
-        elif isinstance(statement, Allocate):
+        elif isinstance(statement, Allocate) and not self._is_private(statement):
             buffer = statement.buffer
             if buffer not in self._shared and buffer not in self._moves:
                 together = [x for x in walk(statement.body) if isinstance(x, Cooperate)]

@@ -14,14 +14,13 @@ from collections.abc import Sequence
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.dots import WARP
 from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Op, by_age
 from tensorkiln.ir.loops import (
     NOTHING,
     SERIAL,
     SHUFFLE,
-    TENSORIZED,
     THREAD_AXES,
+    WARP,
     Allocate,
     Block,
     Buffer,
@@ -30,6 +29,7 @@ from tensorkiln.ir.loops import (
     For,
     If,
     Isolate,
+    MultiplyTiles,
     Statement,
     Store,
     at,
@@ -41,8 +41,8 @@ from tensorkiln.ir.loops import (
 from tensorkiln.lowering.gpu.barriers import ThreadRegion
 from tensorkiln.lowering.gpu.double_buffering import double_buffered
 from tensorkiln.lowering.gpu.memory import LaunchMemory, read_and_written
-from tensorkiln.lowering.gpu.tensor_cores import on_tensor_cores
 from tensorkiln.lowering.kernel.passes import allocating
+from tensorkiln.lowering.kernel.tensorized import WHOLE_WARP
 from tensorkiln.target.machines import Gpu
 
 # How many partial results one thread combines between two barriers.
@@ -61,8 +61,8 @@ class _ThreadScope:
 def _is_collective(statement: Statement) -> bool:
     """Whether it holds anything that one thread cannot do alone."""
     return any(
-        isinstance(inner, Cooperate | Combine)
-        or (isinstance(inner, For) and inner.kind in (*THREAD_AXES, TENSORIZED))
+        isinstance(inner, Cooperate | Combine | MultiplyTiles)
+        or (isinstance(inner, For) and inner.kind in THREAD_AXES)
         for inner in walk(statement)
     )
 
@@ -117,8 +117,8 @@ class Threads:
                 inside = dataclasses.replace(place, loops=(*place.loops, statement))
                 is_needed = index.less(self._position(kind), extent)
                 return self._flatten(body, self._under(inside, is_needed))
-            case For(kind=kind) if kind == TENSORIZED:
-                return self._tensorized(statement, place)
+            case MultiplyTiles():
+                return self._on_warp(statement, place)
             case For():
                 return self._loop(statement, place)
             case Cooperate(body):
@@ -150,15 +150,12 @@ class Threads:
             return ThreadRegion(dataclasses.replace(loop, body=body.body))
         return double_buffered(dataclasses.replace(loop, body=body), self.memory)
 
-    def _tensorized(self, loop: For, place: _ThreadScope) -> Statement:
+    def _on_warp(self, statement: MultiplyTiles, place: _ThreadScope) -> Statement:
         lanes = [x.axis for x in place.loops if x.kind == THREAD_AXES[0]]
-        is_warp = bool(lanes) and lanes[0].extent.low == self.sizes[THREAD_AXES[0]] == WARP
+        is_warp = bool(lanes) and self.sizes[THREAD_AXES[0]] == WARP
         if not is_warp or lanes[0] in self._running(place).axes:
-            raise ScheduleError(
-                f"cannot tensorize loop {loop.axis.name}: all {WARP} threads of a warp must reach"
-                f" it, so bind a loop of {WARP} steps around it to thread.x, and no longer one"
-            )
-        return self._region(on_tensor_cores(loop, lanes[0], self.memory.private), place)
+            raise ScheduleError(f"cannot tensorize a loop as {statement.instruction}: {WHOLE_WARP}")
+        return self._region(statement, place)
 
     def _combined(self, statement: Combine, place: _ThreadScope) -> Statement:
         """Threads that are not running take part with the identity."""

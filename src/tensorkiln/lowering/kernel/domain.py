@@ -75,6 +75,7 @@ class Domain:
     ) -> None:
         self.stage, self.region, self.outside, self.target = stage, region, outside, target
         self.relations = list(stage.relations)
+        self.tensorization = stage.tensorization(target)
         roots = {axis: axis.extent for axis in stage.roots}
         roots |= {axis: span.extent for axis, span in zip(stage.tensor.axes, region)}
         self.extents = relations.derive_extents(self.relations, roots)
@@ -144,7 +145,7 @@ class Domain:
                 f" {gpu.threads} threads; split it, and bind the inner loop"
             )
         if kind == TENSORIZED:
-            return kind if gpu and gpu.has_warps else SERIAL
+            return kind if self.tensorization else SERIAL
         if axis.kind == REDUCED:
             return kind if kind in THREAD_AXES and not self.stage.has_mixed_loops else SERIAL
         return kind if kind in CONCURRENT else SERIAL

@@ -34,6 +34,7 @@ from tensorkiln.lowering.kernel.fused_groups import FusedGroup
 from tensorkiln.lowering.kernel.nest import Nest
 from tensorkiln.lowering.kernel.placement import BufferLayout, place, whole
 from tensorkiln.lowering.kernel.reduction import ReductionNest
+from tensorkiln.lowering.kernel.tensorized import TensorizedNest
 from tensorkiln.lowering.program.weights import Packing
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.schedule.stage import Stage
@@ -121,7 +122,7 @@ class _Lowering:
             if any(x.scope == "shared" for x in group)
             for stage in group
         }
-        self.threads: set[Axis] = set()
+        self.threads: dict[Axis, str] = {}
         for stage in reversed(self.stages):
             self._resolve(stage)
 
@@ -153,10 +154,10 @@ class _Lowering:
                     )
             outside = self.domains[consumer].enclosing(axis)
             nests = (x for reader in readers for x in _nest_of(reader, consumer))
-            if self.threads & outside and not self.cooperative.isdisjoint(nests):
+            if self.threads.keys() & outside and not self.cooperative.isdisjoint(nests):
                 self.cooperative.add(stage)
             if stage in self.cooperative:
-                outside -= self.threads
+                outside = outside.difference(self.threads)
             reads = [
                 substitute_all(indices, values)
                 for reader in readers
@@ -175,7 +176,9 @@ class _Lowering:
                 ' or build for target "cuda" or "opencl"'
             )
         domain = self.domains[stage] = Domain(stage, region, outside, self.target)
-        self.threads.update(loop.variable for loop in domain.loops if loop.kind in THREAD_AXES)
+        self.threads |= {
+            loop.variable: loop.kind for loop in domain.loops if loop.kind in THREAD_AXES
+        }
         if stage.tensor not in self.placements:
             self.placements[stage.tensor] = place(stage.tensor, stage, region, written=True)
 
@@ -220,7 +223,7 @@ class _Lowering:
         across = [n for n, kind in parallel.items() if kind in THREAD_AXES]
         for stage in group:
             domain = self.domains[stage]
-            self.threads.update(domain.loops[n].variable for n in across)
+            self.threads |= {domain.loops[n].variable: parallel[n] for n in across}
             legality.check_stage(domain, self.readers[stage.tensor], parallel)
             for reader in self.readers[stage.tensor]:
                 if reader in group and depth:
@@ -242,8 +245,11 @@ class _Lowering:
         producers = {
             axis: functools.partial(self._computing, some) for axis, some in at_loop.items()
         }
-        nest = ReductionNest if stage.reduced_loops else Nest
-        return nest(self.domains[stage], self.placements, producers, attached_at, self.threads)
+        domain = self.domains[stage]
+        arguments = domain, self.placements, producers, attached_at, self.threads
+        if domain.tensorization:
+            return TensorizedNest(domain.tensorization, self.domains.values(), *arguments)
+        return (ReductionNest if stage.reduced_loops else Nest)(*arguments)
 
 
 def _nest_of(stage: Stage, consumer: Stage) -> list[Stage]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.ir import bounds, index, scalar
@@ -11,10 +11,10 @@ from tensorkiln.ir.loops import (
     BOUND,
     PARALLEL,
     SERIAL,
-    TENSORIZED,
     Combine,
     Cooperate,
     For,
+    MultiplyTiles,
     Statement,
     Store,
     block,
@@ -34,15 +34,14 @@ AttachedProducers = Mapping[Axis, Callable[[Statement], Statement]]
 
 
 def _is_collective(statement: Statement) -> bool:
-    is_tensorized = isinstance(statement, For) and statement.kind == TENSORIZED
-    return is_tensorized or isinstance(statement, Cooperate | Combine)
+    return isinstance(statement, Cooperate | Combine | MultiplyTiles)
 
 
 class Nest:
     """Builds the loops of a stage that has no reduced ones.
 
-    `attached_at` gives the loop in which each attached producer is computed. `threads` are the
-    kernel's loop variables that are bound to GPU threads.
+    `attached_at` gives the loop in which each attached producer is computed. `threads` gives
+    the thread axis of each of the kernel's loop variables that is bound to one.
     """
 
     def __init__(
@@ -51,7 +50,7 @@ class Nest:
         placements: Mapping[Storage, BufferLayout],
         producers: AttachedProducers,
         attached_at: Mapping[Storage, Axis],
-        threads: Set[Axis],
+        threads: Mapping[Axis, str],
     ) -> None:
         self.domain, self.stage, self.threads = domain, domain.stage, threads
         self.placements, self.producers, self.attached_at = placements, producers, attached_at
@@ -108,7 +107,7 @@ class Nest:
             body = when(scalar.all_of(own), body)
             # Threads that work together must all take the same copy of a body.
             is_collective = self.threads and any(map(_is_collective, walk(body)))
-            lockstep = self.threads if is_collective else set()
+            lockstep = self.threads.keys() if is_collective else set()
             if with_producers and loop.scheduled in self.stage.partitioned:
                 body = partition(body, self._unlikely(), lockstep)
             if (loop.value is not index.ZERO or loop.kind in BOUND) and depth >= shared:

@@ -53,10 +53,18 @@ def _first_step(statement: Statement, axis: Axis) -> Statement:
 
 
 class ReductionNest(Nest):
+    # The variables of threads that share one tile. None of those threads may skip the reduction.
+    tile_threads = frozenset[Axis]()
+
     @property
     def reduction(self) -> Reduce:
         assert self.stage.reduction is not None
         return self.stage.reduction
+
+    @property
+    def terms(self) -> Sequence[Expr]:
+        """What `_update` is given at each step."""
+        return self.reduction.values
 
     def build(self, shared: int) -> Statement:
         if self.stage.has_mixed_loops:
@@ -64,7 +72,7 @@ class ReductionNest(Nest):
         loops, limits = self.domain.loops, [*self.domain.limits, *self.domain.idle_tiles()]
         first = next(n for n, loop in enumerate(loops) if loop.is_reduced)
         first += sum(loop.is_across_threads for loop in loops)
-        inner = {loop.variable for loop in loops[first:]}
+        inner = {loop.variable for loop in loops[first:]} | self.tile_threads
         outer_limits = [limit for limit in limits if _is_outside_reduction(limit, inner)]
         return self._loops(loops[:first], outer_limits, self._reduce(loops[first:]), True, shared)
 
@@ -163,8 +171,8 @@ class ReductionNest(Nest):
         accumulators get harmless values. That keeps branches out of the microkernel.
         """
         domain = self.domain
-        inner = {loop.variable for loop in loops}
-        in_tile = {loop.variable for loop in loops[cut:]}
+        inner = {loop.variable for loop in loops} | self.tile_threads
+        in_tile = {loop.variable for loop in loops[cut:]} | self.tile_threads
         is_safe = not any(may_fail(node) for node in nodes(*self.reduction.values))
         read = loads(*self.reduction.values)
         local = [load for load in read if self.placements[self._stored(load)].is_shifted]
@@ -186,15 +194,22 @@ class ReductionNest(Nest):
         limits += domain.idle_tiles()
         limits = [limit for limit in limits if not _is_outside_reduction(limit, inner)]
         masks = [limit for limit in limits if limit.condition.lanes > 1]
-        operands = list(self.reduction.values)
+        operands = list(self.terms)
         if is_safe:
             for limit in [limit for limit in masks if limit.axis.kind != REDUCED]:
                 operands = [self._masking_reads(operand, limit) for operand in operands]
                 masks.remove(limit)
-        old = tile.elements()
-        new = combine(self.reduction.combiner, old, [self._lowered(v, values) for v in operands])
-        mask = scalar.all_of(limit.condition for limit in masks)
-        step = Store(old, tuple(scalar.where(mask, a, b) for a, b in zip(new, old)))
+        terms = [self._lowered(operand, values) for operand in operands]
+        scalar_limits = [limit for limit in limits if limit.condition.lanes == 1]
+        return self._update(tile.elements(), terms, [*masks, *scalar_limits])
+
+    def _update(
+        self, sums: tuple[Expr, ...], terms: Sequence[Expr], limits: Sequence[Limit]
+    ) -> tuple[Statement, list[Limit]]:
+        """Combines terms into the accumulators, and gives the limits that are no vector's mask."""
+        mask = scalar.all_of(limit.condition for limit in limits if limit.condition.lanes > 1)
+        new = combine(self.reduction.combiner, sums, terms)
+        step = Store(sums, tuple(scalar.where(mask, a, b) for a, b in zip(new, sums)))
         return step, [limit for limit in limits if limit.condition.lanes == 1]
 
     def _read_in_region(
@@ -240,7 +255,7 @@ class ReductionNest(Nest):
             if loop.is_across_threads:
                 folds.append(Combine(sums, sums, self.reduction.combiner, loop.kind))
                 store = when(index.less(loop.value, 1), store)
-        own = {loop.variable for loop in loops}
+        own = {loop.variable for loop in loops} | self.tile_threads
         limits = [
             limit
             for limit in self.domain.limits

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.dots import WARP
 from tensorkiln.ir.expr import Axis
+from tensorkiln.ir.loops import WARP
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.stage import Stage

@@ -10,12 +10,13 @@ for tile of the output:                  a block
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
-from tensorkiln.ir import dots
-from tensorkiln.ir.dots import TILE_GROUPS, TILE_QUAD, TILE_WORDS, WARP
-from tensorkiln.ir.expr import Axis, Load, Op
+from tensorkiln.ir.dots import WORD
+from tensorkiln.ir.expr import Axis
+from tensorkiln.ir.loops import WARP
 from tensorkiln.ir.patterns import (
     Contraction,
     ContractionOperand,
@@ -29,6 +30,8 @@ from tensorkiln.schedule.auto.gpu import binding
 from tensorkiln.schedule.auto.matching import GemmMatch
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.staging import unguarded_loads
+from tensorkiln.schedule.tensorization import Tensorization, match_reduction
+from tensorkiln.target.instructions import WarpFragments
 
 # With fewer rows or columns, a product is bound by its reads, like any reduction.
 _NARROWEST = 4
@@ -56,12 +59,9 @@ _TILES = (
     GemmTile(128, 16, 4, 4, 16),
     GemmTile(16, 64, 2, 4, 32),
 )
-_TENSOR_TILES = (
-    GemmTile(128, 128, 64, 64, 16),
-    GemmTile(64, 64, 32, 32, 16),
-    GemmTile(32, 32, 16, 16, 16),
-    GemmTile(16, 64, 16, 16, 16),
-)
+# On tensor cores: a block's warps, and the instructions of each, along rows and along columns.
+_WARP_TILES = (((2, 2), (4, 8)), ((2, 2), (2, 4)), ((2, 2), (1, 2)), ((1, 4), (1, 2)))
+_INSTRUCTIONS_PER_K_BLOCK = 2
 # For a block of rows in a chain of stages.
 BLOCK_TILE = GemmTile(16, 64, 2, 4, 16)
 BLOCK_THREADS = 128
@@ -91,11 +91,13 @@ def schedule_gemm(stage: Stage, context: SchedulerContext, found: Contraction) -
         x for x in binding.long_loops(stage.spatial_loops) if x not in (*left.axes, *right.axes)
     ]
     k, innermost = _k_loop(stage, (left, right))
-    on_cores = _fits_tensor_cores(stage, k, context)
+    core = _tensor_core(stage, k, context)
+    on_cores = core is not None
     sizes = points(left.axes), points(right.axes), points(batch)
-    tile = min(_TENSOR_TILES if on_cores else _TILES, key=lambda tile: _cost(tile, *sizes))
-    k_block = TILE_WORDS if on_cores and not transforms.divides(tile.k_block, k) else tile.k_block
-    k_blocks, k = stage.split(k, min(k_block, 1 << (k.extent.high - 1).bit_length()))
+    tile = min(
+        _tensor_core_tiles(core, k) if core else _TILES, key=lambda tile: _cost(tile, *sizes)
+    )
+    k_blocks, k = stage.split(k, min(tile.k_block, 1 << (k.extent.high - 1).bit_length()))
     row_tiles, rows = stage.split(transforms.fuse_all(stage, left.axes), tile.rows)
     column_tiles, columns = stage.split(transforms.fuse_all(stage, right.axes), tile.columns)
     threads = tile.rows * tile.columns // (tile.own_rows * tile.own_columns)
@@ -106,7 +108,7 @@ def schedule_gemm(stage: Stage, context: SchedulerContext, found: Contraction) -
         )
         for operand, tiles, own in ((left, row_tiles, rows), (right, column_tiles, columns))
     ]
-    shape_inside = _for_tensor_cores if on_cores else _in_registers
+    shape_inside = functools.partial(_for_tensor_cores, core) if core else _in_registers
     inner = shape_inside(stage, tile, rows, columns, k_blocks, k)
     transforms.arrange(stage, *batch, row_tiles, column_tiles, *inner)
     stage.bind(transforms.fuse_all(stage, [*batch, row_tiles, column_tiles]), "block.x")
@@ -133,16 +135,29 @@ def tile_block(stage: Stage, context: SchedulerContext, match: GemmMatch) -> Non
         copy.double_buffer()
 
 
-def _fits_tensor_cores(stage: Stage, k: Axis, context: SchedulerContext) -> bool:
-    assert stage.reduction is not None and context.target.gpu is not None
-    [term] = stage.reduction.values
-    return (
-        context.target.gpu.has_warps
-        and isinstance(term, Op)
-        and term.name in dots.TENSOR_CORES
-        and all(isinstance(x, Load) and x in unguarded_loads(stage) for x in term.args)
-        and transforms.divides(TILE_WORDS, k)
-    )
+def _tensor_core(stage: Stage, k: Axis, context: SchedulerContext) -> Tensorization | None:
+    """The fastest row of the target that fits the stage's dot products, if there is one."""
+    assert stage.reduction is not None
+    for row in context.target.instructions:
+        match = match_reduction(stage.reduction, [row])
+        if (
+            isinstance(match, Tensorization)
+            and isinstance(row.layout, WarpFragments)
+            and all(x.dtype == WORD and x in unguarded_loads(stage) for x in match.operands)
+            and transforms.divides(match.steps, k)
+        ):
+            return match
+    return None
+
+
+def _tensor_core_tiles(core: Tensorization, k: Axis) -> list[GemmTile]:
+    m, n = core.instruction.shape["m"], core.instruction.shape["n"]
+    k_block = core.steps * _INSTRUCTIONS_PER_K_BLOCK
+    k_block = k_block if transforms.divides(k_block, k) else core.steps
+    return [
+        GemmTile(row_warps * rows * m, column_warps * columns * n, rows * m, columns * n, k_block)
+        for (row_warps, column_warps), (rows, columns) in _WARP_TILES
+    ]
 
 
 def _staged(
@@ -196,21 +211,36 @@ def _in_registers(
 
 
 def _for_tensor_cores(
-    stage: Stage, tile: GemmTile, rows: Axis, columns: Axis, k_blocks: Axis, k: Axis
+    core: Tensorization,
+    stage: Stage,
+    tile: GemmTile,
+    rows: Axis,
+    columns: Axis,
+    k_blocks: Axis,
+    k: Axis,
 ) -> list[Axis]:
-    """The loops by which `ir/dots.py` declares the instruction, inside those of a warp's tile."""
-    row_warp, rows = stage.split(rows, tile.own_rows)
-    row_turn, rows = stage.split(rows, 2 * TILE_GROUPS)
-    i, group = stage.split(rows, TILE_GROUPS)
-    column_warp, columns = stage.split(columns, tile.own_columns)
-    column_turn, columns = stage.split(columns, 2 * TILE_QUAD)
-    quad, j = stage.split(columns, 2)
-    turn, words = stage.split(k, TILE_WORDS)
-    warp, lane = (transforms.fuse_all(stage, x) for x in ([row_warp, column_warp], [group, quad]))
+    """The loops of a warp's tile, and inside them one for each digit of the sums' fragment."""
+    row = core.instruction
+    assert isinstance(row.layout, WarpFragments)
+    sums, warps, turns, loops = row.layout.sums, [], [], {}
+    for axis, loop, own in (("m", rows, tile.own_rows), ("n", columns, tile.own_columns)):
+        warp, loop = stage.split(loop, own)
+        turn, loop = stage.split(loop, row.shape[axis])
+        warps.append(warp)
+        turns.append(turn)
+        digits = [digit for digit in (*sums.lane, *sums.register) if digit.axis == axis]
+        *high, low = sorted(digits, key=lambda digit: -digit.stride)
+        for digit in high:
+            loops[digit], loop = stage.split(loop, digit.stride)
+        loops[low] = loop
+    k_turn, words = stage.split(k, core.steps)
+    warp = transforms.fuse_all(stage, warps)
+    lane = transforms.fuse_all(stage, [loops[digit] for digit in sums.lane])
+    registers = [loops[digit] for digit in sums.register]
     stage.bind(warp, "thread.y")
     stage.bind(lane, "thread.x")
-    for loop in (row_turn, column_turn, i):
+    for loop in (*turns, *registers[:-1]):
         stage.unroll(loop)
-    stage.tensorize(words)
-    stage.vectorize(j)
-    return [warp, lane, k_blocks, turn, row_turn, column_turn, words, i, j]
+    stage.tensorize(words, row.name)
+    stage.vectorize(registers[-1])
+    return [warp, lane, k_blocks, k_turn, *turns, words, *registers]

@@ -1,8 +1,8 @@
 """The schedule of one kernel: which of its stages share a launch, and how."""
 
 from tensorkiln.ir import dtypes, index
-from tensorkiln.ir.dots import WARP
 from tensorkiln.ir.expr import Axis
+from tensorkiln.ir.loops import WARP
 from tensorkiln.ir.patterns import extent_of, points
 from tensorkiln.ir.polyhedra import Space
 from tensorkiln.ir.rewrite import reductions

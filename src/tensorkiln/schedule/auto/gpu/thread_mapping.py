@@ -6,8 +6,8 @@ Accesses are coalesced: neighbouring threads take neighbouring outputs, or terms
 from collections.abc import Sequence
 
 from tensorkiln.ir import bounds, dtypes, index, patterns
-from tensorkiln.ir.dots import WARP
 from tensorkiln.ir.expr import Axis, Expr, Load
+from tensorkiln.ir.loops import WARP
 from tensorkiln.ir.patterns import extent_of, in_memory_order, points, step_size
 from tensorkiln.ir.tensor import Tensor, loads
 from tensorkiln.schedule.auto import transforms

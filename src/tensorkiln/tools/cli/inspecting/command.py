@@ -13,7 +13,6 @@ from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ir.loops import Function
 from tensorkiln.pipeline import driver, printers
 from tensorkiln.pipeline.compilation import Compilation, Pass
-from tensorkiln.pipeline.program_passes import target_for
 from tensorkiln.pipeline.verifiers import verify
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact, DeviceCode, TensorInfo
@@ -169,7 +168,7 @@ def _show_times(seconds: Mapping[str, float]) -> None:
 
 
 def _show_kernels(compilation: Compilation, functions: Sequence[Function], wanted: Wanted) -> None:
-    target = compilation.target
+    target = compilation.variant_for(compilation.target)
     schedules = printers.schedules(compilation) if wanted.schedules else {}
     for function in functions:
         if wanted.schedules:
@@ -181,7 +180,7 @@ def _show_kernels(compilation: Compilation, functions: Sequence[Function], wante
             with compiler_pass("generate_code"):
                 title, text = "source", printers.source_text(function, target)
                 if not target.gpu:
-                    title, text = "assembly", native.assembly(text, target_for([function], target))
+                    title, text = "assembly", native.assembly(text, target)
             _show_listing(f"{title} of {function.name}", text)
 
 

@@ -1,0 +1,163 @@
+"""The table of instructions that multiply and accumulate narrow elements.
+
+A row is plain data, so that reading the table imports nothing of the compiler. The class of its
+layout says which code lowers and emits it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import NamedTuple
+
+
+@dataclasses.dataclass(frozen=True)
+class VectorLanes:
+    """Each 32-bit lane of a vector holds one sum, or the elements of an operand that go into it.
+
+    `intrinsic` is LLVM's name, in which `{lanes}`, `{bits}` and `{elements}` measure the vector.
+    """
+
+    widths: tuple[int, ...]
+    intrinsic: str
+
+
+class Digit(NamedTuple):
+    """A digit of a lane's or a register's number. It moves `stride` along an axis of the loop."""
+
+    axis: str
+    radix: int
+    stride: int
+
+
+class Fragment(NamedTuple):
+    """Which 32-bit word of a tile is in each register of each lane of a warp.
+
+    The most significant digit comes first. Along `k`, strides count words and not elements.
+    """
+
+    lane: tuple[Digit, ...]
+    register: tuple[Digit, ...]
+
+    @property
+    def registers(self) -> int:
+        return math.prod(digit.radix for digit in self.register)
+
+
+@dataclasses.dataclass(frozen=True)
+class WarpFragments:
+    """The threads of a warp hold the tiles between them. The CUDA `function` wraps the `ptx`."""
+
+    a: Fragment
+    b: Fragment
+    sums: Fragment
+    function: str
+    ptx: str
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class MachineInstruction:
+    """Computes `C += A * B`, with both operands first converted to the type of `C`.
+
+    `loop` has the subscripts of `A`, `B` and `C`, as for `numpy.einsum`, and `types` their types.
+    `shape` has the extent of each axis but `l`, which runs over the lanes of a vector.
+    A target has the instruction if it has any of the `features`.
+    `rate` is its nominal multiply-adds in a cycle, over those of float32 on the same machine.
+    """
+
+    name: str
+    loop: str
+    shape: Mapping[str, int]
+    types: tuple[str, str, str]
+    features: tuple[str, ...]
+    rate: float
+    layout: VectorLanes | WarpFragments
+
+    @property
+    def subscripts(self) -> list[str]:
+        return self.loop.replace("->", ",").split(",")
+
+    def __str__(self) -> str:
+        """The loop, as Python."""
+        a, b, c = map(", ".join, self.subscripts)
+        ranges = " ".join(f"for {axis} in range({size})" for axis, size in self.shape.items())
+        wide = self.types[2]
+        return f"C[{c}] += {wide}(A[{a}]) * {wide}(B[{b}]) {ranges}"
+
+
+def _mma(function: str, ptx: str) -> WarpFragments:
+    """The fragments of `mma.sync` for 16 rows, 8 columns and 8 words along K."""
+    rows, words, more_words = Digit("m", 8, 1), Digit("k", 4, 1), Digit("k", 2, 4)
+    more_rows = Digit("m", 2, 8)
+    return WarpFragments(
+        a=Fragment(lane=(rows, words), register=(more_words, more_rows)),
+        b=Fragment(lane=(Digit("n", 8, 1), words), register=(more_words,)),
+        sums=Fragment(lane=(rows, Digit("n", 4, 2)), register=(more_rows, Digit("n", 2, 1))),
+        function=function,
+        ptx=ptx,
+    )
+
+
+# Of rows that could do the same work at the same rate, automatic schedules take the first.
+_ROWS = (
+    MachineInstruction(
+        "vpdpbusd",
+        loop="lk,lk->l",
+        shape={"k": 4},
+        types=("uint8", "int8", "int32"),
+        features=("avxvnni", "avx512vnni"),
+        rate=4,
+        layout=VectorLanes((4, 8, 16), "llvm.x86.avx512.vpdpbusd.{bits}"),
+    ),
+    MachineInstruction(
+        "vdpbf16ps",
+        loop="lk,lk->l",
+        shape={"k": 2},
+        types=("bfloat16", "bfloat16", "float32"),
+        features=("avx512bf16",),
+        rate=2,
+        layout=VectorLanes((4, 8, 16), "llvm.x86.avx512bf16.dpbf16ps.{bits}"),
+    ),
+    MachineInstruction(
+        "sdot",
+        loop="lk,lk->l",
+        shape={"k": 4},
+        types=("int8", "int8", "int32"),
+        features=("dotprod",),
+        rate=4,
+        layout=VectorLanes((4,), "llvm.aarch64.neon.sdot.v{lanes}i32.v{elements}i8"),
+    ),
+    MachineInstruction(
+        "mma.sync.bf16",
+        loop="mk,nk->mn",
+        shape={"m": 16, "n": 8, "k": 16},
+        types=("bfloat16", "bfloat16", "float32"),
+        features=("sm_80",),
+        rate=16,
+        layout=_mma("mma_dot_bf16", "mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32"),
+    ),
+    MachineInstruction(
+        "mma.sync.f16",
+        loop="mk,nk->mn",
+        shape={"m": 16, "n": 8, "k": 16},
+        types=("float16", "float16", "float32"),
+        features=("sm_80",),
+        rate=16,
+        layout=_mma("mma_dot_f16", "mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"),
+    ),
+    MachineInstruction(
+        "mma.sync.u8.s8",
+        loop="mk,nk->mn",
+        shape={"m": 16, "n": 8, "k": 32},
+        types=("uint8", "int8", "int32"),
+        features=("sm_80",),
+        rate=32,
+        layout=_mma("mma_dot_u8_s8", "mma.sync.aligned.m16n8k32.row.col.s32.u8.s8.s32"),
+    ),
+)
+INSTRUCTIONS = {row.name: row for row in _ROWS}
+
+
+def available(features: frozenset[str]) -> list[MachineInstruction]:
+    """The rows that a machine with some features has, the fastest first."""
+    rows = [row for row in _ROWS if not features.isdisjoint(row.features)]
+    return sorted(rows, key=lambda row: -row.rate)

@@ -1,0 +1,71 @@
+"""Products as a user writes them, and schedules that fit them to a row of the instruction table."""
+
+import ml_dtypes  # noqa: F401 (gives numpy bfloat16)
+import numpy as np
+
+from tensorkiln import te
+from tensorkiln.target.instructions import INSTRUCTIONS
+
+
+def matmul(m, n, depth, types, a=lambda A, i, k: A[i, k], b=lambda B, k, j: B[k, j]):
+    left, right, wide = types
+    A, B = te.placeholder((m, depth), left, "A"), te.placeholder((depth, n), right, "B")
+    k = te.reduce_axis(depth, name="k")
+
+    def element(i, j):
+        return te.sum(a(A, i, k).astype(wide) * b(B, k, j).astype(wide), axis=k)
+
+    return [A, B], te.compute((m, n), element, name="C")
+
+
+def in_lanes(output, name, lanes=16, tail="guard"):
+    """The last spatial loop runs in vectors."""
+    s = te.Schedule(output)
+    stage = s[output]
+    *rows, columns, k = stage.axes
+    panels, lane = stage.split(columns, lanes)
+    words, k = stage.split(k, INSTRUCTIONS[name].shape["k"], tail=tail)
+    stage.reorder(*rows, panels, words, k, lane)
+    stage.vectorize(lane)
+    stage.tensorize(k, name)
+    return s
+
+
+def on_a_warp(output, name):
+    """A block is one warp, whose threads hold the sums as the row's fragment says."""
+    s, row = te.Schedule(output), INSTRUCTIONS[name]
+    stage, sums = s[output], row.layout.sums
+    *spatial, k = stage.axes
+    tiles, loops = [], {}
+    for axis, loop in zip("mn", spatial):
+        digits = [x for x in (*sums.lane, *sums.register) if x.axis == axis]
+        for digit in sorted(digits, key=lambda x: x.stride):
+            loop, loops[digit] = stage.split(loop, digit.radix)
+        tiles.append(loop)
+    steps, k = stage.split(k, row.shape["k"])
+    lane, *rest = (loops[digit] for digit in sums.lane)
+    registers = [loops[digit] for digit in sums.register]
+    stage.reorder(*tiles, lane, *rest, steps, k, *registers)
+    for loop in rest:
+        lane = stage.fuse(lane, loop)
+    for loop, index in zip((*tiles, lane), ("block.y", "block.x", "thread.x")):
+        stage.bind(loop, index)
+    for loop in registers:
+        stage.unroll(loop)
+    stage.tensorize(k, name)
+    return s
+
+
+def exact_values(dtype, *shape):
+    """Integers over the whole of their type; floats whose sums are exact in any order."""
+    rng = np.random.default_rng([*shape, len(dtype)])
+    if "int" in dtype:
+        return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, shape, dtype, endpoint=True)
+    return rng.integers(-9, 10, shape).astype(dtype)
+
+
+def contracted(subscripts, a, b, dtype):
+    """In 64 bits, and then wrapped or rounded."""
+    wide = "int64" if "int" in dtype else "float64"
+    with np.errstate(invalid="ignore"):
+        return np.einsum(subscripts, a.astype(wide), b.astype(wide)).astype(dtype)
