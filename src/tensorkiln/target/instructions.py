@@ -109,6 +109,15 @@ _ROWS = (
         layout=VectorLanes((4, 8, 16), "llvm.x86.avx512.vpdpbusd.{bits}"),
     ),
     MachineInstruction(
+        "vpdpwssd",
+        loop="lk,lk->l",
+        shape={"k": 2},
+        types=("int16", "int16", "int32"),
+        features=("avxvnni", "avx512vnni"),
+        rate=2,
+        layout=VectorLanes((4, 8, 16), "llvm.x86.avx512.vpdpwssd.{bits}"),
+    ),
+    MachineInstruction(
         "vdpbf16ps",
         loop="lk,lk->l",
         shape={"k": 2},
@@ -125,6 +134,15 @@ _ROWS = (
         features=("dotprod",),
         rate=4,
         layout=VectorLanes((4,), "llvm.aarch64.neon.sdot.v{lanes}i32.v{elements}i8"),
+    ),
+    MachineInstruction(
+        "udot",
+        loop="lk,lk->l",
+        shape={"k": 4},
+        types=("uint8", "uint8", "int32"),
+        features=("dotprod",),
+        rate=4,
+        layout=VectorLanes((4,), "llvm.aarch64.neon.udot.v{lanes}i32.v{elements}i8"),
     ),
     MachineInstruction(
         "mma.sync.bf16",
