@@ -18,7 +18,7 @@ from tensorkiln.errors import DelegateError, InputError
 from tensorkiln.runtime.delegates.interface import Layer, Operand, Subgraph
 from tensorkiln.runtime.delegates.neuron import library, translation
 from tensorkiln.runtime.delegates.neuron.delegate import NeuronDelegate
-from tensorkiln.runtime.delegates.neuron.model import cache_token
+from tensorkiln.runtime.delegates.neuron.driver import cache_token
 from tensorkiln.runtime.delegates.neuron.network import (
     Code,
     Network,
@@ -42,7 +42,7 @@ def networks_stand_for_subgraphs(monkeypatch):
     monkeypatch.setattr(
         translation,
         "translate",
-        lambda graph, settings: graph if isinstance(graph, Network) else translate(graph, settings),
+        lambda graph, *options: graph if isinstance(graph, Network) else translate(graph, *options),
     )
 
 

@@ -6,6 +6,7 @@ import abc
 import dataclasses
 import importlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
@@ -14,6 +15,8 @@ from numpy.typing import NDArray
 from tensorkiln.errors import DelegateError, InputError, UnsupportedError, quoted
 
 CPU = "cpu"
+# The activations that a layer may have, by the bounds to which they clamp.
+ACTIVATIONS = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6", (-1.0, 1.0): "relu1"}
 # Each is imported when it is first asked for.
 BUILT_IN = {"neuron": ("tensorkiln.runtime.delegates.neuron.delegate", "NeuronDelegate")}
 

@@ -2,24 +2,24 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 
-from tensorkiln.runtime.delegates.interface import Layer, Operand
+from tensorkiln.runtime.delegates.interface import Operand
 from tensorkiln.runtime.delegates.neuron.network import (
     Code,
     Network,
     NeuronOperation,
     NeuronTensor,
-    Settings,
     Type,
     VendorOperation,
 )
 from tensorkiln.runtime.delegates.neuron.tensors import (
     DTYPES,
     UNSIGNED,
-    integer,
+    Argument,
     integers,
     like,
+    parameter,
     require,
     same_encoding,
     tensor_of,
@@ -31,6 +31,10 @@ REQUANTIZE = VendorOperation("MTK_REQUANTIZE", "mediatek", "mtk-dsp")
 
 # Axis i of a tensor is axis order[i] of the operand that it holds.
 Order = tuple[int, ...]
+# A tensor and the order in which it holds its operand. None is ONNX's order.
+Ordered = tuple[NeuronTensor, Order | None]
+# By custom operator: the name, vendor and device of a `VendorOperation`.
+Extensions = Mapping[str, Sequence[str]]
 
 
 def identity_order(rank: int) -> Order:
@@ -53,8 +57,10 @@ def result(operand: Operand, order: Order, type_: Type | None = None) -> NeuronT
 
 
 class NetworkBuilder:
-    def __init__(self, inputs: Sequence[Operand], settings: Settings) -> None:
-        self.settings = settings
+    def __init__(
+        self, inputs: Sequence[Operand], devices: Sequence[str], extensions: Extensions
+    ) -> None:
+        self.devices, self.extensions = devices, extensions
         self.nodes: tuple[str, ...] = ()
         self._inputs = tuple(map(tensor_of, inputs))
         self._operations: list[NeuronOperation] = []
@@ -65,12 +71,13 @@ class NetworkBuilder:
         self._before_reshape: dict[NeuronTensor, NeuronTensor] = {}
 
     def emit(
-        self, code: Code | VendorOperation, inputs: Sequence[NeuronTensor], output: NeuronTensor
+        self, code: Code | VendorOperation, arguments: Sequence[Argument], output: NeuronTensor
     ) -> NeuronTensor:
+        inputs = tuple(map(parameter, arguments))
         for tensor in (*inputs, output):
             width = DTYPES[tensor.type].itemsize if tensor.type in DTYPES else 1
             require(math.prod(tensor.shape) * width < 2**32, "Neuron's tensors are under 4 GiB")
-        self._operations.append(NeuronOperation(code, tuple(inputs), output, self.nodes))
+        self._operations.append(NeuronOperation(code, inputs, output, self.nodes))
         return output
 
     def order_for(self, operands: Sequence[Operand], rank: int) -> Order:
@@ -94,7 +101,12 @@ class NetworkBuilder:
         shape = (1,) * (len(order) - len(operand.shape)) + operand.shape
         return self.reshaped(tensor, permuted(shape, order))
 
-    def define(self, operand: Operand, tensor: NeuronTensor, order: Order | None = None) -> None:
+    def read_in_any_order(self, operand: Operand) -> tuple[NeuronTensor, Order]:
+        """An operand in an order that needs no transposition, and that order."""
+        order = self.order_for([operand], len(operand.shape))
+        return self.read(operand, order), order
+
+    def define(self, operand: Operand, tensor: NeuronTensor, order: Order | None) -> None:
         """Say which tensor has a layer's result. It gets the operand's shape and quantisation."""
         order = identity_order(len(operand.shape)) if order is None else order
         wanted = result(operand, order)
@@ -124,9 +136,9 @@ class NetworkBuilder:
                 Code.DEQUANTIZE, [tensor], NeuronTensor(Type.TENSOR_FLOAT32, tensor.shape)
             )
             return self.emit(Code.QUANTIZE, [floats], output)
-        if tensor.type == UNSIGNED and REQUANTIZE.device in self.settings.devices:
+        if tensor.type == UNSIGNED and REQUANTIZE.device in self.devices:
             return self.emit(REQUANTIZE, [tensor], output)
-        return self.emit(Code.ADD, [tensor, zeros(tensor), integer(0)], output)
+        return self.emit(Code.ADD, [tensor, zeros(tensor), 0], output)
 
     def retyped(self, tensor: NeuronTensor, type_: Type) -> NeuronTensor:
         """Exactly the same values, in the signedness of `type_`."""
@@ -134,7 +146,7 @@ class NetworkBuilder:
         return self.converted(tensor, shifted) if tensor.value is None else shifted
 
     def padded(
-        self, tensor: NeuronTensor, pads: Sequence[tuple[int, int]], *value: NeuronTensor
+        self, tensor: NeuronTensor, pads: Sequence[tuple[int, int]], *value: Argument
     ) -> NeuronTensor:
         if not any(map(any, pads)):
             return tensor
@@ -183,6 +195,3 @@ def _own_order(operand: Operand, order: Order) -> Order:
     """What remains of an order without the leading axes that broadcasting adds."""
     added = len(order) - len(operand.shape)
     return tuple(axis - added for axis in order if axis >= added)
-
-
-Rule = Callable[[NetworkBuilder, Layer], None]

@@ -14,7 +14,7 @@ from tensorkiln.runtime.delegates.interface import Delegate, Layer, Runner, Subg
 from tensorkiln.runtime.delegates.neuron import translation
 from tensorkiln.runtime.delegates.neuron.driver import NeuronRunner
 from tensorkiln.runtime.delegates.neuron.library import load
-from tensorkiln.runtime.delegates.neuron.network import Settings, VendorOperation
+from tensorkiln.runtime.delegates.neuron.tensors import Refusal
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,13 @@ class NeuronDelegate(Delegate):
         return load().version()
 
     def refusal(self, layer: Layer) -> str | None:
-        return translation.refusal(layer, self._settings())
+        inputs = tuple(dict.fromkeys(x for x in layer.inputs if x.array is None))
+        alone = Subgraph((layer,), inputs, (layer.output,))
+        try:
+            translation.translate(alone, self.devices, self.extensions)
+        except Refusal as reason:
+            return str(reason)
+        return None
 
     def connect(self) -> None:
         library = load()
@@ -65,9 +71,11 @@ class NeuronDelegate(Delegate):
             library.device(device)
 
     def prepare(self, subgraph: Subgraph, stored: bytes | None) -> Runner:
-        settings, runner = self._settings(), NeuronRunner(load())
+        # Saved models hold a hash of this tuple, so its form must not change.
+        options = (self.devices, self.float16, tuple(self.extensions.items()))
+        runner = NeuronRunner(load(), options)
         try:
-            if stored is not None and stored.startswith(settings.stamp):
+            if stored is not None and stored.startswith(runner.stamp):
                 try:
                     runner.restore(stored)
                     return runner
@@ -78,17 +86,12 @@ class NeuronDelegate(Delegate):
                         RuntimeWarning,
                         stacklevel=2,
                     )
-            runner.compile(translation.translate(subgraph, settings), settings, _folder(self.cache))
+            network = translation.translate(subgraph, self.devices, self.extensions)
+            runner.compile(network, self.devices, self.float16, _folder(self.cache))
             return runner
         except BaseException:
             runner.close()
             raise
-
-    def _settings(self) -> Settings:
-        extensions = {
-            operator: VendorOperation(*names) for operator, names in self.extensions.items()
-        }
-        return Settings(tuple(self.devices), self.float16, extensions)
 
 
 def _invalid(option: str, expected: str, value: object) -> InputError:

@@ -47,6 +47,9 @@ class ResultCode(enum.IntEnum):
     DEAD_OBJECT = 15
 
 
+_CODE_NAMES = {code.value: f"NEURON_{code.name}" for code in ResultCode}
+
+
 class OperandType(ctypes.Structure):
     _fields_ = (
         ("type", c_int32),
@@ -66,44 +69,46 @@ Handle = c_void_p
 _NEW = POINTER(Handle)
 _BUFFER = (c_void_p, c_size_t)
 _OPERANDS = (c_uint32, POINTER(c_uint32))
-_CORE, _OPTIONAL = True, False
 
-# Whether every library has it, then its parameters.
-ENTRY_POINTS: dict[str, tuple[bool, tuple[type, ...]]] = {
-    "Neuron_getVersion": (_CORE, (c_void_p,)),
-    "Neuron_getDeviceCount": (_OPTIONAL, (POINTER(c_uint32),)),
-    "Neuron_getDevice": (_OPTIONAL, (c_uint32, _NEW)),
-    "NeuronDevice_getName": (_OPTIONAL, (Handle, POINTER(c_char_p))),
-    "NeuronModel_create": (_CORE, (_NEW,)),
-    "NeuronModel_free": (_CORE, (Handle,)),
-    "NeuronModel_addOperand": (_CORE, (Handle, POINTER(OperandType))),
-    "NeuronModel_setOperandValue": (_CORE, (Handle, c_int32, *_BUFFER)),
-    "NeuronModel_setOperandSymmPerChannelQuantParams": (
-        _CORE,
-        (Handle, c_int32, POINTER(ChannelScales)),
-    ),
-    "NeuronModel_addOperation": (_CORE, (Handle, c_int32, *_OPERANDS, *_OPERANDS)),
+# The parameters of the entry points that every library has, and then of the optional ones.
+_CORE: dict[str, tuple[type, ...]] = {
+    "Neuron_getVersion": (c_void_p,),
+    "NeuronModel_create": (_NEW,),
+    "NeuronModel_free": (Handle,),
+    "NeuronModel_addOperand": (Handle, POINTER(OperandType)),
+    "NeuronModel_setOperandValue": (Handle, c_int32, *_BUFFER),
+    "NeuronModel_setOperandSymmPerChannelQuantParams": (Handle, c_int32, POINTER(ChannelScales)),
+    "NeuronModel_addOperation": (Handle, c_int32, *_OPERANDS, *_OPERANDS),
+    "NeuronModel_identifyInputsAndOutputs": (Handle, *_OPERANDS, *_OPERANDS),
+    "NeuronModel_finish": (Handle,),
+    "NeuronCompilation_create": (Handle, _NEW),
+    "NeuronCompilation_finish": (Handle,),
+    "NeuronCompilation_free": (Handle,),
+    "NeuronExecution_create": (Handle, _NEW),
+    "NeuronExecution_setInput": (Handle, c_int32, POINTER(OperandType), *_BUFFER),
+    "NeuronExecution_setOutput": (Handle, c_int32, POINTER(OperandType), *_BUFFER),
+    "NeuronExecution_compute": (Handle,),
+    "NeuronExecution_free": (Handle,),
+}
+ENTRY_POINTS = _CORE | {
+    "Neuron_getDeviceCount": (POINTER(c_uint32),),
+    "Neuron_getDevice": (c_uint32, _NEW),
+    "NeuronDevice_getName": (Handle, POINTER(c_char_p)),
     "NeuronModel_addOperationExtension": (
-        _OPTIONAL,
-        (Handle, c_char_p, c_char_p, Handle, *_OPERANDS, *_OPERANDS),
+        Handle,
+        c_char_p,
+        c_char_p,
+        Handle,
+        *_OPERANDS,
+        *_OPERANDS,
     ),
-    "NeuronModel_identifyInputsAndOutputs": (_CORE, (Handle, *_OPERANDS, *_OPERANDS)),
-    "NeuronModel_relaxComputationFloat32toFloat16": (_OPTIONAL, (Handle, c_bool)),
-    "NeuronModel_finish": (_CORE, (Handle,)),
-    "NeuronModel_getSupportedOperations": (_OPTIONAL, (Handle, POINTER(c_bool), c_uint32)),
-    "NeuronModel_restoreFromCompiledNetwork": (_OPTIONAL, (_NEW, _NEW, *_BUFFER)),
-    "NeuronCompilation_create": (_CORE, (Handle, _NEW)),
-    "NeuronCompilation_createForDevices": (_OPTIONAL, (Handle, POINTER(Handle), c_uint32, _NEW)),
-    "NeuronCompilation_setCaching": (_OPTIONAL, (Handle, c_char_p, c_void_p)),
-    "NeuronCompilation_finish": (_CORE, (Handle,)),
-    "NeuronCompilation_getCompiledNetworkSize": (_OPTIONAL, (Handle, POINTER(c_size_t))),
-    "NeuronCompilation_storeCompiledNetwork": (_OPTIONAL, (Handle, *_BUFFER)),
-    "NeuronCompilation_free": (_CORE, (Handle,)),
-    "NeuronExecution_create": (_CORE, (Handle, _NEW)),
-    "NeuronExecution_setInput": (_CORE, (Handle, c_int32, POINTER(OperandType), *_BUFFER)),
-    "NeuronExecution_setOutput": (_CORE, (Handle, c_int32, POINTER(OperandType), *_BUFFER)),
-    "NeuronExecution_compute": (_CORE, (Handle,)),
-    "NeuronExecution_free": (_CORE, (Handle,)),
+    "NeuronModel_relaxComputationFloat32toFloat16": (Handle, c_bool),
+    "NeuronModel_getSupportedOperations": (Handle, POINTER(c_bool), c_uint32),
+    "NeuronModel_restoreFromCompiledNetwork": (_NEW, _NEW, *_BUFFER),
+    "NeuronCompilation_createForDevices": (Handle, POINTER(Handle), c_uint32, _NEW),
+    "NeuronCompilation_setCaching": (Handle, c_char_p, c_void_p),
+    "NeuronCompilation_getCompiledNetworkSize": (Handle, POINTER(c_size_t)),
+    "NeuronCompilation_storeCompiledNetwork": (Handle, *_BUFFER),
 }
 
 
@@ -115,12 +120,9 @@ class NeuronLibrary:
         opened = ctypes.CDLL(path)
         self._functions = {name: opened[name] for name in ENTRY_POINTS if hasattr(opened, name)}
         for name, function in self._functions.items():
-            function.argtypes = ENTRY_POINTS[name][1]
+            function.argtypes = ENTRY_POINTS[name]
             function.restype = None if name.endswith("_free") else ctypes.c_int
-        missing = [
-            name for name, (core, _) in ENTRY_POINTS.items() if core and name not in self._functions
-        ]
-        if missing:
+        if missing := [name for name in _CORE if name not in self._functions]:
             raise OSError(f"it lacks {', '.join(missing)}")
 
     def require(self, name: str, otherwise: str = "") -> None:
@@ -133,11 +135,7 @@ class NeuronLibrary:
     def call(self, name: str, *arguments: object) -> None:
         self.require(name)
         if result := self._functions[name](*arguments):
-            code = (
-                f"NEURON_{ResultCode(result).name}"
-                if result in list(ResultCode)
-                else "an unknown code"
-            )
+            code = _CODE_NAMES.get(result, "an unknown code")
             raise DelegateError(f"{name} failed with {code} ({result}).")
 
     def free(self, name: str, handle: Handle) -> None:
@@ -187,21 +185,19 @@ def load() -> NeuronLibrary:
     """The library that the environment names, or else the first in the usual places."""
     setting = os.environ.get(PATH_VARIABLE, "")
     places = (setting,) if setting else USUAL_PLACES
-    # No lock, which a fork could leave held: threads that race get one image from `dlopen`, and
-    # `setdefault` gives them all the same binding.
-    return _loaded.get(places) or _loaded.setdefault(places, _find(places, bool(setting)))
-
-
-def _find(places: tuple[str, ...], is_chosen: bool) -> NeuronLibrary:
+    if places in _loaded:
+        return _loaded[places]
     failures = ""
     for place in places:
         try:
-            return NeuronLibrary(place)
+            # No lock, which a fork could leave held: threads that race get one image from `dlopen`,
+            # and `setdefault` gives them all the same binding.
+            return _loaded.setdefault(places, NeuronLibrary(place))
         except OSError as error:
             failures += f"  {place}: {str(error).removeprefix(f'{place}: ')}\n"
     fix = (
         f"Correct {PATH_VARIABLE}, or unset it to search the usual places."
-        if is_chosen
+        if setting
         else f"Set {PATH_VARIABLE} to its path, or run without the delegate."
     )
     raise DelegateError(f"cannot load MediaTek's Neuron library. Tried:\n{failures}{fix}")

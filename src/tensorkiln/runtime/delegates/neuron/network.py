@@ -2,12 +2,8 @@
 
 import dataclasses
 import enum
-import hashlib
-from collections.abc import Mapping
 
 from tensorkiln.runtime.artifact import Array
-
-STAMP_BYTES = 16  # Keeps the driver's bytes, which follow it, aligned.
 
 
 class Type(enum.IntEnum):
@@ -59,22 +55,6 @@ class VendorOperation:
     name: str
     vendor: str
     device: str
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    """All that changes the compiled form of a subgraph. `extensions` are by custom operator."""
-
-    devices: tuple[str, ...]
-    float16: bool
-    extensions: Mapping[str, VendorOperation]
-
-    @property
-    def stamp(self) -> bytes:
-        """The first bytes of a network that was stored under these settings."""
-        extensions = tuple((name, dataclasses.astuple(x)) for name, x in self.extensions.items())
-        described = ascii((self.devices, self.float16, extensions))
-        return hashlib.sha256(described.encode()).digest()[:STAMP_BYTES]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

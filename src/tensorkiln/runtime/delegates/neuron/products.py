@@ -5,18 +5,16 @@ import math
 import numpy as np
 
 from tensorkiln.runtime.delegates.interface import Layer
-from tensorkiln.runtime.delegates.neuron.builder import NetworkBuilder, Rule
+from tensorkiln.runtime.delegates.neuron.builder import NetworkBuilder, Ordered
 from tensorkiln.runtime.delegates.neuron.network import Code, NeuronTensor
-from tensorkiln.runtime.delegates.neuron.quantisation import (
+from tensorkiln.runtime.delegates.neuron.quantization import (
     bias_of,
     filter_of,
     require_above_product,
 )
 from tensorkiln.runtime.delegates.neuron.tensors import (
     SIGNED,
-    boolean,
     fuse_code,
-    integer,
     like,
     tensor_of,
     with_type,
@@ -24,7 +22,7 @@ from tensorkiln.runtime.delegates.neuron.tensors import (
 )
 
 
-def linear(builder: NetworkBuilder, layer: Layer) -> None:
+def linear(builder: NetworkBuilder, layer: Layer) -> Ordered:
     x = builder.read(layer.inputs[0])
     units, depth = layer.inputs[1].shape
     weights = filter_of(layer, x, (0, 2, 3, 1), 0)
@@ -33,18 +31,17 @@ def linear(builder: NetworkBuilder, layer: Layer) -> None:
     if weights.channel_scales:
         # Only convolutions are known to take per-channel weights.
         code, rows = Code.CONV_2D, (1, 1, *rows)
-        window = list(map(integer, [0, 0, 0, 0, 1, 1]))
+        pads_and_strides = [0, 0, 0, 0, 1, 1]
     else:
-        code, window = Code.FULLY_CONNECTED, []
+        code, pads_and_strides = Code.FULLY_CONNECTED, []
         weights = builder.reshaped(weights, (units, depth))
     output = like(with_type(tensor_of(layer.output), x.type), (*rows, units))
     require_above_product(x, weights, output)
     x = builder.reshaped(x, (*rows, depth))
-    builder.emit(code, [x, weights, bias, *window, fuse_code(layer)], output)
-    builder.define(layer.output, output)
+    return builder.emit(code, [x, weights, bias, *pads_and_strides, fuse_code(layer)], output), None
 
 
-def matmul(builder: NetworkBuilder, layer: Layer) -> None:
+def matmul(builder: NetworkBuilder, layer: Layer) -> Ordered:
     a, b = map(builder.read, layer.inputs)
     output = tensor_of(layer.output)
     if layer.output.scales:
@@ -58,8 +55,7 @@ def matmul(builder: NetworkBuilder, layer: Layer) -> None:
     batch = np.broadcast_shapes(left[:-2], right[:-2])
     inputs = [_stacked(builder, a, left, batch), _stacked(builder, b, right, batch)]
     output = like(output, (*batch, left[-2], right[-1]))
-    builder.emit(Code.BATCH_MATMUL, [*inputs, boolean(False), boolean(False)], output)
-    builder.define(layer.output, output)
+    return builder.emit(Code.BATCH_MATMUL, [*inputs, False, False], output), None
 
 
 def _stacked(
@@ -69,8 +65,5 @@ def _stacked(
     full = (*batch, *shape[-2:])
     if math.prod(full) == math.prod(shape):
         return builder.reshaped(x, full)
-    inputs = [builder.reshaped(x, shape), zeros(x, (*batch, 1, 1)), integer(0)]
-    return builder.emit(Code.ADD, inputs, like(x, full))
-
-
-RULES: dict[str, Rule] = {"linear": linear, "matmul": matmul}
+    terms = [builder.reshaped(x, shape), zeros(x, (*batch, 1, 1))]
+    return builder.emit(Code.ADD, [*terms, 0], like(x, full))

@@ -21,6 +21,8 @@ TYPES = {
 DTYPES = {type_: np.dtype(name) for name, type_ in TYPES.items()}
 FUSE_CODES = {"none": 0, "relu": 1, "relu1": 2, "relu6": 3}
 
+Argument = NeuronTensor | bool | int | float
+
 
 class Refusal(DelegateError):
     """Neuron cannot do what a layer asks. The message tells the user why."""
@@ -79,16 +81,15 @@ def zeros(tensor: NeuronTensor, shape: tuple[int, ...] = (1,)) -> NeuronTensor:
     return dataclasses.replace(like(tensor, shape), value=value)
 
 
-def integer(value: int) -> NeuronTensor:
+def parameter(value: Argument) -> NeuronTensor:
+    """An operation's input. A Python number becomes a scalar of its own type."""
+    if isinstance(value, NeuronTensor):
+        return value
+    if isinstance(value, bool):
+        return NeuronTensor(Type.BOOL, value=np.array(value, np.bool_))
+    if isinstance(value, float):
+        return NeuronTensor(Type.FLOAT32, value=np.array(value, np.float32))
     return NeuronTensor(Type.INT32, value=np.array(value, np.int32))
-
-
-def boolean(value: bool) -> NeuronTensor:
-    return NeuronTensor(Type.BOOL, value=np.array(value, np.bool_))
-
-
-def real(value: float) -> NeuronTensor:
-    return NeuronTensor(Type.FLOAT32, value=np.array(value, np.float32))
 
 
 def integers(values: Sequence[int] | Sequence[tuple[int, int]]) -> NeuronTensor:
@@ -96,5 +97,5 @@ def integers(values: Sequence[int] | Sequence[tuple[int, int]]) -> NeuronTensor:
     return NeuronTensor(Type.TENSOR_INT32, array.shape, value=array)
 
 
-def fuse_code(layer: Layer) -> NeuronTensor:
-    return integer(FUSE_CODES[layer.attributes["activation"]])
+def fuse_code(layer: Layer) -> int:
+    return FUSE_CODES[layer.attributes["activation"]]

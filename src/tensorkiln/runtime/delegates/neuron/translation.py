@@ -1,19 +1,14 @@
 """From a subgraph's layers to a network of Neuron's operations."""
 
 import math
+from collections.abc import Callable, Sequence
 
 from tensorkiln.errors import quoted
 from tensorkiln.runtime.delegates.interface import Layer, Operand, Subgraph
 from tensorkiln.runtime.delegates.neuron import arithmetic, movement, products, windows
-from tensorkiln.runtime.delegates.neuron.builder import NetworkBuilder, Rule
-from tensorkiln.runtime.delegates.neuron.network import Network, Settings
-from tensorkiln.runtime.delegates.neuron.tensors import (
-    TYPES,
-    Refusal,
-    as_float32,
-    require,
-    tensor_of,
-)
+from tensorkiln.runtime.delegates.neuron.builder import Extensions, NetworkBuilder, Ordered
+from tensorkiln.runtime.delegates.neuron.network import Network, VendorOperation
+from tensorkiln.runtime.delegates.neuron.tensors import TYPES, as_float32, require, tensor_of
 
 MAX_RANK = 4
 WITH_BIAS = {"conv", "conv_transpose", "linear"}
@@ -21,41 +16,45 @@ WITH_INT32 = {"add", "subtract", "multiply", "matmul", "custom"}
 WITH_MIXED_TYPES = {"quantize", "dequantize", "custom"}
 
 
-def custom(builder: NetworkBuilder, layer: Layer) -> None:
+def custom(builder: NetworkBuilder, layer: Layer) -> Ordered:
     operator = layer.attributes["operator"]
-    extensions = builder.settings.extensions
-    require(operator in extensions, f"no Neuron extension is given for {quoted(operator)}")
-    inputs = list(map(builder.read, layer.inputs))
-    output = builder.emit(extensions[operator], inputs, tensor_of(layer.output))
-    builder.define(layer.output, output)
+    require(operator in builder.extensions, f"no Neuron extension is given for {quoted(operator)}")
+    code, inputs = VendorOperation(*builder.extensions[operator]), map(builder.read, layer.inputs)
+    return builder.emit(code, list(inputs), tensor_of(layer.output)), None
 
 
-RULES: dict[str, Rule] = {
-    **arithmetic.RULES,
-    **movement.RULES,
-    **products.RULES,
-    **windows.RULES,
+# By a layer's kind, the function that emits its operations and gives its result.
+RULES: dict[str, Callable[[NetworkBuilder, Layer], Ordered]] = {
+    **dict.fromkeys(arithmetic.ELEMENTWISE, arithmetic.elementwise),
+    **dict.fromkeys(arithmetic.FIXED_RANGE, arithmetic.fixed_range),
+    **dict.fromkeys(arithmetic.CONVERSIONS, arithmetic.convert),
+    "clip": arithmetic.clip,
+    "hard_sigmoid": arithmetic.hard_sigmoid,
+    "mean": arithmetic.mean,
+    "requantize": arithmetic.requantize,
+    "reshape": movement.reshape,
+    "transpose": movement.transpose,
+    "concat": movement.concat,
+    "pad": movement.pad,
+    "linear": products.linear,
+    "matmul": products.matmul,
+    "conv": windows.conv,
+    "conv_transpose": windows.conv_transpose,
+    "max_pool": windows.pool,
+    "average_pool": windows.pool,
+    "resize_linear": windows.resize_linear,
     "custom": custom,
 }
 
 
-def refusal(layer: Layer, settings: Settings) -> str | None:
-    """Why Neuron cannot run a layer, or None."""
-    inputs = tuple(dict.fromkeys(x for x in layer.inputs if x.array is None))
-    try:
-        translate(Subgraph((layer,), inputs, (layer.output,)), settings)
-    except Refusal as reason:
-        return str(reason)
-    return None
-
-
-def translate(subgraph: Subgraph, settings: Settings) -> Network:
+def translate(subgraph: Subgraph, devices: Sequence[str], extensions: Extensions) -> Network:
+    """Raises `Refusal` if Neuron cannot run one of the layers."""
     for layer in subgraph.layers:
         _check_layer(layer)
-    builder = NetworkBuilder(subgraph.inputs, settings)
+    builder = NetworkBuilder(subgraph.inputs, devices, extensions)
     for layer in subgraph.layers:
         builder.nodes = layer.nodes
-        RULES[layer.kind](builder, layer)
+        builder.define(layer.output, *RULES[layer.kind](builder, layer))
     return builder.network(subgraph.outputs)
 
 

@@ -7,19 +7,19 @@ from tensorkiln.runtime.delegates.interface import Layer
 from tensorkiln.runtime.delegates.neuron.builder import (
     NetworkBuilder,
     Order,
-    Rule,
+    Ordered,
     identity_order,
     permuted,
     result,
 )
 from tensorkiln.runtime.delegates.neuron.network import Code, NeuronTensor
-from tensorkiln.runtime.delegates.neuron.quantisation import (
+from tensorkiln.runtime.delegates.neuron.quantization import (
     bias_of,
     filter_of,
     require_above_product,
     require_coarser,
 )
-from tensorkiln.runtime.delegates.neuron.tensors import boolean, fuse_code, integer, like, require
+from tensorkiln.runtime.delegates.neuron.tensors import fuse_code, like, require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,10 +70,9 @@ def _padded_first(
     return x, [dataclasses.replace(s, before=0, after=0) for s in window]
 
 
-def _pads_and_strides(window: Sequence[WindowAxis]) -> list[NeuronTensor]:
+def _pads_and_strides(window: Sequence[WindowAxis]) -> list[int]:
     down, across = window
-    values = across.before, across.after, down.before, down.after, across.stride, down.stride
-    return list(map(integer, values))
+    return [across.before, across.after, down.before, down.after, across.stride, down.stride]
 
 
 def _channels_last(layer: Layer) -> Order:
@@ -95,7 +94,7 @@ def _images(
     return builder.reshaped(x, image(x.shape)), like(output, image(output.shape))
 
 
-def conv(builder: NetworkBuilder, layer: Layer) -> None:
+def conv(builder: NetworkBuilder, layer: Layer) -> Ordered:
     order = _channels_last(layer)
     x, output = _images(builder, layer, order)
     window = _trimmed(_window(layer, layer.inputs[1].shape[2:]), x, output)
@@ -103,25 +102,26 @@ def conv(builder: NetworkBuilder, layer: Layer) -> None:
         x, window = _padded_first(builder, x, window)
     groups, channels = layer.attributes["groups"], output.shape[3]
     dilations = [axis.dilation for axis in reversed(window)]
-    tail = [boolean(False), *map(integer, dilations)] if max(dilations) > 1 else []
+    tail = [False, *dilations] if max(dilations) > 1 else []
     if groups == 1:
         code, weights = Code.CONV_2D, filter_of(layer, x, (0, 2, 3, 1), 0)
         options = [fuse_code(layer), *tail]
     elif groups == x.shape[3]:
         code, weights = Code.DEPTHWISE_CONV_2D, filter_of(layer, x, (1, 2, 3, 0), 3)
-        options = [integer(channels // groups), fuse_code(layer), *tail]
+        options = [channels // groups, fuse_code(layer), *tail]
     else:
         require(not tail, "Neuron's grouped convolutions have no dilation")
         code, weights = Code.GROUPED_CONV_2D, filter_of(layer, x, (0, 2, 3, 1), 0)
-        options = [integer(groups), fuse_code(layer), boolean(False)]
+        options = [groups, fuse_code(layer), False]
     if code != Code.GROUPED_CONV_2D:
         require_above_product(x, weights, output)
     bias = bias_of(layer, x, weights, channels)
-    builder.emit(code, [x, weights, bias, *_pads_and_strides(window), *options], output)
-    builder.define(layer.output, output, order)
+    return builder.emit(
+        code, [x, weights, bias, *_pads_and_strides(window), *options], output
+    ), order
 
 
-def conv_transpose(builder: NetworkBuilder, layer: Layer) -> None:
+def conv_transpose(builder: NetworkBuilder, layer: Layer) -> Ordered:
     order = _channels_last(layer)
     window = _window(layer, layer.inputs[1].shape[2:])
     require(layer.attributes["groups"] == 1, "Neuron's transposed convolutions have no groups")
@@ -139,12 +139,11 @@ def conv_transpose(builder: NetworkBuilder, layer: Layer) -> None:
     ]
     weights = filter_of(layer, x, (1, 2, 3, 0), 0)
     bias = bias_of(layer, x, weights, output.shape[3])
-    options = [*_pads_and_strides(window), fuse_code(layer), boolean(False)]
-    builder.emit(Code.TRANSPOSE_CONV_2D, [x, weights, bias, *options], output)
-    builder.define(layer.output, output, order)
+    options = [*_pads_and_strides(window), fuse_code(layer), False]
+    return builder.emit(Code.TRANSPOSE_CONV_2D, [x, weights, bias, *options], output), order
 
 
-def pool(builder: NetworkBuilder, layer: Layer) -> None:
+def pool(builder: NetworkBuilder, layer: Layer) -> Ordered:
     order = _channels_last(layer)
     x, output = _images(builder, layer, order)
     window = _trimmed(_window(layer, layer.attributes["kernel"]), x, output)
@@ -160,12 +159,12 @@ def pool(builder: NetworkBuilder, layer: Layer) -> None:
     if averages or layer.attributes["activation"] not in ("none", "relu"):
         require_coarser(x, layer)
     code = Code.AVERAGE_POOL_2D if averages else Code.MAX_POOL_2D
-    kernel = [integer(axis.kernel) for axis in reversed(window)]
-    inputs = [x, *_pads_and_strides(window), *kernel, fuse_code(layer)]
-    builder.define(layer.output, builder.emit(code, inputs, like(x, output.shape)), order)
+    kernel = [axis.kernel for axis in reversed(window)]
+    options = [*_pads_and_strides(window), *kernel, fuse_code(layer)]
+    return builder.emit(code, [x, *options], like(x, output.shape)), order
 
 
-def resize_linear(builder: NetworkBuilder, layer: Layer) -> None:
+def resize_linear(builder: NetworkBuilder, layer: Layer) -> Ordered:
     before, after = layer.inputs[0].shape, layer.output.shape
 
     def keeps_ends(order: Order) -> bool:
@@ -177,17 +176,7 @@ def resize_linear(builder: NetworkBuilder, layer: Layer) -> None:
     x, output = _images(builder, layer, orders[0])
     require_coarser(x, layer)
     _, height, width, _ = output.shape
-    inputs = [x, integer(width), integer(height)]
+    options = [width, height]
     if (coordinates := layer.attributes["coordinates"]) != "asymmetric":
-        inputs += map(boolean, [False, coordinates == "align_corners", coordinates == "half_pixel"])
-    resized = builder.emit(Code.RESIZE_BILINEAR, inputs, like(x, output.shape))
-    builder.define(layer.output, resized, orders[0])
-
-
-RULES: dict[str, Rule] = {
-    "conv": conv,
-    "conv_transpose": conv_transpose,
-    "max_pool": pool,
-    "average_pool": pool,
-    "resize_linear": resize_linear,
-}
+        options += [False, coordinates == "align_corners", coordinates == "half_pixel"]
+    return builder.emit(Code.RESIZE_BILINEAR, [x, *options], like(x, output.shape)), orders[0]
