@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
 import textwrap
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.graph.ops.registry import Expansion, Operator, expand
@@ -88,6 +89,20 @@ class Graph(Node):
         last = [value.call for value in self.ends() if value.call]
         return post_order(last, lambda call: [v.call for v in call.inputs if v and v.call])
 
+    def uses(self) -> collections.Counter[Value]:
+        """How often each value is read, by calls in their order and then as a root."""
+        read = (value for call in self.calls() for value in call.inputs if value)
+        return collections.Counter([*read, *self.ends()])
+
+    def replacing(self, replacements: Mapping[Value, Value]) -> Graph:
+        """This graph with some values replaced by others of the same shape and type."""
+        new = substitute(self.ends(), replacements)
+        outputs = {name: new[value] for name, value in self.outputs.items()}
+        definitions = tuple(
+            dataclasses.replace(x, source=x.source and new[x.source]) for x in self.definitions
+        )
+        return dataclasses.replace(self, outputs=outputs, definitions=definitions)
+
     def node_names(self) -> Iterator[str]:
         """The user's names for the calls, in order. One may come several times."""
         for call in self.calls():
@@ -121,3 +136,22 @@ class Graph(Node):
             lines += [f"{text}  # {', '.join(call.origins)}", *bodies]
         lines += [f"output {name} = {show(value)}" for name, value in self.outputs.items()]
         return "\n".join(lines)
+
+
+def substitute(roots: Sequence[Value], replacements: Mapping[Value, Value]) -> dict[Value, Value]:
+    """The new form of each value that the roots need. A replacement's inputs are replaced too."""
+
+    def sources(value: Value) -> list[Value]:
+        call = replacements.get(value, value).call
+        return [x for x in call.inputs if x] if call else []
+
+    new: dict[Value, Value] = {}
+    calls: dict[Call, Call] = {}
+    for old in post_order(roots, sources):
+        new[old] = value = replacements.get(old, old)
+        if (call := value.call) is not None:
+            if call not in calls:
+                inputs = tuple(x and new[x] for x in call.inputs)
+                calls[call] = dataclasses.replace(call, inputs=inputs)
+            new[old] = dataclasses.replace(value, call=calls[call])
+    return new

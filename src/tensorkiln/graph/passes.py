@@ -1,6 +1,5 @@
 """Graph-level rewrites, which depend on the identity of operators."""
 
-import collections
 import dataclasses
 
 import numpy as np
@@ -15,38 +14,20 @@ from tensorkiln.ir.dtypes import Array
 
 def fold_batch_norms(graph: Graph) -> Graph:
     """Move each batch normalisation into the weights of the product that only it reads."""
-    calls = graph.calls()
-    readers = collections.Counter(value for call in calls for value in call.inputs)
-    readers.update(graph.ends())
-    # The call that now computes what an old one did. Shapes and types stay as they are.
-    successors: dict[Call, Call] = {}
-    renewed: dict[Value, Value] = {}
-
-    def current(value: Value) -> Value:
-        if value.call not in successors:
-            return value
-        if value not in renewed:
-            renewed[value] = dataclasses.replace(value, call=successors[value.call])
-        return renewed[value]
-
-    for call in calls:
-        inputs = tuple(value and current(value) for value in call.inputs)
-        new = call if inputs == call.inputs else dataclasses.replace(call, inputs=inputs)
+    uses = graph.uses()
+    folded: dict[Value, Value] = {}
+    for value in uses:
+        norm = value.call
+        if norm is None or norm.op is not batch_norm or (x := norm.inputs[0]) is None:
+            continue
         # Scaled weights would no longer fit in 16 bits.
-        is_wide = graph.halves.keys().isdisjoint(call.origins)
-        if call.op is batch_norm and readers[call.inputs[0]] == 1 and is_wide:
-            new = _folded(new) or new
-        if new is not call:
-            successors[call] = new
-    outputs = {name: current(value) for name, value in graph.outputs.items()}
-    definitions = tuple(
-        dataclasses.replace(x, source=x.source and current(x.source)) for x in graph.definitions
-    )
-    return dataclasses.replace(graph, outputs=outputs, definitions=definitions)
+        is_wide = graph.halves.keys().isdisjoint(norm.origins)
+        if uses[x] == 1 and is_wide and (product := _folded(norm, folded.get(x, x).call)):
+            folded[value] = dataclasses.replace(value, call=product)
+    return graph.replacing(folded) if folded else graph
 
 
-def _folded(norm: Call) -> Call | None:
-    product = norm.inputs[0].call if norm.inputs[0] else None
+def _folded(norm: Call, product: Call | None) -> Call | None:
     if product is None or product.op not in (conv, conv_transpose, gemm):
         return None
     x, *parameters = product.inputs

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from tensorkiln import te
-from tensorkiln.graph.graph import Call, Graph, Value
+from tensorkiln.graph.graph import Call, Graph, Value, substitute
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.partition.partition import DelegatedRegion, partition
-from tensorkiln.ir.node import post_order
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.delegates.interface import CPU, Delegate, Placement, Subgraph, place_of
 
@@ -40,14 +39,6 @@ def split_graph(graph: Graph, delegate: Delegate) -> PartitionedGraph:
         attributes = {"part": number, "results": results}
         call = Call(delegated, region.inputs, attributes, region.subgraph.nodes)
         replacements |= {x: Value(x.tensor, None, call, n) for n, x in enumerate(region.outputs)}
-    new = _rebuilt(graph.ends(), replacements)
-    rest = dataclasses.replace(
-        graph,
-        outputs={name: new[value] for name, value in graph.outputs.items()},
-        definitions=tuple(
-            dataclasses.replace(x, source=x.source and new[x.source]) for x in graph.definitions
-        ),
-    )
     placements = [
         Placement(node, place_of(delegate.name, number), "")
         for number, region in enumerate(regions)
@@ -59,30 +50,12 @@ def split_graph(graph: Graph, delegate: Delegate) -> PartitionedGraph:
     names = dict.fromkeys(graph.node_names())
     order = {name: number for number, name in enumerate(names)}
     placements.sort(key=lambda placement: order.get(placement.node, -1))
-    return PartitionedGraph(rest, [(x.subgraph, _as_graph(x)) for x in regions], tuple(placements))
+    parts = [(region.subgraph, _as_graph(region)) for region in regions]
+    return PartitionedGraph(graph.replacing(replacements), parts, tuple(placements))
 
 
 def _as_graph(region: DelegatedRegion) -> Graph:
     given = {x: Value(te.placeholder(x.shape, x.dtype)) for x in region.inputs}
-    new = _rebuilt(region.outputs, given)
+    new = substitute(region.outputs, given)
     inputs = {f"input {n}": given[x] for n, x in enumerate(region.inputs)}
     return Graph(inputs, {f"output {n}": new[x] for n, x in enumerate(region.outputs)}, ())
-
-
-def _rebuilt(ends: Sequence[Value], replacements: Mapping[Value, Value]) -> dict[Value, Value]:
-    """All that some values need, rebuilt with `replacements`."""
-
-    def sources(value: Value) -> list[Value]:
-        call = replacements.get(value, value).call
-        return [x for x in call.inputs if x] if call else []
-
-    new: dict[Value, Value] = {}
-    calls: dict[Call, Call] = {}
-    for old in post_order(ends, sources):
-        new[old] = value = replacements.get(old, old)
-        if (call := value.call) is not None:
-            if call not in calls:
-                inputs = tuple(x and new[x] for x in call.inputs)
-                calls[call] = dataclasses.replace(call, inputs=inputs)
-            new[old] = dataclasses.replace(value, call=calls[call])
-    return new

@@ -51,47 +51,22 @@ class CallView:
 # A kind, its inputs and its attributes.
 LayerSpec = tuple[str, Sequence[Operand], dict[str, Any]]
 Rule = Callable[[CallView], LayerSpec]
-RULES: dict[Operator, Rule] = {}
 WITH_ACTIVATION = (
     *("add", "subtract", "multiply", "divide"),
     *("conv", "conv_transpose", "linear", "max_pool", "average_pool"),
 )
 
 
-def _describes(*ops: Operator) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(ops, rule))
-        return rule
-
-    return register
-
-
 def _direct(kind: str, *attributes: str) -> Rule:
     return lambda view: (kind, view.operands(), {name: view[name] for name in attributes})
 
 
-RULES |= {
-    elementwise.add: _direct("add"),
-    elementwise.subtract: _direct("subtract"),
-    elementwise.multiply: _direct("multiply"),
-    activations.sigmoid: _direct("sigmoid"),
-    elementwise.tanh: _direct("tanh"),
-    activations.hard_swish: _direct("hard_swish"),
-    activations.hard_sigmoid: _direct("hard_sigmoid", "alpha", "beta"),
-    activations.prelu: _direct("prelu"),
-    transpose: _direct("transpose", "order"),
-    **dict.fromkeys((reshape, squeeze, unsqueeze), _direct("reshape")),
-}
-
-
-@_describes(elementwise.divide)
 def _divide(view: CallView) -> LayerSpec:
     if view.value(0).dtype.startswith(("int", "uint")):
         raise NotDelegable("it divides integers")
     return "divide", view.operands(), {}
 
 
-@_describes(activations.leaky_relu)
 def _leaky_relu(view: CallView) -> LayerSpec:
     x, alpha = view.operand(0), view["alpha"]
     slope = constant(np.array(alpha, np.float32))
@@ -106,14 +81,12 @@ def _geometry(windows: Sequence[Window]) -> dict[str, Any]:
     return found | {"after": tuple(w.after + w.overhang for w in windows)}
 
 
-@_describes(convolution.conv)
 def _conv(view: CallView) -> LayerSpec:
     operands, geometry = view.with_bias(), (view[x] for x in ("strides", "dilations", "padding"))
     windows = slide(view.value(0).tensor, operands[1].shape[2:], *geometry)
     return "conv", operands, _geometry(windows) | {"groups": view["groups"]}
 
 
-@_describes(convolution.conv_transpose)
 def _conv_transpose(view: CallView) -> LayerSpec:
     operands = view.with_bias()
     geometry = (
@@ -123,7 +96,6 @@ def _conv_transpose(view: CallView) -> LayerSpec:
     return "conv_transpose", operands, _geometry(windows) | {"groups": view["groups"]}
 
 
-@_describes(batch_norm)
 def _batch_norm(view: CallView) -> LayerSpec:
     """A depthwise convolution with one tap."""
     x = view.operand(0)
@@ -140,7 +112,6 @@ def _batch_norm(view: CallView) -> LayerSpec:
     return "conv", [x, *parameters], _geometry(windows) | {"groups": x.shape[1]}
 
 
-@_describes(pooling.max_pool, pooling.average_pool)
 def _pool(view: CallView) -> LayerSpec:
     x, geometry = view.operand(0), dict(view.call.attributes)
     counting = {}
@@ -155,7 +126,7 @@ def _pool(view: CallView) -> LayerSpec:
     return view.call.op.__name__, [x], _geometry(windows) | counting | {"kernel": view["kernel"]}
 
 
-def _by_rows(weights: Operand) -> Operand:
+def _transposed(weights: Operand) -> Operand:
     assert weights.array is not None
     axis = 1 - weights.axis if len(weights.scales) > 1 else 0
     return dataclasses.replace(weights, shape=weights.shape[::-1], array=weights.array.T, axis=axis)
@@ -167,15 +138,13 @@ def _linear(x: Operand, weights: Operand, *bias: Operand) -> LayerSpec:
     return "linear", [x, weights, *bias], {}
 
 
-@_describes(matmul)
 def _matmul(view: CallView) -> LayerSpec:
     a, b = view.operands()
     if b.array is not None and len(b.shape) == 2 and b.dtype != "int32":
-        return _linear(a, _by_rows(b))
+        return _linear(a, _transposed(b))
     return "matmul", [a, b], {}
 
 
-@_describes(gemm)
 def _gemm(view: CallView) -> LayerSpec:
     a, b, *bias = view.with_bias()
     alpha, beta = view["alpha"], view["beta"]
@@ -186,7 +155,7 @@ def _gemm(view: CallView) -> LayerSpec:
             raise NotDelegable("it has a bias or a transposition, and no constant weights")
         return "matmul", [a, b], {}
     b = b if alpha == 1 else constant(b.array * np.float32(alpha))
-    weights = b if view["transpose_b"] else _by_rows(b)
+    weights = b if view["transpose_b"] else _transposed(b)
     if not bias or not beta:
         return _linear(a, weights)
     if (array := bias[0].array) is None or math.prod(array.shape[:-1]) != 1:
@@ -195,7 +164,6 @@ def _gemm(view: CallView) -> LayerSpec:
     return _linear(a, weights, constant(row))
 
 
-@_describes(softmax)
 def _softmax(view: CallView) -> LayerSpec:
     x = view.operand(0)
     axes = [axis % len(x.shape) for axis in view["axes"]]
@@ -205,12 +173,10 @@ def _softmax(view: CallView) -> LayerSpec:
     return "softmax", [x], {"axis": long[0]}
 
 
-@_describes(assemble.concat)
 def _concat(view: CallView) -> LayerSpec:
     return "concat", view.operands(), {"axis": view["axis"] % len(view.output.shape)}
 
 
-@_describes(assemble.pad)
 def _pad(view: CallView) -> LayerSpec:
     x, fill = view.operand(0), view.call.inputs[1]
     value = float(constant_array(fill, "the value to pad with")) if fill else 0.0
@@ -221,7 +187,6 @@ def _pad(view: CallView) -> LayerSpec:
     return "pad", [x], {"before": view["before"], "after": view["after"], "value": value}
 
 
-@_describes(reduce)
 def _mean(view: CallView) -> LayerSpec:
     x = view.operand(0)
     if view["kind"] != "mean" or not view["axes"] or view.value(0).dtype.startswith("int"):
@@ -230,7 +195,6 @@ def _mean(view: CallView) -> LayerSpec:
     return "mean", [x], {"axes": axes, "keepdims": view["keepdims"]}
 
 
-@_describes(resize)
 def _resize(view: CallView) -> LayerSpec:
     x, sampling, counts = view.operand(0), view["sampling"], view.output.shape
     coordinates = sampling.coordinates
@@ -247,11 +211,39 @@ def _resize(view: CallView) -> LayerSpec:
     return "resize_linear", [x], {"coordinates": coordinates}
 
 
-@_describes(custom)
 def _custom(view: CallView) -> LayerSpec:
     if view["attributes"] or not all(view.call.inputs):
         raise NotDelegable("a custom operator with attributes or absent inputs is no layer")
     return "custom", view.operands(), {"operator": f"{view['domain']}.{view['name']}"}
+
+
+RULES: dict[Operator, Rule] = {
+    elementwise.add: _direct("add"),
+    elementwise.subtract: _direct("subtract"),
+    elementwise.multiply: _direct("multiply"),
+    activations.sigmoid: _direct("sigmoid"),
+    elementwise.tanh: _direct("tanh"),
+    activations.hard_swish: _direct("hard_swish"),
+    activations.hard_sigmoid: _direct("hard_sigmoid", "alpha", "beta"),
+    activations.prelu: _direct("prelu"),
+    transpose: _direct("transpose", "order"),
+    **dict.fromkeys((reshape, squeeze, unsqueeze), _direct("reshape")),
+    elementwise.divide: _divide,
+    activations.leaky_relu: _leaky_relu,
+    convolution.conv: _conv,
+    convolution.conv_transpose: _conv_transpose,
+    batch_norm: _batch_norm,
+    pooling.max_pool: _pool,
+    pooling.average_pool: _pool,
+    matmul: _matmul,
+    gemm: _gemm,
+    softmax: _softmax,
+    assemble.concat: _concat,
+    assemble.pad: _pad,
+    reduce: _mean,
+    resize: _resize,
+    custom: _custom,
+}
 
 
 def clipping(call: Call) -> tuple[Value, float, float] | None:

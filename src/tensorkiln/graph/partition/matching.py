@@ -7,7 +7,7 @@ import contextlib
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -28,9 +28,14 @@ from tensorkiln.graph.partition.operands import (
     producer,
     real_values,
 )
-from tensorkiln.runtime.delegates.interface import Delegate, Layer, Operand, is_built_in
+from tensorkiln.runtime.delegates.interface import (
+    ACTIVATIONS,
+    Delegate,
+    Layer,
+    Operand,
+    is_built_in,
+)
 
-_ACTIVATIONS = {(0.0, math.inf): "relu", (0.0, 6.0): "relu6", (-1.0, 1.0): "relu1"}
 _NO_LAYER = "delegates have no such layer"
 
 
@@ -44,25 +49,25 @@ class LayerMatch:
 
 
 class Matcher:
-    """Calls that are `barred` go into no layer."""
+    """`excluded` holds the calls that go into no layer, each with the reason."""
 
-    def __init__(self, graph: Graph, delegate: Delegate, excluded: Container[Call]) -> None:
-        calls = graph.calls()
-        read = [*(x for call in calls for x in call.inputs if x), *graph.ends()]
-        self.operands, self._readers = Operands(calls, read), collections.Counter(read)
-        self._results = collections.Counter(x.call for x in self._readers)
-        self._delegate, self._excluded = delegate, excluded
+    def __init__(self, graph: Graph, delegate: Delegate, excluded: Mapping[Call, str]) -> None:
+        self._uses, self._delegate, self._excluded = graph.uses(), delegate, excluded
+        self._results = collections.Counter(x.call for x in self._uses)
+        self.operands = Operands(graph.calls(), self._uses)
 
-    def match(self, value: Value) -> LayerMatch:
+    def match(self, value: Value, call: Call) -> LayerMatch:
         """The largest layer that the delegate takes. Else raises with the smallest one's reason."""
+        if call in self._excluded:
+            raise NotDelegable(self._excluded[call])
         reason = _NO_LAYER
-        for attempt in self._attempts(value):
+        for attempt in self._attempts(value, call):
             try:
                 found = attempt()
             except NotDelegable as refusal:
                 reason = str(refusal)
                 continue
-            if any(call in self._excluded for call in found.calls):
+            if any(x in self._excluded for x in found.calls):
                 continue
             if not found.inputs:
                 raise NotDelegable("it reads only constants")
@@ -76,37 +81,35 @@ class Matcher:
             return self._delegate.refusal(layer)
         return call_user_code(self._delegate.refusal, layer)
 
-    def _attempts(self, value: Value) -> Iterator[Callable[[], LayerMatch]]:
-        call = value.call
-        assert call is not None
+    def _attempts(self, value: Value, call: Call) -> Iterator[Callable[[], LayerMatch]]:
+        """The layers that could compute `value`, the result of `call`, from the largest down."""
         if call.op is quantize_linear:
             source = call.inputs[0]
-            assert source is not None
-            if source.call and source.call.op is dequantize_linear:
-                yield functools.partial(self._conversion, "requantize", value, source)
-            elif self._has_one_use(source):
-                for chain in self._chains(source):
-                    yield functools.partial(self._quantized, value, chain)
-            yield functools.partial(self._conversion, "quantize", value, source)
+            if source and source.call and source.call.op is dequantize_linear:
+                yield functools.partial(self._conversion, "requantize", value, call)
+            elif last := self._fusable_producer(source):
+                for chain in self._chains(last):
+                    yield functools.partial(self._quantized, value, call, chain)
+            yield functools.partial(self._conversion, "quantize", value, call)
         elif call.op is dequantize_linear:
-            yield functools.partial(self._conversion, "dequantize", value, value)
+            yield functools.partial(self._conversion, "dequantize", value, call)
         elif call.op is requantize:
-            yield functools.partial(self._integer_product, value)
+            yield functools.partial(self._integer_product, value, call)
         elif self._results[call] == 1 and not value.position:
-            for chain in self._chains(value):
+            for chain in self._chains(call):
                 yield functools.partial(self._plain, value, chain)
 
-    def _has_one_use(self, value: Value) -> bool:
-        is_only_result = self._results[value.call] == 1 and not value.position
-        return value.call is not None and self._readers[value] == 1 and is_only_result
+    def _fusable_producer(self, value: Value | None) -> Call | None:
+        """The call that computes a value, if that is its only result and is read only once."""
+        if value is None or value.position or self._uses[value] != 1:
+            return None
+        return value.call if self._results[value.call] == 1 else None
 
-    def _chains(self, value: Value) -> list[list[Call]]:
-        """The chains of one call and then any clamps that end in a value, the longest first."""
-        assert value.call is not None
-        chains = [[value.call]]
-        while (found := clipping(chains[0][0])) and self._has_one_use(found[0]):
-            assert found[0].call is not None
-            chains.insert(0, [found[0].call, *chains[0]])
+    def _chains(self, last: Call) -> list[list[Call]]:
+        """The chains of one call and then any clamps that end in `last`, the longest first."""
+        chains = [[last]]
+        while (found := clipping(chains[0][0])) and (before := self._fusable_producer(found[0])):
+            chains.insert(0, [before, *chains[0]])
         return chains
 
     def _spec(self, chain: Sequence[Call], view: CallView) -> LayerSpec:
@@ -120,7 +123,7 @@ class Matcher:
         if view.call.op not in RULES:
             raise NotDelegable(_NO_LAYER)
         kind, inputs, attributes = RULES[view.call.op](view)
-        activation = _ACTIVATIONS.get((low, high)) if len(chain) > 1 else "none"
+        activation = ACTIVATIONS.get((low, high)) if len(chain) > 1 else "none"
         if kind in WITH_ACTIVATION and activation:
             return kind, inputs, attributes | {"activation": activation}
         if len(chain) > 1:
@@ -144,12 +147,11 @@ class Matcher:
                 )
             return found
 
-        return self._match(
-            self._spec(chain, CallView(first, output, operand, operand)), output, chain
-        )
+        view = CallView(first, output, operand, operand)
+        return self._match(self._spec(chain, view), output, chain)
 
-    def _quantized(self, value: Value, chain: Sequence[Call]) -> LayerMatch:
-        first, output = chain[0], self._result(value)
+    def _quantized(self, value: Value, call: Call, chain: Sequence[Call]) -> LayerMatch:
+        first, output = chain[0], self._result(value, call)
 
         def bias(position: int) -> Operand:
             with contextlib.suppress(NotDelegable):
@@ -158,30 +160,29 @@ class Matcher:
             return constant(constant_array(first.inputs[position], "its bias").astype(np.float64))
 
         view = CallView(first, output, lambda n: self.operands.decoded(first.inputs[n]), bias)
-        assert value.call is not None
-        return self._match(self._spec(chain, view), output, [*chain, value.call])
+        return self._match(self._spec(chain, view), output, [*chain, call])
 
-    def _result(self, value: Value) -> Operand:
-        assert value.call is not None
-        source, scale, zero = value.call.inputs
+    def _result(self, value: Value, call: Call) -> Operand:
+        source, scale, zero = call.inputs
         if source and source.dtype != "float32":
             raise NotDelegable(f"it quantises {source.dtype}, not float32")
-        if (precision := value.call.attributes["precision"]) not in ("float32", "float64"):
+        if (precision := call.attributes["precision"]) not in ("float32", "float64"):
             raise NotDelegable(f"it divides by its scale in {precision}")
         return self.operands.per_tensor(value, scale, zero)
 
-    def _conversion(self, kind: str, value: Value, floats: Value) -> LayerMatch:
-        assert value.call is not None
+    def _conversion(self, kind: str, value: Value, call: Call) -> LayerMatch:
         operands = self.operands
-        output = operands.plain(value) if kind == "dequantize" else self._result(value)
-        source = operands.plain(floats) if kind == "quantize" else operands.decoded(floats)
-        return self._match((kind, [source], {}), output, [value.call])
+        if kind == "dequantize":
+            output, source = operands.plain(value), operands.decoded(value)
+        else:
+            read = operands.plain if kind == "quantize" else operands.decoded
+            output, source = self._result(value, call), read(call.inputs[0])
+        return self._match((kind, [source], {}), output, [call])
 
-    def _integer_product(self, value: Value) -> LayerMatch:
-        assert value.call is not None
-        found = IntegerProduct.of(value.call)
-        product, sums = found.product, value.call.inputs[0]
-        if product.op not in RULES or sums is None or not self._has_one_use(sums):
+    def _integer_product(self, value: Value, call: Call) -> LayerMatch:
+        found = IntegerProduct.of(call)
+        product = found.product
+        if product.op not in RULES or not self._fusable_producer(call.inputs[0]):
             raise NotDelegable(_NO_LAYER)
         output = self.operands.per_tensor(value, *found.result)
         x = self.operands.quantized(*found.operands[0], axis=-2)
@@ -197,7 +198,7 @@ class Matcher:
             return constant(steps * (x.scales[0] * np.array(weights.scales)))
 
         view = CallView(product, output, [x, weights].__getitem__, bias)
-        return self._match(self._spec([product], view), output, [product, value.call])
+        return self._match(self._spec([product], view), output, [product, call])
 
     def _match(self, spec: LayerSpec, output: Operand, calls: Sequence[Call]) -> LayerMatch:
         kind, operands, attributes = spec

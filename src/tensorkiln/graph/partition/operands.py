@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -67,7 +67,7 @@ def quantization_of(scale: Value | None, zero: Value | None) -> Quantization:
 
 @dataclasses.dataclass(frozen=True)
 class IntegerProduct:
-    """QLinearConv and its kin. `operands` are bytes, each with a scale and a zero point."""
+    """A QLinearConv or QLinearMatMul. `operands` are bytes, each with a scale and a zero point."""
 
     product: Call
     operands: tuple[tuple[Value, Value | None, Value | None], ...]
@@ -95,7 +95,7 @@ class Operands:
     connects share one, which a union-find tracks.
     """
 
-    def __init__(self, calls: Sequence[Call], values: Sequence[Value]) -> None:
+    def __init__(self, calls: Sequence[Call], values: Iterable[Value]) -> None:
         self.values: dict[Operand, Value] = {}
         self._operands: dict[Value, Operand] = {}
         self._parents: dict[Value, Value] = {}

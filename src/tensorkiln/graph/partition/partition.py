@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from tensorkiln.runtime.delegates.interface import Delegate, Layer, Subgraph
 # What one call of a driver is taken to cost, in bytes that could be copied meanwhile.
 _CALL_BYTES = 4096
 _MOVING = ("reshape", "transpose", "concat", "pad")
-_TRANSCENDENTAL, _THEIR_FLOPS = ("sigmoid", "tanh", "softmax"), 10
+_TRANSCENDENTAL, _TRANSCENDENTAL_FLOPS = ("sigmoid", "tanh", "softmax"), 10
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,7 +36,7 @@ def partition(graph: Graph, delegate: Delegate) -> tuple[list[DelegatedRegion], 
     excluded: dict[Call, str] = {}
     matcher = Matcher(graph, delegate, excluded)
     while True:
-        cover = _Cover(graph, matcher, excluded)
+        cover = _Cover(graph, matcher)
         regions = cover.regions()
         # What goes back to the CPU changes what its neighbours are worth.
         more = cover.conversions_beside_cpu() or _too_small(regions, delegate)
@@ -48,33 +48,31 @@ def partition(graph: Graph, delegate: Delegate) -> tuple[list[DelegatedRegion], 
 class _Cover:
     """For each live value: the layer that computes it, or the reason why it stays on the CPU."""
 
-    def __init__(self, graph: Graph, matcher: Matcher, excluded: Mapping[Call, str]) -> None:
-        self.ends, self.matcher, self.excluded = graph.ends(), matcher, excluded
+    def __init__(self, graph: Graph, matcher: Matcher) -> None:
+        self.ends, self.matcher = graph.ends(), matcher
         self.matches: dict[Value, LayerMatch] = {}
         self.reasons: dict[Call, str] = {}
         self.sources: dict[Value, list[Value]] = {}
         # Data-dependent sizes are defined in order, and any later call on the CPU may use them. So
         # each stage is a numbered node, after the value that defines a size and before those calls.
-        self.after: dict[Value | int, list[Value | int]] = {-1: []}
+        self.predecessors: dict[Value | int, list[Value | int]] = {-1: []}
         stages = [*([x.source] for x in graph.definitions if x.source), graph.outputs.values()]
         for stage, roots in enumerate(stages):
-            for value in post_order([x for x in roots if x not in self.after], self._new_sources):
+            new = [x for x in roots if x not in self.predecessors]
+            for value in post_order(new, self._new_sources):
                 is_on_cpu = value.call is not None and value not in self.matches
-                self.after[value] = [*self.sources[value], *([stage - 1] if is_on_cpu else [])]
-            self.after[stage] = [stage - 1, *roots]
+                barrier = [stage - 1] if is_on_cpu else []
+                self.predecessors[value] = [*self.sources[value], *barrier]
+            self.predecessors[stage] = [stage - 1, *roots]
 
     def _new_sources(self, value: Value) -> list[Value]:
         if value not in self.sources:
-            self.sources[value] = self._choose(value) if value.call else []
-        return [x for x in self.sources[value] if x not in self.after]
+            self.sources[value] = self._choose(value, value.call) if value.call else []
+        return [x for x in self.sources[value] if x not in self.predecessors]
 
-    def _choose(self, value: Value) -> list[Value]:
-        call = value.call
-        assert call is not None
+    def _choose(self, value: Value, call: Call) -> list[Value]:
         try:
-            if call in self.excluded:
-                raise NotDelegable(self.excluded[call])
-            self.matches[value] = self.matcher.match(value)
+            self.matches[value] = self.matcher.match(value, call)
             return list(self.matches[value].inputs)
         except NotDelegable as reason:
             self.reasons[call] = str(reason)
@@ -92,7 +90,7 @@ class _Cover:
         }
 
     def regions(self) -> list[DelegatedRegion]:
-        sources, joined = self.sources, join_neighbours(self.after, self.matches)
+        sources, joined = self.sources, join_neighbours(self.predecessors, self.matches)
         groups = [[x for x in group if isinstance(x, Value)] for group in joined]
         region_of = {value: number for number, group in enumerate(groups) for value in group}
         exported = {x for y in sources for x in sources[y] if region_of.get(x) != region_of.get(y)}
@@ -105,9 +103,8 @@ class _Cover:
         outputs = tuple(value for value in group if value in exported)
         border = (tuple(map(self.matcher.operands.plain, side)) for side in (inputs, outputs))
         subgraph = Subgraph(tuple(found.layer for found in matches), *border)
-        return DelegatedRegion(
-            subgraph, inputs, outputs, tuple(c for m in matches for c in m.calls)
-        )
+        calls = tuple(call for found in matches for call in found.calls)
+        return DelegatedRegion(subgraph, inputs, outputs, calls)
 
 
 def _flops(layer: Layer) -> int:
@@ -118,7 +115,7 @@ def _flops(layer: Layer) -> int:
     if kind in ("linear", "matmul"):
         return 2 * count * first[-1]
     if kind in _TRANSCENDENTAL:
-        return _THEIR_FLOPS * count
+        return _TRANSCENDENTAL_FLOPS * count
     if "kernel" in layer.attributes:
         return count * math.prod(layer.attributes["kernel"])
     return 0 if kind in _MOVING else max(count, math.prod(first))
