@@ -7,7 +7,7 @@ from typing import Any
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
 from tensorkiln.frontend.onnx.topology import (
-    domain_of,
+    initializers,
     live_nodes,
     names_read,
     own_names,
@@ -34,8 +34,7 @@ def tensors_in(graph: GraphProto) -> Iterator[TensorProto]:
 
 def required_inputs(graph: GraphProto) -> list[ValueInfoProto]:
     """The inputs that a feed must give: those without an initializer."""
-    sparse = (tensor.values for tensor in graph.sparse_initializer)
-    weights = {tensor.name for tensor in (*graph.initializer, *sparse)}
+    weights = initializers(graph)
     return [info for info in graph.input if info.name not in weights]
 
 
@@ -44,11 +43,6 @@ def set_outputs(graph: GraphProto, names: Iterable[str]) -> None:
     declared = {info.name: copy.deepcopy(info) for info in graph.output}
     del graph.output[:]
     graph.output.extend(declared.get(name) or ValueInfoProto(name=name) for name in names)
-
-
-def kind(node: NodeProto) -> str:
-    """The operator's name, with its domain unless it is a standard one."""
-    return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
 
 
 def attribute(node: NodeProto, name: str, default: Any = None) -> Any:

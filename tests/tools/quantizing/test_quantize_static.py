@@ -116,8 +116,8 @@ def test_no_input_takes_a_sum_past_int32():
 
 
 def test_a_grid_stays_within_its_clip():
-    grid = scale_and_zero_point(-1, 1, -1, 1)
-    assert -1 <= -grid.zero * grid.scale < -0.99 and 0.99 < (255 - grid.zero) * grid.scale <= 1
+    scale, zero = scale_and_zero_point(-1, 1, -1, 1)
+    assert -1 <= -zero * scale < -0.99 and 0.99 < (255 - zero) * scale <= 1
 
 
 def test_memory_does_not_grow_with_the_samples(out):

@@ -4,6 +4,7 @@ import onnx
 
 from tensorkiln.errors import Error
 from tensorkiln.frontend.onnx import signature
+from tensorkiln.frontend.onnx.topology import initializers
 from tensorkiln.runtime.artifact import Origin, TensorInfo
 
 
@@ -16,8 +17,7 @@ def _declared(info: onnx.ValueInfoProto) -> TensorInfo:
 
 
 def origin_of(model: onnx.ModelProto) -> Origin:
-    graph = model.graph
-    stored = {x.name for x in graph.initializer} | {x.values.name for x in graph.sparse_initializer}
+    graph, stored = model.graph, initializers(model.graph)
     return Origin(
         inputs=tuple(_declared(info) for info in graph.input if info.name not in stored),
         outputs=tuple(map(_declared, graph.output)),

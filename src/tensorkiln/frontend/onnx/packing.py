@@ -103,10 +103,6 @@ def _fixed_shape(chunk: PackedTensors) -> Shape | None:
     return sizes if len(sizes) == len(chunk.shape) else None
 
 
-def _filled(shape: SharedShape, found: Sequence[Size]) -> Shape:
-    return tuple(b if a is None else a for a, b in zip(shape, found))
-
-
 def packed_element(builder: Builder, chunk: PackedTensors, position: Size, dtype: str) -> Value:
     """The tensor at a position that the caller has checked."""
     data, table = chunk.values_in(builder)
@@ -114,7 +110,7 @@ def packed_element(builder: Builder, chunk: PackedTensors, position: Size, dtype
         offset = simplest(position * product(shape))
     else:
         offset, *found = _sizes(builder, builder.call(views.row, table, axis=0, position=position))
-        shape = _filled(chunk.shape, found)
+        shape = tuple(own if shared is None else shared for shared, own in zip(chunk.shape, found))
     value = builder.call(sequences.packed_tensor, data, offset=offset, shape=shape)
     return builder.declared(value, dtype)
 

@@ -24,6 +24,7 @@ from tensorkiln.frontend.onnx.schemas import CONTRIB_SCHEMAS, Schema, find_schem
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import (
     domain_of,
+    initializers,
     live_nodes,
     names_read,
     node_name,
@@ -86,10 +87,7 @@ class Scope:
         self._pairs = CastPairs()
 
     def add_initializers(self, graph: onnx.GraphProto) -> None:
-        self.initializers = {
-            **{tensor.name: tensor for tensor in graph.initializer},
-            **{tensor.values.name: tensor for tensor in graph.sparse_initializer},
-        }
+        self.initializers = initializers(graph)
         if len(self.initializers) < len(graph.initializer) + len(graph.sparse_initializer):
             raise ModelError("two initializers have the same name; give each its own")
 
@@ -181,8 +179,8 @@ class Scope:
         context, domain = self.context, domain_of(node)
         inputs = [self._input(node, position) for position in range(len(node.input))]
         if function := context.local.get(functions.key_of(node)):
-            named = dataclasses.replace(context, prefix=f"{name}/")
-            return self._inline(function, node, inputs, wanted, named)
+            inner = self.for_function(function, node, f"{name}/", context.alias)
+            return inner._inline(function, inputs, wanted)
         support.refuse(support.unsupported_nodes([node], context.opsets, {}))
         self.builder.note_precision([x for x in inputs if isinstance(x, Value)])
         opset = context.opsets.get(domain, 1)
@@ -207,13 +205,10 @@ class Scope:
         attributes = schema.attributes(node, read, context.file)
         if converter is None:
             body = functions.standard_body(node, opset, inputs)
-            return self._inline(
-                body, node, inputs, wanted, dataclasses.replace(context, alias=name)
-            )
+            return self.for_function(body, node, context.prefix, name)._inline(body, inputs, wanted)
         for key, value in attributes.items():
-            attributes[key] = (
-                GraphAttribute(value, self) if isinstance(value, onnx.GraphProto) else value
-            )
+            if isinstance(value, onnx.GraphProto):
+                attributes[key] = GraphAttribute(value, self)
         first = inputs[0] if inputs else None
         if isinstance(first, Value) and self._pairs.is_closed_by(node, first.dtype == "float16"):
             return [self.builder.declared(first, "float16")]
@@ -232,25 +227,32 @@ class Scope:
         is_input = any(info.name == node.input[0] for info in graph.input)
         return is_input and any(info.name == node.output[0] for info in graph.output)
 
+    def for_function(
+        self, function: onnx.FunctionProto, node: onnx.NodeProto, prefix: str, alias: str
+    ) -> Scope:
+        """An empty scope for the body of the function that a node calls."""
+        context = dataclasses.replace(
+            self.context,
+            opsets={**self.context.opsets, **support.opsets_of(function)},
+            attributes={x.name: x for x in (*function.attribute_proto, *node.attribute)},
+            prefix=prefix,
+            alias=alias,
+        )
+        return Scope(context, self.builder)
+
     def _inline(
         self,
         function: onnx.FunctionProto,
-        node: onnx.NodeProto,
         inputs: Sequence[OnnxValue | None],
         wanted: Sequence[bool],
-        context: FunctionContext,
     ) -> list[OnnxValue | None]:
+        """Converts a function's body in this scope, which `for_function` made."""
         if len(inputs) > len(function.input) or any(wanted[len(function.output) :]):
             raise ModelError("it has more inputs or outputs than its function")
-        attributes = {value.name: value for value in (*function.attribute_proto, *node.attribute)}
-        opsets = {**context.opsets, **support.opsets_of(function)}
-        scope = Scope(
-            dataclasses.replace(context, opsets=opsets, attributes=attributes), self.builder
-        )
-        scope.values.update((name, x) for name, x in zip(function.input, inputs) if x is not None)
+        self.values.update((name, x) for name, x in zip(function.input, inputs) if x is not None)
         outputs = [name for name, is_wanted in zip(function.output, wanted) if is_wanted]
-        scope.convert(live_nodes(function.node, outputs, set(function.input)), outputs)
-        return [scope.lookup(name) if name in outputs else None for name in function.output]
+        self.convert(live_nodes(function.node, outputs, set(function.input)), outputs)
+        return [self.lookup(name) if name in outputs else None for name in function.output]
 
 
 def _call(

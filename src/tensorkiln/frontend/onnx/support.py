@@ -8,7 +8,7 @@ from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.onnx import functions
 from tensorkiln.frontend.onnx.functions import Key
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDARD, find_converter
-from tensorkiln.frontend.onnx.topology import domain_of, node_name
+from tensorkiln.frontend.onnx.topology import domain_of, node_name, operator_name
 from tensorkiln.runtime.extensions import find_operator
 
 _REFUSED_DOMAINS = {"ai.onnx.ml": "the ai.onnx.ml domain is not supported"}
@@ -70,10 +70,6 @@ def unsupported_nodes(
             elif key not in seen:
                 seen.add(key)
                 pending.append((local[key].node, {**versions, **opsets_of(local[key])}))
-
-
-def operator_name(node: onnx.NodeProto) -> str:
-    return ".".join(filter(None, (domain_of(node), str(node.op_type))))
 
 
 def why_refused(node: onnx.NodeProto) -> str | None:

@@ -1,5 +1,6 @@
 """Which of a graph's nodes the outputs need, and in what order."""
 
+import functools
 from collections.abc import Callable, Collection, Container, Iterable
 
 import onnx
@@ -17,14 +18,23 @@ def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProt
     return "" if item.domain == "ai.onnx" else str(item.domain)
 
 
+def operator_name(node: onnx.NodeProto) -> str:
+    """A node's type, with its domain unless that is the standard one."""
+    return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
+
+
 def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
+def initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+    sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
+    return {**{tensor.name: tensor for tensor in graph.initializer}, **sparse}
+
+
 def own_names(graph: onnx.GraphProto) -> set[str]:
     """The names of a graph's inputs and initializers."""
-    sparse = (tensor.values for tensor in graph.sparse_initializer)
-    return {item.name for item in (*graph.input, *graph.initializer, *sparse)}
+    return {info.name for info in graph.input}.union(initializers(graph))
 
 
 def names_read(node: onnx.NodeProto) -> list[str]:
@@ -64,19 +74,17 @@ def live_nodes(
                 )
         return [producers[name] for name in names if name in producers]
 
-    needs: dict[int, list[int]] = {}
-
-    def needed_by(number: int) -> list[int]:
+    @functools.cache
+    def predecessors(number: int) -> list[int]:
         node = nodes[number]
-        needs[number] = sources(names_read(node), f"node {quoted(node_name(node))}")
-        return needs[number]
+        return sources(names_read(node), f"node {quoted(node_name(node))}")
 
-    live = post_order(sources(outputs, "the graph"), needed_by)
+    live = post_order(sources(outputs, "the graph"), predecessors)
     # Starting from the live nodes as the file lists them keeps its order where that is valid.
-    order = post_order(sorted(live), needs.__getitem__)
+    order = post_order(sorted(live), predecessors)
     done: set[int] = set()
     for number in order:
-        if not done.issuperset(needs[number]):
+        if not done.issuperset(predecessors(number)):
             raise ModelError(
                 f"node {quoted(node_name(nodes[number]))} depends on its own output; a graph must"
                 " have no cycle"

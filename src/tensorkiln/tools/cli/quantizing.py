@@ -51,11 +51,11 @@ def quantize(
     ] = None,
 ) -> None:
     """Write a quantised ONNX model, and report the error of each layer."""
-    from tensorkiln.tools.quantizing.tool import QuantizeOptions, quantize_with
+    from tensorkiln.tools.quantizing import tool
 
-    options = QuantizeOptions(method, percentile, weights, block, exclude or (), request.threads)
+    options = (method, percentile, weights, block, exclude or (), request.threads)
     files = [*(more_samples or ()), *(samples or ())]
     with progress_bar() as progress:
-        report = quantize_with(options, request.source, output, files or None, progress)
+        report = tool.quantize(request.source, output, files or None, *options, progress=progress)
     for line in report.lines():
         say(line)

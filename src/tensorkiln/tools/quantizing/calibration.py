@@ -28,7 +28,7 @@ class _RangeObserver:
             self._counts += np.bincount(bins, minlength=len(_ASCENDING))
         return math.isfinite(low) and math.isfinite(high)
 
-    def ends(self) -> tuple[float, float]:
+    def range(self) -> tuple[float, float]:
         if self._percentile is None or not self._counts.any():
             return self._low, self._high
         low = max(self._low, min(0.0, self._edge(_ASCENDING[::-1], self._percentile)))
@@ -47,12 +47,12 @@ class _RangeObserver:
 def calibrate(
     runner: SampleRunner, names: Sequence[str], percentile: float | None
 ) -> dict[str, tuple[float, float]]:
-    ranges = {name: _RangeObserver(percentile) for name in names}
+    observers = {name: _RangeObserver(percentile) for name in names}
     for label, results in runner.results("calibrating", names):
         for name, values in results.items():
-            if not ranges[name].add(values):
+            if not observers[name].add(values):
                 raise InputError(
                     f"{label} makes NaN or infinity in tensor {quoted(name)}; drop that sample, or"
                     " exclude the nodes that make and read the tensor"
                 )
-    return {name: found.ends() for name, found in ranges.items()}
+    return {name: observer.range() for name, observer in observers.items()}

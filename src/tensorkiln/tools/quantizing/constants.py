@@ -5,9 +5,9 @@ import contextlib
 import numpy as np
 from onnx import GraphProto, NodeProto, TensorProto, helper
 
-from tensorkiln.frontend.onnx.topology import own_names
+from tensorkiln.frontend.onnx.topology import operator_name, own_names
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.onnx_graphs import attribute, kind
+from tensorkiln.tools.onnx_graphs import attribute
 from tensorkiln.tools.quantizing.draft import Draft
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
@@ -26,21 +26,19 @@ class GraphConstants:
 
     def get(self, name: str) -> Array | None:
         steps = []
-        while (node := self._producers.get(name)) and kind(node) in _STEPS and node.input:
+        while (node := self._producers.get(name)) and operator_name(node) in _STEPS and node.input:
             steps.append(node)
             name = node.input[0]
         value = self._root(name)
-        for step in reversed(steps):
-            if value is None:
-                break
-            value = self._after(step, value)
+        while steps and value is not None:
+            value = self._after(steps.pop(), value)
         return value
 
     def _root(self, name: str) -> Array | None:
         if name in self._stored:
             return self._draft.array(self._stored[name])
         if node := self._producers.get(name):
-            if kind(node) != "Constant":
+            if operator_name(node) != "Constant":
                 return None
             if (tensor := attribute(node, "value")) is not None:
                 return self._draft.array(tensor)
@@ -50,7 +48,7 @@ class GraphConstants:
 
     def _after(self, node: NodeProto, value: Array) -> Array | None:
         with contextlib.suppress(ValueError):  # an invalid node is left for the compiler to report
-            match kind(node):
+            match operator_name(node):
                 case "Identity":
                     return value
                 case "Transpose":

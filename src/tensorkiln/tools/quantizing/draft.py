@@ -1,7 +1,7 @@
 """An ONNX model that is being rewritten. Its large tensors stay outside the protobuf."""
 
-import hashlib
 import math
+from hashlib import sha256
 from typing import Any
 
 import numpy as np
@@ -86,11 +86,7 @@ class Draft:
 
     def constant(self, wanted: str, array: Array, shared: bool = False) -> str:
         """A new initializer's name. Equal `shared` ones are stored once, as tied weights were."""
-        key = (
-            (array.dtype, array.shape, hashlib.sha256(raw_bytes(array)).digest())
-            if shared
-            else None
-        )
+        key = (array.dtype, array.shape, sha256(raw_bytes(array)).digest()) if shared else None
         if key in self._shared:
             return self._shared[key]
         name = self.fresh(wanted)

@@ -5,9 +5,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 from onnx import NodeProto
 
-from tensorkiln.frontend.onnx.topology import node_name
+from tensorkiln.frontend.onnx.topology import node_name, operator_name
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.onnx_graphs import attribute, kind
+from tensorkiln.tools.onnx_graphs import attribute
 from tensorkiln.tools.quantizing.constants import GraphConstants
 from tensorkiln.tools.quantizing.draft import Draft
 from tensorkiln.tools.quantizing.inference import ranks_of
@@ -23,7 +23,7 @@ def fold_affine_consumers(
         node = layer.node
         if node.op_type == "MatMul" and ranks.get(node.input[0]) != 2:
             after = readers.get(node.output[0])
-            if after and kind(after) == "Add" and node_name(after) not in excluded:
+            if after and operator_name(after) == "Add" and node_name(after) not in excluded:
                 _adopt_bias(layer, after, constants)
             continue
         while (after := readers.get(node.output[0])) and node_name(after) not in excluded:
@@ -54,17 +54,17 @@ def _affine_terms(
     known = [x.astype("float64") for x in others if x is not None]
     if len(known) != len(node.input) - 1 or any(node.output[1:]):
         return None
-    if kind(node) == "BatchNormalization" and node.input[0] == layer.node.output[0]:
+    if operator_name(node) == "BatchNormalization" and node.input[0] == layer.node.output[0]:
         if attribute(node, "training_mode", 0) or [x.shape for x in known] != [(channels,)] * 4:
             return None
         scale, shift, mean, variance = known
         slope = scale / np.sqrt(variance + attribute(node, "epsilon", 1e-5))
         return slope, shift - mean * slope
-    if kind(node) in ("Add", "Mul") and len(known) == 1:
+    if operator_name(node) in ("Add", "Mul") and len(known) == 1:
         shape = (1,) * (rank - known[0].ndim) + known[0].shape
         if shape in ((1,) * rank, (1, channels) + (1,) * (rank - 2)):
             value = np.broadcast_to(known[0].reshape(-1), [channels])
-            return (np.ones(channels), value) if kind(node) == "Add" else (value, 0 * value)
+            return (np.ones(channels), value) if node.op_type == "Add" else (value, 0 * value)
     return None
 
 

@@ -3,19 +3,20 @@
 import collections
 import dataclasses
 import fnmatch
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
+from typing import Any
 
 import numpy as np
 from onnx import GraphProto, NodeProto
 
 from tensorkiln.errors import InputError, ModelError, quoted
-from tensorkiln.frontend.onnx.topology import names_read, node_name, subgraphs
+from tensorkiln.frontend.onnx.topology import names_read, node_name, operator_name, subgraphs
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.onnx_graphs import attribute, graphs_in, kind, take_attribute
+from tensorkiln.tools.onnx_graphs import graphs_in, take_attribute
 from tensorkiln.tools.quantizing.constants import GraphConstants
 from tensorkiln.tools.quantizing.draft import Draft
 
-PRODUCTS = ("Conv", "Gemm", "MatMul")
+_PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
 @dataclasses.dataclass
@@ -35,9 +36,13 @@ class WeightedLayer:
         return 0 if self.node.op_type == "Conv" else 1
 
 
-def excluded_names(graph: GraphProto, patterns: Sequence[str]) -> set[str]:
+def excluded_names(graph: GraphProto, exclude: Any) -> set[str]:
+    is_several = isinstance(exclude, Iterable) and not isinstance(exclude, str)
+    patterns = list(exclude) if is_several else [exclude]
+    if not all(isinstance(pattern, str) for pattern in patterns):
+        raise InputError(f"exclude takes names of nodes or patterns, not {exclude!r}")
     names = {node_name(node) for each in graphs_in(graph) for node in each.node}
-    excluded = set()
+    excluded: set[str] = set()
     for pattern in patterns:
         found = [pattern] if pattern in names else fnmatch.filter(names, pattern)
         if not found:
@@ -65,14 +70,14 @@ def find_layers(
         name, weight = node_name(node), constants.get(node.input[1])
         if name in excluded:
             kept[name] = "it is excluded"
-        elif kind(node) == "ConvTranspose":
+        elif operator_name(node) == "ConvTranspose":
             kept[name] = "it is a ConvTranspose"
         elif weight is None:
             kept[name] = "its second operand is no constant"
-        elif reason := _obstacle(node, weight, constants, static, graph is draft.graph):
+        elif reason := _why_kept(node, weight, constants, static, graph is draft.graph):
             kept[name] = reason
         else:
-            layers.append(_layer(draft, WeightedLayer(name, node, graph, weight), constants))
+            layers.append(_normalized(draft, WeightedLayer(name, node, graph, weight), constants))
     return layers, kept
 
 
@@ -81,13 +86,13 @@ def _products(
 ) -> Iterator[tuple[GraphProto, GraphConstants, NodeProto]]:
     constants = GraphConstants(draft, graph, outer)
     for node in list(graph.node):
-        if kind(node) in (*PRODUCTS, "ConvTranspose") and len(node.input) > 1:
+        if operator_name(node) in _PRODUCTS and len(node.input) > 1:
             yield graph, constants, node
         for inner in subgraphs(node):
             yield from _products(draft, inner, constants)
 
 
-def _obstacle(
+def _why_kept(
     node: NodeProto, weight: Array, constants: GraphConstants, static: bool, is_outermost: bool
 ) -> str | None:
     if weight.dtype.name not in (["float32"] if static else ["float32", "float16"]):
@@ -107,7 +112,7 @@ def _obstacle(
     return None
 
 
-def _layer(draft: Draft, layer: WeightedLayer, constants: GraphConstants) -> WeightedLayer:
+def _normalized(draft: Draft, layer: WeightedLayer, constants: GraphConstants) -> WeightedLayer:
     node = layer.node
     node.name = node.name or draft.fresh(layer.name)
     bias = constants.get(node.input[2]) if any(node.input[2:]) else None
@@ -118,7 +123,7 @@ def _layer(draft: Draft, layer: WeightedLayer, constants: GraphConstants) -> Wei
                 " model again, or exclude the node"
             )
     if node.op_type == "Gemm":
-        _plain_gemm(draft, layer, bias)
+        _normalize_gemm(draft, layer, bias)
     elif bias is not None:
         if bias.shape != layer.weight.shape[:1]:
             raise ModelError(
@@ -129,7 +134,7 @@ def _layer(draft: Draft, layer: WeightedLayer, constants: GraphConstants) -> Wei
     return layer
 
 
-def _plain_gemm(draft: Draft, layer: WeightedLayer, bias: Array | None) -> None:
+def _normalize_gemm(draft: Draft, layer: WeightedLayer, bias: Array | None) -> None:
     """Engines have integer kernels only for alpha and beta of 1, and a bias that is one row."""
     node, graph = layer.node, layer.graph
     alpha, beta = take_attribute(node, "alpha", 1.0), take_attribute(node, "beta", 1.0)
@@ -137,9 +142,8 @@ def _plain_gemm(draft: Draft, layer: WeightedLayer, bias: Array | None) -> None:
         layer.weight = layer.weight.T
     if alpha != 1:
         layer.weight = layer.weight * alpha
-    if attribute(node, "transA", 0):
+    if take_attribute(node, "transA", 0):
         node.input[0] = draft.call(graph, "Transpose", [node.input[0]], f"{node.input[0]}_rows")
-    take_attribute(node, "transA")
     columns = layer.weight.shape[1]
     if bias is not None and bias.shape in ((), (1,), (1, 1), (columns,), (1, columns)):
         layer.bias = np.broadcast_to(bias.reshape(-1) * beta, [columns])

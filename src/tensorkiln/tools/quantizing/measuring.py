@@ -22,22 +22,22 @@ def apply_and_measure(
     if runner is None:
         apply(draft, changes, dequantized)
         return _worst_first(layers, {}), {}
-    probes = {n: _probe(draft, x) for n, x in enumerate(layers) if x.graph is draft.graph}
+    probes = {x: _probe(draft, x) for x in layers if x.graph is draft.graph}
     outputs = {str(info.name): Noise() for info in draft.graph.output}
     sums = [name for pair in probes.values() for name in pair]
     before = runner.results("measuring", [*outputs, *sums])
     apply(draft, changes, dequantized)
-    own = {number: Noise() for number in probes}
+    noises = {layer: Noise() for layer in probes}
     for (_, exact), (_, rounded) in zip(before, runner.results("measuring", outputs)):
-        for number, (signal, error) in probes.items():
-            own[number].signal += float(exact[signal])
-            own[number].error += float(exact[error])
+        for layer, (signal, error) in probes.items():
+            noises[layer].signal += float(exact[signal])
+            noises[layer].error += float(exact[error])
         for name, noise in outputs.items():
             if exact[name].shape == rounded[name].shape:
                 noise.add(exact[name], rounded[name])
             else:
                 noise.error = math.inf  # its data-dependent size has changed
-    return _worst_first(layers, own), {name: noise.decibels for name, noise in outputs.items()}
+    return _worst_first(layers, noises), {name: noise.decibels for name, noise in outputs.items()}
 
 
 def _probe(draft: Draft, change: Change) -> list[str]:
@@ -56,14 +56,14 @@ def _probe(draft: Draft, change: Change) -> list[str]:
     ]
 
 
-def _worst_first(layers: Sequence[Change], own: Mapping[int, Noise]) -> list[LayerError]:
+def _worst_first(layers: Sequence[Change], noises: Mapping[Change, Noise]) -> list[LayerError]:
     errors = [
         LayerError(
             x.name,
             x.node.op_type,
-            own[number].decibels if number in own else None,
+            noises[x].decibels if x in noises else None,
             x.weight_noise.decibels if x.weight_noise else None,
         )
-        for number, x in enumerate(layers)
+        for x in layers
     ]
     return sorted(errors, key=lambda x: (x.weight_snr or 0.0) if x.snr is None else x.snr)

@@ -5,8 +5,7 @@ Both workarounds use a Sum node, which that optimiser does not look through.
 
 from collections.abc import Collection, Sequence
 
-from tensorkiln.frontend.onnx.topology import node_name
-from tensorkiln.tools.onnx_graphs import kind
+from tensorkiln.frontend.onnx.topology import node_name, operator_name
 from tensorkiln.tools.quantizing.constants import GraphConstants
 from tensorkiln.tools.quantizing.draft import Draft
 from tensorkiln.tools.quantizing.layers import WeightedLayer, sole_readers
@@ -41,9 +40,9 @@ def prevent_gemm_activation_fusion(draft: Draft, layers: Sequence[WeightedLayer]
         if node.op_type == "Gemm" and layer.bias is None:
             node.op_type = "MatMul"
         last = reader_of.get(node.output[0]) if node.op_type == "MatMul" else node
-        if last is None or kind(last) not in ("Add", "Gemm"):
+        if last is None or operator_name(last) not in ("Add", "Gemm"):
             continue
-        if (after := reader_of.get(last.output[0])) and kind(after) in _FUSED_INTO_GEMM:
+        if (after := reader_of.get(last.output[0])) and operator_name(after) in _FUSED_INTO_GEMM:
             if last is node:
                 last = layer.graph.node.add(output=node.output)
                 node.op_type, node.output[0] = "MatMul", draft.fresh(f"{node.output[0]}_product")

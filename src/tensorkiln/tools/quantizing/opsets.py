@@ -10,11 +10,10 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.frontend.onnx.support import opsets_of
-from tensorkiln.frontend.onnx.topology import domain_of, node_name
+from tensorkiln.frontend.onnx.topology import domain_of, node_name, operator_name
 from tensorkiln.tools.onnx_graphs import (
     attribute,
     graphs_in,
-    kind,
     prune,
     set_attribute,
     take_attribute,
@@ -60,14 +59,14 @@ def raise_opset(draft: Draft, new: int) -> None:
 class _OpsetConverter:
     def __init__(self, draft: Draft, passed: range) -> None:
         self._draft, self._passed = draft, passed
-        flattening = (node.input[0] for node in draft.graph.node if kind(node) in _FLATTENING)
+        flattening = (x.input[0] for x in draft.graph.node if operator_name(x) in _FLATTENING)
         self._ranks = ranks_of(draft, flattening) if 13 in passed else {}
         self._constants = GraphConstants(draft, draft.graph)
         types = inferred_types(draft) if 11 in passed else {}
         self._types = {name: x.elem_type for name, x in types.items()}
 
     def rewrite(self, graph: GraphProto, node: NodeProto) -> None:
-        operator, passed = kind(node), self._passed
+        operator, passed = operator_name(node), self._passed
         if operator == "DFT" and 20 in passed:
             set_attribute(node, "axis", attribute(node, "axis", 1))
         if operator in _BECAME_INPUTS and _BECAME_INPUTS[operator][0] in passed:

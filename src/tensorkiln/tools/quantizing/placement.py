@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from onnx import NodeProto
 
-from tensorkiln.frontend.onnx.topology import node_name
-from tensorkiln.tools.onnx_graphs import attribute, kind
+from tensorkiln.frontend.onnx.topology import node_name, operator_name
+from tensorkiln.tools.onnx_graphs import attribute
 from tensorkiln.tools.quantizing.constants import GraphConstants
 from tensorkiln.tools.quantizing.draft import Draft
 from tensorkiln.tools.quantizing.layers import WeightedLayer, sole_readers
@@ -22,26 +22,24 @@ UNBOUNDED = (-math.inf, math.inf)
 
 
 def is_data_movement(node: NodeProto) -> bool:
-    if kind(node) == "Resize":
+    operator = operator_name(node)
+    if operator == "Resize":
         crops = attribute(node, "coordinate_transformation_mode") == b"tf_crop_and_resize"
         return attribute(node, "mode", b"nearest") == b"nearest" and not crops
-    return kind(node) in _DATA_MOVEMENT and (kind(node) != "MaxPool" or not any(node.output[1:]))
+    return operator in _DATA_MOVEMENT and (operator != "MaxPool" or not any(node.output[1:]))
 
 
 def activations(node: NodeProto) -> list[str]:
     """The inputs that an integer node takes quantised, apart from its weights."""
-    return list(node.input if kind(node) in ("Add", "Concat") else node.input[:1])
+    return list(node.input if operator_name(node) in ("Add", "Concat") else node.input[:1])
 
 
 class QdqPlacement:
     def __init__(
         self, draft: Draft, layers: Sequence[WeightedLayer], excluded: Collection[str]
     ) -> None:
-        self._constants, self._readers = (
-            GraphConstants(draft, draft.graph),
-            sole_readers(draft.graph),
-        )
-        self._excluded = excluded
+        self._constants = GraphConstants(draft, draft.graph)
+        self._readers, self._excluded = sole_readers(draft.graph), excluded
         self.nodes = [layer.node for layer in layers]
         # Results that exist only as integers, with the bounds of the Relu or Clip that made them.
         self.made: dict[str, tuple[float, float]] = {}
@@ -64,14 +62,14 @@ class QdqPlacement:
         passed_through = []
         for node in others:
             given = activations(node)
-            if kind(node) == "Add":
+            if operator_name(node) == "Add":
                 # Where neither side nor the sum is needed as integers, rounding would gain nothing.
                 result, bounds = self._result(node)
                 is_residual = all(x in self.made or x in inputs or x in products for x in given)
                 if is_residual and (result in inputs or any(x in self.made for x in given)):
                     self.nodes.append(node)
                     self.made[result] = bounds
-            elif (is_data_movement(node) or kind(node) in _REQUANTISING) and all(
+            elif (is_data_movement(node) or operator_name(node) in _REQUANTISING) and all(
                 x in self.made for x in given
             ):
                 passed_through.append(node)
@@ -97,8 +95,8 @@ class QdqPlacement:
         return node.output[0], UNBOUNDED
 
     def _bounds(self, node: NodeProto) -> tuple[float, float] | None:
-        if kind(node) != "Clip":
-            return (0.0, math.inf) if kind(node) == "Relu" else None
+        if operator_name(node) != "Clip":
+            return (0.0, math.inf) if operator_name(node) == "Relu" else None
         bounds = [-math.inf, math.inf]
         for side, name in enumerate(node.input[1:3]):
             if name:

@@ -16,7 +16,7 @@ from tensorkiln.tools.quantizing.layers import WeightedLayer
 from tensorkiln.tools.quantizing.placement import UNBOUNDED, QdqPlacement, activations
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Change:
     """A node, and the inputs that it is to have."""
 
@@ -57,11 +57,11 @@ def static_changes(
     """The changes, and the dequantised form of each tensor that is to exist only as integers."""
     graph, activation_scales, parameters, dequantized = draft.graph, {}, {}, {}
     for name, ends in ranges.items():
-        found = rounding.scale_and_zero_point(*ends, *placement.bounds.get(name, UNBOUNDED))
-        activation_scales[name] = found.scale
+        scale, zero = rounding.scale_and_zero_point(*ends, *placement.bounds.get(name, UNBOUNDED))
+        activation_scales[name] = scale
         parameters[name] = [
-            draft.constant(f"{name}_scale", np.array(found.scale, "float32")),
-            draft.constant(f"{name}_zero_point", np.array(found.zero, "uint8")),
+            draft.constant(f"{name}_scale", np.array(scale, "float32")),
+            draft.constant(f"{name}_zero_point", np.array(zero, "uint8")),
         ]
     for name in placement.tensors:
         shared = parameters[placement.origin(name)]

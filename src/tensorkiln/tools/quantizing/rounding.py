@@ -27,10 +27,10 @@ class Noise:
     def add(self, exact: Array, rounded: Array) -> None:
         with np.errstate(all="ignore"):
             # An infinity that both have, as in a mask, is no error.
-            counts = np.isfinite(exact) | (exact != rounded)
-            wide = np.where(counts, exact, 0).astype("float64")
+            is_counted = np.isfinite(exact) | (exact != rounded)
+            wide = np.where(is_counted, exact, 0).astype("float64")
             self.signal += float(np.square(wide).sum())
-            self.error += float(np.square(wide - np.where(counts, rounded, 0)).sum())
+            self.error += float(np.square(wide - np.where(is_counted, rounded, 0)).sum())
 
     @property
     def decibels(self) -> float:
@@ -41,25 +41,17 @@ class Noise:
 
 
 @dataclasses.dataclass(frozen=True)
-class ScaleAndZeroPoint:
-    """An activation's uint8 numbers stand for `(number - zero) * scale`."""
-
-    scale: float
-    zero: int
-
-
-@dataclasses.dataclass(frozen=True)
-class Rounded:
+class RoundedWeights:
     numbers: Array
     scales: Array
     noise: Noise
 
 
 def scale_and_zero_point(
-    low: float, high: float, floor: float = -math.inf, ceiling: float = math.inf
-) -> ScaleAndZeroPoint:
-    """Zero is exact. No value is outside `floor` and `ceiling`, so an engine may drop the Clip."""
-    low, high = min(low, 0.0), max(high, 0.0)
+    low: float, high: float, floor: float, ceiling: float
+) -> tuple[float, int]:
+    """For uint8. No value is outside `floor` and `ceiling`, so an engine may drop the Clip."""
+    low, high = min(low, 0.0), max(high, 0.0)  # so that zero is exact
     if low == high:
         low, high = max(floor, -1.0), min(ceiling, 1.0)
     zero = round(-low / (high - low) * 255)
@@ -68,10 +60,10 @@ def scale_and_zero_point(
         scale = min(scale, -floor / zero)
     if zero < 255:
         scale = min(scale, ceiling / (255 - zero))
-    return ScaleAndZeroPoint(float(np.float32(max(scale, _SMALLEST_SCALE))), zero)
+    return float(np.float32(max(scale, _SMALLEST_SCALE))), zero
 
 
-def by_channel(weight: Array, axis: int, bias: Array | None, input_scale: float) -> Rounded:
+def by_channel(weight: Array, axis: int, bias: Array | None, input_scale: float) -> RoundedWeights:
     """Symmetric int8, with scales large enough that no channel's accumulator overflows int32."""
     across = tuple(other for other in range(weight.ndim) if other != axis)
     sizes = np.abs(weight)
@@ -85,10 +77,10 @@ def by_channel(weight: Array, axis: int, bias: Array | None, input_scale: float)
     steps, noise = np.expand_dims(scales, across), Noise()
     numbers = np.rint(weight / steps).clip(-127, 127)
     noise.add(weight, numbers * steps)
-    return Rounded(numbers.astype("int8"), scales, noise)
+    return RoundedWeights(numbers.astype("int8"), scales, noise)
 
 
-def by_block(weight: Array, bits: int, block: int) -> Rounded:
+def by_block(weight: Array, bits: int, block: int) -> RoundedWeights:
     """Symmetric, with a scale for each `block` rows of a column. The last block may be short."""
     rows, columns = weight.shape
     numbers, noise = np.empty((rows, columns), "int8"), Noise()
@@ -102,7 +94,7 @@ def by_block(weight: Array, bits: int, block: int) -> Rounded:
             numbers[place] = _nearest(part / steps, bits)
             scales[row // block, place[1]] = steps
             noise.add(part, numbers[place] * steps)
-    return Rounded(numbers.astype(ml_dtypes.int4) if bits == 4 else numbers, scales, noise)
+    return RoundedWeights(numbers.astype(ml_dtypes.int4) if bits == 4 else numbers, scales, noise)
 
 
 def _nearest(values: Array, bits: int) -> Array:
@@ -117,13 +109,13 @@ def _best_scales(part: Array, bits: int, dtype: np.dtype[np.generic]) -> Array:
     units = part / widest
     best, least = np.ones_like(widest), np.full_like(widest, np.inf)
     # Large weights matter more than their share of the squared error, so they count for more.
-    counts = np.abs(units) + np.sqrt(np.square(units).mean(0))
+    importance = np.abs(units) + np.sqrt(np.square(units).mean(0))
     for factor in _CANDIDATES[bits]:
         numbers = _nearest(units / factor, bits)
-        counted = numbers * counts
-        power, overlap = (np.einsum("kn,kn->n", counted, x) for x in (numbers, units))
+        weighted = numbers * importance
+        power, overlap = (np.einsum("kn,kn->n", weighted, x) for x in (numbers, units))
         fitted = np.divide(overlap, power, out=np.ones_like(power), where=power > 0)
-        error = np.einsum("kn,kn->n", np.square(units - numbers * fitted), counts)
+        error = np.einsum("kn,kn->n", np.square(units - numbers * fitted), importance)
         best, least = np.where(error < least, fitted, best), np.minimum(error, least)
     smallest = np.nextafter(np.zeros((), dtype), np.ones((), dtype))
     return np.asarray(np.maximum((best * widest).astype(dtype), smallest), "float32")

@@ -1,6 +1,5 @@
 """`kiln.quantize`: its arguments, and its steps in order."""
 
-import dataclasses
 import numbers
 import os
 import re
@@ -45,6 +44,8 @@ def quantize(
     block: int = _BLOCK,
     exclude: str | Iterable[str] = (),
     threads: int | None = None,
+    *,
+    progress: Progress = quietly,
 ) -> QuantizationReport:
     """Write a quantised copy of an ONNX model (a path, bytes or an `onnx.ModelProto`) to `output`.
 
@@ -53,57 +54,19 @@ def quantize(
     weights of products are rounded, in blocks, and samples serve the report alone. Nodes whose
     names match `exclude` stay as they are.
     """
-    options = QuantizeOptions(method, percentile, weights, block, exclude, threads)
-    return quantize_with(options, Source(model), output, samples, quietly)
-
-
-@dataclasses.dataclass
-class QuantizeOptions:
-    method: str
-    percentile: float
-    weights: int | None
-    block: int
-    exclude: str | Iterable[str]
-    threads: int | None
-
-    def __post_init__(self) -> None:
-        is_static = self.weights is None
-        if self.method not in ("minmax", "percentile"):
-            raise InputError(f'method must be "minmax" or "percentile", not {quoted(self.method)}')
-        if not isinstance(self.percentile, numbers.Real) or not 50 < float(self.percentile) <= 100:
-            raise InputError(
-                f"percentile must be above 50 and at most 100, not {self.percentile!r}"
-            )
-        if self.weights not in (None, 4, 8):
-            raise InputError(f"weights takes 4 or 8 bits, not {self.weights!r}")
-        if self.block not in _BLOCKS:
-            raise InputError(f"block must be 16, 32, 64, 128 or 256, not {self.block!r}")
-        if self.percentile != _PERCENTILE and self.method != "percentile":
-            raise InputError('percentile has no effect unless method is "percentile"')
-        if self.method != "minmax" and not is_static:
-            raise InputError("method has no effect with weights, as no activation is quantised")
-        if self.block != _BLOCK and is_static:
-            raise InputError("block has no effect unless weights is 4 or 8")
-        is_several = isinstance(self.exclude, Iterable) and not isinstance(self.exclude, str)
-        self.patterns: list[Any] = list(self.exclude) if is_several else [self.exclude]
-        if not all(isinstance(pattern, str) for pattern in self.patterns):
-            raise InputError(f"exclude takes names of nodes or patterns, not {self.exclude!r}")
-
-
-def quantize_with(
-    options: QuantizeOptions, source: Source, output: Any, samples: Any, progress: Progress
-) -> QuantizationReport:
-    is_static, threads = options.weights is None, thread_count(options.threads)
+    _check_options(method, percentile, weights, block)
+    source = model if isinstance(model, Source) else Source(model)
+    is_static, threads = weights is None, thread_count(threads)
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"output must be a path, not {type(output).__name__}")
     path, draft = os.fsdecode(output), _open(source)
     writing.check_destination(path, draft)
+    excluded = excluded_names(draft.graph, exclude)
     if is_static and samples is None:
         raise InputError(
             "there is no calibration data; give samples, or set weights to 4 or 8 to quantise"
             " the weights alone"
         )
-    excluded = excluded_names(draft.graph, options.patterns)
     raise_opset(draft, _OPSET_OF_CHANNELS if is_static else _OPSET_OF_BLOCKS)
     layers, kept = find_layers(draft, excluded, is_static)
     if not layers:
@@ -117,19 +80,35 @@ def quantize_with(
             fold_affine_consumers(draft, layers, excluded)
             placement = QdqPlacement(draft, layers, excluded)
             measured = [name for name in placement.tensors if name not in placement.same_as]
-            percentile = options.percentile if options.method == "percentile" else None
-            ranges = calibrate(runner, measured, percentile)
+            ranges = calibrate(runner, measured, percentile if method == "percentile" else None)
             onnxruntime_hints.keep_excluded_weights_float(draft, kept, placement.made)
             changes, dequantized = rewriting.static_changes(draft, layers, placement, ranges)
-            scheme = f"8-bit weights and activations ({options.method})"
+            scheme = f"8-bit weights and activations ({method})"
         else:
-            bits, block = int(options.weights or 0), int(options.block)
+            bits, block = int(weights or 0), int(block)
             onnxruntime_hints.prevent_gemm_activation_fusion(draft, layers)
             changes = rewriting.weight_only_changes(draft, layers, bits, block, progress)
             scheme = f"{bits}-bit weights in blocks of {block}"
         errors, outputs = apply_and_measure(draft, changes, dequantized, runner)
     files = {each: os.path.getsize(each) for each in writing.write(draft, path)}
     return QuantizationReport(scheme, len(feeds or ()), errors, outputs, kept, files)
+
+
+def _check_options(method: str, percentile: float, weights: int | None, block: int) -> None:
+    if method not in ("minmax", "percentile"):
+        raise InputError(f'method must be "minmax" or "percentile", not {quoted(method)}')
+    if not isinstance(percentile, numbers.Real) or not 50 < float(percentile) <= 100:
+        raise InputError(f"percentile must be above 50 and at most 100, not {percentile!r}")
+    if weights not in (None, 4, 8):
+        raise InputError(f"weights takes 4 or 8 bits, not {weights!r}")
+    if block not in _BLOCKS:
+        raise InputError(f"block must be 16, 32, 64, 128 or 256, not {block!r}")
+    if percentile != _PERCENTILE and method != "percentile":
+        raise InputError('percentile has no effect unless method is "percentile"')
+    if method != "minmax" and weights is not None:
+        raise InputError("method has no effect with weights, as no activation is quantised")
+    if block != _BLOCK and weights is None:
+        raise InputError("block has no effect unless weights is 4 or 8")
 
 
 def _open(source: Source) -> Draft:

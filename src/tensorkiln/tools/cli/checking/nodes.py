@@ -18,14 +18,11 @@ _MISSING = "the operator is not supported; load the extension that registers it,
 
 def needed_subgraphs(scope: Scope, node: onnx.NodeProto) -> tuple[list[onnx.GraphProto], bool]:
     """The subgraphs that may run, and whether they are certain to."""
-    owner: Scope | None = scope
-    while owner and node.op_type == "If" and node.input:
-        name = node.input[0]
-        known = owner.lookup(name) if name in owner.initializers else owner.values.get(name)
-        if isinstance(known, Value) and known.array is not None and known.array.size == 1:
-            arm = "then_branch" if known.array.item() else "else_branch"
+    if node.op_type == "If" and node.input and scope.has(node.input[0]):
+        flag = scope.lookup(node.input[0])
+        if isinstance(flag, Value) and flag.array is not None and flag.array.size == 1:
+            arm = "then_branch" if flag.array.item() else "else_branch"
             return [item.g for item in node.attribute if item.name == arm], True
-        owner = owner.outer
     return subgraphs(node), False
 
 

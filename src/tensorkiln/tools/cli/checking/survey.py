@@ -12,7 +12,7 @@ import onnx
 from tensorkiln.api.models import Shapes
 from tensorkiln.errors import Error, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
-from tensorkiln.frontend.onnx import functions, importer, signature, support
+from tensorkiln.frontend.onnx import functions, importer, signature
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDARD
 from tensorkiln.frontend.onnx.scope import Scope
 from tensorkiln.frontend.onnx.source import Source
@@ -20,6 +20,7 @@ from tensorkiln.frontend.onnx.topology import (
     live_nodes,
     names_read,
     node_name,
+    operator_name,
     own_names,
 )
 from tensorkiln.frontend.onnx.values import EmptyOptional, TensorSequence
@@ -155,7 +156,7 @@ class ImportSurvey:
             if is_sure or isinstance(error, UnsupportedError):
                 name = scope.context.prefix + node_name(node)
                 reason = str(error).removeprefix(f"node {quoted(name)} ({node.op_type}): ")
-                self.blockers.append(Blocker(support.operator_name(node), reason, name))
+                self.blockers.append(Blocker(operator_name(node), reason, name))
             else:
                 self.unconverted += 1
 
@@ -182,7 +183,7 @@ class ImportSurvey:
             self._walk_function(scope, node, function, is_sure)
         else:
             reasons = faults(scope, node)
-            self.blockers += [Blocker(support.operator_name(node), x, name) for x in reasons]
+            self.blockers += [Blocker(operator_name(node), x, name) for x in reasons]
             graphs, is_taken = needed_subgraphs(scope, node)
             for graph in graphs:
                 self._walk_subgraph(scope, graph, is_sure and is_taken)
@@ -191,13 +192,7 @@ class ImportSurvey:
     def _walk_function(
         self, scope: Scope, node: onnx.NodeProto, function: onnx.FunctionProto, is_sure: bool
     ) -> None:
-        context = dataclasses.replace(
-            scope.context,
-            opsets={**scope.context.opsets, **support.opsets_of(function)},
-            attributes={x.name: x for x in (*function.attribute_proto, *node.attribute)},
-            prefix=f"{scope.context.prefix}{node_name(node)}/",
-        )
-        inner = Scope(context, scope.builder)
+        inner = scope.for_function(function, node, f"{scope.context.prefix}{node_name(node)}/", "")
         try:
             pairs = zip(function.input, node.input)
             inner.values.update((own, scope.lookup(x)) for own, x in pairs if scope.has(x))
