@@ -3,8 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.1.0"
-
 # The public names, by the module that defines them. A module is imported when one of its names is
 # first used, so that running a model does not load the compiler.
 _EXPORTS = {
@@ -54,6 +52,7 @@ _EXPORTS = {
     "tools.distributed.predictor": ["Predictor"],
     "tools.quantizing.tool": ["quantize"],
     "tools.tuning.tool": ["tune"],
+    "version": ["__version__"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -120,6 +119,7 @@ if TYPE_CHECKING:
     from tensorkiln.tools.distributed.predictor import Predictor as Predictor
     from tensorkiln.tools.quantizing.tool import quantize as quantize
     from tensorkiln.tools.tuning.tool import tune as tune
+    from tensorkiln.version import __version__ as __version__
 
 
 def __getattr__(name: str) -> Any:

@@ -158,7 +158,7 @@ class TestCluster:
         monkeypatch.setattr(runners, "cpu_model", lambda: "Z80")
         with pytest.raises(kiln.ClusterError, match=r"no node .* another CPU model"):
             runners.ray_runners(None, 1).__enter__()
-        monkeypatch.setattr(kiln, "__version__", "0.0")
+        monkeypatch.setattr(runners, "__version__", "0.0")
         with pytest.raises(kiln.ClusterError, match=r"has tensorkiln .*, not 0\.0"):
             runners.ray_runners(None, 1).__enter__()
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from tensorkiln import __version__
 from tensorkiln.tools.cli import batch, quantizing, tuning
 from tensorkiln.tools.cli.options import (
     BUILDING,
@@ -24,6 +23,7 @@ from tensorkiln.tools.cli.options import (
     VERIFY,
     shared_options,
 )
+from tensorkiln.version import __version__
 
 if TYPE_CHECKING:
     from tensorkiln.tools.cli.job import Request

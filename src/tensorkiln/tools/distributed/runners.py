@@ -1,7 +1,6 @@
 """The tuner's runners on a Ray cluster: one for each node that is like this machine."""
 
 import contextlib
-import sys
 import threading
 import time
 import warnings
@@ -13,6 +12,7 @@ from tensorkiln.options.tuning_log import cpu_model
 from tensorkiln.tools.distributed import cluster
 from tensorkiln.tools.tuning.runners import LocalRunner, RunnerLost, TrialRunner
 from tensorkiln.tools.tuning.trials import Trial, Verdict
+from tensorkiln.version import __version__
 
 # For an actor to get its node's CPUs and start, or to answer after a trial's own time is up.
 _TIMEOUT_SECONDS = 60.0
@@ -45,16 +45,11 @@ def ray_runners(address: str | None, threads: int) -> Iterator[list[TrialRunner]
         yield runners
 
 
-def _version() -> str:
-    """The running code's version. A package that Ray ships to its nodes has no metadata."""
-    return str(sys.modules["tensorkiln"].__version__)
-
-
 class _RunnerActor(LocalRunner):
     """Runs on a node. Its worker process ends when it does."""
 
     def identity(self) -> tuple[str, str]:
-        return _version(), cpu_model()
+        return __version__, cpu_model()
 
 
 class RayRunner:
@@ -81,8 +76,8 @@ class RayRunner:
             return f"has not had all its CPUs free in {_TIMEOUT_SECONDS:.0f} s"
         except ray.exceptions.RayError as error:
             return f"cannot run this version of tensorkiln ({cluster.last_line(error)})"
-        if version != _version():
-            return f"has tensorkiln {version}, not {_version()}"
+        if version != __version__:
+            return f"has tensorkiln {version}, not {__version__}"
         return None if cpu == cpu_model() else f"has another CPU model, {quoted(cpu)}"
 
     def measure(self, trial: Trial) -> Verdict:
