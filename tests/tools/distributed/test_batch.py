@@ -48,10 +48,8 @@ def written(tmp_path, monkeypatch, model, pair):
         with contextlib.closing(ShardWorker(from_bytes(content, "the model", 1), task)) as worker:
             for piece in job.left():
                 pieces.append(piece)
-                try:
-                    worker.write(piece)
-                except kiln.Error as error:
-                    job.faults.setdefault(piece.shard, str(error))
+                if fault := worker.write(piece):
+                    job.faults.setdefault(piece.shard, fault)
 
     monkeypatch.setattr(batch.BatchJob, "finish", finish)
     monkeypatch.setattr(cluster, "require", lambda *packages: None)

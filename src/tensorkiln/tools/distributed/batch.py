@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from tensorkiln.errors import ClusterError, Error, InputError, quoted
+from tensorkiln.errors import ClusterError, InputError, quoted
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact
@@ -273,12 +273,5 @@ class _BatchActor:
         self._worker = ShardWorker(from_bytes(content, "the model", threads), task)
 
     def __call__(self, batch: Mapping[str, Array]) -> dict[str, Any]:
-        faults = [self._fault(self._pieces[number]) for number in batch["piece"]]
+        faults = [self._worker.write(self._pieces[number]) for number in batch["piece"]]
         return {"piece": batch["piece"], "fault": faults}
-
-    def _fault(self, piece: Piece) -> str:
-        try:
-            self._worker.write(piece)
-        except Error as error:
-            return str(error)
-        return ""

@@ -69,11 +69,11 @@ def connected(address: str | None, cpus: int = 0) -> Iterator[None]:
     A new one offers this machine's CPUs, or `cpus` if that is more.
     """
     require("ray")
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        yield
-        return
     import ray
 
+    if ray.is_initialized():
+        yield
+        return
     with contextlib.ExitStack() as stack:
         if threading.current_thread() is threading.main_thread():
             stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))

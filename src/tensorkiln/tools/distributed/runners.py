@@ -17,7 +17,8 @@ from tensorkiln.version import __version__
 # For an actor to get its node's CPUs and start, or to answer after a trial's own time is up.
 _TIMEOUT_SECONDS = 60.0
 _POLL_SECONDS = 0.1
-_ATTEMPTS = 3
+# How often Ray repeats a trial whose actor has died.
+_RETRIES = 2
 
 
 @contextlib.contextmanager
@@ -54,18 +55,15 @@ class _RunnerActor(LocalRunner):
 
 class RayRunner:
     def __init__(self, node: cluster.ClusterNode) -> None:
-        self.name, self._node = f"node {node.name}", node
-        self._closing, self._busy = threading.Event(), threading.Lock()
-        self._actor = self._start()
-
-    def _start(self) -> Any:
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+        self.name, self._node = f"node {node.name}", node
+        self._closing, self._busy = threading.Event(), threading.Lock()
         # It takes every CPU, as other work on the node would disturb its timings.
-        here = NodeAffinitySchedulingStrategy(self._node.id, soft=False)
-        options = {"num_cpus": self._node.cpus, "scheduling_strategy": here}
-        return ray.remote(_RunnerActor).options(**options).remote()
+        here = NodeAffinitySchedulingStrategy(node.id, soft=False)
+        actor = ray.remote(max_restarts=-1, max_task_retries=_RETRIES)(_RunnerActor)
+        self._actor = actor.options(num_cpus=node.cpus, scheduling_strategy=here).remote()
 
     def why_unfit(self, deadline: float) -> str | None:
         import ray
@@ -84,19 +82,15 @@ class RayRunner:
         import ray
 
         with self._busy:
-            for _ in range(_ATTEMPTS):
-                self._check_open()
-                deadline = time.monotonic() + trial.seconds + _TIMEOUT_SECONDS
-                try:
-                    verdict: Verdict = self._answer(self._actor.measure.remote(trial), deadline)
-                    return verdict
-                except ray.exceptions.RayError as error:
-                    reason = cluster.last_line(error)
-                if self._node.id not in {node.id for node in cluster.live_nodes()}:
-                    raise RunnerLost("it has left the cluster")
-                ray.kill(self._actor)
-                self._actor = self._start()
-            raise RunnerLost(f"its actor keeps failing: {reason}")
+            self._check_open()
+            deadline = time.monotonic() + trial.seconds + _TIMEOUT_SECONDS
+            try:
+                verdict: Verdict = self._answer(self._actor.measure.remote(trial), deadline)
+                return verdict
+            except ray.exceptions.RayError as error:
+                if self._node not in cluster.live_nodes():
+                    raise RunnerLost("it has left the cluster") from None
+                raise RunnerLost(f"its actor keeps failing: {cluster.last_line(error)}") from None
 
     def _answer(self, call: Any, deadline: float) -> Any:
         import ray

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from tensorkiln.errors import InputError, quoted
+from tensorkiln.errors import Error, quoted
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.model import Model
 from tensorkiln.runtime.os import files
@@ -69,7 +69,8 @@ class ShardWorker:
         # Kept between pieces, as the next may be further on in the same large row group.
         self._open: OpenShard | None = None
 
-    def write(self, piece: Piece) -> None:
+    def write(self, piece: Piece) -> str:
+        """Writes a piece's file. Returns the message of the error that prevents it, or ""."""
         tables = self._results(piece)
         try:
             first = next(tables)
@@ -82,10 +83,11 @@ class ShardWorker:
                 for table in itertools.chain([first], tables):
                     writer.write_table(table)
         except OSError as error:
-            raise InputError(f"cannot write {quoted(piece.path)}: {files.reason(error)}") from None
-        except InputError:
+            return f"cannot write {quoted(piece.path)}: {files.reason(error)}"
+        except Error as error:
             self.close()
-            raise
+            return str(error)
+        return ""
 
     def close(self) -> None:
         if self._open:

@@ -3,9 +3,9 @@
 from typing import Protocol
 
 from tensorkiln.errors import Error
-from tensorkiln.options.tuning_log import CRASHED
+from tensorkiln.options.tuning_log import CRASHED, HUNG
 from tensorkiln.tools.tuning.trials import Trial, Verdict
-from tensorkiln.tools.tuning.worker import WorkerFailed, WorkerProcess
+from tensorkiln.tools.tuning.worker import WorkerFailed, WorkerHung, WorkerProcess
 
 
 class TrialRunner(Protocol):
@@ -21,20 +21,14 @@ class RunnerLost(Exception):
 
 
 def failure_verdict(error: Error | WorkerFailed) -> Verdict:
-    return Verdict(error.outcome if isinstance(error, WorkerFailed) else CRASHED, reason=str(error))
+    return Verdict(HUNG if isinstance(error, WorkerHung) else CRASHED, reason=str(error))
 
 
-class LocalRunner:
+class LocalRunner(WorkerProcess):
     name = "this machine"
-
-    def __init__(self) -> None:
-        self._worker = WorkerProcess()
 
     def measure(self, trial: Trial) -> Verdict:
         try:
-            return self._worker.call(trial.run, timeout=trial.seconds)
+            return self.call(trial.run, timeout=trial.seconds)
         except (Error, WorkerFailed) as error:
             return failure_verdict(error)
-
-    def close(self) -> None:
-        self._worker.close()

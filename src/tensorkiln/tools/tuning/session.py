@@ -198,13 +198,10 @@ class Session:
             while True:
                 self._show("searching")
                 while runners and self.has_time() and (found := self.next_trial(idle)):
-                    idle.remove(found[0])
-                    runner = runners.pop(0)
-                    running[pool.submit(runner.measure, found[1])] = (
-                        runner,
-                        *found,
-                        time.monotonic(),
-                    )
+                    (search, trial), runner = found, runners.pop(0)
+                    idle.remove(search)
+                    future = pool.submit(runner.measure, trial)
+                    running[future] = runner, search, trial, time.monotonic()
                 if not running:
                     return
                 for done in concurrent.futures.wait(running, 1, "FIRST_COMPLETED").done:

@@ -20,7 +20,7 @@ from tensorkiln.ir.tensor import Constant, Placeholder, Tensor, is_constant
 from tensorkiln.lowering.program.signature import Input
 from tensorkiln.options import Options
 from tensorkiln.options.choices import Choice, Choices
-from tensorkiln.options.tuning_log import LOSES, WINS, WRONG, Setting, setting
+from tensorkiln.options.tuning_log import LOSES, WINS, WRONG, Setting
 from tensorkiln.passes.groups import Blocking, Group, Strips
 from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.pipeline.driver import from_kernel
@@ -38,7 +38,7 @@ _USUAL_CACHE, _LARGEST_RING = 32 * 2**20, 256 * 2**20
 # A candidate this much slower in its first runs is not timed further.
 _HOPELESS = 1.25
 _MOST_ROUNDS = 4
-# Below this, an image might be too small for its model's windows.
+# A dynamic size is not shrunk below this, as an image might be too small for its model's windows.
 _SMALL_SIZE = 16
 
 
@@ -46,7 +46,6 @@ _SMALL_SIZE = 16
 class Workload:
     """A picklable kernel, without its weights. `model_bytes` is the size of all the model's."""
 
-    key: str
     tensors: str
     kind: str
     dimensions: tuple[tuple[int, ...], ...]
@@ -74,7 +73,7 @@ class Workload:
         known, dimensions = tuple((x.name, sizes[x]) for x in used), tuple(group.members.values())
         text = serial.save_json(tensors)
         fields = group.kind, dimensions, group.blocking, known, model_bytes, target, threads
-        return cls(kernel.key, text, *fields)
+        return cls(text, *fields)
 
     def smaller(self) -> Workload:
         """At an eighth of its dynamic sizes, where a winner must not be slower."""
@@ -89,12 +88,11 @@ class Workload:
 
 @dataclasses.dataclass(frozen=True)
 class Verdict:
-    """`ratio` is against the incumbent. `taken` and `offered` are the candidate's choices."""
+    """`ratio` is against the incumbent. `offered` has the choices that the candidate met."""
 
     outcome: str
     ratio: Ratio | None = None
     reason: str = ""
-    taken: Setting = ()
     offered: Offered = dataclasses.field(default_factory=dict)
 
 
@@ -114,7 +112,7 @@ class Trial:
             new, choices = harness.build(self.candidate)
         except ScheduleError as error:
             return Verdict(LOSES, reason=str(error))
-        verdict = Verdict(LOSES, None, "", setting(choices.taken), choices.offered)
+        verdict = Verdict(LOSES, offered=choices.offered)
         if new.variants[0].code == old.variants[0].code:
             return dataclasses.replace(verdict, ratio=Ratio(1.0, 0.0))
         if fault := difference(harness.results(new), harness.expected):
@@ -237,17 +235,10 @@ class KernelHarness:
         return self._timer(old, ring[:, 0], buffers), self._timer(new, ring[:, 1], buffers)
 
     def _timer(self, artifact: Artifact, copies: Array, buffers: Buffers) -> Timer:
-        executable, records = (
-            Executable(artifact, self.workload.threads),
-            np.zeros((2, 2), np.int64),
-        )
-        places = itertools.cycle(
-            range(
-                address(copies),
-                address(copies) + len(copies) * copies.strides[0],
-                copies.strides[0],
-            )
-        )
+        executable = Executable(artifact, self.workload.threads)
+        records = np.zeros((2, 2), np.int64)
+        first, step = address(copies), copies.strides[0]
+        places = itertools.cycle(range(first, first + len(copies) * step, step))
 
         def run() -> float:
             executable.read_weights_at(next(places))

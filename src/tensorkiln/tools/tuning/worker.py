@@ -15,7 +15,6 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from tensorkiln.errors import Error
-from tensorkiln.options.tuning_log import CRASHED, HUNG
 
 T = TypeVar("T")
 
@@ -27,9 +26,11 @@ _START = (
 
 
 class WorkerFailed(Exception):
-    def __init__(self, outcome: str, reason: str) -> None:
-        super().__init__(reason)
-        self.outcome = outcome
+    """The worker died, or the call raised an exception that is no `Error`."""
+
+
+class WorkerHung(WorkerFailed):
+    pass
 
 
 class WorkerProcess:
@@ -52,16 +53,16 @@ class WorkerProcess:
             connection.send((function, arguments))
             if not connection.poll(timeout):
                 self.close()
-                raise WorkerFailed(HUNG, f"no end after {timeout:.0f} s")
-            is_done, answer = connection.recv()
+                raise WorkerHung(f"no end after {timeout:.0f} s")
+            answer: T = connection.recv()
         except (EOFError, OSError):
             self.close()
             code = process.returncode
             cause = signal.strsignal(-code) if code < 0 else f"exit status {code}"
-            raise WorkerFailed(CRASHED, f"the worker died: {cause}") from None
-        if is_done:
-            return answer  # type: ignore[no-any-return]
-        raise answer if isinstance(answer, Error) else WorkerFailed(CRASHED, answer)
+            raise WorkerFailed(f"the worker died: {cause}") from None
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def close(self) -> None:
         """Another thread may call this, to abort a call."""
@@ -87,12 +88,11 @@ def serve(descriptor: int) -> None:
     threading.Thread(target=listen, daemon=True).start()
     while True:
         function, arguments = requests.get()
-        answer: object
         try:
-            is_done, answer = True, function(*arguments)
+            answer = function(*arguments)
         except Error as error:
-            is_done, answer = False, error
+            answer = error
         except Exception as error:
-            is_done, answer = False, "".join(traceback.format_exception_only(error)).strip()
+            answer = WorkerFailed("".join(traceback.format_exception_only(error)).strip())
         with contextlib.suppress(OSError):
-            connection.send((is_done, answer))
+            connection.send(answer)
