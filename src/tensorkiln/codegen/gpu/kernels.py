@@ -101,10 +101,11 @@ class _KernelEmitter:
         self.read, self.written = map(set, accesses(launch.body))
         self.values = CValues(target, self.written, self._fail)
         self.dialect = self.values.dialect
+        found = nodes(*expressions(launch.body))
+        self.has_indirect_load = _has_indirect_load(found)
         # A thread that others wait for cannot stop at a failure, so it goes on with a zero.
-        self.can_stop = not any(
-            isinstance(x, Barrier | MultiplyTiles) for x in walk(launch.body)
-        ) and not any(is_op(x, SHUFFLE) for x in nodes(*expressions(launch.body)))
+        has_barrier = any(isinstance(x, Barrier | MultiplyTiles) for x in walk(launch.body))
+        self.can_stop = not has_barrier and not any(is_op(x, SHUFFLE) for x in found)
 
     def source(self, is_aligned: bool) -> str:
         launch, dialect, values = self.launch, self.dialect, self.values
@@ -135,11 +136,7 @@ class _KernelEmitter:
             template = dialect.block_index if kind in BLOCK_AXES else dialect.thread_index
             position = template.format(letter=kind[-1], number=BOUND.index(kind) % 3)
             values.known[axis] = values.declare("i32", position)
-        if (
-            given.may_fail
-            and self.can_stop
-            and _has_indirect_load(nodes(*expressions(launch.body)))
-        ):
+        if self.can_stop and self.has_indirect_load:
             values.line("if (failure[0]) return;")
         self._statement(launch.body)
         head = dialect.kernel.format(

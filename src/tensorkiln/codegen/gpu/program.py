@@ -63,12 +63,12 @@ def generate(
         for start in range(0, len(launches), _KERNELS_PER_MODULE):
             some = launches[start : start + _KERNELS_PER_MODULE]
             modules.append(compiler.submit(_module, target, list(map(source, some))))
-        entry = HostModule(target, sites, launches)
+        launchers = HostModule(target, sites, launches)
         for function in program.functions:
-            emit_kernel(entry, function, HostBody)
-        main = HostModule(target, sites, launches)
-        emit_entry(main, program, HostPart)
-        objects = tuple(native.object_code(str(module), target) for module in (entry, main))
+            emit_kernel(launchers, function, HostBody)
+        entry = HostModule(target, sites, launches)
+        emit_entry(entry, program, HostPart)
+        objects = tuple(native.object_code(str(module), target) for module in (launchers, entry))
         for number, module in enumerate(modules):
             advance(number, len(modules))
             module.result()

@@ -11,12 +11,11 @@ from tensorkiln.ir import dtypes
 from tensorkiln.ir.dtypes import BOOL
 from tensorkiln.ir.expr import ScalarCall
 from tensorkiln.ir.opaque import check_function_name
-from tensorkiln.runtime import abi
+from tensorkiln.runtime import abi, dlpack
 from tensorkiln.runtime.artifact import EXTERNAL, ErrorSite
 
 # DLPack's DLTensor: data, device and its number, rank, type, shape, strides and an offset.
 _TENSOR = "{ptr, i32, i32, i32, i8, i8, i16, ptr, ptr, i64}"
-_CPU = 1
 
 
 def _address(out: Writer, function: str) -> str:
@@ -24,12 +23,6 @@ def _address(out: Writer, function: str) -> str:
     out.module.called.add(function)
     out.module.declare(symbol, f"@{symbol} = external constant ptr")
     return out.emit(f"load ptr, ptr @{symbol}")
-
-
-def _type_code(dtype: str) -> int:
-    if dtypes.is_integer(dtype):
-        return 0 if dtypes.is_signed(dtype) else 1
-    return {BOOL: 6, "bfloat16": 4}.get(dtype, 2)
 
 
 def call_on_tensors(
@@ -41,8 +34,10 @@ def call_on_tensors(
         shape = out.stack(f"[{len(sizes)} x i64]")
         for axis, size in enumerate(sizes):
             out.do(f"store i64 {size}, ptr {out.offset(shape, axis, 'i64')}")
+        # A type's name starts with the letter of its kind in numpy.
+        code = dlpack.BFLOAT if dtype == "bfloat16" else dlpack.TYPE_CODES[dtype[0]]
         tensor = (
-            f"{{ptr null, i32 {_CPU}, i32 0, i32 {len(sizes)}, i8 {_type_code(dtype)},"
+            f"{{ptr null, i32 {dlpack.CPU}, i32 0, i32 {len(sizes)}, i8 {code},"
             f" i8 {dtypes.bits(dtype)}, i16 1, ptr null, ptr null, i64 0}}"
         )
         for field, value in ((0, pointer), (7, shape)):

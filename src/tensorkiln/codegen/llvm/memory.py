@@ -210,11 +210,8 @@ class MemoryAccess(Values):
         kind, alignment = vector_type(element, lanes), dtypes.itemsize(target.dtype)
         if target.dtype == BOOL:
             value = self.out.emit(f"zext {value_type(BOOL, lanes)} {value} to {kind}")
-        even: tuple[Expr, Expr] | None = (
-            target.indices[0],
-            index.ONE if lanes == 1 else index.ZERO,
-        )
-        even = along_lanes(target.indices[0]) if target.lanes > 1 else even
+        [offset], step = target.indices, index.ONE if lanes == 1 else index.ZERO
+        even = along_lanes(offset) if target.lanes > 1 else (offset, step)
         if even is not None and mask is None:
             if even[1] is index.ONE:
                 self.out.do(

@@ -22,9 +22,7 @@ LAUNCH = 1  # the kernel's number, three counts of blocks, its pointers, its oth
 COPY = 2  # source, target, rows, size, room: as `ir.program.Copy`
 # These are flushed at once.
 READ = 3  # address, bytes. The answer is a copy in main memory, which lasts until the run ends.
-RESERVE = (
-    4  # dynamic buffer, size, kept: as `ir.program.ReserveDynamicBuffer`. Answers 0 without memory.
-)
+RESERVE = 4  # as `ir.program.ReserveDynamicBuffer`. The answer is 0 if memory is lacking.
 WAIT = 5  # nothing: the device finishes its work, so that the host can read the clock
 
 # The failure record lies on the device, and starts as zeros. The first kernel that fails fills it

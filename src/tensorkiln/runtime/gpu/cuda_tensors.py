@@ -56,7 +56,7 @@ class _DefaultStreamTensor(DeviceTensor):
         if block is None:
             block = DeviceBlock(device, size, size // 4 if blocks else 0)
         elif block.is_exported:
-            # The stream that read it may be gone by now, so no event can be as_graph there.
+            # The stream that read it may be gone by now, so no event can be recorded there.
             with device.exclusive:
                 device.finish()
             device.dispose()

@@ -55,7 +55,7 @@ def open_device() -> Device:
             "there is no OpenCL driver; install that of the GPU's maker, or one for the CPU such"
             " as PoCL (apt install pocl-opencl-icd)"
         )
-    found = [device for platform in platforms for device in _devices(platform)]
+    found = [device for platform in platforms for device in devices_of(platform)]
     if not found:
         drivers = ", ".join(quoted(platform.name) for platform in platforms)
         raise DeviceError(
@@ -79,10 +79,10 @@ def open_device() -> Device:
     return OpenCL((gpus or found)[0])
 
 
-def _devices(platform: Any) -> list[Any]:
+def devices_of(platform: Any) -> list[Any]:
     try:
         return list(platform.get_devices())
-    except cl.Error:
+    except cl.Error:  # a driver that has no device
         return []
 
 

@@ -1,20 +1,12 @@
 """Links object code into this process."""
 
 import ctypes
-import functools
 import os
 from collections.abc import Mapping, Sequence
 
 import llvmlite.binding as llvm
 
 from tensorkiln.errors import ArtifactError
-
-
-@functools.cache
-def _initialize() -> None:
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-
 
 # A child that is forked while another thread is inside LLVM would wait for its lock for ever.
 _lock = llvm.ffi.lib._lock._lock
@@ -32,7 +24,8 @@ class Library:
         symbols: Sequence[str],
         imports: Mapping[str, ctypes.c_void_p] | None = None,
     ) -> None:
-        _initialize()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
         builder = llvm.JITLibraryBuilder().add_current_process()
         self._imports = imports or {}
         for symbol, pointer in self._imports.items():

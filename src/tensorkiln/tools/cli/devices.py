@@ -1,6 +1,5 @@
 """`tensorkiln devices`."""
 
-import contextlib
 from collections.abc import Callable
 
 from tensorkiln.errors import DelegateError, Error
@@ -42,10 +41,9 @@ def _opencl() -> str:
     used = open_device("opencl").name
     import pyopencl
 
-    found = []
-    for platform in pyopencl.get_platforms():
-        with contextlib.suppress(pyopencl.Error):  # a driver that has no device
-            found += platform.get_devices()
+    from tensorkiln.runtime.gpu.opencl import devices_of
+
+    found = [x for platform in pyopencl.get_platforms() for x in devices_of(platform)]
     lines = (
         f"{number}: {x.platform.name}: {x.name.strip()}, driver {x.driver_version}"
         + ("" if x.type & pyopencl.device_type.GPU else " (not a GPU)")
