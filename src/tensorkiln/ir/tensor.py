@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from tensorkiln.ir.dtypes import INDEX, Array
 from tensorkiln.ir.expr import Axis, Const, Expr, Load, Storage
@@ -17,13 +16,10 @@ MAX_ELEMENTS = 2**42
 class Tensor(Storage):
     shape: tuple[Expr, ...]
 
-    if TYPE_CHECKING:
-
-        @property
-        def inputs(self) -> tuple[Tensor, ...]:
-            """The tensors that this one reads."""
-    else:
-        inputs = ()
+    @property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """The tensors that this one reads."""
+        return ()
 
 
 class Placeholder(Tensor):

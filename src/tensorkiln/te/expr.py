@@ -94,14 +94,11 @@ def as_number(node: ir.Expr) -> ir.Expr:
 
 
 def arithmetic(name: str, a: Any, b: Any) -> Expr:
+    """A binary operation on numbers, or a comparison. A condition counts as 0 or 1."""
     left, right = map(as_number, unify(a, b))
     if left.dtype == INDEX and name in ("floordiv", "mod") and right is index.ZERO:
         raise ModelError("an integer is divided by zero")
     return Expr(scalar.op(name, left, right))
-
-
-def _compare(name: str, a: Any, b: Any) -> Expr:
-    return Expr(scalar.op(name, *map(as_number, unify(a, b))))
 
 
 def _bitwise(name: str, *operands: Any) -> Expr:
@@ -186,14 +183,14 @@ class Expr:
     __xor__, __rxor__ = _methods(functools.partial(_bitwise, "xor"))
     __lshift__, __rlshift__ = _methods(functools.partial(_bitwise, "shl"))
     __rshift__, __rrshift__ = _methods(functools.partial(_bitwise, "shr"))
-    __lt__, __gt__ = _methods(functools.partial(_compare, "lt"))
-    __le__, __ge__ = _methods(functools.partial(_compare, "le"))
+    __lt__, __gt__ = _methods(functools.partial(arithmetic, "lt"))
+    __le__, __ge__ = _methods(functools.partial(arithmetic, "le"))
 
     def __eq__(self, other: Operand) -> Expr:  # type: ignore[override]
-        return _compare("eq", self, other)
+        return arithmetic("eq", self, other)
 
     def __ne__(self, other: Operand) -> Expr:  # type: ignore[override]
-        return _compare("ne", self, other)
+        return arithmetic("ne", self, other)
 
     def __neg__(self) -> Expr:
         return Expr(scalar.op("neg", as_number(self.node)))

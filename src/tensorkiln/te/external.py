@@ -7,7 +7,6 @@ from typing import Any
 
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.ir import dtypes, scalar
-from tensorkiln.ir.expr import Expr as Node
 from tensorkiln.ir.expr import ScalarCall
 from tensorkiln.ir.opaque import (
     CFunction,
@@ -58,9 +57,5 @@ def _as_tensor(value: Tensor | Operand, name: str) -> Tensor:
 
 def call_extern(dtype: Any, function: str, *arguments: Operand) -> Expr:
     """What a pure C function of numbers returns. Each argument is passed in its own type."""
-
-    def passed(node: Node) -> Node:
-        return scalar.cast(node, dtypes.stored(node.dtype))
-
-    values = tuple(passed(to_node(argument)) for argument in arguments)
+    values = tuple(scalar.cast(x, dtypes.stored(x.dtype)) for x in map(to_node, arguments))
     return Expr(ScalarCall(check_function_name(function), values, dtypes.parse(dtype)))

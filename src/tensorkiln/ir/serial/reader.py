@@ -1,12 +1,11 @@
 """From JSON to nodes. The text is not trusted."""
 
-import contextlib
+import collections
 import json
 import math
 import re
 import struct
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 from tensorkiln.errors import ArtifactError, Error, ModelError, quoted
@@ -24,11 +23,8 @@ class _Ambiguous(dict[str, Any]):
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     if len(found := dict(pairs)) == len(pairs):
         return found
-    ambiguous = _Ambiguous()
-    for key, value in pairs:
-        if key in ambiguous:
-            ambiguous.repeated = key
-        ambiguous[key] = value
+    ambiguous = _Ambiguous(found)
+    [(ambiguous.repeated, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
     return ambiguous
 
 
@@ -57,16 +53,12 @@ def _parse(text: str | bytes) -> Any:
 @collector_paused()
 def load_json(text: str | bytes) -> Any:
     """The node that `save_json` was given. Text that is at fault raises ArtifactError."""
-    reader = _Reader(Verifier())
-    with reader.reporting():
-        return reader.read(_parse(text))
+    return _Reader(Verifier()).load(text)
 
 
 def load_kernel(text: str) -> Any:
     """Tensors from within a model, whose placeholders stand for results of any size."""
-    reader = _Reader(Verifier(has_inputs=False))
-    with reader.reporting():
-        return reader.read(_parse(text))
+    return _Reader(Verifier(has_inputs=False)).load(text)
 
 
 class _Reader:
@@ -76,11 +68,10 @@ class _Reader:
         self._place, self._field = "the text", ""
         self._referred: list[Any] = []
 
-    @contextlib.contextmanager
-    def reporting(self) -> Iterator[None]:
+    def load(self, text: str | bytes) -> Any:
         # Registered constructors and operators may raise anything on fields that make no sense.
         try:
-            yield
+            return self._read(_parse(text))
         except Exception as error:
             if isinstance(error, RecursionError):
                 problem = "it is nested too deeply"
@@ -92,7 +83,7 @@ class _Reader:
             cause = None if isinstance(error, Error | RecursionError) else error
             raise ArtifactError(f"cannot load {self._place}{field}: {problem}") from cause
 
-    def read(self, document: Any) -> Any:
+    def _read(self, document: Any) -> Any:
         if _members(document).get("format") != FORMAT:
             raise ModelError(f'"format" is not "{FORMAT}", so it does not come from save_json')
         version = document.get("version")

@@ -55,17 +55,10 @@ class NodeType:
 
     def completed(self, fields: Fields) -> Fields:
         """All the fields in order, with defaults for those that are newer than a file."""
-        return {
-            name: fields[name] if name in fields else self._default(name) for name in self.tests
-        }
-
-    def _default(self, name: str) -> Any:
-        field = _dataclass_fields(self.make).get(self.parameters[name].name)
-        if field and field.default_factory is not dataclasses.MISSING:
-            return field.default_factory()
-        if self.parameters[name].default is inspect.Parameter.empty:
-            raise ModelError(f"field {quoted(name)} is missing")
-        return self.parameters[name].default
+        for name, parameter in self.parameters.items():
+            if name not in fields and parameter.default is parameter.empty:
+                raise ModelError(f"field {quoted(name)} is missing")
+        return {name: fields.get(name, x.default) for name, x in self.parameters.items()}
 
     def build(self, fields: Fields) -> Any:
         """Passes by position what it can, as interned nodes take no keywords."""
@@ -78,13 +71,10 @@ TYPES: dict[str, NodeType] = {}
 _BY_CLASS: dict[type, NodeType] = {}
 
 
-def _dataclass_fields(make: Callable[..., Any]) -> dict[str, dataclasses.Field[Any]]:
-    return getattr(make, "__dataclass_fields__", {})
-
-
 def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Those of a constructor, by the names under which they are stored."""
-    stored = {n: x.metadata.get("stored_as", n) for n, x in _dataclass_fields(make).items()}
+    fields = dataclasses.fields(make) if dataclasses.is_dataclass(make) else ()
+    stored = {x.name: x.metadata.get("stored_as", x.name) for x in fields}
     if isinstance(make, type) and inspect.isfunction(initializer := make.__init__):  # type: ignore[misc]
         make = functools.partial(initializer, None)
     return {stored.get(name, name): x for name, x in inspect.signature(make).parameters.items()}

@@ -44,7 +44,8 @@ class Entry:
 class Table:
     def __init__(self, root: Any) -> None:
         self._entries: dict[int, Entry] = {}
-        self.roots = self.entries_in(root)
+        self.roots: list[Entry] = []
+        self._collect([root], self.roots, 0)
         self.entries = post_order(self.roots, self._expand)
         done: set[Entry] = set()
         for entry in self.entries:
@@ -57,11 +58,6 @@ class Table:
             node_type = type_of(value)
             entry = self._entries[id(value)] = Entry(value, node_type, node_type.split(value), [])
         return entry
-
-    def entries_in(self, value: Any) -> list[Entry]:
-        found: list[Entry] = []
-        self._collect([value], found, 0)
-        return found
 
     def _expand(self, entry: Entry) -> list[Entry]:
         self._collect(entry.fields.values(), entry.children, 0)
