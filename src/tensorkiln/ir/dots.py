@@ -5,12 +5,11 @@ for these types, if it has one, and else runs the loop.
 """
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.expr import Expr, Load, Op, is_op
-from tensorkiln.ir.rewrite import nodes
+from tensorkiln.ir.rewrite import nodes, positions
 from tensorkiln.ir.tensor import Compute, Tensor
 
 WORD = "uint32"
@@ -41,7 +40,7 @@ class Dot:
             scalar.op("mul", self._element(a, n, self.left), self._element(b, n, self.right))
             for n in range(self.count)
         )
-        return functools.reduce(lambda x, y: scalar.op("add", x, y), terms)
+        return scalar.reduce("add", terms)
 
     def _element(self, word: Expr, number: int, dtype: str) -> Expr:
         bits = dtypes.bits(dtype)
@@ -88,7 +87,7 @@ def shifted_together(elements: Sequence[Expr]) -> Expr:
         )
         for number, x in enumerate(elements)
     )
-    return functools.reduce(lambda x, y: scalar.op("or", x, y), fields)
+    return scalar.reduce("or", fields)
 
 
 def same_bytes(tensor: Compute, body: Expr) -> tuple[Tensor, int] | None:
@@ -97,7 +96,7 @@ def same_bytes(tensor: Compute, body: Expr) -> tuple[Tensor, int] | None:
         return None
     first, count = body.children[0], len(body.children)
     assert isinstance(first, Load) and isinstance(first.source, Tensor)
-    own = [index.ZERO if axis.extent is index.ONE else axis for axis in tensor.axes]
+    own = positions(tensor.axes)
     for n in range(len(own)):
         shape = (*tensor.shape[:n], index.mul(tensor.shape[n], count), *tensor.shape[n + 1 :])
         if shape == first.source.shape and all(

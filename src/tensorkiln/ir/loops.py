@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
 
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Axis, Combiner, Expr, Load, Storage, Var, show
@@ -146,6 +147,9 @@ class Function(Node):
 
 
 NOTHING = Block(())
+# The statements that several threads run together.
+COLLECTIVE = (Cooperate, Combine, MultiplyTiles)
+S = TypeVar("S", bound=Statement)
 
 
 def block(statements: Iterable[Statement]) -> Statement:
@@ -197,6 +201,11 @@ def walk(statement: Statement) -> Iterator[Statement]:
     yield statement
     for inner in inner_statements(statement):
         yield from walk(inner)
+
+
+def find(statement: Statement, node_type: type[S]) -> list[S]:
+    """The statements of one type in a statement, itself included, outermost first."""
+    return [inner for inner in walk(statement) if isinstance(inner, node_type)]
 
 
 def expressions(statement: Statement) -> list[Expr]:

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+import enum
 import math
 from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tensorkiln.ir import bounds, index, relations
 from tensorkiln.ir.expr import REDUCED, Axis, Check, Expr, Load, Reduce, is_op
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.rewrite import nodes, reductions, rewrite, substitute_all
-from tensorkiln.ir.tensor import Tensor, is_constant, loads
+from tensorkiln.ir.rewrite import main_reduction, nodes, reductions, rewrite, substitute_all
+from tensorkiln.ir.tensor import Tensor, is_constant, is_recurrent, loads
 
 _LONGEST_REACH = 16
 _MOST_CASES = 8
@@ -26,6 +27,11 @@ def points(axes: Iterable[Axis]) -> int:
 def extent_of(axes: Iterable[Axis]) -> Expr:
     """The exact trip count of a nest of loops."""
     return index.mul(*(axis.extent for axis in axes))
+
+
+def non_unit(axes: Iterable[Axis]) -> list[Axis]:
+    """The axes, without those of extent 1."""
+    return [axis for axis in axes if axis.extent is not index.ONE]
 
 
 def offset(load: Load) -> Expr:
@@ -230,15 +236,33 @@ def match_contraction(
         return None
     reads, scales = found
     output = index.flatten(axes, [axis.extent for axis in axes])
-    live = [axis for axis in (*axes, *reduction.over) if axis.extent is not index.ONE]
+    live = non_unit((*axes, *reduction.over))
     offsets = [*map(offset, reads), output]
     origins, (a, b, output) = (
         ({x: x for x in live}, offsets) if is_refined else refine(live, offsets)
     )
-    kept = [axis for axis in origins if axis.kind != REDUCED and axis.extent is not index.ONE]
+    kept = [axis for axis in non_unit(origins) if axis.kind != REDUCED]
     first = ContractionOperand(reads[0], a, [axis for axis in kept if axis in a.axes - b.axes])
     second = ContractionOperand(
         reads[1], b, [axis for axis in kept if axis in b.axes - a.axes], scales
     )
     match = Contraction((first, second), origins, output, frozenset(blocked))
     return match if match.orientations() else None
+
+
+class Pattern(enum.Enum):
+    """What a stage does. Kernels are named after the member, and remarks quote its value."""
+
+    ELEMENTWISE = "element-wise"
+    REDUCTION = "a reduction"
+    WINDOW = "a sliding window"
+    CONTRACTION = "a product"
+    RECURRENCE = "a recurrence"
+
+
+def pattern_of(axes: Sequence[Axis], body: Expr) -> Pattern:
+    if (reduction := main_reduction(body)) is None:
+        return Pattern.RECURRENCE if is_recurrent(body) else Pattern.ELEMENTWISE
+    if match_contraction(axes, reduction):
+        return Pattern.CONTRACTION
+    return Pattern.WINDOW if is_window(reduction) else Pattern.REDUCTION

@@ -16,7 +16,6 @@ from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Axis, Check, Const, Expr, Load, Op, Poly, Reduce, Storage, Var, is_op
 from tensorkiln.ir.poly import from_terms
 from tensorkiln.ir.rewrite import nodes
-from tensorkiln.ir.tensor import loads
 
 # Conditions, each with the value that it has where something is evaluated.
 Path = tuple[tuple[Expr, bool], ...]
@@ -59,12 +58,6 @@ def _fewest(paths: list[Path]) -> list[Path]:
     return [(*(steps[0] for steps in shared), (_SOMETIMES, True))]
 
 
-def guarded_loads(body: Expr) -> list[tuple[Load, Path]]:
-    """Each read, once for each way in which it is reached."""
-    paths = reaching_paths(body)
-    return [(load, path) for load in loads(body) for path in paths[load]]
-
-
 def _guarded_children(node: Expr) -> list[tuple[Expr, Path]]:
     """A node's operands, each with what the node makes sure of before it evaluates it."""
     paths: list[Path] = [()] * len(node.children)
@@ -85,14 +78,15 @@ class Space:
         self.parameters: dict[Expr, str] = {}
         self.is_exact = True
 
-    def parse(self, tuples: str, *formulas: Formula) -> Any:
-        """A set such as `S[a, b]`, or a relation such as `S[a] -> S[b]`."""
+    def parse(self, *formulas: Formula, tests: Iterable[str] = ()) -> Any:
+        """The set of one formula's points, or the relation between two's, where `tests` hold."""
         unknowns = [name for formula in formulas for name in formula.unknowns]
-        facts = [fact for formula in formulas for fact in formula.facts]
+        facts = [fact for formula in formulas for fact in formula.facts] + list(tests)
         facts += [f"{name} >= 0" for size, name in self.parameters.items() if size.low >= 0]
         text = " and ".join(f"({fact})" for fact in facts) or "true"
         text = f"exists {', '.join(unknowns)}: {text}" if unknowns else text
-        kind = isl().Map if "->" in tuples else isl().Set
+        tuples = " -> ".join(formula.point for formula in formulas)
+        kind = isl().Map if len(formulas) == 2 else isl().Set
         return kind(f"[{', '.join(self.parameters.values())}] -> {{ {tuples} : {text} }}")
 
     def example(self, points: Any) -> tuple[list[int], str]:

@@ -76,7 +76,7 @@ class _AccessChecker:
         is_read_everywhere = _is_unguarded(paths, original) and is_box(original.axes)
         for axis, (position, size) in enumerate(zip(original.indices, read.source.shape)):
             message = f"{reads} at index {{0}} on axis {axis}, which has size {{1}}"
-            if (inside := _inside(position, size)) is index.TRUE:
+            if (inside := scalar.in_range(position, size)) is index.TRUE:
                 continue
             details = (position, size)
             if is_read_everywhere and _reaches_its_bounds(position):
@@ -88,15 +88,14 @@ class _AccessChecker:
                     self._guard(test, original, message, (end, size))
             elif not all(self._is_proved(inside, path, message, details) for path in paths):
                 actual = indices[axis]
+                test, text = scalar.in_range(actual, size), self.preface + message
                 if isinstance(read.source, Compute):  # the check must travel with it if inlined
-                    indices[axis] = scalar.check(
-                        _inside(actual, size), actual, self.preface + message, (actual, size)
-                    )
+                    indices[axis] = scalar.check(test, actual, text, (actual, size))
                 else:
-                    checks.append((message, (actual, size)))
+                    checks.append((test, text, (actual, size)))
         result: Expr = Load(read.source, tuple(indices))
-        for message, details in checks:
-            result = scalar.check(_inside(*details), result, self.preface + message, details)
+        for test, text, details in checks:
+            result = scalar.check(test, result, text, details)
         return result
 
     def _is_proved(
@@ -111,9 +110,8 @@ class _AccessChecker:
             f"{point.names[slot]} = {point.index(x)}" for slot, x in zip(slots, details)
         ]
         holds = point.condition(condition)
-        reached = space.parse(point.point, point)
-        point.facts.append(f"not ({holds})")
-        if (failing := space.parse(point.point, point)).is_empty():
+        reached = space.parse(point)
+        if (failing := space.parse(point, tests=[f"not ({holds})"])).is_empty():
             return True
         if space.is_exact and reached.params().is_subset(failing.params()):
             values, sizes = space.example(failing)
@@ -134,10 +132,6 @@ class _AccessChecker:
                 f"{message.format(*details)}; guard it with te.where, or fix the shapes"
             )
         self.guards.append(Guard(condition, message, details, index.FALSE))
-
-
-def _inside(position: Expr, size: Expr) -> Expr:
-    return scalar.all_of([index.nonnegative(position), index.less(position, size)])
 
 
 def _is_unguarded(paths: Sequence[Path], about: Expr) -> bool:

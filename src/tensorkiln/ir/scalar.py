@@ -170,6 +170,10 @@ def all_of(conditions: Iterable[Expr]) -> Expr:
     return reduce("and", [TRUE, *conditions])
 
 
+def in_range(position: Expr, size: Expr) -> Expr:
+    return all_of([index.nonnegative(position), index.less(position, size)])
+
+
 def conjuncts(condition: Expr) -> list[Expr]:
     """The conditions that must all hold for this one to."""
     found, pending = [], [condition]

@@ -8,6 +8,7 @@ import numpy as np
 from tensorkiln.ir import index, interpret, scalar
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Reduce
+from tensorkiln.ir.patterns import non_unit
 from tensorkiln.ir.rewrite import positions, substitute
 from tensorkiln.ir.tensor import Compute, Constant
 from tensorkiln.passes.normalize import part_of
@@ -45,8 +46,7 @@ def unpacking(like: Compute, reduction: Reduce, rows: Expr, weights: Decoded) ->
             term, over = _unpacked(arrays[0], arrays[1][:, :1], arrays[2][:, 0], block, column)
             step = index.flatten(positions(over), [axis.extent for axis in over])
             product = scalar.op("mul", substitute(rows, {k: step}), term)
-            live = tuple(axis for axis in over if axis.extent is not index.ONE)
-            return Reduce(reduction.combiner, (product,), live, 0)
+            return Reduce(reduction.combiner, (product,), tuple(non_unit(over)), 0)
     return None
 
 

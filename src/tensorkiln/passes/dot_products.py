@@ -6,7 +6,6 @@ model spells it with integer operators or dequantises its operands first.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -14,7 +13,7 @@ from tensorkiln.ir import dots, dtypes, index, scalar
 from tensorkiln.ir.combiners import plain
 from tensorkiln.ir.dots import Dot
 from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Const, Expr, Load, Reduce, axes_of, is_op
-from tensorkiln.ir.patterns import points
+from tensorkiln.ir.patterns import non_unit, points
 from tensorkiln.ir.rewrite import map_bodies, positions, rebind, substitute
 from tensorkiln.ir.tensor import Compute, Tensor, producers_first
 from tensorkiln.passes import operands
@@ -28,24 +27,18 @@ _LONGEST_EXACT = 2**31 // 255**2
 _SHORTEST_ROUNDED = 64
 
 
-@dataclasses.dataclass(frozen=True)
-class Arithmetic:
-    """The dot product that bytes are arranged for, and whether floats may be rounded for theirs.
+def rewrite_products(
+    outputs: Sequence[Tensor], byte_dot: Dot, rounds_floats: bool, packs_halves: bool
+) -> list[Tensor]:
+    """Bytes are arranged for `byte_dot`, and with `rounds_floats` floats become bfloat16.
 
-    Products of halves are exact in float32, so they may be dot products wherever that pays.
+    Products of halves are exact in float32, so `packs_halves` may be set wherever that pays.
     """
-
-    of_bytes: Dot = dots.MIXED_BYTES
-    rounds_floats: bool = False
-    joins_halves: bool = False
-
-
-def rewrite_products(outputs: Sequence[Tensor], arithmetic: Arithmetic) -> list[Tensor]:
-    narrow = (*BYTES, *dtypes.HALVES) if arithmetic.joins_halves else BYTES
+    narrow = (*BYTES, *dtypes.HALVES) if packs_halves else BYTES
     has_narrow = any(tensor.dtype in narrow for tensor in producers_first(outputs))
-    if not has_narrow and not arithmetic.rounds_floats:
+    if not has_narrow and not rounds_floats:
         return list(outputs)
-    return map_bodies(outputs, _Rewriter(arithmetic).new_body)
+    return map_bodies(outputs, _Rewriter(byte_dot, rounds_floats, packs_halves).new_body)
 
 
 def _int32(value: Expr | int) -> Expr:
@@ -64,8 +57,9 @@ def _fits(zero: Expr, dtype: str) -> bool:
 
 
 class _Rewriter:
-    def __init__(self, arithmetic: Arithmetic) -> None:
-        self._arithmetic, self._constants = arithmetic, ConstantTensors()
+    def __init__(self, byte_dot: Dot, rounds_floats: bool, packs_halves: bool) -> None:
+        self._byte_dot, self._constants = byte_dot, ConstantTensors()
+        self._rounds_floats, self._packs_halves = rounds_floats, packs_halves
         self._words: dict[tuple[Tensor, int, str], Compute] = {}
 
     def new_body(self, tensor: Compute) -> Expr:
@@ -79,11 +73,11 @@ class _Rewriter:
             return tensor.body
         a, b = map(operands.quantized, factors)
         value = self._of_bytes(tensor, reduction, a, b) if a and b else None
-        if value is None and reduction.dtype == "float32" and self._arithmetic.joins_halves:
+        if value is None and reduction.dtype == "float32" and self._packs_halves:
             value = self._of_halves(tensor, reduction, factors)
         if value is None and reduction.dtype == "float32" and factors[1] in self._constants:
             value = unpacking(tensor, reduction, factors[0], b) if b else None
-            if value is None and self._arithmetic.rounds_floats:
+            if value is None and self._rounds_floats:
                 value = self._of_floats(tensor, reduction, factors)
         return tensor.body if value is None else substitute(tensor.body, {reduction: value})
 
@@ -103,7 +97,7 @@ class _Rewriter:
         return self._product(dots.BFLOAT16, like, reduction, a, b)
 
     def _of_bytes(self, like: Compute, reduction: Reduce, a: Decoded, b: Decoded) -> Expr | None:
-        dot, over = self._arithmetic.of_bytes, reduction.over
+        dot, over = self._byte_dot, reduction.over
         parts = [x.read(part) for x in (a, b) for part in (x.zero, x.scale)]
         may_wrap = math.prod(axis.extent.high for axis in over) > _LONGEST_EXACT
         if (
@@ -152,8 +146,7 @@ class _Rewriter:
         reads = [
             self._read(x, dtype, axis, words, like) for x, dtype in ((a, dot.left), (b, dot.right))
         ]
-        over = [words if x is axis else x for x in reduction.over]
-        over = [x for x in over if x.extent is not index.ONE]
+        over = non_unit(words if x is axis else x for x in reduction.over)
         return Reduce(plain("sum", dot.result), (dot(*reads),), tuple(over), 0) if over else None
 
     def _read(self, operand: Decoded, dtype: str, axis: Axis, words: Axis, like: Compute) -> Expr:

@@ -11,7 +11,7 @@ import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
-from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import dtypes
 from tensorkiln.ir.expr import (
     Axis,
     Check,
@@ -25,7 +25,7 @@ from tensorkiln.ir.expr import (
     is_op,
     may_fail,
 )
-from tensorkiln.ir.patterns import case_axis, match_contraction, points
+from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit, points
 from tensorkiln.ir.rewrite import (
     element,
     main_reduction,
@@ -189,7 +189,7 @@ def _generated(bodies: Mapping[Compute, Expr]) -> dict[Storage, int]:
     """
     found: dict[Storage, int] = {}
     for tensor, body in bodies.items():
-        long = [axis for axis in tensor.axes if axis.extent is not index.ONE]
+        long = non_unit(tensor.axes)
         reads = loads(body)
         if len(long) < 2 or not is_large(tensor) or is_recurrent(body):
             continue
@@ -249,7 +249,7 @@ def _inlined_once(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | 
 
 def _recomputation(tensor: Compute, owner: _Owner, load: Load, context: _Context) -> float | None:
     """About how often an inlined read would compute each element; None if that is at most once."""
-    loops = [a for a in (*owner.tensor.axes, *context.reduced) if a.extent is not index.ONE]
+    loops = non_unit((*owner.tensor.axes, *context.reduced))
     if broadcast := [axis for axis in loops if axis not in load.axes]:
         return points(broadcast)
     if context.is_guarded and not context.reduced:

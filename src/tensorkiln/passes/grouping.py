@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-import enum
 from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from tensorkiln.ir import index
 from tensorkiln.ir.expr import REDUCED, Axis, Load, Storage
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.patterns import case_axis, is_window, match_contraction, reach
-from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads, tensors_read
+from tensorkiln.ir.patterns import (
+    Pattern,
+    case_axis,
+    pattern_of,
+    reach,
+)
+from tensorkiln.ir.tensor import Compute, Tensor, is_constant, loads, tensors_read
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import FOLDED, HORIZONTAL, ROWS, SINGLE, TILES, Group
+from tensorkiln.passes.keys import inputs_of
 from tensorkiln.passes.normalize import is_large
 from tensorkiln.passes.remarks import Remarks, remark
 
@@ -21,25 +25,8 @@ _LARGEST_GROUP = 16
 
 _Uses = Sequence[tuple[Compute, Load]]
 
-
-class _Pattern(enum.Enum):
-    PLAIN = "element-wise"
-    REDUCTION = "a reduction"
-    WINDOW = "a sliding window"
-    CONTRACTION = "a product"
-    RECURRENCE = "a recurrence"
-
-
-_IN_ROWS = {_Pattern.PLAIN, _Pattern.REDUCTION}
-_IN_TILES = {_Pattern.PLAIN, _Pattern.WINDOW}
-
-
-def _pattern(tensor: Compute, stage: Fused) -> _Pattern:
-    if (reduction := main_reduction(stage.body)) is None:
-        return _Pattern.RECURRENCE if is_recurrent(stage.body) else _Pattern.PLAIN
-    if match_contraction(tensor.axes, reduction):
-        return _Pattern.CONTRACTION
-    return _Pattern.WINDOW if is_window(reduction) else _Pattern.REDUCTION
+_IN_ROWS = {Pattern.ELEMENTWISE, Pattern.REDUCTION}
+_IN_TILES = {Pattern.ELEMENTWISE, Pattern.WINDOW}
 
 
 def _long_dimensions(tensor: Tensor) -> tuple[int, ...]:
@@ -58,7 +45,7 @@ def group_stages(
     different `segments` have a fusion barrier between them.
     """
     readers: dict[Storage, list[tuple[Compute, Load]]] = defaultdict(list)
-    patterns = {tensor: _pattern(tensor, stage) for tensor, stage in fused.items()}
+    patterns = {tensor: pattern_of(tensor.axes, stage.body) for tensor, stage in fused.items()}
     group_of: dict[Compute, Group] = {}
     groups: list[Group] = []
     kept = set(outputs)
@@ -88,7 +75,7 @@ def _join(
     group: Group,
     tensor: Compute,
     uses: _Uses,
-    patterns: Mapping[Compute, _Pattern],
+    patterns: Mapping[Compute, Pattern],
     fused: Mapping[Compute, Fused],
 ) -> str | None:
     """Add a tensor to its readers' kernel, or else give the reason why it stays out."""
@@ -98,13 +85,13 @@ def _join(
         return "its readers' kernel runs a recurrence, and takes no other stage"
     readers = [reader for reader, _ in uses]
     own, theirs = patterns[tensor], [patterns[reader] for reader in readers]
-    if own is _Pattern.RECURRENCE:
+    if own is Pattern.RECURRENCE:
         reads_one_step = all(any(not i.axes for i in load.indices) for _, load in uses)
-        if group.kind != SINGLE or _Pattern.RECURRENCE in theirs or not reads_one_step:
+        if group.kind != SINGLE or Pattern.RECURRENCE in theirs or not reads_one_step:
             return "a recurrence shares a kernel only with a lone reader of one of its steps"
         group.kind, group.members[tensor] = FOLDED, ()
         return None
-    in_rows = group.kind == ROWS or (group.kind == SINGLE and own is _Pattern.REDUCTION)
+    in_rows = group.kind == ROWS or (group.kind == SINGLE and own is Pattern.REDUCTION)
     allowed = _IN_ROWS if in_rows else _IN_TILES
     for other in theirs:
         if not {own, other} <= allowed:
@@ -168,7 +155,7 @@ def _join_tiles(group: Group, tensor: Compute, uses: _Uses) -> str | None:
 
 def _fuse_horizontally(
     groups: list[Group],
-    patterns: Mapping[Compute, _Pattern],
+    patterns: Mapping[Compute, Pattern],
     fused: Mapping[Compute, Fused],
     segments: Mapping[Tensor, int],
 ) -> list[Group]:
@@ -178,9 +165,7 @@ def _fuse_horizontally(
     sweeps: dict[Hashable, Group] = {}
 
     def inputs(group: Group) -> list[Tensor]:
-        return [
-            t for x in group.members for t in tensors_read(fused[x].body) if t not in group.members
-        ]
+        return inputs_of({x: fused[x].body for x in group.members})
 
     for group in groups:
         [output], host = group.outputs, group

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.dots import same_bytes
 from tensorkiln.ir.expr import Expr, Load, Storage
-from tensorkiln.ir.patterns import case_axis, match_contraction
+from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit
 from tensorkiln.ir.rewrite import main_reduction
 from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads
 from tensorkiln.passes.fusion import Fused
@@ -73,7 +73,7 @@ def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
     if not reads:
         return tuple(dimensions)
     leader = max(reads, key=weight)
-    if not all(axis in leader.axes for axis in tensor.axes if axis.extent is not index.ONE):
+    if not leader.axes.issuperset(non_unit(tensor.axes)):
         return tuple(dimensions)
     if any(position.reads for position in leader.indices):
         return tuple(dimensions)

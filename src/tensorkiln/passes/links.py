@@ -12,9 +12,10 @@ from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Storage, is_op
 from tensorkiln.ir.patterns import Contraction, case_axis, match_contraction
 from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, tensors_read
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import Group
+from tensorkiln.passes.keys import inputs_of
 
 # What the last level of the cache is taken to hold.
 SHARED_CACHE_BYTES = 16 * 2**20
@@ -97,13 +98,15 @@ class Dataflow:
             if product := match_contraction(tensor.axes, main_reduction(body)):
                 self.products[tensor] = product
 
+    def inputs(self, members: Iterable[Compute]) -> list[Tensor]:
+        return inputs_of({x: self.fused[x].body for x in members})
+
     def private_producers(self, members: Collection[Compute]) -> list[Compute]:
         """The tensors that only these members read, the latest first."""
-        read = dict.fromkeys(x for member in members for x in tensors_read(self.fused[member].body))
         found = [
             tensor
-            for tensor in read
-            if isinstance(tensor, Compute) and tensor not in members and tensor not in self.outputs
+            for tensor in self.inputs(members)
+            if isinstance(tensor, Compute) and tensor not in self.outputs
             if all(reader in members for reader, _ in self.readers[tensor])
         ]
         return self.in_order(found)[::-1]

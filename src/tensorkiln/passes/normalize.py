@@ -20,7 +20,7 @@ from tensorkiln.ir.expr import (
     is_op,
 )
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.patterns import match_contraction
+from tensorkiln.ir.patterns import match_contraction, non_unit
 from tensorkiln.ir.rewrite import (
     certain_children,
     main_reduction,
@@ -87,7 +87,7 @@ def _first_to_hoist(axes: Sequence[Axis], body: Expr) -> Reduce | None:
         return node.values if isinstance(node, Reduce) else certain_children(node)
 
     main = main_reduction(body)
-    is_repeated = main and any(x not in main.axes and x.extent is not index.ONE for x in axes)
+    is_repeated = main and not main.axes.issuperset(non_unit(axes))
     for node in post_order([body], unguarded) if body.reads else ():
         if not isinstance(node, Reduce) or (node is main and not is_repeated):
             continue

@@ -111,19 +111,17 @@ class Partition:
         return [*self.outputs, *(x for barrier in self.barriers for x in inputs_of(barrier))]
 
     @property
+    def operations(self) -> list[Operation]:
+        return [barrier for barrier in self.barriers if isinstance(barrier, Operation)]
+
+    @property
     def results(self) -> list[Tensor]:
-        return [
-            x
-            for barrier in self.barriers
-            if isinstance(barrier, Operation)
-            for x in barrier.results
-        ]
+        return [result for operation in self.operations for result in operation.results]
 
     @property
     def placeable(self) -> set[Tensor]:
         """The results that can be written wherever they are wanted."""
-        operations = (x for x in self.barriers if isinstance(x, Operation))
-        return {r for x in operations if not isinstance(x.kind, Control) for r in x.results}
+        return {r for x in self.operations if not isinstance(x.kind, Control) for r in x.results}
 
     def mapped(self, new: Mapping[Tensor, Tensor]) -> Partition:
         barriers = [_with_inputs(barrier, new) for barrier in self.barriers]

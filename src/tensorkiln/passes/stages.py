@@ -51,8 +51,7 @@ class Stages:
     def node_names(self) -> Iterator[str]:
         for body in self.bodies():
             yield from origins_behind(body.partition.stored)
-            operations = (x for x in body.partition.barriers if isinstance(x, Operation))
-            yield from (name for operation in operations for name in operation.origins)
+            yield from (name for x in body.partition.operations for name in x.origins)
 
     @property
     def kept(self) -> list[Tensor]:

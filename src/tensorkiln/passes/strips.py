@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from tensorkiln.ir import index
 from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, is_constant, tensors_read
+from tensorkiln.ir.tensor import Compute, is_constant
 from tensorkiln.passes.groups import SINGLE, STRIPS, Group, Strips
 from tensorkiln.passes.layout import Layouts
 from tensorkiln.passes.links import (
@@ -62,8 +62,7 @@ def _are_large(flow: Dataflow, members: Sequence[Compute]) -> bool:
     root, *inner = members
     if not flow.weight_bytes(inner) or not may_leave_the_caches(inner):
         return False
-    read = {x for member in members for x in tensors_read(flow.fused[member].body)}
-    operands = [root, *(x for x in read if x not in members and not is_constant(x))]
+    operands = [root, *(x for x in flow.inputs(members) if not is_constant(x))]
     return sum(map(typical_bytes, inner)) > _GROWTH * sum(map(typical_bytes, operands))
 
 

@@ -47,8 +47,8 @@ def round_for_tensor_cores(stored: Sequence[Tensor], compilation: Compilation) -
 @rewriting
 def rewrite_products(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
     target, rounds = compilation.target, compilation.options.precision == "bfloat16"
-    arithmetic = dot_products.Arithmetic(BY_TYPES[target.byte_types], rounds, bool(target.gpu))
-    return dot_products.rewrite_products(stored, arithmetic)
+    byte_dot = BY_TYPES[target.byte_types]
+    return dot_products.rewrite_products(stored, byte_dot, rounds, packs_halves=bool(target.gpu))
 
 
 @rewriting

@@ -70,11 +70,7 @@ class StageDefinition:
         derived = {
             axis: value for axis, value in self.coordinates().items() if axis not in self.roots
         }
-        body = substitute(self.body, derived)
-        if (old := self.reduction) is None:
-            return body
-        values = tuple(substitute(value, derived) for value in old.values)
-        return substitute(body, {self.result: Reduce(old.combiner, values, old.over, old.pick)})
+        return substitute(self.definition, derived)
 
     @property
     def extents(self) -> dict[Axis, Expr]:

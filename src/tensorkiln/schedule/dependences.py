@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import Axis, Expr, Load
-from tensorkiln.ir.polyhedra import Formula, Space, guarded_loads
-from tensorkiln.ir.tensor import SelfReference
+from tensorkiln.ir.expr import Axis, Expr
+from tensorkiln.ir.polyhedra import Formula, Space, reaching_paths
+from tensorkiln.ir.tensor import loads, self_reads
 from tensorkiln.schedule.stage import Stage
 
 
@@ -32,26 +32,18 @@ def element_name(stage: Stage) -> str:
 
 def reads_of(space: Space, writer: Stage, reader: Stage) -> list[Dependence]:
     """One stage's reads of another's elements, or a recurrence's of its own."""
-    found = []
-    for load, path in guarded_loads(reader.plain_definition):
-        if load.source is writer.tensor or (
-            writer is reader and isinstance(load.source, SelfReference)
-        ):
+    found, body, axes = [], reader.plain_definition, reader.tensor.axes
+    paths = reaching_paths(body)
+    reads = [load for load in loads(body) if load.source is writer.tensor]
+    for load in self_reads(body) if writer is reader else reads:
+        for path in paths[load]:
             first = Formula(space, "w", writer.tensor.axes).within(writer.tensor.axes)
-            second = (
-                Formula(space, "r", reader.tensor.axes).within(reader.tensor.axes).assuming(path)
-            )
+            second = Formula(space, "r", axes).within(axes).assuming(path)
             for axis, position in zip(writer.tensor.axes, load.indices):
                 second.facts.append(f"{first.names[axis]} = {second.index(position)}")
-            pairs = space.parse(f"{first.point} -> {second.point}", first, second)
-            found.append(
-                Dependence(pairs, f"{element_name(reader)} reads {_plainly(load)}", "{1} reads {0}")
-            )
+            reason = f"{element_name(reader)} reads {load}"
+            found.append(Dependence(space.parse(first, second), reason, "{1} reads {0}"))
     return found
-
-
-def _plainly(load: Load) -> str:
-    return f"{load.source.name}[{', '.join(map(repr, load.indices))}]"
 
 
 def union(dependences: Iterable[Dependence]) -> Any:
@@ -80,7 +72,7 @@ class Folding:
         ]
         gap = f"{second.index(self.position)} - {first.index(self.position)}"
         second.facts.append(f"{gap} = {self.factor} * {turns} and {turns} >= 1")
-        return space.parse(f"{first.point} -> {second.point}", first, second)
+        return space.parse(first, second)
 
     def dependences(self, overwrites: Any, flow: Sequence[Dependence]) -> list[Dependence]:
         """An element is written after the last one in its place, and after all that read that."""

@@ -8,7 +8,6 @@ from tensorkiln.ir import tensor as nodes
 from tensorkiln.ir.expr import Expr
 from tensorkiln.schedule.stage import Stage, StageOwner
 from tensorkiln.schedule.trace import PRIMITIVES, IndexMap, LoopOf, Step
-from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import Tensor
 
 
@@ -48,7 +47,7 @@ class Replay:
         if isinstance(argument, IndexMap):
             return IndexMap(argument.axes, tuple(map(self._resize, argument.indices)))
         if isinstance(argument, Expr):
-            return wrapped.Expr(self._resize(argument))
+            return self._resize(argument)
         return self._tensors.get(argument, argument)
 
     def take(self, step: Step) -> Any:

@@ -148,6 +148,7 @@ class Stage(StageDefinition):
         return outer, inner
 
     def _factor(self, factor: Any) -> Expr:
+        factor = wrapped.Expr(factor) if isinstance(factor, Expr) else factor
         if isinstance(factor, numbers.Integral | wrapped.Expr):
             size = wrapped.to_index(factor, "a factor")
             if not size.axes and not size.reads and size.high > 0 and size.low <= 2**31:

@@ -6,9 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln.errors import ScheduleError, quoted
-from tensorkiln.ir import index, scalar
+from tensorkiln.ir import scalar
 from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, axes_of, by_age
 from tensorkiln.ir.node import post_order
+from tensorkiln.ir.patterns import non_unit
 from tensorkiln.ir.relations import derive_values, range_tests
 from tensorkiln.ir.rewrite import (
     certain_children,
@@ -123,7 +124,7 @@ def factor_reduction(stage: Stage, loop: Axis) -> list[Compute]:
         scalar.where(is_inside, value, identity)
         for value, identity in zip(substitute_all(reduction.values, values), combiner.identities)
     )
-    over = tuple(axis for axis in over if axis.extent is not index.ONE)
+    over = tuple(non_unit(over))
     parts = [
         _tensor(
             f"{stage.tensor.name}_part",

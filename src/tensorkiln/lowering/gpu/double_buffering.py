@@ -20,23 +20,20 @@ from tensorkiln.ir.loops import (
     accesses,
     at,
     block,
-    map_expressions,
+    find,
     map_inner,
     walk,
     when,
 )
-from tensorkiln.ir.rewrite import substitute
 from tensorkiln.lowering.gpu.barriers import ThreadRegion
 from tensorkiln.lowering.gpu.memory import LaunchMemory, Moves, aligned_size, moved
-from tensorkiln.lowering.kernel.passes import allocated_in, allocating
+from tensorkiln.lowering.kernel.passes import allocated_in, allocating, substituted
 
 
 def double_buffered(loop: For, memory: LaunchMemory) -> Statement:
     """The loop, with its double-buffered fetches a step ahead. Its body is made of regions."""
     ahead: list[Statement] = []
-    writers = collections.Counter(
-        tile for x in walk(loop.body) if isinstance(x, Cooperate) for tile in _tiles(x)
-    )
+    writers = collections.Counter(tile for x in find(loop.body, Cooperate) for tile in _tiles(x))
 
     def remaining(part: Statement) -> Statement:
         if not isinstance(part, Cooperate):
@@ -64,10 +61,10 @@ def double_buffered(loop: For, memory: LaunchMemory) -> Statement:
     }
 
     def at_step(statement: Statement, step: Expr) -> Statement:
-        statement = map_expressions(moved(statement, moves), lambda x: substitute(x, {axis: step}))
+        statement = substituted(moved(statement, moves), {loop.axis: step})
         return ThreadRegion(when(index.less(step, loop.extent), statement))
 
-    axis, following = loop.axis, index.add(loop.axis, 1)
+    following = index.add(loop.axis, 1)
     fetch, share, registers = _through_registers(work)
     steps = [at_step(fetch, following), moved(rest, moves), at_step(share, following), Barrier()]
     body = allocating(registers, block(steps))
@@ -88,7 +85,7 @@ def _through_registers(work: Statement) -> tuple[Statement, Statement, list[Buff
     """The reads of some work, its writes, and the registers in between. Loops stay in one piece."""
     if not all(isinstance(inner, Block | If | Store) for inner in walk(work)):
         return work, NOTHING, []
-    targets = (x for inner in walk(work) if isinstance(inner, Store) for x in inner.targets)
+    targets = (x for inner in find(work, Store) for x in inner.targets)
     registers = {x: Buffer("ahead", x.dtype, index.ONE, True) for x in dict.fromkeys(targets)}
 
     def half(statement: Statement, is_fetch: bool) -> Statement:

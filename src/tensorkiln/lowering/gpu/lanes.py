@@ -14,13 +14,13 @@ from tensorkiln.ir.loops import (
     Store,
     block,
     expressions,
+    find,
     map_inner,
-    walk,
     when,
 )
 from tensorkiln.ir.rewrite import substitute, substitute_all
 from tensorkiln.ir.tensor import loads
-from tensorkiln.lowering.kernel.passes import at_step
+from tensorkiln.lowering.kernel.passes import substituted
 
 
 def without_vectors(statement: Statement) -> Statement:
@@ -33,8 +33,6 @@ def _as_vector(statement: Statement, lane: Axis) -> Statement:
     match statement:
         case Block(statements):
             return block(_as_vector(inner, lane) for inner in statements)
-        case Prefetch():
-            return NOTHING
         case If(condition, then, otherwise) if lane not in condition.axes:
             return If(condition, _as_vector(then, lane), _as_vector(otherwise, lane))
         case If(condition, then) if _is_plain(then) and _can_be_wide(expressions(then), lane):
@@ -46,11 +44,11 @@ def _as_vector(statement: Statement, lane: Axis) -> Statement:
 
 
 def _is_plain(statement: Statement) -> bool:
-    return not any(isinstance(inner, Combine) for inner in walk(statement))
+    return not find(statement, Combine)
 
 
 def _lane_by_lane(statement: Statement, lane: Axis) -> Statement:
-    return without_vectors(block(at_step(statement, lane, n) for n in range(lane.lanes)))
+    return without_vectors(block(substituted(statement, {lane: n}) for n in range(lane.lanes)))
 
 
 def _one_store(store: Store, lane: Axis) -> Statement:

@@ -32,18 +32,18 @@ from tensorkiln.ir.loops import (
     While,
     block,
     expressions,
-    map_expressions,
+    find,
     map_inner,
     own_expressions,
     walk,
     when,
 )
-from tensorkiln.ir.rewrite import substitute, variables
+from tensorkiln.ir.rewrite import variables
 from tensorkiln.lowering.gpu.barriers import place_barriers
 from tensorkiln.lowering.gpu.lanes import without_vectors
 from tensorkiln.lowering.gpu.memory import LaunchMemory, read_and_written
 from tensorkiln.lowering.gpu.threads import Threads
-from tensorkiln.lowering.kernel.passes import allocating
+from tensorkiln.lowering.kernel.passes import allocating, substituted
 from tensorkiln.target.machines import Gpu
 
 _PARALLEL_THREADS = 64
@@ -68,7 +68,7 @@ def as_launches(body: Statement, name: str, gpu: Gpu) -> Statement:
             case For(kind=kind) if kind in BOUND:
                 return launch(statement)
             case For(kind=kind) if kind == PARALLEL:
-                if _has_loop(statement, BOUND) or any(map(_cooperates, walk(statement))):
+                if _has_loop(statement, BOUND) or find(statement, Cooperate):
                     return on_host(dataclasses.replace(statement, kind=SERIAL))
                 return launch(_over_threads(statement))
             case Block(statements):
@@ -91,10 +91,6 @@ def as_launches(body: Statement, name: str, gpu: Gpu) -> Statement:
     return on_host(without_vectors(body))
 
 
-def _cooperates(statement: Statement) -> bool:
-    return isinstance(statement, Cooperate)
-
-
 def _has_loop(statement: Statement, kinds: tuple[str, ...]) -> bool:
     return any(isinstance(inner, For) and inner.kind in kinds for inner in walk(statement))
 
@@ -112,8 +108,7 @@ def _over_threads(loop: For) -> For:
     outer = Axis(f"{loop.axis.name}_o", index.ceildiv(count, width), SPATIAL)
     inner = Axis(f"{loop.axis.name}_i", index.of(width), SPATIAL)
     step = index.add(index.mul(outer, width), inner)
-    value = index.add(loop.start, step)
-    body = map_expressions(loop.body, lambda expr: substitute(expr, {loop.axis: value}))
+    body = substituted(loop.body, {loop.axis: index.add(loop.start, step)})
     threads = For(inner, inner.extent, THREAD_AXES[0], when(index.less(step, count), body))
     return For(outer, outer.extent, BLOCK_AXES[0], threads)
 

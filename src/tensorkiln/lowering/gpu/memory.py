@@ -17,10 +17,10 @@ from tensorkiln.ir.loops import (
     Statement,
     accesses,
     at,
+    find,
     inner_statements,
     map_expressions,
     map_inner,
-    walk,
 )
 from tensorkiln.ir.rewrite import rewrite_loads
 from tensorkiln.lowering.kernel.passes import allocated_in
@@ -81,14 +81,13 @@ class LaunchMemory:
 
     def placed(self, body: Statement) -> Statement:
         """The body, which now allocates only what one thread has to itself."""
-        for statement in walk(body):
-            if isinstance(statement, AllocateShared):
-                if statement.buffer.size.high > 2**32:
-                    raise ScheduleError(
-                        f"{quoted(statement.buffer.name)} is in shared memory, so its size must be"
-                        f" fixed, not {statement.buffer.size}; compute it inside a loop over tiles"
-                    )
-                self.share(statement.buffer)
+        for buffer in (statement.buffer for statement in find(body, AllocateShared)):
+            if buffer.size.high > 2**32:
+                raise ScheduleError(
+                    f"{quoted(buffer.name)} is in shared memory, so its size must be"
+                    f" fixed, not {buffer.size}; compute it inside a loop over tiles"
+                )
+            self.share(buffer)
         self._spare = _UNASKED_BYTES - 2 * sum(map(byte_count, self._shared))
         return moved(self._place(body, ()), self._moves)
 
@@ -101,7 +100,7 @@ class LaunchMemory:
         elif isinstance(statement, Allocate) and not self._is_private(statement):
             buffer = statement.buffer
             if buffer not in self._shared and buffer not in self._moves:
-                together = [x for x in walk(statement.body) if isinstance(x, Cooperate)]
+                together = find(statement.body, Cooperate)
                 is_common = any(buffer in accesses(x)[1] for x in together)
                 if owners and not is_common and any(buffer in accesses(x)[0] for x in together):
                     raise ScheduleError(

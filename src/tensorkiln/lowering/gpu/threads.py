@@ -16,6 +16,7 @@ from tensorkiln.ir import index, scalar
 from tensorkiln.ir.combiners import combine
 from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Op, by_age
 from tensorkiln.ir.loops import (
+    COLLECTIVE,
     NOTHING,
     SERIAL,
     SHUFFLE,
@@ -61,8 +62,7 @@ class _ThreadScope:
 def _is_collective(statement: Statement) -> bool:
     """Whether it holds anything that one thread cannot do alone."""
     return any(
-        isinstance(inner, Cooperate | Combine | MultiplyTiles)
-        or (isinstance(inner, For) and inner.kind in THREAD_AXES)
+        isinstance(inner, COLLECTIVE) or (isinstance(inner, For) and inner.kind in THREAD_AXES)
         for inner in walk(statement)
     )
 

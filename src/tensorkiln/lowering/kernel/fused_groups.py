@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr
+from tensorkiln.ir.expr import SPATIAL, Axis
 from tensorkiln.ir.loops import (
     CONCURRENT,
     SERIAL,
@@ -15,12 +15,11 @@ from tensorkiln.ir.loops import (
     For,
     Statement,
     block,
-    map_expressions,
     when,
 )
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.rewrite import substitute
 from tensorkiln.lowering.kernel.domain import Domain
+from tensorkiln.lowering.kernel.passes import substituted
 from tensorkiln.schedule.stage import Stage
 
 FusedGroup = tuple[Stage, ...]
@@ -98,9 +97,9 @@ def share_loops(
         shared.append(Axis(own[0].name, extent, SPATIAL))
 
     def joined(domain: Domain, body: Statement) -> Statement:
-        renamed: dict[Axis, Expr] = {x.variable: new for x, new in zip(domain.loops, shared)}
+        renamed = {x.variable: new for x, new in zip(domain.loops, shared)}
         inside = scalar.all_of(index.less(new, old.extent) for old, new in renamed.items())
-        return when(inside, map_expressions(body, lambda expr: substitute(expr, renamed)))
+        return when(inside, substituted(body, renamed))
 
     result = block(joined(domain, body) if shared else body for domain, body in bodies.items())
     for n in reversed(range(depth)):

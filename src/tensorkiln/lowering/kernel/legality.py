@@ -51,14 +51,12 @@ class _Timing:
 
     def pairs(self, depth: int, comparison: str, *more: str) -> Any:
         """The pairs that run in the same steps of the outer loops, and compare so in the next."""
-        first, second = self.sides
         values = [
             [side.names[x.axis] for x in d.loops] for side, d in zip(self.sides, self.domains)
         ]
-        tests = Formula(self.space, "t", ())
-        tests.facts += [*(f"{a} = {b}" for a, b in zip(values[0][:depth], values[1])), *more]
-        tests.facts.append(f"{values[0][depth]} {comparison} {values[1][depth]}")
-        return self.space.parse(f"{first.point} -> {second.point}", first, second, tests)
+        same = [f"{a} = {b}" for a, b in zip(values[0][:depth], values[1])]
+        compared = f"{values[0][depth]} {comparison} {values[1][depth]}"
+        return self.space.parse(*self.sides, tests=[*same, *more, compared])
 
 
 def _digits(relation: relations.Relation) -> tuple[Any, ...] | None:
@@ -234,12 +232,9 @@ def check_fusion(writer: Domain, reader: Domain, depth: int, parallel: Collectio
 def check_layout(stage: Stage, index_map: IndexMap) -> None:
     space, axes = Space(), stage.tensor.axes
     first, second = (Formula(space, side, axes).within(axes) for side in "wr")
-    for position in index_map.apply([*axes]):
-        second.facts.append(f"{first.index(position)} = {second.index(position)}")
-    second.facts.append(
-        " or ".join(f"{first.names[a]} < {second.names[a]}" for a in axes) or "0 = 1"
-    )
-    if not (pairs := space.parse(f"{first.point} -> {second.point}", first, second)).is_empty():
+    same = [f"{first.index(x)} = {second.index(x)}" for x in index_map.apply([*axes])]
+    differ = " or ".join(f"{first.names[a]} < {second.names[a]}" for a in axes) or "0 = 1"
+    if not (pairs := space.parse(first, second, tests=[*same, differ])).is_empty():
         clash = Dependence(pairs, "two elements need two places", "{0} and {1} get the same")
         raise ScheduleError(
             f"cannot lay out {stage.name} so: {_explained(space, clash, pairs, stage, stage)} Keep"

@@ -9,12 +9,10 @@ from tensorkiln.ir import bounds, index, scalar
 from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Storage, is_op
 from tensorkiln.ir.loops import (
     BOUND,
+    COLLECTIVE,
     PARALLEL,
     SERIAL,
-    Combine,
-    Cooperate,
     For,
-    MultiplyTiles,
     Statement,
     Store,
     block,
@@ -31,10 +29,6 @@ from tensorkiln.lowering.kernel.placement import BufferLayout
 
 # For each loop, a function that puts the producers attached to it in front of its body.
 AttachedProducers = Mapping[Axis, Callable[[Statement], Statement]]
-
-
-def _is_collective(statement: Statement) -> bool:
-    return isinstance(statement, Cooperate | Combine | MultiplyTiles)
 
 
 class Nest:
@@ -106,7 +100,7 @@ class Nest:
                 start, extent, own = bounded(loop.variable, own)
             body = when(scalar.all_of(own), body)
             # Threads that work together must all take the same copy of a body.
-            is_collective = self.threads and any(map(_is_collective, walk(body)))
+            is_collective = self.threads and any(isinstance(x, COLLECTIVE) for x in walk(body))
             lockstep = self.threads.keys() if is_collective else set()
             if with_producers and loop.scheduled in self.stage.partitioned:
                 body = partition(body, self._unlikely(), lockstep)

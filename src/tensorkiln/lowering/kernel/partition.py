@@ -13,8 +13,8 @@ from tensorkiln.ir.loops import (
     Statement,
     block,
     expressions,
+    find,
     map_expressions,
-    walk,
     when,
 )
 from tensorkiln.ir.rewrite import nodes, rewrite_all, substitute
@@ -29,7 +29,7 @@ def partition(body: Statement, unlikely: Collection[Expr], threads: Collection[A
     The branch goes the same way for all values of `threads`.
     """
     every = nodes(*expressions(body))
-    loops = [statement for statement in walk(body) if isinstance(statement, For)]
+    loops = find(body, For)
     inner = {*threads, *(loop.axis for loop in loops)}
     inner.update(axis for node in every if isinstance(node, Reduce) for axis in node.over)
     loop_ends = set(nodes(*(x for loop in loops for x in (loop.start, loop.extent))))

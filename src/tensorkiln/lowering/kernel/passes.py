@@ -1,7 +1,7 @@
 """Passes over the Loops level."""
 
 import dataclasses
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir.expr import LANE, THREADS, Axis, Const, Expr, Storage
@@ -20,11 +20,11 @@ from tensorkiln.ir.loops import (
     Statement,
     Store,
     block,
+    find,
     inner_statements,
     map_expressions,
     map_inner,
     own_expressions,
-    walk,
 )
 from tensorkiln.ir.rewrite import rewrite_all, substitute
 from tensorkiln.ir.tensor import loads
@@ -45,7 +45,7 @@ def allocating(buffers: Iterable[Buffer], body: Statement, offset: Expr | None =
 
 
 def allocated_in(statement: Statement) -> list[Buffer]:
-    return [inner.buffer for inner in walk(statement) if isinstance(inner, Allocate)]
+    return [inner.buffer for inner in find(statement, Allocate)]
 
 
 def unroll(statement: Statement) -> Statement:
@@ -54,13 +54,15 @@ def unroll(statement: Statement) -> Statement:
     if not isinstance(statement, For) or statement.kind != UNROLLED:
         return statement
     steps = range(statement.extent.high)
-    return block(at_step(statement.body, statement.axis, step) for step in steps)
+    return block(substituted(statement.body, {statement.axis: step}) for step in steps)
 
 
-def at_step(body: Statement, axis: Axis, step: int) -> Statement:
-    done: dict[Expr, Expr] = {axis: index.of(step)}
+def substituted(body: Statement, values: Mapping[Axis, index.Index]) -> Statement:
+    """The body with some loop variables replaced."""
+    done: dict[Expr, Expr] = {axis: index.of(value) for axis, value in values.items()}
+    axes = frozenset(values)
     return map_expressions(
-        body, lambda expr: rewrite_all([expr], None, done, lambda node: axis in node.axes)[0]
+        body, lambda expr: rewrite_all([expr], None, done, lambda x: not axes.isdisjoint(x.axes))[0]
     )
 
 
@@ -83,15 +85,11 @@ def widen_narrow_stores(statement: Statement) -> Statement:
         or not written.isdisjoint(load.source for load in loads(*store.values))
     ):
         return statement
-
-    def along(position: Expr) -> Statement:
-        return map_expressions(store, lambda x: substitute(x, {outer: index.ZERO, lane: position}))
-
-    fused = along(index.add(index.mul(outer, lane.lanes), lane))
+    fused = substituted(store, {outer: 0, lane: index.add(index.mul(outer, lane.lanes), lane)})
     if own_expressions(fused) != own_expressions(store):
         return statement
     wide = Axis(lane.name, index.of(int(count) * lane.lanes), LANE)
-    return For(wide, wide.extent, VECTOR, along(wide))
+    return For(wide, wide.extent, VECTOR, substituted(store, {outer: 0, lane: wide}))
 
 
 def place_buffers(body: Statement) -> tuple[Statement, Expr]:
@@ -140,8 +138,8 @@ def _copies(size: Expr, parallel: For | None) -> tuple[Expr, Expr]:
 
 def count_tasks(function: Function, threads: int) -> Expr:
     """The steps of a kernel's first parallel loop, in a run with so many threads."""
-    for loop in walk(function.body):
-        if isinstance(loop, For) and loop.kind == PARALLEL:
+    for loop in find(function.body, For):
+        if loop.kind == PARALLEL:
             return substitute(index.sub(loop.extent, loop.start), {THREADS: index.of(threads)})
     return index.ONE
 

@@ -24,7 +24,7 @@ from tensorkiln.ir.loops import (
 from tensorkiln.ir.rewrite import substitute, substitute_all
 from tensorkiln.ir.tensor import tensors_read
 from tensorkiln.lowering.kernel.domain import Domain, Limit, Loop
-from tensorkiln.lowering.kernel.passes import at_step
+from tensorkiln.lowering.kernel.passes import substituted
 from tensorkiln.lowering.kernel.reduction import ReductionNest
 from tensorkiln.schedule.tensorization import Tensorization
 from tensorkiln.target.instructions import Digit, Fragment, WarpFragments
@@ -87,10 +87,7 @@ class TensorizedNest(ReductionNest):
         return super()._loops(loops, limits, body, with_producers, shared)
 
     def _prefetching(self, step: Statement) -> Statement:
-        step = super()._prefetching(step)
-        for loop in self.absorbed:
-            step = at_step(step, loop.variable, 0)
-        return step
+        return substituted(super()._prefetching(step), {x.variable: 0 for x in self.absorbed})
 
     def _update(
         self, sums: tuple[Expr, ...], terms: Sequence[Expr], limits: Sequence[Limit]

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from tensorkiln.ir import index, patterns
 from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Op
-from tensorkiln.ir.patterns import in_memory_order, points, step_size
+from tensorkiln.ir.patterns import in_memory_order, non_unit, points, step_size
 from tensorkiln.ir.relations import next_power_of_two
 from tensorkiln.ir.rewrite import nodes, reductions
 from tensorkiln.ir.tensor import is_constant, loads
@@ -51,7 +51,7 @@ class AccessAnalysis:
         values = stage.reduction.values if stage.reduction else ()
         reads = [(x, True) for x in loads(*values)] + [(x, False) for x in loads(stage.body)]
         store = index.flatten(stage.spatial_loops, [axis.extent for axis in stage.spatial_loops])
-        free = [axis for axis in stage.loops if axis.extent is not index.ONE and axis not in rows]
+        free = [axis for axis in non_unit(stage.loops) if axis not in rows]
         offsets = [*(patterns.offset(x) for x, _ in reads), store]
         origins, offsets = (
             ({x: x for x in free}, offsets) if is_tiled else patterns.refine(free, offsets)

@@ -73,7 +73,7 @@ def scheduled_order(stage: Stage, space: Space, pairs: Any) -> list[Row] | None:
     """The order that isl's scheduler finds: it keeps dependences short, and loops tileable."""
     rank, kinds = len(stage.tensor.axes), isl().dim_type
     point = Formula(space, "w", stage.tensor.axes).within(stage.tensor.axes)
-    domain = isl().UnionSet.from_set(space.parse(point.point, point))
+    domain = isl().UnionSet.from_set(space.parse(point))
     every = isl().UnionMap.from_map(pairs)
     try:
         problem = (

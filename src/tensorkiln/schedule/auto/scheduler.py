@@ -1,7 +1,7 @@
 """The entry point of the automatic scheduler: picks the strategy for one kernel."""
 
 from tensorkiln.ir.expr import Load
-from tensorkiln.ir.patterns import is_window, match_contraction
+from tensorkiln.ir.patterns import Pattern, pattern_of
 from tensorkiln.ir.tensor import is_recurrent
 from tensorkiln.passes.groups import FOLDED, HORIZONTAL, ROWS, SINGLE, TILES, Group, Strips
 from tensorkiln.schedule.auto.context import SchedulerContext, Stages
@@ -13,7 +13,6 @@ from tensorkiln.schedule.auto.cpu.strips import by_strips
 from tensorkiln.schedule.auto.cpu.vectorization import schedule_vectorized
 from tensorkiln.schedule.auto.gpu.groups import schedule_on_gpu
 from tensorkiln.schedule.auto.matching import match_stage
-from tensorkiln.schedule.stage import Stage
 
 _FUSED = {ROWS: fused.by_rows, TILES: fused.by_tiles, HORIZONTAL: fused.horizontally}
 
@@ -22,22 +21,16 @@ def schedule_group(group: Group, context: SchedulerContext) -> str:
     """Schedule a kernel's stages, and give a word for its kind, which goes in its name."""
     stages = {context.schedule[t]: [t.axes[n] for n in dims] for t, dims in group.members.items()}
     *_, root = stages
-    kind = _kind_of(root) if group.kind == SINGLE else group.kind
+    kind = group.kind
+    if kind == SINGLE:
+        pattern = pattern_of(root.tensor.axes, root.tensor.body)
+        is_copy = pattern is Pattern.ELEMENTWISE and isinstance(root.tensor.body, Load)
+        kind = "copy" if is_copy else pattern.name.lower()
     if context.target.gpu:
         schedule_on_gpu(stages, group, context)
         return kind
     _schedule_on_cpu(stages, group, context)
     return "recurrence" if group.kind == FOLDED else kind
-
-
-def _kind_of(stage: Stage) -> str:
-    if is_recurrent(stage.body):
-        return "recurrence"
-    if match_contraction(stage.tensor.axes, stage.reduction):
-        return "contraction"
-    if stage.reduction:
-        return "window" if is_window(stage.reduction) else "reduction"
-    return "copy" if isinstance(stage.body, Load) else "elementwise"
 
 
 def _schedule_on_cpu(stages: Stages, group: Group, context: SchedulerContext) -> None:

@@ -6,10 +6,9 @@ from collections.abc import Sequence
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.expr import THREADS, Axis, Expr, Var
-from tensorkiln.ir.patterns import extent_of, offset, refine
+from tensorkiln.ir.patterns import extent_of, non_unit, offset, refine
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.schedule.stage import Stage
-from tensorkiln.te import expr as wrapped
 
 ENOUGH_TASKS = 128
 _FEWEST_TASKS = 8
@@ -20,8 +19,8 @@ TRANSPOSED_READS = 4
 def refine_loops(stage: Stage, whole: Sequence[Axis] = ()) -> None:
     """Split the loops that reads divide, so that offsets are affine. The `whole` ones stay."""
     reads = tensors.loads(stage.definition)
-    free = [loop for loop in stage.loops if loop not in whole and loop.extent is not index.ONE]
-    refine(free, [*map(offset, reads)], functools.partial(split, stage))
+    free = [loop for loop in non_unit(stage.loops) if loop not in whole]
+    refine(free, [*map(offset, reads)], stage.split)
 
 
 def arrange(stage: Stage, *axes: Axis) -> None:
@@ -91,7 +90,3 @@ def task_size(steps: Expr, others: Sequence[Axis], most: int, least: int = 1) ->
         parts = index.maximum(parts, index.ceildiv(_FEWEST_TASKS, count))
         parts = index.maximum(parts, index.floordiv(index.mul(THREADS, 2), count))
     return clamp(index.ceildiv(steps, parts), min(least, most), most)
-
-
-def split(stage: Stage, axis: Axis, factor: Expr) -> tuple[Axis, Axis]:
-    return stage.split(axis, wrapped.to_size(factor))

@@ -78,9 +78,7 @@ def _scattered(use: Use, source: Tensor, axes: list[Axis], name: str) -> Expr:
     sizes = [source.shape[n] for n in picked]
     row = scalar.cast(index.add(index.flatten([indices[n] for n in picked], sizes), 1), "int64")
     for n in picked:
-        inside = scalar.all_of(
-            [index.nonnegative(indices[n]), index.less(indices[n], source.shape[n])]
-        )
+        inside = scalar.in_range(indices[n], source.shape[n])
         message = f"{literal(quoted(source.name))} is read at index {{0}} on axis {n} of size {{1}}"
         row = scalar.check(inside, row, message, (indices[n], source.shape[n]))
     outer = [axis for axis in use.axes if axis not in whole.values()]

@@ -30,12 +30,9 @@ def by_blocks(stages: Stages, blocking: Blocking, context: SchedulerContext) -> 
     if any(side.overlap for side in sides):
         # LLVM keeps a window's zero in a register throughout, and spills a tile that fills them.
         context = dataclasses.replace(context, reserved_registers=1)
-    splits = [
-        transforms.split(root, cut, _even_length(cut, side))
-        for cut, side in zip(cuts[1:], sides[1:])
-    ]
+    splits = [root.split(cut, _even_length(cut, side)) for cut, side in zip(cuts[1:], sides[1:])]
     others = [*fixed, *(blocks for blocks, _ in splits)]
-    splits.insert(0, transforms.split(root, cuts[0], _shared_length(cuts[0], others, sides[0])))
+    splits.insert(0, root.split(cuts[0], _shared_length(cuts[0], others, sides[0])))
     outer, steps = [*fixed, *(blocks for blocks, _ in splits)], [loop for _, loop in splits]
     transforms.arrange(root, *(loop for loop in root.loops if loop not in outer))
     for stage in members:
@@ -55,7 +52,7 @@ def by_blocks(stages: Stages, blocking: Blocking, context: SchedulerContext) -> 
     inner: list[Axis] = []
     if any(copies):
         size = transforms.task_size(outer[-1].extent, outer[:-1], _MOST_BLOCKS)
-        outer[-1], *inner = transforms.split(root, outer[-1], size)
+        outer[-1], *inner = root.split(outer[-1], size)
     transforms.put_outermost(root, *outer, *inner)
     task = transforms.fuse_all(root, outer)
     if context.is_parallel(root, blocking.cycles):

@@ -1,8 +1,7 @@
 """The CPU schedules of fused kernels: by rows, by overlapping tiles, and horizontal fusion."""
 
-from tensorkiln.ir import index
 from tensorkiln.ir.expr import Axis
-from tensorkiln.ir.patterns import points
+from tensorkiln.ir.patterns import non_unit, points
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.accesses import AccessAnalysis
@@ -78,9 +77,9 @@ def horizontally(stages: Stages, context: SchedulerContext) -> None:
     sweeps: dict[Stage, Axis] = {}
     for given in stages:
         for stage in split_reduction(given, context) or [given]:
-            first = next((x for x in stage.spatial_loops if x.extent is not index.ONE), None)
+            first = next(iter(non_unit(stage.spatial_loops)), None)
             is_part = stage is not given
-            is_flat = len([x for x in stage.loops if x.extent is not index.ONE]) < 2
+            is_flat = len(non_unit(stage.loops)) < 2
             if first is None:
                 schedule_vectorized(stage, context)
             elif not is_part and (

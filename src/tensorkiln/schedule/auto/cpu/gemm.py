@@ -47,7 +47,7 @@ def schedule_gemm(stage: Stage, context: SchedulerContext, match: GemmMatch) -> 
     is_streamed = context.either(stage, "streamed", is_streamed) if row_loops else is_streamed
     if row_loops and is_streamed:
         size = _tiles_per_task(stage, context, tile, row_loops[0], outer)
-        row_loops = [*transforms.split(stage, row_loops[0], size)]
+        row_loops = [*stage.split(row_loops[0], size)]
     outer = [*tiling.batch, *row_loops[:1], tiling.panel]
     tiles = row_loops[1:]
     tiling.arrange(outer, tiles)

@@ -30,7 +30,7 @@ _TASK_ELEMENTS = 8192
 def by_strips(stages: Stages, strips: Strips, context: SchedulerContext) -> None:
     *members, root = stages
     lengths = _lengths(stages[root], strips, context)
-    outer, inner = zip(*(transforms.split(root, x, n) for x, n in zip(stages[root], lengths)))
+    outer, inner = zip(*(root.split(x, n) for x, n in zip(stages[root], lengths)))
     vectorize_inner_loops(root, context, [*outer, *inner, *stages[root]])
     strip = transforms.fuse_outermost(root, outer)
     _parallelize(root, stages[root], inner, strip)

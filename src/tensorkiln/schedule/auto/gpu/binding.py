@@ -1,8 +1,6 @@
 """Binds loops to a block's threads: a warp's lanes go along x, and the warps along y."""
 
-from collections.abc import Sequence
-
-from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import dtypes
 from tensorkiln.ir.expr import Axis
 from tensorkiln.ir.loops import WARP
 from tensorkiln.runtime.gpu.commands import ALIGNMENT
@@ -12,10 +10,6 @@ from tensorkiln.schedule.stage import Stage
 WARPS = 8
 # About so many blocks run at once on a large GPU.
 MULTIPROCESSORS = 128
-
-
-def long_loops(loops: Sequence[Axis]) -> list[Axis]:
-    return [loop for loop in loops if loop.extent is not index.ONE]
 
 
 def over_threads(stage: Stage, loop: Axis) -> list[Axis]:

@@ -21,6 +21,7 @@ from tensorkiln.ir.patterns import (
     Contraction,
     ContractionOperand,
     in_memory_order,
+    non_unit,
     points,
     step_size,
 )
@@ -87,9 +88,7 @@ def is_tiled(contraction: Contraction) -> bool:
 
 def schedule_gemm(stage: Stage, context: SchedulerContext, found: Contraction) -> None:
     left, right = sorted(found.operands, key=lambda x: -step_size(found.output_offset, x.axes[-1]))
-    batch = [
-        x for x in binding.long_loops(stage.spatial_loops) if x not in (*left.axes, *right.axes)
-    ]
+    batch = [x for x in non_unit(stage.spatial_loops) if x not in (*left.axes, *right.axes)]
     k, innermost = _k_loop(stage, (left, right))
     core = _tensor_core(stage, k, context)
     on_cores = core is not None
@@ -102,19 +101,13 @@ def schedule_gemm(stage: Stage, context: SchedulerContext, found: Contraction) -
     column_tiles, columns = stage.split(transforms.fuse_all(stage, right.axes), tile.columns)
     threads = tile.rows * tile.columns // (tile.own_rows * tile.own_columns)
     threads *= WARP if on_cores else 1
-    copies = [
-        _staged(
-            stage, context, operand, [*batch, tiles, k_blocks], own, k, innermost, threads, on_cores
-        )
-        for operand, tiles, own in ((left, row_tiles, rows), (right, column_tiles, columns))
-    ]
+    for operand, tiles, own in ((left, row_tiles, rows), (right, column_tiles, columns)):
+        outer = [*batch, tiles, k_blocks]
+        _stage_operand(stage, context, operand, outer, own, k, innermost, threads, on_cores)
     shape_inside = functools.partial(_for_tensor_cores, core) if core else _in_registers
     inner = shape_inside(stage, tile, rows, columns, k_blocks, k)
     transforms.arrange(stage, *batch, row_tiles, column_tiles, *inner)
     stage.bind(transforms.fuse_all(stage, [*batch, row_tiles, column_tiles]), "block.x")
-    for copy in filter(None, copies):
-        copy.compute_at(stage, k_blocks)
-        copy.double_buffer()
 
 
 def tile_block(stage: Stage, context: SchedulerContext, match: GemmMatch) -> None:
@@ -126,13 +119,10 @@ def tile_block(stage: Stage, context: SchedulerContext, match: GemmMatch) -> Non
     k_blocks, k = stage.split(k, tile.k_block)
     tiles, columns = stage.split(transforms.fuse_all(stage, right.axes), tile.columns)
     outer = [*fixed, *others, tiles, k_blocks]
-    copy = _staged(stage, context, right, outer, columns, k, innermost, BLOCK_THREADS, False)
+    _stage_operand(stage, context, right, outer, columns, k, innermost, BLOCK_THREADS, False)
     row_tiles, rows = stage.split(rows, tile.rows)
     inner = _in_registers(stage, tile, rows, columns, k_blocks, k)
     transforms.arrange(stage, *others, row_tiles, tiles, *inner)
-    if copy:
-        copy.compute_at(stage, k_blocks)
-        copy.double_buffer()
 
 
 def _tensor_core(stage: Stage, k: Axis, context: SchedulerContext) -> Tensorization | None:
@@ -160,7 +150,7 @@ def _tensor_core_tiles(core: Tensorization, k: Axis) -> list[GemmTile]:
     ]
 
 
-def _staged(
+def _stage_operand(
     stage: Stage,
     context: SchedulerContext,
     operand: ContractionOperand,
@@ -170,8 +160,11 @@ def _staged(
     innermost: Axis,
     threads: int,
     is_by_rows: bool,
-) -> Stage | None:
-    """An operand's tile in shared memory. Weights are first packed in the order of their tiles."""
+) -> None:
+    """Fetch an operand's tile into shared memory, in the last of the `outer` loops.
+
+    Weights are first packed in the order of their tiles.
+    """
     pair = [own, k] if is_by_rows else [k, own]
     packed = operand.is_constant and context.pack(stage, operand.load, [*outer, *pair])
     if packed:
@@ -181,14 +174,15 @@ def _staged(
     else:
         copy = context.pack(stage, operand.load, [*outer, *pair], "shared")
     if copy is None:
-        return None
+        return
     slow, fast = copy.axes[-2:]
     is_along_k = step_size(operand.offset, innermost) <= step_size(operand.offset, operand.axes[-1])
     if not packed and is_along_k != is_by_rows:
         slow, fast = fast, slow
     copy.pad_storage(binding.vector_width(operand.load.dtype, own))
     binding.fill_tile(copy, slow, fast, threads)
-    return copy
+    copy.compute_at(stage, outer[-1])
+    copy.double_buffer()
 
 
 def _in_registers(

@@ -3,7 +3,7 @@
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.expr import Axis
 from tensorkiln.ir.loops import WARP
-from tensorkiln.ir.patterns import extent_of, points
+from tensorkiln.ir.patterns import extent_of, non_unit, points
 from tensorkiln.ir.polyhedra import Space
 from tensorkiln.ir.rewrite import reductions
 from tensorkiln.ir.tensor import is_constant, is_recurrent, loads
@@ -11,7 +11,6 @@ from tensorkiln.passes.groups import BLOCKS, ROWS, Group
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.context import SchedulerContext, Stages
 from tensorkiln.schedule.auto.gpu import gemm, thread_mapping
-from tensorkiln.schedule.auto.gpu.binding import long_loops
 from tensorkiln.schedule.auto.matching import ChainBlock, match_stage
 from tensorkiln.schedule.auto.ordering import Distances, find_order, impose
 from tensorkiln.schedule.dependences import reads_of, union
@@ -110,7 +109,7 @@ def _by_blocks(stages: Stages, context: SchedulerContext) -> None:
             stage.bind(warp, "thread.y")
     task = step = transforms.fuse_outermost(root, [*fixed, blocks])
     if task.extent.high > _MOST_BLOCKS:
-        task, step = transforms.split(root, task, index.ceildiv(task.extent, _MOST_BLOCKS))
+        task, step = root.split(task, index.ceildiv(task.extent, _MOST_BLOCKS))
     root.bind(task, "block.x")
     for stage in members:
         if stages[stage]:
@@ -125,7 +124,7 @@ def _schedule_recurrence(stage: Stage) -> None:
     flow = reads_of(space, stage, stage)
     rows, distances = find_order(stage, space, flow), Distances.of(union(flow))
     loops = impose(stage, rows)
-    free = long_loops([x for row, x in zip(rows, loops) if not distances.is_carried_by(row)])
+    free = non_unit([x for row, x in zip(rows, loops) if not distances.is_carried_by(row)])
     if free:
         transforms.put_outermost(stage, *free)
     else:

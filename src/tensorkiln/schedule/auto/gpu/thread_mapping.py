@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from tensorkiln.ir import bounds, dtypes, index, patterns
 from tensorkiln.ir.expr import Axis, Expr, Load
 from tensorkiln.ir.loops import WARP
-from tensorkiln.ir.patterns import extent_of, in_memory_order, points, step_size
+from tensorkiln.ir.patterns import extent_of, in_memory_order, non_unit, points, step_size
 from tensorkiln.ir.tensor import Tensor, loads
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.accesses import AccessAnalysis
 from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.gpu import binding
-from tensorkiln.schedule.auto.gpu.binding import MULTIPROCESSORS, WARPS, long_loops
+from tensorkiln.schedule.auto.gpu.binding import MULTIPROCESSORS, WARPS
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.staging import unguarded_loads
 
@@ -58,7 +58,7 @@ def is_contiguous_reduction(stage: Stage) -> bool:
     """Whether a reduction's terms are closer in memory than those of neighbouring outputs."""
     offset = _main_read(stage)
     nearest = [
-        min((step_size(offset, x) or float("inf") for x in long_loops(loops)), default=float("inf"))
+        min((step_size(offset, x) or float("inf") for x in non_unit(loops)), default=float("inf"))
         for loops in (stage.reduced_loops, stage.spatial_loops)
     ]
     return nearest[0] <= nearest[1]
@@ -69,20 +69,16 @@ def along_lanes(
 ) -> None:
     """Share among some threads the terms of a reduction, or else the elements, of one row."""
     analysis = AccessAnalysis(stage, context.target, rows, is_tiled=True)
-    loops = analysis.reduced or [x for x in long_loops(stage.spatial_loops) if x not in rows]
+    loops = analysis.reduced or [x for x in non_unit(stage.spatial_loops) if x not in rows]
     if not loops:
         return
-    *outer, last = _fused_runs(stage, [run for run in analysis.runs if run[0] in loops])
+    *outer, last = [transforms.fuse_all(stage, run) for run in analysis.runs if run[0] in loops]
     width = binding.vector_width(transforms.widest_type(stage.definition), last)
     width = width if points([last]) * points(outer) >= width * threads else 1
     last, lane = stage.split(last, width)
     turn, thread = stage.split(transforms.fuse_all(stage, [*outer, last]), threads)
     transforms.arrange(stage, *binding.over_threads(stage, thread), turn, lane)
     stage.vectorize(lane)
-
-
-def _fused_runs(stage: Stage, runs: Sequence[Sequence[Axis]]) -> list[Axis]:
-    return [transforms.fuse_all(stage, run) for run in runs]
 
 
 def rows_to_blocks(stage: Stage, rows: Sequence[Axis], threads: int) -> Axis:
@@ -107,8 +103,8 @@ def threads_of_row(length: int, rows: int) -> int:
 
 
 def _reduce_across_threads(stage: Stage, context: SchedulerContext) -> bool:
-    spatial, terms = long_loops(stage.spatial_loops), points(stage.reduced_loops)
-    if stage.reduction is None or terms < WARP or not long_loops(stage.reduced_loops):
+    spatial, terms = non_unit(stage.spatial_loops), points(stage.reduced_loops)
+    if stage.reduction is None or terms < WARP or not non_unit(stage.reduced_loops):
         return False
     if is_contiguous_reduction(stage):
         if patterns.is_window(stage.reduction) and points(spatial) >= _VECTORS_FROM:
@@ -141,7 +137,7 @@ def _across(load: Load, loops: Sequence[Axis]) -> Axis | None:
 
 def _transpose(stage: Stage, context: SchedulerContext) -> bool:
     """Stage the reads that are transposed against the stores through tiles in shared memory."""
-    loops = long_loops(stage.spatial_loops)
+    loops = non_unit(stage.spatial_loops)
     if stage.reduction or len(loops) < 2 or points(loops[-1:]) < _SHORTEST_SIDE:
         return False
     reads = {x: loop for x in unguarded_loads(stage) if (loop := _across(x, loops))}
@@ -171,7 +167,7 @@ def _each_to_a_thread(stage: Stage, context: SchedulerContext) -> None:
     if not runs:
         return
     along = runs[-1][-1]
-    *outer, last = _fused_runs(stage, runs)
+    *outer, last = [transforms.fuse_all(stage, run) for run in runs]
     dtype, width = transforms.widest_type(stage.definition), 1
     if index.mul(*stage.tensor.shape).high >= _VECTORS_FROM:
         stored = min(dtype, stage.tensor.dtype, key=dtypes.itemsize)
