@@ -64,6 +64,14 @@ def test_matmul_n_bits(case):
     assert_same(list(compiled(proto).run(feed).values()), [expected], tolerance)
 
 
+def test_scales_may_have_a_dynamic_shape():
+    inputs, attributes, expected = product_case()
+    proto, feed = with_constants(
+        "MatMulNBits", inputs, [0, 2], labels={2: ("n", "blocks")}, **attributes
+    )
+    assert_same(list(compiled(proto).run(feed).values()), [expected])
+
+
 def test_only_the_weights_need_be_constant_and_tables_may_be_flat():
     inputs, attributes, expected = product_case(zeros="packed", groups="shuffled")
     inputs[2:4] = [x.ravel() for x in inputs[2:4]]

@@ -16,25 +16,23 @@ _LOG_TAIL = (
 _TAIL_END = 15.0
 
 
-def _logistic(x: Expr) -> Expr:
-    return 1 / (1 + te.exp(-x))
-
-
 def _expm1_of_negative(x: Expr) -> Expr:
     """`exp(x) - 1` without the cancellation near zero."""
     half = te.tanh(x * 0.5)
     return 2 * half / (1 - half)
 
 
-def _softplus(x: Expr) -> Expr:
+@pointwise
+def softplus(x: Expr) -> Expr:
     small = te.exp(-abs(x))
     rounded = 1 + small
     # The ratio undoes the rounding of `1 + small`, which makes this log1p.
     return te.maximum(x, 0) + select(rounded == 1, small, te.log(rounded) * (small / (rounded - 1)))
 
 
-sigmoid = pointwise(_logistic, "sigmoid")
-softplus = pointwise(_softplus, "softplus")
+@pointwise
+def sigmoid(x: Expr) -> Expr:
+    return 1 / (1 + te.exp(-x))
 
 
 @pointwise

@@ -167,7 +167,7 @@ def fold_patches(
     dilations: tuple[int, ...],
     padding: Padding,
 ) -> Tensor:
-    """Adds (batch, channel and tap, place) patches into the image that they would be cut from."""
+    """Col2im: adds (batch, channel and tap, place) patches into the image that they are from."""
     require_rank(patches, "the input", 3, 3)
     require_sizes(image)
     windows = slide(te.placeholder((1, 1, *image)), kernel, strides, dilations, padding)

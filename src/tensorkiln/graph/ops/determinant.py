@@ -19,7 +19,8 @@ def determinant(x: Tensor) -> Tensor:
     source, target = loops.inputs[0].viewed((count, size * size)), loops.results[0].viewed([count])
     with loops.rows(count, size * size * 4) as n:
         flat = loops.scratch([size * size], "float64")
-        loops.along(size * size, lambda i: flat.__setitem__(i, source[n, i]))
+        for i in loops.along(size * size):
+            flat[i] = source[n, i]
         matrix, total = flat.viewed((size, size)), loops.variable(Expr(scalar.const(1, "float64")))
         with loops.range(size) as k:
             best, rest = loops.variable(k), size - 1 - k
@@ -37,10 +38,7 @@ def determinant(x: Tensor) -> Tensor:
             total.value = select((pivot == 0) & ~te.isnan(total.value), 0, total.value * pivot)
             with loops.when(pivot != 0), loops.range(rest) as i:
                 factor = loops.let(matrix[k + 1 + i, k] / pivot)
-
-                def eliminate(j: Expr) -> None:
+                for j in loops.along(rest):
                     matrix[k + 1 + i, k + 1 + j] -= factor * matrix[k, k + 1 + j]
-
-                loops.along(rest, eliminate)
         target[n] = total.value
     return loops.finish()[0]

@@ -33,6 +33,11 @@ def pointwise(function: Callable[..., Expr], name: str = "") -> Callable[..., Te
     return operator(apply)
 
 
+def mapped(x: Tensor, function: Callable[[Expr], Expr], name: str) -> Tensor:
+    """A stage that applies a function to each element."""
+    return te.compute(x.shape, lambda *at: function(x(*at)), name)
+
+
 def number(value: float, like: Expr | Tensor) -> Expr:
     """A literal of the same type as something else."""
     return Expr(scalar.const(value, like.dtype))
@@ -147,4 +152,4 @@ def bit_cast(x: Expr, *, dtype: str) -> Expr:
 def cast(x: Tensor, *, dtype: str) -> Tensor:
     if x.dtype == dtype:
         return x
-    return te.compute(x.shape, lambda *at: x(*at).astype(dtype), "cast")
+    return mapped(x, lambda value: value.astype(dtype), "cast")

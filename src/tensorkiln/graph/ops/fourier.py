@@ -46,17 +46,13 @@ def _root(power: Size, order: Size, part: Expr, sign: int) -> Expr:
     return select(4 * turn % order == 0, te.rint(value), value)
 
 
-def _times(a: Callable[[Size], Expr], parts: int, b: Callable[[Size], Expr], part: Expr) -> Expr:
-    """One part of the product of two numbers, of which the first may be real."""
+def _times(a: Callable[[Size], Expr], parts: Size, b: Callable[[Size], Expr], part: Expr) -> Expr:
+    """The real or imaginary `part` of a complex product. `a` is real if it has only one part."""
     straight = a(0) * b(part)
-    if parts == 1:
+    if same(parts, 1):
         return straight
     crossed = a(1) * b(1 - part)
     return select(part == 0, straight - crossed, straight + crossed)
-
-
-def _parts(x: Tensor) -> int:
-    return x.node.shape[-2].low
 
 
 def _direct(x: Tensor, count: Size, sign: int) -> Tensor:
@@ -111,14 +107,14 @@ def _factors(n: int) -> Shape | None:
 
 def _by_convolution(x: Tensor, count: Size, sign: int) -> Tensor:
     """`j * k` is `(j**2 + k**2 - (k - j)**2) / 2`, so chirps turn the sum into a convolution."""
-    rows, _, n = x.shape
+    rows, parts, n = x.shape
     root = te.exp(te.log(size_as(n + count, _WIDE)) / 3)
     side = smaller(larger(simplest(te.ceil(root).astype("int64")), 2), 2**11)
     factors, m = (side,) * 3, product([side] * 3)
     chirp = te.compute((2, n), lambda q, j: _root(j * j, 2 * n, q, sign), "chirp")
 
     def signal(r: Expr, q: Expr, j: Expr) -> Expr:
-        return te.where(j < n, _times(lambda p: x[r, p, j], _parts(x), lambda p: chirp[p, j], q), 0)
+        return te.where(j < n, _times(lambda p: x[r, p, j], parts, lambda p: chirp[p, j], q), 0)
 
     def response(q: Expr, j: Expr) -> Expr:
         distance = select(j < count, j, m - j)
@@ -150,18 +146,6 @@ def _transform(x: Tensor, count: Size, sign: int) -> Tensor:
     return regroup(y, (*rows, *y.shape[1:]))
 
 
-def _check_length(length: Size) -> Size:
-    message = f"the length of a transform must be from 1 to {_LONGEST}, but is {{0}}"
-    require((length >= 1) & (length <= _LONGEST), message, length)
-    return larger(length, 1)
-
-
-def _check_parts(parts: int, allowed: tuple[int, ...]) -> None:
-    if parts not in allowed:
-        wanted = " or ".join(("1 (real)", "2 (complex)")[count - 1] for count in allowed)
-        raise ModelError(f"the last axis of the signal must have size {wanted}, but has {parts}")
-
-
 def _working_type(x: Tensor, length: Size, inverse: bool, onesided: bool) -> str:
     # A real signal's spectrum has exact zeros and symmetries, and chirps magnify rounding errors.
     is_complex = same(x.shape[-1], 2) and not onesided
@@ -173,8 +157,13 @@ def _working_type(x: Tensor, length: Size, inverse: bool, onesided: bool) -> str
 @operator
 def dft(x: Tensor, *, axis: int, length: Size, inverse: bool, onesided: bool) -> Tensor:
     """The signal is cut or padded to `length`. One side of a spectrum stands for a real signal."""
-    parts, length, to_real = x.node.shape[-1].low, _check_length(length), onesided and inverse
-    _check_parts(parts, (1,) if onesided and not inverse else (2,) if to_real else (1, 2))
+    message = f"the length of a transform must be from 1 to {_LONGEST}, but is {{0}}"
+    require((length >= 1) & (length <= _LONGEST), message, length)
+    parts, length, to_real = x.node.shape[-1].low, larger(length, 1), onesided and inverse
+    allowed = (2,) if to_real else (1,) if onesided else (1, 2)
+    if parts not in allowed:
+        wanted = " or ".join({1: "1 (real)", 2: "2 (complex)"}[count] for count in allowed)
+        raise ModelError(f"the last axis of the signal must have size {wanted}, but has {parts}")
     dtype = _working_type(x, length, inverse, onesided)
     others = [a for a in range(x.ndim - 1) if a != axis]
     rows = transpose(x, order=(*others, x.ndim - 1, axis))

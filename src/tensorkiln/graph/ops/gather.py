@@ -23,27 +23,35 @@ def _constant_range(position: Expr) -> tuple[int, int] | None:
     return None
 
 
-def look_up(x: Tensor, at: Mapping[int, Expr], place: Callable[..., Expr], alone: bool) -> Expr:
-    """`place(*positions)`, after checking that each index in `at` lies on its axis of `x`.
+def resolve_index(index: Expr, size: Size) -> tuple[Expr, Expr]:
+    """Whether an index is in range for an axis, and its position from the axis's start.
 
-    `alone` says that an index tensor serves one axis, so that its extremes can be tested at once.
+    The index is an int64 value, since arithmetic on positions is taken not to overflow.
     """
+    i = simplest(index)
+    return (index >= -size) & (index < size), select(i < 0, i + size, i)
+
+
+def out_of_range(axis: int) -> str:
+    return f"index {{0}} is out of range for axis {axis} of size {{1}}"
+
+
+def _look_up(x: Tensor, at: Mapping[int, Expr], read: Callable[..., Expr]) -> Expr:
+    """`read(*positions)`, after checking that each index in `at` lies on its axis of `x`."""
     positions, tests = [], []
-    for axis, value in at.items():
-        size = x.shape[axis]
-        message = f"index {{0}} is out of range for axis {axis} of size {{1}}"
-        bounds = _constant_range(value) if alone else None
+    for axis, given in at.items():
+        index, size, message = given.astype("int64"), x.shape[axis], out_of_range(axis)
+        inside, position = resolve_index(index, size)
+        # Constant indices that all serve one axis are checked once, by their extremes.
+        bounds = _constant_range(given) if len(at) == 1 else None
         for extreme in bounds or ():
             require(size > (extreme if extreme >= 0 else -extreme - 1), message, extreme, size)
-        # Compared as int64, since arithmetic on indices is taken not to overflow.
-        value = value.astype("int64")
         if bounds is None:
-            tests.append(((value >= -size) & (value < size), message, value, size))
-        i = simplest(value)
-        positions.append(i if bounds and bounds[0] >= 0 else select(i < 0, i + size, i))
-    result = place(*positions)
-    for inside, message, value, size in tests:
-        result = checked(inside, result, message, value, size)
+            tests.append((inside, message, index, size))
+        positions.append(simplest(index) if bounds and bounds[0] >= 0 else position)
+    result = read(*positions)
+    for inside, message, index, size in tests:
+        result = checked(inside, result, message, index, size)
     return result
 
 
@@ -53,8 +61,19 @@ def gather(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     end = axis + indices.ndim
 
     def read(*at: Expr) -> Expr:
-        wanted = {axis: indices(*at[axis:end])}
-        return look_up(x, wanted, lambda i: x(*at[:axis], i, *at[end:]), alone=True)
+        return _look_up(x, {axis: indices(*at[axis:end])}, lambda i: x(*at[:axis], i, *at[end:]))
+
+    return te.compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), read, "gather")
+
+
+@operator
+def gather_or_zero(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
+    """As `gather`, but an index that is out of range gives zeros."""
+    end = axis + indices.ndim
+
+    def read(*at: Expr) -> Expr:
+        inside, i = resolve_index(indices(*at[axis:end]).astype("int64"), x.shape[axis])
+        return te.where(inside, x(*at[:axis], i, *at[end:]), 0)
 
     return te.compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), read, "gather")
 
@@ -74,7 +93,7 @@ def gather_elements(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
     require_element_indices(x, indices, axis)
 
     def read(*at: Expr) -> Expr:
-        return look_up(x, {axis: indices(*at)}, lambda i: x(*replaced(at, axis, i)), alone=True)
+        return _look_up(x, {axis: indices(*at)}, lambda i: x(*replaced(at, axis, i)))
 
     return te.compute(indices.shape, read, "gather_elements")
 
@@ -93,7 +112,7 @@ def gather_nd(x: Tensor, indices: Tensor, *, batch_axes: int) -> Tensor:
 
     def read(*at: Expr) -> Expr:
         wanted = {batch_axes + n: indices(*at[:end], n) for n in range(depth)}
-        return look_up(x, wanted, lambda *i: x(*at[:batch_axes], *i, *at[end:]), alone=depth == 1)
+        return _look_up(x, wanted, lambda *i: x(*at[:batch_axes], *i, *at[end:]))
 
     shape = (*batch, *indices.shape[batch_axes:-1], *x.shape[batch_axes + depth :])
     return te.compute(shape, read, "gather_nd")

@@ -33,7 +33,7 @@ def comes_after(a: Entry, b: Entry) -> Expr:
 
 
 class Heap:
-    """Room for some entries. Once they are arranged, the one that comes last is at place 0."""
+    """A max-heap in scratch memory. After `heapify`, the entry that comes last is at place 0."""
 
     def __init__(
         self, loops: LoopBuilder, room: Size, dtype: str, order: Order = comes_after
@@ -48,8 +48,8 @@ class Heap:
     def __setitem__(self, place: Size, entry: Entry) -> None:
         self.keys[place], self.positions[place] = entry
 
-    def sink(self, entry: Entry, start: Size, count: Size) -> None:
-        """Put an entry in place of the one at `start`, and let it sink among the first `count`."""
+    def sift_down(self, entry: Entry, start: Size, count: Size) -> None:
+        """Replace the entry at `start`, and restore the heap order of the first `count`."""
         loops = self._loops
         hole, child = loops.variable(start), loops.variable(2 * start + 1)
         with loops.repeat_while(child.value < count):
@@ -64,18 +64,18 @@ class Heap:
             child.value = select(rises, 2 * child.value + 1, count)
         self[hole.value] = entry
 
-    def arrange(self, count: Size) -> None:
+    def heapify(self, count: Size) -> None:
         with self._loops.range(count // 2) as step:
             parent = count // 2 - 1 - step
-            self.sink(self[parent], parent, count)
+            self.sift_down(self[parent], parent, count)
 
     def pop(self, count: Size) -> Entry:
-        """Take the top from `count` arranged entries. Their last place becomes free."""
+        """Take the top from a heap of `count` entries. Their last place becomes free."""
         top = self[0]
-        self.sink(self[count - 1], 0, count - 1)
+        self.sift_down(self[count - 1], 0, count - 1)
         return top
 
     def sort(self, count: Size) -> None:
-        """Put arranged entries in their order."""
+        """Sort a heap of `count` entries in place."""
         with self._loops.range(count) as step:
             self[count - 1 - step] = self.pop(count - step)

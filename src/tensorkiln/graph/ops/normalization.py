@@ -6,8 +6,8 @@ from tensorkiln import te
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.ops.assemble import surround
 from tensorkiln.graph.ops.convolution import group_size
-from tensorkiln.graph.ops.elementwise import number, pointwise, raised
-from tensorkiln.graph.ops.reduction import Rows, locate, lp_norm, mapped
+from tensorkiln.graph.ops.elementwise import mapped, number, pointwise, raised
+from tensorkiln.graph.ops.reduction import Rows, locate, lp_norm
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.reshape import regroup
 from tensorkiln.graph.ops.sizes import (
@@ -146,7 +146,7 @@ def rms_norm(x: Tensor, scale: Tensor, *, axis: int, epsilon: float) -> Tensor:
     )
 
 
-def _per_channel(x: Tensor, **parameters: Tensor) -> None:
+def _require_per_channel(x: Tensor, **parameters: Tensor) -> None:
     require_rank(x, "the input", 2)
     for name, parameter in parameters.items():
         require_shape(parameter, x.shape[1:2], f"the {name}")
@@ -156,7 +156,7 @@ def _per_channel(x: Tensor, **parameters: Tensor) -> None:
 def batch_norm(
     x: Tensor, scale: Tensor, bias: Tensor, mean: Tensor, variance: Tensor, *, epsilon: float
 ) -> Tensor:
-    _per_channel(x, scale=scale, bias=bias, mean=mean, variance=variance)
+    _require_per_channel(x, scale=scale, bias=bias, mean=mean, variance=variance)
     gain = te.compute(
         scale.shape, lambda c: (scale[c] / te.sqrt(variance[c] + epsilon)).astype(x.dtype), "gain"
     )
@@ -183,7 +183,7 @@ def moving_average(old: Expr, new: Expr, *, momentum: float) -> Expr:
 
 @operator
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
-    _per_channel(x, scale=scale, bias=bias)
+    _require_per_channel(x, scale=scale, bias=bias)
     standard, _, _ = _standardize(x, Rows(x.shape, range(2, x.ndim)), epsilon)
     return te.compute(
         x.shape, lambda n, c, *at: standard(n, c, *at) * scale[c] + bias[c], "instance_norm"

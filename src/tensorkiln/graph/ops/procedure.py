@@ -19,16 +19,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln import te
 from tensorkiln.graph.ops.registry import checked
-from tensorkiln.graph.ops.sizes import (
-    Shape,
-    ceildiv,
-    flatten,
-    larger,
-    product,
-    proved,
-    smaller,
-    unflatten,
-)
+from tensorkiln.graph.ops.sizes import Shape, ceildiv, flatten, larger, product, proved, smaller
 from tensorkiln.ir import dtypes, index, loops, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.opaque import Procedure
@@ -143,13 +134,10 @@ class LoopBuilder:
             self.add(loops.For(axis, extent, loops.PARALLEL if parallel else loops.SERIAL, body))
 
     @contextlib.contextmanager
-    def each(self, shape: Sequence[Size], parallel: bool = False) -> Iterator[tuple[Expr, ...]]:
-        """Every position in a shape, in row-major order unless `parallel`."""
+    def each(self, shape: Sequence[Size]) -> Iterator[tuple[Expr, ...]]:
+        """Every position in a shape, in row-major order."""
         with contextlib.ExitStack() as stack:
-            if parallel:
-                yield tuple(unflatten(stack.enter_context(self.range(product(shape), True)), shape))
-            else:
-                yield tuple(stack.enter_context(self.range(size)) for size in shape)
+            yield tuple(stack.enter_context(self.range(size)) for size in shape)
 
     @contextlib.contextmanager
     def rows(self, count: Size, cost: Size) -> Iterator[Expr]:
@@ -164,30 +152,30 @@ class LoopBuilder:
             with self.range(smaller(share, count - first)) as row:
                 yield first + row
 
-    def along(self, count: Size, store: Callable[[Expr], None]) -> None:
-        """Independent steps, as vectors. `store` may only assign to elements of memory."""
+    def along(self, count: Size) -> Iterator[Expr]:
+        """A vectorised loop of independent steps: `for i in loops.along(count)`.
+
+        The body runs twice in Python, to write the vector loop and then its scalar remainder. It
+        may only assign to elements of memory.
+        """
         with self.range(count // _LANES) as block:
             lane = ir.Axis("lane", index.of(_LANES), ir.LANE)
-            self._blocks.append([])
-            store(block * _LANES + Expr(lane))
-            body = self._close()
-            self.add(loops.For(lane, lane.extent, loops.VECTOR, body))
+            with self._body_of(lambda body: loops.For(lane, lane.extent, loops.VECTOR, body)):
+                yield block * _LANES + Expr(lane)
         with self.range(count % _LANES) as rest:
-            store(count - count % _LANES + rest)
+            yield count - count % _LANES + rest
+
+    def when(self, condition: Operand) -> contextlib.AbstractContextManager[None]:
+        return self._body_of(lambda body: loops.when(to_node(condition), body))
+
+    def repeat_while(self, condition: Operand) -> contextlib.AbstractContextManager[None]:
+        return self._body_of(lambda body: loops.While(to_node(condition), body))
 
     @contextlib.contextmanager
-    def when(self, condition: Operand) -> Iterator[None]:
+    def _body_of(self, statement: Callable[[loops.Statement], loops.Statement]) -> Iterator[None]:
         self._blocks.append([])
         yield
-        body = self._close()
-        self.add(loops.when(to_node(condition), body))
-
-    @contextlib.contextmanager
-    def repeat_while(self, condition: Operand) -> Iterator[None]:
-        self._blocks.append([])
-        yield
-        body = self._close()
-        self.add(loops.While(to_node(condition), body))
+        self.add(statement(self._close()))
 
     def finish(self) -> tuple[Tensor, ...]:
         buffers = tuple(memory.buffer for memory in (*self.inputs, *self.results))

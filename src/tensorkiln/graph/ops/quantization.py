@@ -15,7 +15,6 @@ from tensorkiln.graph.ops.sizes import (
     require_rank,
     require_shape,
     same,
-    simplest,
     smaller,
     stretched,
 )
@@ -25,7 +24,7 @@ from tensorkiln.te.expr import Size, to_node
 from tensorkiln.te.functions import select
 
 
-def _spread(
+def _reader(
     parameter: Tensor | None, x: Tensor, axis: int, block: int, what: str
 ) -> Callable[..., Expr | int]:
     """Reads a scale or zero point at a position of `x`: per tensor, per axis or per block."""
@@ -69,8 +68,8 @@ def quantize_linear(
     dtype: str,
 ) -> Tensor:
     """The division is done in the type `precision`."""
-    step = _spread(scale, x, axis, block, "the scale")
-    origin = _spread(zero, x, axis, block, "the zero point")
+    step = _reader(scale, x, axis, block, "the scale")
+    origin = _reader(zero, x, axis, block, "the zero point")
 
     def element(*at: Expr) -> Expr:
         divisor = Expr(to_node(step(*at))).astype(precision)
@@ -84,8 +83,8 @@ def dequantize_linear(
     x: Tensor, scale: Tensor, zero: Tensor | None, *, axis: int, block: int, dtype: str
 ) -> Tensor:
     """The product is float32, and is rounded once: a count of steps may not fit a 16-bit float."""
-    step = _spread(scale, x, axis, block, "the scale")
-    origin = _spread(zero, x, axis, block, "the zero point")
+    step = _reader(scale, x, axis, block, "the scale")
+    origin = _reader(zero, x, axis, block, "the zero point")
     wide = "int64" if dtypes.bits(x.dtype) > 16 and zero is not None else "int32"
 
     def element(*at: Expr) -> Expr:
@@ -113,20 +112,6 @@ def unpacked(x: Tensor, *, bits: int, count: Size) -> Tensor:
         return value.astype("uint8")
 
     return te.compute((*x.shape[:-1], count), field, "unpacked")
-
-
-@operator
-def gather_or_zero(x: Tensor, indices: Tensor, *, axis: int) -> Tensor:
-    """As `gather`, but an index that is out of range gives zeros."""
-    size, end = x.shape[axis], axis + indices.ndim
-
-    def read(*at: Expr) -> Expr:
-        wanted = indices(*at[axis:end]).astype("int64")
-        i = simplest(wanted)
-        found = x(*at[:axis], select(i < 0, i + size, i), *at[end:])
-        return te.where((wanted >= -size) & (wanted < size), found, 0)
-
-    return te.compute((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), read, "gather")
 
 
 @operator

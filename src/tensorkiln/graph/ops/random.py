@@ -41,7 +41,7 @@ def _mixed(x: Expr) -> Expr:
 
 
 def _key(stream: Stream) -> Tensor:
-    """Two words. A step of its own works them out, so that no draw is folded when compiling."""
+    """Two words. A kernel of its own computes them, so that no draw is folded when compiling."""
     key = word(0)
     for part in stream:
         key = _mixed((key + _STEP) ^ part.astype("uint64"))

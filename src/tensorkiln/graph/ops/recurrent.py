@@ -9,9 +9,8 @@ from collections.abc import Callable
 
 from tensorkiln import te
 from tensorkiln.graph.ops import activations
-from tensorkiln.graph.ops.elementwise import add, multiply, number, pointwise, tanh
+from tensorkiln.graph.ops.elementwise import add, mapped, multiply, number, pointwise, tanh
 from tensorkiln.graph.ops.matmul import matmul
-from tensorkiln.graph.ops.reduction import mapped
 from tensorkiln.graph.ops.registry import checked, operator
 from tensorkiln.graph.ops.views import axis_slice
 from tensorkiln.te import Expr, Tensor

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from tensorkiln import te
-from tensorkiln.graph.ops.elementwise import quotient, raised, size_as
+from tensorkiln.graph.ops.elementwise import mapped, quotient, raised, size_as
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import larger, normalize_axes, normalize_axis, product, replaced
 from tensorkiln.ir import dtypes
@@ -53,10 +53,6 @@ class Rows:
     def average(self, total: Expr) -> Expr:
         length = self.length if dtypes.is_float(total.dtype) else larger(self.length, 1)
         return quotient(total, size_as(length, total.dtype))
-
-
-def mapped(x: Tensor, function: Callable[[Expr], Expr], name: str) -> Tensor:
-    return te.compute(x.shape, lambda *at: function(x(*at)), name)
 
 
 def _real(x: Expr) -> Expr:
@@ -110,7 +106,7 @@ def lp_norm(x: Tensor, *, p: int, axes: tuple[int, ...]) -> Tensor:
 
 @operator
 def locate(x: Tensor, *, largest: bool, axis: int, keepdims: bool, last: bool) -> Tensor:
-    """Where the first, or else the last, of the largest or smallest elements is."""
+    """Argmax or argmin. Of equal elements it finds the first, or else the `last`."""
     axis = normalize_axis(axis, x.ndim)
     size = x.shape[axis]
     require(

@@ -6,7 +6,7 @@ from tensorkiln import te
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.ops.elementwise import size_as
 from tensorkiln.graph.ops.registry import checked, operator
-from tensorkiln.graph.ops.sampling import corners, pixel, whole
+from tensorkiln.graph.ops.sampling import as_integer, corners, pixel
 from tensorkiln.graph.ops.sizes import all_of, require_rank, require_shape, simplest
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
@@ -106,7 +106,7 @@ def max_roi_pool(x: Tensor, boxes: Tensor, *, bins: tuple[int, ...], scale: floa
         first, last = (nearest(boxes[r, k - axis] * scale) for k in (2, 4))
         offset = te.maximum(last - first + 1, 1) / bins[axis] * (i + is_end)
         place = first + select(is_end == 1, te.ceil(offset), te.floor(offset))
-        return whole(te.clip(place, 0, size_as(x.shape[2 + axis], x.dtype)))
+        return as_integer(te.clip(place, 0, size_as(x.shape[2 + axis], x.dtype)))
 
     edges = [
         te.compute((boxes.shape[0], count, 2), functools.partial(edge, axis), "edges")

@@ -8,8 +8,7 @@ import dataclasses
 from collections.abc import Callable
 
 from tensorkiln import te
-from tensorkiln.graph.ops.elementwise import cast, number, size_as
-from tensorkiln.graph.ops.reduction import mapped
+from tensorkiln.graph.ops.elementwise import cast, mapped, number, size_as
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import (
     ceildiv,
@@ -116,12 +115,13 @@ def _real(size: Size) -> Expr:
 
 def _weights(grid: AxisMapping, sampling: Sampling, reach: Size, dtype: str) -> Tensor:
     """For each sample, the weights of the `reach` elements on either side of it."""
-    squeeze = te.minimum(_real(grid.up) / _real(grid.down), 1) if sampling.antialias else 1
+    # Antialiasing widens the filter by as much as the axis shrinks.
+    scale = te.minimum(_real(grid.up) / _real(grid.down), 1) if sampling.antialias else 1
 
     def weight(i: Expr, tap: Expr) -> Expr:
         top, bottom = COORDINATES[sampling.coordinates](grid, i)
         offset = tap + 1 - reach
-        value = sampling.weight((_real(offset) - _real(top % bottom) / _real(bottom)) * squeeze)
+        value = sampling.weight((_real(offset) - _real(top % bottom) / _real(bottom)) * scale)
         if sampling.exclude_outside:
             source = top // bottom + offset
             value = select((source >= 0) & (source < grid.size), value, 0)

@@ -34,8 +34,8 @@ _CUBIC_A = -0.75
 _MARGIN = 3
 
 
-def whole(value: Expr) -> Expr:
-    """A float that is a whole number within bounds, or NaN, as an integer."""
+def as_integer(value: Expr) -> Expr:
+    """A float that is a whole number within bounds, as an int64. NaN gives 0."""
     return select(te.isnan(value), 0, value).astype("int64")
 
 
@@ -64,7 +64,7 @@ def _grid_taps(
 
     def place(tap: Expr, *at: Expr) -> Expr:
         first = (te.rint if mode == "nearest" else te.floor)(points(*at))
-        i = simplest(whole(first)) + tap - behind
+        i = simplest(as_integer(first)) + tap - behind
         if padding == "reflection":
             return te.minimum(i % period, period - (0 if align_corners else 1) - i % period)
         return te.clip(i, 0, size - 1) if padding == "border" else i
@@ -118,7 +118,7 @@ def corners(read: Callable[[list[Expr]], Expr], point: Sequence[Expr]) -> list[E
     sides = []
     for value in point:
         low = te.floor(value)
-        sides.append([(whole(low), 1 - (value - low)), (whole(low) + 1, value - low)])
+        sides.append([(as_integer(low), 1 - (value - low)), (as_integer(low) + 1, value - low)])
     return [
         read([place for place, _ in corner]) * _product([weight for _, weight in corner])
         for corner in itertools.product(*sides)

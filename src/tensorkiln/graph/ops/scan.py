@@ -43,7 +43,6 @@ def _prefixes(
 @operator
 def cumulative(x: Tensor, *, product: bool, axis: int, exclusive: bool, reverse: bool) -> Tensor:
     axis = normalize_axis(axis, x.ndim)
-
     included = 0 if exclusive else 1
 
     def step(at: tuple[Expr, ...]) -> Expr:

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
-from tensorkiln.graph.ops.gather import require_element_indices
+from tensorkiln.graph.ops.elementwise import mapped
+from tensorkiln.graph.ops.gather import out_of_range, require_element_indices, resolve_index
 from tensorkiln.graph.ops.procedure import LoopBuilder
-from tensorkiln.graph.ops.reduction import mapped
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import (
     Shape,
@@ -37,13 +37,17 @@ _MERGES: dict[str, Callable[[Expr, Expr], Expr]] = {
 REDUCTIONS = (*_MERGES, "mean")
 
 
-def _position(loops: LoopBuilder, value: Expr, size: Size, axis: int) -> Expr:
-    # Compared as int64, since arithmetic on indices is taken not to overflow.
-    value = value.astype("int64")
-    message = f"index {{0}} is out of range for axis {axis} of size {{1}}"
-    loops.require((value >= -size) & (value < size), message, value, size)
-    i = simplest(value)
-    return loops.let(select(i < 0, i + size, i))
+def _position(loops: LoopBuilder, given: Expr, size: Size, axis: int) -> Expr:
+    index = given.astype("int64")
+    inside, position = resolve_index(index, size)
+    loops.require(inside, out_of_range(axis), index, size)
+    return loops.let(position)
+
+
+def _require_room(x: Tensor, axis: int, count: Size) -> None:
+    """A test of sizes, since an empty result is folded away with the loops that test indices."""
+    message = f"every index is out of range for axis {axis} of size 0"
+    require(smaller(count, 1) <= x.shape[axis], message)
 
 
 def _mean(x: Tensor, updates: Tensor, add: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -87,16 +91,15 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -
     require_shape(indices, (*places, depth), "the indices")
     require_shape(updates, (*places, *x.shape[depth:]), "the updates")
     count, width = product(places), product(x.shape[depth:])
+    for axis in range(depth):
+        _require_room(x, axis, count)
     loops = LoopBuilder("scatter_nd", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
     wanted, source = loops.inputs[1].viewed((count, depth)), loops.inputs[2].viewed((count, width))
     target = loops.results[0].viewed((*x.shape[:depth], width))
     with loops.range(count) as n:
         at = [_position(loops, wanted[n, axis], x.shape[axis], axis) for axis in range(depth)]
-
-        def store(j: Expr) -> None:
+        for j in loops.along(width):
             target[*at, j] = _MERGES[reduction](target[*at, j], source[n, j])
-
-        loops.along(width, store)
     return loops.finish()[0]
 
 
@@ -112,6 +115,7 @@ def scatter_elements(
     axis, shape = normalize_axis(axis, x.ndim), indices.shape
     require_shape(updates, shape, "the updates")
     require_element_indices(x, indices, axis)
+    _require_room(x, axis, product(shape))
     loops = LoopBuilder("scatter", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
     (_, wanted, source), [target] = loops.inputs, loops.results
     with loops.rows(product(shape[:axis]), product(shape[axis:])) as row:
@@ -162,10 +166,8 @@ def write_cache(
     target = loops.results[0].viewed((batch * heads, room * width))
 
     def copy(row: Expr, origin: Size, destination: Size, positions: Size) -> None:
-        def store(j: Expr) -> None:
+        for j in loops.along(positions * width):
             target[row, destination * width + j] = source[row, origin * width + j]
-
-        loops.along(positions * width, store)
 
     with loops.rows(batch * heads, count * width) as row:
         given = loops.inputs[2][row // larger(heads, 1)] if starts else None
@@ -188,7 +190,8 @@ def unpool(x: Tensor, indices: Tensor, *, shape: Shape) -> Tensor:
     loops = LoopBuilder("unpool", [x, indices], [(shape, x.dtype)])
     source, offsets = (memory.viewed([count]) for memory in loops.inputs)
     target = loops.results[0].viewed([room])
-    loops.along(room, lambda i: target.__setitem__(i, 0))
+    for i in loops.along(room):
+        target[i] = 0
     with loops.range(count) as n:
         message = "index {0} is out of range for an output of {1} elements"
         loops.require((offsets[n] >= 0) & (offsets[n] < room), message, offsets[n], room)

@@ -61,10 +61,7 @@ def packed_concat(data: Tensor, table: Tensor, *, axis: int, shape: Shape) -> Te
         offset, start = loops.let(simplest(entries[n, 0])), loops.let(filled.value)
         width = loops.let(simplest(entries[n, 1 + axis]) * inner)
         with loops.range(rows) as row:
-
-            def copy(i: Expr) -> None:
+            for i in loops.along(width):
                 target[row, start + i] = source[offset + row * width + i]
-
-            loops.along(width, copy)
         filled.value = start + width
     return loops.finish()[0]

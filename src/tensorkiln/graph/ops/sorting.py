@@ -35,11 +35,11 @@ def top_k(x: Tensor, *, k: Size, axis: int, largest: bool) -> Sequence[Tensor]:
         heap = Heap(loops, k, sort_key(source[0, 0, 0]).dtype)
         with loops.range(k) as i:
             heap[i] = entry(i)
-        heap.arrange(k)
+        heap.heapify(k)
         with loops.range(length - k) as i:
             newcomer = entry(k + i)
             with loops.when(newcomer[0] < heap.keys[0]):
-                heap.sink(newcomer, 0, k)
+                heap.sift_down(newcomer, 0, k)
         heap.sort(k)
         with loops.range(k) as i:
             positions[before, i, after] = heap.positions[i]
@@ -89,7 +89,7 @@ def distinct(x: Tensor, *, axis: int, in_order: bool) -> Sequence[Tensor]:
     heap = Heap(loops, length, key_type, lambda a, b: comes_after(*slices.deciding(a, b)))
     with loops.range(length) as i:
         heap[i] = slices.first_key(i), i
-    heap.arrange(length)
+    heap.heapify(length)
     heap.sort(length)
     count.value = 0
 

@@ -7,7 +7,7 @@ from tensorkiln.graph.ops.elementwise import number
 from tensorkiln.graph.ops.heap import Heap, comes_after, sort_key
 from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import operator
-from tensorkiln.graph.ops.sizes import require_shape
+from tensorkiln.graph.ops.sizes import require_shape, unflatten
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 
@@ -53,7 +53,8 @@ def suppress(
     loops = LoopBuilder("suppress", inputs, results)
     (corners, rated, limit, *floor), (counts, chosen) = loops.inputs, loops.results
     loops.require((limit.value >= 0) & (limit.value <= 1), "iou_threshold must be from 0 to 1")
-    with loops.each((batch, classes), parallel=True) as row:
+    with loops.range(batch * classes, parallel=True) as task:
+        row = unflatten(task, (batch, classes))
         # Only as many candidates are ever put in order as it takes to fill the row.
         heap = Heap(loops, length, sort_key(rated[0, 0, 0]).dtype, lambda a, b: comes_after(b, a))
         left, count = loops.variable(0), loops.variable(0)
@@ -62,7 +63,7 @@ def suppress(
             with loops.when(score > floor[0].value if floor else True):
                 heap[left.value] = sort_key(score, descending=True), i
                 left.value += 1
-        heap.arrange(loops.let(left.value))
+        heap.heapify(loops.let(left.value))
         kept = loops.scratch((5, most), boxes.dtype)
         with loops.repeat_while((left.value > 0) & (count.value < most)):
             _, position = heap.pop(left.value)

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from tensorkiln import te
-from tensorkiln.graph.ops.elementwise import pointwise
-from tensorkiln.graph.ops.reduction import Rows, mapped
+from tensorkiln.graph.ops.elementwise import mapped, pointwise, size_as
+from tensorkiln.graph.ops.reduction import Rows
 from tensorkiln.graph.ops.registry import checked, operator, require
 from tensorkiln.graph.ops.sizes import Shape, require_rank, require_shape, same, simplest, stretched
 from tensorkiln.te import Expr, Tensor
@@ -120,7 +120,7 @@ def rotary_angles(*, first: Size, length: Size, pairs: Size, dtype: str) -> list
     """GPT-NeoX's cosines and sines by (1, position, pair), for positions from `first`."""
 
     def angle(n: Expr, i: Expr, k: Expr) -> Expr:
-        share = k.astype("float64") / Expr(to_node(pairs)).astype("float64")
+        share = k.astype("float64") / size_as(pairs, "float64")
         return (i + first).astype("float64") * te.exp(share * -math.log(_ROTARY_BASE))
 
     angles = te.compute((1, length, pairs), angle, "angles")

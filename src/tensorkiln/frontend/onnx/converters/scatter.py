@@ -1,6 +1,7 @@
 """Operators that write, or pick, at positions that data decides."""
 
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.registry import OnnxNode, check_choice, converts, converts_directly
@@ -8,65 +9,34 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import scatter, selection, views
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.gather import gather
-from tensorkiln.graph.ops.registry import Operator, require
+from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.graph.ops.reshape import reshape
-from tensorkiln.graph.ops.sizes import product, require_rank, simplest, smaller
+from tensorkiln.graph.ops.sizes import product, require_rank, simplest
 from tensorkiln.graph.ops.windows import for_each_axis, transposed_windows
-from tensorkiln.te.expr import Size
 
 converts_directly(
     "ReverseSequence", selection.reverse_sequences, keeps_types=True, batch_axis=1, time_axis=0
 )
 
 
-def _scattered(
-    node: OnnxNode,
-    op: Operator,
-    x: Value,
-    indices: Value,
-    updates: Value,
-    reduction: str,
-    **more: int,
-) -> Value:
+def _scatter(node: OnnxNode, op: Operator, inputs: Sequence[Value], **attributes: Any) -> Value:
     """16-bit floats are combined in float32, but just moved as they are."""
-    check_choice("reduction", reduction, scatter.REDUCTIONS)
-    dtype = x.dtype
-    if reduction != "none":
-        x, updates = node.widened(x), node.widened(updates)
-    result = node.call(op, x, indices, updates, reduction=reduction, **more)
-    return node.builder.declared(result, dtype)
-
-
-def _require_room(node: OnnxNode, x: Value, axis: int, count: Size) -> None:
-    """A test of sizes, since an empty result is folded away with the loops that test indices."""
-    message = f"every index is out of range for axis {axis} of size 0"
-    node.builder.requiring(lambda: require(smaller(count, 1) <= x.shape[axis], message))
+    check_choice("reduction", attributes["reduction"], scatter.REDUCTIONS)
+    operands = inputs if attributes["reduction"] == "none" else map(node.widened, inputs)
+    return node.builder.declared(node.call(op, *operands, **attributes), inputs[0].dtype)
 
 
 @converts("ScatterND", keeps_types=True)
-def _scatter_nd(
-    node: OnnxNode, x: Value, indices: Value, updates: Value, *, reduction: str = "none"
-) -> Value:
-    result = _scattered(node, scatter.scatter_nd, x, indices, updates, reduction)
-    for axis in range(x.ndim + indices.ndim - 1 - updates.ndim):
-        _require_room(node, x, axis, product(indices.shape[:-1]))
-    return result
+def _scatter_nd(node: OnnxNode, *inputs: Value, reduction: str = "none") -> Value:
+    return _scatter(node, scatter.scatter_nd, inputs, reduction=reduction)
 
 
 @converts("Scatter", keeps_types=True)
 @converts("ScatterElements", keeps_types=True)
 def _scatter_elements(
-    node: OnnxNode,
-    x: Value,
-    indices: Value,
-    updates: Value,
-    *,
-    axis: int = 0,
-    reduction: str = "none",
+    node: OnnxNode, *inputs: Value, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    result = _scattered(node, scatter.scatter_elements, x, indices, updates, reduction, axis=axis)
-    _require_room(node, x, axis % x.ndim, product(indices.shape))
-    return result
+    return _scatter(node, scatter.scatter_elements, inputs, axis=axis, reduction=reduction)
 
 
 @converts("TensorScatter", keeps_types=True)

@@ -1,7 +1,5 @@
 """Weights of 2, 4 or 8 bits, with a scale for each block of them."""
 
-from __future__ import annotations
-
 import dataclasses
 from typing import Literal
 
@@ -22,12 +20,19 @@ from tensorkiln.frontend.onnx.tensors import unpack_bits
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import elementwise
 from tensorkiln.graph.ops.assemble import pad
-from tensorkiln.graph.ops.gather import gather
+from tensorkiln.graph.ops.gather import gather, gather_or_zero
 from tensorkiln.graph.ops.matmul import matmul
-from tensorkiln.graph.ops.quantization import dequantize_linear, gather_or_zero, unpacked
+from tensorkiln.graph.ops.quantization import dequantize_linear, unpacked
 from tensorkiln.graph.ops.reduction import reduce
 from tensorkiln.graph.ops.reshape import reshape
-from tensorkiln.graph.ops.sizes import ceildiv, normalize_axis, product, replaced, require_rank
+from tensorkiln.graph.ops.sizes import (
+    ceildiv,
+    normalize_axis,
+    product,
+    replaced,
+    require_rank,
+    same,
+)
 from tensorkiln.graph.ops.transformer import table_rows
 from tensorkiln.graph.ops.views import resized, transpose
 from tensorkiln.ir.dtypes import Array
@@ -47,7 +52,7 @@ class _Weights:
 
 def _table(node: OnnxNode, x: Value, name: str, rows: int, columns: int) -> Value:
     """Scales or zero points as a matrix. Older files hold them as a vector."""
-    if x.ndim == 2 and 1 not in x.shape:
+    if x.ndim == 2 and not any(same(size, 1) for size in x.shape):
         node.check_shapes((rows, columns), **{name: x})
     count, message = product(x.shape), f"input {name} must have {{0}} entries, but has {{1}}"
     node.require(count == rows * columns, message, rows * columns, count)
