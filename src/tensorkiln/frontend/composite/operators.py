@@ -66,12 +66,14 @@ def _converts(name: str, count: int | None = 1) -> Callable[[Converter], Convert
     return register
 
 
-def _arithmetic(names: dict[str, Operator], count: int, kind: str = "") -> None:
+def _arithmetic(names: dict[str, Operator], count: int, kind: str = "numeric") -> None:
+    """Registers elementwise operators whose operands are numeric, float or bool."""
+
     def convert(op: Operator, node: OperatorCall, *operands: Value) -> Value:
         values = node.widened(*operands)
         dtype = values[0].dtype
-        if not (dtype.startswith(kind) if kind else dtype != "bool"):
-            raise ModelError(f"it takes {kind or 'numeric'} operands, not {operands[0].dtype}")
+        if not (dtype != "bool" if kind == "numeric" else dtype.startswith(kind)):
+            raise ModelError(f"it takes {kind} operands, not {operands[0].dtype}")
         return node.call(op, *values)
 
     for name, op in names.items():
@@ -210,21 +212,15 @@ def _one_hot(node: OperatorCall, indices: Value, on: Value, off: Value) -> Value
     return node.call(creation.one_hot, indices, values, depth=depth, axis=axis, from_end=False)
 
 
-def _unless_negative(node: OperatorCall, indices: Value, other: int) -> Value:
-    """Indices as int64. Unlike in ONNX, a negative one does not count from the end."""
-    if not dtypes.is_integer(indices.dtype):
-        raise ModelError(f"its indices must be integers, not {indices.dtype}")
-    wide = node.call(ops.cast, indices, dtype="int64")
-    is_negative = node.call(ops.less, wide, node.number(0, "int64"))
-    return node.call(ops.where, is_negative, node.number(other, "int64"), wide)
-
-
 @_converts("Gather", 2)
 def _gather(node: OperatorCall, x: Value, indices: Value) -> Value:
-    """An index out of range gives 0."""
+    """An index out of range gives 0. Unlike in ONNX, a negative one does not count from the end."""
     axis = normalize_axis(node.integers("axis", 1, 0)[0], x.ndim)
-    size = node.step.operands[0].shape[axis]
-    places, last = _unless_negative(node, indices, size), node.number(size - 1, "int64")
+    if not dtypes.is_integer(indices.dtype):
+        raise ModelError(f"its indices must be integers, not {indices.dtype}")
+    size, wide = node.step.operands[0].shape[axis], node.call(ops.cast, indices, dtype="int64")
+    zero, last, beyond = (node.number(n, "int64") for n in (0, size - 1, size))
+    places = node.call(ops.where, node.call(ops.less, wide, zero), beyond, wide)
     taken = node.call(gather.gather, x, node.call(ops.minimum, places, last), axis=axis)
     inside = node.call(ops.less_equal, places, last)
     inside = node.call(reshape, inside, shape=(*indices.shape, *[1] * (x.ndim - axis - 1)))

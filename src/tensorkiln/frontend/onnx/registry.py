@@ -76,9 +76,11 @@ def converts_directly(
     converts(op_type, since, keeps_types=keeps_types)(_with_attributes(convert, declared))
 
 
-def forwards_attributes(receiver: Callable[..., Any], without: str = "") -> Callable[[F], F]:
+def forwards_attributes(
+    receiver: Callable[..., Any], without: Collection[str] = ()
+) -> Callable[[F], F]:
     """Declares that a converter's `**` parameter takes the keyword parameters of `receiver`."""
-    attributes = [p for p in attributes_read(receiver).values() if p.name != without]
+    attributes = [p for p in attributes_read(receiver).values() if p.name not in without]
     return lambda converter: _with_attributes(converter, attributes)
 
 

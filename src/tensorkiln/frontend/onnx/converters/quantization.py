@@ -124,15 +124,6 @@ def _qlinear_matmul(
     return node.call(squeeze, y, axes=tuple(axis for axis, x in ((-2, a), (-1, b)) if x.ndim == 1))
 
 
-def _operands(
-    node: OnnxNode, x: Value, weights: Value, x_zero: Value | None, weight_zero: Value | None
-) -> tuple[Value, Value]:
-    """Both operands less their zero points. Padding with 0 then means the zero point."""
-    per_filter = weight_zero and _leading(node, weight_zero, weights.ndim - 1)
-    pixels = node.call(ops.centred, x, x_zero and node.scalar(x_zero, "x_zero_point"))
-    return pixels, node.call(ops.centred, weights, per_filter)
-
-
 @converts("ConvInteger")
 @forwards_attributes(conv_geometry)
 def _conv_integer(
@@ -141,10 +132,14 @@ def _conv_integer(
     weights: Value,
     x_zero: Value | None = None,
     weight_zero: Value | None = None,
+    bias: Value | None = None,
     **window: Any,
 ) -> Value:
+    """Zero points are subtracted first, so padding is the zero point. `bias` is QLinearConv's."""
     geometry = conv_geometry(weights, **window)
-    return node.call(conv, *_operands(node, x, weights, x_zero, weight_zero), None, **geometry)
+    per_filter = weight_zero and _leading(node, weight_zero, weights.ndim - 1)
+    pixels = node.call(ops.centred, x, x_zero and node.scalar(x_zero, "x_zero_point"))
+    return node.call(conv, pixels, node.call(ops.centred, weights, per_filter), bias, **geometry)
 
 
 @converts("QLinearConv")
@@ -162,8 +157,7 @@ def qlinear_conv(
     bias: Value | None = None,
     **window: Any,
 ) -> Value:
-    geometry = conv_geometry(weights, **window)
-    sums = node.call(conv, *_operands(node, x, weights, x_zero, weight_zero), bias, **geometry)
+    sums = _conv_integer(node, x, weights, x_zero, weight_zero, bias, **window)
     ratio = node.call(
         ops.scale_ratio,
         node.scalar(x_scale, "x_scale"),

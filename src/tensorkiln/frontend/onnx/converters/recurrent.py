@@ -6,14 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
-from tensorkiln.frontend.onnx.registry import (
-    Converter,
-    Flag,
-    OnnxNode,
-    choose,
-    converts,
-    forwards_attributes,
-)
+from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, choose, converts, forwards_attributes
 from tensorkiln.graph import control
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import Iteration, capture
@@ -26,7 +19,7 @@ from tensorkiln.graph.ops.sizes import replaced, require_rank, same, simplest
 from tensorkiln.te.expr import Size
 
 # Whether each direction runs backwards.
-DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
+_DIRECTIONS = {"forward": (False,), "reverse": (True,), "bidirectional": (False, True)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,17 +41,19 @@ KINDS = {
 
 def _activations(
     kind: LayerKind,
-    ways: int,
+    directions: int,
     names: Sequence[str],
     alphas: Sequence[float],
     betas: Sequence[float],
 ) -> list[tuple[Activation, ...]]:
     """Each direction's activations. Only one that has a parameter uses up an alpha or a beta."""
     each = len(kind.activations)
-    names = names or kind.activations * ways
+    names = names or kind.activations * directions
     # RNN's default has two entries whatever the direction, and exporters write it out.
-    if len(names) != each * ways and (each, len(names)) != (1, 2):
-        raise ModelError(f"attribute activations must have {each * ways} entries, not {len(names)}")
+    if len(names) != each * directions and (each, len(names)) != (1, 2):
+        raise ModelError(
+            f"attribute activations must have {each * directions} entries, not {len(names)}"
+        )
     values = {"alpha": iter(alphas), "beta": iter(betas)}
     found = []
     for name in names:
@@ -68,7 +63,7 @@ def _activations(
             )
         defaults = ACTIVATIONS[name.lower()][1].items()
         found.append((name.lower(), tuple((key, next(values[key], x)) for key, x in defaults)))
-    return [tuple(found[way * each : (way + 1) * each]) for way in range(ways)]
+    return [tuple(found[n * each : (n + 1) * each]) for n in range(directions)]
 
 
 def _gate_biases(
@@ -86,57 +81,47 @@ def _gate_biases(
     return node.call(elementwise.add, first, before_reset), after_reset
 
 
-@dataclasses.dataclass(frozen=True)
-class Direction:
-    """The loop of one direction of a layer. Its values belong to `owner`.
+def _run_direction(
+    node: OnnxNode,
+    cell: Callable[..., Sequence[Value]],
+    inputs: Value,
+    parameters: Sequence[Value | None],
+    initial: Sequence[Value],
+    lengths: Value | None,
+    backwards: bool,
+) -> list[Value | None]:
+    """The loop of one direction: the output of every step, if it is wanted, and the last states.
 
     A sequence that is shorter than the others keeps its last state.
     """
+    owner, (steps, batch) = node.builder, inputs.shape[:2]
 
-    owner: Builder
-    cell: Callable[..., Sequence[Value]]
-    inputs: Value
-    parameters: Sequence[Value | None]
-    initial: Sequence[Value]
-    lengths: Value | None
-    backwards: bool
-    wants_rows: bool
+    def run_step(size: Size, inner: Builder, step: Size, old: Sequence[Value]) -> Iteration:
+        own = functools.partial(capture, inner, owner)
+        time = simplest(steps - 1 - step if backwards else step)
+        x = _with_batch(inner, inner.call(views.row, own(inputs), axis=0, position=time), size)
+        new = cell(inner, x, *(value and own(value) for value in parameters), *old)
+        row = new[0]
+        if lengths:
+            mask = functools.partial(inner.call, recurrent.within_length, own(lengths), time=time)
+            row, new = mask(row, None), list(map(mask, new, old))
+        return Iteration(new, [row] if node.wants(0) else [])
 
-    def results(self) -> list[Value | None]:
-        """The output of every step, if it is wanted, and the last states."""
-        owner, batch = self.owner, self.inputs.shape[1]
-        if isinstance(batch, int):
-            found = self._loop(owner, batch)
-        else:
-            # A batch of 1 gets its own version, since a GEMM tile of several rows would waste work.
-            arms = [functools.partial(self._loop, batch=size) for size in (1, batch)]
-            found = control.choose(owner, batch == 1, arms)
-        finals, rows = found[: len(self.initial)], found[-1] if self.wants_rows else None
-        if self.lengths:
-            keep = functools.partial(owner.call, recurrent.within_length, self.lengths, time=0)
-            finals = [keep(state, None) for state in finals]
-        return [owner.call(views.flip, rows, axis=0) if rows and self.backwards else rows, *finals]
-
-    def _loop(self, builder: Builder, batch: Size) -> Sequence[Value]:
+    def loop(size: Size, builder: Builder) -> Sequence[Value]:
         """The last states and then the stacked rows, in code for one size of batch."""
-        steps, dynamic_batch = self.inputs.shape[:2]
+        first = [_with_batch(builder, capture(builder, owner, x), size) for x in initial]
+        finals, stacks = control.repeat(builder, steps, first, functools.partial(run_step, size))
+        return [_with_batch(builder, x, batch) for x in (*finals, *stacks)]
 
-        def stepper(inner: Builder, step: Size, old: Sequence[Value]) -> Iteration:
-            own = functools.partial(capture, inner, self.owner)
-            time = simplest(steps - 1 - step if self.backwards else step)
-            x = inner.call(views.row, own(self.inputs), axis=0, position=time)
-            parameters = (value and own(value) for value in self.parameters)
-            new = self.cell(inner, _with_batch(inner, x, batch), *parameters, *old)
-            row = new[0]
-            if self.lengths:
-                lengths = own(self.lengths)
-                mask = functools.partial(inner.call, recurrent.within_length, lengths, time=time)
-                row, new = mask(row, None), list(map(mask, new, old))
-            return Iteration(new, [row] if self.wants_rows else [])
-
-        first = [_with_batch(builder, capture(builder, self.owner, x), batch) for x in self.initial]
-        finals, stacks = control.repeat(builder, steps, first, stepper)
-        return [_with_batch(builder, x, dynamic_batch) for x in (*finals, *stacks)]
+    if isinstance(batch, int):
+        found = loop(batch, owner)
+    else:
+        # A batch of 1 gets its own version, since a GEMM tile of several rows would waste work.
+        found = control.choose(owner, batch == 1, [functools.partial(loop, n) for n in (1, batch)])
+    finals, rows = found[: len(initial)], found[-1] if node.wants(0) else None
+    if lengths:
+        finals = [node.call(recurrent.within_length, lengths, x, None, time=0) for x in finals]
+    return [node.call(views.flip, rows, axis=0) if rows and backwards else rows, *finals]
 
 
 def _with_batch(builder: Builder, x: Value, batch: Size) -> Value:
@@ -159,9 +144,6 @@ class RecurrentLayer:
     node: OnnxNode
     kind: LayerKind
     weights: Sequence[Value]
-    batch_first: bool = False
-    reset_after: bool = False
-    coupled: bool = False
 
     hidden_axis: ClassVar[int] = 2
 
@@ -170,7 +152,7 @@ class RecurrentLayer:
         w = fitted(self.node, w, "W", count, width, depth)
         return [w, fitted(self.node, r, "R", count, width, hidden)]
 
-    def project(self, x: Value, weights: Sequence[Value]) -> tuple[Value, list[Value]]:
+    def project(self, x: Value, weights: Sequence[Value]) -> tuple[Value, list[Value | None]]:
         """For one direction: the product of all steps' inputs, and the weights of a step."""
         w, r = (self.node.call(views.transpose, matrix, order=(1, 0)) for matrix in weights)
         return self.node.call(matmul, x, w), [r]
@@ -193,19 +175,24 @@ class RecurrentLayer:
         clip: float | None = None,
         direction: str = "forward",
         hidden_size: int | None = None,
+        input_forget: int = 0,
+        layout: Flag = 0,
+        linear_before_reset: int = 0,
     ) -> list[Value | None]:
-        node, kind, ways = self.node, self.kind, choose("direction", direction, DIRECTIONS)
-        count, r = len(ways), self.weights[1]
+        node, kind, r = self.node, self.kind, self.weights[1]
+        is_backwards = choose("direction", direction, _DIRECTIONS)
+        count = len(is_backwards)
+        batch_first, reset_after = bool(layout), bool(linear_before_reset)
         functions = _activations(kind, count, activations, activation_alpha, activation_beta)
         if clip is not None and not clip > 0:
             raise ModelError(f"attribute clip must be positive, but is {clip}")
         require_rank(x.tensor, "input X", 3, 3)
         require_rank(r.tensor, "input R", 3, 3)
-        x = node.call(views.transpose, x, order=(1, 0, 2)) if self.batch_first else x
+        x = node.call(views.transpose, x, order=(1, 0, 2)) if batch_first else x
         steps, batch, depth = x.shape
         hidden = r.shape[self.hidden_axis] if hidden_size is None else hidden_size
-        state_axis = 1 if self.batch_first else 0
-        shape = (batch, count, hidden) if self.batch_first else (count, batch, hidden)
+        state_axis = 1 if batch_first else 0
+        shape = (batch, count, hidden) if batch_first else (count, batch, hidden)
 
         weights = self.fitted_weights(count, depth, hidden)
         bias = bias and fitted(node, bias, "B", count, 2 * kind.gates * hidden)
@@ -217,57 +204,35 @@ class RecurrentLayer:
             for state, name in zip((initial_h, initial_c), kind.states)
         ]
 
-        def one_way(way: int) -> list[Value | None]:
-            own = functools.partial(node.call, views.row, axis=0, position=way)
-            inputs, step_weights = self.project(x, list(map(own, weights)))
+        def one_direction(n: int) -> list[Value | None]:
+            own = functools.partial(node.call, views.row, axis=0, position=n)
+            inputs, parameters = self.project(x, list(map(own, weights)))
             reset_bias = None
             if bias:
-                input_bias, reset_bias = _gate_biases(node, own(bias), hidden, self.reset_after)
+                input_bias, reset_bias = _gate_biases(node, own(bias), hidden, reset_after)
                 inputs = node.call(elementwise.add, inputs, input_bias)
-            extras, options = {
-                recurrent.gru_cell: ([reset_bias], {"reset_after": self.reset_after}),
-                recurrent.lstm_cell: ([peepholes and own(peepholes)], {"coupled": self.coupled}),
-            }.get(kind.cell, ([], {}))
-            cell = functools.partial(self.step, functions=functions[way], clip=clip, **options)
-            parameters, states = (
-                [*step_weights, *extras],
-                [own(s, axis=state_axis) for s in initial],
-            )
-            return Direction(
-                node.builder, cell, inputs, parameters, states, lengths, ways[way], node.wants(0)
-            ).results()
+            cell = functools.partial(self.step, functions=functions[n], clip=clip)
+            if kind.cell is recurrent.gru_cell:
+                cell = functools.partial(cell, reset_after=reset_after)
+                parameters.append(reset_bias)
+            elif kind.cell is recurrent.lstm_cell:
+                cell = functools.partial(cell, coupled=bool(input_forget))
+                parameters.append(peepholes and own(peepholes))
+            states = [own(state, axis=state_axis) for state in initial]
+            return _run_direction(node, cell, inputs, parameters, states, lengths, is_backwards[n])
 
-        rows, *finals = zip(*map(one_way, range(count)))
+        rows, *finals = zip(*map(one_direction, range(count)))
         y = rows[0] and node.stack(rows, 1)
-        y = node.call(views.transpose, y, order=(2, 0, 1, 3)) if y and self.batch_first else y
+        y = node.call(views.transpose, y, order=(2, 0, 1, 3)) if y and batch_first else y
         return [y, *(node.stack(states, state_axis) for states in finals)]
 
 
-def _layer(kind: LayerKind) -> Converter:
-    @forwards_attributes(RecurrentLayer.convert)
-    def convert(
-        node: OnnxNode,
-        x: Value,
-        w: Value,
-        r: Value,
-        *others: Value | None,
-        input_forget: int = 0,
-        layout: Flag = 0,
-        linear_before_reset: int = 0,
-        **attributes: Any,
-    ) -> list[Value | None]:
-        layer = RecurrentLayer(
-            node,
-            kind,
-            (w, r),
-            batch_first=bool(layout),
-            reset_after=bool(linear_before_reset),
-            coupled=bool(input_forget),
-        )
-        return layer.convert(x, *others, **attributes)
-
-    return convert
+@forwards_attributes(RecurrentLayer.convert)
+def _layer(
+    kind: LayerKind, node: OnnxNode, x: Value, w: Value, r: Value, *rest: Any, **attributes: Any
+) -> list[Value | None]:
+    return RecurrentLayer(node, kind, (w, r)).convert(x, *rest, **attributes)
 
 
 for _name, _kind in KINDS.items():
-    converts(_name)(_layer(_kind))
+    converts(_name)(functools.partial(_layer, _kind))

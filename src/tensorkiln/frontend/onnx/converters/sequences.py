@@ -12,7 +12,6 @@ from tensorkiln.frontend.onnx.branching import branch
 from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.frontend.onnx.values import (
-    Chunk,
     EmptyOptional,
     OnnxValue,
     PackedTensors,
@@ -44,12 +43,14 @@ _LONGEST = 2**12
 def _position(
     node: OnnxNode, sequence: TensorSequence, position: Value, past_end: bool = False
 ) -> Size:
-    """Counted from the start."""
+    """A checked position, counted from the start. `past_end` also allows one after the last."""
     [given], length = node.sizes(node.scalar(position, "position"), "position"), sequence.length
     message = "position {0} is out of range for a sequence of {1} tensors"
     end = length + 1 if past_end else length
     inside = (given >= -length) & (given < end)
     node.require(inside, message, given, length)
+    if not sequence.chunks and not past_end:
+        raise ModelError("the sequence is empty")
     return simplest(select(given < 0, given + length, given))
 
 
@@ -87,21 +88,12 @@ def _one_of(builder: Builder, chunks: Sequence[SingleTensor], place: Size) -> Va
     return builder.call(selection.one_of, *values, position=place, shape=shape)
 
 
-def _trailing_singles(chunks: Sequence[Chunk]) -> list[SingleTensor]:
-    found: list[SingleTensor] = []
-    for chunk in chunks:
-        if isinstance(chunk, SingleTensor):
-            found.append(chunk)
-        else:
-            found.clear()
-    return found
-
-
 def element_at(builder: Builder, sequence: TensorSequence, place: Size) -> Value:
     """The tensor at a position that the caller has checked. No other is copied."""
     chunks, dtype = sequence.chunks, sequence.element_type
     last = chunks[-1]
-    tail = _trailing_singles(chunks)
+    packed = [n for n, chunk in enumerate(chunks) if isinstance(chunk, PackedTensors)]
+    tail = [x for x in chunks[max(packed, default=0) :] if isinstance(x, SingleTensor)]
     head = TensorSequence(chunks[: -max(len(tail), 1)], dtype)
     within = simplest(place - head.length)
 
@@ -125,10 +117,7 @@ def element_at(builder: Builder, sequence: TensorSequence, place: Size) -> Value
 
 @converts("SequenceAt")
 def _at(node: OnnxNode, sequence: TensorSequence, position: Value) -> Value:
-    place = _position(node, sequence, position)
-    if not sequence.chunks:
-        raise ModelError("the sequence is empty")
-    return element_at(node.builder, sequence, place)
+    return element_at(node.builder, sequence, _position(node, sequence, position))
 
 
 def _spliced(
@@ -158,8 +147,6 @@ def _erase(
     node: OnnxNode, sequence: TensorSequence, position: Value | None = None
 ) -> TensorSequence:
     place = _position(node, sequence, position or node.constant(-1, "int64"))
-    if not sequence.chunks:
-        raise ModelError("the sequence is empty")
     return _spliced(node, sequence, place, 1)
 
 

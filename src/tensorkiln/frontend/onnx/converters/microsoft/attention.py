@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from tensorkiln.errors import ModelError
@@ -24,7 +25,7 @@ from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.matmul import matmul
 from tensorkiln.graph.ops.normalization import softmax
 from tensorkiln.graph.ops.reshape import reshape
-from tensorkiln.graph.ops.sizes import Shape, replaced
+from tensorkiln.graph.ops.sizes import replaced
 from tensorkiln.graph.ops.transformer import hide_future, padding_bias, rotary_angles
 from tensorkiln.graph.ops.views import resized, row, split
 from tensorkiln.te.expr import Size
@@ -87,23 +88,11 @@ def _extended(node: OnnxNode, cache: Value, new: Value, used: Size | None) -> tu
     return present, valid_prefix(node, present, total)
 
 
-def _projected(
-    node: OnnxNode, x: Value, weights: Value, bias: Value | None, sizes: Shape, heads: int
-) -> list[Value]:
-    check_rank(x, "input", 3)
-    check_rank(weights, "weights", 2)
-    sizes = sizes or (weights.shape[1] // 3,) * 3
-    if len(sizes) != 3:
-        raise ModelError(f"attribute qkv_hidden_sizes must have 3 entries, but has {len(sizes)}")
-    matrices = node.builder.call_many(split, weights, axis=1, sizes=sizes)
-    parts = [node.call(matmul, x, matrix) for matrix in matrices]
-    return with_heads(node, parts, bias, sizes, heads)
-
-
 def with_heads(
-    node: OnnxNode, parts: list[Value], bias: Value | None, sizes: Shape, heads: int
+    node: OnnxNode, parts: Sequence[Value], bias: Value | None, heads: int
 ) -> list[Value]:
     """Each part gets its share of the bias. One that has heads already has had its bias too."""
+    sizes = tuple(x.shape[-1] * (heads if x.ndim == 4 else 1) for x in parts)
     node.check_shapes([sum(sizes)], bias=bias)
     shares = node.builder.call_many(split, bias, axis=0, sizes=sizes) if bias else [None] * 3
     return [
@@ -144,17 +133,20 @@ def _attention(
     rotary_embedding_dim: int = 0,
     **scoring: Any,
 ) -> tuple[Value, Value | None]:
-    q, k, v = _projected(node, x, weights, bias, qkv_hidden_sizes, num_heads)
+    check_rank(x, "input", 3)
+    check_rank(weights, "weights", 2)
+    check_rank(past, "past", 5)
+    sizes = qkv_hidden_sizes or (weights.shape[1] // 3,) * 3
+    if len(sizes) != 3:
+        raise ModelError(f"attribute qkv_hidden_sizes must have 3 entries, but has {len(sizes)}")
+    matrices = node.builder.call_many(split, weights, axis=1, sizes=sizes)
+    q, k, v = with_heads(node, [node.call(matmul, x, w) for w in matrices], bias, num_heads)
     used = None
-    before: Size = 0
-    if past:
-        check_rank(past, "past", 5)
-        before = past.shape[3]
+    before = past.shape[3] if past else 0
     if past_present_share_buffer and past:
         if past_sequence_length is None:
             raise ModelError("past_present_share_buffer needs input past_sequence_length")
-        used = node.size(past_sequence_length, "past_sequence_length")
-        before = used
+        used = before = node.size(past_sequence_length, "past_sequence_length")
     if do_rotary:
         pairs = (rotary_embedding_dim or q.shape[3]) // 2
         angles = node.builder.call_many(
@@ -210,8 +202,7 @@ def _multi_head_attention(
     else:
         parts = _unpacked(node, query, "query", num_heads, 3)
     check_rank(parts[0], "query", 3)
-    sizes = tuple(x.shape[-1] * (num_heads if x.ndim == 4 else 1) for x in parts)
-    q, k, v = with_heads(node, parts, bias, sizes, num_heads)
+    q, k, v = with_heads(node, parts, bias, num_heads)
     before: Size = 0
     present_key, present_value = k, v
     if past_key and past_value:

@@ -23,7 +23,7 @@ Cache = Annotated[Value, _FLOATS, "in place"]  # not widened, so that it can be 
 AnyFloat = Annotated[Value, _FLOATS]
 Integers = Annotated[Value, ("int32", "int64")]
 Bytes = Annotated[Value, BYTES]
-Sums = Annotated[Value, ("int32",)]
+Accumulators = Annotated[Value, ("int32",)]
 Booleans = Annotated[Value, ("bool",)]
 Unchecked = Annotated[Value, dtypes.STORABLE]  # its converter checks it
 Refused = Annotated[Value, ()]
@@ -101,8 +101,8 @@ def contrib_op(
     return register
 
 
-def check_rank(x: Value, name: str, *ranks: int) -> None:
-    if x.ndim not in ranks:
+def check_rank(x: Value | None, name: str, *ranks: int) -> None:
+    if x is not None and x.ndim not in ranks:
         raise ModelError(
             f"input {name} must have {' or '.join(map(str, ranks))} axes, but has {x.ndim}"
         )

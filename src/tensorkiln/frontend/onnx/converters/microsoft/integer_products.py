@@ -1,15 +1,13 @@
 """Quantised GEMMs with scaled results, and the quantised attention and embedding layers."""
 
-from __future__ import annotations
-
 from typing import Any, Literal
 
 from tensorkiln.frontend.onnx.converters.microsoft.attention import attended, with_heads, with_past
 from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
+    Accumulators,
     Bytes,
     Cache,
     Integers,
-    Sums,
     check_rank,
     check_type,
     contrib_op,
@@ -17,7 +15,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
 )
 from tensorkiln.frontend.onnx.converters.microsoft.fused import biased, times
 from tensorkiln.frontend.onnx.converters.microsoft.normalization import embedded
-from tensorkiln.frontend.onnx.converters.microsoft.qlinear import quantized, real
+from tensorkiln.frontend.onnx.converters.microsoft.qlinear import dequantized, quantized
 from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, Positive, forwards_attributes
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops import quantization as ops
@@ -32,10 +30,11 @@ Quantized = tuple[Value, Value, Value | None]
 
 def _centred(node: OnnxNode, a: Quantized, b: Quantized) -> tuple[Value, Value]:
     """Both operands less their zero points. Only the right one may have several."""
-    check_type(a[2], "a_zero_point", a[0].dtype)
-    check_type(b[2], "b_zero_point", b[0].dtype)
-    left = node.call(ops.centred, a[0], a[2] and node.scalar(a[2], "a_zero_point"))
-    return left, node.call(ops.centred, b[0], b[2])
+    (left, _, left_zero), (right, _, right_zero) = a, b
+    check_type(left_zero, "a_zero_point", left.dtype)
+    check_type(right_zero, "b_zero_point", right.dtype)
+    left = node.call(ops.centred, left, left_zero and node.scalar(left_zero, "a_zero_point"))
+    return left, node.call(ops.centred, right, right_zero)
 
 
 def float_product(node: OnnxNode, a: Quantized, b: Quantized) -> Value:
@@ -84,7 +83,7 @@ def _gemm(
     b: Bytes,
     b_scale: Value,
     b_zero: Bytes,
-    c: Sums | None = None,
+    c: Accumulators | None = None,
     y_scale: Value | None = None,
     y_zero: Bytes | None = None,
     *,
@@ -130,13 +129,11 @@ def _attention(
 ) -> tuple[Value, Value | None]:
     check_rank(x, "input", 3)
     check_rank(weights, "weight", 2)
-    if past:
-        check_rank(past, "past", 5)
+    check_rank(past, "past", 5)
     tokens = (x, node.scalar(x_scale, "input_scale"), x_zero)
     projected = float_product(node, tokens, (weights, weight_scale, weight_zero))
-    sizes = (weights.shape[1] // 3,) * 3
-    parts = node.builder.call_many(split, projected, axis=2, sizes=sizes)
-    q, k, v = with_heads(node, list(parts), bias, sizes, num_heads)
+    parts = node.builder.call_many(split, projected, axis=2, sizes=(weights.shape[1] // 3,) * 3)
+    q, k, v = with_heads(node, parts, bias, num_heads)
     present, k, v = with_past(node, k, v, past, None)
     before = past.shape[3] if past else 0
     result, _ = attended(node, (q, k, v), mask_index, None, before, **scoring)
@@ -177,8 +174,8 @@ def _embed_layer_norm(
 
     def rows(table: int, ids: Value) -> Value:
         values, scale, zero, name = tables[table]
-        return real(node, node.call(table_rows, values, ids), scale, zero, name)
+        return dequantized(node, node.call(table_rows, values, ids), scale, zero, name)
 
-    gamma = real(node, gamma, gamma_scale, gamma_zero, "gamma")
-    beta = real(node, beta, beta_scale, beta_zero, "beta")
+    gamma = dequantized(node, gamma, gamma_scale, gamma_zero, "gamma")
+    beta = dequantized(node, beta, beta_scale, beta_zero, "beta")
     return embedded(node, rows, (input_ids, None, segment_ids), gamma, beta, mask, epsilon)[:2]

@@ -1,7 +1,5 @@
 """An LSTM with weights of bytes, which quantises its input once and its state at every step."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,7 +14,7 @@ from tensorkiln.frontend.onnx.converters.microsoft.integer_products import (
     dynamically_quantized,
     float_product,
 )
-from tensorkiln.frontend.onnx.converters.microsoft.qlinear import real
+from tensorkiln.frontend.onnx.converters.microsoft.qlinear import dequantized
 from tensorkiln.frontend.onnx.converters.recurrent import KINDS, RecurrentLayer, fitted
 from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, forwards_attributes
 from tensorkiln.graph.builder import Builder
@@ -46,21 +44,21 @@ class _QuantizedLayer(RecurrentLayer):
                 found.append(fitted(node, x, what, *(count, width)[: x.ndim]))
         return found
 
-    def project(self, x: Value, weights: Sequence[Value]) -> tuple[Value, list[Value]]:
+    def project(self, x: Value, weights: Sequence[Value]) -> tuple[Value, list[Value | None]]:
         w, w_scale, w_zero, *recurrence = weights
         tokens = dynamically_quantized(self.node, x)
-        return float_product(self.node, tokens, (w, w_scale, w_zero)), recurrence
+        return float_product(self.node, tokens, (w, w_scale, w_zero)), list(recurrence)
 
     def step(self, inner: Builder, /, *values: Value, **options: Any) -> Sequence[Value]:
         inputs, r, r_scale, r_zero, peepholes, h, c = values
         body = OnnxNode(inner, self.node.opset, ())
         weights = body.call(dequantize_linear, r, r_scale, r_zero, axis=1, block=0, dtype="float32")
-        rounded = real(body, *dynamically_quantized(body, h))
+        rounded = dequantized(body, *dynamically_quantized(body, h))
         return super().step(inner, inputs, weights, peepholes, rounded, c, **options)
 
 
 @contrib_op("DynamicQuantizeLSTM")
-@forwards_attributes(RecurrentLayer.convert)
+@forwards_attributes(RecurrentLayer.convert, without=["layout", "linear_before_reset"])
 def _lstm(
     node: OnnxNode,
     x: Value,
@@ -79,6 +77,6 @@ def _lstm(
     input_forget: Flag = 0,
     **attributes: Any,
 ) -> list[Value | None]:
-    weights = (w, r, w_scale, r_scale, w_zero, r_zero)
-    layer = _QuantizedLayer(node, KINDS["LSTM"], weights, coupled=bool(input_forget))
-    return layer.convert(x, bias, lengths, initial_h, initial_c, peepholes, **attributes)
+    layer = _QuantizedLayer(node, KINDS["LSTM"], (w, r, w_scale, r_scale, w_zero, r_zero))
+    others = (bias, lengths, initial_h, initial_c, peepholes)
+    return layer.convert(x, *others, input_forget=input_forget, **attributes)

@@ -97,7 +97,7 @@ def embedded(
     check_rank(input_ids, "input_ids", 2)
     node.check_shapes(input_ids.shape, segment_ids=segment_ids, mask=mask)
     batch, length = input_ids.shape
-    positions = position_ids or positions_from(node, 0, length)
+    positions = position_ids or positions_from(node, node.constant(0, "int64"), length)
     check_rank(positions, "position_ids", 2)
     total = rows(0, input_ids)
     for table, wanted in ((1, positions), (2, segment_ids)):

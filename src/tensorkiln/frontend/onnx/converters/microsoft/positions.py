@@ -1,7 +1,5 @@
 """Positions of tokens, and RotaryEmbedding."""
 
-from __future__ import annotations
-
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.converters.microsoft.contrib import Integers, check_rank, contrib_op
 from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, check_choice, check_positive
@@ -13,10 +11,9 @@ from tensorkiln.graph.ops.views import resized
 from tensorkiln.te.expr import Size
 
 
-def positions_from(node: OnnxNode, first: Size | Value, length: Size) -> Value:
+def positions_from(node: OnnxNode, first: Value, length: Size) -> Value:
     """Consecutive positions that the whole batch shares, by (1, token)."""
-    start = first if isinstance(first, Value) else node.from_sizes([first], ())
-    return node.call(count_from, node.call(reshape, start, shape=(1,)), length=length)
+    return node.call(count_from, node.call(reshape, first, shape=(1,)), length=length)
 
 
 def rotated(

@@ -1,16 +1,14 @@
 """Operators on 8-bit quantised tensors. Most dequantise, compute in float32, and quantise again."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx.converters.microsoft.contrib import (
     BYTES,
+    Accumulators,
     Booleans,
     Bytes,
-    Sums,
     Unchecked,
     check_type,
     contrib_op,
@@ -20,15 +18,17 @@ from tensorkiln.frontend.onnx.converters.quantization import (
     convert_quantize,
     qlinear_conv,
 )
-from tensorkiln.frontend.onnx.converters.windows import pool_geometry
-from tensorkiln.frontend.onnx.registry import Flag, OnnxNode, forwards_attributes
+from tensorkiln.frontend.onnx.converters.windows import global_average_pool, pool_geometry
+from tensorkiln.frontend.onnx.registry import Flag, Ints, OnnxNode, forwards_attributes
 from tensorkiln.graph.graph import Value
-from tensorkiln.graph.ops import elementwise
+from tensorkiln.graph.ops import activations, elementwise
 from tensorkiln.graph.ops.assemble import concat
-from tensorkiln.graph.ops.pooling import max_pool
+from tensorkiln.graph.ops.normalization import softmax
+from tensorkiln.graph.ops.pooling import average_pool, max_pool
 from tensorkiln.graph.ops.quantization import dequantize_linear, quantize_linear
+from tensorkiln.graph.ops.reduction import reduce
 from tensorkiln.graph.ops.registry import Operator
-from tensorkiln.graph.ops.sizes import require_rank
+from tensorkiln.graph.ops.sizes import normalize_axis, require_rank
 from tensorkiln.graph.ops.views import transpose
 
 
@@ -39,7 +39,9 @@ def _parameters(
     return node.scalar(scale, f"{name}_scale"), zero and node.scalar(zero, f"{name}_zero_point")
 
 
-def real(node: OnnxNode, x: Value, scale: Value, zero: Value | None, name: str = "x") -> Value:
+def dequantized(
+    node: OnnxNode, x: Value, scale: Value, zero: Value | None, name: str = "x"
+) -> Value:
     """Dequantises a tensor that has one scale."""
     parameters = _parameters(node, scale, zero, name, x.dtype)
     return node.call(dequantize_linear, x, *parameters, axis=0, block=0, dtype="float32")
@@ -52,7 +54,7 @@ def quantized(node: OnnxNode, y: Value, scale: Value, zero: Value | None, dtype:
     )
 
 
-def on_images(
+def _on_images(
     node: OnnxNode, x: Value, channels_last: int, work: Callable[[Value], Value]
 ) -> Value:
     """Applies `work`, which takes and gives NCHW images, to images that may be NHWC."""
@@ -94,7 +96,8 @@ def _register_binary(op_type: str, op: Operator) -> None:
         y_zero: Bytes | None = None,
     ) -> Value:
         check_type(b, "b", a.dtype)
-        y = node.call(op, real(node, a, a_scale, a_zero, "a"), real(node, b, b_scale, b_zero, "b"))
+        left = dequantized(node, a, a_scale, a_zero, "a")
+        y = node.call(op, left, dequantized(node, b, b_scale, b_zero, "b"))
         return quantized(node, y, y_scale, y_zero, a.dtype)
 
 
@@ -116,7 +119,7 @@ def _where(
     y_zero: Bytes,
 ) -> Value:
     check_type(b, "b", a.dtype)
-    choices = real(node, a, a_scale, a_zero, "a"), real(node, b, b_scale, b_zero, "b")
+    choices = dequantized(node, a, a_scale, a_zero, "a"), dequantized(node, b, b_scale, b_zero, "b")
     y = node.call(elementwise.where, condition, *choices)
     return quantized(node, y, y_scale, y_zero, a.dtype)
 
@@ -130,7 +133,7 @@ def _concat(node: OnnxNode, y_scale: Value, y_zero: Bytes, *inputs: Unchecked, a
         check_type(x, f"x{n}", y_zero.dtype)
         check_type(scale, f"x{n}_scale", y_scale.dtype)
         is_alike = scale is y_scale and zero is y_zero
-        y = real(node, x, scale, zero, f"x{n}")
+        y = dequantized(node, x, scale, zero, f"x{n}")
         parts.append(x if is_alike else quantized(node, y, y_scale, y_zero, x.dtype))
     return node.call(concat, *parts, axis=axis)
 
@@ -147,7 +150,7 @@ def _conv(
     w_zero: Bytes,
     y_scale: Value,
     y_zero: Bytes,
-    bias: Sums | None = None,
+    bias: Accumulators | None = None,
     *,
     channels_last: Flag = 0,
     **window: Any,
@@ -155,10 +158,75 @@ def _conv(
     check_type(x_zero, "x_zero_point", x.dtype)
     check_type(w_zero, "w_zero_point", w.dtype)
     others = (x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias)
-    return on_images(node, x, channels_last, lambda x: qlinear_conv(node, x, *others, **window))
+    return _on_images(node, x, channels_last, lambda x: qlinear_conv(node, x, *others, **window))
 
 
 @contrib_op("NhwcMaxPool")
 @forwards_attributes(pool_geometry)
 def _max_pool(node: OnnxNode, x: Bytes, **window: Any) -> Value:
-    return on_images(node, x, 1, lambda x: node.call(max_pool, x, **pool_geometry(**window)))
+    return _on_images(node, x, 1, lambda x: node.call(max_pool, x, **pool_geometry(**window)))
+
+
+def _unary(op_type: str) -> Callable[[Callable[..., Value]], Callable[..., Value]]:
+    """Registers a function of a node, one float tensor and attributes as its quantised form."""
+
+    def register(function: Callable[..., Value]) -> Callable[..., Value]:
+        @contrib_op(op_type)
+        @forwards_attributes(function)
+        def convert(
+            node: OnnxNode,
+            x: Bytes,
+            x_scale: Value,
+            x_zero: Bytes | None,
+            y_scale: Value,
+            y_zero: Bytes | None = None,
+            **attributes: object,
+        ) -> Value:
+            y = function(node, dequantized(node, x, x_scale, x_zero), **attributes)
+            return quantized(node, y, y_scale, y_zero, x.dtype)
+
+        return function
+
+    return register
+
+
+@_unary("QLinearSigmoid")
+def _sigmoid(node: OnnxNode, x: Value) -> Value:
+    return node.call(activations.sigmoid, x)
+
+
+@_unary("QLinearLeakyRelu")
+def _leaky_relu(node: OnnxNode, x: Value, *, alpha: float = 0.01) -> Value:
+    return node.call(activations.leaky_relu, x, alpha=alpha)
+
+
+@_unary("QLinearSoftmax")
+def _softmax(node: OnnxNode, x: Value, *, opset: int, axis: int = -1) -> Value:
+    first = normalize_axis(axis, x.ndim)
+    return node.call(softmax, x, axes=(first,) if opset >= 13 else tuple(range(first, x.ndim)))
+
+
+@_unary("QLinearReduceMean")
+def _reduce_mean(node: OnnxNode, x: Value, *, axes: Ints = (), keepdims: Flag = 1) -> Value:
+    chosen = axes or tuple(range(x.ndim))
+    return node.call(reduce, x, kind="mean", axes=chosen, keepdims=bool(keepdims))
+
+
+@_unary("QLinearGlobalAveragePool")
+def _global_average_pool(node: OnnxNode, x: Value, *, channels_last: Flag = 0) -> Value:
+    return _on_images(node, x, channels_last, lambda x: global_average_pool(node, x))
+
+
+@_unary("QLinearAveragePool")
+@forwards_attributes(pool_geometry, without=["dilations"])
+def _average_pool(
+    node: OnnxNode, x: Value, *, channels_last: Flag = 0, count_include_pad: int = 0, **window: Any
+) -> Value:
+    """Unlike in AveragePool, what a `ceil_mode` window overhangs counts as padding."""
+    geometry = pool_geometry(**window)
+    counts = bool(count_include_pad)
+
+    def work(x: Value) -> Value:
+        return node.call(average_pool, x, count_padding=counts, count_overhang=counts, **geometry)
+
+    return _on_images(node, x, channels_last, work)
