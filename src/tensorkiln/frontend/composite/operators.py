@@ -146,14 +146,14 @@ def _transpose(node: OperatorCall, x: Value) -> Value:
     return node.call(views.transpose, x, order=order)
 
 
-def _reduce(kind: str, node: OperatorCall, x: Value) -> Value:
+@_converts("ReduceSum")
+@_converts("ReduceMax")
+@_converts("ReduceMin")
+def _reduce(node: OperatorCall, x: Value) -> Value:
+    kind = node.step.name.removeprefix("Reduce").lower()
     axes = node.integers("axis") or tuple(range(x.ndim))
     keeps = node.attribute("keep_dims", (bool,), False)
     return node.call(reduction.reduce, *node.widened(x), kind=kind, axes=axes, keepdims=keeps)
-
-
-for _kind in ("sum", "max", "min"):
-    _converts(f"Reduce{_kind.title()}")(functools.partial(_reduce, _kind))
 
 
 @_converts("ElemAny")
@@ -227,12 +227,10 @@ def _gather(node: OperatorCall, x: Value, indices: Value) -> Value:
     return node.call(ops.where, inside, taken, node.number(0, x.dtype))
 
 
-def _part(position: int, node: OperatorCall, x: Value) -> Value:
-    return node.call(views.row, x, axis=x.ndim - 1, position=position)
-
-
-_converts("CReal")(functools.partial(_part, 0))
-_converts("CImag")(functools.partial(_part, 1))
+@_converts("CReal")
+@_converts("CImag")
+def _part(node: OperatorCall, x: Value) -> Value:
+    return node.call(views.row, x, axis=x.ndim - 1, position=0 if node.step.name == "CReal" else 1)
 
 
 @_converts("Complex", 2)

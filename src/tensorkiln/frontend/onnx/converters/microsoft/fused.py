@@ -16,9 +16,9 @@ from tensorkiln.graph.ops.sizes import require_rank
 from tensorkiln.graph.ops.views import split, transpose
 
 # The activations that may be fused, with their parameters in the order of `activation_params`.
-# Clip, ParametricSoftplus and ScaledTanh take more calls than the one that is listed.
+# ParametricSoftplus and ScaledTanh are `alpha * f(beta * x)` of the function that is listed.
 _ACTIVATIONS: dict[str, tuple[Operator, tuple[str, ...]]] = {
-    "Clip": (elementwise.maximum, ("min", "max")),
+    "Clip": (activations.clamp, ("low", "high")),
     "Elu": (activations.elu, ("alpha",)),
     "HardSigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
     "HardSwish": (activations.hard_swish, ()),
@@ -56,9 +56,6 @@ def _activated(node: OnnxNode, x: Value, activation: str, parameters: dict[str, 
     if not activation:
         return x
     op = _ACTIVATIONS[activation][0]
-    if activation == "Clip":
-        low, high = (node.constant(bound, x.dtype) for bound in parameters.values())
-        return node.call(elementwise.minimum, node.call(op, x, low), high)
     if activation in ("ParametricSoftplus", "ScaledTanh"):
         return times(node, node.call(op, times(node, x, parameters["beta"])), parameters["alpha"])
     return node.call(op, x, **parameters)
