@@ -155,11 +155,11 @@ class Matcher:
 
         def bias(position: int) -> Operand:
             with contextlib.suppress(NotDelegable):
-                if (found := self.operands.decoded(first.inputs[position])).array is not None:
+                if (found := self.operands.bytes_of(first.inputs[position])).array is not None:
                     return constant(real_values(found))
             return constant(constant_array(first.inputs[position], "its bias").astype(np.float64))
 
-        view = CallView(first, output, lambda n: self.operands.decoded(first.inputs[n]), bias)
+        view = CallView(first, output, lambda n: self.operands.bytes_of(first.inputs[n]), bias)
         return self._match(self._spec(chain, view), output, [*chain, call])
 
     def _result(self, value: Value, call: Call) -> Operand:
@@ -173,9 +173,9 @@ class Matcher:
     def _conversion(self, kind: str, value: Value, call: Call) -> LayerMatch:
         operands = self.operands
         if kind == "dequantize":
-            output, source = operands.plain(value), operands.decoded(value)
+            output, source = operands.plain(value), operands.bytes_of(value)
         else:
-            read = operands.plain if kind == "quantize" else operands.decoded
+            read = operands.plain if kind == "quantize" else operands.bytes_of
             output, source = self._result(value, call), read(call.inputs[0])
         return self._match((kind, [source], {}), output, [call])
 

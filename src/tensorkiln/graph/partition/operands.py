@@ -143,7 +143,7 @@ class Operands:
         if call is None:
             return value.array
         if call.op is dequantize_linear and all(not x or x.array is not None for x in call.inputs):
-            return real_values(self.decoded(value)).astype(value.dtype)
+            return real_values(self.bytes_of(value)).astype(value.dtype)
         return None
 
     def per_tensor(self, value: Value, scale: Value | None, zero: Value | None) -> Operand:
@@ -177,7 +177,7 @@ class Operands:
             array = shifted.astype(np.int8)
         return Operand(array.dtype.name, array.shape, array, scales, 0, axis)
 
-    def decoded(self, value: Value | None) -> Operand:
+    def bytes_of(self, value: Value | None) -> Operand:
         """The bytes that a float value is dequantised from."""
         call = producer(value)
         if call is None or call.op is not dequantize_linear:

@@ -70,7 +70,7 @@ def _close(slots: dict[int, _Slot]) -> None:
             runner.close()
 
 
-class _ReadyPart:
+class _PreparedPart:
     def __init__(self, delegate: Delegate, part: Part, place: str, opener: Opener) -> None:
         self.delegate, self.part, self.place, self.opener = delegate, part, place, opener
         self.rejection: str | None = None
@@ -119,7 +119,7 @@ def _array_at(address: int, dtype: str, shape: tuple[int, ...]) -> Array:
     return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
-def _serve(part: _ReadyPart) -> Generator[int | None, Any, None]:
+def _serve(part: _PreparedPart) -> Generator[int | None, Any, None]:
     """The body of the C function: it is sent each array of tensors, and yields the result."""
     message = None
     while True:
@@ -143,7 +143,7 @@ class _Callback(threading.local):
 
     __call__: Any = property(operator.attrgetter("send"))
 
-    def __init__(self, part: _ReadyPart) -> None:
+    def __init__(self, part: _PreparedPart) -> None:
         server = _serve(part)
         next(server)
         self.send = server.send
@@ -155,18 +155,18 @@ class Parts:
     def __init__(self, delegation: Delegation, opener: Opener) -> None:
         self._delegation, delegate = delegation, delegation.instance()
         delegate.connect()
-        self._ready = [
-            _ReadyPart(delegate, part, place_of(delegate.name, number), opener)
+        self._parts = [
+            _PreparedPart(delegate, part, place_of(delegate.name, number), opener)
             for number, part in enumerate(delegation.parts)
         ]
         # After an error, its traceback would keep the handles for as long as anybody keeps it.
         with contextlib.ExitStack() as undo:
-            for ready in self._ready:
-                undo.callback(ready.close)
-                ready.prepare()
+            for part in self._parts:
+                undo.callback(part.close)
+                part.prepare()
             undo.pop_all()
         # No cycle, so the handles go when the model does.
-        self._functions = [_Function(_Callback(weakref.proxy(x))) for x in self._ready]
+        self._functions = [_Function(_Callback(weakref.proxy(x))) for x in self._parts]
         self.imports = {
             abi.extern_symbol(abi.part_function(n)): ctypes.cast(function, ctypes.c_void_p)
             for n, function in enumerate(self._functions)
@@ -180,10 +180,10 @@ class Parts:
 
     def finished(self) -> Delegation:
         """The delegation, with the networks that the driver has compiled."""
-        return dataclasses.replace(self._delegation, parts=tuple(x.part for x in self._ready))
+        return dataclasses.replace(self._delegation, parts=tuple(x.part for x in self._parts))
 
     def placements(self) -> tuple[Placement, ...]:
-        rejections = {x.place: x.rejection for x in self._ready if x.rejection is not None}
+        rejections = {x.place: x.rejection for x in self._parts if x.rejection is not None}
         return tuple(
             Placement(x.node, CPU, f"the driver rejects {quoted(x.place)}: {rejections[x.place]}")
             if x.place in rejections

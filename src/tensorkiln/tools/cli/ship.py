@@ -43,10 +43,10 @@ def compiled(request: Request, targets: Sequence[Target], options: Options) -> A
         with progress_bar() as progress:
             return recipe.artifact(sizes or None, progress)
     except NeedsSpecialization as need:
-        from tensorkiln.tools.cli.checking.survey import ImportSurvey
+        from tensorkiln.tools.cli.checking.diagnosis import Diagnosis
 
-        # The compiler stops at the first such input; a survey finds the others too.
-        flags = ImportSurvey(source, sizes, values).flags(need.pins)
+        # The compiler stops at the first such input; a diagnosis finds the others too.
+        flags = Diagnosis(source, sizes, values).flags(need.pins)
         raise UnsupportedError(f"{need.what} must be known when compiling; add {flags}") from None
     finally:
         source.release_parse()

@@ -42,12 +42,12 @@ class QdqPlacement:
         self._readers, self._excluded = sole_readers(draft.graph), excluded
         self.nodes = [layer.node for layer in layers]
         # Results that exist only as integers, with the bounds of the Relu or Clip that made them.
-        self.made: dict[str, tuple[float, float]] = {}
-        self.same_as: dict[str, str] = {}  # results of data movement, to their inputs
+        self.quantized: dict[str, tuple[float, float]] = {}
+        self.moved_from: dict[str, str] = {}  # results of data movement, to their inputs
         others = [node for node in draft.graph.node if node_name(node) not in excluded]
         self._place(others)
         read = [name for node in self.nodes for name in activations(node)]
-        self.tensors = list(dict.fromkeys([*read, *self.made]))
+        self.tensors = list(dict.fromkeys([*read, *self.quantized]))
 
     def _place(self, others: Sequence[NodeProto]) -> None:
         inputs = {node.input[0] for node in self.nodes}
@@ -56,7 +56,7 @@ class QdqPlacement:
             result, bounds = self._result(node)
             # Engines have integer products with a float result, but no such convolution.
             if node.op_type == "Conv":
-                self.made[result] = bounds
+                self.quantized[result] = bounds
             else:
                 products[result] = bounds
         passed_through = []
@@ -65,15 +65,17 @@ class QdqPlacement:
             if operator_name(node) == "Add":
                 # Where neither side nor the sum is needed as integers, rounding would gain nothing.
                 result, bounds = self._result(node)
-                is_residual = all(x in self.made or x in inputs or x in products for x in given)
-                if is_residual and (result in inputs or any(x in self.made for x in given)):
+                is_residual = all(
+                    x in self.quantized or x in inputs or x in products for x in given
+                )
+                if is_residual and (result in inputs or any(x in self.quantized for x in given)):
                     self.nodes.append(node)
-                    self.made[result] = bounds
+                    self.quantized[result] = bounds
             elif (is_data_movement(node) or operator_name(node) in _REQUANTISING) and all(
-                x in self.made for x in given
+                x in self.quantized for x in given
             ):
                 passed_through.append(node)
-                self.made.update(dict.fromkeys(node.output, UNBOUNDED))
+                self.quantized.update(dict.fromkeys(node.output, UNBOUNDED))
         # Such a node stays in integers only if it leads to another integer node.
         read = {name for node in self.nodes for name in activations(node)}
         for node in reversed(passed_through):
@@ -81,11 +83,11 @@ class QdqPlacement:
                 self.nodes.append(node)
                 read.update(activations(node))
                 if is_data_movement(node):
-                    self.same_as.update(dict.fromkeys(node.output, node.input[0]))
+                    self.moved_from.update(dict.fromkeys(node.output, node.input[0]))
             else:
                 for name in node.output:
-                    del self.made[name]
-        self.bounds = products | self.made
+                    del self.quantized[name]
+        self.bounds = products | self.quantized
 
     def _result(self, node: NodeProto) -> tuple[str, tuple[float, float]]:
         """The node's result, or that of a following Relu or Clip that saturation can replace."""
@@ -106,8 +108,8 @@ class QdqPlacement:
         low, high = bounds
         return (low, high) if low <= 0 <= high and low < high else None
 
-    def origin(self, name: str) -> str:
+    def scale_owner(self, name: str) -> str:
         """The tensor whose scale and zero point this one shares."""
-        while name in self.same_as:
-            name = self.same_as[name]
+        while name in self.moved_from:
+            name = self.moved_from[name]
         return name

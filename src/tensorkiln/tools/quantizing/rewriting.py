@@ -64,7 +64,7 @@ def static_changes(
             draft.constant(f"{name}_zero_point", np.array(zero, "uint8")),
         ]
     for name in placement.tensors:
-        shared = parameters[placement.origin(name)]
+        shared = parameters[placement.scale_owner(name)]
         numbers = draft.call(graph, "QuantizeLinear", [name, *shared], f"{name}_quantized")
         dequantized[name] = draft.call(
             graph, "DequantizeLinear", [numbers, *shared], f"{name}_dequantized"
@@ -72,7 +72,7 @@ def static_changes(
     changes = []
     for layer in layers:
         x, weight = layer.node.input[:2]
-        scale = activation_scales[placement.origin(x)]
+        scale = activation_scales[placement.scale_owner(x)]
         rounded = rounding.by_channel(layer.weight, layer.axis, layer.bias, scale)
         inputs = [
             dequantized[x],
@@ -92,7 +92,7 @@ def static_changes(
         inputs = [dequantized[name] for name in activations(node)]
         inputs += node.input[len(inputs) :]
         changes.append(Change(node_name(node), node, graph, inputs, node.op_type == "Add"))
-    return changes, {name: dequantized[name] for name in placement.made}
+    return changes, {name: dequantized[name] for name in placement.quantized}
 
 
 def _dequantized(draft: Draft, name: str, numbers: Array, scales: Array, axis: int) -> str:

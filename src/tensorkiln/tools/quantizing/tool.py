@@ -79,9 +79,9 @@ def quantize(
         if runner and is_static:
             fold_affine_consumers(draft, layers, excluded)
             placement = QdqPlacement(draft, layers, excluded)
-            measured = [name for name in placement.tensors if name not in placement.same_as]
+            measured = [name for name in placement.tensors if name not in placement.moved_from]
             ranges = calibrate(runner, measured, percentile if method == "percentile" else None)
-            onnxruntime_hints.keep_excluded_weights_float(draft, kept, placement.made)
+            onnxruntime_hints.keep_excluded_weights_float(draft, kept, placement.quantized)
             changes, dequantized = rewriting.static_changes(draft, layers, placement, ranges)
             scheme = f"8-bit weights and activations ({method})"
         else:

@@ -116,9 +116,8 @@ def conv(builder: NetworkBuilder, layer: Layer) -> Ordered:
     if code != Code.GROUPED_CONV_2D:
         require_above_product(x, weights, output)
     bias = bias_of(layer, x, weights, channels)
-    return builder.emit(
-        code, [x, weights, bias, *_pads_and_strides(window), *options], output
-    ), order
+    options = [*_pads_and_strides(window), *options]
+    return builder.emit(code, [x, weights, bias, *options], output), order
 
 
 def conv_transpose(builder: NetworkBuilder, layer: Layer) -> Ordered:

@@ -1,4 +1,4 @@
-"""Prints what a survey finds."""
+"""Diagnoses a model, tries to compile it, and prints the findings."""
 
 from collections.abc import Sequence
 
@@ -7,14 +7,14 @@ from tensorkiln.errors import quoted
 from tensorkiln.graph.pinning import Pins
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.tools.cli import arguments
-from tensorkiln.tools.cli.checking.survey import Blocker, ImportSurvey
-from tensorkiln.tools.cli.checking.trial import CompileAttempt, try_compiling
+from tensorkiln.tools.cli.checking.compiling import CompileAttempt, try_compiling
+from tensorkiln.tools.cli.checking.diagnosis import Blocker, Diagnosis
 from tensorkiln.tools.cli.job import Request, exact_shapes
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.terminal import say
 from tensorkiln.tools.text import abridged, counted
 
-_NAMES_WIDTH, _SHOWN_NEEDS = 400, 8
+_NAMES_WIDTH, _SHOWN_CAUSES = 400, 8
 
 
 def check_model(request: Request) -> bool:
@@ -24,12 +24,12 @@ def check_model(request: Request) -> bool:
     given = arguments.given_arrays(request.inputs, declared.input_names)
     values = declared.constants(request.constants)
     sizes = {**exact_shapes(given), **arguments.pinned_shapes(request.shapes, declared.input_names)}
-    first = last = ImportSurvey(source, sizes, values)
+    first = last = Diagnosis(source, sizes, values)
     # With the values that it would specialise on, the rest of the model can be converted too.
     while known := [name for name in last.pins.values if name in given]:
         for name in known:
             values[name] = with_type(given[name], declared.describe(name, None, "").dtype)
-        last = ImportSurvey(source, sizes, values)
+        last = Diagnosis(source, sizes, values)
         first.pins |= last.pins
     trial = CompileAttempt(untried="it does not convert")
     if not last.blockers:
@@ -37,13 +37,13 @@ def check_model(request: Request) -> bool:
     if trial.failure:
         last.blockers.append(Blocker(f"target {targets[-1].name}", trial.failure))
     _show_blockers(last.blockers)
-    if first.needs:
+    if first.specializes_on:
         say("The model specialises: it compiles on first use, and again for each new value of")
-        needs = list(dict.fromkeys(first.needs + last.needs))
-        for need in needs[:_SHOWN_NEEDS]:
-            say(f"  {need}")
-        if len(needs) > _SHOWN_NEEDS:
-            say(f"  and {counted(len(needs) - _SHOWN_NEEDS, 'other')}")
+        causes = list(dict.fromkeys(first.specializes_on + last.specializes_on))
+        for cause in causes[:_SHOWN_CAUSES]:
+            say(f"  {cause}")
+        if len(causes) > _SHOWN_CAUSES:
+            say(f"  and {counted(len(causes) - _SHOWN_CAUSES, 'other')}")
         say(f"To compile it ahead of time, add: {first.flags(Pins())}")
         say()
     if trial.is_made_up:

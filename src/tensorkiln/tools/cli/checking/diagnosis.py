@@ -27,7 +27,7 @@ from tensorkiln.frontend.onnx.values import EmptyOptional, TensorSequence
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.tools.cli.checking.nodes import faults, needed_subgraphs
-from tensorkiln.tools.cli.checking.stand_ins import StandIns
+from tensorkiln.tools.cli.checking.placeholders import Placeholders
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,27 +39,28 @@ class Blocker:
     node: str = ""
 
 
-class ImportSurvey:
-    """Finds all of a model's blockers, and all that it needs pinned.
+class Diagnosis:
+    """Finds all of a model's blockers, and all that it specialises on.
 
-    A value is doubtful if it comes from a stand-in, whose sizes may cause errors of their own.
+    A placeholder replaces a value that cannot be converted. Its sizes may cause errors that the
+    model does not have, so those count only where no placeholder is involved: `is_exact`.
     """
 
     @compiler_pass("import")
     def __init__(self, source: Source, shapes: Shapes, constants: Mapping[str, Any]) -> None:
         self.blockers: list[Blocker] = []
-        self.needs: list[str] = []
+        self.specializes_on: list[str] = []
         self.pins = Pins()
         self.unconverted = 0
-        self._doubtful: set[str] = set()
+        self._from_placeholders: set[str] = set()
         scope, self.nodes = importer.open_model(source)
         file = scope.context.file
         file.proto = copy.deepcopy(file.proto)  # `_declare` edits it, and the parse may be shared
-        self._stand_ins = StandIns(file.proto)
+        self._placeholders = Placeholders(file.proto)
         outputs = [info.name for info in file.proto.graph.output]
-        is_certain = self._check_opset(scope)
+        is_exact = self._check_opset(scope)
         self._inputs, self._labels = self._declare(scope, shapes, constants)
-        self._walk(scope, self.nodes, outputs, is_certain)
+        self._walk(scope, self.nodes, outputs, is_exact)
         for name in outputs:
             self._check_output(scope, name)
 
@@ -69,7 +70,7 @@ class ImportSurvey:
         flags = [f"--constant {shlex.quote(name)}=<value>" for name in pins.values]
         for name in dict.fromkeys(name for name, _ in pins.axes):
             sizes = (
-                "<size>" if (name, axis) in pins.axes else _spelt(name, axis, label)
+                "<size>" if (name, axis) in pins.axes else _size_argument(name, axis, label)
                 for axis, label in enumerate(self._labels[name])
             )
             flags.append(f"--shape {shlex.quote(name)}={','.join(sizes)}")
@@ -77,7 +78,7 @@ class ImportSurvey:
         return " ".join(flags)
 
     def _check_opset(self, scope: Scope) -> bool:
-        """Whether the opset is supported. If not, the survey uses the nearest one that is."""
+        """Whether the opset is supported. If not, the nearest one that is takes its place."""
         try:
             importer.check_opset(scope.context, self.nodes)
         except Error as error:
@@ -93,13 +94,14 @@ class ImportSurvey:
         self, scope: Scope, shapes: Shapes, constants: Mapping[str, Any]
     ) -> tuple[dict[str, Value], importer.Labels]:
         declared = scope.context.file.proto.graph.input
-        for info in [x for x in declared if x.name not in (*scope.initializers, *constants)]:
+        known = {*scope.initializers, *constants}
+        for info in [x for x in declared if x.name not in known]:
             try:
                 signature.declared_type(info)
                 if signature.declared_shape(info) is not None or info.name in shapes:
                     continue
                 self.pins |= Pins(ranks=(info.name,))
-                self.needs.append(f"the rank of input {quoted(info.name)}")
+                self.specializes_on.append(f"the rank of input {quoted(info.name)}")
             except Error as error:
                 self.blockers.append(Blocker("inputs", str(error)))
             declared.remove(info)
@@ -121,76 +123,76 @@ class ImportSurvey:
         scope: Scope,
         nodes: Sequence[onnx.NodeProto],
         outputs: Collection[str],
-        is_certain: bool,
+        is_scope_exact: bool,
     ) -> None:
         used = {*outputs, *(name for node in nodes for name in names_read(node))}
         for node in nodes:
             reads = names_read(node)
-            is_sure = is_certain and self._doubtful.isdisjoint(reads)
+            is_exact = is_scope_exact and self._from_placeholders.isdisjoint(reads)
             if all(map(scope.has, reads)):
-                self._convert(scope, node, used, is_sure)
+                self._convert(scope, node, used, is_exact)
             elif not self._find_blockers(scope, node, False):
                 self.unconverted += 1
-            lacking = [name for name in node.output if name in used and not scope.has(name)]
-            self._stand_in(scope, lacking)
-            if not is_sure:
-                self._doubtful.update(node.output)
+            missing = [name for name in node.output if name in used and not scope.has(name)]
+            self._add_placeholders(scope, missing)
+            if not is_exact:
+                self._from_placeholders.update(node.output)
 
-    def _stand_in(self, scope: Scope, names: Sequence[str]) -> None:
-        self._doubtful.update(names)
+    def _add_placeholders(self, scope: Scope, names: Sequence[str]) -> None:
+        self._from_placeholders.update(names)
         for name in names:
-            if value := self._stand_ins.make(name, scope.builder):
+            if value := self._placeholders.make(name, scope.builder):
                 scope.values[name] = value
 
     def _convert(
-        self, scope: Scope, node: onnx.NodeProto, used: Collection[str], is_sure: bool
+        self, scope: Scope, node: onnx.NodeProto, used: Collection[str], is_exact: bool
     ) -> None:
         try:
             scope.convert_node(node, used)
-        except NeedsSpecialization as need:
-            self._note(need)
+        except NeedsSpecialization as error:
+            self._note_specialization(error)
             self._find_blockers(scope, node, False)
         except Error as error:
-            if self._find_blockers(scope, node, is_sure):
+            if self._find_blockers(scope, node, is_exact):
                 return
-            if is_sure or isinstance(error, UnsupportedError):
+            if is_exact or isinstance(error, UnsupportedError):
                 name = scope.context.prefix + node_name(node)
                 reason = str(error).removeprefix(f"node {quoted(name)} ({node.op_type}): ")
                 self.blockers.append(Blocker(operator_name(node), reason, name))
             else:
                 self.unconverted += 1
 
-    def _note(self, need: NeedsSpecialization) -> None:
+    def _note_specialization(self, error: NeedsSpecialization) -> None:
         axes = tuple(
             (name, axis)
             for name, value in self._inputs.items()
             for axis, size in enumerate(value.tensor.node.shape)
-            if getattr(size, "name", None) in need.labels
+            if getattr(size, "name", None) in error.labels
         )
-        values = tuple(name for name in need.pins.values if name in self._inputs)
+        values = tuple(name for name in error.pins.values if name in self._inputs)
         if values or axes:
             self.pins |= Pins(values, axes)
-            self.needs.append(need.what)
+            self.specializes_on.append(error.what)
         else:
             self.unconverted += 1
 
-    def _find_blockers(self, scope: Scope, node: onnx.NodeProto, is_sure: bool) -> bool:
+    def _find_blockers(self, scope: Scope, node: onnx.NodeProto, is_exact: bool) -> bool:
         """Whether there are blockers in a node that was not converted, or in those inside it."""
         context, before = scope.context, len(self.blockers)
         node = functions.with_attributes(node, context.attributes)
         name = context.prefix + node_name(node)
         if function := context.local.get(functions.key_of(node)):
-            self._walk_function(scope, node, function, is_sure)
+            self._walk_function(scope, node, function, is_exact)
         else:
             reasons = faults(scope, node)
             self.blockers += [Blocker(operator_name(node), x, name) for x in reasons]
             graphs, is_taken = needed_subgraphs(scope, node)
             for graph in graphs:
-                self._walk_subgraph(scope, graph, is_sure and is_taken)
+                self._walk_subgraph(scope, graph, is_exact and is_taken)
         return len(self.blockers) > before
 
     def _walk_function(
-        self, scope: Scope, node: onnx.NodeProto, function: onnx.FunctionProto, is_sure: bool
+        self, scope: Scope, node: onnx.NodeProto, function: onnx.FunctionProto, is_exact: bool
     ) -> None:
         inner = scope.for_function(function, node, f"{scope.context.prefix}{node_name(node)}/", "")
         try:
@@ -199,20 +201,20 @@ class ImportSurvey:
             nodes = live_nodes(function.node, function.output, set(function.input))
         except Error:
             return  # the caller reports what the importer says
-        self._walk(inner, nodes, function.output, is_sure)
+        self._walk(inner, nodes, function.output, is_exact)
 
-    def _walk_subgraph(self, scope: Scope, graph: onnx.GraphProto, is_sure: bool) -> None:
+    def _walk_subgraph(self, scope: Scope, graph: onnx.GraphProto, is_exact: bool) -> None:
         inner, outputs = Scope(scope.context, scope.builder, scope), [x.name for x in graph.output]
         try:
             inner.add_initializers(graph)
             nodes = live_nodes(graph.node, outputs, own_names(graph), lambda name: True)
         except Error:
             return  # the caller reports what the importer says
-        self._stand_in(inner, [info.name for info in graph.input])
-        self._walk(inner, nodes, outputs, is_sure)
+        self._add_placeholders(inner, [info.name for info in graph.input])
+        self._walk(inner, nodes, outputs, is_exact)
 
 
-def _spelt(name: str, axis: int, label: int | str) -> str:
+def _size_argument(name: str, axis: int, label: int | str) -> str:
     """A size as `--shape` takes it."""
     if isinstance(label, int) or re.fullmatch(r"[A-Za-z_]\w*", label, re.ASCII):
         return str(label)

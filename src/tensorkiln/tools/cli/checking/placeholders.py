@@ -1,4 +1,4 @@
-"""Placeholder inputs for the tensors that could not be converted, so that a survey goes on."""
+"""Placeholder inputs for the tensors that could not be converted, so that a check goes on."""
 
 import contextlib
 import functools
@@ -18,10 +18,9 @@ _INFER = """import sys, onnx
 model = onnx.shape_inference.infer_shapes(sys.stdin.buffer.read())
 sys.stdout.buffer.write(model.SerializeToString())"""
 _SECONDS = 60
-_PREFIX = "stand-in "
 
 
-class StandIns:
+class Placeholders:
     def __init__(self, model: onnx.ModelProto) -> None:
         self._model = model
 
@@ -42,8 +41,10 @@ class StandIns:
         if (info := self._declared.get(name)) is None:
             return None
         shape = [x if isinstance(x, int) else "" for x in signature.declared_shape(info) or ()]
+        name = f"placeholder {name}"  # so that it is not taken for one of the model's inputs
         try:
-            sizes = signature.input_sizes(f"{_PREFIX}{name}", shape)
-            return builder.input(f"{_PREFIX}{name}", signature.declared_type(info), sizes)
+            return builder.input(
+                name, signature.declared_type(info), signature.input_sizes(name, shape)
+            )
         except Error:
             return None
