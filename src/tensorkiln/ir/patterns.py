@@ -127,7 +127,7 @@ def is_window(reduction: Reduce) -> bool:
 
 
 def case_axis(body: Expr) -> Axis | None:
-    """A short axis whose steps each have a formula of their own, over reads that they share."""
+    """A short axis that selects among formulas over the same reads, as in a Winograd transform."""
     if not is_op(body, "where") or body.children[0].reads or len(body.children[0].axes) != 1:
         return None
     [axis] = body.children[0].axes
@@ -148,7 +148,7 @@ def unclamped(position: Expr) -> Expr:
 
 
 def reach(position: Expr, axis: Axis) -> tuple[int, int] | None:
-    """The least and the most by which an index differs from an axis, if it stays near it.
+    """A stencil's footprint: the bounds of `position - axis`, if they are small constants.
 
     An index may be clamped to its tensor, as at the border of an image.
     """

@@ -21,6 +21,7 @@ from tensorkiln.ir.rewrite import nodes
 Path = tuple[tuple[Expr, bool], ...]
 
 _MOST_PATHS = 32
+# An unknown condition: the last step of a path that stands for several.
 _SOMETIMES = Load(Storage("sometimes", BOOL), ())
 _COMPARISONS = {"lt": "<", "le": "<=", "eq": "=", "ne": "!="}
 
@@ -43,7 +44,7 @@ def reaching_paths(body: Expr) -> dict[Expr, list[Path]]:
 
 
 def _fewest(paths: list[Path]) -> list[Path]:
-    """Paths that say the same, or if there are too many, one that says less."""
+    """The paths, with complementary ones merged. If too many are left, one weaker path."""
     kept = dict.fromkeys(paths)
     if len(kept) < 2:
         return list(kept)
@@ -79,7 +80,7 @@ class Space:
         self.is_exact = True
 
     def parse(self, *formulas: Formula, tests: Iterable[str] = ()) -> Any:
-        """The set of one formula's points, or the relation between two's, where `tests` hold."""
+        """The set for one formula, or the relation between two, restricted by some `tests`."""
         unknowns = [name for formula in formulas for name in formula.unknowns]
         facts = [fact for formula in formulas for fact in formula.facts] + list(tests)
         facts += [f"{name} >= 0" for size, name in self.parameters.items() if size.low >= 0]

@@ -135,7 +135,7 @@ class _AccessChecker:
 
 
 def _is_unguarded(paths: Sequence[Path], about: Expr) -> bool:
-    """Whether all that stands before an expression is that its own axes are not empty."""
+    """Whether an expression is evaluated whenever the loops over its own axes are not empty."""
     filled = {index.less(0, axis.extent) for axis in about.axes}
     return any(all(holds and test in filled for test, holds in path) for path in paths)
 

@@ -55,7 +55,7 @@ class Fused:
 
 @dataclasses.dataclass(frozen=True)
 class _Context:
-    """What stands between the top of a stage's body and a read."""
+    """The reductions and guards that enclose a read in a stage's body."""
 
     reduced: tuple[Axis, ...] = ()
     is_guarded: bool = False

@@ -66,8 +66,8 @@ def may_leave_the_caches(tensors: Iterable[Compute]) -> bool:
     return sum(most_bytes(x, x.axes) for x in tensors) > SHARED_CACHE_BYTES
 
 
-def _extent(position: Expr, axis: Axis) -> tuple[Fraction, int, int] | None:
-    """How fast an index follows an axis, and the least and the most that is added to that."""
+def _affine_access(position: Expr, axis: Axis) -> tuple[Fraction, int, int] | None:
+    """An index as `rate * axis + offset`: the rate, and the bounds of the offset."""
     if is_op(position, "floordiv"):
         dividend, divisor = position.children
         is_plain = dividend is axis and isinstance(divisor, Const)
@@ -125,9 +125,9 @@ class Dataflow:
         uses = self.readers[tensor]
         for dimension in range(len(tensor.shape)):
             reads = [
-                (*extent, link)
+                (*access, link)
                 for (reader, load), link in zip(uses, side)
-                if (extent := _extent(load.indices[dimension], reader.axes[link.dimension]))
+                if (access := _affine_access(load.indices[dimension], reader.axes[link.dimension]))
             ]
             rates = {rate * link.rate for rate, _, _, link in reads}
             if len(reads) == len(uses) and len(rates) == 1:

@@ -43,7 +43,7 @@ class Decoded:
         return substitute(part, dict(zip(self.axes, self.at)))
 
     def dimension(self, axis: Axis) -> int | None:
-        """The one that a product's axis goes along, all the way and alone."""
+        """The dimension that a product's axis indexes directly and in full, if it uses no other."""
         found = [n for n, position in enumerate(self.at) if axis in position.axes]
         if len(found) != 1 or self.at[found[0]] is not axis:
             return None

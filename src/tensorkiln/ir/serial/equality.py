@@ -66,7 +66,7 @@ class _Fingerprinter:
         self._order = post_order([self._root], lambda item: self._enter(item).values())
 
     def _parts(self, entry: Entry) -> list[Entry]:
-        """A binder answers for the extents of its axes, as their uses are only labels."""
+        """The children. A binder also has its axes' extents, as a bound axis hashes as a label."""
         if entry not in self._binders:
             return entry.children
         axes = [axis for axis in self._binders[entry] if isinstance(axis, Axis)]

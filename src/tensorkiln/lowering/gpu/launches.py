@@ -143,6 +143,8 @@ class _Kernel:
         """Record the bound loops, and give the statement without those that are bound to blocks.
 
         A loop becomes serial if its axis is `taken`, or if its blocks depend on each other.
+        It `is_alone` if only loops and one-armed tests enclose it, and `is_repeated` if a serial
+        loop does.
         """
         if isinstance(statement, Cooperate):
             taken = taken.difference(THREAD_AXES)

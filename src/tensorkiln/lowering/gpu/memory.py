@@ -107,7 +107,7 @@ class LaunchMemory:
                         f"each thread has its own {quoted(buffer.name)}, so a shared tensor cannot"
                         ' read it; give it the scope "shared" too'
                     )
-                self._spread(statement, () if is_common else owners)
+                self._replicate(statement, () if is_common else owners)
             return self._place(statement.body, owners)
         return map_inner(statement, lambda inner: self._place(inner, owners))
 
@@ -120,7 +120,8 @@ class LaunchMemory:
             and statement.buffer not in _in_other_threads(statement.body)
         )
 
-    def _spread(self, statement: Allocate, owners: Sequence[Axis]) -> None:
+    def _replicate(self, statement: Allocate, owners: Sequence[Axis]) -> None:
+        """Give each of the `owners` a copy: in shared memory if there is room, else in scratch."""
         buffer, size = statement.buffer, aligned_size(statement.buffer)
 
         def copies(axes: Sequence[Axis]) -> tuple[Buffer, Expr]:

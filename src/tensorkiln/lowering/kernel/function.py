@@ -183,7 +183,10 @@ class _Lowering:
             self.placements[stage.tensor] = place(stage.tensor, stage, region, written=True)
 
     def _reads(self, reader: Stage, tensor: Tensor) -> list[Sequence[Expr]]:
-        """Where a stage reads a tensor. Another reduction may reuse the axes of its own."""
+        """The indices at which a stage reads a tensor.
+
+        A reduction in the epilogue may reuse the stage's reduced axes, so there they are renamed.
+        """
         own = reader.reduction.values if reader.reduction else ()
         hidden = {
             a: Axis(a.name, a.extent, a.kind) for a in reader.roots[len(reader.tensor.axes) :]

@@ -24,7 +24,7 @@ from tensorkiln.ir.rewrite import nodes, rewrite_all, substitute
 from tensorkiln.ir.tensor import SelfReference
 from tensorkiln.lowering.kernel import prefetch
 from tensorkiln.lowering.kernel.domain import Domain, Limit, Loop, projected
-from tensorkiln.lowering.kernel.partition import bounded, partition, split_range
+from tensorkiln.lowering.kernel.partition import partition, split_range, tightened_range
 from tensorkiln.lowering.kernel.placement import BufferLayout
 
 # For each loop, a function that puts the producers attached to it in front of its body.
@@ -97,7 +97,7 @@ class Nest:
                 ]
             start, extent = index.of(0), loop.variable.extent
             if depth >= shared and loop.kind in (SERIAL, PARALLEL):
-                start, extent, own = bounded(loop.variable, own)
+                start, extent, own = tightened_range(loop.variable, own)
             body = when(scalar.all_of(own), body)
             # Threads that work together must all take the same copy of a body.
             is_collective = self.threads and any(isinstance(x, COLLECTIVE) for x in walk(body))

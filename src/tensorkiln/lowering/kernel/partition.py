@@ -63,7 +63,7 @@ def partition(body: Statement, unlikely: Collection[Expr], threads: Collection[A
     return when(scalar.all_of(tests), interior, body)
 
 
-def bounded(variable: Axis, conditions: Sequence[Expr]) -> tuple[Expr, Expr, list[Expr]]:
+def tightened_range(variable: Axis, conditions: Sequence[Expr]) -> tuple[Expr, Expr, list[Expr]]:
     """A loop's start and end, tightened by the conditions that bound it, and the other ones."""
     start, extent, others = index.of(0), variable.extent, []
     for condition in conditions:
@@ -88,7 +88,7 @@ def split_range(loop: For) -> Statement:
     choice = loop.body
     if loop.kind != SERIAL or not isinstance(choice, If) or choice.otherwise is NOTHING:
         return loop
-    low, high, others = bounded(loop.axis, scalar.conjuncts(choice.condition))
+    low, high, others = tightened_range(loop.axis, scalar.conjuncts(choice.condition))
     if any(loop.axis in test.axes for test in others) or loop.axis.extent.high < _SHORTEST_SPLIT:
         return loop
     end = index.maximum(loop.extent, loop.start)

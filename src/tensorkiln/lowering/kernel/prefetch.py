@@ -11,7 +11,7 @@ from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import substitute
 from tensorkiln.ir.tensor import loads
 from tensorkiln.lowering.kernel.domain import Domain, Loop
-from tensorkiln.lowering.kernel.partition import bounded
+from tensorkiln.lowering.kernel.partition import tightened_range
 from tensorkiln.lowering.kernel.placement import BufferLayout
 
 _LINE_BYTES = 64
@@ -65,7 +65,7 @@ def _spread(domain: Domain, inside: Sequence[Loop], stride: Expr, dtype: str) ->
     plain = [loop for loop in inside if loop.kind == SERIAL]
     counted, conditions = {loop.variable for loop in inside}, [x.condition for x in domain.limits]
     extents = [
-        bounded(x.variable, [c for c in conditions if c.axes & counted == {x.variable}])[1]
+        tightened_range(x.variable, [c for c in conditions if c.axes & counted == {x.variable}])[1]
         for x in plain
     ]
     line = _LINE_BYTES // dtypes.itemsize(dtype)

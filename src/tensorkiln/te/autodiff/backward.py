@@ -74,7 +74,7 @@ class Backward:
         self._name, self._varies_load = name, varies
         self._varying: dict[Expr, bool] = {}
         # Reductions that got tensors of their own, each after those that it reads.
-        self.tables: list[Compute] = []
+        self.hoisted: list[Compute] = []
 
     def varies(self, expr: Expr) -> bool:
         known = self._varying
@@ -82,20 +82,20 @@ class Backward:
             if node not in known:
                 is_source = isinstance(node, Load) and (
                     self.varies(node.source.body)
-                    if isinstance(node.source, Compute) and node.source in self.tables
+                    if isinstance(node.source, Compute) and node.source in self.hoisted
                     else self._varies_load(node)
                 )
                 known[node] = is_source or any(known[child] for child in node.children)
         return known[expr]
 
-    def _table(self, value: Expr, axes: Sequence[Axis], path: Path) -> Expr:
-        """A read of a new tensor that holds a value, if it can have one."""
+    def _store(self, value: Expr, axes: Sequence[Axis], path: Path) -> Expr:
+        """A read of a new tensor that holds a value, or the value itself if no tensor can."""
         body = guarded(path, value)
         used = [axis for axis in axes if axis in body.axes]
         if not is_box(used) or is_recurrent(body):
             return value
-        self.tables.append(named_tensor(used, body, f"{self._name}_part"))
-        return Load(self.tables[-1], tuple(used))
+        self.hoisted.append(named_tensor(used, body, f"{self._name}_part"))
+        return Load(self.hoisted[-1], tuple(used))
 
     def split(
         self, body: Expr, axes: tuple[Axis, ...], path: Path = (), is_top: bool = True
@@ -114,7 +114,7 @@ class Backward:
                 continue
             values = tuple(self.split(x, axes + node.over, here, False) for x in node.values)
             whole = Reduce(node.combiner, values, node.over, node.pick)
-            replaced[node] = whole if is_top and node is body else self._table(whole, axes, here)
+            replaced[node] = whole if is_top and node is body else self._store(whole, axes, here)
         return substitute(body, replaced) if replaced else body
 
     def uses(self, body: Expr, axes: tuple[Axis, ...], flow: Flow) -> Iterator[Use]:
@@ -171,7 +171,7 @@ class Backward:
         def reduced(combiner: str, *values: Expr) -> Value:
             make = combiners.locating if len(values) > 1 else combiners.plain
             whole = Reduce(make(combiner, values[0].dtype), values, node.over, len(values) - 1)
-            return Value(self._table(_renamed(whole), axes, path))
+            return Value(self._store(_renamed(whole), axes, path))
 
         if name == "sum":
             return flow

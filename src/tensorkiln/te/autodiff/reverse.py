@@ -106,9 +106,9 @@ class _Sweep:
         if body is not tensor.body:
             total = _adjoint_recurrence(tensor, body, total)
         self._spread(backward, backward.split(body, tensor.axes), tensor, total)
-        for table in reversed(list(backward.tables)):
-            if self._parts[table]:
-                self._spread(backward, table.body, table, self._total(table))
+        for stored in reversed(list(backward.hoisted)):
+            if self._parts[stored]:
+                self._spread(backward, stored.body, stored, self._total(stored))
         self._parts[tensor] = [total]  # a recurrence's reads of itself are counted in it already
 
     def _spread(self, backward: Backward, body: Expr, tensor: Compute, total: Tensor) -> None:

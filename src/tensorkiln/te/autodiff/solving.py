@@ -98,6 +98,7 @@ class Solver:
         return positions([axis])[0]
 
     def _boxed(self, axis: Axis, extent: Expr) -> Expr:
+        """An unknown for an axis. A ragged one gets a fixed upper bound, and a test of its end."""
         if not extent.axes and not extent.reads:
             return self._new(axis.name, extent)
         most = bounds.upper_bound(extent, extent.axes)
@@ -214,7 +215,7 @@ class Solver:
     def _step_by_periods(
         self, tap: Axis, step: int, main: Axis, period: int, left: Expr, right: Expr
     ) -> Expr:
-        """Only every so many taps of a strided window meet an element. Keep just those."""
+        """Restrict a strided window to the taps that reach the element: every n-th one."""
         common = math.gcd(step, period)
         every = period // common
         gap = index.sub(right, substitute(left, {tap: index.ZERO, main: index.ZERO}))

@@ -69,7 +69,7 @@ def vectorize_inner_loops(
     elif spatial and _has_neighbours(stage):
         # Neighbouring windows share their weights and most of their reads.
         last = spatial[-1]
-        factor = _neighbours(stage, last, context)
+        factor = _unroll_factor(stage, last, context)
         factor = context.choose(stage, "neighbours", factor, 7, 4, 8, 2, 6, 3)
         taps = context.choose(stage, "taps", _MOST_TAPS, _MOST_TAPS // 3)
         spatial[-1], neighbours = stage.split(last, min(factor, max(last.extent.high, 1)))
@@ -120,7 +120,7 @@ def _has_neighbours(stage: Stage) -> bool:
     )
 
 
-def _neighbours(stage: Stage, along: Axis, context: SchedulerContext) -> int:
+def _unroll_factor(stage: Stage, along: Axis, context: SchedulerContext) -> int:
     """With few registers, many neighbours pay only where they share weights, unlike a pool's."""
     counts = (4, 7, 5, 6, 3)
     if context.target.registers <= 16 and stage.reduction:
@@ -160,6 +160,7 @@ def _finish_vectors(
     lane: Axis,
     is_exact: bool,
 ) -> None:
+    """Pack strided constants, vectorise `lane`, and partition `steps` where that pays."""
     stage, is_strided = analysis.stage, False
     for access in analysis.accesses:
         if step_size(access.offset, axis) > 1:
