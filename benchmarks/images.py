@@ -18,10 +18,9 @@ import peers
 import tensorkiln as kiln
 from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.ir.rewrite import with_body
+from tensorkiln.ir.rewrite import map_bodies
 from tensorkiln.passes import outliers
 from tensorkiln.passes.keys import inputs_of
-from tensorkiln.passes.normalize import each_compute
 from tensorkiln.pipeline import driver
 from tensorkiln.pipeline.stage_passes import rewriting
 from tensorkiln.target.machines import resolve
@@ -73,10 +72,10 @@ def show_memory(frame: tuple[int, int, int], threads: int) -> None:
 
 
 def without_test(tensor):
-    """A stage that no longer reads the verdict on its tile, if it did."""
+    """A stage's body that no longer reads the verdict on its tile, if it did."""
     body = {tensor: tensor.body}
     tests = list(filter(outliers.is_test, inputs_of(body)))
-    return with_body(tensor, outliers.without_tests(body, tests)[tensor]) if tests else tensor
+    return outliers.without_tests(body, tests)[tensor] if tests else tensor.body
 
 
 def show_cost_of_outliers(channels: int, side: int, threads: int) -> None:
@@ -86,7 +85,7 @@ def show_cost_of_outliers(channels: int, side: int, threads: int) -> None:
         graph = import_onnx(Source(model), {"x0": feed["x0"].shape})
         compilation = driver.from_graph(graph, [resolve(None)]).run("winograd")
         if not has_test:
-            rewriting(lambda stored, _: each_compute(stored, without_test))(compilation)
+            rewriting(lambda stored, _: map_bodies(stored, without_test))(compilation)
         return kiln.Model(compilation.run().artifact, threads)
 
     # Where its memory happens to lie moves a model's time by more than the test costs.

@@ -7,8 +7,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln.ir import loops, program
 from tensorkiln.ir.expr import Const, Op
-from tensorkiln.ir.rewrite import with_body
-from tensorkiln.passes.normalize import each_compute
+from tensorkiln.ir.rewrite import map_bodies
 from tensorkiln.pipeline.stage_passes import rewriting
 from tests.support.compiling import follow_pass
 from tests.support.networks import parse, weights
@@ -20,9 +19,7 @@ def forget_an_input(compilation):
 
 @rewriting
 def mix_types(stored, compilation):
-    return each_compute(
-        stored, lambda x: with_body(x, Op("add", (x.body, Const(1, "int32")), x.dtype))
-    )
+    return map_bodies(stored, lambda x: Op("add", (x.body, Const(1, "int32")), x.dtype))
 
 
 def fuse_backwards(compilation):
