@@ -17,9 +17,9 @@ import peers
 from models import read_feed
 
 import tensorkiln as kiln
-from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options.tuning_log import setting
+from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.tuning.examples import Example, extract_tasks
 from tensorkiln.tools.tuning.runners import LocalRunner

@@ -15,7 +15,7 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln import cache
+from tensorkiln.frontend.onnx import pinned_file
 from tensorkiln.runtime.os import host
 from tests.support.networks import parse
 
@@ -35,7 +35,7 @@ def first(source, **options):
 def folder(tmp_path, monkeypatch):
     monkeypatch.setenv("TENSORKILN_CACHE", str(tmp_path / "cache"))
     # The cache remembers the hash of a file only once that is a few seconds old.
-    monkeypatch.setattr(cache, "time", types.SimpleNamespace(time=lambda: time.time() + 60))
+    monkeypatch.setattr(pinned_file, "time", types.SimpleNamespace(time=lambda: time.time() + 60))
     return tmp_path / "cache"
 
 
@@ -103,7 +103,7 @@ def test_a_hit_imports_neither_onnx_nor_the_compiler(tmp_path):
     assert not {"onnx", "tensorkiln.ir", "tensorkiln.codegen"} & set(modules.split())
 
 
-def test_a_cached_model_still_compiles_variants(compilations):
+def test_a_cached_model_still_gets_its_general_program(compilations):
     source = parse("(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }")
     for _ in range(2):
         assert kiln.compile(source)([1], [1, 2]).tolist() == [2, 3]

@@ -11,7 +11,6 @@ import functools
 import hashlib
 import json
 import os
-import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,8 +18,10 @@ from typing import Any
 import llvmlite
 import numpy as np
 
-from tensorkiln.errors import Error, quoted
+from tensorkiln.errors import Error, ModelError
+from tensorkiln.frontend.onnx.pinned_file import PinnedFile
 from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact
 from tensorkiln.runtime.os import files, temporaries
@@ -28,8 +29,6 @@ from tensorkiln.runtime.os import files, temporaries
 _OFF = ("off", "0", "false", "no", "none")
 _DEFAULT_MEGABYTES = 4096
 _BLOCK = 4096
-# A file this fresh could change again without changing its times.
-_SETTLED_SECONDS = 2
 
 
 def _folder() -> Path | None:
@@ -83,21 +82,59 @@ def _frozen(option: Any) -> Any:
 
 
 def cached(source: Source, options: Sequence[Any], compile: Callable[[], Artifact]) -> Artifact:
-    """What `compile` gives, from the cache if it has given that before."""
-    folder = _folder()
-    if folder is None:
-        return compile()
+    """What `compile` gives, from the cache if it has given that before.
+
+    Either way, all the model's files are pinned afterwards, for the programs that follow.
+    """
+    folder, entry = _folder(), None
+    if folder is not None and source.is_cacheable:
+        with contextlib.suppress(TypeError):
+            entry = _CacheEntry(folder, source, _frozen(options))
+    if entry is not None:
+        with contextlib.suppress(Error, OSError, ValueError, TypeError):
+            return entry.read()
     try:
-        entry = _CacheEntry(folder, source, _frozen(options))
-    except (TypeError, OSError):
-        return compile()
-    with contextlib.suppress(Error, OSError, ValueError, TypeError):
-        return entry.read()
-    artifact = compile()
-    if source.is_cacheable:  # what is never stored is never served stale
+        artifact = compile()
+    except NeedsSpecialization:
+        _external_digests(folder, source, source.locations)
+        raise
+    digests = _external_digests(folder, source, source.locations)
+    source.check_external_files()
+    if entry is not None and source.is_cacheable:
         with contextlib.suppress(OSError):
-            entry.write(artifact)
+            entry.write(artifact, digests)
     return artifact
+
+
+def _digest(folder: Path | None, file: PinnedFile) -> str:
+    """A file's hash, remembered for as long as the file system says that it is unchanged."""
+    if folder is None:
+        return file.digest()
+    stamp = file.stamp()
+    name = _hash(os.path.realpath(file.path), stamp)
+    memo = folder / f"{name}.sha256"
+    with contextlib.suppress(OSError, ValueError):
+        digest, proof = memo.read_text().split()
+        if proof == _hash(name, digest):
+            _touch(memo)
+            file.pin(digest, stamp)
+            return digest
+    digest = file.digest()
+    if file.trusted == stamp:
+        with contextlib.suppress(OSError):
+            _store(memo, [f"{digest} {_hash(name, digest)}".encode()])
+    return digest
+
+
+def _external_digests(
+    folder: Path | None, source: Source, locations: Iterable[str]
+) -> dict[str, str]:
+    """Of those that can be read. A model may name a file that none of its live nodes needs."""
+    digests = {}
+    for location in locations:
+        with contextlib.suppress(ModelError):
+            digests[location] = _digest(folder, source.external_file(location))
+    return digests
 
 
 class _CacheEntry:
@@ -106,54 +143,32 @@ class _CacheEntry:
     def __init__(self, folder: Path, source: Source, options: Any) -> None:
         self.folder, self.source = folder, source
         content = source.content
-        model = (
-            self._digest(content)
-            if isinstance(content, Path)
-            else hashlib.sha256(content).hexdigest()
-        )
+        if isinstance(content, PinnedFile):
+            model = _digest(folder, content)
+        else:
+            model = hashlib.sha256(content).hexdigest()
         self.key = _hash(_compiler_version(), model, options)
         self.note = folder / f"{self.key}.json"
 
-    def _digest(self, path: Path) -> str:
-        """A file's hash, remembered for as long as the file system says that it is unchanged."""
-        with self.source.open(path, quoted(path)) as file:
-            s = os.fstat(file.fileno())
-            stamp = _hash(
-                os.path.realpath(path), s.st_dev, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns
-            )
-            memo = self.folder / f"{stamp}.sha256"
-            with contextlib.suppress(OSError, ValueError):
-                digest, proof = memo.read_text().split()
-                if proof == _hash(stamp, digest):
-                    _touch(memo)
-                    return digest
-            is_settled = time.time() - s.st_ctime > _SETTLED_SECONDS
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if is_settled:
-            with contextlib.suppress(OSError):
-                _store(memo, [f"{digest} {_hash(stamp, digest)}".encode()])
-        return digest
-
-    def _path(self, locations: Iterable[str]) -> Path:
-        digests = [(name, self._digest(self.source.external_path(name))) for name in locations]
+    def _path(self, digests: Mapping[str, str]) -> Path:
         return self.folder / f"{_hash(self.key, digests)}.kiln"
 
     def read(self) -> Artifact:
-        path = self._path(json.loads(self.note.read_text()))
+        locations = json.loads(self.note.read_text())
+        path = self._path(_external_digests(self.folder, self.source, locations))
         self.source.release_parse()
         artifact = container.load(path, verify=True)
         _touch(self.note)
         _touch(path)
         return artifact
 
-    def write(self, artifact: Artifact) -> None:
+    def write(self, artifact: Artifact, digests: Mapping[str, str]) -> None:
         pieces, limit = container.encode(artifact), _limit()
         size = sum(map(len, pieces)) + 2 * _BLOCK
         _evict(self.folder, limit - size if size <= limit else limit)
         if size <= limit:
-            locations = list(self.source.external_files)
-            _store(self._path(locations), pieces)
-            _store(self.note, [json.dumps(locations).encode()])
+            _store(self._path(digests), pieces)
+            _store(self.note, [json.dumps(self.source.locations).encode()])
             _evict(self.folder, limit)  # others may have written meanwhile
 
 

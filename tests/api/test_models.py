@@ -104,7 +104,7 @@ def test_a_fixed_size_is_checked():
         compiled(np.ones((2, 4), "f"))
 
 
-def test_sizes_that_break_a_guess_compile_a_variant_once(compilations):
+def test_sizes_that_break_an_assumption_compile_the_general_program_once(compilations):
     model = parse("(float[n,m] a, float[n,m] b) => (float[n,m] y) { y = Add(a, b) }")
     compiled = kiln.compile(model)
     for rows in (4, 7, 4):

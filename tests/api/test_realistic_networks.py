@@ -17,12 +17,12 @@ from tests.support.realistic import run_networks
 from tests.support.realistic.net_families import generate
 from tests.support.realistic.net_oracle import Expected
 
-QUICK_SEEDS = 14
+QUICK_SEEDS, SAVED_SEEDS = 14, 3
 
 
 @pytest.mark.parametrize("seed", seeds(QUICK_SEEDS))
 def test_a_network_at_every_size(seed):
-    problem, calls = run_networks.check(seed, threads=2)
+    problem, calls = run_networks.check(seed, threads=2, saved=seed < SAVED_SEEDS)
     assert problem is None and calls["valid"]
 
 

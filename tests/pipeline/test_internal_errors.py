@@ -8,7 +8,6 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.api import kernels as building
-from tensorkiln.api import models
 from tensorkiln.codegen.gpu import program as gpu_program
 from tensorkiln.codegen.llvm import native
 from tensorkiln.frontend.onnx import importer
@@ -19,6 +18,7 @@ from tensorkiln.lowering.program.weights import Packing
 from tensorkiln.passes import fusion
 from tensorkiln.pipeline import driver, kernel_passes
 from tensorkiln.pipeline.stage_passes import rewriting
+from tensorkiln.specialize import recipe
 from tests.support.compiling import replace_pass
 from tests.support.networks import parse, weights
 
@@ -56,7 +56,7 @@ def assert_reported(work, name, nodes):
         (native, "emit_kernel", "generate_code", BOTH),
         (native, "emit_entry", "generate_code", BOTH),
         (native, "optimized", "LLVM", BOTH),
-        (models, "cached", "compilation", ""),
+        (recipe, "cached", "compilation", ""),
     ],
 )
 def test_each_level(owner, function, name, nodes, monkeypatch):
@@ -108,7 +108,7 @@ def test_the_import_of_a_node_even_in_a_branch(monkeypatch):
     assert_reported(lambda: kiln.compile(parse(BRANCHING)), "import", 'node "Tanh:a"')
 
 
-def test_a_variant_that_crashes_is_no_bad_input(monkeypatch):
+def test_a_general_program_that_crashes_is_no_bad_input(monkeypatch):
     compiled = kiln.compile(parse("(float[n] a, float[n] b) => (y) { y = Add(a, b) }"))
     three, one = np.ones(3, "f"), np.ones(1, "f")
     with monkeypatch.context() as patch:

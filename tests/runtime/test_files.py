@@ -70,10 +70,10 @@ def test_metadata_and_kernels_are_kept(tmp_path):
     assert squares.tolist() == [0, 1, 4, 9]
 
 
-def test_a_loaded_model_cannot_compile_a_variant(encoder):
-    feed = tokens(2, 5) | {"mask": np.ones((1, 5), "int64")}
-    with pytest.raises(kiln.InputError, match=r'"mask" \(1\) must match .* `shapes`'):
-        kiln.load(encoder.path).run(feed)
+def test_a_loaded_model_takes_a_mask_that_broadcasts(encoder):
+    feed = tokens(2, 5) | {"mask": np.ones((2, 5), "int64")}
+    hidden = kiln.load(encoder.path).run(feed | {"mask": feed["mask"][:1]})["hidden"]
+    np.testing.assert_allclose(hidden, encoder.model.run(feed)["hidden"], atol=1e-5)
 
 
 def test_an_install_with_only_numpy_and_llvmlite_loads_and_runs(encoder, tmp_path):
@@ -254,7 +254,7 @@ def test_files_of_format_1_open(reopened):
         model(x, [2000])
 
 
-@pytest.mark.parametrize("version", [2, 3, 4])
+@pytest.mark.parametrize("version", [2, 3, 4, 5])
 def test_files_of_later_formats_open(version, reopened):
     """They hold a C function, a size from data, a loop, an update in place and random numbers."""
     paths = sorted(SAMPLES.glob(f"format-{version}-*"))
@@ -272,6 +272,22 @@ def test_files_of_later_formats_open(version, reopened):
     draws = [model.run(feed, seed=seed)["drawn"].tolist() for seed in (1, 2)]
     assert draws[0] == results["drawn"].tolist() != draws[1]
     assert all(step.seconds >= 0 for step in model.profile(feed))
+
+
+def test_a_file_with_a_general_program_opens(reopened):
+    """Its two programs share their weights, and the general one gives an output of either rank."""
+    paths = sorted(SAMPLES.glob("general-5-*"))
+    artifacts = [container.load(path, verify=True) for path in paths]
+    assert [x.architecture for x in artifacts] == ["aarch64", "x86_64"]
+    assert all(x.general.borrowed[0] is x.weights for x in artifacts)
+    [model] = [reopened(path) for path, x in zip(paths, artifacts) if x.variant_for_host()]
+    x, w = np.arange(24, dtype="f").reshape(3, 8), np.arange(160).reshape(8, 20) - 80
+    for shift, flags in ((x, [1, 0, 1]), (x[:1], [1, 0, 1]), (x, [0, 1, 0])):
+        product, hits = model(x, shift, np.array(flags, bool))
+        np.testing.assert_array_equal(product, (x + shift) @ w)
+        assert hits.tolist() == np.flatnonzero(flags).squeeze().tolist()
+    with pytest.raises(kiln.InputError, match="cannot broadcast sizes 3 and 2"):
+        model(x, x[:2], [True])
 
 
 def command(capsys, *arguments):

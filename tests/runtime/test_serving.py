@@ -77,7 +77,7 @@ def test_a_model_goes_to_a_spawned_process(encoder):
     assert result["hidden"].tobytes() == loaded.run(encoder.feed)["hidden"].tobytes()
 
 
-def test_a_pickled_model_still_compiles_variants():
+def test_a_pickled_model_has_its_general_program():
     model = kiln.compile(
         parse("(float[n] a, float[n] b) => (float[n] y) { y = Add(a, b) }"), threads=3
     )

@@ -128,8 +128,7 @@ def test_a_size_from_data_may_be_a_one_that_broadcasts(saved):
     ]
     with pytest.raises(kiln.InputError, match="cannot broadcast sizes 2 and 3"):
         built(2, 4)
-    with pytest.raises(kiln.InputError, match=r"only a model from kiln\.compile"):
-        saved(text, zero=0, one=1)(3, 2)
+    assert saved(text, zero=0, one=1)(3, 2).tolist() == [1, 2, 3]
 
 
 def test_an_input_that_decides_an_axis_specialises_once_for_each_value(monkeypatch, tmp_path):
@@ -146,7 +145,7 @@ def test_an_input_that_decides_an_axis_specialises_once_for_each_value(monkeypat
     with pytest.raises(kiln.UnsupportedError, match=r'"ReduceSum:y".*"axes", "shift" with `const'):
         built.save(tmp_path / "m.kiln")
     compiled(proto, constants={"axes": [0], "shift": [0]}).save(tmp_path / "m.kiln")
-    monkeypatch.setattr("tensorkiln.api.models.Recipe.artifact", None)
+    monkeypatch.setattr("tensorkiln.specialize.recipe.Recipe.artifact", None)
     assert_same([built(noise(9, 3), [0], [1])], [noise(9, 3).sum(1)])
 
 

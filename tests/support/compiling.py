@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options import Options
 from tensorkiln.pipeline import driver
+from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.target.machines import Target, resolve
 
 
@@ -13,7 +13,7 @@ def compilation_of(model, shapes=None, target=None, tuned=None, skipped=()):
     """No pass has run yet. With `tuned`, even empty, it records the choices on offer."""
     target = target if isinstance(target, Target) else resolve(target)
     options = Options(tuned=() if tuned is None else ((target.name, tuned),), skipped=skipped)
-    return Recipe(Source(model), None, [target], options).compilation(shapes)
+    return Recipe(Source(model), None, [target], options, shapes).compilation()
 
 
 def decisions_of(model, shapes=None, tuned=(), level=None):

@@ -36,11 +36,13 @@ def compiled(source, **options):
 
 
 def compiled_once(proto, **options):
-    """Its file is gone, so a call that needs a variant for other sizes fails."""
+    """Its file is emptied, so a call that needs a second program fails."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.onnx"
         onnx.save(proto, path)
-        return compiled(path, **options)
+        built = compiled(path, **options)
+        path.write_bytes(b"")
+        return built
 
 
 def assert_same(results, expected, tolerance=2e-5):

@@ -20,7 +20,7 @@ from tensorkiln.graph.halves import declared, unrounded
 from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.quantization import centred, dequantize_linear, scale_ratio
 from tensorkiln.graph.ops.registry import Operator, operator, require, with_guards
-from tensorkiln.graph.ops.sizes import Shape, data_dependent_variables, require_sizes, same
+from tensorkiln.graph.ops.sizes import Shape, is_raw, require_sizes, same
 from tensorkiln.graph.ops.views import resized
 from tensorkiln.ir import bounds, dtypes, index, interpret, scalar
 from tensorkiln.ir import expr as ir
@@ -29,6 +29,7 @@ from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.opaque import Result
 from tensorkiln.ir.printer import show_shape
+from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
 from tensorkiln.te.expr import Expr, Size, to_index, to_size
 from tensorkiln.te.functions import select
@@ -80,10 +81,12 @@ class Builder:
 
     A body of control flow has a builder of its own, inside an `outer` one. `captured` gives the
     outer value that each of its inputs stands for, and `steps` count the loops around it.
+    Unless it `assumes`, it builds the general program, whose variables are all `GeneralVar`s.
     """
 
-    def __init__(self, outer: Builder | None = None) -> None:
+    def __init__(self, outer: Builder | None = None, assumes: bool = True) -> None:
         self.outer = outer
+        self.assumes: bool = outer.assumes if outer else assumes
         self.origins: tuple[str, ...] = outer.origins if outer else ()
         self.steps: tuple[Expr, ...] = outer.steps if outer else ()
         self.inputs: list[Value] = []
@@ -137,14 +140,16 @@ class Builder:
 
     def as_size(self, element: Expr) -> Size:
         """An integer element as a size. Arithmetic in fewer bits is assumed not to have wrapped."""
-        if any(not variable.is_size for variable in data_dependent_variables(element)):
+        if is_raw(element):
             # Beyond any size, so that sums of such numbers cannot wrap.
             wide = te.minimum(element, 2**62) if element.dtype == "uint64" else element
             held = te.clip(wide.astype("int64"), -2 * ir.MAX_SIZE, 2 * ir.MAX_SIZE)
             return self._name(to_index(held, "a size"), is_size=False)
         exact, plain = Expr(to_index(element, "a size")), Expr(_unwrapped(element.node))
+        if not self.assumes and not same(exact, plain) and _has_narrow_integers(element.node):
+            return to_size(exact.node)
         message = "a size of {0} was assumed to fit its integer type"
-        self.requiring(lambda: require(exact == plain, message, plain, retry=True))
+        self.requiring(lambda: require(exact == plain, message, plain, retry=self.assumes))
         return to_size(plain.node)
 
     def new_number(self) -> int:
@@ -152,24 +157,27 @@ class Builder:
         return next(self._numbers)
 
     def new_size(self) -> ir.Var:
-        return ir.data_dependent_variable(self.new_number(), dtypes.INDEX, is_size=True)
+        return self._new_variable(dtypes.INDEX, is_size=True)
+
+    def _new_variable(self, dtype: str, is_size: bool) -> ir.Var:
+        variable = ir.data_dependent_variable(self.new_number(), dtype, is_size)
+        return variable if self.assumes else _general(variable)
 
     def _name(self, value: ir.Expr, is_size: bool) -> Expr:
         if (value, is_size) not in self._named:
-            variable = ir.data_dependent_variable(self.new_number(), value.dtype, is_size)
+            variable = self._new_variable(value.dtype, is_size)
             self.definitions.append(Definition(variable, value, None))
             self._named[value, is_size] = Expr(variable)
         return self._named[value, is_size]
 
     def named_shape(self, shape: Sequence[Size]) -> Shape:
         """The same sizes. One that unchecked data decides is checked, and becomes a variable."""
-        is_raw = [any(not x.is_size for x in data_dependent_variables(size)) for size in shape]
-        if not any(is_raw):
+        if not is_raw(*shape):
             return tuple(shape)
         self.requiring(lambda: _require_possible(shape))
         return tuple(
-            self._name(to_index(size, "a size"), is_size=True) if raw else size
-            for size, raw in zip(shape, is_raw)
+            self._name(to_index(size, "a size"), is_size=True) if is_raw(size) else size
+            for size in shape
         )
 
     def read(self, value: Value, depth: int = _FOLLOWED_CALLS) -> list[Expr]:
@@ -198,7 +206,7 @@ class Builder:
     def _loaded(self, value: Value) -> list[Expr]:
         found = []
         for at in itertools.product(*(range(size.low) for size in value.tensor.node.shape)):
-            variable = ir.data_dependent_variable(self.new_number(), value.dtype, is_size=False)
+            variable = self._new_variable(value.dtype, is_size=False)
             self.definitions.append(Definition(variable, value.tensor[at].node, value))
             found.append(Expr(variable))
         return found
@@ -345,12 +353,23 @@ def _unwrapped(value: ir.Expr) -> ir.Expr:
     return done[value]
 
 
+def _has_narrow_integers(value: ir.Expr) -> bool:
+    """Whether sizes of real tensors can make it wrap. In int64 they cannot."""
+    types = {node.dtype for node in nodes(value)} - {dtypes.INDEX, "int64"}
+    return any(map(dtypes.is_integer, types))
+
+
+def _general(variable: ir.Var) -> ir.GeneralVar:
+    return ir.GeneralVar(variable.name, variable.dtype, variable.is_size, None, None, None)
+
+
 def _check_addressable(tensor: Tensor) -> None:
     least = math.prod(max(size.low, 1) for size in tensor.shape)
     if max(least, *map(bounds.estimate, tensor.shape), 1) > ir.MAX_SIZE:
         raise ModelError(f"a result of shape {show_shape(tensor.shape)} is too large to exist")
 
 
-def size_variable(name: str) -> Expr:
+def size_variable(name: str, assumes: bool = True) -> Expr:
     """A size that is bound from an input's shape when the model runs."""
-    return Expr(ir.Var(name, dtypes.INDEX, True))
+    variable = ir.Var(name, dtypes.INDEX, True)
+    return Expr(variable if assumes else _general(variable))

@@ -18,7 +18,7 @@ from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import IfOp, WhileOp
-from tensorkiln.ir.rewrite import variables
+from tensorkiln.ir.rewrite import root_variables
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size, to_index, to_node
 from tensorkiln.te.external import operate
@@ -109,7 +109,7 @@ def defined_in(*bodies: Builder) -> set[ir.Var]:
 
 
 def is_local(size: Size, local: set[ir.Var]) -> bool:
-    return not local.isdisjoint(variables(to_node(size)))
+    return not local.isdisjoint(root_variables(to_node(size)))
 
 
 def _defined(builder: Builder, results: Sequence[Value], sizes: Sequence[ir.Var]) -> None:

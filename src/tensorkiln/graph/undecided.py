@@ -9,7 +9,7 @@ from tensorkiln.graph.graph import Definition, Value
 from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.rewrite import variables
+from tensorkiln.ir.rewrite import definition_of, root_variables
 
 # An input with more elements is data, which would need a compilation for each call.
 LARGEST_PINNED_INPUT = 64
@@ -26,7 +26,7 @@ def undecided(builder: Builder, what: str, *needed: Value | ir.Expr) -> Unsuppor
     def causes(item: Value | ir.Expr) -> Iterable[Value | ir.Expr]:
         if isinstance(item, ir.Expr):
             if (definition := definitions.get(item)) is None:
-                return [x for x in variables(item) if x is not item]
+                return [x for x in root_variables(item) if x is not item]
             return [definition.source or definition.value]
         if item in captured or item.array is not None:
             return [captured[item]] if item in captured else []
@@ -38,6 +38,7 @@ def undecided(builder: Builder, what: str, *needed: Value | ir.Expr) -> Unsuppor
     inputs = [x for x in found if isinstance(x, Value) and x.call is None and x.array is None]
     inputs = [x for x in inputs if x not in captured]
     sizes = [x for x in found if isinstance(x, ir.Var) and x not in definitions]
+    sizes = [x for x in sizes if definition_of(x) is None]
     is_data = any(x not in builders[-1].inputs or _least(x) > LARGEST_PINNED_INPUT for x in inputs)
     if (
         is_data

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import MAX_SIZE, THREADS, Axis, Const, Expr, Op, Poly
+from tensorkiln.ir.expr import MAX_SIZE, THREADS, Axis, Const, Expr, GeneralVar, Op, Poly
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.samples import INTEGER_OPS
@@ -40,21 +40,32 @@ def is_informative(bound: Expr) -> bool:
 
 def estimate(size: Expr) -> int:
     """A plausible value for a size, at least 1, for cost models only."""
+    return max(signed_estimate(size), 1)
+
+
+def signed_estimate(size: Expr) -> int:
+    """The same before it is made positive, which is how a size counts inside a larger one."""
     if isinstance(size, Const):
-        return max(int(size.value), 1)
+        return int(size.value)
     total = 0
     for monomial, coefficient in terms_of(size).items():
         for atom in monomial:
             coefficient *= _estimate_atom(atom)
         total += coefficient
-    return max(total, 1)
+    return total
 
 
 def _estimate_atom(atom: Expr) -> int:
     if isinstance(atom, Op) and atom.name in ("min", "max", "floordiv"):
         a, b = map(estimate, atom.args)
         return {"min": min(a, b), "max": max(a, b), "floordiv": a // max(b, 1)}[atom.name]
-    return 1 if atom is THREADS else min(TYPICAL_SIZE, atom.high)
+    return 1 if atom is THREADS else _typical(atom)
+
+
+def _typical(atom: Expr) -> int:
+    if isinstance(atom, GeneralVar) and atom.hint is not None:
+        return atom.hint
+    return min(TYPICAL_SIZE, atom.high)
 
 
 def middle(expr: Expr) -> int:
@@ -67,4 +78,4 @@ def middle(expr: Expr) -> int:
         a, b = map(middle, expr.args)
         divides_by_zero = b == 0 and expr.name in ("floordiv", "mod")
         return INTEGER_OPS[expr.name](a, 1 if divides_by_zero else b)
-    return expr.low if isinstance(expr, Const) else min(TYPICAL_SIZE, expr.high)
+    return expr.low if isinstance(expr, Const) else _typical(expr)

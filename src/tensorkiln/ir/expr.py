@@ -117,7 +117,26 @@ class Var(Expr):
     is_size: bool
 
     def __post_init__(self) -> None:
-        self._derive(self.type, (), self.name, (0, MAX_SIZE) if self.is_size else None)
+        self._derive(self.type, (), self.name, self._default_limits())
+
+    def _default_limits(self) -> tuple[int, int] | None:
+        return (0, MAX_SIZE) if self.is_size else None
+
+
+class GeneralVar(Var):
+    """A variable of the general program: no guard may assume anything about it.
+
+    `limits` are its bounds, if tighter ones are known, and `hint` is its value for cost models.
+    One with a `definition` is a derived size. It stands for that expression, which the simplifier
+    and the kernels never see, so sizes stay small however many nodes they come through.
+    """
+
+    limits: tuple[int, int] | None
+    hint: int | None
+    definition: Expr | None
+
+    def __post_init__(self) -> None:
+        self._derive(self.type, (), self.name, self.limits or self._default_limits())
 
 
 # How many threads a run may use.

@@ -11,6 +11,8 @@ from tensorkiln.ir.printer import show_shape
 
 INPUT, OUTPUT, WEIGHTS, ARENA = "input", "output", "weights", "arena"
 DYNAMIC = "cell"  # as IR JSON stores it
+# A relocatable program is given a table with the address of each packed weight, not their block.
+WEIGHT_TABLE = "weight table"
 
 
 class Argument(Buffer):
@@ -173,6 +175,30 @@ class Program(Node):
 
 def _suite(head: str, instructions: Sequence[Instruction]) -> str:
     return f"{head}:\n" + textwrap.indent("\n".join(map(repr, instructions)) or "pass", "  ")
+
+
+def expressions(instruction: Instruction) -> list[Expr]:
+    """Those that an instruction evaluates, without those of the instructions inside it."""
+    match instruction:
+        case Bind(_, value):
+            return [value]
+        case Require(guard):
+            return [guard.condition, guard.retry, *guard.details]
+        case ReserveArena(size):
+            return [size]
+        case ReserveDynamicBuffer(_, size, kept):
+            return [size, kept]
+        case Copy(source, target, rows, size, room):
+            return [source.place, target.place, rows, size, room]
+        case MakeOutput(_, shape, size):
+            return [*shape, size]
+        case Invoke(function, buffers, scratch, _, flops):
+            return [*function.variables, flops, *(x.place for x in (*buffers, scratch))]
+        case InvokeC(_, tensors):
+            return [expr for x in tensors for expr in (*x.shape, x.address.place)]
+        case Branch(condition) | Repeat(condition):
+            return [condition]
+    return []
 
 
 def every_instruction(instructions: Sequence[Instruction]) -> Iterator[Instruction]:

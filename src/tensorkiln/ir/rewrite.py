@@ -10,6 +10,7 @@ from tensorkiln.ir.expr import (
     Axis,
     Check,
     Expr,
+    GeneralVar,
     Load,
     Op,
     Poly,
@@ -33,6 +34,24 @@ def nodes(*exprs: Expr) -> list[Expr]:
 
 def variables(*exprs: Expr) -> list[Var]:
     return [node for node in nodes(*exprs) if isinstance(node, Var)]
+
+
+def definition_of(variable: Var) -> Expr | None:
+    return variable.definition if isinstance(variable, GeneralVar) else None
+
+
+def root_variables(*exprs: Expr) -> list[Var]:
+    """Like `variables`, with each derived size replaced by the variables that it comes from."""
+    found: dict[Var, None] = {}
+    for variable in variables(*exprs):
+        definition = definition_of(variable)
+        if definition is None:
+            found[variable] = None
+            continue
+        if "roots" not in variable.__dict__:
+            variable.__dict__["roots"] = dict.fromkeys(root_variables(definition))
+        found |= variable.__dict__["roots"]
+    return list(found)
 
 
 def with_children(node: Expr, children: Sequence[Expr]) -> Expr:

@@ -23,13 +23,17 @@ class Options:
     """With the model and its targets, these decide the generated code.
 
     `tuned` has a tuning log's choices for each target, by its name. `skipped` names optional passes
-    that are left out.
+    that are left out. Unless it `assumes`, the compiler makes the general program, which takes
+    every valid input. A `relocatable` program finds its weights through a table of addresses, so
+    that it can share them with other programs.
     """
 
     precision: str = "float32"
     tuned: tuple[tuple[str, Tuned], ...] = ()
     delegate: Delegate | None = None
     skipped: tuple[str, ...] = ()
+    assumes: bool = True
+    relocatable: bool = False
 
 
 def resolve_options(

@@ -11,10 +11,12 @@ from tensorkiln.ir.expr import (
     SPATIAL,
     Axis,
     Expr,
+    GeneralVar,
     Load,
     Storage,
+    Var,
 )
-from tensorkiln.ir.rewrite import rewrite_all
+from tensorkiln.ir.rewrite import rewrite_all, substitute, variables
 from tensorkiln.ir.tensor import (
     Compute,
     Placeholder,
@@ -64,11 +66,15 @@ class Kernel:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class KernelUse:
-    """A kernel, applied to the model's tensors: one for each parameter, and then the outputs."""
+    """A kernel, applied to the model's tensors: one for each parameter, and then the outputs.
+
+    `sizes` has the model's variable for each that the kernel has renamed.
+    """
 
     kernel: Kernel
     arguments: tuple[Tensor, ...]
     origins: tuple[str, ...]
+    sizes: Mapping[Var, Var] = dataclasses.field(default_factory=dict)
 
 
 def cut_kernels(
@@ -85,20 +91,41 @@ def cut_kernels(
         bodies = {tensor: fused[tensor].body for tensor in group.members}
         inputs = inputs_of(bodies)
         plan = group.kind, tuple(group.members.values()), group.blocking
-        key = fingerprint(bodies, layouts), plan
-        if key not in kernels:
-            kernels[key] = _kernel(inputs, bodies, group, layouts)
+        if renamed := _renamed_sizes(inputs, bodies):
+            kernel = _kernel(inputs, bodies, group, layouts, renamed)
+            key = fingerprint({x: x.body for x in kernel.group.members}, Layouts()), plan
+            kernels.setdefault(key, kernel)
+        elif (key := (fingerprint(bodies, layouts), plan)) not in kernels:
+            kernels[key] = _kernel(inputs, bodies, group, layouts, {})
         origins = dict.fromkeys(name for tensor in bodies for name in fused[tensor].origins)
-        uses.append(KernelUse(kernels[key], (*inputs, *group.outputs), tuple(origins)))
+        sizes = {own: variable for variable, own in renamed.items()}
+        uses.append(KernelUse(kernels[key], (*inputs, *group.outputs), tuple(origins), sizes))
     return uses
 
 
+def _renamed_sizes(inputs: Sequence[Tensor], bodies: Mapping[Compute, Expr]) -> dict[Var, Var]:
+    """Each layer of a general program has sizes of its own. Renamed, their kernels are equal."""
+    shapes = [size for tensor in (*inputs, *bodies) for size in tensor.shape]
+    general = [x for x in variables(*shapes, *bodies.values()) if isinstance(x, GeneralVar)]
+    return {
+        x: GeneralVar(f"%size{number}", x.dtype, x.is_size, (x.low, x.high), x.hint, None)
+        for number, x in enumerate(general)
+    }
+
+
 def _kernel(
-    inputs: Sequence[Tensor], bodies: Mapping[Compute, Expr], group: Group, layouts: Layouts
+    inputs: Sequence[Tensor],
+    bodies: Mapping[Compute, Expr],
+    group: Group,
+    layouts: Layouts,
+    renamed: Mapping[Var, Var],
 ) -> Kernel:
+    def own_size(size: Expr) -> Expr:
+        return substitute(size, renamed) if renamed else size
+
     own: dict[Storage, Tensor] = {}
     for source in inputs:
-        shape = tuple(source.shape[n] for n in layouts[source])
+        shape = tuple(own_size(source.shape[n]) for n in layouts[source])
         own[source] = (Weight if is_constant(source) else Placeholder)(
             source.name, source.dtype, shape
         )
@@ -112,8 +139,8 @@ def _kernel(
     for tensor, body in bodies.items():
         order = layouts[tensor]
         old = [tensor.axes[n] for n in order]
-        axes = tuple(Axis(axis.name, axis.extent, SPATIAL) for axis in old)
-        [body] = rewrite_all([body], relocate, dict(zip(old, axes)))
+        axes = tuple(Axis(axis.name, own_size(axis.extent), SPATIAL) for axis in old)
+        [body] = rewrite_all([body], relocate, dict([*zip(old, axes), *renamed.items()]))
         shape = tuple(axis.extent for axis in axes)
         stage = own[tensor] = Compute(tensor.name, tensor.dtype, shape, axes, body, (tensor.name,))
         members[stage] = tuple(order.index(n) for n in group.members[tensor])

@@ -15,6 +15,7 @@ from tensorkiln.ir.expr import (
     Combiner,
     Const,
     Expr,
+    GeneralVar,
     Load,
     Op,
     Poly,
@@ -33,6 +34,7 @@ from tensorkiln.passes.layout import Layouts
 _STORED_NODES: dict[type[Expr], str] = {
     Const: "Const",
     Var: "Var",
+    GeneralVar: "Var",
     Axis: "Axis",
     Poly: "Poly",
     Op: "Op",

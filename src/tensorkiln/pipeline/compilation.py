@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.partition.cutting import PartitionedGraph
-from tensorkiln.ir.expr import Expr
+from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.program.assemble import Interface
@@ -53,11 +53,15 @@ class ScheduledKernel:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class ScheduledCall:
-    """`given` has the model's tensor for each of the kernel's own, where the two differ."""
+    """`given` has the model's tensor for each of the kernel's own, where the two differ.
+
+    `sizes` does the same for variables.
+    """
 
     kernel: ScheduledKernel
     given: Mapping[Tensor, Tensor]
     origins: tuple[str, ...]
+    sizes: Mapping[Var, Var] = dataclasses.field(default_factory=dict)
 
 
 # Called after each pass.

@@ -9,6 +9,7 @@ from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Graph
 from tensorkiln.graph.partition.cutting import split_graph
 from tensorkiln.graph.passes import fold_batch_norms
+from tensorkiln.ir.guard import Guard
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
 from tensorkiln.options import Options
@@ -74,7 +75,11 @@ def _compile_fallbacks(compilation: Compilation) -> None:
     )
     if delegate is None or split is None:
         return
-    on_cpu, parts = dataclasses.replace(compilation.options, delegate=None), []
+    # A subgraph has fixed sizes, so it is the same file whichever program it is cut from.
+    on_cpu = dataclasses.replace(
+        compilation.options, delegate=None, assumes=True, relocatable=False
+    )
+    parts = []
     for subgraph, alone in split.parts:
         fallback = from_graph(alone, compilation.targets, on_cpu, compilation.progress).run()
         content = b"".join(container.encode(fallback.artifact))
@@ -174,6 +179,16 @@ def from_schedule(
     call = ScheduledCall(kernel, {}, origins)
     plan = Plan(stages.parameters, stages.partition.outputs, stages.guards, [call])
     compilation.scheduled, compilation.node_names = dict.fromkeys(targets, plan), lambda: origins
+    return compilation
+
+
+def from_guards(
+    guards: Sequence[Guard], inputs: Sequence[Input], targets: Sequence[Target]
+) -> Compilation:
+    """A program that only tests its inputs' sizes."""
+    compilation = _after("schedule", Interface(inputs, assumes_labels=False), [], targets)
+    plan: Plan[ScheduledCall] = Plan([x.tensor for x in inputs], (), guards, [])
+    compilation.scheduled = dict.fromkeys(targets, plan)
     return compilation
 
 

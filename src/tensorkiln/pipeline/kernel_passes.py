@@ -72,7 +72,7 @@ def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> P
             with _working_on("schedule", step.origins, is_automatic=True):
                 kernels[kernel] = schedule_kernel(kernel)
         given = dict(zip((*kernel.parameters, *kernel.group.outputs), step.arguments))
-        return ScheduledCall(kernels[kernel], given, step.origins)
+        return ScheduledCall(kernels[kernel], given, step.origins, step.sizes)
 
     return compilation.plan.mapped(schedule_step)
 
@@ -119,4 +119,5 @@ def _call(call: ScheduledCall, lowered: Lowered) -> KernelCall:
             arguments.append(PackedWeight(constant, packing))
         else:
             arguments.append(call.given.get(tensor, tensor))
-    return KernelCall(lowered.function, tuple(arguments), call.kernel.flops, call.origins)
+    flops = call.kernel.flops
+    return KernelCall(lowered.function, tuple(arguments), flops, call.origins, sizes=call.sizes)

@@ -5,9 +5,17 @@ import functools
 from tensorkiln.codegen.gpu import program as gpu
 from tensorkiln.codegen.llvm import native
 from tensorkiln.errors import UnsupportedError, quoted
-from tensorkiln.ir import loops
+from tensorkiln.ir import index, loops
 from tensorkiln.ir.expr import Const, ScalarCall
 from tensorkiln.ir.opaque import CFunction, Operation
+from tensorkiln.ir.program import (
+    WEIGHT_TABLE,
+    WEIGHTS,
+    Address,
+    Program,
+    Require,
+    every_instruction,
+)
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.program import steps
@@ -15,7 +23,7 @@ from tensorkiln.lowering.program.assemble import assemble
 from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.lowering.program.weights import lay_out_weights
 from tensorkiln.pipeline.compilation import Compilation
-from tensorkiln.runtime.artifact import Artifact, IsaVariant, StepInfo, TensorInfo
+from tensorkiln.runtime.artifact import Artifact, IsaVariant, StepInfo, TensorInfo, WeightSpan
 from tensorkiln.runtime.externs import describe_extern
 from tensorkiln.runtime.os import host
 from tensorkiln.target.machines import Target
@@ -29,11 +37,31 @@ def pack_weights(compilation: Compilation) -> None:
     compilation.weights, compilation.weight_offsets = lay_out_weights(constants)
 
 
+def _weight_spans(compilation: Compilation) -> tuple[WeightSpan, ...]:
+    """The distinct packed weights, in the order in which they lie."""
+    starts = sorted(set(compilation.weight_offsets.values()))
+    ends = [*starts[1:], compilation.weights.size]
+    return tuple(WeightSpan(0, start, end - start) for start, end in zip(starts, ends))
+
+
 def assemble_programs(compilation: Compilation) -> None:
+    rows = {span.offset: row for row, span in enumerate(_weight_spans(compilation))}
+
+    def address(offset: int) -> Address:
+        if compilation.options.relocatable:
+            return Address(WEIGHT_TABLE, index.of(rows[offset]))
+        return Address(WEIGHTS, index.of(offset))
+
+    weights = {item: address(offset) for item, offset in compilation.weight_offsets.items()}
     compilation.programs = {
-        target: assemble(compilation.interface, plan, compilation.weight_offsets)
+        target: assemble(compilation.interface, plan, weights)
         for target, plan in compilation.lowered.items()
     }
+
+
+def _assumes(program: Program) -> bool:
+    guards = (x.guard for x in every_instruction(program.instructions) if isinstance(x, Require))
+    return any(guard.retry is not index.FALSE for guard in guards)
 
 
 def _summary(step: KernelCall | Operation) -> StepInfo:
@@ -76,8 +104,10 @@ def _generate(compilation: Compilation, target: Target) -> tuple[IsaVariant, set
             target.name, code, sites, summaries, program.dynamic_buffers, device
         ), set()
     fitted = compilation.variant_for(target)
-    code, sites, called = native.generate(program, fitted, advance, origins)
-    return IsaVariant(fitted.name, code, sites, summaries, program.dynamic_buffers), called
+    suffix = "" if compilation.options.assumes else ".general"
+    code, sites, called = native.generate(program, fitted, advance, origins, suffix)
+    buffers = program.dynamic_buffers
+    return IsaVariant(fitted.name, code, sites, summaries, buffers, suffix=suffix), called
 
 
 def _described(name: str, tensor: Tensor, compilation: Compilation) -> TensorInfo:
@@ -110,4 +140,7 @@ def generate_code(compilation: Compilation) -> None:
         returns_tuple=len(plan.outputs) != 1,
         externs=tuple(map(describe_extern, sorted(set().union(*called)))),
         in_place=steps.updated_in_place(plan),
+        weight_spans=_weight_spans(compilation),
+        is_relocatable=compilation.options.relocatable,
+        assumes=_assumes(compilation.programs[target]),
     )

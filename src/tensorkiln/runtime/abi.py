@@ -10,10 +10,7 @@ import ctypes
 
 # A dot keeps these apart from every name in C.
 POOL_LAUNCH = "kiln.launch"
-
-
-def entry_symbol(target: str) -> str:
-    return f"kiln.run.{target}"
+ENTRY = "kiln.run"
 
 
 def extern_symbol(function: str) -> str:
@@ -55,6 +52,7 @@ class Context(ctypes.Structure):
         ("threads", ctypes.c_int64),
         ("launch", ctypes.c_void_p),
         ("pool", ctypes.c_void_p),
+        # The block of weights or, for a relocatable program, a table of their addresses.
         ("weights", ctypes.c_void_p),
         ("arena", ctypes.c_void_p),
         ("arena_bytes", ctypes.c_int64),

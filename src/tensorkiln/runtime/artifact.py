@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import importlib
 from collections.abc import Collection, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
@@ -23,9 +23,7 @@ Array = npt.NDArray[Any]
 # share, so the failed step names the nodes. An external site is anonymous too, and its first detail
 # points to the message of a C function.
 BAD_INPUT, ANONYMOUS, NO_MEMORY, EXTERNAL = "input", "anonymous", "memory", "external"
-# This kind tests a data-dependent size.
-DATA_DEPENDENT = "late"
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 GPU_TARGETS = ("cuda", "opencl")
 _NAMED_NODES = 8
 
@@ -96,7 +94,10 @@ class DeviceCode:
 
 @dataclasses.dataclass(frozen=True)
 class IsaVariant:
-    """The code for one target, as object files. For a GPU, they queue the `device`'s kernels."""
+    """The code for one target, as object files. For a GPU, they queue the `device`'s kernels.
+
+    Its symbols end in the target's name and the `suffix`.
+    """
 
     target: str
     code: tuple[bytes, ...]
@@ -104,6 +105,19 @@ class IsaVariant:
     steps: tuple[StepInfo, ...]
     dynamic_buffers: int = 0
     device: DeviceCode | None = None
+    suffix: str = ""
+
+    @property
+    def entry_symbol(self) -> str:
+        return f"{abi.ENTRY}.{self.target}{self.suffix}"
+
+
+class WeightSpan(NamedTuple):
+    """Where one packed weight lies: in which of its program's `blocks`, and at which bytes."""
+
+    block: int
+    offset: int
+    size: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,9 +148,13 @@ class Origin:
 
 @dataclasses.dataclass(frozen=True)
 class Artifact:
-    """A compiled model. Its ISA `variants` run from the oldest machine to the newest.
+    """A compiled program. Its ISA `variants` run from the oldest machine to the newest.
 
     Each pair in `in_place` is the position of an input, and of an output that may alias it.
+
+    If it `assumes`, some of its guards refuse inputs that the model allows. Those go on to the
+    `general` program, once that is compiled. A relocatable program reads its `weight_spans` through
+    a table of addresses, so they may lie in blocks that are `borrowed` from other programs.
     """
 
     system: str
@@ -153,6 +171,23 @@ class Artifact:
     version: int = FORMAT_VERSION
     origin: Origin | None = None
     delegation: Delegation | None = None
+    weight_spans: tuple[WeightSpan, ...] = ()
+    is_relocatable: bool = False
+    borrowed: tuple[Array, ...] = ()
+    assumes: bool = False
+    general: Artifact | None = None
+
+    @property
+    def blocks(self) -> tuple[Array, ...]:
+        return self.weights, *self.borrowed
+
+    def programs(self) -> list[Artifact]:
+        """In the order in which a call tries them."""
+        return [self, self.general] if self.general else [self]
+
+    def weight_table(self, starts: Sequence[int]) -> Array:
+        """Where each packed weight is, given where each of the `blocks` starts."""
+        return np.array([starts[x.block] + x.offset for x in self.weight_spans], np.int64)
 
     def using(self, delegate: Delegate | None) -> Artifact:
         """The same, with this delegate for the parts that need one."""
@@ -160,7 +195,9 @@ class Artifact:
             return self
         if self.delegation is None:
             raise InputError("the model is compiled without a delegate; compile it again with one")
-        return dataclasses.replace(self, delegation=self.delegation.using(delegate))
+        delegation = self.delegation.using(delegate)
+        general = self.general and self.general.using(delegate)
+        return dataclasses.replace(self, delegation=delegation, general=general)
 
     def output_order(self) -> list[int]:
         """Positions in `outputs`, as callers get them. An ONNX graph may list an output twice."""

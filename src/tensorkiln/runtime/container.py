@@ -10,7 +10,7 @@ import os
 import stat
 import struct
 import zlib
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,6 +29,7 @@ from tensorkiln.runtime.artifact import (
     Origin,
     StepInfo,
     TensorInfo,
+    WeightSpan,
     aligned_buffer,
 )
 from tensorkiln.runtime.os import files
@@ -41,35 +42,66 @@ VERSION = FORMAT_VERSION
 _FIELDS = struct.Struct("<8sIIQQQ")
 _HEADER_START = _FIELDS.size + hashlib.sha256().digest_size
 _PAGE = 4096
+# The first version in which a file may hold more than one program.
+_WITH_PROGRAMS = 5
+
+# An offset and a length.
+Place = tuple[int, int]
 
 
-def encode(artifact: Artifact) -> list[bytes | memoryview]:
-    """The content of a file, in pieces. The weights are not copied."""
-    code = bytearray()
-    weights: list[bytes | memoryview] = [artifact.weights.data]
-    length = artifact.weights.size
+class _Sections:
+    """The code and the weights of a file, as its programs are described."""
 
-    def attached(array: Array) -> tuple[int, int]:
-        nonlocal length
-        gap, content = -length % abi.CACHE_LINE, np.ascontiguousarray(array).ravel().view(np.uint8)
-        weights.extend((bytes(gap), content.data))
-        length += gap + content.size
-        return length - content.size, content.size
+    def __init__(self) -> None:
+        self.code = bytearray()
+        self.weights: list[bytes | memoryview] = []
+        self.length = 0
+        self._attached: dict[Hashable, Place] = {}
 
-    def placed(piece: bytes) -> tuple[int, int]:
-        code.extend(piece)
-        return len(code) - len(piece), len(piece)
+    def as_code(self, piece: bytes) -> Place:
+        self.code.extend(piece)
+        return len(self.code) - len(piece), len(piece)
 
-    def described(variant: IsaVariant) -> dict[str, Any]:
-        entry = dataclasses.asdict(variant)
-        entry["code"] = list(map(placed, variant.code))
-        entry["cells"] = entry.pop("dynamic_buffers")
-        if device := entry.pop("device"):
-            modules = [{form: placed(x) for form, x in m.items()} for m in device["modules"]]
-            entry["device"] = device | {"modules": modules}
-        return entry
+    def as_weights(self, array: Array) -> Place:
+        gap, content = -self.length % abi.CACHE_LINE, _bytes_of(array)
+        self.weights += bytes(gap), content.data
+        self.length += gap + content.size
+        return self.length - content.size, content.size
 
-    description: dict[str, Any] = {
+    def as_block(self, block: Array) -> Place:
+        """Programs that share a block in memory share it in the file."""
+        return self._once(id(block), block)
+
+    def as_shared_weights(self, array: Array) -> Place:
+        """The delegated parts of two programs are mostly equal, but are not the same objects."""
+        return self._once(hashlib.sha256(_bytes_of(array).data).digest(), array)
+
+    def _once(self, key: Hashable, array: Array) -> Place:
+        if key not in self._attached:
+            self._attached[key] = self.as_weights(array)
+        return self._attached[key]
+
+
+def _bytes_of(array: Array) -> Array:
+    return np.ascontiguousarray(array).ravel().view(np.uint8)
+
+
+def _variant_entry(variant: IsaVariant, sections: _Sections) -> dict[str, Any]:
+    entry = dataclasses.asdict(variant)
+    entry["code"] = list(map(sections.as_code, variant.code))
+    entry["cells"] = entry.pop("dynamic_buffers")
+    if not variant.suffix:
+        del entry["suffix"]
+    if device := entry.pop("device"):
+        modules = [{form: sections.as_code(x) for form, x in m.items()} for m in device["modules"]]
+        entry["device"] = device | {"modules": modules}
+    return entry
+
+
+def _program_entry(artifact: Artifact, sections: _Sections, is_alone: bool) -> dict[str, Any]:
+    """An older version gets the very bytes that it had, as a batch job knows a model by them."""
+    blocks = list(map(sections.as_block, artifact.blocks))
+    entry: dict[str, Any] = {
         "system": artifact.system,
         "architecture": artifact.architecture,
         "inputs": [dataclasses.asdict(tensor) for tensor in artifact.inputs],
@@ -79,16 +111,30 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         "needs": [dataclasses.asdict(extern) for extern in artifact.externs],
         "in_place": artifact.in_place,
         "origin": artifact.origin and dataclasses.asdict(artifact.origin),
-        "pool_code": placed(artifact.pool_code),
-        "levels": list(map(described, artifact.variants)),
+        "pool_code": sections.as_code(artifact.pool_code),
+        "levels": [_variant_entry(variant, sections) for variant in artifact.variants],
     }
     if artifact.delegation:
         from tensorkiln.runtime.delegates import part_files
 
-        description["delegation"] = part_files.describe(artifact.delegation, placed, attached)
-        description["own_weights"] = artifact.weights.size
+        attach = sections.as_weights if is_alone else sections.as_shared_weights
+        entry["delegation"] = part_files.describe(artifact.delegation, sections.as_code, attach)
+        if artifact.version < _WITH_PROGRAMS:
+            entry["own_weights"] = artifact.weights.size
+    if artifact.version >= _WITH_PROGRAMS:
+        entry["blocks"], entry["spans"] = blocks, artifact.weight_spans
+        entry["relocatable"], entry["assumes"] = artifact.is_relocatable, artifact.assumes
+        entry["general"] = artifact.general and _program_entry(artifact.general, sections, False)
+    return entry
+
+
+def encode(artifact: Artifact) -> list[bytes | memoryview]:
+    """The content of a file, in pieces. The weights are not copied."""
+    sections = _Sections()
+    description = _program_entry(artifact, sections, is_alone=artifact.general is None)
+    weights = sections.weights
     header = json.dumps(description, separators=(",", ":")).encode()
-    body = header + code
+    body = header + sections.code
     body += bytes(-(_HEADER_START + len(body)) % _PAGE)
     fields = _FIELDS.pack(
         MAGIC,
@@ -96,7 +142,7 @@ def encode(artifact: Artifact) -> list[bytes | memoryview]:
         functools.reduce(lambda checksum, piece: zlib.crc32(piece, checksum), weights, 0),
         len(header),
         _HEADER_START + len(body),
-        length,
+        sections.length,
     )
     return [fields, hashlib.sha256(fields + body).digest(), body, *weights]
 
@@ -146,8 +192,13 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
     def piece(place: Sequence[int]) -> bytes:
         return code[place[0] : place[0] + place[1]]
 
+    @functools.cache
+    def stretch(start: int, length: int) -> Array:
+        """One object for each place, by which programs know that they share a block."""
+        return weights[start : start + length]
+
     def attachment(place: Sequence[int]) -> Array:
-        return weights[place[0] : place[0] + place[1]]
+        return stretch(*place)
 
     def device_code(entry: dict[str, Any]) -> DeviceCode:
         return DeviceCode(
@@ -156,41 +207,49 @@ def _artifact(header: dict[str, Any], code: bytes, weights: Array, version: int)
             entry["may_fail"],
         )
 
-    delegation = None
-    if "delegation" in header:
-        from tensorkiln.runtime.delegates import part_files
-
-        delegation = part_files.restore(header["delegation"], piece, attachment)
-    variants = tuple(
-        IsaVariant(
-            variant["target"],
-            tuple(map(piece, variant["code"])),
-            tuple(
-                ErrorSite(s["message"], tuple(map(tuple, s["sizes"])), s["kind"])
-                for s in variant["sites"]
-            ),
-            tuple(StepInfo(s["kernel"], tuple(s["nodes"])) for s in variant["steps"]),
-            variant.get("cells", 0),
-            device_code(variant["device"]) if "device" in variant else None,
+    def variant(entry: dict[str, Any]) -> IsaVariant:
+        sites = entry["sites"]
+        return IsaVariant(
+            entry["target"],
+            tuple(map(piece, entry["code"])),
+            tuple(ErrorSite(x["message"], tuple(map(tuple, x["sizes"])), x["kind"]) for x in sites),
+            tuple(StepInfo(x["kernel"], tuple(x["nodes"])) for x in entry["steps"]),
+            entry.get("cells", 0),
+            device_code(entry["device"]) if "device" in entry else None,
+            entry.get("suffix", ""),
         )
-        for variant in header["levels"]
-    )
-    return Artifact(
-        system=header["system"],
-        architecture=header["architecture"],
-        variants=variants,
-        pool_code=piece(header["pool_code"]),
-        weights=weights[: header.get("own_weights")],
-        inputs=_tensors(header["inputs"]),
-        outputs=_tensors(header["outputs"]),
-        metadata=header["metadata"],
-        returns_tuple=header["returns_tuple"],
-        externs=tuple(ExternSymbol(x["function"], x["library"]) for x in header.get("needs", ())),
-        in_place=tuple((old, new) for old, new in header.get("in_place", ())),
-        version=version,
-        origin=_origin(header["origin"]) if header.get("origin") else None,
-        delegation=delegation,
-    )
+
+    def program(entry: dict[str, Any], general: Artifact | None) -> Artifact:
+        delegation = None
+        if "delegation" in entry:
+            from tensorkiln.runtime.delegates import part_files
+
+            delegation = part_files.restore(entry["delegation"], piece, attachment)
+        places = entry.get("blocks", [(0, entry.get("own_weights", weights.size))])
+        own, *borrowed = map(attachment, places)
+        return Artifact(
+            system=entry["system"],
+            architecture=entry["architecture"],
+            variants=tuple(map(variant, entry["levels"])),
+            pool_code=piece(entry["pool_code"]),
+            weights=own,
+            inputs=_tensors(entry["inputs"]),
+            outputs=_tensors(entry["outputs"]),
+            metadata=entry["metadata"],
+            returns_tuple=entry["returns_tuple"],
+            externs=tuple(ExternSymbol(**x) for x in entry.get("needs", ())),
+            in_place=tuple((old, new) for old, new in entry.get("in_place", ())),
+            version=version,
+            origin=_origin(entry["origin"]) if entry.get("origin") else None,
+            delegation=delegation,
+            weight_spans=tuple(map(WeightSpan._make, entry.get("spans", ()))),
+            is_relocatable=entry.get("relocatable", False),
+            borrowed=tuple(borrowed),
+            assumes=entry.get("assumes", False),
+            general=general,
+        )
+
+    return program(header, program(header["general"], None) if header.get("general") else None)
 
 
 def from_memory(content: bytes | Array, name: str) -> Artifact:
@@ -202,14 +261,15 @@ def from_memory(content: bytes | Array, name: str) -> Artifact:
     return decode(array.data, name, verify=True)
 
 
-def _name(path: object) -> str:
+def check_path(path: object) -> str:
+    """The path, quoted for a message."""
     if not isinstance(path, str | os.PathLike):
         raise ArtifactError(f"a .kiln file is given by its path, not by a {type(path).__name__}")
     return quoted(os.fsdecode(path))
 
 
 def save(artifact: Artifact, path: str | os.PathLike[str]) -> None:
-    name = _name(path)
+    name = check_path(path)
     try:
         with files.replacing(path) as file:
             file.writelines(encode(artifact))
@@ -219,7 +279,7 @@ def save(artifact: Artifact, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str], verify: bool) -> Artifact:
     """The weights are mapped, so every process that loads the file shares them."""
-    name = _name(path)
+    name = check_path(path)
     try:
         status = os.stat(path)
         if not stat.S_ISREG(status.st_mode):

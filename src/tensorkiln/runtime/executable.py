@@ -6,7 +6,7 @@ import itertools
 import math
 import struct
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,6 @@ from tensorkiln.errors import ArtifactError, Error, InputError, quoted
 from tensorkiln.runtime import abi, container, seeds
 from tensorkiln.runtime.artifact import (
     ANONYMOUS,
-    DATA_DEPENDENT,
     EXTERNAL,
     Array,
     Artifact,
@@ -29,15 +28,14 @@ from tensorkiln.runtime.externs import resolve_externs
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.os.loader import Library
 from tensorkiln.runtime.pool import shared_pool
+from tensorkiln.runtime.ranks import at_their_ranks, has_ranks
 from tensorkiln.runtime.recycling import SMALLEST, recycled
 
 _EntryPoint = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_void_p)
 
 
 class GuardFailure(InputError):
-    """The sizes break an assumption of the code, though the model itself may allow them."""
-
-    is_about_data = False
+    """The inputs break an assumption of a program, though the model itself may allow them."""
 
 
 def terminated() -> Error:
@@ -83,14 +81,18 @@ def _free_dynamic_buffers(table: ctypes.Array[ctypes.c_void_p]) -> None:
 class Caller:
     """A context with its arena. It serves one call at a time."""
 
-    def __init__(self, artifact: Artifact, dynamic_buffers: int) -> None:
+    def __init__(self, artifact: Artifact, dynamic_buffers: int, blocks: Sequence[int]) -> None:
+        """`blocks` has the address at which kernels find each block of weights."""
         self.artifact = artifact
         self.inputs, self.outputs = _Descriptors(artifact.inputs), _Descriptors(artifact.outputs)
         self.dtypes = [np.dtype(tensor.dtype) for tensor in artifact.outputs]
         self.blocks: list[list[Array]] = [[] for _ in artifact.outputs]
         self.results: list[Any] = []
         self.offered: dict[int, Array] = {}
-        self.context = abi.Context(weights=artifact.weights.ctypes.data)
+        self.context = abi.Context(weights=blocks[0])
+        if artifact.is_relocatable:
+            self._weight_table = artifact.weight_table(blocks)
+            self.context.weights = address(self._weight_table)
         self.address = ctypes.c_void_p(ctypes.addressof(self.context))
         if dynamic_buffers:
             table = (ctypes.c_void_p * (2 * dynamic_buffers))()
@@ -138,7 +140,7 @@ class Executable:
             raise ArtifactError(wrong_machine(artifact))
         self.artifact, self.variant, self.threads = artifact, variant, threads
         register_dtypes([tensor.dtype for tensor in (*artifact.inputs, *artifact.outputs)])
-        entry = abi.entry_symbol(variant.target)
+        entry = variant.entry_symbol
         imports, self.parts = resolve_externs(artifact.externs), None
         if artifact.delegation:
             from tensorkiln.runtime.delegates.parts import Parts
@@ -149,6 +151,9 @@ class Executable:
         self._entry = _EntryPoint(self._library.address(entry))
         self._nulls = np.zeros(len(artifact.outputs), np.int64).data
         self._in_place = set(artifact.in_place)
+        self._finished: Callable[[list[Any]], list[Any]] = (
+            at_their_ranks if has_ranks(artifact) else list.copy
+        )
         self._idle: list[Caller] = []
         self._prepare()
 
@@ -171,7 +176,8 @@ class Executable:
         self._idle[-1].context.weights = copy
 
     def _new_caller(self) -> Caller:
-        caller = Caller(self.artifact, self.variant.dynamic_buffers)
+        blocks = list(map(address, self.artifact.blocks))
+        caller = Caller(self.artifact, self.variant.dynamic_buffers, blocks)
         context = caller.context
         context.threads, context.launch = self.threads, self._pool.launch
         context.pool = self._pool.address
@@ -190,7 +196,7 @@ class Executable:
         `terminate` is the address of a byte that another thread may set, to stop the run.
         """
         if buffers and not self._in_place.issuperset(buffers.shared):
-            # A variant may read an input for longer than the model's own code does.
+            # A later program may read an input for longer than the first one does.
             copied = {old for old, new in buffers.shared if (old, new) not in self._in_place}
             inputs = [x.copy() if n in copied else x for n, x in enumerate(inputs)]
         is_watched = profile is not None or terminate is not None
@@ -226,7 +232,7 @@ class Executable:
                 raised = self.parts.failure() if self.parts else None
                 failure = caller.interruption or raised or self._failure(context, inputs)
                 raise self._final(failure, buffers, results) if buffers else failure
-            return results.copy()
+            return self._finished(results)
         finally:
             # If Ctrl-C cuts this short, the caller is not used again.
             caller.results.clear()
@@ -240,7 +246,7 @@ class Executable:
     def _final(
         self, failure: BaseException, buffers: Buffers, results: Sequence[Array | None]
     ) -> BaseException:
-        """No variant may start again from an input that may have been changed."""
+        """No later program may start again from an input that may have been changed."""
         changed = [old for old, new in buffers.shared if results[new] is not None]
         if not changed or not isinstance(failure, GuardFailure):
             return failure
@@ -259,11 +265,8 @@ class Executable:
             message += ctypes.string_at(context.details[0]).decode(errors="replace")
         if site.kind in (ANONYMOUS, EXTERNAL):
             message = self.variant.steps[context.step].where() + message
-        if not context.details[abi.DETAILS - 1]:
-            return InputError(message)
-        guess = GuardFailure(message)
-        guess.is_about_data = site.kind == DATA_DEPENDENT
-        return guess
+        is_assumption = context.details[abi.DETAILS - 1]
+        return GuardFailure(message) if is_assumption else InputError(message)
 
 
 def _open_fallback(threads: int, content: Array) -> Executable:

@@ -7,7 +7,7 @@ import functools
 import numbers
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -22,8 +22,8 @@ from tensorkiln.runtime.os import host
 if TYPE_CHECKING:
     from tensorkiln.runtime.delegates.interface import Delegate, Placement
 
-# Given inputs that break a guess, and what broke, makes the call on code compiled for them.
-Variants = Callable[[Sequence[Array], GuardFailure, Callable[[Executable], Any]], Any]
+# Makes a caller's call, with its arguments, on some program.
+Call = Callable[[Executable], Any]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,8 +88,9 @@ def executable_class(artifact: Artifact) -> type[Executable]:
 class Model:
     """Made by `kiln.compile`, `kiln.build` and `kiln.load`. Many threads may call one at once."""
 
-    def __init__(self, artifact: Artifact, threads: int, variants: Variants | None = None) -> None:
-        self._artifact, self._threads, self._variants = artifact, threads, variants
+    def __init__(self, artifact: Artifact, threads: int) -> None:
+        self._artifact, self._threads = artifact, threads
+        self._general: Executable | None = None
         self._output_names = [tensor.name for tensor in artifact.outputs]
         self._known_outputs = set(self._output_names)
         order = artifact.output_order()
@@ -136,12 +137,19 @@ class Model:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a file for `kiln.load`. It replaces an old one only once it is complete."""
-        container.save(self._artifact, path)
+        container.check_path(path)
+        container.save(self._with_general(), path)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        content = b"".join(container.encode(self._artifact))
-        delegate = self._artifact.delegation and self._artifact.delegation.delegate
-        return _unpickle, (content, self._threads, self._variants, delegate)
+        return _unpickle, (Pickled.of(self._artifact), self._threads)
+
+    def _with_general(self) -> Artifact:
+        """The artifact, with its general program if it needs one and there can be one."""
+        return self._artifact
+
+    def _with_threads(self, threads: int) -> Model:
+        """The same model on another number of threads, if its kind can change that."""
+        return Model(self._artifact, threads) if type(self) is Model else self
 
     def run(
         self,
@@ -188,6 +196,9 @@ class Model:
         times: list[KernelTime] = self._execute(profile_run, arrays)
         return times
 
+    def _named_arrays(self, values: Sequence[Any]) -> dict[str, Array]:
+        return {x.name: array for x, array in zip(self.inputs, self._reader.arrays(values))}
+
     @functools.cached_property
     def _buffers(self) -> BufferChecker:
         return BufferChecker(self._artifact, self._reader)
@@ -196,15 +207,26 @@ class Model:
         executable = self._executable or self._kind(self._artifact, self._threads)
         try:
             return call(executable, arrays, *options)
-        except GuardFailure as guess:
-            failure = guess.with_traceback(None)
-        if self._variants is None and failure.is_about_data:
-            raise InputError(f"{failure}; only a model from kiln.compile adapts to such data")
-        if self._variants is None:
-            raise InputError(
-                f"{failure}; if the model allows these sizes, compile it for them with `shapes`"
-            )
-        return self._variants(arrays, failure, lambda other: call(other, arrays, *options))
+        except GuardFailure as error:
+            failure = str(error)
+        try:
+            return self._fall_back(arrays, lambda other: call(other, arrays, *options))
+        except GuardFailure as error:
+            raise GuardFailure(f"{failure}; {error}") from None
+        except InputError as error:
+            raise InputError(f"{failure}: {error}") from None
+
+    def _fall_back(self, arrays: Sequence[Array], call: Call) -> Any:
+        """Makes a call that has broken an assumption of the first program."""
+        advice = "if the model allows these inputs, use kiln.compile, or pin their `shapes`"
+        if (general := self._artifact.general) is None:
+            raise GuardFailure(advice)
+        if self._general is None:  # most models never need it, so it is linked only now
+            self._general = self._kind(general, self._threads)
+        try:
+            return call(self._general)
+        except GuardFailure as error:
+            raise GuardFailure(f"{error}; {advice}") from None
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(feeds.describe, t)) for t in (self.inputs, self.outputs))
@@ -243,11 +265,23 @@ def _opened(model: Model) -> Model:
     return model
 
 
-def _unpickle(
-    content: bytes, threads: int, variants: Variants | None, delegate: Delegate | None = None
-) -> Model:
-    artifact = container.from_memory(content, "the pickled model")
-    return Model(artifact.using(delegate), threads, variants)
+class Pickled(NamedTuple):
+    """An artifact as a file's bytes, and its delegate, which a file could only name."""
+
+    content: bytes
+    delegate: Delegate | None
+
+    @classmethod
+    def of(cls, artifact: Artifact) -> Pickled:
+        delegate = artifact.delegation.delegate if artifact.delegation else None
+        return cls(b"".join(container.encode(artifact)), delegate)
+
+    def artifact(self) -> Artifact:
+        return container.from_memory(self.content, "the pickled model").using(self.delegate)
+
+
+def _unpickle(pickled: Pickled, threads: int) -> Model:
+    return Model(pickled.artifact(), threads)
 
 
 def from_bytes(content: bytes, name: str, threads: int) -> Model:

@@ -1,1 +1,1 @@
-"""Compiles a model for what its inputs turn out to be."""
+"""The programs of a model after its first: the general one, and those for pinned inputs."""

@@ -67,6 +67,8 @@ def test_a_changed_file_is_not_read_again(tmp_path, name):
     source = Source(save_external(tmp_path))
     import_onnx(source)
     os.utime(tmp_path / name, ns=(0, 0))
+    import_onnx(source)
+    (tmp_path / name).write_bytes((tmp_path / name).read_bytes() + b" ")
     with pytest.raises(kiln.ModelError, match=f'{name}" has changed'):
         import_onnx(source)
 

@@ -36,13 +36,13 @@ def test_bad_shapes(shapes, cause):
         compiled(model(NEGATE), shapes=shapes)
 
 
-def test_an_input_without_a_shape_specializes_on_its_rank(tmp_path):
+def test_an_input_without_a_shape_specializes_on_its_rank(tmp_path, compilations):
     proto = model(NEGATE)
     proto.graph.input[0].type.tensor_type.ClearField("shape")
     negate = compiled(proto)
     for shape in [(5,), (2, 3), (), (7,), (4, 1)]:
         assert_same([negate(noise(*shape))], [-noise(*shape)])
-    assert len(negate._models) == 3
+    assert len(compilations) == 3
     with pytest.raises(kiln.UnsupportedError, match='pin the rank of "x" with `shapes`'):
         negate.save(tmp_path / "negate.kiln")
     assert_same([compiled(proto, shapes={"x": [None]})(noise(5))], [-noise(5)])

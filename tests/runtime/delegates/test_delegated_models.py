@@ -236,7 +236,7 @@ def test_a_file_from_a_host_without_the_library_is_finished_on_the_device(driver
 
 
 @pytest.mark.parametrize("is_rejected", [False, True])
-@pytest.mark.parametrize("version", [3, 4])
+@pytest.mark.parametrize("version", [3, 4, 5])
 def test_delegated_files_of_each_format_open(driver, version, is_rejected):
     """The samples are never written again. They hold no compiled network: drivers differ."""
     paths = sorted(SAMPLES.glob(f"delegated-{version}-*"))

@@ -8,6 +8,7 @@ prints its seed and the smallest graph found that still fails.
 
 import ctypes
 import dataclasses
+import itertools
 import multiprocessing
 import sys
 import traceback
@@ -22,9 +23,12 @@ from tensorkiln.runtime.os import host
 from tests.support.onnx_fuzzer.random_builder import needed
 from tests.support.onnx_fuzzer.random_oracle import OPSET
 from tests.support.onnx_fuzzer.random_steps import build
+from tests.support.saving import saved_programs
 
 _MOST_OUTPUTS, _SHOWN_ELEMENTS, _SECONDS = 4, 16, 120
 _M_PERTURB = -6
+# One seed in so many is saved and loaded, and also runs its general program by itself.
+_SAVED_EVERY = 5
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +42,7 @@ class Case:
     target: str
     feeds: tuple = (0, 1)
     is_pinned: bool = False
+    is_saved: bool = False
 
     def model(self):
         nodes = needed(self.nodes, self.outputs)
@@ -83,7 +88,8 @@ def generate(seed):
     outputs += g.sample(made, min(len(made), g.choice((0, 0, 1, 2))))
     levels = host.levels()
     target = levels[seed // 2 % len(levels) if seed % 2 else -1]
-    return Case(g.tensors, g.constants, g.nodes, list(dict.fromkeys(outputs)), target)
+    outputs = list(dict.fromkeys(outputs))
+    return Case(g.tensors, g.constants, g.nodes, outputs, target, is_saved=seed % _SAVED_EVERY == 0)
 
 
 def _difference(got, tensor, feed):
@@ -106,8 +112,9 @@ def _difference(got, tensor, feed):
 def fault(case):
     """What goes wrong, if anything. Its first word gives the kind."""
     try:
-        model = kiln.compile(case.model(), target=case.target, threads=2)
-        for feed in case.feeds:
+        built = kiln.compile(case.model(), target=case.target, threads=2)
+        models = saved_programs(built) if case.is_saved else [built]
+        for model, feed in itertools.product(models, case.feeds):
             results = model.run({x.name: case.tensors[x.name].arrays[feed] for x in model.inputs})
             for name, got in results.items():
                 if difference := _difference(got, case.tensors[name], feed):

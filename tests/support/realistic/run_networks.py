@@ -6,6 +6,7 @@ Prints a line for each seed that fails, and a total. Each runs in a process of i
 import argparse
 import collections
 import gc
+import itertools
 import multiprocessing
 import os
 import signal
@@ -23,6 +24,7 @@ import tensorkiln as kiln
 from tests.support.realistic.net_families import generate
 from tests.support.realistic.net_oracle import Expected
 from tests.support.realistic.net_windows import Unspecified
+from tests.support.saving import saved_programs
 
 
 def _described(error):
@@ -52,17 +54,21 @@ def judge_call(run, graph, feed):
     return kind, expected.mismatch(results) if kind == "valid" else None
 
 
-def check(seed, target=None, threads=None):
-    """The first thing that is wrong with a seed, or None; and the number of calls of each kind."""
+def check(seed, target=None, threads=None, saved=False):
+    """The first thing that is wrong with a seed, or None; and the number of calls of each kind.
+
+    If `saved`, the calls go to the loaded model, and all of them to its general program too.
+    """
     net, calls = generate(seed)
     model, counts = net.model(), collections.Counter()
     title = f"{' '.join(net.parts)}, {net.dtype}, opset {net.opset}, dynamic {net.dynamic}"
     try:
         compiled = kiln.compile(model, target=target, threads=threads)
+        programs = saved_programs(compiled) if saved else [compiled]
     except Exception as error:
         return f"does not compile: {_described(error)} ({title})", counts
-    for sizes in calls:
-        kind, problem = judge_call(compiled.run, model.graph, net.feed(sizes))
+    for program, sizes in itertools.product(programs, calls):
+        kind, problem = judge_call(program.run, model.graph, net.feed(sizes))
         counts[kind] += 1
         if problem:
             return f"at {sizes}: {problem} ({title})", counts
@@ -76,13 +82,14 @@ def _report(sender, seconds, *arguments):
     sender.send(check(*arguments))
 
 
-def isolated_checks(seeds, target=None, threads=None, jobs=1, seconds=120):
+def isolated_checks(seeds, target=None, threads=None, jobs=1, seconds=120, saved=False):
     """Each seed with what `check` gives, as it ends. Forking spares each one the imports."""
     context, waiting, running = multiprocessing.get_context("fork"), list(seeds)[::-1], {}
     while waiting or running:
         while waiting and len(running) < jobs:
             (receiver, sender), seed = context.Pipe(duplex=False), waiting.pop()
-            child = context.Process(target=_report, args=(sender, seconds, seed, target, threads))
+            arguments = sender, seconds, seed, target, threads, saved
+            child = context.Process(target=_report, args=arguments)
             child.start()
             sender.close()
             running[receiver] = seed, child
@@ -109,13 +116,14 @@ def main():
     parser.add_argument("--jobs", type=int, default=1, help="how many seeds run at once")
     parser.add_argument("--seconds", type=int, default=120, help="after which a seed has hung")
     parser.add_argument("--save", type=Path, help="a folder for the networks that fail")
+    parser.add_argument("--reload", action="store_true", help="save and load each model first")
     options = parser.parse_args()
     # Loads the compiler, for the children to inherit.
     text = '<ir_version: 9, opset_import: ["" : 20]> m (float[2] x) => (y) { y = Exp(x) }'
     kiln.compile(onnx.parser.parse_model(text), target=options.target, threads=1)
     gc.freeze()
     seeds, failed, calls = range(options.first, options.end), [], collections.Counter()
-    settings = options.target, options.threads, options.jobs, options.seconds
+    settings = options.target, options.threads, options.jobs, options.seconds, options.reload
     for seed, problem, counts in isolated_checks(seeds, *settings):
         calls += counts
         if problem:

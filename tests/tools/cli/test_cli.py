@@ -71,7 +71,9 @@ def folder(empty_folder):
 
 @pytest.fixture
 def never_compiles(monkeypatch):
-    monkeypatch.setattr("tensorkiln.api.models.Recipe.artifact", lambda *_: pytest.fail("compiled"))
+    monkeypatch.setattr(
+        "tensorkiln.specialize.recipe.Recipe.artifact", lambda *_: pytest.fail("compiled")
+    )
 
 
 def test_version(succeeds):
@@ -330,7 +332,7 @@ def test_an_interrupt_is_quiet(cli, monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("tensorkiln.api.models.Recipe.artifact", interrupt)
+    monkeypatch.setattr("tensorkiln.specialize.recipe.Recipe.artifact", interrupt)
     assert vars(cli("run", "dense.onnx")) == {"status": 130, "out": "", "err": ""}
 
 

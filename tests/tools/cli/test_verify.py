@@ -7,7 +7,6 @@ import numpy as np
 import onnx
 import pytest
 
-from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.registry import CONVERTERS
 from tensorkiln.ir import scalar
 from tensorkiln.ir.expr import Const, is_op
@@ -15,6 +14,7 @@ from tensorkiln.ir.rewrite import map_bodies, rewrite
 from tensorkiln.passes import fusion
 from tensorkiln.pipeline import kernel_passes
 from tensorkiln.pipeline.stage_passes import rewriting
+from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.tools.cli.verifying.tolerance import Tolerance
 from tests.support.compiling import compilation_of, follow_pass
 from tests.support.text_models import CONTROL, SPECIALISING, noise, save, words
@@ -135,12 +135,12 @@ def test_a_fault_in_a_stage_pass(cause, monkeypatch, name):
 
 
 def test_a_fault_in_fusion_that_exposed_tensors_would_hide(cause, monkeypatch):
-    def wrong(outputs, right=fusion.fuse):
+    def wrong(outputs, remarks, right=fusion.fuse):
         return {
             tensor: dataclasses.replace(stage, body=without_tanh(stage.body))
             if {"Neg:b", "Tanh:c"} <= set(stage.origins) and "Neg:b" not in kept(outputs)
             else stage
-            for tensor, stage in right(outputs).items()
+            for tensor, stage in right(outputs, remarks).items()
         }
 
     def kept(outputs):

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
-from tensorkiln.api.models import Recipe
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options import tuning_log
+from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli.tuning import with_ray_address
 from tensorkiln.tools.tuning import session

@@ -5,11 +5,11 @@ can be the next one's inputs.
 """
 
 import ctypes
-import zlib
 
-from tensorkiln.codegen.export import checksum, machine, reports
+from tensorkiln.codegen.export import checksum, dispatch, machine, reports
 from tensorkiln.codegen.export.constants import ConstantPool
 from tensorkiln.codegen.export.header import TYPE_CODES, status
+from tensorkiln.codegen.export.weights import WeightsFile
 from tensorkiln.codegen.llvm.support import field
 from tensorkiln.errors import quoted
 from tensorkiln.runtime import abi
@@ -31,6 +31,8 @@ declare ptr @calloc(i64, i64)
 declare i32 @posix_memalign(ptr, i64, i64)
 declare void @free(ptr)
 declare i32 @snprintf(ptr, i64, ptr, ...)
+declare i64 @strlen(ptr)
+declare ptr @strcat(ptr, ptr)
 declare ptr @strrchr(ptr, i32)
 declare i32 @memcmp(ptr, ptr, i64)
 declare i32 @open(ptr, i32, ...)
@@ -48,7 +50,17 @@ declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
 
 def _fields() -> str:
     """Pointers to the fields of `%context`, under their names."""
-    own = ("level", "turn", "given", "wanted", "buffers", "message", "table")
+    own = (
+        "level",
+        "turn",
+        "given",
+        "wanted",
+        "buffers",
+        "message",
+        "table",
+        "mapping",
+        "addresses",
+    )
     lines = [f"%{name} = {field(name)}" for name in _CONTEXT_FIELDS]
     lines += [
         f"%{f} = getelementptr %whole, ptr %context, i64 0, i32 {n}" for n, f in enumerate(own, 1)
@@ -57,15 +69,17 @@ def _fields() -> str:
 
 
 def _dynamic_buffer_count(artifact: Artifact) -> int:
-    return max(variant.dynamic_buffers for variant in artifact.variants)
+    return max(x.dynamic_buffers for program in artifact.programs() for x in program.variants)
 
 
-def api_source(artifact: Artifact, name: str, digest: bytes) -> str:
-    """`digest` is the hash of the weights. It ends their file, and ties it to this library."""
-    constants = ConstantPool()
-    rank = max((len(tensor.shape) for tensor in artifact.outputs), default=0)
-    inputs, outputs = len(artifact.inputs), len(artifact.outputs)
-    targets = [variant.target for variant in artifact.variants]
+def api_source(artifact: Artifact, name: str, weights: WeightsFile) -> str:
+    constants, programs = ConstantPool(), artifact.programs()
+    rank = max((len(tensor.shape) for x in programs for tensor in x.outputs), default=0)
+    inputs, outputs = len(artifact.inputs), max(len(x.outputs) for x in programs)
+    variants = [variant for program in programs for variant in program.variants]
+    # A variant that uses an ISA extension has that in its name, and all must be able to run.
+    names = ([variant.target for variant in program.variants] for program in programs)
+    targets = [max(alike, key=len) for alike in zip(*names)]
     parts = [
         f'target triple = "{BASELINES[artifact.architecture].triple}"',
         "%tensor = type {ptr, ptr, i32, i32}",
@@ -74,19 +88,20 @@ def api_source(artifact: Artifact, name: str, digest: bytes) -> str:
         f"%buffer = type {{ptr, i64, [{rank} x i64]}}",
         f"%whole = type {{[{ctypes.sizeof(abi.Context) // 8} x i64], i64, i64,"
         f" [{inputs} x %descriptor], [{outputs} x %descriptor], [2 x [{outputs} x %buffer]],"
-        f" [{reports.MESSAGE_BYTES} x i8], [{_dynamic_buffer_count(artifact)} x {{ptr, i64}}]}}",
+        f" [{len(programs) * (reports.MESSAGE_BYTES + 1)} x i8],"
+        f" [{_dynamic_buffer_count(artifact)} x {{ptr, i64}}], ptr, [{len(weights.table)} x ptr]}}",
         _LIBC,
         f"declare void @{abi.POOL_LAUNCH}()",
-        *(f"declare i64 @{abi.entry_symbol(target)}(ptr, ptr, ptr)" for target in targets),
+        *(f"declare i64 @{variant.entry_symbol}(ptr, ptr, ptr)" for variant in variants),
         machine.variant_chooser(artifact.architecture, targets),
         machine.cpu_counter(constants),
         checksum.crc32(constants),
         reports.descriptions(artifact, name, constants),
-        *(reports.explainer(artifact, variant, constants) for variant in artifact.variants),
+        *(reports.explainer(artifact, variant, constants) for variant in variants),
         _start_up(name, constants),
-        _life_cycle(artifact, name, digest, constants),
+        _life_cycle(artifact, name, weights, outputs, constants),
         _allocator(outputs),
-        _runner(artifact, name, constants),
+        _runner(artifact, name, outputs, constants),
     ]
     return "\n".join([*parts, str(constants)])
 
@@ -125,12 +140,15 @@ done:
 }}"""
 
 
-def _life_cycle(artifact: Artifact, name: str, digest: bytes, constants: ConstantPool) -> str:
-    size = artifact.weights.size + len(digest)
+def _life_cycle(
+    artifact: Artifact, name: str, weights: WeightsFile, outputs: int, constants: ConstantPool
+) -> str:
+    digest, rows = weights.digest, len(weights.table)
+    size = weights.size + len(digest)
     frees = "\n  ".join(
         f"%held{n}.at = getelementptr %buffer, ptr %buffers, i64 {n}\n"
         f"  %held{n} = load ptr, ptr %held{n}.at\n  call void @free(ptr %held{n})"
-        for n in range(2 * len(artifact.outputs))
+        for n in range(2 * outputs)
     )
     frees += "".join(
         f"\n  %cell{n}.at = getelementptr {{ptr, i64}}, ptr %table, i64 {n}\n"
@@ -138,6 +156,25 @@ def _life_cycle(artifact: Artifact, name: str, digest: bytes, constants: Constan
         for n in range(_dynamic_buffer_count(artifact))
     )
     return f"""
+define internal void @relocate(ptr %table, ptr %start, ptr %offsets, i64 %count) {{
+entry:
+  br label %test
+test:
+  %row = phi i64 [0, %entry], [%next, %fill]
+  %more = icmp slt i64 %row, %count
+  br i1 %more, label %fill, label %done
+fill:
+  %offset.at = getelementptr i64, ptr %offsets, i64 %row
+  %offset = load i64, ptr %offset.at
+  %address = getelementptr i8, ptr %start, i64 %offset
+  %address.at = getelementptr ptr, ptr %table, i64 %row
+  store ptr %address, ptr %address.at
+  %next = add i64 %row, 1
+  br label %test
+done:
+  ret void
+}}
+
 define i32 @{name}_create(ptr %path, i32 %asked, ptr %result) {{
   %nowhere = icmp eq ptr %result, null
   br i1 %nowhere, label %bad.argument, label %begin
@@ -167,13 +204,13 @@ measure:
   %is.whole = icmp eq i64 %length, {size}
   br i1 %is.whole, label %compare, label %mismatch
 compare:
-  %seal = getelementptr i8, ptr %mapped, i64 {artifact.weights.size}
+  %seal = getelementptr i8, ptr %mapped, i64 {weights.size}
   %order = call i32 @memcmp(ptr %seal, ptr {constants.data(digest)}, i64 {len(digest)})
   %is.ours = icmp eq i32 %order, 0
   br i1 %is.ours, label %verify, label %mismatch
 verify:
-  %checksum = call i32 @crc32(ptr %mapped, i64 {artifact.weights.size})
-  %is.sound = icmp eq i32 %checksum, u0x{zlib.crc32(artifact.weights.data):08x}
+  %checksum = call i32 @crc32(ptr %mapped, i64 {weights.size})
+  %is.sound = icmp eq i32 %checksum, u0x{weights.checksum:08x}
   br i1 %is.sound, label %make, label %mismatch
 make:
   %end = getelementptr %whole, ptr null, i64 1
@@ -192,7 +229,9 @@ fill:
   store i64 %chosen, ptr %level
   store ptr @{abi.POOL_LAUNCH}, ptr %launch
   store ptr @pool, ptr %pool
-  store ptr %mapped, ptr %weights
+  store ptr %mapped, ptr %mapping
+  call void @relocate(ptr %addresses, ptr %mapped, ptr {constants.array("i64", weights.table)},
+    i64 {rows})
   store ptr @allocate, ptr %allocate
   store ptr %table, ptr %cells
   call i32 @getentropy(ptr %seed, i64 8)
@@ -220,7 +259,7 @@ release:
   {frees}
   %memory = load ptr, ptr %arena
   call void @free(ptr %memory)
-  %mapped = load ptr, ptr %weights
+  %mapped = load ptr, ptr %mapping
   call i32 @munmap(ptr %mapped, i64 {size})
   call void @free(ptr %context)
   br label %done
@@ -331,33 +370,11 @@ take{n}:
   store ptr %shape{n}, ptr %given{n}.shape"""
 
 
-def _runner(artifact: Artifact, name: str, constants: ConstantPool) -> str:
-    count, targets = len(artifact.outputs), [variant.target for variant in artifact.variants]
-    entries = constants.array("ptr", (f"@{abi.entry_symbol(target)}" for target in targets))
-    explainers = constants.array("ptr", (f"@explain.{target}" for target in targets))
+def _runner(artifact: Artifact, name: str, outputs: int, constants: ConstantPool) -> str:
     checks = "".join(_input_checker(artifact, n, constants) for n in range(len(artifact.inputs)))
-    blank_outputs = "".join(
-        f"""
-  %sizes{n} = getelementptr [{count} x %buffer], ptr %buffers, i64 %side, i64 {n}, i32 2
-  %blank{n} = insertvalue %descriptor zeroinitializer, ptr %sizes{n}, 1
-  %wanted{n} = getelementptr %descriptor, ptr %wanted, i64 {n}
-  store %descriptor %blank{n}, ptr %wanted{n}"""
-        for n in range(count)
-    )
-    results = "".join(
-        f"""
-  %made{n} = load ptr, ptr %wanted{position}
-  %half{n} = insertvalue %tensor {{ptr null, ptr null, i32 {len(tensor.shape)},
-    i32 {TYPE_CODES[tensor.dtype]}}}, ptr %made{n}, 0
-  %output{n} = insertvalue %tensor %half{n}, ptr %sizes{position}, 1
-  %output{n}.at = getelementptr %tensor, ptr %outputs, i64 {n}
-  store %tensor %output{n}, ptr %output{n}.at"""
-        for n, (position, tensor) in enumerate(
-            zip(artifact.output_order(), artifact.listed_outputs())
-        )
-    )
     return f"""
 define i32 @{name}_run(ptr %context, ptr %inputs, ptr %outputs) {{
+  %status.at = alloca i32
   %no.context = icmp eq ptr %context, null
   br i1 %no.context, label %refuse, label %begin
 begin:
@@ -373,22 +390,18 @@ complain:
 refuse:
   ret i32 {status("BAD_ARGUMENT")}
 check:{checks}
-  %side = load i64, ptr %turn{blank_outputs}
+  %side = load i64, ptr %turn
   %chosen = load i64, ptr %level
-  %entry.at = getelementptr ptr, ptr {entries}, i64 %chosen
-  %entry = load ptr, ptr %entry.at
-  %site = call i64 %entry(ptr %context, ptr %given, ptr %wanted)
   %used.seed = load i64, ptr %seed
   %next.seed = add i64 %used.seed, 1
+  {dispatch.try_programs(artifact, outputs, constants)}
+failed:
+  %status = load i32, ptr %status.at
   store i64 %next.seed, ptr %seed
-  %failed = icmp ne i64 %site, 0
-  br i1 %failed, label %explain, label %give
-explain:
-  %explainer.at = getelementptr ptr, ptr {explainers}, i64 %chosen
-  %explainer = load ptr, ptr %explainer.at
-  %status = call i32 %explainer(ptr %context, ptr %inputs, ptr %message)
   ret i32 %status
-give:{results}
+succeeded:
+  store i64 %next.seed, ptr %seed
+  store i8 0, ptr %message
   %other = xor i64 %side, 1
   store i64 %other, ptr %turn
   ret i32 {status("OK")}

@@ -1,7 +1,6 @@
 """Writes `libNAME.so`, `NAME.h` and `NAME.weights`."""
 
 import contextlib
-import hashlib
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 from tensorkiln.codegen.export.api import api_source
 from tensorkiln.codegen.export.header import FUNCTIONS, c_header
 from tensorkiln.codegen.export.linker import Linker, link
+from tensorkiln.codegen.export.weights import WeightsFile
 from tensorkiln.codegen.llvm.native import object_code
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.ir.opaque import check_function_name
@@ -48,7 +48,8 @@ def refuse_gpu(target: str) -> None:
 def _extern_pointers(artifact: Artifact) -> bytes:
     target = BASELINES[artifact.architecture]
     lines = [f'target triple = "{target.triple}"']
-    for name in (check_function_name(x.function) for x in artifact.externs):
+    functions = dict.fromkeys(x.function for own in artifact.programs() for x in own.externs)
+    for name in map(check_function_name, functions):
         lines += [f"declare void @{name}()", f"@{abi.extern_symbol(name)} = constant ptr @{name}"]
     return object_code("\n".join(lines), target)
 
@@ -60,10 +61,10 @@ def export_library(
     check_name(name)
     refuse_delegated(artifact)
     refuse_gpu(artifact.variants[-1].target)
-    weights = artifact.weights.data
-    digest = hashlib.sha256(weights).digest()
-    api = object_code(api_source(artifact, name, digest), BASELINES[artifact.architecture])
-    objects = [api, artifact.pool_code, *(code for x in artifact.variants for code in x.code)]
+    weights = WeightsFile(artifact)
+    variants = [variant for program in artifact.programs() for variant in program.variants]
+    api = object_code(api_source(artifact, name, weights), BASELINES[artifact.architecture])
+    objects = [api, artifact.pool_code, *(code for x in variants for code in x.code)]
     if artifact.externs:
         objects.append(_extern_pointers(artifact))
     paths = [folder / f"lib{name}.so", folder / f"{name}.h", folder / f"{name}.weights"]
@@ -76,7 +77,7 @@ def export_library(
             contents: list[list[bytes | memoryview]] = [
                 [linked.read_bytes()],
                 [c_header(artifact, name).encode()],
-                [weights, digest],
+                weights.pieces,
             ]
         with contextlib.ExitStack() as stack:
             for path, pieces, mode in zip(paths, contents, (0o777, 0o666, 0o666)):

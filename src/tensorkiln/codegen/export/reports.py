@@ -60,11 +60,11 @@ def descriptions(artifact: Artifact, name: str, constants: ConstantPool) -> str:
 
 
 def explainer(artifact: Artifact, variant: IsaVariant, constants: ConstantPool) -> str:
-    """Defines `i32 @explain.TARGET(context, inputs, message)`, which also gives the status."""
+    """Defines `i32 @explain.ENTRY(context, inputs, message)`, which also gives the status."""
     places = constants.array("ptr", (constants.string(step.where()) for step in variant.steps))
     cases = " ".join(f"i64 {n}, label %site{n}" for n in range(1, len(variant.sites) + 1))
     lines = [
-        f"define internal i32 @explain.{variant.target}"
+        f"define internal i32 @explain.{variant.entry_symbol}"
         "(ptr %context, ptr %inputs, ptr %message) {",
         f"%details = {field('details')}",
         f"%step.at = {field('step')}",

@@ -11,13 +11,13 @@ from tensorkiln.codegen.llvm.values import LlvmValues
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import SEED, THREADS, Expr, Var, is_data_dependent
+from tensorkiln.ir.expr import SEED, THREADS, Expr, Var
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import loads
 from tensorkiln.runtime import abi
-from tensorkiln.runtime.artifact import BAD_INPUT, DATA_DEPENDENT, NO_MEMORY, ErrorSite
+from tensorkiln.runtime.artifact import NO_MEMORY, ErrorSite
 
 # LLVM's time grows faster than a function's length, so a long program is cut into functions.
 _PART = 32
@@ -33,7 +33,7 @@ def emit_entry(module: Module, program: ir.Program, kind: type[EntryPart] | None
     binds = [x for x in ir.every_instruction(program.instructions) if isinstance(x, ir.Bind)]
     frame = _Frame(module, {bind.variable: bind.value for bind in binds}, kind or EntryPart)
     lines = [
-        f"define i64 @{abi.entry_symbol(module.target.name)}"
+        f"define i64 @{module.symbol(abi.ENTRY)}"
         "(ptr %context, ptr %inputs, ptr %outputs) nounwind {",
         f"%frame = alloca [{len(frame.slots)} x i64]",
         f"%status = {support.field('status')}",
@@ -215,9 +215,8 @@ class EntryPart:
             for load in loads(*(self.bound_from[x] for x in variables if x not in _FROM_CONTEXT))
             if isinstance(load.source, ir.Argument) and load.source.is_shape
         }
-        kind = DATA_DEPENDENT if any(map(is_data_dependent, variables)) else BAD_INPUT
         named = () if guard.condition.reads else tuple(sorted(sizes))
-        self.values.require(guard.condition, ErrorSite(guard.message, named, kind), details)
+        self.values.require(guard.condition, ErrorSite(guard.message, named), details)
 
     def _allocate(self, is_lacking: Callable[[], str], position: int, size: str) -> None:
         """Ask the caller for memory if it is lacking, and stop if it still is."""
@@ -251,6 +250,9 @@ class EntryPart:
     def _pointer(self, address: ir.Address) -> str:
         if address.space in (ir.INPUT, ir.OUTPUT):
             at = self._descriptor(f"%{address.space}s", address.place.low, False)
+            return self.out.emit(f"load ptr, ptr {at}")
+        if address.space == ir.WEIGHT_TABLE:
+            at = self.out.offset(self.out.context_field("weights"), address.place.low, "ptr")
             return self.out.emit(f"load ptr, ptr {at}")
         if address.space == ir.DYNAMIC:
             start = self.out.emit(f"load ptr, ptr {self._cell(address.number)}")

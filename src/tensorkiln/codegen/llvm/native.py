@@ -87,11 +87,15 @@ def _kernels_object(source: str, target: Target, nodes: Sequence[str]) -> bytes:
 
 
 def generate(
-    program: Program, target: Target, advance: Callable[[int, int], None], origins: Origins
+    program: Program,
+    target: Target,
+    advance: Callable[[int, int], None],
+    origins: Origins,
+    suffix: str,
 ) -> tuple[tuple[bytes, ...], tuple[ErrorSite, ...], set[str]]:
     """A program's objects, its error sites and the C functions that it calls.
 
-    `advance` is told how many kernels are done.
+    `advance` is told how many kernels are done. `suffix` ends the name of each symbol.
     """
     sites: dict[ErrorSite, int] = {}
     called: set[str] = set()
@@ -99,7 +103,7 @@ def generate(
     # LLVM works without the GIL, so it takes one module while the next is written.
     with concurrent.futures.ThreadPoolExecutor(1) as compiler:
         for start in range(0, len(program.functions), _KERNELS_PER_MODULE):
-            module, nodes = Module(target, sites), list[str]()
+            module, nodes = Module(target, sites, suffix), list[str]()
             for function in program.functions[start : start + _KERNELS_PER_MODULE]:
                 nodes += origins[function]
                 with compiler_pass("generate_code", origins[function]):
@@ -109,7 +113,7 @@ def generate(
             if len(objects) > 2:
                 objects[-3].result()
             advance(start, len(program.functions))
-        module = Module(target, sites)
+        module = Module(target, sites, suffix)
         emit_entry(module, program)
         objects.append(compiler.submit(object_code, str(module), target))
     return tuple(future.result() for future in objects), tuple(sites), called | module.called

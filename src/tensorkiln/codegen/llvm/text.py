@@ -67,8 +67,8 @@ def typed(arguments: Sequence[tuple[str, str]]) -> str:
 class Module:
     """Functions that are compiled together. Modules of one model share their `sites`."""
 
-    def __init__(self, target: Target, sites: dict[ErrorSite, int]) -> None:
-        self.target, self.sites = target, sites
+    def __init__(self, target: Target, sites: dict[ErrorSite, int], suffix: str = "") -> None:
+        self.target, self.sites, self._suffix = target, sites, suffix
         self.definitions: list[str] = []
         self.called: set[str] = set()
         self._declarations: dict[str, str] = {}
@@ -77,8 +77,8 @@ class Module:
         self._declarations[name] = text
 
     def symbol(self, name: str) -> str:
-        """A name with the target's in it, since one library may hold several ISA variants."""
-        return f"{name}.{self.target.name}"
+        """A name of its own, since one library may hold several ISA variants and programs."""
+        return f"{name}.{self.target.name}{self._suffix}"
 
     def __str__(self) -> str:
         head = f'target triple = "{self.target.triple}"'

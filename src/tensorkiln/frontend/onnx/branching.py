@@ -27,6 +27,7 @@ from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.creation import full
 from tensorkiln.graph.ops.sizes import Shape
 from tensorkiln.ir import expr as ir
+from tensorkiln.ir.rewrite import definition_of
 from tensorkiln.te.expr import Expr, Size, to_node
 
 
@@ -158,9 +159,13 @@ def _length(value: Value) -> int:
 def filler_shape(like: Value, is_local: Callable[[Size], bool]) -> Shape:
     """A value's shape, with 0 for each size that is undefined unless its body runs."""
     return tuple(
-        size if isinstance(to_node(size), ir.Const | ir.Var) and not is_local(size) else 0
-        for size in like.shape
+        size if _is_plain(to_node(size)) and not is_local(size) else 0 for size in like.shape
     )
+
+
+def _is_plain(size: ir.Expr) -> bool:
+    """Whether it is a size whatever guards have run."""
+    return isinstance(size, ir.Const) or (isinstance(size, ir.Var) and definition_of(size) is None)
 
 
 def filler(builder: Builder, shape: Shape, dtype: str) -> Value:

@@ -32,9 +32,13 @@ def import_onnx(
     shapes: Mapping[str, Sequence[int | str | None]] | None = None,
     constants: Mapping[str, Any] | None = None,
     needs_sizes: bool = False,
+    assumes: bool = True,
 ) -> Graph:
-    """`shapes` pins or relabels the sizes of inputs, and `constants` pins their values."""
-    scope, nodes = open_model(source)
+    """`shapes` pins or relabels the sizes of inputs, and `constants` pins their values.
+
+    Unless it `assumes`, the graph is that of the general program.
+    """
+    scope, nodes = open_model(source, assumes)
     context, model = scope.context, scope.context.file.proto
     check_opset(context, nodes)
     support.refuse(support.unsupported_nodes(nodes, context.opsets, context.local))
@@ -66,7 +70,7 @@ def import_onnx(
     return dataclasses.replace(graph, labels=labels, metadata=metadata)
 
 
-def open_model(source: Source) -> tuple[Scope, list[onnx.NodeProto]]:
+def open_model(source: Source, assumes: bool = True) -> tuple[Scope, list[onnx.NodeProto]]:
     """The scope of the main graph, and the nodes that its outputs need."""
     file = ModelFile(source)
     graph = file.proto.graph
@@ -75,7 +79,7 @@ def open_model(source: Source) -> tuple[Scope, list[onnx.NodeProto]]:
     context = FunctionContext(
         file, functions.local_functions(file.proto), support.opsets_of(file.proto)
     )
-    scope = Scope(context, Builder())
+    scope = Scope(context, Builder(assumes=assumes))
     scope.add_initializers(graph)
     nodes = live_nodes(graph.node, [info.name for info in graph.output], own_names(graph))
     return scope, nodes
@@ -106,7 +110,7 @@ def declare_inputs(
         elif info.name not in scope.initializers:
             dtype = signature.declared_type(info)
             shape = signature.input_shape(info, wanted.get(name), "shapes")
-            sizes = signature.input_sizes(name, shape)
+            sizes = signature.input_sizes(name, shape, builder.assumes)
             inputs[name] = scope.values[info.name] = builder.input(name, dtype, sizes)
             labels[name] = signature.labels(shape, sizes)
     return inputs, labels

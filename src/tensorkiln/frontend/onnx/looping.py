@@ -12,7 +12,7 @@ from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.control import Iteration
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.sizes import proved
-from tensorkiln.ir.rewrite import variables
+from tensorkiln.ir.rewrite import root_variables
 from tensorkiln.te.expr import Expr, Size, to_node
 
 # A loop of up to this many steps can be unrolled, where generated code cannot run it.
@@ -55,7 +55,7 @@ def _repeat_with(
     must_stop: bool,
 ) -> list[OnnxValue]:
     first = [x for layout, value in zip(layouts, initial) for x in layout.states(builder, value)]
-    outer = set(variables(*(size for x in first for size in x.tensor.node.shape)))
+    outer = set(root_variables(*(size for x in first for size in x.tensor.node.shape)))
     kinds = [kind for layout in layouts for kind in layout.buffers()]
 
     def values(owner: Builder, tensors: Sequence[Value]) -> list[OnnxValue]:
@@ -65,7 +65,8 @@ def _repeat_with(
     def turn(inner: Builder, step: Size, tensors: Sequence[Value]) -> Iteration:
         before = values(inner, tensors)
         again, outputs = body(inner, step, before)
-        sizes = variables(to_node(step), *(size for x in tensors for size in x.tensor.node.shape))
+        shapes = [size for x in tensors for size in x.tensor.node.shape]
+        sizes = root_variables(to_node(step), *shapes)
         local = (set(sizes) - outer) | control.defined_in(inner)
         is_local = functools.partial(control.is_local, local=local)
         changes = list(zip(layouts, before, outputs))

@@ -16,7 +16,7 @@ from tensorkiln.graph.control import capture
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.ops.registry import require
 from tensorkiln.graph.ops.reshape import squeeze, unsqueeze
-from tensorkiln.graph.ops.sizes import data_dependent_variables, guessing_about_data, proved, same
+from tensorkiln.graph.ops.sizes import data_dependent_variables, may_assume, proved, same
 from tensorkiln.runtime.ranks import RANKS
 from tensorkiln.te.expr import Expr, to_node
 
@@ -36,7 +36,7 @@ def squeezed(builder: Builder, x: Value, kept: tuple[int, ...] = ()) -> OnnxValu
         axis
         for axis, size in enumerate(x.shape)
         if axis not in kept
-        and data_dependent_variables(size)
+        and (data_dependent_variables(size) or not may_assume(size))
         and not same(size, 1)
         and not proved(size != 1)
     ]
@@ -55,11 +55,18 @@ def squeezed(builder: Builder, x: Value, kept: tuple[int, ...] = ()) -> OnnxValu
     return branch(builder, is_one, [without, with_it], ranks_may_differ=True)[0]
 
 
+def _may_assume_rank(builder: Builder, values: Sequence[DynamicRank]) -> bool:
+    """Whether a later program can take over: the general one, or one for the inputs' shapes."""
+    conditions = [holds for value in values for holds, _ in value.cases]
+    return builder.assumes or not data_dependent_variables(*conditions)
+
+
 def _assumed(builder: Builder, value: DynamicRank, what: str) -> Value:
     """The first case, and a guard that it holds."""
     holds, tensor = value.cases[0]
-    message = f"the rank of {literal(what)} depends on data, and was assumed to be {tensor.ndim}"
-    may_retry = guessing_about_data.get()
+    cause = "data" if data_dependent_variables(holds) else "the inputs' sizes"
+    message = f"the rank of {literal(what)} depends on {cause}, and was assumed to be {tensor.ndim}"
+    may_retry = _may_assume_rank(builder, [value])
     if not may_retry:
         message += "; reshape it to one rank first"
     builder.requiring(lambda: require(holds, message, retry=may_retry))
@@ -101,7 +108,7 @@ def by_cases(
     """The outputs of a node. `convert` makes them from one case of each input at a time."""
     depth = 1 + max(x.depth for x in inputs)
     conditions = {holds.node for x in inputs for holds, _ in x.cases[:-1]}
-    is_too_deep = depth > _DEEPEST and guessing_about_data.get()
+    is_too_deep = depth > _DEEPEST and _may_assume_rank(builder, inputs)
     if not is_too_deep and len(conditions) <= _MOST_CONDITIONS:
         # If the first cases are at fault, they raise the error again below.
         with contextlib.suppress(ModelError, UnsupportedError):
@@ -142,7 +149,7 @@ def as_outputs(builder: Builder, values: Mapping[str, AnyRank]) -> dict[str, Val
     """A model's outputs. Where no rank may be assumed, one more output gives all their ranks."""
     builder.origins = ()
     is_fixed = all(map(has_one_rank, values.values()))
-    if is_fixed or guessing_about_data.get():
+    if is_fixed or builder.assumes:
         return {
             name: one_tensor(builder, x, f"output {quoted(name)}") for name, x in values.items()
         }

@@ -1,5 +1,6 @@
 """ONNX's element types and tensors, as numpy's."""
 
+import functools
 import math
 from typing import Any
 
@@ -8,6 +9,7 @@ import onnx
 from onnx import TensorProto
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.formats import other_format
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.ir.dtypes import HALVES, Array
 from tensorkiln.ir.expr import MAX_SIZE
@@ -73,6 +75,7 @@ class ModelFile:
         self.source = source
         self._parsed = source.parse()
         self.proto = self._parsed.proto
+        self._external_data = functools.cache(source.external_data)
 
     def array(self, tensor: TensorProto | onnx.SparseTensorProto, what: str) -> Array:
         """The tensor's value, where possible as a view of the file's bytes."""
@@ -118,7 +121,11 @@ class ModelFile:
                 " export the model again"
             )
         _check_length(int(numbers[1]), needed, what)
-        return self.source.external_data(entries["location"], int(numbers[0]), needed)
+        content, start = self._external_data(entries["location"]), int(numbers[0])
+        if start + needed > len(content):
+            problem = other_format(bytes(content[:256])) or "truncated; download or copy it again"
+            raise ModelError(f"external data file {quoted(entries['location'])} is {problem}")
+        return content[start : start + needed]
 
     def _dense(self, tensor: onnx.SparseTensorProto, shape: tuple[int, ...], what: str) -> Array:
         values, places = self.array(tensor.values, what), self.array(tensor.indices, what)

@@ -5,6 +5,8 @@ from collections.abc import Iterator
 
 import onnx
 
+from tensorkiln.frontend.onnx.locations import location_entries
+
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 # Anything smaller is left to the protobuf library.
 _LARGE = 4096
@@ -68,7 +70,11 @@ class ParsedModel:
     def __init__(self, data: bytes) -> None:
         self._lifted: dict[bytes, memoryview] = {}
         self._prefix = os.urandom(16)  # so that no real data looks like a key
-        self.proto = onnx.ModelProto.FromString(self._lift(memoryview(data), "model"))
+        rest = self._lift(memoryview(data), "model")
+        self.proto = onnx.ModelProto.FromString(rest)
+        # Walking the whole model is slow, and most have no external data.
+        entries = location_entries(self.proto) if b"location" in rest else ()
+        self.locations = tuple(dict.fromkeys(str(entry.value) for entry in entries))
 
     def raw_data(self, tensor: onnx.TensorProto) -> bytes | memoryview:
         data: bytes = tensor.raw_data

@@ -5,7 +5,7 @@ from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import (
     Shape,
     ceildiv,
-    data_dependent_variables,
+    is_raw,
     larger,
     normalize_axis,
     require_sizes,
@@ -30,7 +30,7 @@ def arange(*, start: Expr, limit: Expr, step: Expr) -> Tensor:
         steps = te.ceil((limit - start).astype("float64") / step.astype("float64"))
         require(steps < 2.0**48, "the range has no end, or is too long")
         count = simplest(te.maximum(steps, 0).astype("int64"))
-    elif any(not x.is_size for x in data_dependent_variables(start, limit, step)):
+    elif is_raw(start, limit, step):
         # Data may be any two integers, whose distance fits only an unsigned type.
         a, b, c = (x.astype("int64").astype("uint64") for x in (start, limit, step))
         distance, pace = select(step > 0, b - a, a - b), select(step > 0, c, -c)

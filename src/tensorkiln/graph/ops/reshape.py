@@ -4,11 +4,14 @@ from collections.abc import Sequence
 
 from tensorkiln import te
 from tensorkiln.errors import ModelError
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import (
     Shape,
+    derived,
     flatten,
     larger,
+    may_assume,
     normalize_axes,
     product,
     require_sizes,
@@ -41,6 +44,12 @@ def _leading_groups(old: Shape, new: Shape, sources: list[int], targets: list[in
         del sources[: run[0]], targets[: run[1]]
 
 
+def _reinterpreted(x: Tensor, shape: Shape) -> Tensor:
+    """A copy of the bytes. As a view, it would divide by dynamic sizes at every element read."""
+    [copy] = LoopBuilder("reshape", [x], [(shape, x.dtype)], updates=[(0, 0)]).finish()
+    return copy
+
+
 def regroup(x: Tensor, shape: Sequence[Size]) -> Tensor:
     """`x` in another shape. The caller has checked that it holds as many elements."""
     old, new = x.shape, tuple(map(simplest, shape))
@@ -50,7 +59,10 @@ def regroup(x: Tensor, shape: Sequence[Size]) -> Tensor:
     groups = _leading_groups(old, new, sources, targets)
     sources.reverse()
     targets.reverse()
-    groups += _leading_groups(old, new, sources, targets)
+    trailing = _leading_groups(old, new, sources, targets)
+    if len(sources) > 1 and not trailing and not may_assume(*old, *new):
+        return _reinterpreted(x, new)
+    groups += trailing
     groups.append((sorted(sources), sorted(targets)))
 
     def read(*at: Expr) -> Expr:
@@ -73,9 +85,16 @@ def _remaining_size(have: Shape, given: Sequence[Size]) -> Size:
         else:
             del left[match]
     whole, part = (to_index(product(sizes), "a size") for sizes in (left, divisors))
-    if not index.divides(part, whole):
+    quotient = simplest(Expr(index.floordiv(whole, part)))
+    if index.divides(part, whole) or part.low > 0:
+        return quotient
+    if may_assume(*divisors):
         require(Expr(part) > 0, "cannot work out the size -1 beside a size of 0", retry=True)
-    return simplest(Expr(index.floordiv(whole, part)))
+        return quotient
+    # Each 0 among the divisors cancels a 0 of the input. Any that is left over is the result.
+    zeros = [sum(simplest(select(x == 0, 1, 0)) for x in sizes) for sizes in (left, divisors)]
+    above, below = (product(larger(x, 1) for x in sizes) for sizes in (left, divisors))
+    return derived(select(zeros[0] > zeros[1], 0, above // below), usual=quotient)
 
 
 def _resolve_zero(x: Tensor, axis: int, size: Size) -> Size:
@@ -86,6 +105,10 @@ def _resolve_zero(x: Tensor, axis: int, size: Size) -> Size:
     elif same(size, 0):
         return x.shape[axis]
     elif not same(size, x.shape[axis]):
+        if not may_assume(size):
+            # A multiple of the entry is 0 whenever the entry is, so copying it changes nothing.
+            is_moot = index.divides(*(to_index(n, "a size") for n in (size, x.shape[axis])))
+            return size if is_moot else derived(select(size == 0, x.shape[axis], size), size)
         message = f"entry {axis} of the shape was assumed not to be 0"
         require((size != 0) | (x.shape[axis] == 0), message, retry=True)
     return size
@@ -104,7 +127,15 @@ def settled_shape(x: Tensor, shape: Shape, copy_zeros: bool) -> Shape:
     require(sum(simplest(select(size < 0, 1, 0)) for size in sizes) <= 1, "only one size may be -1")
     given, whole = product(larger(size, -size) for size in sizes), product(x.shape)
     rest = select(given > 0, whole // larger(given, 1), -1)
-    return tuple(simplest(select(size < 0, rest, size)) for size in sizes)
+    settled = tuple(simplest(select(size < 0, rest, size)) for size in sizes)
+    if may_assume(*settled):
+        return settled
+    require_sizes(settled)
+    usual_rest = whole // product(size for size in shape if not same(size, -1))
+    return tuple(
+        derived(size, usual_rest if same(entry, -1) else entry)
+        for size, entry in zip(settled, shape)
+    )
 
 
 @operator
@@ -116,7 +147,8 @@ def reshape(x: Tensor, *, shape: Shape, copy_zeros: bool = False) -> Tensor:
         raise ModelError(f"only one size may be -1, but the shape is {list(shape)}")
     given = [size for axis, size in enumerate(sizes) if axis not in unknown]
     for size in given:
-        require(size >= 0, "a size must not be negative, but is {0}", size, retry=size == -1)
+        retry = size == -1 if may_assume(size) else False
+        require(size >= 0, "a size must not be negative, but is {0}", size, retry=retry)
     for axis in unknown:
         sizes[axis] = _remaining_size(x.shape, given)
     require_sizes(sizes)

@@ -1,21 +1,20 @@
 """Reasoning about sizes, which are ints or symbolic expressions."""
 
-import contextvars
+from __future__ import annotations
+
 import functools
 from collections.abc import Callable, Iterable, Sequence
 
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.ops.registry import require
+from tensorkiln.ir import bounds, dtypes, index, scalar
 from tensorkiln.ir import expr as ir
-from tensorkiln.ir import index, scalar
-from tensorkiln.ir.rewrite import nodes, variables
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.rewrite import definition_of, nodes, root_variables, variables
 from tensorkiln.te import Tensor
 from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node, to_size
-from tensorkiln.te.functions import select
 
 Shape = tuple[Size, ...]
-
-guessing_about_data = contextvars.ContextVar("guessing_about_data", default=True)
 
 
 def proved(condition: Operand) -> bool:
@@ -25,15 +24,38 @@ def proved(condition: Operand) -> bool:
 
 def data_dependent_variables(*sizes: Size) -> list[ir.Var]:
     """The variables in some sizes that come from tensor data, not from the inputs' shapes."""
-    return [x for x in variables(*map(to_node, sizes)) if ir.is_data_dependent(x)]
+    return [x for x in root_variables(*map(to_node, sizes)) if ir.is_data_dependent(x)]
+
+
+def is_raw(*sizes: Size) -> bool:
+    """Whether some sizes use an element of a tensor that no guard has yet found to be a size."""
+    return any(not x.is_size for x in data_dependent_variables(*sizes))
 
 
 def may_assume(*sizes: Size) -> bool:
-    """Whether a guard may assume something about these sizes.
+    """Whether a guard may assume something about these sizes: not in the general program."""
+    return not any(isinstance(x, ir.GeneralVar) for x in variables(*map(to_node, sizes)))
 
-    If it fails, pinning the inputs' shapes repairs it, unless the sizes are data-dependent.
+
+def derived(size: Size, usual: Size | None = None) -> Size:
+    """In the general program, a variable for a size that has several cases. Otherwise the size.
+
+    Earlier guards must show that it is not negative. `usual` is its value in the usual case.
     """
-    return guessing_about_data.get() or not data_dependent_variables(*sizes)
+    value = to_index(size, "a size")
+    has_cases = any(ir.is_op(node, "select", "min", "max") for node in nodes(value))
+    # The builder names raw sizes, once it has checked them.
+    if not has_cases or may_assume(size) or is_raw(size):
+        return to_size(value)
+    if value.high > ir.MAX_SIZE:
+        fits = Expr(scalar.approximately(value)) <= float(ir.MAX_SIZE)
+        require(fits, "its result would be too large to exist")
+    limits = max(value.low, 0), min(value.high, ir.MAX_SIZE)
+    hint = bounds.signed_estimate(value if usual is None else to_index(usual, "a size"))
+    name = f"size_{value.digest % 2**32:08x}"
+    variable = ir.GeneralVar(name, dtypes.INDEX, True, limits, hint, value)
+    root_variables(variable)  # remembered now, or a long chain would recurse too deeply later
+    return Expr(variable)
 
 
 def same(a: Size, b: Size) -> bool:
@@ -67,6 +89,29 @@ def agree(a: Size, b: Size, what: str) -> Size:
     return _plainer(a, b)
 
 
+def _unless_one(a: ir.Expr, b: ir.Expr) -> ir.Expr:
+    return scalar.op("select", index.equal(a, 1), b, a)
+
+
+def _broadcast_from(size: ir.Expr) -> Sequence[ir.Expr]:
+    """The two sizes that were broadcast to give a derived size, if that is how it came about."""
+    value = definition_of(size) if isinstance(size, ir.Var) else None
+    if value is None or not ir.is_op(value, "select"):
+        return ()
+    _, b, a = value.children
+    return (a, b) if value is _unless_one(a, b) else ()
+
+
+def _either_stretched(a: Size, b: Size) -> Size:
+    """The broadcast of two sizes that fit. A mask that meets each layer adds a size only once."""
+    first, second = sorted(_nodes([a, b]), key=lambda size: size.digest)
+    for own, other in ((first, second), (second, first)):
+        if own.low > 1 or other in post_order([own], _broadcast_from):
+            return to_size(own)
+    usual = max(a, b, key=lambda size: bounds.estimate(to_index(size, "a size")))
+    return derived(Expr(_unless_one(first, second)), usual)
+
+
 def _broadcast_size(a: Size, b: Size) -> Size:
     if same(a, 1) or same(b, 1):
         return b if same(a, 1) else a
@@ -75,7 +120,7 @@ def _broadcast_size(a: Size, b: Size) -> Size:
     may_be_one = (a == 1) | (b == 1)
     if not may_assume(a, b) and not same(a, b):
         require((a == b) | may_be_one, "cannot broadcast sizes {0} and {1}", a, b)
-        return b if isinstance(b, int) else simplest(select(a == 1, b, a))
+        return b if isinstance(b, int) else _either_stretched(a, b)
     # A symbolic size is assumed not to be a 1 that broadcasts, unless it cannot be anything else.
     if proved(a != b) and not proved(~Expr(to_node(may_be_one))):
         stretched, other = (a, b) if proved(b != 1) else (b, a)
@@ -97,7 +142,8 @@ def broadcast_read(x: Tensor, at: Sequence[Size], shape: Sequence[Size]) -> Expr
     def position(size: Size, i: Size, full: Size) -> Size:
         if same(size, 1) or proved(size != full):
             return 0
-        return i if same(size, full) or may_assume(size, full) else smaller(i, size - 1)
+        is_whole = same(size, full) or may_assume(size, full) or proved(size != 1)
+        return i if is_whole else smaller(i, size - 1)
 
     skipped = len(at) - x.ndim
     return x(*map(position, x.shape, at[skipped:], shape[skipped:]))

@@ -12,6 +12,8 @@ from tensorkiln.graph.ops.sizes import (
     broadcast_shapes,
     ceildiv,
     data_dependent_variables,
+    derived,
+    is_raw,
     larger,
     may_assume,
     normalize_axes,
@@ -53,7 +55,7 @@ def expand(x: Tensor, *, shape: Shape) -> Tensor:
     wanted = list(shape)
     for axis in range(-min(len(shape), x.ndim), 0):
         size, entry = x.shape[axis], shape[axis]
-        if not same(size, 1) and any(not v.is_size for v in data_dependent_variables(entry)):
+        if not same(size, 1) and is_raw(entry):
             wanted[axis] = simplest(select(entry == 1, size, entry))
     full = broadcast_shapes(x.shape, wanted)
     if len(full) == x.ndim and all(map(same, full, x.shape)):
@@ -76,13 +78,13 @@ def tile(x: Tensor, *, repeats: Shape) -> Tensor:
 def _from_start(bound: Size, size: Size) -> Size:
     """A bound of a slice as a distance from the start. It may lie outside the axis."""
     if isinstance(bound, int):
-        if abs(bound) >= _FAR and not proved(size > abs(bound) - 1):
-            require(
-                size <= abs(bound) - 1, "the axis was assumed to end before the slice", retry=True
-            )
+        ends_before = size <= abs(bound) - 1
+        is_assumed = may_assume(size) and not proved(size > abs(bound) - 1)
+        if abs(bound) >= _FAR and (is_assumed or proved(ends_before)):
+            require(ends_before, "the axis was assumed to end before the slice", retry=True)
             return size if bound > 0 else -1
         return simplest(bound + size) if bound < 0 else bound
-    if data_dependent_variables(bound):
+    if data_dependent_variables(bound) or not may_assume(bound):
         return simplest(select(bound < 0, bound + size, bound))
     from_end = proved(bound <= 0)
     message = "the sign of a slice's bound, {0}, was not as assumed"
@@ -122,8 +124,8 @@ def strided_slice(
         if abs(step) > _FAR:
             require(shape[axis] <= _FAR, "the step is too large for an axis of {0}", shape[axis])
             step = _FAR if step > 0 else -_FAR
-        first, shape[axis] = _span(shape[axis], start, end, step)
-        walks[axis] = (first, step)
+        first, length = _span(shape[axis], start, end, step)
+        walks[axis], shape[axis] = (first, step), derived(length)
     if all(map(same, shape, x.shape)) and all(step > 0 for _, step in walks):
         return x
     return te.compute(

@@ -10,6 +10,7 @@ from tensorkiln.graph.ops.registry import require
 from tensorkiln.graph.ops.sizes import (
     Shape,
     ceildiv,
+    derived,
     larger,
     may_assume,
     proved,
@@ -127,6 +128,7 @@ def slide(
                 count = larger(count, smaller(ceildiv(room, stride) + 1, 1))
                 overhang = _overhang(count, stride, room)
             require(count >= 0 if may_exceed else count > 0, message, size, span)
+            count = derived(count)
         windows.append(Window(size, taps, stride, dilation, before, after, count, overhang))
     return windows
 

@@ -10,11 +10,12 @@ import numpy as np
 
 from tensorkiln.errors import InputError
 from tensorkiln.interop.onnxruntime import options, signature
-from tensorkiln.interop.onnxruntime.models import open_models
+from tensorkiln.interop.onnxruntime.models import open_session_model
 from tensorkiln.interop.onnxruntime.options import Providers, RunOptions, SessionOptions
 from tensorkiln.interop.onnxruntime.signature import ModelMetadata, NodeArg
 from tensorkiln.runtime import abi, feeds
-from tensorkiln.runtime.model import Model, selected, thread_count
+from tensorkiln.runtime.artifact import TensorInfo
+from tensorkiln.runtime.model import selected, thread_count
 
 
 class InputNamesError(InputError, ValueError):
@@ -40,14 +41,14 @@ class InferenceSession:
         if not hasattr(self.__options, "intra_op_num_threads"):
             raise InputError(f"sess_options must be SessionOptions or None, not {sess_options!r}")
         threads = min(self.__options.intra_op_num_threads, abi.MAX_THREADS)
-        self.__models = open_models(
+        self.__opened = open_session_model(
             path_or_bytes,
             getattr(self.__options, "pinned_sizes", {}),
             thread_count(threads if threads > 0 else None),
             names,
             reasons,
         )
-        model = self.__models.model
+        model = self.__opened.model
         self.__provider = options.provider_of(model.target)
         options.warn_of_others(names, self.__provider, reasons)
         self.__names = {tensor.name for tensor in model.inputs}
@@ -68,9 +69,9 @@ class InferenceSession:
     ) -> list[Any]:
         """The outputs with these names. None, or no names, gives all of them."""
         flag = None if run_options is None else options.terminate_flag(run_options)
-        model, feed = self.__models.model, input_feed
+        model, feed, replaced = self.__opened.model, input_feed, None
         if type(feed) is not dict or feed.keys() != self.__names:
-            model, feed = self.__with_initializers(feed)
+            replaced, feed = self.__split_initializers(feed)
         for tensor in self.__scalars:
             # ONNX Runtime does not check the rank of a scalar, and much code passes a list of one.
             value = feed[tensor.name]
@@ -82,31 +83,35 @@ class InferenceSession:
             names = self.__output_names
         else:
             names = selected(output_names, self.__known_outputs, self.__outputs)
+        if replaced:
+            model, feed = self.__opened.replacing(replaced, feed)
         results = model._run_until(flag, feed)
         return [results[name] for name in names]
 
-    def __with_initializers(self, feed: Mapping[str, Any]) -> tuple[Model, Mapping[str, Any]]:
-        """The model that has the feed's initializers, and the rest of the feed."""
-        model = self.__models.model
+    def __split_initializers(
+        self, feed: Mapping[str, Any]
+    ) -> tuple[dict[TensorInfo, Any], Mapping[str, Any]]:
+        """The initializers that a feed replaces, and the rest of it."""
+        model = self.__opened.model
         if not isinstance(feed, Mapping):
             raise feeds.mismatch(feed, model.inputs)
         rest = dict(feed)
         replaced = {x: rest.pop(x.name) for x in self.__defaults if x.name in rest}
         if rest.keys() != self.__names:
             raise InputNamesError(str(feeds.mismatch(rest, model.inputs)))
-        return self.__models.replacing(replaced) if replaced else model, rest
+        return replaced, rest
 
     def get_inputs(self) -> list[NodeArg]:
-        return signature.inputs_of(self.__models.model)
+        return signature.inputs_of(self.__opened.model)
 
     def get_outputs(self) -> list[NodeArg]:
-        return signature.outputs_of(self.__models.model)
+        return signature.outputs_of(self.__opened.model)
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        return signature.defaults_of(self.__models.model)
+        return signature.defaults_of(self.__opened.model)
 
     def get_modelmeta(self) -> ModelMetadata:
-        return signature.metadata_of(self.__models.model)
+        return signature.metadata_of(self.__opened.model)
 
     def get_session_options(self) -> SessionOptions:
         return self.__options

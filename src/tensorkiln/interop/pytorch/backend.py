@@ -1,19 +1,24 @@
 """`torch.compile(model, backend="tensorkiln")`, for inference."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tensorkiln.api.models import compile
+from tensorkiln.api.models import as_source
 from tensorkiln.errors import Error, InputError, UnsupportedError, quoted
 from tensorkiln.frontend.torch.exported import first_cause
 from tensorkiln.interop.pytorch.tensors import require_cpu, to_torch
-from tensorkiln.runtime.model import Model
+from tensorkiln.options import Options
+from tensorkiln.runtime.model import Model, thread_count
+from tensorkiln.specialize.recipe import Recipe
+from tensorkiln.specialize.specializer import Specializer
+from tensorkiln.specialize.table import ProgramTable
+from tensorkiln.specialize.weights import WeightStore
+from tensorkiln.target.machines import resolve_variants
 
 _OPTIONS = ("freeze", "threads")
-_KEPT_MODELS = 8
 
 
 def compile_graph(
@@ -93,7 +98,9 @@ class _CompiledGraph:
             isinstance(getattr(x, "meta", {}).get("example_value"), torch.Tensor)
             for x in last.args[0]
         ]
-        self._models: dict[Hashable, tuple[Model, list[Any]]] = {}
+        self._table, self._store = ProgramTable(), WeightStore()
+        # Exporting may fix a size that dynamo left dynamic. These (input, axis) are in the key.
+        self._fixed: tuple[tuple[int, int], ...] = ()
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in arguments):
@@ -104,22 +111,32 @@ class _CompiledGraph:
         arguments = [
             _Number(x.item()) if n in self._wrapped else x for n, x in enumerate(arguments)
         ]
-        weights = [arguments[n] for n in self._frozen]
-        key = (
-            tuple(arguments[n] for n in self._numbers),
-            tuple((x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights),
-        )
         fed = [arguments[n] for n in self._fed]
-        model, _ = self._models.get(key) or (None, None)
-        if model is None or not _fits(model, fed):
-            # The weights are kept too, so that no others can take their addresses.
-            model = self._compile(arguments)
-            self._models = dict([*self._models.items(), (key, (model, weights))][-_KEPT_MODELS:])
+        model = self._model(arguments, fed)
+        while unfit := _unfit_axes(model, fed):
+            if set(unfit) <= set(self._fixed):
+                break  # the model says what is wrong
+            self._fixed = tuple(dict.fromkeys([*self._fixed, *unfit]))
+            model = self._model(arguments, fed)
         results = model.run(dict(zip((x.name for x in model.inputs), fed))).values()
         return tuple(
             to_torch(x) if is_tensor else x.item()
             for x, is_tensor in zip(results, self._is_tensor, strict=True)
         )
+
+    def _model(self, arguments: Sequence[Any], fed: Sequence[torch.Tensor]) -> Model:
+        weights = [arguments[n] for n in self._frozen]
+        key = (
+            tuple(arguments[n] for n in self._numbers),
+            tuple((x.data_ptr(), 0 if x.is_inference() else x._version) for x in weights),
+            tuple(fed[position].shape[axis] for position, axis in self._fixed),
+        )
+
+        def compile() -> tuple[tuple[Model, list[Any]], int]:
+            # The weights are kept too, so that no others can take their addresses.
+            return (self._compile(arguments), weights), sum(x.nbytes for x in weights)
+
+        return self._table.get(key, compile)[0]
 
     def _compile(self, arguments: Sequence[Any]) -> Model:
         owner = self
@@ -148,14 +165,18 @@ class _CompiledGraph:
             raise UnsupportedError(
                 f"torch cannot export the graph: {first_cause(error)}"
             ) from error
-        return compile(program, threads=self._threads)
+        recipe = Recipe(as_source(program), None, resolve_variants(None), Options(relocatable=True))
+        return Specializer(recipe, thread_count(self._threads), self._store).open()
 
 
 def _is_weight(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, torch.nn.Parameter) or hasattr(tensor, "_dynamo_static_input_type")
 
 
-def _fits(model: Model, tensors: Sequence[torch.Tensor]) -> bool:
-    """Exporting may have fixed a size that dynamo left dynamic."""
-    sizes = (pair for info, x in zip(model.inputs, tensors) for pair in zip(info.shape, x.shape))
-    return all(isinstance(own, str) or own == given for own, given in sizes)
+def _unfit_axes(model: Model, tensors: Sequence[torch.Tensor]) -> list[tuple[int, int]]:
+    return [
+        (position, axis)
+        for position, (info, tensor) in enumerate(zip(model.inputs, tensors))
+        for axis, (own, given) in enumerate(zip(info.shape, tensor.shape))
+        if not isinstance(own, str) and own != given
+    ]

@@ -44,6 +44,7 @@ from tensorkiln.te.tensor import ReduceAxis
 _CLASSES: dict[str, type[Node]] = {
     "Const": expr.Const,
     "Var": expr.Var,
+    "GeneralVar": expr.GeneralVar,
     "Axis": expr.Axis,
     "Poly": expr.Poly,
     "Op": expr.Op,

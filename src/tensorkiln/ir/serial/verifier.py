@@ -326,13 +326,8 @@ def _check_fields(node: Any) -> None:
         case loops.Allocate(offset=ir.Expr() as size) | loops.Function(scratch=size):
             check_type("a count of bytes", INDEX, size)
         case program.Address(space, place):
-            spaces = (
-                program.INPUT,
-                program.OUTPUT,
-                program.WEIGHTS,
-                program.ARENA,
-                program.DYNAMIC,
-            )
+            weights = program.WEIGHTS, program.WEIGHT_TABLE
+            spaces = (program.INPUT, program.OUTPUT, *weights, program.ARENA, program.DYNAMIC)
             check_choice("space", space, spaces)
             check_type("the place", INDEX, place)
         case program.Bind(variable, value):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,14 +13,15 @@ from tensorkiln.ir import dtypes, index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import SEED, THREADS, Expr, Load, Var
-from tensorkiln.ir.loops import Function, at
+from tensorkiln.ir.loops import Buffer, Function, at
 from tensorkiln.ir.opaque import Binding, CFunction, Control, Operation
-from tensorkiln.ir.rewrite import rewrite_loads, variables
+from tensorkiln.ir.rewrite import rewrite_loads, root_variables, substitute, variables
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
 from tensorkiln.lowering.kernel.passes import aligned_bytes, allocated_in
 from tensorkiln.lowering.program import control, signature
 from tensorkiln.lowering.program.arena import Arena, Slot, lay_out
 from tensorkiln.lowering.program.control import Destination, byte_count
+from tensorkiln.lowering.program.derived import bind_derived_sizes
 from tensorkiln.lowering.program.steps import KernelCall, Step, arguments_of, timed_steps
 from tensorkiln.lowering.program.weights import Item, PackedWeight
 from tensorkiln.passes.opaque import Nested, Plan
@@ -34,9 +36,9 @@ class Interface:
 
 
 def assemble(
-    interface: Interface, plan: Plan[KernelCall], weights: Mapping[Item, int]
+    interface: Interface, plan: Plan[KernelCall], weights: Mapping[Item, ir.Address]
 ) -> ir.Program:
-    """The Program of a plan. `weights` gives each constant's offset in the block of weights."""
+    """The Program of a plan. `weights` gives each constant's address."""
     assembler = Assembler(plan, weights)
     inputs = [ir.Address(ir.INPUT, index.of(n)) for n in range(len(plan.parameters))]
     outputs = [
@@ -47,6 +49,7 @@ def assemble(
     instructions += _PlanAssembler(
         assembler, plan, inputs, outputs, is_outermost=True
     ).instructions()
+    instructions = bind_derived_sizes(instructions)
     _require_bound(instructions)
     return ir.Program(_functions(timed_steps(plan)), tuple(instructions), assembler.dynamic_buffers)
 
@@ -55,27 +58,27 @@ def _functions(steps: Iterable[Step]) -> tuple[Function, ...]:
     return tuple(dict.fromkeys(step.function for step in steps if isinstance(step, KernelCall)))
 
 
-def _scratch_tensors(functions: Iterable[Function]) -> list[Tensor]:
-    bodies = [function.body for function in functions if function.scratch is not index.ZERO]
-    return [Tensor(x.name, x.dtype, (x.size,)) for body in bodies for x in allocated_in(body)]
+def _scratch_tensors(steps: Iterable[Step]) -> list[Tensor]:
+    @functools.cache
+    def buffers(function: Function) -> list[Buffer]:
+        return [] if function.scratch is index.ZERO else allocated_in(function.body)
+
+    return [
+        Tensor(buffer.name, buffer.dtype, (_in_caller(buffer.size, step),))
+        for step in steps
+        if isinstance(step, KernelCall)
+        for buffer in buffers(step.function)
+    ]
+
+
+def _in_caller(size: Expr, call: KernelCall) -> Expr:
+    return substitute(size, call.sizes) if call.sizes else size
 
 
 def _require_bound(instructions: Sequence[ir.Instruction]) -> None:
-    bound, used = {THREADS, SEED}, list[Expr]()
-    for instruction in ir.every_instruction(instructions):
-        match instruction:
-            case ir.Bind(variable, value):
-                bound.add(variable)
-                used.append(value)
-            case ir.Require(guard):
-                used += [guard.condition, *guard.details]
-            case ir.MakeOutput(shape=shape):
-                used += shape
-            case ir.Invoke(function=function, flops=flops):
-                used += [*function.variables, flops]
-            case ir.InvokeC(tensors=tensors):
-                used += [size for tensor in tensors for size in tensor.shape]
-    for variable in variables(*used):
+    every = list(ir.every_instruction(instructions))
+    bound = {THREADS, SEED, *(x.variable for x in every if isinstance(x, ir.Bind))}
+    for variable in variables(*(expr for x in every for expr in ir.expressions(x))):
         if variable not in bound:
             raise signature.unbound_error(variable)
 
@@ -83,7 +86,7 @@ def _require_bound(instructions: Sequence[ir.Instruction]) -> None:
 class Assembler:
     """The state that a program's plan shares with the bodies of its control flow."""
 
-    def __init__(self, plan: Plan[KernelCall], weights: Mapping[Item, int]) -> None:
+    def __init__(self, plan: Plan[KernelCall], weights: Mapping[Item, ir.Address]) -> None:
         self.weights, self.dynamic_buffers = weights, 0
         self.numbers = {step: number for number, step in enumerate(timed_steps(plan))}
         self._variables = itertools.count()
@@ -131,7 +134,7 @@ class _PlanAssembler:
 
     def _earliest_point(self, *exprs: Expr) -> int:
         """The first program point at which all the variables of the expressions are bound."""
-        found = variables(*exprs) if self.bound_at else []
+        found = root_variables(*exprs) if self.bound_at else []
         return max((self.bound_at.get(variable, 0) for variable in found), default=0)
 
     def instructions(self) -> list[ir.Instruction]:
@@ -152,8 +155,7 @@ class _PlanAssembler:
         written |= {x for step in steps if isinstance(step, KernelCall) for x in step.results}
         for argument in dict.fromkeys(x for step in steps for x in arguments_of(step)):
             if isinstance(argument, Constant | PackedWeight):
-                offset = index.of(self.assembler.weights[argument])
-                self.addresses[argument] = ir.Address(ir.WEIGHTS, offset)
+                self.addresses[argument] = self.assembler.weights[argument]
             elif argument not in self.addresses:
                 if not isinstance(argument, Compute) and argument not in written:
                     raise ModelError(f"{quoted(argument.name)} is read but is not among the inputs")
@@ -162,7 +164,7 @@ class _PlanAssembler:
 
     def _place_guards(self, temporaries: Sequence[Tensor]) -> None:
         plan = self.plan
-        stored = [*temporaries, *plan.outputs, *_scratch_tensors(_functions(plan.steps))]
+        stored = [*temporaries, *plan.outputs, *_scratch_tensors(plan.steps)]
         tested: set[Expr] = {index.TRUE}
         for guard in (*plan.guards, *signature.size_guards(stored)):
             if guard.condition not in tested:
@@ -182,7 +184,8 @@ class _PlanAssembler:
                 if tensor not in slots:
                     size = aligned_bytes(index.mul(*tensor.shape), tensor.dtype)
                     slots[tensor] = arena.take(size, self._earliest_point(size))
-            if isinstance(step, KernelCall) and (size := step.function.scratch) is not index.ZERO:
+            if isinstance(step, KernelCall) and step.function.scratch is not index.ZERO:
+                size = _in_caller(step.function.scratch, step)
                 scratch[step] = arena.take(size, self._earliest_point(size))
                 arena.release(scratch[step])
             for tensor in own:
@@ -221,7 +224,9 @@ class _PlanAssembler:
             return [ir.InvokeC(step.kind.name, views, number)]
         scratch = self.scratch.get(step) or ir.Address(ir.ARENA, index.ZERO)
         copies = [self._copy(old, new) for old, new in step.updates]
-        return [*copies, ir.Invoke(step.function, tuple(addresses), scratch, number, step.flops)]
+        sizes = [ir.Bind(own, value) for own, value in step.sizes.items()]
+        call = ir.Invoke(step.function, tuple(addresses), scratch, number, step.flops)
+        return [*copies, *sizes, call]
 
     def _load_in_memory(self, load: Load) -> Expr:
         tensor = load.source
@@ -231,7 +236,7 @@ class _PlanAssembler:
         return at(buffer, index.flatten(load.indices, tensor.shape))
 
     def _copy(self, old: Tensor, new: Tensor) -> ir.Copy:
-        axis = next((n for n, size in enumerate(old.shape) if size is not new.shape[n]), 0)
+        axis = next((n for n, (a, b) in enumerate(zip(old.shape, new.shape)) if a is not b), 0)
         size, room = (index.mul(*x.shape[axis:], dtypes.itemsize(x.dtype)) for x in (old, new))
         rows = index.mul(*old.shape[:axis])
         return ir.Copy(self.addresses[old], self.addresses[new], rows, size, room)

@@ -10,10 +10,12 @@ from tensorkiln.errors import literal, quoted
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import BOOL
-from tensorkiln.ir.expr import Expr, Var
+from tensorkiln.ir.expr import Expr, GeneralVar, Var
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Control, IfOp, WhileOp
+from tensorkiln.ir.rewrite import root_variables
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.lowering.program.derived import needs_no_guard
 from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.passes.opaque import Nested, Plan
 
@@ -111,6 +113,7 @@ def _while_loop(
     outputs += [_in_buffer(buffer, tensor) for tensor, buffer in appended]
     parameters = [*results[:carried], *inputs[carried:], *results[first_appended:]]
     body = assembler.body(plan, parameters, outputs)
+    start += _binds(_rows_before_any_step(control, operation.results[carried:], rows, body))
     # The new sizes may be written in terms of the old ones, so all are computed first.
     next_sizes = _sizes(control, states, plan.outputs)
     for number, (log, buffer) in enumerate(logs):
@@ -127,6 +130,24 @@ def _while_loop(
     ]
     condition = scalar.all_of([again, index.less(control.step, control.limit)])
     return [*start, ir.Repeat(condition, tuple(body))]
+
+
+def _rows_before_any_step(
+    control: WhileOp, stacks: Sequence[Tensor], rows: Sequence[Tensor], body: list[ir.Instruction]
+) -> dict[Var, Expr]:
+    """The sizes that the first step would give a stack's rows, where they are known without it.
+
+    A general program lets sizes vary that the first program knows, as they might broadcast. After
+    no step at all, the two should still give the same shapes.
+    """
+    local = {x.variable for x in ir.every_instruction(body) if isinstance(x, ir.Bind)}
+    return {
+        size: actual
+        for stack, row in zip(stacks, rows)
+        for size, actual in zip(stack.shape[1:], row.shape)
+        if isinstance(size, GeneralVar) and size in control.sizes
+        if local.isdisjoint(root_variables(actual)) and needs_no_guard(actual)
+    }
 
 
 def _append(

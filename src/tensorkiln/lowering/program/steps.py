@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
-from tensorkiln.ir.expr import Expr
+from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.opaque import Binding, Operation
 from tensorkiln.ir.tensor import Constant, Tensor
@@ -22,7 +22,8 @@ class KernelCall:
     """A call of a kernel, with an argument for each of its buffers.
 
     `origins` names the user's nodes that it computes. `results` are what an opaque operation
-    writes. Each pair in `updates` is an input, and a result that starts as a copy of it.
+    writes. Each pair in `updates` is an input, and a result that starts as a copy of it. `sizes`
+    has the value of each variable that only the kernel knows.
     """
 
     function: Function
@@ -31,6 +32,7 @@ class KernelCall:
     origins: tuple[str, ...]
     results: tuple[Tensor, ...] = ()
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
+    sizes: Mapping[Var, Var] = dataclasses.field(default_factory=dict)
 
 
 Step = KernelCall | FusionBarrier | Nested[KernelCall]

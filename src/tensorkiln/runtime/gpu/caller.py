@@ -38,9 +38,14 @@ class DeviceCaller(Caller):
     """Its blocks only grow, so that runs with the same sizes queue the same addresses."""
 
     def __init__(
-        self, artifact: Artifact, code: DeviceCode, device: Device, launcher: Launcher, weights: int
+        self,
+        artifact: Artifact,
+        code: DeviceCode,
+        device: Device,
+        launcher: Launcher,
+        weights: Sequence[DeviceBlock],
     ) -> None:
-        super().__init__(artifact, 0)
+        super().__init__(artifact, 0, [block.address for block in weights])
         self.device, self.own_stream = device, device.new_stream(self)
         self.stream: Stream = self.own_stream
         self._plan = LaunchPlanner(device, code.kernels, launcher, self.own_stream)
@@ -52,8 +57,7 @@ class DeviceCaller(Caller):
         self._queue = queue.data
         context = self.context
         context.threads = 1
-        context.pool, context.weights = address(queue), weights
-        context.cells = address(self._dynamic_buffers)
+        context.pool, context.cells = address(queue), address(self._dynamic_buffers)
         self._may_fail, self._is_clean, self._is_exhausted = code.may_fail, False, False
         self.failure = np.zeros(commands.FAILURE_WORDS, np.int64)
         self._queue[FAILURE] = self._block("failure", self.failure.nbytes)

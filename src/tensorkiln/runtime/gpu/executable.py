@@ -4,6 +4,7 @@ import contextlib
 import operator
 import os
 import threading
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -19,6 +20,29 @@ from tensorkiln.runtime.gpu.drivers import open_device
 _precedence = operator.attrgetter("precedence")
 
 
+# Programs that share a block of weights share its copy on a device too.
+_uploaded: weakref.WeakValueDictionary[tuple[Device, int], DeviceBlock] = (
+    weakref.WeakValueDictionary()
+)
+
+
+class _UploadedWeights(DeviceBlock):
+    """It keeps the array that it is a copy of, so that no other array takes that one's id."""
+
+    def __init__(self, device: Device, array: Array) -> None:
+        super().__init__(device, array.size)
+        self._array = array
+        if array.size:
+            stream = device.new_stream(self)
+            device.upload(stream, self.address, array)
+            device.wait(stream)
+
+
+def _on_device(device: Device, block: Array) -> DeviceBlock:
+    key = device, id(block)
+    return _uploaded.get(key) or _uploaded.setdefault(key, _UploadedWeights(device, block))
+
+
 class DeviceExecutable(Executable):
     """The device is opened at the first call, so compiling and saving need none."""
 
@@ -27,25 +51,20 @@ class DeviceExecutable(Executable):
     def _prepare(self) -> None:
         assert self.variant.device
         self._code = self.variant.device
-        self._opened: tuple[Device, Launcher, DeviceBlock] | None = None
+        self._opened: tuple[Device, Launcher, list[DeviceBlock]] | None = None
         # A forked child may have inherited a lock that is held, so each process has its own.
         self._locks: dict[int, threading.Lock] = {}
 
-    def open(self) -> tuple[Device, Launcher, DeviceBlock]:
+    def open(self) -> tuple[Device, Launcher, list[DeviceBlock]]:
         """Load the kernels and the weights, once."""
         with self._locks.setdefault(os.getpid(), threading.Lock()):
             if self._opened is None:
                 with (device := open_device(self.variant.target)):
-                    launcher, weights = device.load(self._code), self.artifact.weights
-                    block = DeviceBlock(device, weights.size)
-                    caller = DeviceCaller(
-                        self.artifact, self._code, device, launcher, block.address
-                    )
-                    if weights.size:
-                        device.upload(caller.stream, block.address, weights)
-                        device.wait(caller.stream)
+                    launcher = device.load(self._code)
+                    weights = [_on_device(device, block) for block in self.artifact.blocks]
+                    caller = DeviceCaller(self.artifact, self._code, device, launcher, weights)
                 self._idle.append(caller)
-                self._opened = device, launcher, block
+                self._opened = device, launcher, weights
             return self._opened
 
     def __call__(
@@ -62,7 +81,7 @@ class DeviceExecutable(Executable):
             try:
                 caller = self._idle.pop()
             except IndexError:
-                caller = DeviceCaller(self.artifact, self._code, device, launcher, weights.address)
+                caller = DeviceCaller(self.artifact, self._code, device, launcher, weights)
             try:
                 caller.context.profile = None if profile is None else address(profile)
                 caller.context.terminate = terminate
@@ -94,7 +113,7 @@ class DeviceExecutable(Executable):
                 caller.end(False, others)
             raise
         caller.end(is_finished, others)
-        return results
+        return self._finished(results)
 
     def _run(
         self, caller: DeviceCaller, inputs: Sequence[Any], out: Buffers, is_async: bool
@@ -103,7 +122,7 @@ class DeviceExecutable(Executable):
         context, given, made = caller.context, caller.inputs, caller.outputs
         # An input in main memory is safe from the kernels, which only see its copy.
         shared = [(old, new) for old, new in out.shared if isinstance(inputs[old], DeviceTensor)]
-        # A variant may read an input for longer than the model's own code does.
+        # A later program may read an input for longer than the first one does.
         copied = {old for old, new in shared if (old, new) not in self._in_place}
         sizes: list[int] = []
         for position, x in enumerate(inputs):

@@ -6,7 +6,6 @@ import urllib.parse
 from pathlib import Path
 
 from tensorkiln.errors import ModelError, quoted
-from tensorkiln.frontend.onnx.locations import location_entries
 from tensorkiln.frontend.onnx.source import Source
 
 SCHEME = "hf://"
@@ -24,8 +23,7 @@ def fetch_external_data(address: str, source: Source) -> None:
     repository, _, file = _split(address)
     # A branch may move between two downloads. The file lies in snapshots/COMMIT.
     commit = Path(source.name).parents[file.count("/")].name
-    entries = location_entries(source.parse().proto)
-    for location in dict.fromkeys(posixpath.normpath(str(entry.value)) for entry in entries):
+    for location in dict.fromkeys(map(posixpath.normpath, source.parse().locations)):
         # The importer refuses a place outside the model's folder, and says so.
         if location.split("/")[0] not in ("", ".", ".."):
             _download(repository, commit, posixpath.join(posixpath.dirname(file), location))

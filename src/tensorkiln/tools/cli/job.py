@@ -6,7 +6,6 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tensorkiln.api.models import Recipe, Shapes
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.frontend.onnx.formats import is_description
 from tensorkiln.frontend.onnx.source import Source
@@ -18,7 +17,8 @@ from tensorkiln.runtime.delegates.interface import Delegate
 from tensorkiln.runtime.gpu.drivers import open_device
 from tensorkiln.runtime.model import Model, load, thread_count
 from tensorkiln.runtime.os import host
-from tensorkiln.specialize.specializing import SpecializingModel
+from tensorkiln.specialize.recipe import Recipe, Shapes
+from tensorkiln.specialize.specializer import DeferredModel, Specializer
 from tensorkiln.target.machines import Target, resolve, resolve_variants
 from tensorkiln.tools.cli import arguments, hub
 from tensorkiln.tools.cli.delegate_choice import DelegateChoice
@@ -52,10 +52,10 @@ class Job:
             return self.source, self.seconds
         shapes = exact_shapes(self.feed) if shapes is None else shapes
         start = time.perf_counter()
-        recipe = Recipe(self.source, self.constants or None, *self.settings())
+        recipe = Recipe(self.source, self.constants or None, *self.settings(), shapes)
         with progress_bar() as progress:
-            model = recipe.model(shapes, thread_count(self.request.threads), progress)
-            if isinstance(model, SpecializingModel):
+            model = Specializer(recipe, thread_count(self.request.threads)).open(progress)
+            if isinstance(model, DeferredModel):
                 self.run(model)  # it compiles now
         self.source.release_parse()
         return model, time.perf_counter() - start

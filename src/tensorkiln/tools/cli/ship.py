@@ -7,7 +7,6 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from tensorkiln.api.models import Recipe
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.graph.pinning import NeedsSpecialization
 from tensorkiln.options import Options
@@ -15,6 +14,8 @@ from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import Artifact
 from tensorkiln.runtime.model import Model, load
 from tensorkiln.runtime.os import files
+from tensorkiln.specialize.recipe import Recipe
+from tensorkiln.specialize.specializer import complete_artifact
 from tensorkiln.target.machines import Target
 from tensorkiln.tools.cli import arguments
 from tensorkiln.tools.cli.job import Request, refuse_options, show_signature
@@ -38,10 +39,10 @@ def compiled(request: Request, targets: Sequence[Target], options: Options) -> A
         declared = Declared(source)
         sizes = arguments.pinned_shapes(request.shapes, declared.input_names)
         values = declared.constants(request.constants)
-    recipe = Recipe(source, values or None, targets, options)
+    recipe = Recipe(source, values or None, targets, options, sizes or None)
     try:
         with progress_bar() as progress:
-            return recipe.artifact(sizes or None, progress)
+            return complete_artifact(recipe, progress)
     except NeedsSpecialization as need:
         from tensorkiln.tools.cli.checking.diagnosis import Diagnosis
 

@@ -53,8 +53,8 @@ def tune(
     ] = None,
 ) -> None:
     """Search for faster schedules for this machine, and add them to a log."""
-    from tensorkiln.api.models import Recipe
     from tensorkiln.runtime.model import Model, thread_count
+    from tensorkiln.specialize.recipe import Recipe
     from tensorkiln.tools.tuning.tool import TuneOptions, tune_with
 
     [target], compiler_options = request.settings()

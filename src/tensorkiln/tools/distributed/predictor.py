@@ -61,9 +61,8 @@ def _opened(model: Model | str | os.PathLike[str], threads: int | None) -> Model
         if context.worker.mode == ray.WORKER_MODE:
             threads = max(int(context.get_assigned_resources().get("CPU", 1)), 1)
     if isinstance(model, Model):
-        if type(model) is not Model or threads in (None, model.threads):
-            return model
-        return Model(model._artifact, thread_count(threads), model._variants)
+        is_same = threads in (None, model.threads)
+        return model if is_same else model._with_threads(thread_count(threads))
     if isinstance(model, str | os.PathLike) and container.is_container(os.fsdecode(model)):
         return load(model, threads)
     from tensorkiln.api.models import compile

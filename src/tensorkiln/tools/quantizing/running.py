@@ -5,12 +5,13 @@ from collections.abc import Iterable, Iterator, Mapping
 
 import onnx
 
-from tensorkiln.api.models import Recipe
 from tensorkiln.errors import InputError
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.model import Model
+from tensorkiln.specialize.recipe import Recipe
+from tensorkiln.specialize.specializer import Specializer
 from tensorkiln.target.machines import resolve_variants
 from tensorkiln.tools.onnx_graphs import prune, set_outputs
 from tensorkiln.tools.quantizing.draft import Draft, raw_bytes
@@ -23,7 +24,7 @@ class _InMemory(Source):
         self.name, self._arrays = name, held
         self.is_cacheable = False  # the cache's key would miss these weights
 
-    def external_data(self, location: str, offset: int, length: int) -> memoryview:
+    def external_data(self, location: str) -> memoryview:
         return raw_bytes(self._arrays[location])
 
 
@@ -44,7 +45,7 @@ class SampleRunner:
     def results(self, phase: str, outputs: Iterable[str]) -> Iterator[tuple[str, Feed]]:
         """Each sample's label and the values of these tensors, in the draft as it is now."""
         recipe = Recipe(source_of(self._draft, outputs), None, resolve_variants(None))
-        return self._run(phase, recipe.model(None, self._threads, self._progress))
+        return self._run(phase, Specializer(recipe, self._threads).open(self._progress))
 
     def _run(self, phase: str, model: Model) -> Iterator[tuple[str, Feed]]:
         for number, (label, feed) in enumerate(self._samples):

@@ -3,9 +3,9 @@
 import contextlib
 import copy
 import os
-from pathlib import Path
 
 from tensorkiln.errors import InputError, quoted
+from tensorkiln.frontend.onnx.pinned_file import PinnedFile
 from tensorkiln.runtime.os import files
 from tensorkiln.tools.onnx_graphs import tensors_in
 from tensorkiln.tools.quantizing.draft import Draft, raw_bytes
@@ -19,8 +19,11 @@ def check_destination(path: str, draft: Draft) -> None:
     if problem := files.why_unwritable(path):
         raise InputError(f"cannot write {quoted(path)}: {problem}")
     source = draft.source
-    own = [source.content] if isinstance(source.content, Path) else []
-    own += map(source.external_path, source.external_files)
+    own = [
+        x.path
+        for x in (source.content, *source.external_files.values())
+        if isinstance(x, PinnedFile)
+    ]
     if os.path.exists(path) and any(os.path.samefile(path, each) for each in own):
         raise InputError(f"{quoted(path)} is a file of the model itself; name another output")
 
@@ -49,7 +52,7 @@ def write(draft: Draft, path: str) -> list[str]:
                     tensor.external_data.add(key=key, value=str(value))
             model.write(proto.SerializeToString())
             model.flush()
-            draft.source.check_mapped_files()
+            draft.source.check_external_files()
     except OSError as error:
         raise InputError(f"cannot write {quoted(path)}: {files.reason(error)}") from None
     return paths

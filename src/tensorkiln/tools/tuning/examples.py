@@ -10,7 +10,6 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from tensorkiln.api.models import Recipe, Shapes
 from tensorkiln.ir.expr import Var
 from tensorkiln.ir.opaque import Binding
 from tensorkiln.lowering.program import steps
@@ -19,6 +18,7 @@ from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Nested
 from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo
 from tensorkiln.runtime.model import Model
+from tensorkiln.specialize.recipe import Recipe, Shapes
 from tensorkiln.tools.made_up import choose_shapes, make_feed
 from tensorkiln.tools.tuning.timing import Ratio, difference, interleaved
 from tensorkiln.tools.tuning.trials import Offered, Workload
@@ -50,7 +50,7 @@ def complete_feed(
 ) -> dict[str, Array]:
     """A full feed, with made-up values and default sizes for the inputs that are not given."""
     known = {name: tuple(np.shape(array)) for name, array in given.items()}
-    graph = recipe.graph({**(shapes or {}), **known})
+    graph = recipe.with_shapes({**(shapes or {}), **known}).graph()
     declared = {x.name: x.shape for x in getattr(recipe.source.origin, "inputs", ())}
     inputs = [
         TensorInfo(
@@ -75,10 +75,8 @@ class _CompiledExample:
         if example.setup:
             example.setup()
         self.example, [self.target] = example, example.recipe.targets
-        options = dataclasses.replace(example.recipe.options, tuned=((self.target.name, tuned),))
-        compilation = dataclasses.replace(example.recipe, options=options).compilation(
-            example.shapes
-        )
+        recipe = example.recipe.with_options(tuned=((self.target.name, tuned),))
+        compilation = recipe.with_shapes(example.shapes).compilation()
         self.decisions = compilation.decisions[self.target.name]
         plan = compilation.run("cut_kernels").plan
         self.rewrites = list(self.decisions)

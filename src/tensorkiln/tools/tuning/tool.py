@@ -11,12 +11,13 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tensorkiln.api.models import Recipe, Shapes, as_source
+from tensorkiln.api.models import as_source
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.options import resolve_options
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.model import thread_count
 from tensorkiln.runtime.os import files, host
+from tensorkiln.specialize.recipe import Recipe, Shapes
 from tensorkiln.target.machines import Target, resolve
 from tensorkiln.tools.distributed.runners import ray_runners
 from tensorkiln.tools.tuning.examples import Example, complete_feed

@@ -74,9 +74,8 @@ def _if(
     except RanksDiffer as difference:
         error = node.needs_specialization(f"the condition (as {difference})", condition)
     # Specialising on what decides a size would mean a compilation for nearly every call.
-    if isinstance(error, NeedsSpecialization) and not any(
-        x.is_size for x in data_dependent_variables(condition)
-    ):
+    is_from_sizes = any(x.is_size for x in data_dependent_variables(condition))
+    if isinstance(error, NeedsSpecialization) and node.builder.assumes and not is_from_sizes:
         raise error
     try:
         return branch(node.builder, condition, arms, ranks_may_differ=True)

@@ -14,14 +14,15 @@ from tensorkiln.graph.ops.reshape import reshape, settled_shape, squeeze, unsque
 from tensorkiln.graph.ops.sizes import (
     Shape,
     ceildiv,
-    data_dependent_variables,
+    is_raw,
     may_assume,
     normalize_axes,
     normalize_axis,
     product,
+    proved,
     same,
 )
-from tensorkiln.te.expr import Size
+from tensorkiln.te.expr import Expr, Size
 
 _PadMode = Literal["constant", "edge", "reflect", "wrap"]
 _BlockOrder = Literal["DCR", "CRD"]
@@ -41,9 +42,8 @@ def unreshaped(x: Value) -> Value | None:
 @converts("Reshape", keeps_types=True)
 def _reshape(node: OnnxNode, x: Value, shape: Value, *, allowzero: int = 0) -> Value:
     sizes, copy_zeros = node.sizes(shape, "shape"), not allowzero
-    if may_assume(*sizes) and all(
-        variable.is_size for variable in data_dependent_variables(*sizes)
-    ):
+    may_be_negative = any(isinstance(size, Expr) and not proved(size >= 0) for size in sizes)
+    if not is_raw(*sizes) and (may_assume(*sizes) or not may_be_negative):
         result, source = node.call(reshape, x, shape=sizes, copy_zeros=copy_zeros), unreshaped(x)
         # Where sizes are sums, such as h - 2, the indices of a round trip would not cancel.
         if source and source.ndim == result.ndim and all(map(same, source.shape, result.shape)):

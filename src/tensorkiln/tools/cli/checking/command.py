@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from tensorkiln.api.models import Recipe
 from tensorkiln.errors import quoted
 from tensorkiln.graph.pinning import Pins
 from tensorkiln.runtime.array_files import with_type
+from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.tools.cli import arguments
 from tensorkiln.tools.cli.checking.compiling import CompileAttempt, try_compiling
 from tensorkiln.tools.cli.checking.diagnosis import Blocker, Diagnosis
@@ -33,7 +33,7 @@ def check_model(request: Request) -> bool:
         first.pins |= last.pins
     trial = CompileAttempt(untried="it does not convert")
     if not last.blockers:
-        trial = try_compiling(Recipe(source, values or None, targets), sizes or None)
+        trial = try_compiling(Recipe(source, values or None, targets, shapes=sizes or None))
     if trial.failure:
         last.blockers.append(Blocker(f"target {targets[-1].name}", trial.failure))
     _show_blockers(last.blockers)

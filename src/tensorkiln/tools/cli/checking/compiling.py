@@ -2,10 +2,10 @@
 
 import dataclasses
 
-from tensorkiln.api.models import Recipe, Shapes
 from tensorkiln.errors import DeviceError, Error, InputError, UnsupportedError, quoted
 from tensorkiln.graph.pinning import ANY_RANK
-from tensorkiln.specialize.specializing import SpecializingModel
+from tensorkiln.specialize.recipe import Recipe
+from tensorkiln.specialize.specializer import DeferredModel, Specializer
 from tensorkiln.tools.cli.terminal import progress_bar
 from tensorkiln.tools.made_up import choose_shapes, make_feed
 
@@ -19,18 +19,18 @@ class CompileAttempt:
     is_made_up: bool = False
 
 
-def try_compiling(recipe: Recipe, shapes: Shapes | None) -> CompileAttempt:
+def try_compiling(recipe: Recipe) -> CompileAttempt:
     try:
         with progress_bar() as progress:
-            model = recipe.model(shapes, 1, progress)
-        return _specialize(model) if isinstance(model, SpecializingModel) else CompileAttempt()
+            model = Specializer(recipe, 1).open(progress)
+        return _specialize(model) if isinstance(model, DeferredModel) else CompileAttempt()
     except DeviceError:  # this machine lacks a tool, which says nothing of the model
         raise
     except Error as error:
         return CompileAttempt(failure=str(error))
 
 
-def _specialize(model: SpecializingModel) -> CompileAttempt:
+def _specialize(model: DeferredModel) -> CompileAttempt:
     for tensor in model.inputs:
         if tensor.shape == ANY_RANK:
             return CompileAttempt(untried=f"the rank of input {quoted(tensor.name)} is not known")

@@ -9,7 +9,6 @@ from typing import Any
 
 import onnx
 
-from tensorkiln.api.models import Shapes
 from tensorkiln.errors import Error, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx import functions, importer, signature
@@ -26,6 +25,7 @@ from tensorkiln.frontend.onnx.topology import (
 from tensorkiln.frontend.onnx.values import EmptyOptional, TensorSequence
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
+from tensorkiln.specialize.recipe import Shapes
 from tensorkiln.tools.cli.checking.nodes import faults, needed_subgraphs
 from tensorkiln.tools.cli.checking.placeholders import Placeholders
 

@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import json
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.codegen.llvm import native
 from tensorkiln.errors import InputError, quoted
@@ -19,7 +19,7 @@ from tensorkiln.runtime.artifact import Artifact, DeviceCode, TensorInfo
 from tensorkiln.runtime.delegates.interface import Placement
 from tensorkiln.runtime.model import Model, thread_count
 from tensorkiln.runtime.os import files
-from tensorkiln.tools.cli.graphs import with_graph
+from tensorkiln.specialize.recipe import Recipe, for_fitting_program
 from tensorkiln.tools.cli.inspecting import picture
 from tensorkiln.tools.cli.inspecting.rows import KERNEL, Row, rows_of
 from tensorkiln.tools.cli.job import (
@@ -84,9 +84,9 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
         if done.name in printed:
             texts[done.name] = printers.PRINTERS[done.level](compilation)
 
-    def work(frontend: Callable[[], Graph]) -> tuple[Compilation, Sequence[Placement]]:
+    def work(recipe: Recipe) -> tuple[Compilation, Sequence[Placement]]:
         with progress_bar() as progress:
-            compilation = driver.from_graph(frontend, [target], options, progress)
+            compilation = recipe.compilation(progress)
             compilation.hooks += [keep_text, verify] if wanted.verify_each else [keep_text]
             compilation.remarks = {} if wanted.fusion else None
             # Packing the weights and generating code take most of the time.
@@ -100,8 +100,9 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
         _write(wanted.html, _page(request, job, model, rows_of(compilation)))
         return compilation, model.placements
 
+    recipe = Recipe(request.source, job.constants, [target], options, shapes)
     try:
-        compilation, placements = with_graph(request.source, shapes, job.constants, job.feed, work)
+        compilation, placements = for_fitting_program(recipe, job.feed, work)
     finally:  # what came before a pass that fails is the most wanted
         for name, text in texts.items():
             _show_listing(f"after {name}", text)

@@ -3,12 +3,12 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-from tensorkiln.api.models import Shapes
 from tensorkiln.errors import InputError, UnsupportedError, quoted
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.topology import node_name
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.specialize.specializing import SpecializingModel
+from tensorkiln.specialize.recipe import Shapes
+from tensorkiln.specialize.specializer import DeferredModel
 from tensorkiln.tools.cli.job import Job, exact_shapes
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.terminal import say, show_table
@@ -52,7 +52,7 @@ def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float 
             suspect = _suspect(job, compared, tolerance) if job.delegate else job
             _show_cause(suspect, shapes, outline, engine, tolerance)
             return False
-    if job.delegate and not isinstance(model, SpecializingModel):
+    if job.delegate and not isinstance(model, DeferredModel):
         model, stored = reloaded(job, model)
         say(f"Saved with {stored}, and loaded again:")
         if not uses_device(model):

@@ -1,18 +1,17 @@
 """Runs a graph with ever more of the compiler, to find the first pass that changes its results."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Graph
 from tensorkiln.ir import interpret
 from tensorkiln.ir.tensor import Compute, Constant, producers_first
-from tensorkiln.options import Options
 from tensorkiln.pipeline import driver
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.model import Model
-from tensorkiln.target.machines import Target
+from tensorkiln.specialize.recipe import Recipe
 
 Results = dict[str, Array]
 _MOST_INTERPRETED_POINTS = 2**31
@@ -26,11 +25,11 @@ def prefixes() -> Iterator[tuple[str | None, tuple[str, ...]]]:
         yield name, names[done:]
 
 
-def build(graph: Graph, targets: Sequence[Target], options: Options, threads: int) -> Model:
-    if delegate := options.delegate:
+def build(recipe: Recipe, threads: int) -> Model:
+    if delegate := recipe.options.delegate:
         # A node that is cut out of its model would be too small to go over.
         delegate = dataclasses.replace(delegate, min_flops_per_byte=0)
-    compilation = driver.from_graph(graph, targets, dataclasses.replace(options, delegate=delegate))
+    compilation = recipe.with_options(delegate=delegate).compilation()
     return Model(compilation.run().artifact.using(delegate), threads)
 
 

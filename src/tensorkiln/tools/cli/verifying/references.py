@@ -54,7 +54,7 @@ def engines(chosen: str | None) -> list[str]:
 def _resolve_links(model: onnx.ModelProto, source: Source) -> str:
     """The engines refuse symbolic links, so name the real data files. Returns their folder."""
     entries = list(location_entries(model))
-    paths = [source.external_path(entry.value).resolve() for entry in entries]
+    paths = [source.external_file(entry.value).path.resolve() for entry in entries]
     folder = os.path.commonpath([path.parent for path in paths]) if paths else os.curdir
     for entry, path in zip(entries, paths):
         entry.value = os.path.relpath(path, folder)

@@ -5,12 +5,10 @@ import contextlib
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from tensorkiln.api.models import Shapes
 from tensorkiln.errors import Error
-from tensorkiln.graph.graph import Graph
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.runtime.model import Model, thread_count
-from tensorkiln.tools.cli.graphs import with_graph
+from tensorkiln.specialize.recipe import Recipe, Shapes, for_fitting_program
 from tensorkiln.tools.cli.job import Job, exact_shapes
 from tensorkiln.tools.cli.verifying import passes
 from tensorkiln.tools.cli.verifying.passes import Results
@@ -76,8 +74,8 @@ class MismatchSearch:
 
     def first_pass(self, finding: Finding) -> str:
         part, feed = finding.part, self._feed(finding.part)
-        constants, exact = self._job.constants, exact_shapes(feed)
-        plain = with_graph(part, exact, constants, feed, lambda x: passes.interpreted(x(), feed))
+        recipe = Recipe(part, self._job.constants, self._targets, shapes=exact_shapes(feed))
+        plain = for_fitting_program(recipe, feed, lambda x: passes.interpreted(x.graph(), feed))
         if plain is not None and self._difference(plain):
             return EXPRESSION
         for newest, skipped in passes.prefixes():
@@ -128,15 +126,13 @@ class MismatchSearch:
     ) -> Results:
         job, feed = self._job, self._feed(part)
 
-        def work(frontend: Callable[[], Graph]) -> Results:
-            options = dataclasses.replace(self._options, skipped=skipped)
-            model = passes.build(
-                frontend(), self._targets, options, thread_count(job.request.threads)
-            )
+        def work(recipe: Recipe) -> Results:
+            model = passes.build(recipe, thread_count(job.request.threads))
             own = {x.name: feed[x.name] for x in model.inputs}
             return run(model, own) if run else model.run(own, seed=job.request.seed)
 
-        return with_graph(part, self._shapes, job.constants, feed, work)
+        recipe = Recipe(part, job.constants, self._targets, self._options, self._shapes)
+        return for_fitting_program(recipe.with_options(skipped=skipped), feed, work)
 
     def _difference(self, results: Results) -> tuple[str, str] | None:
         names: Sequence[str] = [name for name in results if name not in self._random]

@@ -28,6 +28,7 @@ class Submodel(Source):
     def __init__(self, whole: Source, outputs: Sequence[str], cut: Mapping[str, Array]) -> None:
         super().__init__(whole.name)
         self._whole, self.outputs, self.cut = whole, outputs, cut
+        self.is_cacheable = False
 
     def parse(self) -> ParsedModel:
         parsed = copy.copy(self._whole.parse())
