@@ -146,7 +146,7 @@ def test_no_variant_starts_again_from_a_changed_cache():
     cache = np.zeros((1, 4, 1), "f")
     feed, out = {"past": cache, "new": [[[3]]], "b": [1, 1, 1]}, {"present": cache}
     assert growing.run(feed, out=out)["y"].tolist() == [1, 2, 3] and cache[0, 0] == 3
-    with refused('update "past" in place'):  # a length of 1 broadcasts, against the guess
+    with refused('update "past" in place'):  # a length of 1 was assumed not to broadcast
         growing.run(feed | {"new": [[[1]]]}, out=out)
     assert growing.run(feed | {"new": [[[1]]]})["y"].tolist() == [1, 1, 1]
 

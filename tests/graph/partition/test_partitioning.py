@@ -20,6 +20,7 @@ from tests.support.neuron.split_models import (
     reason,
     subgraphs,
 )
+from tests.support.saving import reloaded
 
 
 @pytest.fixture(autouse=True)
@@ -172,7 +173,7 @@ def test_a_subgraph_does_not_span_a_size_that_it_decides():
         assert_right(model, source, x=x)
 
 
-def test_data_that_breaks_a_guess_compiles_a_variant_with_the_delegate(stand_in):
+def test_data_that_breaks_an_assumption_runs_a_general_program_with_the_delegate(stand_in):
     source = parse(
         """(float[4,8] x, float[3] z) => (float[n] y) {
             a = Tanh(x)
@@ -185,10 +186,13 @@ def test_data_that_breaks_a_guess_compiles_a_variant_with_the_delegate(stand_in)
         limit=np.float32(0),
     )
     model = kiln.compile(source, delegate=EAGER)
-    for runs, count in enumerate((3, 1), 1):
+    for runs, count in enumerate((3, 1, 1), 1):
+        model = reloaded(model) if runs == 3 else model
         x = np.where(np.arange(32).reshape(4, 8) < count, 1, -1).astype("f")
         assert_right(model, source, x=x, z=np.arange(3, dtype="f"))
         assert stand_in.calls("NeuronExecution_compute") >= runs
+    first, general = (x.delegation.parts[0] for x in model._artifact.programs())
+    assert first.fallback is general.fallback
 
 
 def test_a_choice_between_subgraphs():

@@ -104,7 +104,7 @@ def test_buffers_may_lie_on_either_side(gpu):
         model.run({"a": a, "b": there}, out={"sum": there})
     with refused(r"shape \[2, 3\], but must have \[1, 3\]"):
         model.run({"a": a[:1], "b": a[:1]}, out={"sum": buffer})
-    # A size of 1 broadcasts, against the guess that both are equal.
+    # A size of 1 broadcasts, against the assumption that both are equal.
     model.run({"a": a[:1], "b": there}, out={"sum": buffer})
     assert fetched(buffer) == (a[:1] + a).tolist()
 

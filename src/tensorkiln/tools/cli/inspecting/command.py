@@ -227,6 +227,8 @@ def _contents(artifact: Artifact) -> list[tuple[str, str]]:
         runs = ", which runs here" if level is here else ""
         rows.append(("code", f"{sum(map(len, level.code)):,} bytes for {level.target}{runs}"))
     rows.append(("weights", f"{artifact.weights.size:,} bytes, undamaged"))
+    if general := artifact.general:
+        rows.append(("general program", f"with {general.weights.size:,} more bytes of weights"))
     if delegation := artifact.delegation:
         rows.append(("delegate", f"{delegation.name}, with {stored_networks(delegation)}"))
         rows += [("option", f"{key}={json.dumps(x)}") for key, x in delegation.options.items()]
