@@ -1,7 +1,7 @@
 """The names in saved files outlast those in the source.
 
-Each line of `version1_names.txt` has a kind, a key, and its fields or attributes, as the first
-release stored them. Never edit a line: rename a field with `stored_as`.
+Each line of `version1_names.txt` has a kind, a key, and its fields or attributes, as they were
+first stored. Never edit a line: rename a class or a field with `stored_as`.
 """
 
 import dataclasses
@@ -53,7 +53,7 @@ def test_every_built_in_node_has_a_key():
     private = ("tensorkiln.lowering.", "tensorkiln.codegen.")
     concrete = {x for x in built_in if not (x.__subclasses__() or x.__module__.startswith(private))}
     assert len(concrete) > 50
-    assert concrete - registered == set(), "add these to the table in ir/serial/builtin.py"
+    assert concrete - registered == set(), "list their module in ir/serial/builtin.py"
 
 
 def test_a_renamed_field_keeps_its_stored_name():

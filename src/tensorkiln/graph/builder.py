@@ -25,10 +25,10 @@ from tensorkiln.graph.ops.views import resized
 from tensorkiln.ir import bounds, dtypes, index, interpret, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.dtypes import Array
+from tensorkiln.ir.expr import show_shape
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.opaque import Result
-from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
 from tensorkiln.te.expr import Expr, Size, to_index, to_size

@@ -10,10 +10,9 @@ from typing import Any
 
 from tensorkiln.graph.ops.registry import Expansion, Operator, expand
 from tensorkiln.ir.dtypes import Array
-from tensorkiln.ir.expr import Expr, Var
+from tensorkiln.ir.expr import Expr, Var, show_shape
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
-from tensorkiln.ir.printer import show_shape
 from tensorkiln.te import Tensor
 from tensorkiln.te.expr import Size
 

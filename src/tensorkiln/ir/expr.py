@@ -6,7 +6,7 @@ import struct
 import zlib
 from collections import Counter
 from collections.abc import Hashable, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.dtypes import INDEX
@@ -20,39 +20,22 @@ SPATIAL, REDUCED, LANE = "spatial", "reduced", "lane"
 _NOTHING: frozenset[Any] = frozenset()
 
 
-class Expr(Node, metaclass=Interning):
-    """A value. Facts that every pass needs are worked out once, from the children's."""
+class _Derived:
+    """Facts that every pass needs, worked out once from the children's. They are not fields."""
 
-    if TYPE_CHECKING:
+    dtype: str
+    children: tuple[Expr, ...]
+    axes: frozenset[Axis]  # those that the value depends on
+    lanes: int  # the vector width, or 1
+    reads: bool  # whether it touches memory or may fail
+    low: int  # constant bounds, for integers
+    high: int
+    digest: int  # a hash of the structure that is the same in every process
+    serial: int
 
-        @property
-        def dtype(self) -> str: ...
-        @property
-        def children(self) -> tuple[Expr, ...]: ...
-        @property
-        def axes(self) -> frozenset[Axis]:
-            """The axes that the value depends on."""
 
-        @property
-        def lanes(self) -> int:
-            """The vector width, or 1."""
-
-        @property
-        def reads(self) -> bool:
-            """Whether it touches memory or may fail."""
-
-        @property
-        def low(self) -> int:
-            """A constant lower bound, for integers."""
-
-        @property
-        def high(self) -> int: ...
-        @property
-        def digest(self) -> int:
-            """A hash of the structure that is the same in every process."""
-
-        @property
-        def serial(self) -> int: ...
+class Expr(Node, _Derived, metaclass=Interning):
+    """A value."""
 
     @classmethod
     def intern_key(cls, *fields: Any) -> Hashable:
@@ -355,6 +338,10 @@ def show(expr: Expr) -> str:
             text[node] = f"t{len(named) - 1}"
     result = _bare(expr, text)
     return f"{result} with {'; '.join(named)}" if named else result
+
+
+def show_shape(shape: Iterable[Expr]) -> str:
+    return f"[{', '.join(map(show, shape))}]"
 
 
 def _bare(node: Expr, text: dict[Expr, str]) -> str:

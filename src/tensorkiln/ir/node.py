@@ -42,12 +42,17 @@ def stored_as(name: str, **options: Any) -> Any:
     frozen_default=True, eq_default=False, field_specifiers=(dataclasses.field, stored_as)
 )
 class Node:
-    """Compared by identity. For an interned node, that is equality of its fields."""
+    """Compared by identity. For an interned node, that is equality of its fields.
 
+    IR JSON and tuning keys call a class by its `stored_name`. So that a rename orphans no saved
+    file, the class keeps its old name, as in `class New(Node, stored_as="Old")`.
+    """
+
+    stored_name: ClassVar[str]
     defined_at: ClassVar[tuple[str, int]]
 
-    def __init_subclass__(cls) -> None:
-        cls.defined_at = defining_place()
+    def __init_subclass__(cls, stored_as: str | None = None) -> None:
+        cls.stored_name, cls.defined_at = stored_as or cls.__name__, defining_place()
         dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
 
 

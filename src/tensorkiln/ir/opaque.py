@@ -66,13 +66,13 @@ class Control(OperationKind):
     sizes: tuple[Var, ...]
 
 
-class IfOp(Control):
+class IfOp(Control, stored_as="Choice"):
     """The first body if the condition holds, or else the second. One that fails has no outputs."""
 
     condition: Expr
 
 
-class WhileOp(Control):
+class WhileOp(Control, stored_as="Repetition"):
     """Repeats its body up to `limit` times, for as long as `again` holds after it.
 
     The first `carried` outputs are the next step's parameters. The others are stacked, but for

@@ -3,11 +3,10 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.ir.expr import Expr, Var, show
+from tensorkiln.ir.expr import Expr, Var, show, show_shape
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer, Function
 from tensorkiln.ir.node import Node, stored_as
-from tensorkiln.ir.printer import show_shape
 
 INPUT, OUTPUT, WEIGHTS, ARENA = "input", "output", "weights", "arena"
 DYNAMIC = "cell"  # as IR JSON stores it
@@ -37,7 +36,7 @@ class Address(Node):
         return f"{space}[{show(self.place)}]"
 
 
-class Intermediate(Buffer):
+class Intermediate(Buffer, stored_as="Held"):
     """The elements of a tensor that the entry point itself reads."""
 
     address: Address
@@ -77,7 +76,7 @@ class ReserveArena(Instruction):
         return f"arena = reserve({show(self.size)})"
 
 
-class ReserveDynamicBuffer(Instruction):
+class ReserveDynamicBuffer(Instruction, stored_as="ReserveCell"):
     """Grows a dynamic buffer to `size` bytes. It may move, but its first `kept` bytes stay."""
 
     number: int = stored_as("cell")
@@ -88,7 +87,7 @@ class ReserveDynamicBuffer(Instruction):
         return f"dynamic{self.number} = reserve({show(self.size)})"
 
 
-class SwapDynamicBuffers(Instruction):
+class SwapDynamicBuffers(Instruction, stored_as="SwapCells"):
     first: int
     second: int
 

@@ -30,7 +30,7 @@ class Weight(Placeholder):
     """A kernel's parameter that is always given a constant, so it can be packed at compile time."""
 
 
-class SelfReference(Tensor):
+class SelfReference(Tensor, stored_as="Own"):
     """Stands for a recurrence in its own body, so that no node refers to itself."""
 
 

@@ -1,8 +1,8 @@
 """Keys that identify a kernel by its structure: to find equal kernels, and in tuning logs.
 
-A log stores a digest of all the text that a key is made of, so that text must never change. Node
-types and kinds of group are spelt in the tables here. Operations, axis kinds and combiners go by
-the names that IR JSON stores, and sizes and literals by `printer.show`.
+A log stores a digest of all the text that a key is made of, so that text must never change. Kinds
+of group are spelt in the table here. Node types, operations, axis kinds and combiners go by the
+names that IR JSON stores, and sizes and literals by `expr.show`.
 """
 
 import hashlib
@@ -13,9 +13,7 @@ from tensorkiln.ir.expr import (
     Axis,
     Check,
     Combiner,
-    Const,
     Expr,
-    GeneralVar,
     Load,
     Op,
     Poly,
@@ -31,18 +29,6 @@ from tensorkiln.passes import groups, outliers
 from tensorkiln.passes.groups import Blocking, Group
 from tensorkiln.passes.layout import Layouts
 
-_STORED_NODES: dict[type[Expr], str] = {
-    Const: "Const",
-    Var: "Var",
-    GeneralVar: "Var",
-    Axis: "Axis",
-    Poly: "Poly",
-    Op: "Op",
-    Load: "Load",
-    Check: "Check",
-    ScalarCall: "ScalarCall",
-    Reduce: "Reduce",
-}
 _STORED_KINDS = {
     groups.SINGLE: "single",
     groups.ROWS: "rows",
@@ -126,8 +112,7 @@ def fingerprint(bodies: Mapping[Compute, Expr], layouts: Layouts) -> Hashable:
                     label = message
                 case Reduce(combiner, _, over, pick):
                     label = (combiner, tuple(map(number, over)), pick)
-            rows.append(
-                (number(node), _STORED_NODES[type(node)], label, *map(number, node.children))
-            )
+            name = Var.stored_name if isinstance(node, Var) else node.stored_name
+            rows.append((number(node), name, label, *map(number, node.children)))
         rows.append(number(body))
     return tuple(rows)

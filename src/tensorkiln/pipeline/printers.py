@@ -8,10 +8,9 @@ from tensorkiln.codegen.gpu.kernels import kernel_source
 from tensorkiln.codegen.gpu.program import launches_of
 from tensorkiln.codegen.llvm.kernels import emit_kernel
 from tensorkiln.codegen.llvm.text import Module
-from tensorkiln.ir.expr import Expr, show
+from tensorkiln.ir.expr import Expr, show, show_shape
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.opaque import Binding, CFunction, IfOp, Procedure, WhileOp
-from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import redirect
 from tensorkiln.ir.tensor import Compute, Placeholder, Tensor, producers_first, tensors_read
 from tensorkiln.lowering.gpu.memory import byte_count

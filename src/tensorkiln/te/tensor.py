@@ -14,7 +14,7 @@ from tensorkiln.ir import dtypes, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index as indices
 from tensorkiln.ir import tensor as nodes
-from tensorkiln.ir.printer import show_shape
+from tensorkiln.ir.expr import show_shape
 from tensorkiln.ir.rewrite import positions
 from tensorkiln.te.expr import Expr, Operand, Size, to_index, to_node, to_size
 

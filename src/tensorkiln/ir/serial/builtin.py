@@ -39,76 +39,17 @@ from tensorkiln.schedule import trace
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.te.tensor import ReduceAxis
 
-# The keys are part of the format, so they stay when a class is renamed. A renamed field keeps its
-# name with `stored_as`.
-_CLASSES: dict[str, type[Node]] = {
-    "Const": expr.Const,
-    "Var": expr.Var,
-    "GeneralVar": expr.GeneralVar,
-    "Axis": expr.Axis,
-    "Poly": expr.Poly,
-    "Op": expr.Op,
-    "Load": expr.Load,
-    "Check": expr.Check,
-    "ScalarCall": expr.ScalarCall,
-    "Combiner": expr.Combiner,
-    "Reduce": expr.Reduce,
-    "Placeholder": tensor.Placeholder,
-    "Weight": tensor.Weight,
-    "Own": tensor.SelfReference,
-    "Constant": tensor.Constant,
-    "Compute": tensor.Compute,
-    "Guard": guard.Guard,
-    "Buffer": loops.Buffer,
-    "Block": loops.Block,
-    "For": loops.For,
-    "While": loops.While,
-    "If": loops.If,
-    "Store": loops.Store,
-    "Prefetch": loops.Prefetch,
-    "Allocate": loops.Allocate,
-    "Isolate": loops.Isolate,
-    "AllocateShared": loops.AllocateShared,
-    "Cooperate": loops.Cooperate,
-    "Combine": loops.Combine,
-    "MultiplyTiles": loops.MultiplyTiles,
-    "Barrier": loops.Barrier,
-    "Launch": loops.Launch,
-    "Function": loops.Function,
-    "Binding": opaque.Binding,
-    "Body": opaque.Body,
-    "CFunction": opaque.CFunction,
-    "Procedure": opaque.Procedure,
-    "Accumulation": opaque.Accumulation,
-    "Choice": opaque.IfOp,
-    "Repetition": opaque.WhileOp,
-    "Operation": opaque.Operation,
-    "Result": opaque.Result,
-    "Argument": program.Argument,
-    "Address": program.Address,
-    "Held": program.Intermediate,
-    "View": program.View,
-    "Bind": program.Bind,
-    "Require": program.Require,
-    "ReserveArena": program.ReserveArena,
-    "ReserveCell": program.ReserveDynamicBuffer,
-    "SwapCells": program.SwapDynamicBuffers,
-    "Copy": program.Copy,
-    "MakeOutput": program.MakeOutput,
-    "Invoke": program.Invoke,
-    "InvokeC": program.InvokeC,
-    "Branch": program.Branch,
-    "Repeat": program.Repeat,
-    "Program": program.Program,
-    "Value": graph.Value,
-    "Call": graph.Call,
-    "Definition": graph.Definition,
-    "Graph": graph.Graph,
-    "Sampling": resize.Sampling,
-    "LoopOf": trace.LoopOf,
-    "IndexMap": trace.IndexMap,
-    "Step": trace.Step,
-}
+# Every node class of these modules can be saved, but for the abstract ones.
+_MODULES = (expr, tensor, guard, loops, opaque, program, graph, resize, trace)
+_ABSTRACT = (
+    expr.Expr,
+    expr.Storage,
+    tensor.Tensor,
+    loops.Statement,
+    opaque.OperationKind,
+    opaque.Control,
+    program.Instruction,
+)
 
 
 def _place(function: Callable[..., Any]) -> tuple[str, int]:
@@ -246,6 +187,12 @@ def _add_globals() -> None:
             )
 
 
-for _key, _class in _CLASSES.items():
-    schema.add_class(_class, _key, _class.defined_at)
+def _add_classes() -> None:
+    for module in _MODULES:
+        for _, cls in inspect.getmembers(module, inspect.isclass):
+            if issubclass(cls, Node) and cls.__module__ == module.__name__ and cls not in _ABSTRACT:
+                schema.add_class(cls, cls.stored_name, cls.defined_at)
+
+
+_add_classes()
 _add_globals()

@@ -6,9 +6,8 @@ from typing import Any
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import Expr, Load, Storage, axes_of
+from tensorkiln.ir.expr import Expr, Load, Storage, axes_of, show_shape
 from tensorkiln.ir.opaque import Accumulation, Result
-from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.rewrite import positions, redirect
 from tensorkiln.ir.tensor import Compute, SelfReference, Tensor, loads, producers_first, self_reads
 from tensorkiln.te import tensor as te

@@ -3,8 +3,8 @@
 import dataclasses
 from collections.abc import Iterable, Mapping, Sequence
 
+from tensorkiln.ir.expr import show_shape
 from tensorkiln.ir.opaque import Binding, CFunction, Operation, WhileOp
-from tensorkiln.ir.printer import show_shape
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.program.steps import KernelCall, Step
 from tensorkiln.passes.kernels import KernelUse
