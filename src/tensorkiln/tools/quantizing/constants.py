@@ -8,7 +8,7 @@ from onnx import GraphProto, NodeProto, TensorProto, helper
 from tensorkiln.frontend.onnx.topology import operator_name, own_names
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.tools.onnx_graphs import attribute
-from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.editor import ModelEditor
 
 _FLOATS = (TensorProto.FLOAT, TensorProto.FLOAT16)
 _STEPS = ("Identity", "Transpose", "Cast", "Reshape")
@@ -18,9 +18,9 @@ class GraphConstants:
     """Initializers and Constant nodes, also behind the reshapes and casts that exporters leave."""
 
     def __init__(
-        self, draft: Draft, graph: GraphProto, outer: "GraphConstants | None" = None
+        self, editor: ModelEditor, graph: GraphProto, outer: "GraphConstants | None" = None
     ) -> None:
-        self._draft, self._outer, self._own = draft, outer, own_names(graph)
+        self._editor, self._outer, self._own = editor, outer, own_names(graph)
         self._stored = {tensor.name: tensor for tensor in graph.initializer}
         self._producers = {name: node for node in graph.node for name in node.output}
 
@@ -36,12 +36,12 @@ class GraphConstants:
 
     def _root(self, name: str) -> Array | None:
         if name in self._stored:
-            return self._draft.array(self._stored[name])
+            return self._editor.array(self._stored[name])
         if node := self._producers.get(name):
             if operator_name(node) != "Constant":
                 return None
             if (tensor := attribute(node, "value")) is not None:
-                return self._draft.array(tensor)
+                return self._editor.array(tensor)
             floats = attribute(node, "value_float", attribute(node, "value_floats"))
             return None if floats is None else np.array(floats, "float32")
         return self._outer.get(name) if self._outer and name not in self._own else None

@@ -9,16 +9,16 @@ from tensorkiln.frontend.onnx.topology import node_name, operator_name
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.tools.onnx_graphs import attribute
 from tensorkiln.tools.quantizing.constants import GraphConstants
-from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.editor import ModelEditor
 from tensorkiln.tools.quantizing.inference import ranks_of
 from tensorkiln.tools.quantizing.layers import WeightedLayer, sole_readers, store
 
 
 def fold_affine_consumers(
-    draft: Draft, layers: Sequence[WeightedLayer], excluded: Collection[str]
+    editor: ModelEditor, layers: Sequence[WeightedLayer], excluded: Collection[str]
 ) -> None:
-    constants, readers = GraphConstants(draft, draft.graph), sole_readers(draft.graph)
-    ranks = ranks_of(draft, (x.node.input[0] for x in layers if x.node.op_type == "MatMul"))
+    constants, readers = GraphConstants(editor, editor.graph), sole_readers(editor.graph)
+    ranks = ranks_of(editor, (x.node.input[0] for x in layers if x.node.op_type == "MatMul"))
     for layer in layers:
         node = layer.node
         if node.op_type == "MatMul" and ranks.get(node.input[0]) != 2:
@@ -32,8 +32,8 @@ def fold_affine_consumers(
                 if terms is None or not _fold(layer, *terms):
                     break
             node.op_type = "Conv" if node.op_type == "Conv" else "Gemm"
-            node.output[0], after.output[0] = after.output[0], draft.fresh("folded")
-            store(draft, layer)
+            node.output[0], after.output[0] = after.output[0], editor.fresh("folded")
+            store(editor, layer)
 
 
 def _adopt_bias(layer: WeightedLayer, adder: NodeProto, constants: GraphConstants) -> None:

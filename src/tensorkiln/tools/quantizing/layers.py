@@ -14,7 +14,7 @@ from tensorkiln.frontend.onnx.topology import names_read, node_name, operator_na
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.tools.onnx_graphs import graphs_in, take_attribute
 from tensorkiln.tools.quantizing.constants import GraphConstants
-from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.editor import ModelEditor
 
 _PRODUCTS = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -62,11 +62,11 @@ def sole_readers(graph: GraphProto) -> dict[str, NodeProto]:
 
 
 def find_layers(
-    draft: Draft, excluded: Collection[str], static: bool
+    editor: ModelEditor, excluded: Collection[str], static: bool
 ) -> tuple[list[WeightedLayer], dict[str, str]]:
     """The layers to quantise, and why each other product stays as it is."""
     layers, kept = [], {}
-    for graph, constants, node in _products(draft, draft.graph, None):
+    for graph, constants, node in _products(editor, editor.graph, None):
         name, weight = node_name(node), constants.get(node.input[1])
         if name in excluded:
             kept[name] = "it is excluded"
@@ -74,22 +74,22 @@ def find_layers(
             kept[name] = "it is a ConvTranspose"
         elif weight is None:
             kept[name] = "its second operand is no constant"
-        elif reason := _why_kept(node, weight, constants, static, graph is draft.graph):
+        elif reason := _why_kept(node, weight, constants, static, graph is editor.graph):
             kept[name] = reason
         else:
-            layers.append(_normalized(draft, WeightedLayer(name, node, graph, weight), constants))
+            layers.append(_normalized(editor, WeightedLayer(name, node, graph, weight), constants))
     return layers, kept
 
 
 def _products(
-    draft: Draft, graph: GraphProto, outer: GraphConstants | None
+    editor: ModelEditor, graph: GraphProto, outer: GraphConstants | None
 ) -> Iterator[tuple[GraphProto, GraphConstants, NodeProto]]:
-    constants = GraphConstants(draft, graph, outer)
+    constants = GraphConstants(editor, graph, outer)
     for node in list(graph.node):
         if operator_name(node) in _PRODUCTS and len(node.input) > 1:
             yield graph, constants, node
         for inner in subgraphs(node):
-            yield from _products(draft, inner, constants)
+            yield from _products(editor, inner, constants)
 
 
 def _why_kept(
@@ -112,9 +112,11 @@ def _why_kept(
     return None
 
 
-def _normalized(draft: Draft, layer: WeightedLayer, constants: GraphConstants) -> WeightedLayer:
+def _normalized(
+    editor: ModelEditor, layer: WeightedLayer, constants: GraphConstants
+) -> WeightedLayer:
     node = layer.node
-    node.name = node.name or draft.fresh(layer.name)
+    node.name = node.name or editor.fresh(layer.name)
     bias = constants.get(node.input[2]) if any(node.input[2:]) else None
     for name, values in zip(node.input[1:], (layer.weight, bias)):
         if values is not None and not np.isfinite(values).all():
@@ -123,7 +125,7 @@ def _normalized(draft: Draft, layer: WeightedLayer, constants: GraphConstants) -
                 " model again, or exclude the node"
             )
     if node.op_type == "Gemm":
-        _normalize_gemm(draft, layer, bias)
+        _normalize_gemm(editor, layer, bias)
     elif bias is not None:
         if bias.shape != layer.weight.shape[:1]:
             raise ModelError(
@@ -134,7 +136,7 @@ def _normalized(draft: Draft, layer: WeightedLayer, constants: GraphConstants) -
     return layer
 
 
-def _normalize_gemm(draft: Draft, layer: WeightedLayer, bias: Array | None) -> None:
+def _normalize_gemm(editor: ModelEditor, layer: WeightedLayer, bias: Array | None) -> None:
     """Engines have integer kernels only for alpha and beta of 1, and a bias that is one row."""
     node, graph = layer.node, layer.graph
     alpha, beta = take_attribute(node, "alpha", 1.0), take_attribute(node, "beta", 1.0)
@@ -143,23 +145,23 @@ def _normalize_gemm(draft: Draft, layer: WeightedLayer, bias: Array | None) -> N
     if alpha != 1:
         layer.weight = layer.weight * alpha
     if take_attribute(node, "transA", 0):
-        node.input[0] = draft.call(graph, "Transpose", [node.input[0]], f"{node.input[0]}_rows")
+        node.input[0] = editor.call(graph, "Transpose", [node.input[0]], f"{node.input[0]}_rows")
     columns = layer.weight.shape[1]
     if bias is not None and bias.shape in ((), (1,), (1, 1), (columns,), (1, columns)):
         layer.bias = np.broadcast_to(bias.reshape(-1) * beta, [columns])
     elif any(node.input[2:]) and beta:
         term, result = node.input[2], node.output[0]
         if beta != 1:
-            factor = draft.constant(f"{result}_beta", np.array(beta, layer.weight.dtype))
-            term = draft.call(graph, "Mul", [term, factor], f"{term}_scaled")
-        node.output[0] = draft.fresh(f"{result}_product")
+            factor = editor.constant(f"{result}_beta", np.array(beta, layer.weight.dtype))
+            term = editor.call(graph, "Mul", [term, factor], f"{term}_scaled")
+        node.output[0] = editor.fresh(f"{result}_product")
         graph.node.add(op_type="Add", input=[node.output[0], term], output=[result])
-    store(draft, layer)
+    store(editor, layer)
 
 
-def store(draft: Draft, layer: WeightedLayer) -> None:
-    """Makes the node read the layer's weight and bias, so that the draft stays a float model."""
+def store(editor: ModelEditor, layer: WeightedLayer) -> None:
+    """Makes the node read the layer's weight and bias, so that the model stays a float model."""
     inputs = layer.node.input
-    inputs[1:] = [draft.constant(inputs[1], layer.weight)]
+    inputs[1:] = [editor.constant(inputs[1], layer.weight)]
     if layer.bias is not None:
-        inputs.append(draft.constant(f"{layer.name}_bias", layer.bias))
+        inputs.append(editor.constant(f"{layer.name}_bias", layer.bias))

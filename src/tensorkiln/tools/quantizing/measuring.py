@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from onnx import TensorProto
 
-from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.editor import ModelEditor
 from tensorkiln.tools.quantizing.report import LayerError
 from tensorkiln.tools.quantizing.rewriting import Change, apply
 from tensorkiln.tools.quantizing.rounding import Noise
@@ -13,20 +13,20 @@ from tensorkiln.tools.quantizing.running import SampleRunner
 
 
 def apply_and_measure(
-    draft: Draft,
+    editor: ModelEditor,
     changes: Sequence[Change],
     dequantized: Mapping[str, str],
     runner: SampleRunner | None,
 ) -> tuple[list[LayerError], dict[str, float]]:
     layers = [change for change in changes if change.is_reported]
     if runner is None:
-        apply(draft, changes, dequantized)
+        apply(editor, changes, dequantized)
         return _worst_first(layers, {}), {}
-    probes = {x: _probe(draft, x) for x in layers if x.graph is draft.graph}
-    outputs = {str(info.name): Noise() for info in draft.graph.output}
+    probes = {x: _probe(editor, x) for x in layers if x.graph is editor.graph}
+    outputs = {str(info.name): Noise() for info in editor.graph.output}
     sums = [name for pair in probes.values() for name in pair]
     before = runner.results("measuring", [*outputs, *sums])
-    apply(draft, changes, dequantized)
+    apply(editor, changes, dequantized)
     noises = {layer: Noise() for layer in probes}
     for (_, exact), (_, rounded) in zip(before, runner.results("measuring", outputs)):
         for layer, (signal, error) in probes.items():
@@ -40,18 +40,18 @@ def apply_and_measure(
     return _worst_first(layers, noises), {name: noise.decibels for name, noise in outputs.items()}
 
 
-def _probe(draft: Draft, change: Change) -> list[str]:
+def _probe(editor: ModelEditor, change: Change) -> list[str]:
     """Adds a copy of the layer with only its own inputs quantised. Names the sums of `Noise`."""
-    graph, result = draft.graph, change.node.output[0]
-    copy = draft.call(graph, change.node.op_type, change.inputs, f"{result}_alone")
+    graph, result = editor.graph, change.node.output[0]
+    copy = editor.call(graph, change.node.op_type, change.inputs, f"{result}_alone")
     graph.node[-1].attribute.extend(change.node.attribute)
     exact, rounded = (
-        draft.call(graph, "Cast", [name], f"{name}_wide", to=TensorProto.DOUBLE)
+        editor.call(graph, "Cast", [name], f"{name}_wide", to=TensorProto.DOUBLE)
         for name in (result, copy)
     )
-    error = draft.call(graph, "Sub", [exact, rounded], f"{result}_error")
+    error = editor.call(graph, "Sub", [exact, rounded], f"{result}_error")
     return [
-        draft.call(graph, "ReduceSumSquare", [name], f"{name}_power", keepdims=0)
+        editor.call(graph, "ReduceSumSquare", [name], f"{name}_power", keepdims=0)
         for name in (exact, error)
     ]
 

@@ -19,7 +19,7 @@ from tensorkiln.tools.onnx_graphs import (
     take_attribute,
 )
 from tensorkiln.tools.quantizing.constants import GraphConstants
-from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.editor import ModelEditor
 from tensorkiln.tools.quantizing.inference import inferred_types, ranks_of
 
 _REDUCTIONS = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -41,28 +41,28 @@ _FLATTENING = ("Softmax", "LogSoftmax", "Hardmax")
 _SAMPLING_MODES = {b"bilinear": "linear", b"bicubic": "cubic", b"nearest": "nearest"}
 
 
-def raise_opset(draft: Draft, new: int) -> None:
-    old = opsets_of(draft.proto)[""]
+def raise_opset(editor: ModelEditor, new: int) -> None:
+    old = opsets_of(editor.proto)[""]
     if old < new:
-        converter = _OpsetConverter(draft, range(old + 1, new + 1))
-        for graph in list(graphs_in(draft.graph)):
+        converter = _OpsetConverter(editor, range(old + 1, new + 1))
+        for graph in list(graphs_in(editor.graph)):
             for node in list(graph.node):
                 converter.rewrite(graph, node)
-        for entry in draft.proto.opset_import:
+        for entry in editor.proto.opset_import:
             if not domain_of(entry):
                 entry.version = new
-        prune(draft.graph)
+        prune(editor.graph)
     needed = helper.find_min_ir_version_for([helper.make_opsetid("", new)])
-    draft.proto.ir_version = max(draft.proto.ir_version, needed)
+    editor.proto.ir_version = max(editor.proto.ir_version, needed)
 
 
 class _OpsetConverter:
-    def __init__(self, draft: Draft, passed: range) -> None:
-        self._draft, self._passed = draft, passed
-        flattening = (x.input[0] for x in draft.graph.node if operator_name(x) in _FLATTENING)
-        self._ranks = ranks_of(draft, flattening) if 13 in passed else {}
-        self._constants = GraphConstants(draft, draft.graph)
-        types = inferred_types(draft) if 11 in passed else {}
+    def __init__(self, editor: ModelEditor, passed: range) -> None:
+        self._editor, self._passed = editor, passed
+        flattening = (x.input[0] for x in editor.graph.node if operator_name(x) in _FLATTENING)
+        self._ranks = ranks_of(editor, flattening) if 13 in passed else {}
+        self._constants = GraphConstants(editor, editor.graph)
+        types = inferred_types(editor) if 11 in passed else {}
         self._types = {name: x.elem_type for name, x in types.items()}
 
     def rewrite(self, graph: GraphProto, node: NodeProto) -> None:
@@ -105,7 +105,7 @@ class _OpsetConverter:
     def _constant(self, node: NodeProto, name: str, value: Any) -> str:
         array = np.asarray(value)
         array = array.astype("float32" if array.dtype.kind == "f" else "int64")
-        return self._draft.constant(f"{node.output[0]}_{name}", array)
+        return self._editor.constant(f"{node.output[0]}_{name}", array)
 
     def _attributes_to_inputs(self, graph: GraphProto, node: NodeProto, names: list[str]) -> None:
         for position, name in enumerate(names, 1):
@@ -115,7 +115,7 @@ class _OpsetConverter:
             if name in _OF_THE_INPUTS_TYPE:
                 to = self._types.get(node.input[0])
                 if to and to != TensorProto.FLOAT:
-                    given = self._draft.call(graph, "Cast", [given], given, to=to)
+                    given = self._editor.call(graph, "Cast", [given], given, to=to)
             node.input.extend([""] * (position - len(node.input)) + [given])
 
     def _over_flattened_axes(self, graph: GraphProto, node: NodeProto) -> None:
@@ -123,9 +123,9 @@ class _OpsetConverter:
         axis, x, result = attribute(node, "axis", 1), node.input[0], node.output[0]
         set_attribute(node, "axis", -1)
         if axis not in (-1, self._ranks.get(x, 0) - 1):
-            call = self._draft.call
+            call = self._editor.call
             node.input[0] = call(graph, "Flatten", [x], f"{x}_rows", axis=axis)
-            node.output[0] = self._draft.fresh(f"{result}_rows")
+            node.output[0] = self._editor.fresh(f"{result}_rows")
             shape = call(graph, "Shape", [x], f"{x}_shape")
             graph.node.append(helper.make_node("Reshape", [node.output[0], shape], [result]))
 
@@ -144,7 +144,7 @@ class _OpsetConverter:
 
     def _per_channel(self, graph: GraphProto, node: NodeProto) -> None:
         """The scale and the bias had one number for each group."""
-        call, x = self._draft.call, node.input[0]
+        call, x = self._editor.call, node.input[0]
         groups = self._constant(node, "groups", [attribute(node, "num_groups")])
         last = self._constant(node, "last", [-1])
         channels = call(graph, "Shape", [x], f"{x}_channels", start=1, end=2)

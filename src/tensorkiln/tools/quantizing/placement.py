@@ -8,7 +8,7 @@ from onnx import NodeProto
 from tensorkiln.frontend.onnx.topology import node_name, operator_name
 from tensorkiln.tools.onnx_graphs import attribute
 from tensorkiln.tools.quantizing.constants import GraphConstants
-from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.editor import ModelEditor
 from tensorkiln.tools.quantizing.layers import WeightedLayer, sole_readers
 
 # Each result is among the values of the first input, so it keeps its scale and zero point.
@@ -36,15 +36,15 @@ def activations(node: NodeProto) -> list[str]:
 
 class QdqPlacement:
     def __init__(
-        self, draft: Draft, layers: Sequence[WeightedLayer], excluded: Collection[str]
+        self, editor: ModelEditor, layers: Sequence[WeightedLayer], excluded: Collection[str]
     ) -> None:
-        self._constants = GraphConstants(draft, draft.graph)
-        self._readers, self._excluded = sole_readers(draft.graph), excluded
+        self._constants = GraphConstants(editor, editor.graph)
+        self._readers, self._excluded = sole_readers(editor.graph), excluded
         self.nodes = [layer.node for layer in layers]
         # Results that exist only as integers, with the bounds of the Relu or Clip that made them.
         self.quantized: dict[str, tuple[float, float]] = {}
         self.moved_from: dict[str, str] = {}  # results of data movement, to their inputs
-        others = [node for node in draft.graph.node if node_name(node) not in excluded]
+        others = [node for node in editor.graph.node if node_name(node) not in excluded]
         self._place(others)
         read = [name for node in self.nodes for name in activations(node)]
         self.tensors = list(dict.fromkeys([*read, *self.quantized]))

@@ -11,7 +11,7 @@ from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.tools.onnx_graphs import prune
 from tensorkiln.tools.quantizing import rounding
-from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.editor import ModelEditor
 from tensorkiln.tools.quantizing.layers import WeightedLayer
 from tensorkiln.tools.quantizing.placement import UNBOUNDED, QdqPlacement, activations
 
@@ -29,7 +29,7 @@ class Change:
 
 
 def weight_only_changes(
-    draft: Draft, layers: Sequence[WeightedLayer], bits: int, block: int, progress: Progress
+    editor: ModelEditor, layers: Sequence[WeightedLayer], bits: int, block: int, progress: Progress
 ) -> list[Change]:
     """Tied weights are written once for each layer: ONNX Runtime fuses no shared ones."""
     changes = []
@@ -37,11 +37,11 @@ def weight_only_changes(
         progress("rounding", number, len(layers))
         rounded, inputs = rounding.by_block(layer.weight, bits, block), list(layer.node.input)
         operands = [
-            draft.constant(f"{inputs[1]}_quantized", rounded.numbers),
-            draft.constant(f"{inputs[1]}_scale", rounded.scales),
+            editor.constant(f"{inputs[1]}_quantized", rounded.numbers),
+            editor.constant(f"{inputs[1]}_scale", rounded.scales),
         ]
         name = f"{inputs[1]}_dequantized"
-        inputs[1] = draft.call(
+        inputs[1] = editor.call(
             layer.graph, "DequantizeLinear", operands, name, axis=0, block_size=block
         )
         changes.append(Change(layer.name, layer.node, layer.graph, inputs, True, rounded.noise))
@@ -49,24 +49,24 @@ def weight_only_changes(
 
 
 def static_changes(
-    draft: Draft,
+    editor: ModelEditor,
     layers: Sequence[WeightedLayer],
     placement: QdqPlacement,
     ranges: Mapping[str, tuple[float, float]],
 ) -> tuple[list[Change], dict[str, str]]:
     """The changes, and the dequantised form of each tensor that is to exist only as integers."""
-    graph, activation_scales, parameters, dequantized = draft.graph, {}, {}, {}
+    graph, activation_scales, parameters, dequantized = editor.graph, {}, {}, {}
     for name, ends in ranges.items():
         scale, zero = rounding.scale_and_zero_point(*ends, *placement.bounds.get(name, UNBOUNDED))
         activation_scales[name] = scale
         parameters[name] = [
-            draft.constant(f"{name}_scale", np.array(scale, "float32")),
-            draft.constant(f"{name}_zero_point", np.array(zero, "uint8")),
+            editor.constant(f"{name}_scale", np.array(scale, "float32")),
+            editor.constant(f"{name}_zero_point", np.array(zero, "uint8")),
         ]
     for name in placement.tensors:
         shared = parameters[placement.scale_owner(name)]
-        numbers = draft.call(graph, "QuantizeLinear", [name, *shared], f"{name}_quantized")
-        dequantized[name] = draft.call(
+        numbers = editor.call(graph, "QuantizeLinear", [name, *shared], f"{name}_quantized")
+        dequantized[name] = editor.call(
             graph, "DequantizeLinear", [numbers, *shared], f"{name}_dequantized"
         )
     changes = []
@@ -76,12 +76,12 @@ def static_changes(
         rounded = rounding.by_channel(layer.weight, layer.axis, layer.bias, scale)
         inputs = [
             dequantized[x],
-            _dequantized(draft, weight, rounded.numbers, rounded.scales, layer.axis),
+            _dequantized(editor, weight, rounded.numbers, rounded.scales, layer.axis),
         ]
         if layer.bias is not None:
             scales = rounded.scales * np.float32(scale)
             sums = np.rint(layer.bias / scales.astype("float64")).astype("int32")
-            bias = _dequantized(draft, (layer.adder or layer.node).input[-1], sums, scales, 0)
+            bias = _dequantized(editor, (layer.adder or layer.node).input[-1], sums, scales, 0)
             if layer.adder:
                 terms = [layer.node.output[0], bias]
                 changes.append(Change(node_name(layer.adder), layer.adder, graph, terms))
@@ -95,23 +95,23 @@ def static_changes(
     return changes, {name: dequantized[name] for name in placement.quantized}
 
 
-def _dequantized(draft: Draft, name: str, numbers: Array, scales: Array, axis: int) -> str:
+def _dequantized(editor: ModelEditor, name: str, numbers: Array, scales: Array, axis: int) -> str:
     operands = [
-        draft.constant(f"{name}_quantized", numbers, shared=numbers.ndim > 1),
-        draft.constant(f"{name}_scale", scales),
-        draft.constant(f"{name}_zero_point", np.zeros(scales.shape, numbers.dtype)),
+        editor.constant(f"{name}_quantized", numbers, shared=numbers.ndim > 1),
+        editor.constant(f"{name}_scale", scales),
+        editor.constant(f"{name}_zero_point", np.zeros(scales.shape, numbers.dtype)),
     ]
-    return draft.call(draft.graph, "DequantizeLinear", operands, f"{name}_dequantized", axis=axis)
+    return editor.call(editor.graph, "DequantizeLinear", operands, f"{name}_dequantized", axis=axis)
 
 
-def apply(draft: Draft, changes: Collection[Change], dequantized: Mapping[str, str]) -> None:
+def apply(editor: ModelEditor, changes: Collection[Change], dequantized: Mapping[str, str]) -> None:
     """A dequantised tensor takes its original's name, so outputs and subgraphs get it too."""
     for change in changes:
         change.node.input[:] = change.inputs
-    floats = {name: draft.fresh(f"{name}_float") for name in dequantized}
+    floats = {name: editor.fresh(f"{name}_float") for name in dequantized}
     names = {new: name for name, new in dequantized.items()}
-    for node in draft.graph.node:
+    for node in editor.graph.node:
         renamed = floats if node.op_type == "QuantizeLinear" else names
         node.input[:] = [renamed.get(name, name) for name in node.input]
         node.output[:] = [floats.get(name, names.get(name, name)) for name in node.output]
-    prune(draft.graph)
+    prune(editor.graph)

@@ -1,4 +1,4 @@
-"""Runs a draft on the samples with tensorkiln, straight from memory."""
+"""Runs a model on the samples with tensorkiln, straight from memory."""
 
 import copy
 from collections.abc import Iterable, Iterator, Mapping
@@ -14,7 +14,7 @@ from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.specialize.specializer import Specializer
 from tensorkiln.target.machines import resolve_variants
 from tensorkiln.tools.onnx_graphs import prune, set_outputs
-from tensorkiln.tools.quantizing.draft import Draft, raw_bytes
+from tensorkiln.tools.quantizing.editor import ModelEditor, raw_bytes
 from tensorkiln.tools.quantizing.samples import Feed, Samples
 
 
@@ -28,23 +28,25 @@ class _InMemory(Source):
         return raw_bytes(self._arrays[location])
 
 
-def source_of(draft: Draft, outputs: Iterable[str]) -> Source:
-    """The draft as it is now, with these tensors as its outputs."""
-    proto = copy.deepcopy(draft.proto)
+def source_of(editor: ModelEditor, outputs: Iterable[str]) -> Source:
+    """The model as it is now, with these tensors as its outputs."""
+    proto = copy.deepcopy(editor.proto)
     del proto.graph.output[:]  # their declared types are not trusted
     set_outputs(proto.graph, dict.fromkeys(outputs))
     prune(proto.graph)
-    return _InMemory(proto, draft.source.name, draft.held)
+    return _InMemory(proto, editor.source.name, editor.held)
 
 
 class SampleRunner:
-    def __init__(self, draft: Draft, samples: Samples, threads: int, progress: Progress) -> None:
-        self._draft, self._samples = draft, samples
+    def __init__(
+        self, editor: ModelEditor, samples: Samples, threads: int, progress: Progress
+    ) -> None:
+        self._editor, self._samples = editor, samples
         self._threads, self._progress = threads, progress
 
     def results(self, phase: str, outputs: Iterable[str]) -> Iterator[tuple[str, Feed]]:
-        """Each sample's label and the values of these tensors, in the draft as it is now."""
-        recipe = Recipe(source_of(self._draft, outputs), None, resolve_variants(None))
+        """Each sample's label and the values of these tensors, in the model as it is now."""
+        recipe = Recipe(source_of(self._editor, outputs), None, resolve_variants(None))
         return self._run(phase, Specializer(recipe, self._threads).open(self._progress))
 
     def _run(self, phase: str, model: Model) -> Iterator[tuple[str, Feed]]:

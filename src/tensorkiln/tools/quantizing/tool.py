@@ -18,7 +18,7 @@ from tensorkiln.runtime.model import thread_count
 from tensorkiln.tools.onnx_graphs import graphs_in
 from tensorkiln.tools.quantizing import onnxruntime_hints, rewriting, writing
 from tensorkiln.tools.quantizing.calibration import calibrate
-from tensorkiln.tools.quantizing.draft import Draft
+from tensorkiln.tools.quantizing.editor import ModelEditor
 from tensorkiln.tools.quantizing.folding import fold_affine_consumers
 from tensorkiln.tools.quantizing.layers import excluded_names, find_layers
 from tensorkiln.tools.quantizing.measuring import apply_and_measure
@@ -59,38 +59,38 @@ def quantize(
     is_static, threads = weights is None, thread_count(threads)
     if not isinstance(output, str | os.PathLike):
         raise InputError(f"output must be a path, not {type(output).__name__}")
-    path, draft = os.fsdecode(output), _open(source)
-    writing.check_destination(path, draft)
-    excluded = excluded_names(draft.graph, exclude)
+    path, editor = os.fsdecode(output), _open(source)
+    writing.check_destination(path, editor)
+    excluded = excluded_names(editor.graph, exclude)
     if is_static and samples is None:
         raise InputError(
             "there is no calibration data; give samples, or set weights to 4 or 8 to quantise"
             " the weights alone"
         )
-    raise_opset(draft, _OPSET_OF_CHANNELS if is_static else _OPSET_OF_BLOCKS)
-    layers, kept = find_layers(draft, excluded, is_static)
+    raise_opset(editor, _OPSET_OF_CHANNELS if is_static else _OPSET_OF_BLOCKS)
+    layers, kept = find_layers(editor, excluded, is_static)
     if not layers:
-        raise _nothing_to_do(draft, kept)
+        raise _nothing_to_do(editor, kept)
     # Beside the output, since the system's temporary folder may be memory.
     with tempfile.TemporaryFile(dir=os.path.dirname(os.path.realpath(path))) as spool:
-        feeds = None if samples is None else Samples(samples, draft.graph, spool)
-        runner = None if feeds is None else SampleRunner(draft, feeds, threads, progress)
+        feeds = None if samples is None else Samples(samples, editor.graph, spool)
+        runner = None if feeds is None else SampleRunner(editor, feeds, threads, progress)
         dequantized: dict[str, str] = {}
         if runner and is_static:
-            fold_affine_consumers(draft, layers, excluded)
-            placement = QdqPlacement(draft, layers, excluded)
+            fold_affine_consumers(editor, layers, excluded)
+            placement = QdqPlacement(editor, layers, excluded)
             measured = [name for name in placement.tensors if name not in placement.moved_from]
             ranges = calibrate(runner, measured, percentile if method == "percentile" else None)
-            onnxruntime_hints.keep_excluded_weights_float(draft, kept, placement.quantized)
-            changes, dequantized = rewriting.static_changes(draft, layers, placement, ranges)
+            onnxruntime_hints.keep_excluded_weights_float(editor, kept, placement.quantized)
+            changes, dequantized = rewriting.static_changes(editor, layers, placement, ranges)
             scheme = f"8-bit weights and activations ({method})"
         else:
             bits, block = int(weights or 0), int(block)
-            onnxruntime_hints.prevent_gemm_activation_fusion(draft, layers)
-            changes = rewriting.weight_only_changes(draft, layers, bits, block, progress)
+            onnxruntime_hints.prevent_gemm_activation_fusion(editor, layers)
+            changes = rewriting.weight_only_changes(editor, layers, bits, block, progress)
             scheme = f"{bits}-bit weights in blocks of {block}"
-        errors, outputs = apply_and_measure(draft, changes, dequantized, runner)
-    files = {each: os.path.getsize(each) for each in writing.write(draft, path)}
+        errors, outputs = apply_and_measure(editor, changes, dequantized, runner)
+    files = {each: os.path.getsize(each) for each in writing.write(editor, path)}
     return QuantizationReport(scheme, len(feeds or ()), errors, outputs, kept, files)
 
 
@@ -111,7 +111,7 @@ def _check_options(method: str, percentile: float, weights: int | None, block: i
         raise InputError("block has no effect unless weights is 4 or 8")
 
 
-def _open(source: Source) -> Draft:
+def _open(source: Source) -> ModelEditor:
     file = ModelFile(source)
     graphs = list(graphs_in(file.proto.graph))
     nodes = [node for owner in (*graphs, *file.proto.functions) for node in owner.node]
@@ -129,13 +129,13 @@ def _open(source: Source) -> Draft:
         raise ModelError(
             f"{quoted(source.name)} is quantised already: {signs[0]}; give the float model"
         )
-    return Draft(file)
+    return ModelEditor(file)
 
 
-def _nothing_to_do(draft: Draft, kept: dict[str, str]) -> UnsupportedError:
+def _nothing_to_do(editor: ModelEditor, kept: dict[str, str]) -> UnsupportedError:
     examples = {reason: name for name, reason in reversed(kept.items())}
     reasons = [f"node {quoted(name)} stays, as {reason}" for reason, name in examples.items()]
     return UnsupportedError(
-        f"{quoted(draft.source.name)} has nothing to quantise: "
+        f"{quoted(editor.source.name)} has nothing to quantise: "
         + ("; ".join(reasons) or "it has no Conv, Gemm or MatMul")
     )

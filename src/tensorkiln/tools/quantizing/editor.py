@@ -1,4 +1,4 @@
-"""An ONNX model that is being rewritten. Its large tensors stay outside the protobuf."""
+"""Edits an ONNX model. Its large tensors stay outside the protobuf."""
 
 import math
 from hashlib import sha256
@@ -29,7 +29,7 @@ def raw_bytes(array: Array) -> memoryview:
     return flat.data
 
 
-class Draft:
+class ModelEditor:
     """A large tensor is marked as external data, whose location is its key in `held`."""
 
     def __init__(self, file: ModelFile) -> None:
