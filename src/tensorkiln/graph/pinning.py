@@ -1,7 +1,6 @@
 """What a model says of itself when it cannot be compiled until some inputs are known."""
 
 import dataclasses
-from collections.abc import Sequence
 
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.runtime.artifact import Origin, TensorInfo
@@ -24,24 +23,22 @@ class Pins:
         return Pins(values, tuple(axes), tuple(dict.fromkeys(self.ranks + other.ranks)))
 
     def advice(self) -> str:
-        values = ", ".join(map(quoted, self.values))
         sizes = [f"the rank of {quoted(name)}" for name in self.ranks]
-        axes = ", ".join(sizes + [f"axis {axis} of {quoted(name)}" for name, axis in self.axes])
-        parts = [f"{values} with `constants`"] * bool(values) + [f"{axes} with `shapes`"] * bool(
-            axes
-        )
+        sizes += [f"axis {axis} of {quoted(name)}" for name, axis in self.axes]
+        by_argument = {"constants": list(map(quoted, self.values)), "shapes": sizes}
+        parts = [f"{', '.join(x)} with `{argument}`" for argument, x in by_argument.items() if x]
         return f"pin {', and '.join(parts)}"
 
 
 class NeedsSpecialization(UnsupportedError):
-    """`what` depends on the values of some inputs, and on the sizes with some labels.
+    """`what` depends on the values, sizes or ranks of the inputs that `pins` names.
 
     The importer fills in the rest, from which a model that specialises itself is made.
     """
 
-    def __init__(self, what: str, values: Sequence[str], labels: Sequence[str]) -> None:
+    def __init__(self, what: str, pins: Pins) -> None:
         super().__init__(what)
-        self.what, self.labels, self.pins = what, tuple(labels), Pins(tuple(values))
+        self.what, self.pins = what, pins
         self.inputs: tuple[TensorInfo, ...] = ()
         self.outputs: tuple[TensorInfo, ...] = ()
         self.metadata: dict[str, str] = {}
@@ -51,4 +48,4 @@ class NeedsSpecialization(UnsupportedError):
         return f"{self.what} must be known when compiling; {self.pins.advice()}"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return type(self), (self.what, self.pins.values, self.labels), vars(self)
+        return type(self), (self.what, self.pins), vars(self)

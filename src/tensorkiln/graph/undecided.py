@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from tensorkiln.errors import UnsupportedError
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Definition, Value
-from tensorkiln.graph.pinning import NeedsSpecialization
+from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import definition_of, root_variables
@@ -49,7 +49,14 @@ def undecided(builder: Builder, what: str, *needed: Value | ir.Expr) -> Unsuppor
             f"{what} depends on run-time data, but must be known when compiling; make it a"
             " constant, or pin the model's inputs that it comes from with constants="
         )
-    return NeedsSpecialization(what, [x.tensor.name for x in inputs], [x.name for x in sizes])
+    labels = {x.name for x in sizes}
+    axes = tuple(
+        (value.tensor.name, axis)
+        for value in builders[-1].inputs
+        for axis, size in enumerate(value.tensor.node.shape)
+        if isinstance(size, ir.Var) and size.name in labels and value not in inputs
+    )
+    return NeedsSpecialization(what, Pins(tuple(x.tensor.name for x in inputs), axes))
 
 
 def _least(value: Value) -> int:

@@ -6,13 +6,7 @@ from typing import Any
 
 from onnx import GraphProto, NodeProto, TensorProto, ValueInfoProto, helper
 
-from tensorkiln.frontend.onnx.topology import (
-    initializers,
-    live_nodes,
-    names_read,
-    own_names,
-    subgraphs,
-)
+from tensorkiln.frontend.onnx.topology import graph_nodes, initializers, names_read, subgraphs
 
 
 def graphs_in(graph: GraphProto) -> Iterator[GraphProto]:
@@ -72,12 +66,10 @@ def prune(graph: GraphProto) -> None:
     for node in graph.node:
         for inner in subgraphs(node):
             prune(inner)
-    outputs = [info.name for info in graph.output]
-    nodes = live_nodes(graph.node, outputs, own_names(graph), lambda name: True)
-    ordered = GraphProto(node=nodes)
+    ordered = GraphProto(node=graph_nodes(graph, lambda name: True))
     del graph.node[:]
     graph.node.extend(ordered.node)
-    used = set(outputs).union(*map(names_read, graph.node))
+    used = {info.name for info in graph.output}.union(*map(names_read, graph.node))
     unused = {tensor.name for tensor in graph.initializer} - used
     made = used.union(*(node.output for node in graph.node))
     remove_named(graph.initializer, unused)

@@ -1,7 +1,7 @@
 """From an ONNX model to a Graph."""
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import onnx
@@ -15,12 +15,11 @@ from tensorkiln.frontend.onnx.registry import STANDARD
 from tensorkiln.frontend.onnx.scope import FunctionContext, Scope
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.tensors import ModelFile
-from tensorkiln.frontend.onnx.topology import domain_of, live_nodes, own_names
+from tensorkiln.frontend.onnx.topology import domain_of, graph_nodes
 from tensorkiln.frontend.onnx.values import DynamicRank
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
-from tensorkiln.graph.pinning import ANY_RANK, NeedsSpecialization, Pins
-from tensorkiln.ir.expr import Var
+from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.runtime.artifact import TensorInfo
 
 Labels = dict[str, tuple[int | str, ...]]
@@ -41,26 +40,21 @@ def import_onnx(
     scope, nodes = open_model(source, assumes)
     context, model = scope.context, scope.context.file.proto
     check_opset(context, nodes)
-    support.refuse(support.unsupported_nodes(nodes, context.opsets, context.local))
+    support.check_operators(nodes, context.opsets, context.local)
     source.origin = origin_of(model)
-    if unranked := _unranked(scope, shapes, constants):
-        shapes = {**(shapes or {}), **dict.fromkeys(unranked, ANY_RANK)}
     inputs, labels = declare_inputs(scope, shapes, constants)
     metadata = {str(entry.key): str(entry.value) for entry in model.metadata_props}
     try:
-        if unranked:
-            unknown = NeedsSpecialization(f"the shape of input {quoted(unranked[0])}", (), ())
-            unknown.pins = Pins(ranks=unranked)
-            raise unknown
-        sizes = [size for value in inputs.values() for size in value.tensor.node.shape]
-        if needs_sizes and (free := [size.name for size in sizes if isinstance(size, Var)]):
-            raise NeedsSpecialization("every size that a delegate works on", (), free)
+        _check_ranks(model.graph, inputs, shapes or {})
+        if needs_sizes:
+            _check_static(inputs)
         scope.convert(nodes, [info.name for info in model.graph.output])
     except NeedsSpecialization as error:
-        _describe(error, model.graph, inputs, labels)
+        error.inputs = tuple(TensorInfo(name, x.dtype, labels[name]) for name, x in inputs.items())
+        error.outputs = tuple(map(signature.declared_output, model.graph.output))
         error.metadata, error.origin = metadata, source.origin
         raise
-    values = {str(info.name): _tensor(scope, info.name) for info in model.graph.output}
+    values = {str(info.name): output_tensor(scope, info.name) for info in model.graph.output}
     outputs = ranks.as_outputs(scope.builder, values)
     for info in model.graph.output:
         declared, value = signature.declared_shape(info), outputs[str(info.name)]
@@ -81,8 +75,7 @@ def open_model(source: Source, assumes: bool = True) -> tuple[Scope, list[onnx.N
     )
     scope = Scope(context, Builder(assumes=assumes))
     scope.add_initializers(graph)
-    nodes = live_nodes(graph.node, [info.name for info in graph.output], own_names(graph))
-    return scope, nodes
+    return scope, graph_nodes(graph)
 
 
 def check_opset(context: FunctionContext, nodes: Sequence[onnx.NodeProto]) -> None:
@@ -116,40 +109,23 @@ def declare_inputs(
     return inputs, labels
 
 
-def _unranked(scope: Scope, shapes: object, constants: object) -> tuple[str, ...]:
-    """The inputs whose rank neither the file nor the caller gives."""
-    declared = scope.context.file.proto.graph.input
-    names = [info.name for info in declared]
-    pinned = signature.check_names("constants", constants, names)
-    if not isinstance(shapes, Mapping | None):
-        return ()  # `declare_inputs` refuses it
-    return tuple(
-        str(info.name)
-        for info in declared
-        if signature.declared_shape(info) is None and (shapes or {}).get(info.name) is None
-        if info.name not in pinned and info.name not in scope.initializers
-    )
+def _check_ranks(graph: onnx.GraphProto, inputs: Container[str], shapes: Mapping[str, Any]) -> None:
+    """Either the file or the caller must give each input's rank."""
+    unshaped = (str(info.name) for info in graph.input if signature.declared_shape(info) is None)
+    if names := tuple(name for name in unshaped if name in inputs and shapes.get(name) is None):
+        raise NeedsSpecialization(f"the shape of input {quoted(names[0])}", Pins(ranks=names))
 
 
-def _tensor(scope: Scope, name: str) -> Value | DynamicRank:
+def _check_static(inputs: Mapping[str, Value]) -> None:
+    every = ((name, axis) for name, value in inputs.items() for axis in range(value.ndim))
+    if axes := tuple((x, axis) for x, axis in every if not isinstance(inputs[x].shape[axis], int)):
+        raise NeedsSpecialization("every size that a delegate works on", Pins(axes=axes))
+
+
+def output_tensor(scope: Scope, name: str) -> Value | DynamicRank:
     if not isinstance(value := scope.lookup(name), Value | DynamicRank):
         raise UnsupportedError(
             f"output {quoted(name)} is a sequence or an optional, which is not supported; export"
             " the model with tensors as its outputs"
         )
     return value
-
-
-def _describe(
-    error: NeedsSpecialization, graph: onnx.GraphProto, inputs: Mapping[str, Value], labels: Labels
-) -> None:
-    error.pins |= Pins(
-        axes=tuple(
-            (name, axis)
-            for name, value in inputs.items()
-            for axis, size in enumerate(value.tensor.node.shape)
-            if isinstance(size, Var) and size.name in error.labels
-        )
-    )
-    error.inputs = tuple(TensorInfo(name, x.dtype, labels[name]) for name, x in inputs.items())
-    error.outputs = tuple(map(signature.declared_output, graph.output))

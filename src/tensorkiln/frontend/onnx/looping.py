@@ -62,7 +62,7 @@ def _repeat_with(
         states, buffers = iter(tensors[: len(first)]), iter(tensors[len(first) :])
         return [layout.rebuild(owner, states, buffers) for layout in layouts]
 
-    def turn(inner: Builder, step: Size, tensors: Sequence[Value]) -> Iteration:
+    def build_step(inner: Builder, step: Size, tensors: Sequence[Value]) -> Iteration:
         before = values(inner, tensors)
         again, outputs = body(inner, step, before)
         shapes = [size for x in tensors for size in x.tensor.node.shape]
@@ -85,5 +85,5 @@ def _repeat_with(
             [x for layout, old, new in changes for x in layout.appended(inner, old, new)],
         )
 
-    finals, stacks = control.repeat(builder, limit, first, turn, kinds, must_stop)
+    finals, stacks = control.repeat(builder, limit, first, build_step, kinds, must_stop)
     return [*values(builder, finals), *stacks]

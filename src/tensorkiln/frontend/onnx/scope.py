@@ -24,11 +24,11 @@ from tensorkiln.frontend.onnx.schemas import CONTRIB_SCHEMAS, Schema, find_schem
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import (
     domain_of,
+    graph_nodes,
     initializers,
     live_nodes,
     names_read,
     node_name,
-    own_names,
 )
 from tensorkiln.frontend.onnx.values import DynamicRank, OnnxValue, captured
 from tensorkiln.graph.builder import Builder
@@ -69,9 +69,7 @@ class GraphAttribute:
         scope.values.update((info.name, value) for info, value in zip(graph.input, inputs))
         outputs = [info.name for info in graph.output]
         try:
-            scope.convert(
-                live_nodes(graph.node, outputs, own_names(graph), self.outer.has), outputs
-            )
+            scope.convert(graph_nodes(graph, self.outer.has), outputs)
         finally:
             builder.origins = origins
         return list(map(scope.lookup, outputs))
@@ -181,7 +179,7 @@ class Scope:
         if function := context.local.get(functions.key_of(node)):
             inner = self.for_function(function, node, f"{name}/", context.alias)
             return inner._inline(function, inputs, wanted)
-        support.refuse(support.unsupported_nodes([node], context.opsets, {}))
+        support.check_operators([node], context.opsets, {})
         self.builder.note_precision([x for x in inputs if isinstance(x, Value)])
         opset = context.opsets.get(domain, 1)
         converter = find_converter(node.op_type, opset, domain)

@@ -11,6 +11,7 @@ from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import call_user_code
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.builder import size_variable
+from tensorkiln.graph.pinning import ANY_RANK
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import MAX_SIZE
 from tensorkiln.runtime.artifact import TensorInfo
@@ -67,14 +68,11 @@ def check_names(argument: str, given: object, inputs: Sequence[str]) -> Mapping[
 
 
 def input_shape(info: onnx.ValueInfoProto, wanted: Any, argument: str) -> list[Dimension]:
-    """The declared shape, with the caller's entries in place of the file's."""
+    """The declared shape, with the caller's entries in place of the file's, or `ANY_RANK`."""
     name, declared = quoted(info.name), declared_shape(info)
     if wanted is None:
         if declared is None:
-            raise InputError(
-                f"input {name} has no shape in the file; give one, as in"
-                f' shapes={{{name}: ("batch", 128)}}'
-            )
+            return list(ANY_RANK)
         if any(isinstance(size, int) and size > MAX_SIZE for size in declared):
             raise ModelError(f"input {name} has the impossible shape {declared}")
         return declared

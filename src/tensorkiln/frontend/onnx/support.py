@@ -1,6 +1,6 @@
 """Which operators and opsets can be converted."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 
 import onnx
 
@@ -51,39 +51,32 @@ def is_supported(node: onnx.NodeProto, opsets: Mapping[str, int]) -> bool:
     return find_operator(node.domain, node.op_type) is not None
 
 
-def unsupported_nodes(
-    nodes: Iterable[onnx.NodeProto],
-    opsets: Mapping[str, int],
-    local: Mapping[Key, onnx.FunctionProto],
-) -> Iterator[onnx.NodeProto]:
-    """The nodes that cannot be converted.
-
-    This looks into local functions, but not in subgraphs, which may never be needed.
-    """
-    pending, seen = [(nodes, opsets)], set()
-    while pending:
-        some, versions = pending.pop()
-        for node in some:
-            if (key := functions.key_of(node)) not in local:
-                if not is_supported(node, versions):
-                    yield node
-            elif key not in seen:
-                seen.add(key)
-                pending.append((local[key].node, {**versions, **opsets_of(local[key])}))
-
-
 def why_refused(node: onnx.NodeProto) -> str | None:
     """The reason, for an operator that is left out on purpose."""
     domain = domain_of(node)
     return _REFUSED.get(node.op_type) if domain == STANDARD else _REFUSED_DOMAINS.get(domain)
 
 
-def refuse(nodes: Iterable[onnx.NodeProto]) -> None:
-    """Name every operator that is missing, not only the first."""
+def check_operators(
+    nodes: Iterable[onnx.NodeProto],
+    opsets: Mapping[str, int],
+    local: Mapping[Key, onnx.FunctionProto],
+) -> None:
+    """Names every operator that is missing, not only the first.
+
+    This looks into local functions, but not in subgraphs, which may never be needed.
+    """
     missing: dict[str, str] = {}
-    for node in nodes:
-        notes = filter(None, (f"node {quoted(node_name(node))}", why_refused(node)))
-        missing.setdefault(operator_name(node), "; ".join(notes))
+    pending, seen = [(nodes, opsets)], set()
+    while pending:
+        some, versions = pending.pop()
+        for node in some:
+            if (key := functions.key_of(node)) not in local and not is_supported(node, versions):
+                notes = filter(None, (f"node {quoted(node_name(node))}", why_refused(node)))
+                missing.setdefault(operator_name(node), "; ".join(notes))
+            elif key in local and key not in seen:
+                seen.add(key)
+                pending.append((local[key].node, {**versions, **opsets_of(local[key])}))
     if missing:
         listed = ", ".join(f"{quoted(name)} ({notes})" for name, notes in missing.items())
         noun = "operators" if len(missing) > 1 else "operator"

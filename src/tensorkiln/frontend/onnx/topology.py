@@ -8,6 +8,9 @@ import onnx
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.ir.node import post_order
 
+# Whether a graph around a subgraph defines a name.
+IsOuter = Callable[[str], bool]
+
 
 def node_name(node: onnx.NodeProto) -> str:
     """The user's name for a node, or else its type and first output."""
@@ -47,11 +50,16 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     return list(dict.fromkeys(names))
 
 
+def graph_nodes(graph: onnx.GraphProto, is_outer: IsOuter | None = None) -> list[onnx.NodeProto]:
+    """The nodes that a graph's outputs need, in order. Refuses a graph that is malformed."""
+    return live_nodes(graph.node, [info.name for info in graph.output], own_names(graph), is_outer)
+
+
 def live_nodes(
     every: Iterable[onnx.NodeProto],
     outputs: Collection[str],
     given: Container[str],
-    is_outer: Callable[[str], bool] = lambda name: False,
+    is_outer: IsOuter | None = None,
 ) -> list[onnx.NodeProto]:
     """Each node after those that it reads. `given` names the inputs and initializers."""
     nodes = list(every)
@@ -67,7 +75,7 @@ def live_nodes(
 
     def sources(names: Collection[str], reader: str) -> list[int]:
         for name in names:
-            if name not in producers and name not in given and not is_outer(name):
+            if name not in producers and name not in given and not (is_outer and is_outer(name)):
                 raise ModelError(
                     f"{reader} needs {quoted(name)}, which is no input, initializer or output of a"
                     " node; export the model again"

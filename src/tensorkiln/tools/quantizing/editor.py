@@ -12,7 +12,7 @@ from onnx import GraphProto, TensorProto, helper
 from tensorkiln.errors import ModelError, quoted
 from tensorkiln.frontend.onnx import support
 from tensorkiln.frontend.onnx.tensors import ModelFile
-from tensorkiln.frontend.onnx.topology import live_nodes, own_names
+from tensorkiln.frontend.onnx.topology import graph_nodes, own_names
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.tools.onnx_graphs import graphs_in, prune, remove_named, tensors_in
 
@@ -40,7 +40,7 @@ class ModelEditor:
         if self.proto.functions:
             self._inline_functions()
         self.graph = graph = self.proto.graph
-        live_nodes(graph.node, [info.name for info in graph.output], own_names(graph))
+        graph_nodes(graph)  # refuses a malformed graph
         self._names: set[str] = set()
         for each in graphs_in(graph):
             self._names.update(own_names(each), *([n.name, *n.output] for n in each.node))

@@ -16,13 +16,12 @@ from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDA
 from tensorkiln.frontend.onnx.scope import Scope
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.topology import (
+    graph_nodes,
     live_nodes,
     names_read,
     node_name,
     operator_name,
-    own_names,
 )
-from tensorkiln.frontend.onnx.values import EmptyOptional, TensorSequence
 from tensorkiln.graph.graph import Value
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.specialize.recipe import Shapes
@@ -111,10 +110,8 @@ class Diagnosis:
 
     def _check_output(self, scope: Scope, name: str) -> None:
         try:
-            if scope.has(name) and isinstance(scope.lookup(name), TensorSequence | EmptyOptional):
-                raise UnsupportedError(
-                    f"output {quoted(name)} is a sequence or an optional, which is not supported"
-                )
+            if scope.has(name):
+                importer.output_tensor(scope, name)
         except Error as error:
             self.blockers.append(Blocker("outputs", str(error)))
 
@@ -163,12 +160,8 @@ class Diagnosis:
                 self.unconverted += 1
 
     def _note_specialization(self, error: NeedsSpecialization) -> None:
-        axes = tuple(
-            (name, axis)
-            for name, value in self._inputs.items()
-            for axis, size in enumerate(value.tensor.node.shape)
-            if getattr(size, "name", None) in error.labels
-        )
+        # A placeholder is an input of the builder too, but none that the user could pin.
+        axes = tuple(axis for axis in error.pins.axes if axis[0] in self._inputs)
         values = tuple(name for name in error.pins.values if name in self._inputs)
         if values or axes:
             self.pins |= Pins(values, axes)
@@ -207,7 +200,7 @@ class Diagnosis:
         inner, outputs = Scope(scope.context, scope.builder, scope), [x.name for x in graph.output]
         try:
             inner.add_initializers(graph)
-            nodes = live_nodes(graph.node, outputs, own_names(graph), lambda name: True)
+            nodes = graph_nodes(graph, lambda name: True)
         except Error:
             return  # the caller reports what the importer says
         self._add_placeholders(inner, [info.name for info in graph.input])

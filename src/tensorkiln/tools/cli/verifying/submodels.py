@@ -12,7 +12,7 @@ from onnx import helper
 from tensorkiln.frontend.onnx import functions
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.tensors import ModelFile
-from tensorkiln.frontend.onnx.topology import live_nodes, names_read, own_names, subgraphs
+from tensorkiln.frontend.onnx.topology import graph_nodes, names_read, subgraphs
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.tools.onnx_graphs import set_outputs
 
@@ -54,7 +54,7 @@ class Outline:
         graph = self._model.graph
         self._local = functions.local_functions(self._model)
         self.outputs = list(dict.fromkeys(info.name for info in graph.output))
-        self.nodes = live_nodes(graph.node, self.outputs, own_names(graph))
+        self.nodes = graph_nodes(graph)
         self._reads = [names_read(node) for node in self.nodes]
         # Tensors that the compiler folds from weights and shapes. They must not become inputs.
         self._folded = {tensor.name for tensor in graph.initializer}.union(pinned)
