@@ -59,7 +59,8 @@ class BlindSearch(Search):
 def recovery(path, arguments):
     feed = read_feed(path)
     shapes = {name: x.shape for name, x in feed.items()}
-    example = Example(Recipe(Source(path), None, [resolve(None)]), shapes, feed, arguments.threads)
+    recipe = Recipe(Source(path), None, [resolve(None)], shapes=shapes)
+    example = Example(recipe, feed, arguments.threads)
     with contextlib.closing(WorkerProcess()) as worker:
         found, _ = worker.call(extract_tasks, example, ())
     tasks = sorted((x for x in found if x.workload), key=lambda x: -x.share)

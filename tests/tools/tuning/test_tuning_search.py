@@ -16,7 +16,7 @@ from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options import tuning_log
 from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.target.machines import resolve
-from tensorkiln.tools.cli.tuning import with_ray_address
+from tensorkiln.tools.cli.options import with_ray_address
 from tensorkiln.tools.tuning import session
 from tensorkiln.tools.tuning.examples import ComparisonResult, Example, TuningTask, extract_tasks
 from tensorkiln.tools.tuning.runners import LocalRunner
@@ -43,7 +43,7 @@ def test_a_search_writes_a_log_and_resumes_from_it(tmp_path, stop_after):
     stop_after(4)
     reports = [kiln.tune(dense("n"), log, BUDGET, inputs=x) for _ in range(2)]
     assert [(x.trials, x.dropped) for x in reports] == [(4, ())] * 2
-    assert [x.sizes for x in reports[0].timings] == ["pinned sizes", "open sizes"]
+    assert [x.sizes for x in reports[0].timings] == ["pinned sizes", "dynamic sizes"]
     trials = [(x.key, x.choices) for x in tuning_log.read(log) if x.outcome in ("wins", "loses")]
     assert len(set(trials)) == len(trials) == 8
     assert len({key for key, _ in trials}) == 2
@@ -53,7 +53,7 @@ def test_a_search_writes_a_log_and_resumes_from_it(tmp_path, stop_after):
 
 def test_every_kernel_of_open_sizes_can_be_tried():
     recipe = Recipe(Source(networks.convolutional()), None, [resolve(None)])
-    example = Example(recipe, None, weights(image=(2, 3, 37, 30)), 2)
+    example = Example(recipe, weights(image=(2, 3, 37, 30)), 2)
     tasks, _ = extract_tasks(example, ())
     workloads = [x.workload for x in tasks if x.workload]
     assert len(workloads) > 3
@@ -68,8 +68,8 @@ def test_a_winner_for_open_sizes_must_hold_at_small_ones(monkeypatch, small, out
         return {160: (Ratio(0.9, 0.01), True), 20: (Ratio(small, 0.01), False)}[rows]
 
     monkeypatch.setattr("tensorkiln.tools.tuning.trials.KernelHarness.compare", compare)
-    recipe = Recipe(Source(dense("n")), None, [resolve(None)])
-    [task], _ = extract_tasks(Example(recipe, {"x": ("n", 128)}, weights(x=(160, 128)), 2), ())
+    recipe = Recipe(Source(dense("n")), None, [resolve(None)], shapes={"x": ("n", 128)})
+    [task], _ = extract_tasks(Example(recipe, weights(x=(160, 128)), 2), ())
     assert Trial(task.workload, (), (("unroll", 8),), BUDGET).run().outcome == outcome
 
 

@@ -21,7 +21,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         try:
             from tensorkiln.tools.cli.commands import app
-            from tensorkiln.tools.cli.tuning import with_ray_address
+            from tensorkiln.tools.cli.options import with_ray_address
 
             with warnings.catch_warnings():
                 warnings.showwarning = show_warning

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tensorkiln.codegen.llvm.peak import measure_peak
 from tensorkiln.runtime.model import KernelTime
 from tensorkiln.target.machines import resolve
-from tensorkiln.tools.cli.job import Job, runs_on, show_compiled
+from tensorkiln.tools.cli.job import Request, runs_on, show_compiled
 from tensorkiln.tools.cli.terminal import say, show_table
 from tensorkiln.tools.text import abridged
 from tensorkiln.tools.timing import measure_kernels, measure_latency
@@ -15,9 +15,10 @@ from tensorkiln.tools.timing import measure_kernels, measure_latency
 _NAMES_WIDTH = 70
 
 
-def bench_job(job: Job, runs: int | None, as_json: bool) -> None:
+def bench_model(request: Request, as_json: bool, runs: int | None = None) -> None:
+    job = request.prepare()
     model, seconds = job.compile()
-    latency = measure_latency(model, job.feed, runs, job.request.seed)
+    latency = measure_latency(model, job.feed, runs, request.seed)
     calls = measure_kernels(model, job.feed, runs)
     target = resolve(model.target)
     peak = None if target.gpu else measure_peak(target, model.threads) / 1e9

@@ -1,11 +1,13 @@
-"""The commands and their options. Each imports its work late, so that `--help` is quick."""
+"""The commands and their options. A command's code is imported late, so that `--help` is quick."""
 
-import dataclasses
-from typing import TYPE_CHECKING, Annotated
+import inspect
+import pkgutil
+from collections.abc import Sequence
+from typing import Annotated, Any
 
 import typer
 
-from tensorkiln.tools.cli import batch, quantizing, tuning
+from tensorkiln.tools.cli.extensions import load_extensions
 from tensorkiln.tools.cli.options import (
     BUILDING,
     CONSTANTS,
@@ -16,17 +18,17 @@ from tensorkiln.tools.cli.options import (
     ONNX_MODEL,
     PINNED_SHAPES,
     PRECISION,
+    REQUIRED,
     RUNNING,
     TARGET,
     THREADS,
     TUNING,
     VERIFY,
-    shared_options,
+    argument,
+    option,
+    switch,
 )
 from tensorkiln.version import __version__
-
-if TYPE_CHECKING:
-    from tensorkiln.tools.cli.job import Request
 
 app = typer.Typer(
     add_completion=False,
@@ -53,154 +55,169 @@ def tensorkiln(
     """Compile ONNX models to fast native code."""
 
 
-@app.command()
-@shared_options(MODEL, *RUNNING, PRECISION, VERIFY, *DELEGATE, TUNING)
-def run(
-    request: "Request",
-    output: Annotated[
-        str | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FILE",
-            help="Save the outputs as FILE.npz, or as FILE.npy for a model with one output.",
-        ),
-    ] = None,
+def _add_command(
+    name: str, code: str, help: str, shared: Sequence[inspect.Parameter], *own: inspect.Parameter
 ) -> None:
-    """Compile or load a model, run it once, and summarise its outputs."""
-    from tensorkiln.tools.cli.run import run_job
+    """`code` names a function in this package. The command fails if that returns False.
 
-    run_job(request.prepare(), output)
+    The function gets a `Request` of the `shared` options, and its `own` as keywords. Those
+    that the user left out, and that have no default here, are not passed.
+    """
 
+    def invoke(**values: Any) -> None:
+        from tensorkiln.tools.cli.job import Request
 
-@app.command()
-@shared_options(MODEL, *RUNNING, PRECISION, VERIFY, *DELEGATE, TUNING)
-def bench(
-    request: "Request",
-    runs: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Timed runs. Default: about a second's worth."),
-    ] = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
-) -> None:
-    """Time a model, as a whole and kernel by kernel."""
-    from tensorkiln.tools.cli.bench import bench_job
+        values = {key: value for key, value in values.items() if value is not None}
+        given = {x.name: values.pop(x.name) for x in shared if x.name in values}
+        load_extensions(given.get("extensions", ()))
+        function = pkgutil.resolve_name(f"{__package__}.{code}")
+        if function(Request.parse(**given), **values) is False:
+            raise typer.Exit(1)
 
-    bench_job(request.prepare(), runs, as_json)
-
-
-@app.command()
-@shared_options(MODEL, *BUILDING, *DELEGATE)
-def compile(
-    request: "Request",
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="FILE.kiln", help="The file to write.")
-    ],
-) -> None:
-    """Compile a model to one file, for kiln.load, or finish a delegated file on its device."""
-    from tensorkiln.tools.cli.ship import compile_to_file
-
-    compile_to_file(request, output)
+    # typer reads the signature and the annotations.
+    vars(invoke)["__signature__"] = inspect.Signature([*shared, *own])
+    invoke.__annotations__ = {x.name: x.annotation for x in (*shared, *own)}
+    app.command(name, help=help)(invoke)
 
 
-@app.command()
-@shared_options(MODEL, *BUILDING)
-def export(
-    request: "Request",
-    output: Annotated[
-        str, typer.Option("--output", "-o", metavar="DIR", help="The folder to write to.")
-    ],
-    name: Annotated[
-        str | None,
-        typer.Option(
-            "--name",
-            metavar="NAME",
-            help="Starts every file's and function's name. Default: the model's.",
-        ),
-    ] = None,
-) -> None:
-    """Write a model as a C library: libNAME.so, NAME.h and NAME.weights."""
-    from tensorkiln.tools.cli.ship import export_to_folder
-
-    export_to_folder(request, output, name)
-
-
-@app.command()
-@shared_options(ONNX_MODEL, *INPUTS, PINNED_SHAPES, CONSTANTS, TARGET, EXTENSIONS)
-def check(request: "Request") -> None:
-    """List all that keeps a model from compiling, and what it needs pinned."""
-    from tensorkiln.tools.cli.checking.command import check_model
-
-    if not check_model(request):
-        raise typer.Exit(1)
-
-
-@app.command()
-@shared_options(ONNX_MODEL, *RUNNING, *DELEGATE, TUNING)
-def verify(
-    request: "Request",
-    rtol: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="X", help="The relative tolerance. Default: by the types."),
-    ] = None,
-    atol: Annotated[
-        float | None,
-        typer.Option(min=0, metavar="X", help="The absolute tolerance. Default: by the values."),
-    ] = None,
-    reference: Annotated[
-        str | None,
-        typer.Option(
-            metavar="NAME", help="onnxruntime or onnx.reference. Default: the first that works."
-        ),
-    ] = None,
-) -> None:
-    """Compare a model's results with ONNX Runtime's, and trace a mismatch to its node and pass."""
-    from tensorkiln.tools.cli.verifying.command import verify_job
-
-    if not verify_job(request.prepare(), reference, rtol, atol):
-        raise typer.Exit(1)
-
-
-@app.command()
-@shared_options(MODEL, *RUNNING, PRECISION, *DELEGATE, TUNING)
-def inspect(
-    request: "Request",
-    schedules: Annotated[bool, typer.Option("--schedules", help="Show the schedules.")] = False,
-    loops: Annotated[bool, typer.Option("--loops", help="Show the loops.")] = False,
-    assembly: Annotated[
-        bool, typer.Option("--assembly", help="Show the assembly, or for a GPU the source.")
-    ] = False,
-    kernels: Annotated[
-        list[str] | None,
-        typer.Option("--kernel", metavar="NAME", help="Show only this kernel. Repeatable."),
-    ] = None,
-    html: Annotated[
-        str | None,
-        typer.Option(metavar="FILE", help="Time the model, and draw its fused graph in a page."),
-    ] = None,
-    after: Annotated[
-        list[str] | None,
-        typer.Option(metavar="PASS", help="Show the program after this pass, or all. Repeatable."),
-    ] = None,
-    times: Annotated[bool, typer.Option("--times", help="Show each pass's time.")] = False,
-    fusion: Annotated[
-        bool, typer.Option("--fusion", help="Say why each kernel is not fused with its readers.")
-    ] = False,
-    verify_each: Annotated[
-        bool, typer.Option("--verify-each", help="Run the verifier after each pass.")
-    ] = False,
-) -> None:
-    """Show a model's signature and fused kernels, or what a .kiln file holds."""
-    from tensorkiln.tools.cli.inspecting.command import Wanted, inspect_model
-
-    request = dataclasses.replace(request, verify=False)  # it verifies a saved file itself
-    about_passes = after or (), times, fusion, verify_each
-    inspect_model(request, Wanted(schedules, loops, assembly, kernels or (), html, *about_passes))
-
-
-app.command()(quantizing.quantize)
-app.command()(tuning.tune)
-app.command()(batch.batch)
+_add_command(
+    "run",
+    "run:run_model",
+    "Compile or load a model, run it once, and summarise its outputs.",
+    [MODEL, *RUNNING, PRECISION, VERIFY, *DELEGATE, TUNING],
+    option(
+        "--output -o",
+        str,
+        "FILE",
+        "Save the outputs as FILE.npz, or as FILE.npy for a model with one output.",
+        name="destination",
+    ),
+)
+_add_command(
+    "bench",
+    "bench:bench_model",
+    "Time a model, as a whole and kernel by kernel.",
+    [MODEL, *RUNNING, PRECISION, VERIFY, *DELEGATE, TUNING],
+    option("--runs", int, "N", "Timed runs. Default: about a second's worth.", min=1),
+    switch("--json", "Print only JSON.", name="as_json"),
+)
+_add_command(
+    "compile",
+    "ship:compile_to_file",
+    "Compile a model to one file, for kiln.load, or finish a delegated file on its device.",
+    [MODEL, *BUILDING, *DELEGATE],
+    option("--output -o", str, "FILE.kiln", "The file to write.", default=REQUIRED),
+)
+_add_command(
+    "export",
+    "ship:export_to_folder",
+    "Write a model as a C library: libNAME.so, NAME.h and NAME.weights.",
+    [MODEL, *BUILDING],
+    option("--output -o", str, "DIR", "The folder to write to.", default=REQUIRED),
+    option("--name", str, "NAME", "Starts every file's and function's name. Default: the model's."),
+)
+_add_command(
+    "check",
+    "checking.command:check_model",
+    "List all that keeps a model from compiling, and what it needs pinned.",
+    [ONNX_MODEL, *INPUTS, PINNED_SHAPES, CONSTANTS, TARGET, EXTENSIONS],
+)
+_add_command(
+    "verify",
+    "verifying.command:verify_model",
+    "Compare a model's results with ONNX Runtime's, and trace a mismatch to its node and pass.",
+    [ONNX_MODEL, *RUNNING, *DELEGATE, TUNING],
+    option("--rtol", float, "X", "The relative tolerance. Default: by the types.", min=0),
+    option("--atol", float, "X", "The absolute tolerance. Default: by the values.", min=0),
+    option(
+        "--reference", str, "NAME", "onnxruntime or onnx.reference. Default: the first that works."
+    ),
+)
+_add_command(
+    "inspect",
+    "inspecting.command:inspect_model",
+    "Show a model's signature and fused kernels, or what a .kiln file holds.",
+    [MODEL, *RUNNING, PRECISION, *DELEGATE, TUNING],
+    switch("--schedules", "Show the schedules."),
+    switch("--loops", "Show the loops."),
+    switch("--assembly", "Show the assembly, or for a GPU the source."),
+    option("--kernel", list[str], "NAME", "Show only this kernel. Repeatable.", name="kernels"),
+    option("--html", str, "FILE", "Time the model, and draw its fused graph in a page."),
+    option("--after", list[str], "PASS", "Show the program after this pass, or all. Repeatable."),
+    switch("--times", "Show each pass's time."),
+    switch("--fusion", "Say why each kernel is not fused with its readers."),
+    switch("--verify-each", "Run the verifier after each pass."),
+)
+_add_command(
+    "quantize",
+    "quantizing:quantize_model",
+    "Write a quantised ONNX model, and report the error of each layer.",
+    [ONNX_MODEL, THREADS, EXTENSIONS],
+    option("--output -o", str, "FILE.onnx", "The file to write.", default=REQUIRED),
+    argument("more_samples", list[str], "SAMPLES", "The same as --samples.", default=None),
+    option(
+        "--samples",
+        list[str],
+        "PATH",
+        "Calibration data: a .npz or .npy file, or a folder of them. Repeatable.",
+    ),
+    option(
+        "--method", str, "NAME", "How ranges are found: minmax or percentile.", default="minmax"
+    ),
+    option(
+        "--percentile", float, "P", "Where the percentile method clips each tail.", default=99.99
+    ),
+    option("--weights", int, "BITS", "Quantise only weights, to 4 or 8 bits. Needs no samples."),
+    option("--block", int, "N", "With --weights: how many share a scale.", default=32),
+    option(
+        "--exclude",
+        list[str],
+        "NODE",
+        "Keep a node in floats: its name, or a pattern such as '*head*'. Repeatable.",
+    ),
+)
+_add_command(
+    "tune",
+    "tuning:tune_model",
+    "Search for faster schedules for this machine, and add them to a log.",
+    [ONNX_MODEL, *RUNNING, PRECISION],
+    option("--output -o", str, "LOG", "The log to add to, and to resume from.", default=REQUIRED),
+    option("--budget", float, "SECONDS", "About how long to search.", default=300),
+    option(
+        "--ray",
+        str,
+        "[ADDRESS]",
+        "Measure on the nodes of a Ray cluster. With no address, start one on this machine.",
+    ),
+)
+_add_command(
+    "batch",
+    "batch:run_on_shards",
+    "Run a model over Parquet or .npy shards, on this machine or on a Ray cluster.",
+    [MODEL, *BUILDING],
+    argument("source", str, "INPUT", "A Parquet, .npy or .npz file, a folder of them, or a glob."),
+    argument("output", str, "OUTPUT", "The folder for the results, as Parquet."),
+    option(
+        "--id",
+        list[str],
+        "COLUMN",
+        'A column to carry through. Repeatable. Default: "id", if there is one.',
+        name="ids",
+    ),
+    option(
+        "--column",
+        list[str],
+        "INPUT=COLUMN",
+        "The column of an input. Repeatable. Default: the one of the same name.",
+        name="columns",
+    ),
+    option("--outputs", list[str], "NAME,NAME", "The outputs to keep. Repeatable. Default: all."),
+    switch("--round", "Round numbers to a float input's type, if need be.", name="round_floats"),
+    option("--batch-size", int, "N", "Rows in one run. Default: the model's, or 32.", min=1),
+    option("--workers", int, "N", "Default: as many as the CPUs allow.", min=1),
+    option("--threads", int, "N", "For each worker. Default: 1, or its share with --workers."),
+    option("--ray", str, "ADDRESS", "A cluster's HOST:PORT, or auto. Default: run here."),
+)
 
 
 @app.command()
@@ -211,10 +228,9 @@ def devices() -> None:
     show_devices()
 
 
-@app.command()
-@shared_options(THREADS, TARGET)
-def demo(request: "Request") -> None:
-    """Build a small network, compile it, check it and time it, offline."""
-    from tensorkiln.tools.cli.demo import run_demo
-
-    run_demo(request)
+_add_command(
+    "demo",
+    "demo:run_demo",
+    "Build a small network, compile it, check it and time it, offline.",
+    [THREADS, TARGET],
+)

@@ -1,155 +1,140 @@
-"""The arguments and options that commands share, each declared once for a field of `Request`."""
+"""Declares arguments and options. Those that commands share are each for a field of `Request`."""
 
-import functools
-import inspect
-from collections.abc import Callable
+from collections.abc import Sequence
+from inspect import Parameter
 from typing import Annotated, Any
 
 import typer
 
-from tensorkiln.tools.cli.extensions import load_extensions
-
-Command = Callable[..., None]
-_KEYWORD = inspect.Parameter.KEYWORD_ONLY
-
-
-def shared_options(*shared: inspect.Parameter) -> Callable[[Command], Command]:
-    """Adds these to a command's own parameters. The command gets them as its first, a `Request`."""
-
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def with_request(**values: Any) -> None:
-            from tensorkiln.tools.cli.job import Request
-
-            given = {x.name: value for x in shared if (value := values.pop(x.name)) is not None}
-            load_extensions(given.get("extensions", ()))
-            command(Request.parse(**given), **values)
-
-        _, *own = inspect.signature(command).parameters.values()
-        parameters = [*shared, *(x.replace(kind=_KEYWORD) for x in own)]
-        # typer reads the signature and the annotations, and must not find the command's own.
-        vars(with_request)["__signature__"] = inspect.Signature(parameters)
-        with_request.__annotations__ = {x.name: x.annotation for x in parameters}
-        del vars(with_request)["__wrapped__"]
-        return with_request
-
-    return decorate
+REQUIRED = Parameter.empty
+# What `tune --ray` is given when it stands alone.
+LOCAL_RAY = "local"
 
 
-def _parameter(field: str, kind: Any, declaration: Any, default: Any = None) -> inspect.Parameter:
-    return inspect.Parameter(
-        field, _KEYWORD, default=default, annotation=Annotated[kind, declaration]
-    )
+def with_ray_address(arguments: Sequence[str]) -> list[str]:
+    """typer has no options whose value may be left out, so one is put in."""
+    found = list(arguments)
+    if found[:1] == ["tune"] and "--ray" in found:
+        place = found.index("--ray") + 1
+        following = found[place] if place < len(found) else "-"
+        is_address = following in ("auto", LOCAL_RAY) or following.rpartition(":")[2].isdecimal()
+        if not is_address:
+            found.insert(place, LOCAL_RAY)
+    return found
 
 
-def _option(field: str, kind: Any, flags: str, metavar: str | None, help: str) -> inspect.Parameter:
-    return _parameter(field, kind | None, typer.Option(*flags.split(), metavar=metavar, help=help))
+def _parameter(name: str, kind: Any, declaration: Any, default: Any) -> Parameter:
+    annotation = Annotated[kind, declaration]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=default, annotation=annotation)
 
 
-def _model(what: str) -> inspect.Parameter:
-    help = f"{what}, or hf://OWNER/REPO[@REVISION]/FILE."
-    declaration = typer.Argument(metavar="MODEL", help=help)
-    return _parameter("address", str, declaration, default=inspect.Parameter.empty)
+def argument(name: str, kind: Any, metavar: str, help: str, default: Any = REQUIRED) -> Parameter:
+    return _parameter(name, kind, typer.Argument(metavar=metavar, help=help), default)
 
 
-MODEL = _model("An ONNX or .kiln file")
-ONNX_MODEL = _model("An ONNX file")
+def option(
+    flags: str,
+    kind: Any,
+    metavar: str | None,
+    help: str,
+    name: str | None = None,
+    default: Any = None,
+    **limits: Any,
+) -> Parameter:
+    """Its `name` in Python is by default that of its first flag."""
+    declaration = typer.Option(*flags.split(), metavar=metavar, help=help, **limits)
+    name = name or flags.split()[0].removeprefix("--").replace("-", "_")
+    return _parameter(name, kind, declaration, default)
+
+
+def switch(flag: str, help: str, name: str | None = None) -> Parameter:
+    return option(flag, bool, None, help, name, default=False)
+
+
+_OR_ON_THE_HUB = ", or hf://OWNER/REPO[@REVISION]/FILE."
+MODEL = argument("address", str, "MODEL", f"An ONNX or .kiln file{_OR_ON_THE_HUB}")
+ONNX_MODEL = argument("address", str, "MODEL", f"An ONNX file{_OR_ON_THE_HUB}")
 INPUTS = (
-    _parameter(
-        "more_inputs",
-        list[str] | None,
-        typer.Argument(metavar="INPUT", help="The same as --input."),
-    ),
-    _option(
-        "inputs",
-        list[str],
+    argument("more_inputs", list[str], "INPUT", "The same as --input.", default=None),
+    option(
         "--input -i",
+        list[str],
         "INPUT",
         "FILE.npz, NAME=FILE.npy, or FILE.npy for a model with one input. Repeatable."
         " Inputs that are not given are random.",
+        name="inputs",
     ),
 )
-SHAPES = _option(
-    "shapes",
-    list[str],
+SHAPES = option(
     "--shape",
+    list[str],
     "NAME=1,128",
     "The shape of a random input. Repeatable. A model with one input needs no NAME.",
+    name="shapes",
 )
-PINNED_SHAPES = _option(
-    "shapes",
-    list[str],
+PINNED_SHAPES = option(
     "--shape",
+    list[str],
     "NAME=1,length",
     "Pin an input's sizes; one given as a label stays symbolic. Repeatable.",
+    name="shapes",
 )
-CONSTANTS = _option(
-    "constants",
-    list[str],
+CONSTANTS = option(
     "--constant",
+    list[str],
     "NAME=VALUE",
     "Pin an input's value: a number, a list such as 1,2 or FILE.npy. Repeatable.",
+    name="constants",
 )
-SEED = _parameter(
-    "seed",
-    int,
-    typer.Option(
-        min=0, max=2**64 - 1, metavar="N", help="The seed of random inputs and operators."
-    ),
-    default=0,
+SEED = option(
+    "--seed", int, "N", "The seed of random inputs and operators.", default=0, min=0, max=2**64 - 1
 )
-THREADS = _option(
-    "threads", int, "--threads", "N", "The number of threads. Default: all usable CPUs."
-)
-TARGET = _option(
-    "target",
-    str,
+THREADS = option("--threads", int, "N", "The number of threads. Default: all usable CPUs.")
+TARGET = option(
     "--target",
+    str,
     "NAME",
     "Such as x86-64-v3, cuda or opencl. Default: the best for this machine.",
 )
-TARGETS = _option(
-    "targets",
-    list[str],
+TARGETS = option(
     "--target",
+    list[str],
     "NAME",
     "Such as aarch64 or cuda. Repeat it, or use commas, for several levels of one"
     " architecture. Default: the best for this machine.",
+    name="targets",
 )
-PRECISION = _option(
-    "precision",
-    str,
+PRECISION = option(
     "--precision",
+    str,
     "TYPE",
     "bfloat16 rounds the operands of products with constant weights. Default: float32.",
 )
-VERIFY = _option(
-    "verify",
-    bool,
+VERIFY = option(
     "--verify/--no-verify",
+    bool,
     None,
     "Check a .kiln file's weights for damage. Default: check.",
+    name="verify",
 )
 DELEGATE = (
-    _option(
-        "delegate", str, "--delegate", "NAME", "Run what it can on an accelerator, such as neuron."
-    ),
-    _option(
-        "delegate_options",
-        list[str],
+    option("--delegate", str, "NAME", "Run what it can on an accelerator, such as neuron."),
+    option(
         "--delegate-option",
+        list[str],
         "KEY=VALUE",
         "An option of the delegate, such as float16=true. VALUE is JSON or text. Repeatable.",
+        name="delegate_options",
     ),
 )
-EXTENSIONS = _option(
-    "extensions",
-    list[str],
+EXTENSIONS = option(
     "--extension",
+    list[str],
     "LIBRARY|MODULE",
     "A shared library to load, or a Python module to import, first. Repeatable.",
+    name="extensions",
 )
-TUNING = _option("tuning", list[str], "--tuning", "LOG", "A log that `tune` wrote. Repeatable.")
+TUNING = option("--tuning", list[str], "LOG", "A log that `tune` wrote. Repeatable.")
 
 # For commands that run a model on some inputs, and for those that compile it ahead of time.
 RUNNING = (*INPUTS, SHAPES, CONSTANTS, SEED, THREADS, TARGET, EXTENSIONS)

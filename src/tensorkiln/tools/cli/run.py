@@ -4,13 +4,14 @@ import numpy as np
 
 from tensorkiln.runtime.array_files import check_destination, write_arrays
 from tensorkiln.runtime.artifact import Array
-from tensorkiln.tools.cli.job import Job, show_arrays, show_compiled
+from tensorkiln.tools.cli.job import Request, show_arrays, show_compiled
 from tensorkiln.tools.cli.terminal import say
 
 _LISTED_VALUES = 6
 
 
-def run_job(job: Job, destination: str | None) -> None:
+def run_model(request: Request, destination: str | None = None) -> None:
+    job = request.prepare()
     if destination is not None:
         check_destination(destination, set(job.output_names))
     model, seconds = job.compile()

@@ -98,7 +98,7 @@ def _save_delegated(model: Model, output: str) -> None:
             say(f"Finish it on the device: tensorkiln compile {shlex.quote(output)} -o FILE.kiln")
 
 
-def export_to_folder(request: Request, output: str, name: str | None) -> None:
+def export_to_folder(request: Request, output: str, name: str | None = None) -> None:
     from tensorkiln.codegen.export.library import (
         check_name,
         export_library,

@@ -18,7 +18,7 @@ from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Nested
 from tensorkiln.runtime.artifact import Array, StepInfo, TensorInfo
 from tensorkiln.runtime.model import Model
-from tensorkiln.specialize.recipe import Recipe, Shapes
+from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.tools.made_up import choose_shapes, make_feed
 from tensorkiln.tools.tuning.timing import Ratio, difference, interleaved
 from tensorkiln.tools.tuning.trials import Offered, Workload
@@ -29,28 +29,25 @@ _CACHED_SECONDS = 0.03
 
 @dataclasses.dataclass(frozen=True)
 class Example:
-    """A model compiled for some `shapes`, and its inputs. `setup` loads the extensions it needs."""
+    """How a model is compiled, and its inputs. `setup` loads the extensions it needs."""
 
     recipe: Recipe
-    shapes: Shapes | None
     feed: Mapping[str, Array]
     threads: int
     setup: Callable[[], None] | None = None
 
     def __hash__(self) -> int:
-        return hash(repr(self.shapes))
+        return hash(repr(self.recipe.shapes))
 
     def __eq__(self, other: object) -> bool:
         """A worker serves one model, so the shapes identify an example."""
-        return isinstance(other, Example) and other.shapes == self.shapes
+        return isinstance(other, Example) and other.recipe.shapes == self.recipe.shapes
 
 
-def complete_feed(
-    recipe: Recipe, shapes: Shapes | None, given: Mapping[str, Array]
-) -> dict[str, Array]:
+def complete_feed(recipe: Recipe, given: Mapping[str, Array]) -> dict[str, Array]:
     """A full feed, with made-up values and default sizes for the inputs that are not given."""
     known = {name: tuple(np.shape(array)) for name, array in given.items()}
-    graph = recipe.with_shapes({**(shapes or {}), **known}).graph()
+    graph = recipe.with_shapes({**(recipe.shapes or {}), **known}).graph()
     declared = {x.name: x.shape for x in getattr(recipe.source.origin, "inputs", ())}
     inputs = [
         TensorInfo(
@@ -75,8 +72,7 @@ class _CompiledExample:
         if example.setup:
             example.setup()
         self.example, [self.target] = example, example.recipe.targets
-        recipe = example.recipe.with_options(tuned=((self.target.name, tuned),))
-        compilation = recipe.with_shapes(example.shapes).compilation()
+        compilation = example.recipe.with_options(tuned=((self.target.name, tuned),)).compilation()
         self.decisions = compilation.decisions[self.target.name]
         plan = compilation.run("cut_kernels").plan
         self.rewrites = list(self.decisions)

@@ -272,7 +272,7 @@ class Session:
             for key in keys:
                 self._withdraw(key, keeps_confirmed=False)
             found = None
-        sizes = "pinned sizes" if example is self.examples[0] else "open sizes"
+        sizes = "pinned sizes" if example is self.examples[0] else "dynamic sizes"
         if found is None:
             milliseconds = self.worker.call(extract_tasks, example, ())[1] * 1e3
             return ModelTiming(sizes, milliseconds, milliseconds, 0.0)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import math
 import numbers
 import os
@@ -13,6 +12,7 @@ from typing import Any
 
 from tensorkiln.api.models import as_source
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.options import resolve_options
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.model import thread_count
@@ -27,34 +27,23 @@ from tensorkiln.tools.tuning.session import Session
 DEFAULT_BUDGET = 300.0
 
 
-@dataclasses.dataclass(frozen=True)
-class TuneOptions:
-    output: str | os.PathLike[str]
-    budget: float
-    target: Target
-    threads: int
-    ray: bool | str
-
-    def __post_init__(self) -> None:
-        budget, name = self.budget, quoted(self.target.name)
-        if (
-            isinstance(budget, bool)
-            or not isinstance(budget, numbers.Real)
-            or not 0 < budget < math.inf
-        ):
-            raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
-        if not isinstance(self.ray, bool | str):
-            raise InputError(f"ray must be True, False or a cluster's address, not {self.ray!r}")
-        if not isinstance(self.output, str | os.PathLike):
-            raise InputError(f"the output must be the path of a log, not {self.output!r}")
-        if problem := files.why_unwritable(self.output):
-            raise ArtifactError(f"cannot write {quoted(os.fsdecode(self.output))}: {problem}")
-        if self.target.gpu:
-            raise UnsupportedError(f"only schedules for a CPU can be tuned, not those for {name}")
-        if self.target.name not in host.runnable():
-            raise UnsupportedError(
-                f"this machine ({host.describe()}) cannot run code for {name}; tune on one that can"
-            )
+def check_arguments(output: object, budget: Any, target: Target, ray: object) -> None:
+    is_number = isinstance(budget, numbers.Real) and not isinstance(budget, bool)
+    if not is_number or not 0 < budget < math.inf:
+        raise InputError(f"the budget must be a positive number of seconds, not {budget!r}")
+    if not isinstance(ray, bool | str):
+        raise InputError(f"ray must be True, False or a cluster's address, not {ray!r}")
+    if not isinstance(output, str | os.PathLike):
+        raise InputError(f"the output must be the path of a log, not {output!r}")
+    if problem := files.why_unwritable(output):
+        raise ArtifactError(f"cannot write {quoted(os.fsdecode(output))}: {problem}")
+    name = quoted(target.name)
+    if target.gpu:
+        raise UnsupportedError(f"only schedules for a CPU can be tuned, not those for {name}")
+    if target.name not in host.runnable():
+        raise UnsupportedError(
+            f"this machine ({host.describe()}) cannot run code for {name}; tune on one that can"
+        )
 
 
 def tune(
@@ -69,47 +58,38 @@ def tune(
     precision: str = "float32",
     threads: int | None = None,
     ray: bool | str = False,
+    progress: Progress = quietly,
+    setup: Callable[[], None] | None = None,
 ) -> TuningReport:
     """Search for about `budget` seconds for faster schedules, and add them to the log `output`.
 
     The model is timed on `inputs`; those that are left out are made up, in the given `shapes`.
     With `ray`, trials run on a new local Ray cluster, or on the one at that address.
+    A worker process calls `setup` each time that it compiles the model.
     """
-    machine = resolve(target)
-    compiler_options = resolve_options([machine], precision)
-    options = TuneOptions(output, budget, machine, thread_count(threads), ray)
+    machine, threads = resolve(target), thread_count(threads)
+    options = resolve_options([machine], precision)
+    check_arguments(output, budget, machine, ray)
     if not isinstance(inputs, Mapping | None):
         raise InputError(f"inputs must be a dict from names to arrays, not {type(inputs).__name__}")
-    recipe = Recipe(as_source(model), constants, [machine], compiler_options)
-    return tune_with(options, recipe, shapes, inputs or {}, quietly)
-
-
-def tune_with(
-    options: TuneOptions,
-    recipe: Recipe,
-    shapes: Shapes | None,
-    inputs: Mapping[str, Any],
-    progress: Progress,
-    setup: Callable[[], None] | None = None,
-) -> TuningReport:
-    """Dynamic sizes are tuned both as such and pinned to the example's: either may be compiled."""
-    start, feed = time.monotonic(), complete_feed(recipe, shapes, inputs)
-    recipe.source.release_parse()  # only the worker process compiles
-    pinned = Example(recipe, {x: feed[x].shape for x in feed}, feed, options.threads, setup)
-    declared = recipe.source.origin.inputs if recipe.source.origin else ()
-    examples = [pinned]
+    source = model if isinstance(model, Source) else as_source(model)
+    recipe = Recipe(source, constants, [machine], options, shapes)
+    start, feed = time.monotonic(), complete_feed(recipe, inputs or {})
+    source.release_parse()  # only the worker process compiles
+    # Dynamic sizes are tuned both as such and pinned to the example's: either may be compiled.
+    recipes = [recipe.with_shapes({x: feed[x].shape for x in feed})]
+    declared = source.origin.inputs if source.origin else ()
     if any(not isinstance(size, int) for shape in (shapes or {}).values() for size in shape):
-        examples.append(dataclasses.replace(pinned, shapes=shapes))
+        recipes.append(recipe)
     elif any(isinstance(size, str) for x in declared if x.name in feed for size in x.shape):
-        examples.append(dataclasses.replace(pinned, shapes=None))
-    session = Session(examples, options.output, options.budget, progress)
+        recipes.append(recipe.with_shapes(None))
+    session = Session([Example(x, feed, threads, setup) for x in recipes], output, budget, progress)
     preparing = time.monotonic() - start
     with contextlib.ExitStack() as stack:
         runners = []
-        if options.ray is not False:
-            address = None if options.ray is True else options.ray
-            runners = stack.enter_context(ray_runners(address, options.threads))
+        if ray is not False:
+            runners = stack.enter_context(ray_runners(None if ray is True else ray, threads))
         session.start = time.monotonic() - preparing  # a cluster's start does not count
-        with contextlib.suppress(OSError), open(options.output, "ab"):
+        with contextlib.suppress(OSError), open(output, "ab"):
             pass  # a model with nothing to tune still has a log
         return session.run(runners)

@@ -5,6 +5,7 @@ import dataclasses
 import json
 import os
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tensorkiln.codegen.llvm import native
 from tensorkiln.errors import InputError, quoted
@@ -44,12 +45,12 @@ class Wanted:
     schedules: bool
     loops: bool
     assembly: bool
-    kernels: Sequence[str]
-    html: str | None
-    after: Sequence[str]
     times: bool
     fusion: bool
     verify_each: bool
+    kernels: Sequence[str] = ()
+    html: str | None = None
+    after: Sequence[str] = ()
 
     def about_compiling(self) -> dict[str, object]:
         """The options that a saved model cannot serve."""
@@ -57,8 +58,9 @@ class Wanted:
         return {f"--{name.replace('_', '-')}": getattr(self, name) for name in fields}
 
 
-def inspect_model(request: Request, wanted: Wanted) -> None:
-    path = request.path
+def inspect_model(request: Request, **fields: Any) -> None:
+    request = dataclasses.replace(request, verify=False)  # `_inspect_saved` verifies the file
+    wanted, path = Wanted(**fields), request.path
     if wanted.html is not None:
         if problem := files.why_unwritable(wanted.html):
             raise InputError(f"cannot write {quoted(wanted.html)}: {problem}")

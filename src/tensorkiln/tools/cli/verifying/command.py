@@ -9,7 +9,7 @@ from tensorkiln.frontend.onnx.topology import node_name
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.specialize.recipe import Shapes
 from tensorkiln.specialize.specializer import DeferredModel
-from tensorkiln.tools.cli.job import Job, exact_shapes
+from tensorkiln.tools.cli.job import Job, Request, exact_shapes
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.terminal import say, show_table
 from tensorkiln.tools.cli.verifying.delegated import reloaded, uses_device
@@ -22,8 +22,14 @@ from tensorkiln.tools.text import abridged, counted
 _NAMES_WIDTH = 300
 
 
-def verify_job(job: Job, reference: str | None, rtol: float | None, atol: float | None) -> bool:
+def verify_model(
+    request: Request,
+    reference: str | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> bool:
     """Whether the results agree, both with pinned sizes and with the file's dynamic ones."""
+    job = request.prepare()
     if not isinstance(job.source, Source):
         raise InputError("a .kiln file holds no graph to compare; give the ONNX file")
     choices, outline = engines(reference), Outline(job.source, job.constants)
