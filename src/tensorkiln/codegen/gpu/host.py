@@ -87,12 +87,12 @@ class HostPart(EntryPart):
     def _copy(self, arguments: Sequence[tuple[str, str]]) -> None:
         _enqueue(self.out, commands.COPY, arguments)
 
-    def _grow(self, cell: int, size: str, kept: str) -> str:
+    def _grow(self, number: int, size: str, kept: str) -> str:
         out = self.out
-        capacity = out.emit(f"load i64, ptr {out.offset(self._cell(cell), 1, 'i64')}")
+        capacity = out.emit(f"load i64, ptr {out.offset(self._dynamic_buffer(number), 1, 'i64')}")
         is_lacking, before = out.emit(f"icmp sge i64 {size}, {capacity}"), out.block
         with out.when(is_lacking):
-            self._request(commands.RESERVE, *(("i64", str(x)) for x in (cell, size, kept)))
+            self._request(commands.RESERVE, *(("i64", str(x)) for x in (number, size, kept)))
             got = out.emit(f"icmp ne i64 {_header(out, commands.ANSWER)}, 0")
             incoming = f"[true, %{before}], [{got}, %{out.block}]"
         return out.emit(f"phi i1 {incoming}")

@@ -26,7 +26,8 @@ _NO_MEMORY = ErrorSite(
     "cannot allocate {0} bytes for these sizes; use smaller inputs", kind=NO_MEMORY
 )
 _FROM_CONTEXT = {THREADS: "threads", SEED: "seed"}
-_CELL = "{ptr, i64}"
+# A dynamic buffer's address and capacity. The generated code calls this pair a cell.
+_DYNAMIC = "{ptr, i64}"
 
 
 def emit_entry(module: Module, program: ir.Program, kind: type[EntryPart] | None = None) -> None:
@@ -150,13 +151,13 @@ class EntryPart:
                 ]
                 external.call_on_tensors(self.out, function, given)
                 self._end_step(step, index.ZERO)
-            case ir.ReserveDynamicBuffer(cell, size, kept):
-                self._reserve_cell(cell, self._value(size), self._value(kept))
+            case ir.ReserveDynamicBuffer(number, size, kept):
+                self._reserve_dynamic(number, self._value(size), self._value(kept))
             case ir.SwapDynamicBuffers(first, second):
-                places = [self._cell(first), self._cell(second)]
-                contents = [self.out.emit(f"load {_CELL}, ptr {place}") for place in places]
+                places = [self._dynamic_buffer(first), self._dynamic_buffer(second)]
+                contents = [self.out.emit(f"load {_DYNAMIC}, ptr {place}") for place in places]
                 for place, content in zip(places, reversed(contents)):
-                    self.out.do(f"store {_CELL} {content}, ptr {place}")
+                    self.out.do(f"store {_DYNAMIC} {content}, ptr {place}")
             case ir.Copy(source, target, rows, size, room):
                 ends = [("ptr", self._pointer(address)) for address in (source, target)]
                 self._copy([*ends, *(("i64", self._value(x)) for x in (rows, size, room))])
@@ -190,19 +191,19 @@ class EntryPart:
         out.jump(head)
         out.start(end)
 
-    def _cell(self, number: int) -> str:
-        return self.out.offset(self.out.context_field("cells"), number, _CELL)
+    def _dynamic_buffer(self, number: int) -> str:
+        return self.out.offset(self.out.context_field("cells"), number, _DYNAMIC)
 
-    def _reserve_cell(self, cell: int, size: str, kept: str) -> None:
-        is_lacking = self.out.emit(f"xor i1 {self._grow(cell, size, kept)}, true")
+    def _reserve_dynamic(self, number: int, size: str, kept: str) -> None:
+        is_lacking = self.out.emit(f"xor i1 {self._grow(number, size, kept)}, true")
         with self.out.returning_if(is_lacking):
             self.out.record_failure(_NO_MEMORY, [size])
 
-    def _grow(self, cell: int, size: str, kept: str) -> str:
+    def _grow(self, number: int, size: str, kept: str) -> str:
         """Whether the dynamic buffer is now large enough."""
-        self.out.module.declare("reserve_cell", support.RESERVE_CELL)
+        self.out.module.declare("reserve_cell", support.RESERVE_DYNAMIC)
         return self.out.emit(
-            f"call i1 @reserve_cell(ptr {self._cell(cell)}, i64 {size}, i64 {kept})"
+            f"call i1 @reserve_cell(ptr {self._dynamic_buffer(number)}, i64 {size}, i64 {kept})"
         )
 
     def _require(self, guard: Guard) -> None:
@@ -255,7 +256,7 @@ class EntryPart:
             at = self.out.offset(self.out.context_field("weights"), address.place.low, "ptr")
             return self.out.emit(f"load ptr, ptr {at}")
         if address.space == ir.DYNAMIC:
-            start = self.out.emit(f"load ptr, ptr {self._cell(address.number)}")
+            start = self.out.emit(f"load ptr, ptr {self._dynamic_buffer(address.number)}")
         else:
             start = self.out.context_field(address.space)
         return self.out.offset(start, self._value(address.place))

@@ -75,7 +75,7 @@ done:
 
 
 # A dynamic buffer that keeps its content doubles, so that appending to it takes linear time.
-RESERVE_CELL = f"""
+RESERVE_DYNAMIC = f"""
 declare i32 @posix_memalign(ptr, i64, i64)
 declare void @free(ptr)
 

@@ -1,10 +1,7 @@
 """Cuts ranges of a model's nodes out as models of their own."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING
 
 import onnx
 from onnx import helper
@@ -13,11 +10,9 @@ from tensorkiln.frontend.onnx import functions
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.topology import graph_nodes, names_read, subgraphs
+from tensorkiln.frontend.onnx.wire import ParsedModel
 from tensorkiln.runtime.artifact import Array
 from tensorkiln.tools.onnx_graphs import set_outputs
-
-if TYPE_CHECKING:
-    from tensorkiln.frontend.onnx.wire import ParsedModel
 
 _HALVES = {onnx.TensorProto.FLOAT16: "float16", onnx.TensorProto.BFLOAT16: "bfloat16"}
 
