@@ -39,3 +39,9 @@ def test_every_name_of_the_language_is_documented():
     names = [name.removeprefix("arc") if name != "arctan2" else name for name in te.__all__]
     missing = [name for name in names if not re.search(rf"[`.]{name}\b", text)]
     assert missing == ["Expr", "Schedule", "Tensor"]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_are_named_exist(page):
+    for path in re.findall(r"`((?:\w+/)+\w+\.py)`", page.read_text()):
+        assert (ROOT / path).exists() or (ROOT / "src/tensorkiln" / path).exists(), path
