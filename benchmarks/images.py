@@ -85,7 +85,7 @@ def show_cost_of_outliers(channels: int, side: int, threads: int) -> None:
         graph = import_onnx(Source(model), {"x0": feed["x0"].shape})
         compilation = driver.from_graph(graph, [resolve(None)]).run("winograd")
         if not has_test:
-            rewriting(lambda stored, _: map_bodies(stored, without_test))(compilation)
+            rewriting(lambda stored: map_bodies(stored, without_test))(compilation)
         return kiln.Model(compilation.run().artifact, threads)
 
     # Where its memory happens to lie moves a model's time by more than the test costs.

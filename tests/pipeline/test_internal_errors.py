@@ -76,7 +76,7 @@ def test_code_for_a_gpu(monkeypatch):
 
 
 def test_only_the_node_in_hand_is_named(monkeypatch):
-    def crash_at_tanh(outputs, _):
+    def crash_at_tanh(outputs):
         def change(tensor):
             return crash() if tensor.origins == ("y",) else tensor.body
 

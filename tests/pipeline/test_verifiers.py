@@ -18,7 +18,7 @@ def forget_an_input(compilation):
 
 
 @rewriting
-def mix_types(stored, compilation):
+def mix_types(stored):
     return map_bodies(stored, lambda x: Op("add", (x.body, Const(1, "int32")), x.dtype))
 
 

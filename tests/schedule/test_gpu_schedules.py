@@ -60,7 +60,7 @@ def product(m, n, depth, dtype="float32"):
     return [A, B], C, te.Schedule(C)
 
 
-def tiled_product(m, n, depth, *options, slab=8):
+def tiled_product(m, n, depth, *options, k_block=8):
     """A block has 16 by 16 elements, and a thread 2 by 4."""
     inputs, C, s = product(m, n, depth)
     sums = s[s.cache_write(C, "local")] if "cache_write" in options else s[C]
@@ -70,16 +70,16 @@ def tiled_product(m, n, depth, *options, slab=8):
     if "cache_write" in options:
         sums.compute_at(C, tx)
         i, j = sums.axes[:2]
-    slabs, k = sums.split(sums.axes[-1], slab, tail="peel" if "peel" in options else "guard")
-    sums.reorder(slabs, k, i, j)
+    k_blocks, k = sums.split(sums.axes[-1], k_block, tail="peel" if "peel" in options else "guard")
+    sums.reorder(k_blocks, k, i, j)
     sums.unroll(i)
     sums.vectorize(j)
     if "unroll" in options:
-        slabs = sums.split(slabs, 2)[1]
-        sums.unroll(slabs)
+        k_blocks = sums.split(k_blocks, 2)[1]
+        sums.unroll(k_blocks)
     for operand in inputs:
         tile = s.cache_read(operand, sums, "shared")
-        s[tile].compute_at(sums, slabs)
+        s[tile].compute_at(sums, k_blocks)
         s[tile].pad_storage(1)
         spread(s[tile], (4, 8))
         if "registers" in options:
@@ -87,7 +87,7 @@ def tiled_product(m, n, depth, *options, slab=8):
         if "double_buffer" in options:
             s[tile].double_buffer()
         if "registers" in options:
-            s[s.cache_read(tile, sums, "local")].compute_at(sums, slabs)
+            s[s.cache_read(tile, sums, "local")].compute_at(sums, k_blocks)
     return inputs, C, s
 
 
@@ -97,15 +97,15 @@ def warp_product(m, n, depth, dtype="float16", scope="shared", steps=16, quad=4)
     stage = s[C]
     by, bx, rows, columns = stage.tile(*stage.axes[:2], 16, 8)
     (i, g), (t, j) = stage.split(rows, 32 // quad), stage.split(columns, 8 // quad)
-    slabs, k = stage.split(stage.axes[-1], steps)
-    stage.reorder(g, t, slabs, k, i, j)
+    k_blocks, k = stage.split(stage.axes[-1], steps)
+    stage.reorder(g, t, k_blocks, k, i, j)
     bind(stage, by=by, bx=bx, tx=stage.fuse(g, t))
     stage.unroll(i)
     stage.unroll(j)
     stage.tensorize(k)
     for operand in inputs:
         tile = s[s.cache_read(operand, C, scope)]
-        tile.compute_at(C, slabs)
+        tile.compute_at(C, k_blocks)
         if scope == "shared":
             spread(tile, (32, 1))
     return inputs, C, s
@@ -381,7 +381,7 @@ REFUSALS = {
     "a block of 64 x 32 x 1 threads": lambda: bound(product(64, 32, 4), tx=0, ty=1),
     "64 along thread.z": lambda: bound(product(65, 2, 4), tz=0),
     "has 65536 steps, but block.y goes up to 65535": lambda: vector_add(2**17, 2, "block.y"),
-    'bytes of shared memory ("A_copy" 32832': lambda: tiled_product(64, 64, 1024, slab=512),
+    'bytes of shared memory ("A_copy" 32832': lambda: tiled_product(64, 64, 1024, k_block=512),
     "its size must be fixed": lambda: with_shared_operand(
         bound(product(4, 4, te.var("n")), bx=0), 0
     ),

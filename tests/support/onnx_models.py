@@ -56,11 +56,11 @@ def assert_same(results, expected, tolerance=2e-5):
             np.testing.assert_array_equal(got, want)
 
 
-def check(proto, *feeds, expect=None, variants=False, folds=True):
+def check(proto, *feeds, expect=None, breaks_assumptions=False, folds=True):
     """Compare with `expect(**feed)` or onnx.reference: as declared, then pinned, then folded."""
     reference = ReferenceEvaluator(proto) if expect is None else None
     wanted = [reference.run(None, feed) if reference else [expect(**feed)] for feed in feeds]
-    declared = (compiled if variants else compiled_once)(proto)
+    declared = (compiled if breaks_assumptions else compiled_once)(proto)
     for feed, expected in zip(feeds, wanted):
         assert_same(list(declared.run(feed).values()), expected)
         if folds:

@@ -130,16 +130,16 @@ class _Blocks:
         is_one_row = points(x for x in rows if product.origins[x] in whole) == 1
         return (_TILE_ROWS / link.rate).numerator if is_one_row else 1
 
-    def _cells(self, tensor: Compute, steps: Sequence[int]) -> int:
+    def _block_points(self, tensor: Compute, steps: Sequence[int]) -> int:
         within = (min(count, axis.extent.high) for count, axis in zip(steps, self.axes))
         return math.prod(link.length(count) for link, count in zip(self.cuts[tensor], within))
 
     def most_bytes(self, steps: Sequence[int]) -> int:
-        return sum(self._cells(x, steps) * most_bytes(x, self.whole[x]) for x in self.inner)
+        return sum(self._block_points(x, steps) * most_bytes(x, self.whole[x]) for x in self.inner)
 
     def typical_bytes(self, steps: Sequence[int]) -> int:
         return sum(
-            self._cells(x, steps) * points(self.whole[x]) * dtypes.itemsize(x.dtype)
+            self._block_points(x, steps) * points(self.whole[x]) * dtypes.itemsize(x.dtype)
             for x in self.inner
         )
 

@@ -37,10 +37,10 @@ class Blocking:
 
 @dataclasses.dataclass(frozen=True)
 class Strips:
-    """The smallest strip, a cell: its `units` steps along each axis, and its temporaries' bytes."""
+    """The smallest strip: its `units` steps along each axis, and its temporaries' bytes."""
 
     units: tuple[int, ...]
-    cell_bytes: int
+    unit_bytes: int
     weight_bytes: int
 
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from typing import Concatenate, ParamSpec
 
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Body, Control, Operation
@@ -14,6 +15,8 @@ from tensorkiln.passes.groups import Group
 from tensorkiln.passes.kernels import Kernel, KernelUse, cut_kernels
 from tensorkiln.passes.layout import Layouts
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Partition, Plan
+
+P = ParamSpec("P")
 
 
 class Stages:
@@ -52,6 +55,16 @@ class Stages:
         for body in self.bodies():
             yield from origins_behind(body.partition.stored)
             yield from (name for x in body.partition.operations for name in x.origins)
+
+    def rewrite(
+        self,
+        rewrite: Callable[Concatenate[Sequence[Tensor], P], Sequence[Tensor]],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> None:
+        """`rewrite` takes the stored tensors, and gives one of the same type and shape for each."""
+        stored = self.partition.stored
+        self.partition = self.partition.mapped(dict(zip(stored, rewrite(stored, *args, **kwargs))))
 
     @property
     def kept(self) -> list[Tensor]:

@@ -85,12 +85,12 @@ def _in_strips(flow: Dataflow, members: Sequence[Compute], order: Sequence[int])
     if not dimensions or (chain := _along(flow, members, dimensions)) is None:
         return None
     units = tuple(whole_steps(side) for side in zip(*chain.values()))
-    cell_bytes = sum(
+    unit_bytes = sum(
         math.prod(math.ceil(link.rate * unit) for link, unit in zip(chain[x], units))
         * most_bytes(x, other_axes(x, chain[x]))
         for x in inner
     )
-    if not 0 < cell_bytes <= SHARED_CACHE_BYTES:
+    if not 0 < unit_bytes <= SHARED_CACHE_BYTES:
         return None
     cut = {x: tuple(link.dimension for link in chain[x]) for x in flow.in_order(members)}
-    return Group(STRIPS, cut, Strips(units, cell_bytes, flow.weight_bytes(inner)))
+    return Group(STRIPS, cut, Strips(units, unit_bytes, flow.weight_bytes(inner)))

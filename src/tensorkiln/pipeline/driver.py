@@ -5,10 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tensorkiln.graph.expand import expand_graph
 from tensorkiln.graph.graph import Graph
-from tensorkiln.graph.partition.cutting import split_graph
-from tensorkiln.graph.passes import fold_batch_norms
 from tensorkiln.ir.guard import Guard
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
@@ -18,7 +15,7 @@ from tensorkiln.passes.flops import count_flops
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Plan
 from tensorkiln.passes.stages import Stages
-from tensorkiln.pipeline import kernel_passes, program_passes, stage_passes
+from tensorkiln.pipeline import graph_passes, kernel_passes, program_passes, stage_passes
 from tensorkiln.pipeline.compilation import (
     CODE,
     GRAPH,
@@ -40,39 +37,9 @@ from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.target.machines import Target
 
 
-def _import(compilation: Compilation) -> None:
-    compilation.graph = compilation.frontend()
-    compilation.node_names = compilation.graph.node_names
-
-
-def _fold_batch_norms(compilation: Compilation) -> None:
-    compilation.graph = fold_batch_norms(compilation.graph)
-
-
-def _partition(compilation: Compilation) -> None:
-    if delegate := compilation.options.delegate:
-        compilation.split = split_graph(compilation.graph, delegate)
-        compilation.graph = compilation.split.rest
-
-
-def _expand_operators(compilation: Compilation) -> None:
-    graph = compilation.graph
-    body = expand_graph(graph)
-    inputs = list(map(Input, graph.inputs, body.parameters))
-    compilation.interface = Interface(inputs, assumes_labels=True)
-    compilation.output_names = list(graph.outputs)
-    compilation.labels, compilation.metadata = graph.labels, graph.metadata
-    compilation.stages, compilation.halves = Stages.of(body), graph.halves
-    compilation.node_names = compilation.stages.node_names
-
-
 def _compile_fallbacks(compilation: Compilation) -> None:
     """Each delegated subgraph also gets code for the CPU, as another machine may reject it."""
-    delegate, split, artifact = (
-        compilation.options.delegate,
-        compilation.split,
-        compilation.artifact,
-    )
+    delegate, split = compilation.options.delegate, compilation.split
     if delegate is None or split is None:
         return
     # A subgraph has fixed sizes, so it is the same file whichever program it is cut from.
@@ -85,7 +52,7 @@ def _compile_fallbacks(compilation: Compilation) -> None:
         content = b"".join(container.encode(fallback.artifact))
         parts.append(Part(subgraph, np.frombuffer(content, np.uint8)))
     own = {abi.part_function(number) for number in range(len(parts))}
-    options = dataclasses.asdict(delegate)
+    artifact, options = compilation.artifact, dataclasses.asdict(delegate)
     compilation.artifact = dataclasses.replace(
         artifact,
         externs=tuple(x for x in artifact.externs if x.function not in own),
@@ -98,18 +65,16 @@ def _nothing(compilation: Compilation) -> None:
 
 
 PASSES = [
-    Pass("import", GRAPH, _import),
-    Pass("fold_batch_norms", GRAPH, _fold_batch_norms, _nothing),
-    Pass("partition", GRAPH, _partition),
-    Pass("expand_operators", STAGES, _expand_operators),
-    Pass("shrink_tensors", STAGES, rewriting(lambda x, _: shrinking.shrink_tensors(x)), _nothing),
-    Pass(
-        "hoist_reductions", STAGES, rewriting(lambda x, _: normalize.hoist_reductions(x)), _nothing
-    ),
-    Pass("hoist_operands", STAGES, rewriting(lambda x, _: normalize.hoist_operands(x)), _nothing),
+    Pass("import", GRAPH, graph_passes.import_graph),
+    Pass("fold_batch_norms", GRAPH, graph_passes.fold_batch_norms, _nothing),
+    Pass("partition", GRAPH, graph_passes.partition),
+    Pass("expand_operators", STAGES, graph_passes.expand_operators),
+    Pass("shrink_tensors", STAGES, rewriting(shrinking.shrink_tensors), _nothing),
+    Pass("hoist_reductions", STAGES, rewriting(normalize.hoist_reductions), _nothing),
+    Pass("hoist_operands", STAGES, rewriting(normalize.hoist_operands), _nothing),
     Pass("round_operands", STAGES, stage_passes.round_for_tensor_cores, _nothing),
     Pass("rewrite_products", STAGES, stage_passes.rewrite_products, _nothing),
-    Pass("fold_constants", STAGES, rewriting(lambda x, _: normalize.fold_constants(x)), _nothing),
+    Pass("fold_constants", STAGES, rewriting(normalize.fold_constants), _nothing),
     Pass("winograd", STAGES, stage_passes.rewrite_convolutions, _nothing),
     Pass("narrow_weights", STAGES, stage_passes.store_narrow_weights, _nothing),
     Pass("separate_outputs", STAGES, stage_passes.separate_outputs),

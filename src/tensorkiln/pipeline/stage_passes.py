@@ -17,8 +17,6 @@ from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline.compilation import Compilation
 
 Run = Callable[[Compilation], None]
-# Takes the tensors that a body stores, and gives one of the same type and shape for each.
-Rewrite = Callable[[Sequence[Tensor], Compilation], Sequence[Tensor]]
 
 
 def for_each_body(work: Callable[[Stages, Compilation], None]) -> Run:
@@ -30,42 +28,39 @@ def for_each_body(work: Callable[[Stages, Compilation], None]) -> Run:
     return run
 
 
-def rewriting(rewrite: Rewrite) -> Run:
-    def work(body: Stages, compilation: Compilation) -> None:
-        stored = body.partition.stored
-        body.partition = body.partition.mapped(dict(zip(stored, rewrite(stored, compilation))))
-
-    return for_each_body(work)
+def rewriting(rewrite: Callable[[Sequence[Tensor]], Sequence[Tensor]]) -> Run:
+    """A pass that needs neither the target nor an option."""
+    return for_each_body(lambda body, _: body.rewrite(rewrite))
 
 
-@rewriting
-def round_for_tensor_cores(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
+@for_each_body
+def round_for_tensor_cores(body: Stages, compilation: Compilation) -> None:
     target = compilation.target
-    return round_operands(stored, compilation.halves if target.gpu and target.instructions else {})
+    body.rewrite(round_operands, compilation.halves if target.gpu and target.instructions else {})
 
 
-@rewriting
-def rewrite_products(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
+@for_each_body
+def rewrite_products(body: Stages, compilation: Compilation) -> None:
     target, rounds = compilation.target, compilation.options.precision == "bfloat16"
     byte_dot = BY_TYPES[target.byte_types]
-    return dot_products.rewrite_products(stored, byte_dot, rounds, packs_halves=bool(target.gpu))
+    body.rewrite(dot_products.rewrite_products, byte_dot, rounds, packs_halves=bool(target.gpu))
 
 
-@rewriting
-def rewrite_convolutions(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
+@for_each_body
+def rewrite_convolutions(body: Stages, compilation: Compilation) -> None:
     if compilation.target.gpu:  # Winograd's costs are known only for CPUs
-        return stored
+        return
     decisions = compilation.decisions.get(compilation.target.name)
-    return winograd.rewrite_convolutions(stored, decisions=decisions, halves=compilation.halves)
+    body.rewrite(winograd.rewrite_convolutions, decisions, compilation.halves)
 
 
-@rewriting
-def store_narrow_weights(stored: Sequence[Tensor], compilation: Compilation) -> Sequence[Tensor]:
+@for_each_body
+def store_narrow_weights(body: Stages, compilation: Compilation) -> None:
     target, dtypes = compilation.target, set(compilation.halves.values())
     if not target.gpu and not target.converts_float16:
         # Converting a weight in software would take longer than multiplying by it.
         dtypes.discard("float16")
-    return narrow_weights(stored, sorted(dtypes))
+    body.rewrite(narrow_weights, sorted(dtypes))
 
 
 @for_each_body

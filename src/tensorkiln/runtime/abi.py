@@ -62,7 +62,7 @@ class Context(ctypes.Structure):
         ("profile", ctypes.c_void_p),
         # The dynamic buffers: zeroed `{void *data; int64_t capacity}`. Generated code allocates
         # them, and the owner of the context frees them.
-        ("cells", ctypes.c_void_p),
+        ("dynamic_buffers", ctypes.c_void_p),
         ("seed", ctypes.c_uint64),
         # The rest is from version 4 on. If not null, a byte that stops the run once it is not 0.
         ("terminate", ctypes.c_void_p),

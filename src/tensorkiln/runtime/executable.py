@@ -96,7 +96,7 @@ class Caller:
         self.address = ctypes.c_void_p(ctypes.addressof(self.context))
         if dynamic_buffers:
             table = (ctypes.c_void_p * (2 * dynamic_buffers))()
-            self.context.cells = ctypes.addressof(table)
+            self.context.dynamic_buffers = ctypes.addressof(table)
             weakref.finalize(self, _free_dynamic_buffers, table).atexit = False
         self.connect()
 

@@ -86,7 +86,7 @@ def test_arms_of_different_ranks_specialise(tmp_path):
         by_size.save(tmp_path / "m.kiln")
 
 
-def test_a_wrong_guess_in_an_arm_is_no_error_after_it():
+def test_a_broken_assumption_in_an_arm_is_no_error_after_it():
     proto = model(
         """(float[n] x, float[m] z, bool flag) => (float[?,?] y) {
         one = If(flag) <

@@ -57,7 +57,7 @@ def test_integers_round_toward_zero_and_keep_every_bit():
 def test_a_symbolic_size_may_turn_out_to_broadcast():
     proto = model("(float[a,b] x, float[c] z) => (y) { y = Sub(x, z) }")
     pairs = [((2, 3), 3), ((2, 3), 1), ((2, 1), 4), ((2, 0), 1)]
-    check(proto, *({"x": noise(*x), "z": noise(z)} for x, z in pairs), variants=True)
+    check(proto, *({"x": noise(*x), "z": noise(z)} for x, z in pairs), breaks_assumptions=True)
 
 
 def test_softmax_before_opset_13_spans_the_trailing_axes():

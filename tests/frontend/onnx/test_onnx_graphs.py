@@ -56,10 +56,10 @@ def test_unusable_labels_are_separate_sizes(label):
     check(proto, *feeds((2, 5)))
 
 
-def test_equal_labels_are_a_guess():
+def test_equal_labels_are_an_assumption():
     proto = model("(float[n,3] x, float[n,3] z) => (y) { y = Add(x, z) }")
     assert imported(proto).guards == ()
-    check(proto, {"x": noise(1, 3), "z": noise(4, 3)}, variants=True)
+    check(proto, {"x": noise(1, 3), "z": noise(4, 3)}, breaks_assumptions=True)
 
 
 def test_declared_outputs_are_not_trusted():

@@ -33,7 +33,7 @@ def test_reshape_that_may_not_divide():
 def test_a_symbolic_size_of_zero_copies():
     text = "(float[4,m] x, float[k] z) => (y) { k = Shape(z) s = Concat<axis=0>(k, rest)"
     proto = model(text + " y = Reshape(x, s) }", rest=[-1])
-    check(proto, *({"x": noise(4, 6), "z": noise(k)} for k in (3, 0)), variants=True)
+    check(proto, *({"x": noise(4, 6), "z": noise(k)} for k in (3, 0)), breaks_assumptions=True)
 
 
 def test_sizes_that_pass_through_int32_stay_plain():
@@ -63,7 +63,7 @@ def test_slices(step):
     outputs = ", ".join(f"y{n}" for n in range(len(bounds)))
     ends = {f"{side}{n}": [v] for n, pair in enumerate(bounds) for side, v in zip("se", pair)}
     proto = model(f"(float[2,n] x) => ({outputs}) {{ {body} }}", axis=[1], step=[step], **ends)
-    check(proto, *feeds((2, 9), (2, 3), (2, 0)), variants=True)
+    check(proto, *feeds((2, 9), (2, 3), (2, 0)), breaks_assumptions=True)
 
 
 def test_slice_bounds_of_either_sign():
@@ -73,7 +73,7 @@ def test_slice_bounds_of_either_sign():
         tail = Slice(x, minus, end)
     }"""
     proto = model(text, two=[2], zero=[0], end=[END])
-    check(proto, *({"x": noise(6), "z": noise(n)} for n in (4, 9, 1, 0)), variants=True)
+    check(proto, *({"x": noise(6), "z": noise(n)} for n in (4, 9, 1, 0)), breaks_assumptions=True)
 
 
 def test_a_table_that_is_too_short_for_the_input():
@@ -107,7 +107,7 @@ def test_one_compiled_model_serves_all_sizes(body, constants):
 
 
 def test_squeeze_without_axes_depends_on_the_sizes():
-    check(on_matrix("y = Squeeze(x)"), *feeds((3, 5), (1, 5)), variants=True)
+    check(on_matrix("y = Squeeze(x)"), *feeds((3, 5), (1, 5)), breaks_assumptions=True)
 
 
 @pytest.mark.parametrize("mode", ["constant", "edge", "reflect", "wrap"])

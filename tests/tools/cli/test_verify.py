@@ -125,7 +125,7 @@ def test_a_fault_in_the_graph_passes(cause, monkeypatch):
 
 @pytest.mark.parametrize("name", ["shrink_tensors", "narrow_weights"])
 def test_a_fault_in_a_stage_pass(cause, monkeypatch, name):
-    def wrong(outputs, _):
+    def wrong(outputs):
         return map_bodies(outputs, lambda x: without_tanh(x.body))
 
     follow_pass(monkeypatch, name, rewriting(wrong))
@@ -167,7 +167,7 @@ def test_a_fault_in_a_schedule(cause, monkeypatch):
 
 
 def test_a_fault_with_symbolic_sizes_alone(cause, monkeypatch):
-    def wrong(outputs, _):
+    def wrong(outputs):
         def change(x):
             return x.body if isinstance(x.shape[0], Const) else without_tanh(x.body)
 

@@ -23,7 +23,7 @@ _READ_CLOSE_ON_EXEC, _SEEK_END, _PROT_READ, _MAP_SHARED, _MADV_HUGEPAGE = 0o2000
 
 _CONTEXT_FIELDS = (
     *("threads", "launch", "pool", "weights", "arena", "arena_bytes"),
-    *("allocate", "cells", "seed"),
+    *("allocate", "dynamic_buffers", "seed"),
 )
 
 _LIBC = """
@@ -51,7 +51,7 @@ declare i32 @__register_atfork(ptr, ptr, ptr, ptr)
 def _fields() -> str:
     """Pointers to the fields of `%context`, under their names."""
     own = (
-        "level",
+        "variant",
         "turn",
         "given",
         "wanted",
@@ -151,8 +151,8 @@ def _life_cycle(
         for n in range(2 * outputs)
     )
     frees += "".join(
-        f"\n  %cell{n}.at = getelementptr {{ptr, i64}}, ptr %table, i64 {n}\n"
-        f"  %cell{n} = load ptr, ptr %cell{n}.at\n  call void @free(ptr %cell{n})"
+        f"\n  %buffer{n}.at = getelementptr {{ptr, i64}}, ptr %table, i64 {n}\n"
+        f"  %buffer{n} = load ptr, ptr %buffer{n}.at\n  call void @free(ptr %buffer{n})"
         for n in range(_dynamic_buffer_count(artifact))
     )
     return f"""
@@ -226,14 +226,14 @@ fill:
   %automatic = icmp eq i32 %asked, 0
   %count = select i1 %automatic, i64 %most, i64 %wide
   store i64 %count, ptr %threads
-  store i64 %chosen, ptr %level
+  store i64 %chosen, ptr %variant
   store ptr @{abi.POOL_LAUNCH}, ptr %launch
   store ptr @pool, ptr %pool
   store ptr %mapped, ptr %mapping
   call void @relocate(ptr %addresses, ptr %mapped, ptr {constants.array("i64", weights.table)},
     i64 {rows})
   store ptr @allocate, ptr %allocate
-  store ptr %table, ptr %cells
+  store ptr %table, ptr %dynamic_buffers
   call i32 @getentropy(ptr %seed, i64 8)
   store ptr %context, ptr %result
   ret i32 {status("OK")}
@@ -391,7 +391,7 @@ refuse:
   ret i32 {status("BAD_ARGUMENT")}
 check:{checks}
   %side = load i64, ptr %turn
-  %chosen = load i64, ptr %level
+  %chosen = load i64, ptr %variant
   %used.seed = load i64, ptr %seed
   %next.seed = add i64 %used.seed, 1
   {dispatch.try_programs(artifact, outputs, constants)}

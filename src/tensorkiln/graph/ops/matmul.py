@@ -21,14 +21,14 @@ def matmul(a: Tensor, b: Tensor) -> Tensor:
     require_rank(a, "the left operand", 1)
     require_rank(b, "the right operand", 1)
     rows, columns = a.shape[-2:-1], b.shape[-1:] if b.ndim > 1 else ()
-    depth = agree(a.shape[-1], b.shape[-2 if columns else 0], "the inner sizes of the product")
+    k_size = agree(a.shape[-1], b.shape[-2 if columns else 0], "the inner sizes of the product")
     batch = broadcast_shapes(a.shape[:-2], b.shape[:-2])
 
     def product(*at: Expr) -> Expr:
-        k = te.reduce_axis(depth)
+        k = te.reduce_axis(k_size)
         middle = len(batch) + len(rows)
-        left = broadcast_read(a, (*at[:middle], k), (*batch, *rows, depth))
-        right = broadcast_read(b, (*at[: len(batch)], k, *at[middle:]), (*batch, depth, *columns))
+        left = broadcast_read(a, (*at[:middle], k), (*batch, *rows, k_size))
+        right = broadcast_read(b, (*at[: len(batch)], k, *at[middle:]), (*batch, k_size, *columns))
         return te.sum(left * right, axis=k)
 
     return te.compute((*batch, *rows, *columns), product, "matmul")
@@ -63,8 +63,8 @@ def gemm(
     require_rank(a, "the left operand", 1)
     require_rank(b, "the right operand", 2, 2)
     summed = max(a.ndim - (2 if transpose_a else 1), 0)
-    depth, columns = _swapped(b.shape, transpose_b)
-    k = te.reduce_axis(agree(a.shape[summed], depth, "the inner sizes of the product"))
+    k_size, columns = _swapped(b.shape, transpose_b)
+    k = te.reduce_axis(agree(a.shape[summed], k_size, "the inner sizes of the product"))
     shape = (*a.shape[:summed], *a.shape[summed + 1 :], columns)
 
     def dot(*at: Expr) -> Expr:
@@ -91,8 +91,8 @@ def grouped_matmul(
     require_rank(x, "the input", 2, 2)
     require_rank(weights, "the weights", 3, 3)
     require_rank(groups, "the group indices", 2, 2)
-    count, (depth, columns) = weights.shape[0], _swapped(weights.shape[1:], transposed)
-    k = te.reduce_axis(agree(x.shape[1], depth, "the inner sizes of the product"))
+    count, (k_size, columns) = weights.shape[0], _swapped(weights.shape[1:], transposed)
+    k = te.reduce_axis(agree(x.shape[1], k_size, "the inner sizes of the product"))
     rows = agree(x.shape[0], groups.shape[0], "the numbers of rows")
     if bias is not None:
         require_shape(bias, (count, columns), "the bias")

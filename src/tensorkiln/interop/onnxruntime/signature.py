@@ -60,8 +60,8 @@ def outputs_of(model: Model) -> list[NodeArg]:
     pinned = labels - {size for tensor in model.inputs for size in tensor.shape}
 
     def reported(derived: int | str, label: int | str) -> int | str:
-        is_known = isinstance(derived, int) and (isinstance(label, int) or label in pinned)
-        return derived if label == "" or is_known else label
+        is_fixed = isinstance(derived, int) and (isinstance(label, int) or label in pinned)
+        return derived if label == "" or is_fixed else label
 
     def shape(tensor: TensorInfo) -> Sequence[int | str]:
         derived, own = _named(tensor.shape, labels), declared.get(tensor.name, ())

@@ -57,7 +57,7 @@ class DeviceCaller(Caller):
         self._queue = queue.data
         context = self.context
         context.threads = 1
-        context.pool, context.cells = address(queue), address(self._dynamic_buffers)
+        context.pool, context.dynamic_buffers = address(queue), address(self._dynamic_buffers)
         self._may_fail, self._is_clean, self._is_exhausted = code.may_fail, False, False
         self.failure = np.zeros(commands.FAILURE_WORDS, np.int64)
         self._queue[FAILURE] = self._block("failure", self.failure.nbytes)

@@ -100,7 +100,7 @@ TARGETS = option(
     "--target",
     list[str],
     "NAME",
-    "Such as aarch64 or cuda. Repeat it, or use commas, for several levels of one"
+    "Such as aarch64 or cuda. Repeat it, or use commas, for several variants of one"
     " architecture. Default: the best for this machine.",
     name="targets",
 )

@@ -23,7 +23,7 @@ from tensorkiln.schedule.stage import Stage
 # and so many times the weights.
 _LEAST_BYTES, _TIMES_WEIGHTS = 4 * 2**20, 2
 # Beyond that it grows with the threads' caches, but only to about the size of the node's input.
-_FEWEST_STRIPS, _MOST_CELLS = 8, 2**16
+_FEWEST_STRIPS, _MOST_UNITS = 8, 2**16
 _TASK_ELEMENTS = 8192
 
 
@@ -49,15 +49,15 @@ def by_strips(stages: Stages, strips: Strips, context: SchedulerContext) -> None
 def _lengths(axes: Sequence[Axis], strips: Strips, context: SchedulerContext) -> list[Expr]:
     """A strip's steps along each axis. It takes whole rows if it can, and then whole images."""
     counts = [index.ceildiv(axis.extent, unit) for axis, unit in zip(axes, strips.units)]
-    least = max(_LEAST_BYTES, _TIMES_WEIGHTS * strips.weight_bytes) // strips.cell_bytes
-    cached = index.floordiv(index.mul(THREADS, context.target.l2_bytes), strips.cell_bytes)
-    most = index.minimum(index.floordiv(index.mul(*counts), _FEWEST_STRIPS), _MOST_CELLS)
-    cells = transforms.clamp(cached, least, most)
+    least = max(_LEAST_BYTES, _TIMES_WEIGHTS * strips.weight_bytes) // strips.unit_bytes
+    cached = index.floordiv(index.mul(THREADS, context.target.l2_bytes), strips.unit_bytes)
+    most = index.minimum(index.floordiv(index.mul(*counts), _FEWEST_STRIPS), _MOST_UNITS)
+    units = transforms.clamp(cached, least, most)
     lengths: list[Expr] = []
     for count, unit in reversed(list(zip(counts, strips.units))):
-        length = transforms.even_length(count, index.maximum(cells, 1))
+        length = transforms.even_length(count, index.maximum(units, 1))
         lengths.insert(0, index.mul(length, unit))
-        cells = index.floordiv(cells, length)
+        units = index.floordiv(units, length)
     return lengths
 
 

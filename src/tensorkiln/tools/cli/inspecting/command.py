@@ -203,8 +203,8 @@ def _inspect_saved(request: Request, wanted: Wanted) -> None:
     request.refuse_compiling()
     artifact = container.load(path, verify=True).using(request.delegate.for_saved(path))
     placements = artifact.delegation.placements if artifact.delegation else ()
-    level = artifact.variant_for_host() or artifact.variants[-1]
-    rows = [Row(KERNEL, step.kernel, step.nodes) for step in level.steps]
+    variant = artifact.variant_for_host() or artifact.variants[-1]
+    rows = [Row(KERNEL, step.kernel, step.nodes) for step in variant.steps]
     if wanted.html is not None:
         job = request.prepare()
         model, _ = job.compile()
@@ -216,18 +216,18 @@ def _inspect_saved(request: Request, wanted: Wanted) -> None:
     if artifact.delegation:
         show_places(placements)
         say()
-    _show_rows(rows, wanted.kernels, level.target)
+    _show_rows(rows, wanted.kernels, variant.target)
 
 
 def _contents(artifact: Artifact) -> list[tuple[str, str]]:
     here = artifact.variant_for_host()
     rows = [("format", f"version {artifact.version}, for {artifact.system}")]
-    for level in artifact.variants:
-        if level.device:
-            rows += _device_contents(level.device, level.target, artifact.architecture)
+    for variant in artifact.variants:
+        if variant.device:
+            rows += _device_contents(variant.device, variant.target, artifact.architecture)
             continue
-        runs = ", which runs here" if level is here else ""
-        rows.append(("code", f"{sum(map(len, level.code)):,} bytes for {level.target}{runs}"))
+        runs = ", which runs here" if variant is here else ""
+        rows.append(("code", f"{sum(map(len, variant.code)):,} bytes for {variant.target}{runs}"))
     rows.append(("weights", f"{artifact.weights.size:,} bytes, undamaged"))
     if general := artifact.general:
         rows.append(("general program", f"with {general.weights.size:,} more bytes of weights"))

@@ -76,12 +76,12 @@ def _regrouped(
     node: OnnxNode, a: Value, weights: _Weights, groups: Value
 ) -> tuple[Value, _Weights]:
     """The same product in plain blocks, where `groups` gives the block of each weight in a row."""
-    depth, padded = weights.codes.shape[1], weights.scales.shape[1] * weights.block
+    k_size, padded = weights.codes.shape[1], weights.scales.shape[1] * weights.block
     check_rank(groups, "g_idx", 1)
     count, message = groups.shape[0], "input g_idx must have {0} entries, but has {1}"
-    fits = (count == depth) | (count == padded)
-    node.require(fits, message, depth, count)
-    groups, plain = node.call(resized, groups, shape=(depth,)), np.arange(depth) // weights.block
+    fits = (count == k_size) | (count == padded)
+    node.require(fits, message, k_size, count)
+    groups, plain = node.call(resized, groups, shape=(k_size,)), np.arange(k_size) // weights.block
     if groups.array is not None and np.array_equal(groups.array, plain):
         return a, weights
     if groups.array is not None and np.array_equal(np.sort(groups.array), plain):

@@ -24,7 +24,7 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("step", [1, 2, -1])
-def test_slices(saved, step):
+def test_slices_by_data(saved, step):
     text = (
         "(float[n] x, int64[1] a, int64[1] b) => (float[?] y) { y = Slice(x, a, b, axes, steps) }"
     )

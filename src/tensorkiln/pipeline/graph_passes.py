@@ -1,0 +1,35 @@
+"""The passes of the Graph level, from the front end to tensor expressions."""
+
+from tensorkiln.graph import passes
+from tensorkiln.graph.expand import expand_graph
+from tensorkiln.graph.partition.cutting import split_graph
+from tensorkiln.lowering.program.assemble import Interface
+from tensorkiln.lowering.program.signature import Input
+from tensorkiln.passes.stages import Stages
+from tensorkiln.pipeline.compilation import Compilation
+
+
+def import_graph(compilation: Compilation) -> None:
+    compilation.graph = compilation.frontend()
+    compilation.node_names = compilation.graph.node_names
+
+
+def fold_batch_norms(compilation: Compilation) -> None:
+    compilation.graph = passes.fold_batch_norms(compilation.graph)
+
+
+def partition(compilation: Compilation) -> None:
+    if delegate := compilation.options.delegate:
+        compilation.split = split_graph(compilation.graph, delegate)
+        compilation.graph = compilation.split.rest
+
+
+def expand_operators(compilation: Compilation) -> None:
+    graph = compilation.graph
+    body = expand_graph(graph)
+    inputs = list(map(Input, graph.inputs, body.parameters))
+    compilation.interface = Interface(inputs, assumes_labels=True)
+    compilation.output_names = list(graph.outputs)
+    compilation.labels, compilation.metadata = graph.labels, graph.metadata
+    compilation.stages, compilation.halves = Stages.of(body), graph.halves
+    compilation.node_names = compilation.stages.node_names
