@@ -3,12 +3,20 @@
 As `kiln.ir`, it also saves, loads and compares the nodes of all levels.
 """
 
-# ruff: noqa: F403, F405 (`__all__` is the one list of the names)
-
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tensorkiln.ir.serial import *
+    from tensorkiln.ir.serial import (
+        Array,
+        Node,
+        Registration,
+        load_json,
+        register_node,
+        registered,
+        registration,
+        save_json,
+        structural_equal,
+    )
 
 __all__ = [
     "Array",

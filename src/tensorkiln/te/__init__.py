@@ -1,12 +1,48 @@
 """Tensor expressions: say what each element is, and the compiler finds the loops."""
 
-# ruff: noqa: F403, F405 (`__all__` is the one list of the element-wise functions)
-
 from typing import TYPE_CHECKING, Any
 
 from tensorkiln.te.expr import Expr, power
 from tensorkiln.te.external import call_extern, extern
-from tensorkiln.te.functions import *
+from tensorkiln.te.functions import (
+    absolute,
+    arccos,
+    arccosh,
+    arcsin,
+    arcsinh,
+    arctan,
+    arctan2,
+    arctanh,
+    ceil,
+    clip,
+    cos,
+    cosh,
+    erf,
+    exp,
+    exp2,
+    expm1,
+    floor,
+    fmod,
+    isfinite,
+    isinf,
+    isnan,
+    log,
+    log1p,
+    log2,
+    log10,
+    maximum,
+    minimum,
+    rint,
+    sign,
+    sin,
+    sinh,
+    sqrt,
+    square,
+    tan,
+    tanh,
+    trunc,
+    where,
+)
 from tensorkiln.te.reductions import argmax, argmin, max, min, prod, sum
 from tensorkiln.te.tensor import (
     Tensor,

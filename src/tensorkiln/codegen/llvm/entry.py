@@ -26,7 +26,7 @@ _NO_MEMORY = ErrorSite(
     "cannot allocate {0} bytes for these sizes; use smaller inputs", kind=NO_MEMORY
 )
 _FROM_CONTEXT = {THREADS: "threads", SEED: "seed"}
-# A dynamic buffer's address and capacity. The generated code calls this pair a cell.
+# A dynamic buffer's address and capacity.
 _DYNAMIC = "{ptr, i64}"
 
 
@@ -192,7 +192,7 @@ class EntryPart:
         out.start(end)
 
     def _dynamic_buffer(self, number: int) -> str:
-        return self.out.offset(self.out.context_field("cells"), number, _DYNAMIC)
+        return self.out.offset(self.out.context_field("dynamic_buffers"), number, _DYNAMIC)
 
     def _reserve_dynamic(self, number: int, size: str, kept: str) -> None:
         is_lacking = self.out.emit(f"xor i1 {self._grow(number, size, kept)}, true")
@@ -201,9 +201,9 @@ class EntryPart:
 
     def _grow(self, number: int, size: str, kept: str) -> str:
         """Whether the dynamic buffer is now large enough."""
-        self.out.module.declare("reserve_cell", support.RESERVE_DYNAMIC)
+        self.out.module.declare("reserve_buffer", support.RESERVE_DYNAMIC)
         return self.out.emit(
-            f"call i1 @reserve_cell(ptr {self._dynamic_buffer(number)}, i64 {size}, i64 {kept})"
+            f"call i1 @reserve_buffer(ptr {self._dynamic_buffer(number)}, i64 {size}, i64 {kept})"
         )
 
     def _require(self, guard: Guard) -> None:

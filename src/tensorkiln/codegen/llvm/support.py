@@ -79,9 +79,9 @@ RESERVE_DYNAMIC = f"""
 declare i32 @posix_memalign(ptr, i64, i64)
 declare void @free(ptr)
 
-define internal i1 @reserve_cell(ptr %cell, i64 %size, i64 %kept) noinline nounwind {{
+define internal i1 @reserve_buffer(ptr %slot, i64 %size, i64 %kept) noinline nounwind {{
   %new.at = alloca ptr
-  %capacity.at = getelementptr ptr, ptr %cell, i64 1
+  %capacity.at = getelementptr ptr, ptr %slot, i64 1
   %capacity = load i64, ptr %capacity.at
   %fits = icmp slt i64 %size, %capacity
   br i1 %fits, label %enough, label %grow
@@ -92,11 +92,11 @@ grow:
   %got = icmp eq i32 %failure, 0
   br i1 %got, label %move, label %lacking
 move:
-  %old = load ptr, ptr %cell
+  %old = load ptr, ptr %slot
   %new = load ptr, ptr %new.at
   call void @llvm.memcpy.p0.p0.i64(ptr %new, ptr %old, i64 %kept, i1 false)
   call void @free(ptr %old)
-  store ptr %new, ptr %cell
+  store ptr %new, ptr %slot
   store i64 %wanted, ptr %capacity.at
   br label %enough
 enough:

@@ -23,7 +23,7 @@ from tensorkiln.graph.ops.creation import full
 from tensorkiln.graph.ops.registry import Operator, require
 from tensorkiln.graph.ops.reshape import reshape, unsqueeze
 from tensorkiln.graph.ops.sizes import Shape, product, require_shape
-from tensorkiln.graph.undecided import undecided
+from tensorkiln.graph.static_values import not_static
 from tensorkiln.te import Expr
 from tensorkiln.te.expr import Operand, Size, to_index, to_node
 
@@ -178,7 +178,7 @@ class OnnxNode:
         Where the model's inputs decide those, it is then compiled for each value that they take.
         """
         causes = [x if isinstance(x, Value) else to_node(x) for x in needed]
-        return undecided(self.builder, what, *causes)
+        return not_static(self.builder, what, *causes)
 
     def static_size(self, size: Size, what: str) -> int:
         """A size that must be a constant. If it is dynamic, the model needs specialisation."""

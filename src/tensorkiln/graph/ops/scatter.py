@@ -44,12 +44,6 @@ def _position(loops: LoopBuilder, given: Expr, size: Size, axis: int) -> Expr:
     return loops.let(position)
 
 
-def _require_room(x: Tensor, axis: int, count: Size) -> None:
-    """A test of sizes, since an empty result is folded away with the loops that test indices."""
-    message = f"every index is out of range for axis {axis} of size 0"
-    require(smaller(count, 1) <= x.shape[axis], message)
-
-
 def _mean(x: Tensor, updates: Tensor, add: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """Each element averaged with its updates, by sums that cannot overflow. Integers round down."""
     if x.dtype == dtypes.BOOL:
@@ -91,8 +85,6 @@ def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str) -
     require_shape(indices, (*places, depth), "the indices")
     require_shape(updates, (*places, *x.shape[depth:]), "the updates")
     count, width = product(places), product(x.shape[depth:])
-    for axis in range(depth):
-        _require_room(x, axis, count)
     loops = LoopBuilder("scatter_nd", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
     wanted, source = loops.inputs[1].viewed((count, depth)), loops.inputs[2].viewed((count, width))
     target = loops.results[0].viewed((*x.shape[:depth], width))
@@ -115,7 +107,6 @@ def scatter_elements(
     axis, shape = normalize_axis(axis, x.ndim), indices.shape
     require_shape(updates, shape, "the updates")
     require_element_indices(x, indices, axis)
-    _require_room(x, axis, product(shape))
     loops = LoopBuilder("scatter", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
     (_, wanted, source), [target] = loops.inputs, loops.results
     with loops.rows(product(shape[:axis]), product(shape[axis:])) as row:

@@ -11,8 +11,9 @@ from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.gather import gather
 from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.graph.ops.reshape import reshape
-from tensorkiln.graph.ops.sizes import product, require_rank, simplest
+from tensorkiln.graph.ops.sizes import product, require_rank, simplest, smaller
 from tensorkiln.graph.ops.windows import for_each_axis, transposed_windows
+from tensorkiln.te.expr import Size
 
 converts_directly(
     "ReverseSequence", selection.reverse_sequences, keeps_types=True, batch_axis=1, time_axis=0
@@ -26,9 +27,22 @@ def _scatter(node: OnnxNode, op: Operator, inputs: Sequence[Value], **attributes
     return node.builder.declared(node.call(op, *operands, **attributes), inputs[0].dtype)
 
 
+def _require_room(node: OnnxNode, x: Value, axis: int, count: Size) -> None:
+    """A test of sizes, since an empty result is folded away with the loops that test indices.
+
+    It is no part of the operators, as graphs that were saved without this guard must load.
+    """
+    message = f"every index is out of range for axis {axis} of size 0"
+    node.require(smaller(count, 1) <= x.shape[axis], message)
+
+
 @converts("ScatterND", keeps_types=True)
 def _scatter_nd(node: OnnxNode, *inputs: Value, reduction: str = "none") -> Value:
-    return _scatter(node, scatter.scatter_nd, inputs, reduction=reduction)
+    result = _scatter(node, scatter.scatter_nd, inputs, reduction=reduction)
+    x, indices, updates = inputs
+    for axis in range(x.ndim + indices.ndim - 1 - updates.ndim):
+        _require_room(node, x, axis, product(indices.shape[:-1]))
+    return result
 
 
 @converts("Scatter", keeps_types=True)
@@ -36,7 +50,10 @@ def _scatter_nd(node: OnnxNode, *inputs: Value, reduction: str = "none") -> Valu
 def _scatter_elements(
     node: OnnxNode, *inputs: Value, axis: int = 0, reduction: str = "none"
 ) -> Value:
-    return _scatter(node, scatter.scatter_elements, inputs, axis=axis, reduction=reduction)
+    result = _scatter(node, scatter.scatter_elements, inputs, axis=axis, reduction=reduction)
+    x, indices, _ = inputs
+    _require_room(node, x, axis % x.ndim, product(indices.shape))
+    return result
 
 
 @converts("TensorScatter", keeps_types=True)

@@ -33,7 +33,7 @@ from tensorkiln.graph.ops.sizes import (
     simplest,
     smaller,
 )
-from tensorkiln.graph.undecided import undecided
+from tensorkiln.graph.static_values import not_static
 from tensorkiln.te.expr import Expr, Size, to_node
 from tensorkiln.te.functions import select
 
@@ -75,7 +75,7 @@ def _one_of(builder: Builder, chunks: Sequence[SingleTensor], place: Size) -> Va
     if isinstance(place, int):
         return chunks[place].value_in(builder)
     if len({len(chunk.shape) for chunk in chunks}) > 1:
-        raise undecided(builder, "the position (as the tensors differ in rank)", place.node)
+        raise not_static(builder, "the position (as the tensors differ in rank)", place.node)
 
     def size(sizes: Shape) -> Size:
         chosen = functools.reduce(

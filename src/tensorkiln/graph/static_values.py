@@ -15,7 +15,7 @@ from tensorkiln.ir.rewrite import definition_of, root_variables
 LARGEST_PINNED_INPUT = 64
 
 
-def undecided(builder: Builder, what: str, *needed: Value | ir.Expr) -> UnsupportedError:
+def not_static(builder: Builder, what: str, *needed: Value | ir.Expr) -> UnsupportedError:
     """The error to raise because something that depends on `needed` is not known."""
     builders = list(_outward(builder))
     definitions: dict[ir.Expr, Definition] = {
