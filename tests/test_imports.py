@@ -18,7 +18,6 @@ ROOT = Path(tensorkiln.__file__).parent
 
 # Lowest first: each may import only from those before it.
 ORDER = [
-    "version",
     "errors",
     "runtime",
     "ir",
@@ -148,5 +147,5 @@ def test_the_runtime_loads_neither_onnx_nor_the_compiler():
 @pytest.mark.parametrize("arguments", [["--version"], ["--help"], ["run", "--help"]])
 def test_help_loads_nothing_heavy(arguments):
     modules = modules_loaded_by(f"from tensorkiln.tools.cli import main; main({arguments})")
-    assert parts_among(modules) == {"errors", "tools", "version"}
+    assert parts_among(modules) == {"errors", "tools", "runtime"}
     assert not modules & {"onnx", "llvmlite", "numpy", "huggingface_hub"}

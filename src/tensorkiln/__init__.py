@@ -52,7 +52,7 @@ _EXPORTS = {
     "tools.distributed.predictor": ["Predictor"],
     "tools.quantizing.tool": ["quantize"],
     "tools.tuning.tool": ["tune"],
-    "version": ["__version__"],
+    "runtime.version": ["__version__"],
 }
 _HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
 
@@ -119,7 +119,7 @@ if TYPE_CHECKING:
     from tensorkiln.tools.distributed.predictor import Predictor as Predictor
     from tensorkiln.tools.quantizing.tool import quantize as quantize
     from tensorkiln.tools.tuning.tool import tune as tune
-    from tensorkiln.version import __version__ as __version__
+    from tensorkiln.runtime.version import __version__ as __version__
 
 
 def __getattr__(name: str) -> Any:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
+from tensorkiln.runtime.version import __version__
 from tensorkiln.tools.cli.extensions import load_extensions
 from tensorkiln.tools.cli.options import (
     BUILDING,
@@ -28,7 +29,6 @@ from tensorkiln.tools.cli.options import (
     option,
     switch,
 )
-from tensorkiln.version import __version__
 
 app = typer.Typer(
     add_completion=False,

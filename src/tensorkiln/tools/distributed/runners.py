@@ -9,10 +9,10 @@ from typing import Any
 
 from tensorkiln.errors import ClusterError, quoted
 from tensorkiln.options.tuning_log import cpu_model
+from tensorkiln.runtime.version import __version__
 from tensorkiln.tools.distributed import cluster
 from tensorkiln.tools.tuning.runners import LocalRunner, RunnerLost, TrialRunner
 from tensorkiln.tools.tuning.trials import Trial, Verdict
-from tensorkiln.version import __version__
 
 # For an actor to get its node's CPUs and start, or to answer after a trial's own time is up.
 _TIMEOUT_SECONDS = 60.0
