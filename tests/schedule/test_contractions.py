@@ -127,7 +127,7 @@ def convolution():
 def object_code(inputs, output, schedule, target):
     program = kiln.lower(inputs, output, schedule, target)
     origins = dict.fromkeys(program.functions, ())
-    return native.generate(program, TARGETS[target], lambda done, total: None, origins)[0]
+    return native.generate(program, TARGETS[target], lambda done, total: None, origins, "")[0]
 
 
 @pytest.mark.parametrize("target", TARGETS)
