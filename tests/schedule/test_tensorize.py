@@ -93,6 +93,34 @@ def test_the_lanes_may_run_along_the_reduction(depth):
     assert_is_product(kiln.build(inputs, C, s), BYTES, 2, 3, depth)
 
 
+@pytest.mark.parametrize("name", ["vpdpbusd", "vdpbf16ps"])
+def test_partial_sums_with_a_tail(name):
+    row = INSTRUCTIONS[name]
+    inputs, C = matmul(3, 16, 21, row.types)
+    s = te.Schedule(C)
+    part = s[s.rfactor(C, s[C].split(s[C].axes[-1], 8)[0])]
+    *_, lanes, depth = part.axes
+    words, terms = part.split(depth, row.shape["k"])
+    part.reorder(words, terms, lanes)
+    part.vectorize(lanes)
+    part.tensorize(terms, name)
+    assert_is_product(kiln.build(inputs, C, s), row.types, 3, 16, 21)
+
+
+def test_terms_that_a_condition_leaves_out_are_zeros_even_if_infinite():
+    A, B = te.placeholder((8,), "bfloat16"), te.placeholder((8, 16), "bfloat16")
+    k = te.reduce_axis(8)
+
+    def term(j):
+        return te.where(k > 0, A[k - 1].astype("float32") * B[k, j].astype("float32"), 0)
+
+    C = te.compute((16,), lambda j: te.sum(term(j), axis=k))
+    a, b = exact_values("bfloat16", 8), exact_values("bfloat16", 8, 16)
+    b[0] = np.inf
+    result = kiln.build([A, B], C, in_lanes(C, "vdpbf16ps"))(a, b)
+    np.testing.assert_array_equal(result, contracted("k,kj", a[:-1], b[1:], "float32"))
+
+
 def test_an_operand_may_be_inlined_afterwards():
     X, B = te.placeholder((3, 8)), te.placeholder((8, 16), "bfloat16")
     A, k = te.compute((3, 8), lambda i, j: (X[i, j] / 7).astype("bfloat16")), te.reduce_axis(8)

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Sequence
 
 from tensorkiln.errors import ScheduleError, quoted
-from tensorkiln.ir import dots
+from tensorkiln.ir import dots, scalar
 from tensorkiln.ir.expr import Expr, Op, Reduce, is_op
 from tensorkiln.target.instructions import INSTRUCTIONS, MachineInstruction
 
@@ -43,6 +43,11 @@ def instruction_named(name: object) -> MachineInstruction:
 def match_reduction(reduction: Reduce, rows: Sequence[MachineInstruction]) -> Tensorization | str:
     """The match with the first row that computes the reduction, or else what differs."""
     term, total = reduction.values[0], reduction.dtype
+    # Padding, as rfactor makes for a tail, gives 0 for some terms. Then both operands are zeros.
+    conditions = []
+    while is_op(term, "where", "select") and term.children[2] is scalar.const(0, total):
+        conditions.append(term.children[0])
+        term = term.children[1]
     if reduction.combiner.name != "sum":
         return f"its reduction is {reduction.combiner.name}, not a sum"
     if isinstance(term, Op) and term.name in dots.DOTS:
@@ -57,9 +62,16 @@ def match_reduction(reduction: Reduce, rows: Sequence[MachineInstruction]) -> Te
         return "its terms are not products of two operands"
     for row in rows:
         if row.types in found:
-            return Tensorization(row, found[row.types])
+            return Tensorization(row, tuple(_or_zero(x, conditions) for x in found[row.types]))
     *_, (left, right, _) = found
     return f"it multiplies {left} by {right} and sums in {total}"
+
+
+def _or_zero(operand: Expr, conditions: Sequence[Expr]) -> Expr:
+    """Each condition may guard the reads of those after it."""
+    for condition in reversed(conditions):
+        operand = scalar.where(condition, operand, scalar.const(0, operand.dtype))
+    return operand
 
 
 def _is_product(value: Expr) -> bool:
