@@ -71,8 +71,8 @@ def test_buffers_are_filled_and_returned(model):
     [
         (np.zeros((1, 3), "f"), r"shape \[1, 3\], but must have \[2, 3\]"),
         (np.zeros((3, 3), "f"), r"shape \[3, 3\], but must have \[2, 3\]"),
-        (np.zeros((2, 4), "f"), r"must have \[n, 3\]"),
-        (np.zeros(6, "f"), r"must have \[n, 3\]"),
+        (np.zeros((2, 4), "f"), r"must have \[2, 3\]"),
+        (np.zeros(6, "f"), r"must have \[2, 3\]"),
         (np.zeros((2, 3)), "has type float64"),
         (np.zeros((2, 3), ">f4"), "has type >f4"),
         (np.zeros((3, 2), "f").T, "not contiguous"),

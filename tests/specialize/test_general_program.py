@@ -4,11 +4,13 @@ import pickle
 import shutil
 
 import numpy as np
+import onnx
 import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
 from tensorkiln.runtime import container
+from tensorkiln.tools.cli import main
 from tests.support.onnx_models import assert_same, compiled, model, noise
 from tests.support.saving import Exported, reloaded
 
@@ -84,6 +86,74 @@ def test_two_programs_take_every_input(name, compilations):
     for shipped in (built, reloaded(built), pickle.loads(pickle.dumps(built))):
         answers(shipped.run, proto, feeds)
     assert len(compilations) == 2
+
+
+# With what each is called. Its last node is valid only because an earlier assumption is wrong.
+HIDDEN_ASSUMPTIONS = {
+    "data decides a broadcast": (
+        """(float[n] a, float[m] b) => (y) { positive = Greater(a, zero)
+            hits = Compress(a, positive) s = Add(b, hits) y = MatMul(s, pair) }""",
+        {"a": [1, -1, 2], "b": [5]},
+    ),
+    "data decides a slice": (
+        """(float[n] a, float[m] b) => (y) { positive = Greater(a, zero)
+            hits = Compress(a, positive) s = Slice(hits, start, end) y = MatMul(s, b) }""",
+        {"a": [-1], "b": []},
+    ),
+    "an arm is invalid under its assumption": (
+        """(float[n,2] a, float b) => (y) { c = Greater(b, zero) y = If(c) <
+            then_branch = yes () => (t) { s = Squeeze(a) t = Concat<axis=0>(s, pair) },
+            else_branch = no () => (t) { t = Identity(pair) }> }""",
+        {"a": [[1, 2]], "b": 1},
+    ),
+    "the model is invalid under a squeeze's": (
+        "(float[n,2] a) => (y) { s = Squeeze(a) y = Concat<axis=0>(s, pair) }",
+        {"a": [[1, 2]]},
+    ),
+    "the model is invalid under its labels": (
+        """(float[n] a, float[n] b, float[k,2] c) => (y) {
+            s = Concat<axis=0>(a, pair) t = MatMul(s, b) u = Squeeze(c) y = Add(u, t) }""",
+        {"a": [1], "b": [1, 2, 3], "c": [[4, 5]]},
+    ),
+}
+
+
+def hidden_assumption(name):
+    text, values = HIDDEN_ASSUMPTIONS[name]
+    proto = model(text, zero=0.0, pair=[3.0, 4.0], start=[0], end=[1])
+    return proto, {x: np.array(value, "f") for x, value in values.items()}
+
+
+@pytest.mark.parametrize("name", HIDDEN_ASSUMPTIONS)
+def test_an_error_that_follows_from_an_assumption_is_not_final(name):
+    proto, feed = hidden_assumption(name)
+    built = compiled(proto)
+    for shipped in (built, reloaded(built)):
+        assert_same([shipped(*feed.values())], ReferenceEvaluator(proto).run(None, feed))
+        assert list(shipped.run(feed)) == [x.name for x in shipped.outputs] == ["y"]
+
+
+def test_check_passes_a_model_that_is_invalid_only_under_its_labels(tmp_path):
+    onnx.save(hidden_assumption("the model is invalid under its labels")[0], tmp_path / "m.onnx")
+    with pytest.raises(SystemExit) as ending:
+        main(["check", str(tmp_path / "m.onnx")])
+    assert ending.value.code == 0
+
+
+def test_a_model_that_is_invalid_at_any_sizes_is_refused_with_its_labels():
+    text = "(float[n] a, float[n] b) => (y) { s = Concat<axis=0>(a, pair) y = MatMul(s, a) }"
+    with pytest.raises(kiln.ModelError, match=r"are n \+ 2 and n"):
+        compiled(model(text, pair=[3.0, 4.0]))
+
+
+def test_buffers_have_the_shapes_that_the_general_program_gives():
+    text = "(float[n,3] a) => (y, z) { s = Squeeze(a) y = Neg(s) z = Slice(a, one, two) }"
+    loaded, a = reloaded(compiled(model(text, one=[1], two=[2]))), noise(1, 3)
+    out = {"y": np.zeros(3, "f"), "z": np.zeros((0, 3), "f")}
+    assert loaded.run({"a": a}, out=out)["y"] is out["y"] and (out["y"] == -a[0]).all()
+    for rows, name, shape in [(1, "y", (2,)), (1, "z", (1, 3)), (2, "y", (6,)), (2, "z", (3,))]:
+        with pytest.raises(kiln.InputError, match=f'buffer for output "{name}" has shape'):
+            loaded.run({"a": noise(rows, 3)}, out={name: np.zeros(shape, "f")})
 
 
 def test_an_axis_may_be_longer_than_a_slice_to_its_end():

@@ -186,6 +186,12 @@ def test_a_session_shares_the_weights_that_a_caller_does_not_replace():
     assert other._artifact.weights.size == A[0].nbytes
 
 
+def test_a_fed_initializer_that_does_not_fit_is_a_bad_input():
+    session = kiln.InferenceSession(model(REDUCED, w=W, axes=[0]).SerializeToString())
+    with pytest.raises(kiln.InputError, match="axis 7 is out of range"):
+        session.run(None, {"a": A, "axes": np.array([7])})
+
+
 def test_the_general_program_takes_every_argument_of_a_run():
     text = """(float[n] a, float[n] b) => (y, drawn) {
         y = Add(a, b) drawn = RandomUniformLike(y) }"""

@@ -1,7 +1,6 @@
 """A model as it is after saving or exporting."""
 
 import ctypes
-import dataclasses
 import platform
 import tempfile
 from pathlib import Path
@@ -23,7 +22,6 @@ def saved_programs(model):
     loaded = reloaded(model)
     if (general := loaded._artifact.general) is None:
         return [loaded]
-    general = dataclasses.replace(general, returns_tuple=loaded._artifact.returns_tuple)
     return [loaded, kiln.Model(general, model.threads)]
 
 

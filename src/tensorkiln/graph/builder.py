@@ -29,7 +29,7 @@ from tensorkiln.ir.expr import show_shape
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.opaque import Result
-from tensorkiln.ir.rewrite import nodes
+from tensorkiln.ir.rewrite import nodes, root_variables
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
 from tensorkiln.te.expr import Expr, Size, to_index, to_size
 from tensorkiln.te.functions import select
@@ -93,7 +93,11 @@ class Builder:
         self.captured: dict[Value, Value] = {}
         self.definitions: list[Definition] = []
         self._numbers: Iterator[int] = outer._numbers if outer else itertools.count()
-        self._follows_assumptions = False
+        # Whether it, or a body inside it, has made an assumption so far.
+        self.has_assumed = False
+        # Guards on the inputs' sizes run first, so they may overtake an assumption that waits for
+        # data or lies in a body. From then on, any guard may fail only because of that one.
+        self._follows_late_assumption: bool = outer._follows_late_assumption if outer else False
         self._guards: dict[ir.Expr, Guard] = {}
         self._shared: dict[Hashable, tuple[Value, ...]] = {}
         self._named: dict[tuple[ir.Expr, bool], Expr] = dict(outer._named) if outer else {}
@@ -219,8 +223,7 @@ class Builder:
 
     def note_assumptions(self, inner: Builder) -> None:
         """A body's assumptions are tested only as it runs, so a later guard may fail for them."""
-        assumes = any(guard.retry is not index.FALSE for guard in inner.guards)
-        self._follows_assumptions |= assumes or inner._follows_assumptions
+        self._follows_late_assumption |= inner.has_assumed
 
     def graph(self, inputs: dict[str, Value], outputs: dict[str, Value]) -> Graph:
         halves = {name: x for name, x in self._precisions.items() if x in dtypes.HALVES}
@@ -255,9 +258,19 @@ class Builder:
 
     def _keep(self, guards: Sequence[Guard]) -> None:
         for guard in guards:
-            if self._follows_assumptions:
+            is_assumption = guard.retry is not index.FALSE and guard.condition not in self._guards
+            if self._follows_late_assumption:
                 guard = dataclasses.replace(guard, retry=index.TRUE)
             self._guards.setdefault(guard.condition, guard)
+            if is_assumption:
+                self._note_assumption()
+                roots = root_variables(guard.condition, guard.retry, *guard.details)
+                self._follows_late_assumption |= any(map(ir.is_data_dependent, roots))
+
+    def _note_assumption(self) -> None:
+        self.has_assumed = True
+        if self.outer:
+            self.outer._note_assumption()
 
     def call(self, op: Operator, *inputs: Value | None, **attributes: Any) -> Value:
         [result] = self.call_many(op, *inputs, **attributes)

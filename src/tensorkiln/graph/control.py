@@ -130,8 +130,9 @@ def build_arms(
         try:
             built[inner] = arm(inner)
         except ModelError as error:
-            inner = Builder(builder)
-            inner.captured, built[inner] = captured, error
+            failed, inner = inner, Builder(builder)
+            inner.captured, inner.has_assumed = captured, failed.has_assumed
+            built[inner] = error
     if all(isinstance(outputs, ModelError) for outputs in built.values()):
         raise ModelError("; and ".join(map(str, built.values())))
     return built
@@ -183,7 +184,9 @@ def _arm(
 ) -> Graph:
     if not isinstance(outputs, ModelError):
         return _body(inner, (), _passed(inner, outputs, [dtype for _, dtype in result_types]))
-    failure = Guard(index.FALSE, literal(str(outputs)), (), index.FALSE)
+    # The arm may be invalid only under what it assumed on the way to its error.
+    retry = index.TRUE if inner.has_assumed else index.FALSE
+    failure = Guard(index.FALSE, literal(str(outputs)), (), retry)
     return dataclasses.replace(_body(inner, (), ()), guards=(failure,))
 
 

@@ -26,6 +26,7 @@ from tensorkiln.pipeline.compilation import Compilation
 from tensorkiln.runtime.artifact import Artifact, IsaVariant, StepInfo, TensorInfo, WeightSpan
 from tensorkiln.runtime.externs import describe_extern
 from tensorkiln.runtime.os import host
+from tensorkiln.runtime.ranks import RANKS
 from tensorkiln.target.machines import Target
 
 
@@ -137,7 +138,7 @@ def generate_code(compilation: Compilation) -> None:
         inputs=tuple(_described(x.name, x.tensor, compilation) for x in inputs),
         outputs=tuple(_described(name, tensor, compilation) for name, tensor in outputs),
         metadata=dict(compilation.metadata),
-        returns_tuple=len(plan.outputs) != 1,
+        returns_tuple=len([name for name in compilation.output_names if name != RANKS]) != 1,
         externs=tuple(map(describe_extern, sorted(set().union(*called)))),
         in_place=steps.updated_in_place(plan),
         weight_spans=_weight_spans(compilation),

@@ -11,6 +11,7 @@ import numpy as np
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.runtime.artifact import Array, Artifact, TensorInfo, register_dtypes
 from tensorkiln.runtime.feeds import FeedReader, describe
+from tensorkiln.runtime.ranks import has_ranks, with_rank, without_ranks
 
 # In numpy's C ABI an array's data pointer is the first field after the object's header. This reads
 # that field of the object at `8 * index`, many times faster than `.ctypes.data` does.
@@ -51,11 +52,20 @@ def no_output(name: object, outputs: Sequence[TensorInfo]) -> InputError:
     return InputError(f"there is no output {quoted(name)}; the outputs are {known}")
 
 
-def misshapen(buffer: Array, name: str, shape: Sequence[int | str]) -> InputError:
+def _misshapen(buffer: Array, name: str, shape: Sequence[int | str]) -> InputError:
     return InputError(
         f"the buffer for output {quoted(name)} has shape {list(buffer.shape)}, but must have"
         f" [{', '.join(map(str, shape))}]"
     )
+
+
+def check_shape(buffer: Array, artifact: Artifact, position: int, shape: Sequence[int]) -> None:
+    """`shape` is what a running program asks for. Where ranks vary, it may have 1s in front."""
+    own = buffer.shape
+    if len(own) < len(shape) and has_ranks(artifact):
+        own = with_rank(own, len(shape))
+    if own != tuple(shape):
+        raise _misshapen(buffer, artifact.outputs[position].name, shape)
 
 
 def overlapping(name: str, other: str) -> InputError:
@@ -85,11 +95,13 @@ class BufferChecker:
     def __init__(self, artifact: Artifact, reader: FeedReader) -> None:
         self._reader = reader
         self._address = _any_address if artifact.variants[-1].device else address
-        self._inputs, self._outputs = artifact.inputs, artifact.outputs
+        self._inputs, self._outputs = artifact.inputs, without_ranks(artifact)
         register_dtypes([tensor.dtype for tensor in artifact.outputs])
         self._in_place = set(artifact.in_place)
+        # An assumption may decide an output's rank or size, which another program gives otherwise.
+        self._has_fixed_shapes = not artifact.assumes and not has_ranks(artifact)
         self._wanted = {}
-        for position, tensor in enumerate(artifact.outputs):
+        for position, tensor in enumerate(self._outputs):
             axes = [axis for axis, size in enumerate(tensor.shape) if isinstance(size, int)]
             fixed: Callable[[Any], object] = operator.itemgetter(*axes) if axes else len
             dtype, rank = np.dtype(tensor.dtype), len(tensor.shape)
@@ -108,8 +120,8 @@ class BufferChecker:
                 buffer = self._reader.buffer(buffer, name)
             if buffer.dtype != dtype or not buffer.flags.carray:
                 raise _unfit(buffer, self._outputs[position])
-            if buffer.ndim != rank or fixed(buffer.shape) != sizes:
-                raise misshapen(buffer, name, self._outputs[position].shape)
+            if self._has_fixed_shapes and (buffer.ndim != rank or fixed(buffer.shape) != sizes):
+                raise _misshapen(buffer, name, self._outputs[position].shape)
             arrays[position] = buffer
         return Buffers(arrays, self._shared(arrays, inputs))
 

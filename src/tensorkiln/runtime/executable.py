@@ -22,7 +22,7 @@ from tensorkiln.runtime.artifact import (
     aligned_buffer,
     register_dtypes,
 )
-from tensorkiln.runtime.buffers import Buffers, address, misshapen
+from tensorkiln.runtime.buffers import Buffers, address, check_shape
 from tensorkiln.runtime.callbacks import callback
 from tensorkiln.runtime.externs import resolve_externs
 from tensorkiln.runtime.os import host
@@ -125,7 +125,7 @@ class Caller:
             if array is None:
                 array = recycled(self.blocks[position], shape, self.dtypes[position], size)
             elif array.shape != tuple(shape):
-                raise misshapen(array, self.artifact.outputs[position].name, shape)
+                check_shape(array, self.artifact, position, shape)
             self.results[position], outputs.data[position] = array, address(array)
         except (MemoryError, ValueError):
             pass  # generated code finds no memory, and reports how much it wanted

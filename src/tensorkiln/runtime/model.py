@@ -17,6 +17,7 @@ from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact, Origin, Te
 from tensorkiln.runtime.buffers import BufferChecker, no_output
 from tensorkiln.runtime.executable import Executable, GuardFailure, wrong_machine
 from tensorkiln.runtime.os import host
+from tensorkiln.runtime.ranks import without_ranks
 
 # Importing what delegates need would slow the loading of every model.
 if TYPE_CHECKING:
@@ -91,10 +92,11 @@ class Model:
     def __init__(self, artifact: Artifact, threads: int) -> None:
         self._artifact, self._threads = artifact, threads
         self._general: Executable | None = None
-        self._output_names = [tensor.name for tensor in artifact.outputs]
+        self._given_outputs = without_ranks(artifact)
+        self._output_names = [tensor.name for tensor in self._given_outputs]
         self._known_outputs = set(self._output_names)
         order = artifact.output_order()
-        self._repeating = order if len(order) > len(artifact.outputs) else None
+        self._repeating = order if len(order) > len(self._output_names) else None
         self._reader = reader_for(artifact.inputs, artifact.variants[-1].target)
         self._kind = executable_class(artifact)
         # Code for another machine can be compiled and saved here; running it says why it cannot.
@@ -165,7 +167,7 @@ class Model:
         """
         values, buffers = self._reader.in_order(feed), None
         if outputs is not None:
-            outputs = selected(outputs, self._known_outputs, self._artifact.outputs)
+            outputs = selected(outputs, self._known_outputs, self._given_outputs)
         if seed is not None:
             seed = seeds.checked(seed)
         if out is not None:

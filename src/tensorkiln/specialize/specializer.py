@@ -81,7 +81,12 @@ class Specializer:
             return model
 
         known = self.pins
-        return with_enough_pins(known | Pins(replaced) if replaced else known, arrays, for_pins)
+        try:
+            return with_enough_pins(known | Pins(replaced) if replaced else known, arrays, for_pins)
+        except SourceError as error:
+            raise InputError(str(error)) from None
+        except ModelError as error:
+            raise InputError(f"these inputs do not fit the model: {error}") from None
 
     def general(
         self, recipe: Recipe, arrays: Sequence[Array] | None = None, progress: Progress = quietly
@@ -310,10 +315,7 @@ class DeferredModel(Model):
         """The model for these inputs, and those that it still takes."""
         arrays = self._named_arrays(values)
         check_pinned_sizes(self._need.what, self._specializer.pins, arrays)
-        try:
-            model = self._last = self._specializer.pinned(arrays)
-        except ModelError as error:
-            raise InputError(f"these inputs do not fit the model: {error}") from None
+        model = self._last = self._specializer.pinned(arrays)
         return model, {tensor.name: arrays[tensor.name] for tensor in model.inputs}
 
     def _named_arrays(self, values: Sequence[Any]) -> dict[str, Array]:

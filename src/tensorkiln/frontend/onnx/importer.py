@@ -1,5 +1,6 @@
 """From an ONNX model to a Graph."""
 
+import contextlib
 import dataclasses
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ from tensorkiln.frontend.onnx.values import DynamicRank
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
+from tensorkiln.ir.expr import Var
 from tensorkiln.runtime.artifact import TensorInfo
 
 Labels = dict[str, tuple[int | str, ...]]
@@ -35,10 +37,33 @@ def import_onnx(
 ) -> Graph:
     """`shapes` pins or relabels the sizes of inputs, and `constants` pins their values.
 
-    Unless it `assumes`, the graph is that of the general program.
+    Unless it `assumes`, the graph is that of the general program. So it is too if the model is
+    valid only for inputs that break an assumption.
     """
     scope, nodes = open_model(source, assumes)
-    context, model = scope.context, scope.context.file.proto
+    try:
+        return _imported(scope, nodes, shapes, constants, needs_sizes)
+    except ModelError:
+        if has_assumed(scope.builder):
+            with contextlib.suppress(ModelError, UnsupportedError):
+                return import_onnx(source, shapes, constants, needs_sizes, assumes=False)
+        raise
+
+
+def has_assumed(builder: Builder) -> bool:
+    """Whether an error in a first program may come from its guards or its inputs' equal labels."""
+    sizes = [size for x in builder.inputs for size in x.tensor.node.shape if isinstance(size, Var)]
+    return builder.assumes and (builder.has_assumed or len(set(sizes)) < len(sizes))
+
+
+def _imported(
+    scope: Scope,
+    nodes: Sequence[onnx.NodeProto],
+    shapes: Mapping[str, Sequence[int | str | None]] | None,
+    constants: Mapping[str, Any] | None,
+    needs_sizes: bool,
+) -> Graph:
+    context, model, source = scope.context, scope.context.file.proto, scope.context.file.source
     check_opset(context, nodes)
     support.check_operators(nodes, context.opsets, context.local)
     source.origin = origin_of(model)

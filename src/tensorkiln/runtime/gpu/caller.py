@@ -12,7 +12,7 @@ import numpy as np
 from tensorkiln.errors import DeviceError
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import Array, Artifact, DeviceCode
-from tensorkiln.runtime.buffers import address, misshapen
+from tensorkiln.runtime.buffers import address, check_shape
 from tensorkiln.runtime.callbacks import callback
 from tensorkiln.runtime.executable import Caller, terminated
 from tensorkiln.runtime.gpu import commands
@@ -137,7 +137,7 @@ class DeviceCaller(Caller):
         shape, dtype = self.outputs.shapes[position].tolist(), self.dtypes[position]
         made: Any = self.offered.get(position)
         if made is not None and made.shape != tuple(shape):
-            raise misshapen(made, self.artifact.outputs[position].name, shape)
+            check_shape(made, self.artifact, position, shape)
         if made is None and self.output_template:
             made = self.output_template.like(shape, dtype, self._output_blocks[position])
         if isinstance(made, DeviceTensor):

@@ -7,6 +7,7 @@ from typing import Any
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.runtime import container
 from tensorkiln.runtime.executable import wrong_machine
+from tensorkiln.runtime.ranks import without_ranks
 from tensorkiln.tools.cli import ship
 from tensorkiln.tools.cli.job import Request
 from tensorkiln.tools.cli.terminal import progress_bar, say
@@ -37,7 +38,7 @@ def run_on_shards(
         raise ArtifactError(wrong_machine(artifact))
     options = BatchOptions(
         columns=_columns(columns, [tensor.name for tensor in artifact.inputs]),
-        outputs=_names(outputs, [tensor.name for tensor in artifact.outputs]) or None,
+        outputs=_names(outputs, [tensor.name for tensor in without_ranks(artifact)]) or None,
         address=ray,
         **fields,
     )

@@ -21,6 +21,7 @@ from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime import container
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact
 from tensorkiln.runtime.model import from_bytes, thread_count
+from tensorkiln.runtime.ranks import without_ranks
 from tensorkiln.tools.distributed import cluster, ledger
 from tensorkiln.tools.distributed.ledger import Piece
 from tensorkiln.tools.distributed.predictor import DEFAULT_ID, RowSignature
@@ -67,7 +68,7 @@ def run_batch(
     thread_count(options.threads)
     rows = RowSignature.of(
         artifact.inputs,
-        artifact.outputs,
+        without_ranks(artifact),
         options.columns,
         options.outputs,
         options.batch_size,

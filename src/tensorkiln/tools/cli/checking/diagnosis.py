@@ -46,13 +46,15 @@ class Diagnosis:
     """
 
     @compiler_pass("import")
-    def __init__(self, source: Source, shapes: Shapes, constants: Mapping[str, Any]) -> None:
+    def __init__(
+        self, source: Source, shapes: Shapes, constants: Mapping[str, Any], assumes: bool = True
+    ) -> None:
         self.blockers: list[Blocker] = []
         self.specializes_on: list[str] = []
         self.pins = Pins()
         self.unconverted = 0
         self._from_placeholders: set[str] = set()
-        scope, self.nodes = importer.open_model(source)
+        scope, self.nodes = importer.open_model(source, assumes)
         file = scope.context.file
         file.proto = copy.deepcopy(file.proto)  # `_declare` edits it, and the parse may be shared
         self._placeholders = Placeholders(file.proto)
@@ -62,6 +64,11 @@ class Diagnosis:
         self._walk(scope, self.nodes, outputs, is_exact)
         for name in outputs:
             self._check_output(scope, name)
+        # As in the importer, what is invalid only under an assumption blocks nothing.
+        if self.blockers and importer.has_assumed(scope.builder):
+            general = Diagnosis(source, shapes, constants, assumes=False)
+            if not general.blockers and not general.unconverted:
+                self.blockers, self.unconverted = [], 0
 
     def flags(self, more: Pins) -> str:
         """The options that pin all that was found, with what to fill in between < and >."""
