@@ -58,6 +58,7 @@ class PinnedFile:
         self.path, self.what, self._may_hold = path, what, may_hold
         self._digest: str | None = None
         self._descriptor: int | None = None
+        self.is_needed = False
         # While the file has this stamp, it is known to have the digest.
         self.trusted: Stamp | None = None
         self._when_mapped: tuple[int, int] | None = None
@@ -103,6 +104,7 @@ class PinnedFile:
 
     def view(self) -> memoryview:
         """The content, mapped if it is large. Then call `check_mapping` after its last use."""
+        self.is_needed = True
         with self._opened() as descriptor:
             if os.fstat(descriptor).st_size >= _SMALLEST_MAPPED:
                 self._when_mapped = _size_and_time(descriptor)

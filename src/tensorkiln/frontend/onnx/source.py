@@ -135,5 +135,5 @@ class Source:
         """Ends a compilation. Its reads do not suffice, as a fault in an arm of an If may pass."""
         for file in self.external_files.values():
             file.check_mapping()
-            if file.is_pinned:
+            if file.is_pinned or file.is_needed:
                 file.digest()
