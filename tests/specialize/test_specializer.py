@@ -14,8 +14,14 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.options import Options
 from tensorkiln.pipeline.compilation import DEFAULT_HOOKS
+from tensorkiln.specialize.recipe import Recipe
+from tensorkiln.specialize.specializer import Specializer
 from tensorkiln.specialize.table import MOST_PROGRAMS, ProgramTable
+from tensorkiln.target.machines import resolve
+from tests.support.compiling import decisions_of
 from tests.support.onnx_models import assert_same, compiled, model, noise
 from tests.support.saving import reloaded
 
@@ -87,6 +93,16 @@ def test_data_that_no_program_has_read_yet_is_pinned_too(tmp_path):
     (tmp_path / "data").write_bytes((2 * W).tobytes())
     with pytest.raises(kiln.InputError, match='"data" has changed'):
         built(A, [0])
+
+
+def test_data_that_only_one_arm_reads_must_exist(tmp_path):
+    text = """(float[n,64] a, bool c) => (y) { y = If(c) <
+        then_branch = yes () => (t) { t = MatMul(a, w) },
+        else_branch = no () => (t) { t = Neg(a) }> }"""
+    path = write(tmp_path, text=text)
+    (tmp_path / "data").unlink()
+    with pytest.raises(kiln.ModelError, match='"data" does not exist'):
+        compiled(path)
 
 
 def test_a_complete_model_and_its_pickle_need_no_source(tmp_path):
@@ -175,6 +191,21 @@ def test_an_input_that_decides_an_axis_cannot_be_large():
     built = compiled(model(REDUCED.replace("int64[1]", "int64[k]"), w=W))
     with pytest.raises(kiln.InputError, match=r'"axes" decides .* at most 4096 elements'):
         built(A, np.zeros(5000, "int64"))
+
+
+def test_the_general_program_packs_weights_as_the_tuned_one_does():
+    """The product's epilogue may broadcast there, so the log's key is not that kernel's."""
+    w = noise(64, 256)
+    proto = model("(float[n,64] a, float[n,256] b) => (y) { p = MatMul(a, w) y = Add(p, b) }", w=w)
+    [(key, choices)] = [x for x in decisions_of(proto).items() if "tile" in x[1].offered]
+    usual, *others = choices.offered["tile"]
+    tile = next(x for x in others if x.split("x")[1:] != usual.split("x")[1:] and "t" not in x)
+    target = resolve(None)
+    options = Options(tuned=((target.name, ((key, (("tile", tile),)),)),))
+    tuned = reloaded(Specializer(Recipe(Source(proto), None, [target], options), 1).open())
+    assert not np.array_equal(tuned._artifact.weights, compiled(proto)._artifact.weights)
+    assert not tuned._artifact.general.weights.size
+    assert_same([tuned(A, w[:1])], [A @ w + w[:1]], 1e-4)
 
 
 def test_a_session_shares_the_weights_that_a_caller_does_not_replace():

@@ -1,6 +1,7 @@
 """The decisions of the automatic scheduler that a search may take otherwise."""
 
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 Choice = str | int | bool
@@ -32,18 +33,43 @@ class Choices:
 
 
 class Decisions(dict[str, Choices]):
-    """The choices of one compilation, by the key of what they are about."""
+    """The choices of one compilation, by the key of what they are about.
+
+    A general program's kernels may have other keys than those that were tuned. They follow the
+    `first` program's choices for the same nodes, or else the two could not share packed weights.
+    """
 
     def __init__(self, tuned: Tuned) -> None:
         self._tuned = dict(tuned)
+        self.first: Decisions | None = None
+        # By a kind and a node: the nodes and the choices of each thing of that kind that has it.
+        self._by_node: dict[tuple[str, str], list[tuple[set[str], Choices]]] = defaultdict(list)
 
-    def of_kernel(self, key: str, stage_keys: Mapping[str, str]) -> Choices:
-        """A kernel that is not tuned takes the choices of its stages' keys, each with a prefix."""
-        if key in self._tuned or key in self:
-            return self[key]
-        stages = [(prefix, self._tuned.get(own, ())) for prefix, own in stage_keys.items()]
-        wanted = {prefix + name: value for prefix, own in stages for name, value in own}
-        return self.setdefault(key, Choices(wanted))
+    def about(
+        self,
+        kind: str,
+        key: str,
+        origins: Iterable[str],
+        stage_keys: Callable[[], Mapping[str, str]] = dict,
+    ) -> Choices:
+        """Those of a kernel or a rewrite of some nodes.
 
-    def __missing__(self, key: str) -> Choices:
-        return self.setdefault(key, Choices(dict(self._tuned.get(key, ()))))
+        A kernel that is not tuned takes the choices of its stages' keys, each with a prefix.
+        """
+        nodes = set(origins)
+        if key not in self:
+            if key in self._tuned:
+                self[key] = Choices(dict(self._tuned[key]))
+            elif self.first and (model := self.first._nearest(kind, nodes)):
+                self[key] = Choices(model.taken)
+            else:
+                stages = [(x, self._tuned.get(own, ())) for x, own in stage_keys().items()]
+                self[key] = Choices({x + name: value for x, own in stages for name, value in own})
+        self[key].origins |= nodes
+        for node in nodes:
+            self._by_node[kind, node].append((nodes, self[key]))
+        return self[key]
+
+    def _nearest(self, kind: str, nodes: set[str]) -> Choices | None:
+        found = [entry for node in sorted(nodes) for entry in self._by_node[kind, node]]
+        return min(found, key=lambda entry: len(entry[0] ^ nodes))[1] if found else None

@@ -65,8 +65,8 @@ def chain_groups(
 def _is_wanted(chain: Group, fused: Mapping[Compute, Fused], decisions: Decisions) -> bool:
     bodies = {x: fused[x].body for x in chain.members}
     key = group_key(chain, bodies, list(filter(outliers.is_test, [*bodies, *inputs_of(bodies)])))
-    choices = decisions[structure_key(("chain", key))]
-    choices.origins.update(name for x in chain.members for name in fused[x].origins)
+    origins = (name for x in chain.members for name in fused[x].origins)
+    choices = decisions.about("chain", structure_key(("chain", key)), origins)
     return choices.pick("chained", True, False)
 
 

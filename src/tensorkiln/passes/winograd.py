@@ -89,8 +89,8 @@ def rewrite_convolutions(
             size = 1
         if decisions is not None:
             extents = [axis.extent for axis in (*convolution.batch, *convolution.places)]
-            choices = decisions[structure_key(("winograd", extents, convolution.weights.shape))]
-            choices.origins.update(tensor.origins)
+            key = structure_key(("winograd", extents, convolution.weights.shape))
+            choices = decisions.about("winograd", key, tensor.origins)
             size = choices.pick(
                 "winograd", size, *sorted((1, *_POINTS), key=lambda n: abs(n - size))
             )

@@ -53,12 +53,9 @@ def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> P
     kernels: dict[Kernel, ScheduledKernel] = {}
     count = len({x.kernel for x in every_step(compilation.plan) if isinstance(x, KernelUse)})
 
-    def schedule_kernel(kernel: Kernel) -> ScheduledKernel:
+    def schedule_kernel(kernel: Kernel, choices: Choices) -> ScheduledKernel:
         compilation.progress("scheduling", len(kernels), count)
         group, own, kind = kernel.group, Schedule(kernel.group.outputs), "plain"
-        choices = Choices()
-        if decisions is not None:
-            choices = decisions.of_kernel(kernel.key, kernel.stage_keys())
         # A recurrence has no plain order: it needs the one that the scheduler finds.
         if not plain_loops or any(is_recurrent(member.body) for member in group.members):
             kind = schedule_group(group, SchedulerContext(own, target, choices, packing_variant))
@@ -67,10 +64,12 @@ def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> P
     def schedule_step(step: KernelUse | FusionBarrier) -> ScheduledCall | FusionBarrier:
         if not isinstance(step, KernelUse):
             return step
-        kernel = step.kernel
+        kernel, choices = step.kernel, Choices()
+        if decisions is not None:
+            choices = decisions.about("kernel", kernel.key, step.origins, kernel.stage_keys)
         if kernel not in kernels:
             with _working_on("schedule", step.origins, is_automatic=True):
-                kernels[kernel] = schedule_kernel(kernel)
+                kernels[kernel] = schedule_kernel(kernel, choices)
         given = dict(zip((*kernel.parameters, *kernel.group.outputs), step.arguments))
         return ScheduledCall(kernels[kernel], given, step.origins, step.sizes)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import numpy as np
 
 from tensorkiln.cache import cached
-from tensorkiln.errors import InputError, UnsupportedError, quoted
+from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx.source import Source, require_onnx
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
@@ -23,7 +24,7 @@ from tensorkiln.target.machines import Target
 
 if TYPE_CHECKING:
     from tensorkiln.graph.graph import Graph
-    from tensorkiln.pipeline.compilation import Compilation
+    from tensorkiln.pipeline.compilation import Compilation, Pass
 
 T = TypeVar("T")
 Shapes = Mapping[str, Sequence[int | str | None]]
@@ -51,7 +52,18 @@ class Recipe:
     def compilation(self, progress: Progress = quietly) -> Compilation:
         from tensorkiln.pipeline.driver import from_graph
 
-        return from_graph(self.graph, self.targets, self.options, progress)
+        compilation = from_graph(self.graph, self.targets, self.options, progress)
+        if not self.options.assumes and any(choices for _, choices in self.options.tuned):
+            compilation.hooks.append(self._follow_first_program)
+        return compilation
+
+    def _follow_first_program(self, general: Compilation, done: Pass) -> None:
+        """Learns what a log made of the first program, once no bad request can be the cause."""
+        if done.name == "expand_operators":
+            with contextlib.suppress(ModelError, UnsupportedError):  # there may be no such program
+                first = self.with_options(assumes=True).compilation().run("schedule")
+                for target, decisions in general.decisions.items():
+                    decisions.first = first.decisions[target]
 
     def artifact(
         self, progress: Progress = quietly, check: Callable[[Graph], None] | None = None
