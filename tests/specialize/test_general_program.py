@@ -133,6 +133,33 @@ def test_an_error_that_follows_from_an_assumption_is_not_final(name):
         assert list(shipped.run(feed)) == [x.name for x in shipped.outputs] == ["y"]
 
 
+BODIES = {
+    "If": """c = Greater(steps, zero) s = If(c) <then_branch = yes () => (t) { t = Add(a, b) },
+        else_branch = no () => (t) { t = Neg(a) }>""",
+    "Loop": """s = Loop(steps, "", a) <body = step (int64 i, bool c, float[n] v) => (bool d, w) {
+        d = Identity(c) w = Add(v, b) }>""",
+}
+
+
+@pytest.mark.parametrize("body", BODIES)
+@pytest.mark.parametrize("last", ["Identity(wide)", "Gather(wide, steps)"])
+def test_a_body_runs_for_its_assumptions_even_if_only_its_shape_is_read(body, last):
+    text = f"""(float[n] a, float[m] b, int64 steps) => (y) {{ {BODIES[body]}
+        shape = Shape(s) wide = Expand(a, shape) y = {last} }}"""
+    loaded = reloaded(compiled(model(text, zero=0)))
+    for a in (noise(5), noise(1)):
+        wide = np.broadcast_to(a, 5)
+        assert_same([loaded(a, noise(5), 2)], [wide[2] if "Gather" in last else wide])
+
+
+def test_an_arm_runs_for_its_assumptions_even_if_its_result_is_empty():
+    text = """(float[n,0] a, bool c) => (y) { s = If(c) <
+        then_branch = yes () => (t) { t = Slice(a, one, two) },
+        else_branch = no () => (t) { t = Slice(a, zero, one) }> y = Shape(s) }"""
+    loaded = reloaded(compiled(model(text, zero=[0], one=[1], two=[2])))
+    assert [loaded(noise(rows, 0), True).tolist() for rows in (2, 1)] == [[1, 0], [0, 0]]
+
+
 def test_check_passes_a_model_that_is_invalid_only_under_its_labels(tmp_path):
     onnx.save(hidden_assumption("the model is invalid under its labels")[0], tmp_path / "m.onnx")
     with pytest.raises(SystemExit) as ending:

@@ -28,7 +28,7 @@ from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import show_shape
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
-from tensorkiln.ir.opaque import Result
+from tensorkiln.ir.opaque import Control, Result
 from tensorkiln.ir.rewrite import nodes, root_variables
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
 from tensorkiln.te.expr import Expr, Size, to_index, to_size
@@ -316,7 +316,9 @@ class Builder:
         if not all(isinstance(size, ir.Const) for size in output.shape):
             return None
         shape = tuple(size.low for size in output.shape)
-        if 0 in shape:
+        # Control flow must still run if a body has an assumption to test.
+        is_control = isinstance(output, Result) and isinstance(output.operation.kind, Control)
+        if 0 in shape and not (is_control and self._follows_late_assumption):
             return self.constant(np.empty(shape, output.dtype))
         tensors = producers_first([output])
         if any(isinstance(tensor, Result) for tensor in tensors) or _widens_bytes(tensors):

@@ -1,7 +1,7 @@
 """If and While: operators whose attributes are graphs, and the functions that build them."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from tensorkiln import te
@@ -112,10 +112,20 @@ def is_local(size: Size, local: set[ir.Var]) -> bool:
     return not local.isdisjoint(root_variables(to_node(size)))
 
 
-def _defined(builder: Builder, results: Sequence[Value], sizes: Sequence[ir.Var]) -> None:
-    for size in sizes:
-        if source := next((x for x in results if size in x.tensor.node.shape), None):
-            builder.definitions.append(Definition(size, size, source))
+def _defined(
+    builder: Builder, results: Sequence[Value], sizes: Sequence[ir.Var], bodies: Iterable[Builder]
+) -> None:
+    """Defines the sizes that control flow gives. A definition also makes it run, and in order."""
+    definitions = [
+        Definition(size, size, source)
+        for size in sizes
+        if (source := next((x for x in results if size in x.tensor.node.shape), None))
+    ]
+    # Its shapes may rest on a body's assumption, which must be tested even if only they are read.
+    computed = [x for x in results if x.call]
+    if not definitions and computed and any(inner.has_assumed for inner in bodies):
+        definitions.append(Definition(builder.new_size(), index.ZERO, computed[0]))
+    builder.definitions += definitions
 
 
 def build_arms(
@@ -168,7 +178,7 @@ def join_arms(
         results=tuple(result_types),
         sizes=tuple(sizes.values()),
     )
-    _defined(builder, results, list(sizes.values()))
+    _defined(builder, results, list(sizes.values()), built)
     return _as_declared(builder, results, valid[0])
 
 
@@ -286,7 +296,7 @@ def repeat(
         sizes=tuple(sizes),
         appends=tuple(number for number, own in enumerate(iteration.appended) for _ in own),
     )
-    _defined(builder, results, sizes)
+    _defined(builder, results, sizes, [inner])
     values = _as_declared(builder, results, outputs)
     return [*values[: len(states)], *results[len(values) :]], values[len(states) :]
 
