@@ -5,6 +5,7 @@ import ipaddress
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -16,11 +17,29 @@ from tests.support import loopback
 HERE = Path(__file__).parent
 TRACE = ["strace", "-f", "-qq", "--seccomp-bpf", "-s", "200", "-e", "signal=none"]
 CALLS = "trace=bind,connect,sendto,sendmsg,sendmmsg,execve"
+ATTEMPTS = 4
 
 
 def skip(reason):
     """CI sets the variable where it has seen that these tests can run."""
     (pytest.fail if os.environ.get("TENSORKILN_TEST_RAY") else pytest.skip)(reason)
+
+
+def exit_status(command, environment):
+    """The command starts again if strace loses a race with a thread, which leaves Ray hanging."""
+    limited = ["timeout", "--foreground", "--signal=KILL", "600", *command]
+    for _ in range(ATTEMPTS):
+        with subprocess.Popen(
+            limited, env=environment, stderr=subprocess.PIPE, text=True, process_group=0
+        ) as process:
+            for line in process.stderr:
+                sys.stderr.write(line)
+                if line.startswith("strace: ptrace("):
+                    os.killpg(process.pid, signal.SIGKILL)
+                    break
+            else:
+                return process.wait()
+    pytest.fail(f"strace failed {ATTEMPTS} times")
 
 
 @pytest.fixture
@@ -43,12 +62,9 @@ def scenario(tmp_path):
             "-pno:cacheprovider",
         ]
         command += [f"--basetemp={tmp_path / 'files'}", f"{HERE / 'ray_scenarios.py'}::{name}"]
-        done = subprocess.run(
-            loopback.isolated(*wrapper, *command),
-            env=os.environ | {"HOME": str(home), "PYTHONPATH": path},
-            timeout=600,
-        )
-        assert done.returncode == 0
+        isolated = loopback.isolated(*wrapper, *command)
+        environment = os.environ | {"HOME": str(home), "PYTHONPATH": path}
+        assert exit_status(isolated, environment) == 0
         assert not list(home.iterdir())
 
     return run
@@ -75,6 +91,11 @@ def test_a_ray_that_we_start_keeps_to_loopback(scenario, tmp_path):
     assert "dashboard/dashboard.py" in trace
     assert {"bind", "connect"} <= {call for call, _, _ in endpoints(trace)}
     assert strays(trace) == []
+
+
+def test_only_a_failure_of_strace_starts_a_command_again(tmp_path):
+    script = 'test -e "$0" && exit 7; : > "$0"; echo "strace: ptrace(" >&2; sleep 600'
+    assert exit_status(["sh", "-c", script, tmp_path / "started"], os.environ) == 7
 
 
 def test_stray_calls_are_seen_in_a_trace():
