@@ -2,7 +2,6 @@
 
 import collections
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeVar
 
 from tensorkiln.codegen.gpu.kernels import kernel_source
 from tensorkiln.codegen.gpu.program import launches_of
@@ -14,7 +13,7 @@ from tensorkiln.ir.opaque import Binding, CFunction, IfOp, Procedure, WhileOp
 from tensorkiln.ir.rewrite import redirect
 from tensorkiln.ir.tensor import Compute, Placeholder, Tensor, producers_first, tensors_read
 from tensorkiln.lowering.gpu.memory import byte_count
-from tensorkiln.lowering.program.steps import KernelCall, every_step
+from tensorkiln.lowering.program.steps import every_step, functions_of
 from tensorkiln.passes.groups import SINGLE
 from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
@@ -23,7 +22,6 @@ from tensorkiln.pipeline import compilation as levels
 from tensorkiln.pipeline.compilation import Compilation, ScheduledCall
 from tensorkiln.target.machines import Target
 
-T = TypeVar("T")
 Lines = Iterator[str]
 
 
@@ -142,11 +140,6 @@ def schedules(compilation: Compilation) -> dict[str, str]:
     return {kernel.name: str(kernel.schedule) for kernel in kernels}
 
 
-def functions(compilation: Compilation) -> list[Function]:
-    calls = every_step(compilation.lowered[compilation.target])
-    return list(dict.fromkeys(x.function for x in calls if isinstance(x, KernelCall)))
-
-
 def block_text(threads: Sequence[int], shared_bytes: int) -> str:
     sizes = " x ".join(map(str, threads))
     return f"blocks of {sizes} threads, with {shared_bytes:,} bytes of shared memory"
@@ -167,7 +160,8 @@ def source_text(function: Function, target: Target) -> str:
 
 def _code(compilation: Compilation) -> str:
     target = compilation.variant_for(compilation.target)
-    return "\n".join(source_text(function, target) for function in functions(compilation))
+    functions = functions_of(compilation.lowered[compilation.target])
+    return "\n".join(source_text(function, target) for function in functions)
 
 
 # Each shows the result for the best target.
@@ -176,7 +170,7 @@ PRINTERS: dict[str, Callable[[Compilation], str]] = {
     levels.STAGES: lambda x: "\n".join(_stages(x.stages, _Names())),
     levels.KERNELS: lambda x: "\n".join(_kernels(x.plan)),
     levels.SCHEDULES: lambda x: "\n\n".join(f"# {a}\n{b}" for a, b in schedules(x).items()),
-    levels.LOOPS: lambda x: "\n\n".join(map(repr, functions(x))),
+    levels.LOOPS: lambda x: "\n\n".join(map(repr, functions_of(x.lowered[x.target]))),
     levels.PROGRAM: lambda x: repr(x.programs[x.target]),
     levels.CODE: _code,
 }

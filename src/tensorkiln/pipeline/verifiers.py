@@ -24,13 +24,12 @@ from tensorkiln.ir.tensor import (
     producers_first,
     tensors_read,
 )
-from tensorkiln.lowering.program.steps import every_step
+from tensorkiln.lowering.program.steps import every_step, functions_of
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Nested, Plan, inputs_of
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline import compilation as levels
 from tensorkiln.pipeline.compilation import Compilation, Pass, ScheduledCall
-from tensorkiln.pipeline.printers import functions
 from tensorkiln.schedule.schedule import Schedule
 
 # Nodes never change, and most outlive a pass, so each is checked once.
@@ -177,26 +176,20 @@ def check_program(entry: program.Program) -> None:
     bound: set[Var] = {THREADS, SEED}
     has_arena, outputs = False, set[int]()
     for instruction in program.every_instruction(entry.instructions):
-        used: Sequence[Expr] = ()
+        for variable in variables(*program.expressions(instruction)):
+            insist(variable in bound, f"{variable.name} is used before it is bound")
         match instruction:
-            case program.Bind(variable, value):
-                insist(bound.issuperset(variables(value)), f"{variable.name} is bound too early")
+            case program.Bind(variable):
                 bound.add(variable)
-            case program.Require(guard):
-                used = [guard.condition]
-            case program.ReserveArena(size):
-                used, has_arena = [size], True
-            case program.MakeOutput(position, shape):
-                used = shape
+            case program.ReserveArena():
+                has_arena = True
+            case program.MakeOutput(position):
                 outputs.add(position)
             case program.Invoke(function, buffers):
-                used = [*function.variables, *(x.place for x in buffers)]
                 in_arena = any(x.space == program.ARENA for x in buffers)
                 insist(has_arena or not in_arena, f"{function.name} uses the arena too early")
                 written = {x.place.low for x in buffers if x.space == program.OUTPUT}
                 insist(written <= outputs, f"{function.name} writes an output that has no memory")
-        for variable in variables(*used):
-            insist(variable in bound, f"{variable.name} is used before it is bound")
 
 
 def _each(check: Callable[[Any], None], items: Iterable[Any]) -> None:
@@ -209,7 +202,7 @@ _VERIFIERS: dict[str, Callable[[Compilation], None]] = {
     levels.STAGES: lambda x: _each(check_stages, x.stages.bodies()),
     levels.KERNELS: lambda x: check_plan(x.plan),
     levels.SCHEDULES: lambda x: _each(check_schedules, x.scheduled.values()),
-    levels.LOOPS: lambda x: _each(check_function, functions(x)),
+    levels.LOOPS: lambda x: _each(check_function, functions_of(x.lowered[x.target])),
     levels.PROGRAM: lambda x: _each(check_program, x.programs.values()),
     # LLVM's verifier and NVRTC see all code in every compilation.
     levels.CODE: lambda x: None,

@@ -22,7 +22,13 @@ from tensorkiln.lowering.program import control, signature
 from tensorkiln.lowering.program.arena import Arena, Slot, lay_out
 from tensorkiln.lowering.program.control import Destination, byte_count
 from tensorkiln.lowering.program.derived import bind_derived_sizes
-from tensorkiln.lowering.program.steps import KernelCall, Step, arguments_of, timed_steps
+from tensorkiln.lowering.program.steps import (
+    KernelCall,
+    Step,
+    arguments_of,
+    functions_of,
+    timed_steps,
+)
 from tensorkiln.lowering.program.weights import Item, PackedWeight
 from tensorkiln.passes.opaque import Nested, Plan
 
@@ -51,11 +57,7 @@ def assemble(
     ).instructions()
     instructions = bind_derived_sizes(instructions)
     _require_bound(instructions)
-    return ir.Program(_functions(timed_steps(plan)), tuple(instructions), assembler.dynamic_buffers)
-
-
-def _functions(steps: Iterable[Step]) -> tuple[Function, ...]:
-    return tuple(dict.fromkeys(step.function for step in steps if isinstance(step, KernelCall)))
+    return ir.Program(functions_of(plan), tuple(instructions), assembler.dynamic_buffers)
 
 
 def _scratch_tensors(steps: Iterable[Step]) -> list[Tensor]:

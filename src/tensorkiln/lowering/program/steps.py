@@ -50,6 +50,11 @@ def timed_steps(plan: Plan[KernelCall]) -> list[KernelCall | Operation]:
     return [step for step in every_step(plan) if isinstance(step, KernelCall | Operation)]
 
 
+def functions_of(plan: Plan[KernelCall]) -> tuple[Function, ...]:
+    """The distinct kernels, in the order of their first calls."""
+    return tuple(dict.fromkeys(x.function for x in every_step(plan) if isinstance(x, KernelCall)))
+
+
 def arguments_of(step: Step) -> tuple[Tensor | PackedWeight, ...]:
     """All that a step reads or writes, except the dynamic buffers of control flow."""
     if isinstance(step, KernelCall):

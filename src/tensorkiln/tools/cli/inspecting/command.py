@@ -12,6 +12,7 @@ from tensorkiln.errors import InputError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Graph, Value
 from tensorkiln.ir.loops import Function
+from tensorkiln.lowering.program.steps import functions_of
 from tensorkiln.pipeline import driver, printers
 from tensorkiln.pipeline.compilation import Compilation, Pass
 from tensorkiln.pipeline.verifiers import verify
@@ -137,7 +138,7 @@ def _passes_named(names: Sequence[str]) -> Sequence[str]:
 
 def _functions_named(compilation: Compilation, names: Sequence[str]) -> list[Function]:
     """Those that are named, or else all."""
-    found = {function.name: function for function in printers.functions(compilation)}
+    found = {x.name: x for x in functions_of(compilation.lowered[compilation.target])}
     for name in names:
         if name not in found:
             raise InputError(f"there is no kernel {quoted(name)}; run without --kernel to see them")
