@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.options import resolve_options
+from tensorkiln.options import SizeHints, resolve_options
 from tensorkiln.options.tuning_log import Log
 from tensorkiln.runtime.delegates.interface import Delegate, resolve_delegate
 from tensorkiln.runtime.model import Model, thread_count
@@ -25,10 +25,12 @@ def compile(
     threads: int | None = None,
     delegate: str | Delegate | None = None,
     tuning: Log | Sequence[Log] | None = None,
+    size_hints: SizeHints | None = None,
 ) -> Model:
     """Compile an ONNX model (a path, bytes or an `onnx.ModelProto`) or a torch `ExportedProgram`.
 
     `shapes` pins sizes of inputs, and `constants` pins their values. Other sizes stay symbolic.
+    `size_hints` gives typical shapes, which the code is then fastest near.
     `target` defaults to this machine, and `threads` to the CPUs that the process may use.
     With `precision="bfloat16"`, products with constant weights round their operands to that type.
     A `delegate`, such as "neuron", runs what it can on an accelerator.
@@ -36,7 +38,7 @@ def compile(
     """
     targets, count = resolve_variants(target), thread_count(threads)
     chosen = None if delegate is None else resolve_delegate(delegate)
-    options = resolve_options(targets, precision, tuning, count, chosen)
+    options = resolve_options(targets, precision, tuning, count, chosen, size_hints)
     return Specializer(Recipe(as_source(source), constants, targets, options, shapes), count).open()
 
 

@@ -374,8 +374,8 @@ def _has_narrow_integers(value: ir.Expr) -> bool:
     return any(map(dtypes.is_integer, types))
 
 
-def _general(variable: ir.Var) -> ir.GeneralVar:
-    return ir.GeneralVar(variable.name, variable.dtype, variable.is_size, None, None, None)
+def _general(variable: ir.Var, hint: int | None = None) -> ir.GeneralVar:
+    return ir.GeneralVar(variable.name, variable.dtype, variable.is_size, None, hint, None)
 
 
 def _check_addressable(tensor: Tensor) -> None:
@@ -384,7 +384,7 @@ def _check_addressable(tensor: Tensor) -> None:
         raise ModelError(f"a result of shape {show_shape(tensor.shape)} is too large to exist")
 
 
-def size_variable(name: str, assumes: bool = True) -> Expr:
+def size_variable(name: str, assumes: bool = True, hint: int = bounds.TYPICAL_SIZE) -> Expr:
     """A size that is bound from an input's shape when the model runs."""
-    variable = ir.Var(name, dtypes.INDEX, True)
-    return Expr(variable if assumes else _general(variable))
+    variable = ir.HintedVar(name, dtypes.INDEX, True, hint)
+    return Expr(variable if assumes else _general(variable, hint))

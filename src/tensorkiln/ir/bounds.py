@@ -6,12 +6,12 @@ import math
 from collections.abc import Collection
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import MAX_SIZE, THREADS, Axis, Const, Expr, GeneralVar, Op, Poly
+from tensorkiln.ir.expr import MAX_SIZE, THREADS, Axis, Const, Expr, GeneralVar, HintedVar, Op, Poly
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.samples import INTEGER_OPS
 
-# The value that cost models assume for a dynamic size.
+# The value that cost models assume for a dynamic size with no hint.
 TYPICAL_SIZE = 128
 
 
@@ -43,8 +43,16 @@ def estimate(size: Expr) -> int:
     return max(signed_estimate(size), 1)
 
 
+def ample_estimate(size: Expr) -> int:
+    """The same for choices that cost little at small sizes and much at large ones.
+
+    A hint can be far too low: the batch of a table's rows is not 1.
+    """
+    return max(estimate(size), min(size.high, TYPICAL_SIZE))
+
+
 def signed_estimate(size: Expr) -> int:
-    """The same before it is made positive, which is how a size counts inside a larger one."""
+    """An estimate before it is made positive, which is how a size counts inside a larger one."""
     if isinstance(size, Const):
         return int(size.value)
     total = 0
@@ -63,7 +71,7 @@ def _estimate_atom(atom: Expr) -> int:
 
 
 def _typical(atom: Expr) -> int:
-    if isinstance(atom, GeneralVar) and atom.hint is not None:
+    if isinstance(atom, HintedVar | GeneralVar) and atom.hint is not None:
         return atom.hint
     return min(TYPICAL_SIZE, atom.high)
 

@@ -106,6 +106,12 @@ class Var(Expr):
         return (0, MAX_SIZE) if self.is_size else None
 
 
+class HintedVar(Var):
+    """A dynamic size of a model's input. `hint` is its typical value, for cost models only."""
+
+    hint: int
+
+
 class GeneralVar(Var):
     """A variable of the general program: no guard may assume anything about it.
 

@@ -24,6 +24,11 @@ def points(axes: Iterable[Axis]) -> int:
     return math.prod(bounds.estimate(axis.extent) for axis in axes)
 
 
+def ample_points(axes: Iterable[Axis]) -> int:
+    """The same, but a dynamic count is never taken to be small."""
+    return bounds.ample_estimate(extent_of(axes))
+
+
 def extent_of(axes: Iterable[Axis]) -> Expr:
     """The exact trip count of a nest of loops."""
     return index.mul(*(axis.extent for axis in axes))

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import numbers
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from tensorkiln.errors import UnsupportedError, quoted
+from tensorkiln.errors import InputError, UnsupportedError, quoted
 from tensorkiln.options.choices import Tuned
 from tensorkiln.options.tuning_log import Log, tuned_choices
 from tensorkiln.target.machines import Target
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from tensorkiln.runtime.delegates.interface import Delegate
 
 PRECISIONS = ("float32", "bfloat16")
+SizeHints = Mapping[str, Sequence[int | None]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,7 +27,7 @@ class Options:
     `tuned` has a tuning log's choices for each target, by its name. `skipped` names optional passes
     that are left out. Unless it `assumes`, the compiler makes the general program, which takes
     every valid input. A `relocatable` program finds its weights through a table of addresses, so
-    that it can share them with other programs.
+    that it can share them with other programs. `size_hints` has the typical shapes of some inputs.
     """
 
     precision: str = "float32"
@@ -34,6 +36,19 @@ class Options:
     skipped: tuple[str, ...] = ()
     assumes: bool = True
     relocatable: bool = False
+    size_hints: tuple[tuple[str, tuple[int | None, ...]], ...] = ()
+
+
+def _checked_hint(name: str, shape: object) -> tuple[int | None, ...]:
+    def is_size(x: object) -> bool:
+        return isinstance(x, numbers.Integral) and not isinstance(x, bool) and 0 <= int(x) < 2**31
+
+    if not isinstance(shape, tuple | list) or not all(x is None or is_size(x) for x in shape):
+        raise InputError(
+            f"the size hint for {quoted(name)} must be a tuple with a size or None for each axis,"
+            f" not {shape!r}"
+        )
+    return tuple(None if size is None else int(size) for size in shape)
 
 
 def resolve_options(
@@ -42,6 +57,7 @@ def resolve_options(
     tuning: Log | Sequence[Log] | None = None,
     threads: int = 1,
     delegate: Delegate | None = None,
+    size_hints: SizeHints | None = None,
 ) -> Options:
     """Checks a user's arguments, and warns of those that cannot apply to the targets."""
     if not isinstance(precision, str) or precision not in PRECISIONS:
@@ -57,4 +73,8 @@ def resolve_options(
         )
         precision = "float32"
     tuned = () if tuning is None else tuned_choices(targets, tuning, threads)
-    return Options(precision, tuned, delegate)
+    if not isinstance(size_hints, Mapping | None):
+        kind = type(size_hints).__name__
+        raise InputError(f"size_hints must be a dict by input name, not {kind}")
+    hints = tuple((name, _checked_hint(name, x)) for name, x in (size_hints or {}).items())
+    return Options(precision, tuned, delegate, size_hints=hints)

@@ -47,7 +47,8 @@ class Recipe:
         from tensorkiln.frontend.onnx.importer import import_onnx
 
         needs_sizes, assumes = self.options.delegate is not None, self.options.assumes
-        return import_onnx(self.source, self.shapes, self.constants, needs_sizes, assumes)
+        hints = dict(self.options.size_hints)
+        return import_onnx(self.source, self.shapes, self.constants, needs_sizes, assumes, hints)
 
     def compilation(self, progress: Progress = quietly) -> Compilation:
         from tensorkiln.pipeline.driver import from_graph

@@ -11,6 +11,7 @@ from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.os.features import VARIANTS
 from tensorkiln.target.caches import ChainCosts
+from tensorkiln.target.costs import Costs
 from tensorkiln.target.instructions import MachineInstruction, available
 
 _KIB = 1024
@@ -30,9 +31,8 @@ class Target:
     name: str
     triple: str
     cpu: str
-    vector_bytes: int
     registers: int
-    l2_bytes: int
+    costs: Costs
     # The name implies them. Cache keys hold the repr, in which a set's order would vary.
     features: frozenset[str] = dataclasses.field(repr=False)
     # For the default target, the host's best variant. Only code that uses its rows requires it.
@@ -40,6 +40,14 @@ class Target:
     # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
     gpu: Gpu | None = None
     chain_costs: ChainCosts = dataclasses.field(default_factory=ChainCosts)
+
+    @property
+    def vector_bytes(self) -> int:
+        return self.costs.vector_bytes
+
+    @property
+    def l2_bytes(self) -> int:
+        return self.costs.l2_bytes
 
     @property
     def converts_float16(self) -> bool:
@@ -77,7 +85,7 @@ class Target:
     def extended(self) -> "Target":
         if self.extension is None:
             return self
-        return dataclasses.replace(_NAMED[self.extension], l2_bytes=self.l2_bytes)
+        return dataclasses.replace(_NAMED[self.extension], costs=self.costs)
 
     @property
     def architecture(self) -> str:
@@ -91,7 +99,7 @@ _X86, _ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 
 # Only these names reach LLVM, which ends the process on one that it does not know.
 TARGETS = {
-    name: Target(name, triple, cpu, vector_bytes, registers, l2_bytes, VARIANTS[name])
+    name: Target(name, triple, cpu, registers, Costs(vector_bytes, l2_bytes), VARIANTS[name])
     for name, triple, cpu, vector_bytes, registers, l2_bytes in (
         ("x86-64-v2", _X86, "x86-64-v2", 16, 16, 256 * _KIB),
         ("x86-64-v3", _X86, "x86-64-v3", 32, 16, 512 * _KIB),
@@ -143,8 +151,8 @@ def resolve(target: str | None) -> Target:
             )
         best, variant = TARGETS[levels[-1]], host.runnable()[-1]
         extension = None if variant == best.name else variant
-        cache = _host_l2_bytes() or best.l2_bytes
-        return dataclasses.replace(best, l2_bytes=cache, extension=extension)
+        costs = dataclasses.replace(best.costs, l2_bytes=_host_l2_bytes() or best.l2_bytes)
+        return dataclasses.replace(best, costs=costs, extension=extension)
     if re.search("apple|darwin|mac|windows|win32|win64", str(target).lower()):
         raise UnsupportedError(
             f"target {quoted(target)} is not supported: code is generated for {host.SYSTEM} only,"

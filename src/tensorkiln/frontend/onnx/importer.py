@@ -10,7 +10,7 @@ import onnx
 import tensorkiln.frontend.onnx.converters  # noqa: F401 (importing it registers them)
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
-from tensorkiln.frontend.onnx import functions, ranks, signature, support
+from tensorkiln.frontend.onnx import functions, hints, ranks, signature, support
 from tensorkiln.frontend.onnx.origin import origin_of
 from tensorkiln.frontend.onnx.registry import STANDARD
 from tensorkiln.frontend.onnx.scope import FunctionContext, Scope
@@ -34,6 +34,7 @@ def import_onnx(
     constants: Mapping[str, Any] | None = None,
     needs_sizes: bool = False,
     assumes: bool = True,
+    size_hints: Mapping[str, Sequence[int | None]] | None = None,
 ) -> Graph:
     """`shapes` pins or relabels the sizes of inputs, and `constants` pins their values.
 
@@ -42,11 +43,11 @@ def import_onnx(
     """
     scope, nodes = open_model(source, assumes)
     try:
-        return _imported(scope, nodes, shapes, constants, needs_sizes)
+        return _imported(scope, nodes, shapes, constants, needs_sizes, size_hints)
     except ModelError:
         if has_assumed(scope.builder):
             with contextlib.suppress(ModelError, UnsupportedError):
-                return import_onnx(source, shapes, constants, needs_sizes, assumes=False)
+                return import_onnx(source, shapes, constants, needs_sizes, False, size_hints)
         raise
 
 
@@ -62,12 +63,13 @@ def _imported(
     shapes: Mapping[str, Sequence[int | str | None]] | None,
     constants: Mapping[str, Any] | None,
     needs_sizes: bool,
+    size_hints: object,
 ) -> Graph:
     context, model, source = scope.context, scope.context.file.proto, scope.context.file.source
     check_opset(context, nodes)
     support.check_operators(nodes, context.opsets, context.local)
     source.origin = origin_of(model)
-    inputs, labels = declare_inputs(scope, shapes, constants)
+    inputs, labels = declare_inputs(scope, shapes, constants, size_hints)
     metadata = {str(entry.key): str(entry.value) for entry in model.metadata_props}
     try:
         _check_ranks(model.graph, inputs, shapes or {})
@@ -109,7 +111,7 @@ def check_opset(context: FunctionContext, nodes: Sequence[onnx.NodeProto]) -> No
 
 
 def declare_inputs(
-    scope: Scope, shapes: object, constants: object
+    scope: Scope, shapes: object, constants: object, size_hints: object = None
 ) -> tuple[dict[str, Value], Labels]:
     """The inputs that are left to give at run time, and the labels of their sizes."""
     declared, builder = scope.context.file.proto.graph.input, scope.builder
@@ -119,18 +121,25 @@ def declare_inputs(
     pinned = signature.check_names("constants", constants, names)
     free = [name for name in names if name not in scope.initializers or name in pinned]
     wanted = signature.check_names("shapes", shapes, free)
-    inputs, labels = {}, {}
+    hinted = signature.check_names("size_hints", size_hints, free)
+    types, typical = {}, {}
     for info in declared:
         name = str(info.name)
         if name in pinned:
             array = signature.pinned_value(info, pinned[name], wanted.get(name))
             scope.values[info.name] = builder.constant(array, name)
         elif info.name not in scope.initializers:
-            dtype = signature.declared_type(info)
             shape = signature.input_shape(info, wanted.get(name), "shapes")
-            sizes = signature.input_sizes(name, shape, builder.assumes)
-            inputs[name] = scope.values[info.name] = builder.input(name, dtype, sizes)
-            labels[name] = signature.labels(shape, sizes)
+            types[name] = signature.declared_type(info), shape
+            # The file may give no rank, and each rank that a call brings has its own program.
+            if name in hinted:
+                hint = signature.input_shape(info, hinted[name], "size_hints")
+                typical[name] = hint if len(hint) == len(shape) else []
+    every_hint, inputs, labels = hints.size_hints(types, typical), {}, {}
+    for name, (dtype, shape) in types.items():
+        sizes = signature.input_sizes(name, shape, every_hint[name], builder.assumes)
+        inputs[name] = scope.values[name] = builder.input(name, dtype, sizes)
+        labels[name] = signature.labels(shape, sizes)
     return inputs, labels
 
 

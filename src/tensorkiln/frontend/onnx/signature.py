@@ -100,15 +100,21 @@ def input_shape(info: onnx.ValueInfoProto, wanted: Any, argument: str) -> list[D
     return shape
 
 
-def input_sizes(name: str, shape: Sequence[Dimension], assumes: bool = True) -> list[Size]:
+def usable_label(label: str) -> bool:
+    return bool(_NAME.fullmatch(label)) and label not in _UNKNOWN
+
+
+def input_sizes(
+    name: str, shape: Sequence[Dimension], hints: Sequence[int], assumes: bool = True
+) -> list[Size]:
     """A size without a usable label is called `name[axis]`, which no usable label can be.
 
     Files reuse labels for sizes that differ, so that they are equal is an assumption.
     """
 
     def size(axis: int, label: str) -> Size:
-        usable = assumes and _NAME.fullmatch(label) and label not in _UNKNOWN
-        return size_variable(label if usable else f"{name}[{axis}]", assumes)
+        usable = assumes and usable_label(label)
+        return size_variable(label if usable else f"{name}[{axis}]", assumes, hints[axis])
 
     return [dim if isinstance(dim, int) else size(axis, dim) for axis, dim in enumerate(shape)]
 

@@ -8,16 +8,14 @@ from collections.abc import Sequence
 
 from tensorkiln.ir import index, patterns
 from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Op
-from tensorkiln.ir.patterns import in_memory_order, non_unit, points, step_size
+from tensorkiln.ir.patterns import ample_points, in_memory_order, non_unit, points, step_size
 from tensorkiln.ir.relations import next_power_of_two
 from tensorkiln.ir.rewrite import nodes, reductions
 from tensorkiln.ir.tensor import is_constant, loads
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.stage import Stage
+from tensorkiln.target.costs import Costs
 from tensorkiln.target.machines import Target
-
-# The cycles of the operations that take more than one.
-_SLOW = {"exp": 15, "log": 20, "tanh": 15, "erf": 15, "sin": 20, "cos": 20, "div": 8, "sqrt": 8}
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -33,9 +31,10 @@ class _Access:
         return self.load is not None and is_constant(self.load.source) and not self.offset.reads
 
 
-def _operations(*exprs: Expr) -> int:
+def _operations(costs: Costs, *exprs: Expr) -> float:
     inner = sum(points(r.over) for expr in exprs for r in reductions(expr))
-    return inner + sum(_SLOW.get(n.name, 1) for n in nodes(*exprs) if isinstance(n, Op) and n.reads)
+    names = (n.name for n in nodes(*exprs) if isinstance(n, Op) and n.reads)
+    return inner + sum(map(costs.operation, names))
 
 
 class AccessAnalysis:
@@ -62,8 +61,8 @@ class AccessAnalysis:
         ]
         self.origins = origins
         self.is_tiled, self.rows = is_tiled, rows
-        self.inner_operations = _operations(*values) + 1
-        self.outer_operations = _operations(stage.body)
+        self.inner_operations = _operations(target.costs, *values) + 1
+        self.outer_operations = _operations(target.costs, stage.body)
         self.full_width = target.lanes(transforms.widest_type(*values, stage.body))
         ragged = {x for r in reductions(stage.definition) for a in r.over for x in a.extent.axes}
         self.vectorizable = [axis for axis, root in origins.items() if root not in ragged]
@@ -102,7 +101,7 @@ class AccessAnalysis:
     def cycles(self, run: Sequence[Axis] | None) -> float:
         """The cost of one output element, with vectors along a run of axes or along none."""
         axis, lanes = (run[-1], self.lanes(run)) if run else (None, 1)
-        busy = points(run) / math.ceil(points(run) / lanes) if run else 1
+        busy = ample_points(run) / math.ceil(ample_points(run) / lanes) if run else 1
         inner = points(self.reduced) * self._traffic(axis, lanes, True) if self.reduced else 0
         if axis is not None and axis.kind == REDUCED:
             return inner / busy + self._traffic(None, 1, False) + 3 * math.log2(lanes)

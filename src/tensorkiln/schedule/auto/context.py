@@ -18,8 +18,6 @@ from tensorkiln.target.machines import Target
 # The stages of one kernel, producers first, each with the axes that its group names.
 Stages = Mapping[Stage, list[Axis]]
 
-# Work of fewer cycles than this is done before a second thread could have joined in.
-_PARALLEL_CYCLES = 4000
 # Padding and repeats may make a packed constant this many times larger.
 _MOST_GROWTH = 4
 
@@ -49,8 +47,10 @@ class SchedulerContext:
         return self.choose(stage, name, default, not default)
 
     def is_parallel(self, stage: Stage, cycles: float) -> bool:
-        is_worthwhile = cycles > _PARALLEL_CYCLES
-        is_close = _PARALLEL_CYCLES / 8 < cycles < _PARALLEL_CYCLES * 32
+        """A loop of dynamic size may be far longer than its estimate, so it always is."""
+        least = self.target.costs.parallel_work
+        is_dynamic = not all(isinstance(axis.extent, Const) for axis in stage.roots)
+        is_worthwhile, is_close = is_dynamic or cycles > least, least / 8 < cycles < least * 32
         return self.either(stage, "parallel", is_worthwhile) if is_close else is_worthwhile
 
     def pack(

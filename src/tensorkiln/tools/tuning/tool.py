@@ -13,7 +13,7 @@ from typing import Any
 from tensorkiln.api.models import as_source
 from tensorkiln.errors import ArtifactError, InputError, UnsupportedError, quoted
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.options import resolve_options
+from tensorkiln.options import SizeHints, resolve_options
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.model import thread_count
 from tensorkiln.runtime.os import files, host
@@ -54,6 +54,7 @@ def tune(
     inputs: Mapping[str, Any] | None = None,
     shapes: Shapes | None = None,
     constants: Mapping[str, Any] | None = None,
+    size_hints: SizeHints | None = None,
     target: str | None = None,
     precision: str = "float32",
     threads: int | None = None,
@@ -68,7 +69,7 @@ def tune(
     A worker process calls `setup` each time that it compiles the model.
     """
     machine, threads = resolve(target), thread_count(threads)
-    options = resolve_options([machine], precision)
+    options = resolve_options([machine], precision, size_hints=size_hints)
     check_arguments(output, budget, machine, ray)
     if not isinstance(inputs, Mapping | None):
         raise InputError(f"inputs must be a dict from names to arrays, not {type(inputs).__name__}")

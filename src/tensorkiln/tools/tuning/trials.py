@@ -12,7 +12,6 @@ import numpy as np
 
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, serial
-from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.ir.serial.reader import load_kernel
@@ -42,6 +41,12 @@ _MOST_ROUNDS = 4
 _SMALL_SIZE = 16
 
 
+def _sizes_of(kernel: Kernel) -> list[Var]:
+    members = kernel.group.members
+    shapes = (size for x in (*kernel.parameters, *members) for size in x.shape)
+    return variables(*(x.body for x in members), *shapes)
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     """A picklable kernel, without its weights. `model_bytes` is the size of all the model's."""
@@ -65,13 +70,11 @@ class Workload:
         threads: int,
     ) -> Workload | None:
         """None for a kernel with data-dependent sizes."""
-        group = kernel.group
-        tensors = [*kernel.parameters, *group.members]
-        used = variables(*(x.body for x in group.members), *(n for x in tensors for n in x.shape))
+        group, used = kernel.group, _sizes_of(kernel)
         if not set(used) <= set(sizes):
             return None
         known, dimensions = tuple((x.name, sizes[x]) for x in used), tuple(group.members.values())
-        text = serial.save_json(tensors)
+        text = serial.save_json([*kernel.parameters, *group.members])
         fields = group.kind, dimensions, group.blocking, known, model_bytes, target, threads
         return cls(text, *fields)
 
@@ -174,7 +177,8 @@ class KernelHarness:
 
     def _make_inputs(self, low: float) -> None:
         generator = np.random.default_rng(0)
-        sizes: dict[Var, Expr] = {Var(x, INDEX, True): index.of(n) for x, n in self.workload.sizes}
+        given = dict(self.workload.sizes)
+        sizes: dict[Var, Expr] = {x: index.of(given[x.name]) for x in _sizes_of(self.kernel)}
         self.inputs = [Input(x.name, Placeholder(x.name, "int64", ()), x) for x in sizes]
         self.arrays: list[Array] = [np.array(size.low, np.int64) for size in sizes.values()]
         self.arguments: list[Tensor] = []

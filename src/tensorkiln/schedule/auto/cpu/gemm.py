@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.expr import Axis, Const, Expr
 from tensorkiln.ir.patterns import (
+    ample_points,
     axes_used_as_values,
     extent_of,
     in_memory_order,
@@ -51,7 +52,7 @@ def schedule_gemm(stage: Stage, context: SchedulerContext, match: GemmMatch) -> 
     outer = [*tiling.batch, *row_loops[:1], tiling.panel]
     tiles = row_loops[1:]
     tiling.arrange(outer, tiles)
-    is_reused = points(tile.broadcast.axes) > 2 * tile.height
+    is_reused = ample_points(tile.broadcast.axes) > 2 * tile.height
     packed = tiling.pack(is_reused)
     if tile.broadcast.is_constant and tile.broadcast.axes and not context.packing_variant:
         order = [*tiling.batch, *row_loops, *tiling.k_blocks, *tiling.k_loops, *tiling.rows]
@@ -116,7 +117,9 @@ class _GemmTiling:
     def arrange(self, outer: Sequence[Axis], tiles: Sequence[Axis]) -> None:
         """Order the loops. A panel, or a K block of it, stays in the cache for all the `tiles`."""
         stage, context, cache = self.stage, self.context, self.context.target.l2_bytes
-        self._is_panel_reused = bool(tiles) and points(self.tile.broadcast.axes) > self.tile.height
+        self._is_panel_reused = (
+            bool(tiles) and ample_points(self.tile.broadcast.axes) > self.tile.height
+        )
         if self._is_panel_reused:
             smaller = [n for n in _K_BLOCK_SHARES if cache // n < self.panel_bytes]
             # A K block takes one part in `share` of the cache. With 0, K is not blocked.
@@ -164,7 +167,7 @@ class _GemmTiling:
 def _is_streamed(tile: Microkernel, operand_bytes: int, context: SchedulerContext) -> bool:
     """Whether each panel goes through many rows, not each tile of rows through all panels."""
     is_cached = tile.vectorized.is_constant and operand_bytes <= context.target.l2_bytes // 2
-    return not is_cached or points(tile.broadcast.axes) <= _FEWEST_ROWS
+    return not is_cached or ample_points(tile.broadcast.axes) <= _FEWEST_ROWS
 
 
 def _reduced_loops(stage: Stage, tile: Microkernel) -> list[Axis]:
@@ -186,7 +189,7 @@ def _tiles_per_task(
     most, least = (
         (_STREAMED_ROWS, 1) if tile.vectorized.is_constant else (PACKED_ROWS, _FEWEST_PACKED_ROWS)
     )
-    sizes = [n for n in _ROWS_OF_A_TASK if n // 2 < points(tile.broadcast.axes)]
+    sizes = [n for n in _ROWS_OF_A_TASK if n // 2 < ample_points(tile.broadcast.axes)]
     most = context.choose(stage, "rows", most, *sizes)
     most, least = (max(rows // tile.height, 1) for rows in (most, least))
     if tile.broadcast.is_constant:  # packed in this order, so the size must be a constant

@@ -1,4 +1,4 @@
-"""The cost model that chooses a GEMM's microkernel: its register tile. Costs are in cycles."""
+"""Chooses a GEMM's microkernel, its register tile, by the cycles that each would take."""
 
 from __future__ import annotations
 
@@ -20,15 +20,11 @@ from tensorkiln.ir.poly import terms_of
 from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.stage import Stage
 
-# Two multiply-adds and two loads start in a cycle, and a multiply-add takes four.
-_PORTS, _LATENCY = 2, 4
 # Each row of an unpacked operand is a stream, with a pointer and a way of the first-level cache.
 _MOST_ROWS, _MOST_PACKED_ROWS = 8, 14
 _MOST_VECTORS = 8
 _PANELS_OF_ONE_ROW = 64
 _NARROWEST_BYTES = 16
-# Finding a row's address by division, in a tile that may straddle two lines of an image.
-_DIVISION = 12
 # A packed panel serves about this many rows before it is packed again.
 PACKED_ROWS = 512
 
@@ -59,7 +55,7 @@ def _steps(extent: Expr, size: int) -> float:
 
     A multiple of a symbolic size, as with a batch of images, is as likely as not the first one.
     """
-    typical = bounds.estimate(extent)
+    typical = bounds.ample_estimate(extent)
     if isinstance(extent, Const):
         return math.ceil(typical / size)
     least = math.gcd(*terms_of(extent).values())
@@ -140,11 +136,9 @@ def _candidates(
             spare += vectors * (1 + len(vectorized.scales)) if vectorized.scales else 0
             if sums + spare > target.registers - context.reserved_registers:
                 continue
-            # The vectorised operand streams from the second-level cache, which is never quite free.
-            step_cycles = max(sums / _PORTS, (vectors + height) / _PORTS, _LATENCY)
-            step_cycles += 0.15 * vectors + 0.05 * height + 0.2 * lanes / full
+            step_cycles = target.costs.microkernel_step(height, vectors, lanes / full)
             epilogue = 20 + sums * (1.5 if is_stored_whole else 1.5 * lanes)
-            epilogue += _DIVISION * height if straddles[height] else 0
+            epilogue += target.costs.index_division * height if straddles[height] else 0
             count = _steps(row_count, height) * _steps(column_count, lanes * vectors)
             cycles = repeats * (count * (k * step_cycles + epilogue) + packing)
             tiles.append(

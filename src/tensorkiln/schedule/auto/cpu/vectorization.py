@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tensorkiln.ir import index, patterns
 from tensorkiln.ir.expr import REDUCED, Axis, Const, is_op
-from tensorkiln.ir.patterns import extent_of, in_memory_order, points, step_size
+from tensorkiln.ir.patterns import ample_points, extent_of, in_memory_order, points, step_size
 from tensorkiln.ir.rewrite import nodes, reductions
 from tensorkiln.ir.tensor import loads
 from tensorkiln.schedule.auto import transforms
@@ -15,8 +15,6 @@ from tensorkiln.schedule.auto.accesses import AccessAnalysis
 from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.stage import Stage
 
-# The cycles of work below which a step of a parallel loop is not worth its index arithmetic.
-_TASK_CYCLES = 1000
 # Sums in flight at once, to hide the latency of an addition.
 _ACCUMULATORS = 4
 _MOST_TAPS = 72
@@ -47,14 +45,14 @@ def vectorize_inner_loops(
     [along] = [loop for loop, run in loops.items() if run is best]
     lanes = analysis.lanes(best)
     if along.kind == REDUCED:
-        wider = [lanes * n for n in (_ACCUMULATORS, 2) if lanes * n * 4 <= points(best)]
-        widths = [lanes * n for n in (1, 2, 4, 8) if lanes * n <= min(_WIDEST, points(best))]
+        wider = [lanes * n for n in (_ACCUMULATORS, 2) if lanes * n * 4 <= ample_points(best)]
+        widths = [lanes * n for n in (1, 2, 4, 8) if lanes * n <= min(_WIDEST, ample_points(best))]
         lanes = context.choose(stage, "lanes", min(wider[0], _WIDEST) if wider else lanes, *widths)
         steps, lane = stage.split(along, lanes)
         transforms.arrange(stage, *(loop for loop in reduced if loop is not along), steps, lane)
         _finish_vectors(context, analysis, best[-1], steps, lane, transforms.divides(lanes, along))
         return spatial
-    widths = [n for n in (2 * lanes, 4 * lanes) if n <= min(_WIDEST, points(best))]
+    widths = [n for n in (2 * lanes, 4 * lanes) if n <= min(_WIDEST, ample_points(best))]
     if analysis.is_dense(best[-1]):
         most = lanes * _vectors_of_a_step(stage, context, bool(rows), bool(cases))
         lanes = max([lanes, *(n for n in widths if n <= most and transforms.divides(n, along))])
@@ -218,7 +216,10 @@ def schedule_vectorized(stage: Stage, context: SchedulerContext) -> None:
         return
     loops, chosen = list(outer), [outer.pop(0)]
     while outer and points(chosen) < transforms.ENOUGH_TASKS and outer[0] not in stage.partitioned:
-        if cycles / points([*chosen, outer[0]]) < _TASK_CYCLES and points(chosen) > 1:
+        if (
+            cycles / points([*chosen, outer[0]]) < context.target.costs.task_work
+            and points(chosen) > 1
+        ):
             break
         chosen.append(outer.pop(0))
     count = context.choose(stage, "tasks", len(chosen), *range(1, len(loops) + 1))

@@ -11,6 +11,7 @@ from tensorkiln.errors import Error
 from tensorkiln.frontend.onnx import signature
 from tensorkiln.graph.builder import Builder
 from tensorkiln.graph.graph import Value
+from tensorkiln.ir.bounds import TYPICAL_SIZE
 from tensorkiln.tools.onnx_graphs import graphs_in
 
 # In a process of its own, as ONNX's inference may crash on an invalid model.
@@ -43,8 +44,7 @@ class Placeholders:
         shape = [x if isinstance(x, int) else "" for x in signature.declared_shape(info) or ()]
         name = f"placeholder {name}"  # so that it is not taken for one of the model's inputs
         try:
-            return builder.input(
-                name, signature.declared_type(info), signature.input_sizes(name, shape)
-            )
+            sizes = signature.input_sizes(name, shape, [TYPICAL_SIZE] * len(shape))
+            return builder.input(name, signature.declared_type(info), sizes)
         except Error:
             return None

@@ -1,0 +1,72 @@
+"""The cost model: what work costs on one core of a CPU, in cycles.
+
+Every choice between two ways to compute something asks it. `benchmarks/calibrate.py` compares its
+figures with timed kernels.
+"""
+
+import dataclasses
+
+CACHE_LINE = 64
+# Of a vector operation, where that is more than one.
+_OPERATION_CYCLES = {
+    "exp": 15,
+    "log": 20,
+    "tanh": 15,
+    "erf": 15,
+    "sin": 20,
+    "cos": 20,
+    "div": 8,
+    "sqrt": 8,
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Costs:
+    vector_bytes: int
+    # One core's second-level cache, and what it may count on of the level that cores share.
+    l2_bytes: int
+    shared_cache_bytes: int = 16 * 2**20
+    l1_bytes: int = 32 * 2**10
+    # The bytes that a core streams in a cycle from each of those, and from memory.
+    l2_rate: float = 40
+    shared_cache_rate: float = 20
+    memory_rate: float = 9
+    # So many multiply-adds, and so many loads, start in a cycle.
+    ports: int = 2
+    multiply_add_latency: int = 4
+    # Taking a position apart by a size that is not a constant.
+    index_division: int = 12
+    # A parallel loop's launch and its barrier, and the start of one of its tasks.
+    barrier: int = 2000
+    task: int = 100
+
+    def multiply_adds(self, count: float, itemsize: int = 4) -> float:
+        """In full vectors, at the peak rate."""
+        return count * itemsize / (self.vector_bytes * self.ports)
+
+    def operation(self, name: str) -> float:
+        """One on a vector, in a loop that also loads and stores."""
+        return _OPERATION_CYCLES.get(name, 1)
+
+    def stream(self, size: float, working_set: float) -> float:
+        """Reading or writing some bytes, from the nearest level that holds their working set."""
+        if working_set <= self.l2_bytes:
+            return size / self.l2_rate
+        is_cached = working_set <= self.shared_cache_bytes
+        return size / (self.shared_cache_rate if is_cached else self.memory_rate)
+
+    def microkernel_step(self, rows: int, vectors: int, fill: float = 1) -> float:
+        """One step along K of a register tile, whose vectors `fill` that share of a register."""
+        issue = max(rows * vectors, rows + vectors) / self.ports
+        # The vectorised operand streams from the second-level cache, which is never quite free.
+        return max(issue, self.multiply_add_latency) + 0.15 * vectors + 0.05 * rows + 0.2 * fill
+
+    @property
+    def parallel_work(self) -> int:
+        """Less work than this is done before a second thread could have joined in."""
+        return 2 * self.barrier
+
+    @property
+    def task_work(self) -> int:
+        """The least work that makes a task's start negligible."""
+        return 10 * self.task
