@@ -117,6 +117,15 @@ def test_given_inputs_let_it_look_behind_what_specialises(cli):
     assert '"ReduceSum:y"' in blocked(cli, "axes=axes.npy")
 
 
+def test_given_inputs_do_not_hide_that_it_specialises(succeeds, fails):
+    save("(float[] x) => (y) { y = Relu(x) }")
+    np.save("x.npy", np.ones((2, 3), "f"))
+    out = succeeds("check", "m.onnx", "x.npy")
+    assert 'the rank of input "x"' in out and "No blockers" in out
+    save("(float[n, 4] x) => (y) { y = Relu(x) }")
+    assert "fixed at 4" in fails("check", "m.onnx", "x.npy")
+
+
 def test_names_stay_text(cli):
     model = save("(float[2] x) => (y) { y = Relu(x) }")
     model.graph.node[0].op_type = model.graph.node[0].name = "a\x1b[2J\nb"

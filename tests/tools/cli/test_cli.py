@@ -76,6 +76,22 @@ def never_compiles(monkeypatch):
     )
 
 
+@pytest.mark.parametrize("command", [["run"], ["check"], ["bench", "--runs=1"]])
+def test_commands_use_the_program_of_compile(succeeds, command, compilations, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE", "programs")
+    kiln.compile("dense.onnx")
+    succeeds(*command, "dense.onnx", "x.npy")
+    assert len(compilations) == 1
+
+
+def test_pin_compiles_for_the_exact_shapes(succeeds, fails, compilations, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE", "programs")
+    succeeds("run", "dense.onnx", "x.npy", "--pin")
+    kiln.compile("dense.onnx", shapes={"x": X.shape}).save("dense.kiln")
+    assert len(compilations) == 1
+    assert "--pin cannot apply" in fails("run", "dense.kiln", "--pin")
+
+
 def test_version(succeeds):
     assert succeeds("--version") == f"tensorkiln {kiln.__version__}\n"
 

@@ -32,7 +32,8 @@ def test_the_signature_and_the_groups(succeeds, network):
     out = words(succeeds("inspect", "m.onnx"))
     assert "input x float32 [rows, 16] output y float32 [rows, 32]" in out
     assert "MatMul:a, Relu:b" in out and "Softmax:y" in out and "vectorize" not in out
-    assert "y float32 [5, 32]" in words(succeeds("inspect", "m.onnx", "--shape", "5,16"))
+    assert words(succeeds("inspect", "m.onnx", "--shape", "5,16")) == out
+    assert "y float32 [5, 32]" in words(succeeds("inspect", "m.onnx", "--shape", "5,16", "--pin"))
 
 
 def test_schedules_loops_and_assembly_for_any_target(succeeds, fails, network):

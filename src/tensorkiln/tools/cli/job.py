@@ -42,15 +42,14 @@ class Job:
     chosen_sizes: dict[str, int] = dataclasses.field(default_factory=dict)
     output_names: tuple[str, ...] = ()
     constants: dict[str, Array] = dataclasses.field(default_factory=dict)
-    given_shapes: dict[str, Shape] = dataclasses.field(default_factory=dict)
     seconds: float = 0.0  # the compile time of a composite kernel, which compiles as it is opened
     delegate: Delegate | None = None
 
     def compile(self, shapes: Shapes | None = None) -> tuple[Model, float]:
-        """The model, by default for the feed's shapes, and the seconds that it took to compile."""
+        """The model, and the seconds that it took to compile. It is `kiln.compile`'s by default."""
         if isinstance(self.source, Model):
             return self.source, self.seconds
-        shapes = exact_shapes(self.feed) if shapes is None else shapes
+        shapes = self.pinned_shapes() if shapes is None else shapes
         start = time.perf_counter()
         recipe = Recipe(self.source, self.constants or None, *self.settings(), shapes)
         with progress_bar() as progress:
@@ -59,6 +58,9 @@ class Job:
                 self.run(model)  # it compiles now
         self.source.release_parse()
         return model, time.perf_counter() - start
+
+    def pinned_shapes(self) -> Shapes | None:
+        return exact_shapes(self.feed) if self.request.pin else None
 
     def settings(self) -> tuple[Sequence[Target], Options]:
         targets, options = self.request.settings()
@@ -137,6 +139,7 @@ class Request:
     address: str = ""
     inputs: Sequence[str] = ()
     shapes: Sequence[str] = ()
+    pin: bool = False
     constants: Sequence[str] = ()
     seed: int = 0
     threads: int | None = None
@@ -215,12 +218,11 @@ class Request:
         feed, origins = make_feed(inputs, shapes, given, self.seed)
         delegate = None if isinstance(source, Model) else self.delegate.for_onnx()
         outputs = declared.output_names
-        return Job(
-            self, source, feed, origins, chosen, outputs, constants, known, seconds, delegate
-        )
+        return Job(self, source, feed, origins, chosen, outputs, constants, seconds, delegate)
 
     def compiler_flags(self) -> dict[str, object]:
         return {
+            "--pin": self.pin,
             "--constant": self.constants,
             "--precision": self.precision,
             "--tuning": self.tuning,

@@ -79,6 +79,7 @@ PINNED_SHAPES = option(
     "Pin an input's sizes; one given as a label stays symbolic. Repeatable.",
     name="shapes",
 )
+PIN = switch("--pin", "Compile for the exact shapes of the inputs. Default: keep dynamic sizes.")
 CONSTANTS = option(
     "--constant",
     list[str],

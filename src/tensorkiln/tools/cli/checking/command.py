@@ -1,6 +1,6 @@
 """Diagnoses a model, tries to compile it, and prints the findings."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from tensorkiln.errors import quoted
 from tensorkiln.graph.pinning import Pins
@@ -9,7 +9,7 @@ from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.tools.cli import arguments
 from tensorkiln.tools.cli.checking.compiling import CompileAttempt, try_compiling
 from tensorkiln.tools.cli.checking.diagnosis import Blocker, Diagnosis
-from tensorkiln.tools.cli.job import Request, exact_shapes
+from tensorkiln.tools.cli.job import Request
 from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.terminal import say
 from tensorkiln.tools.text import abridged, counted
@@ -23,17 +23,20 @@ def check_model(request: Request) -> bool:
     declared = Declared(source)
     given = arguments.given_arrays(request.inputs, declared.input_names)
     values = declared.constants(request.constants)
-    sizes = {**exact_shapes(given), **arguments.pinned_shapes(request.shapes, declared.input_names)}
+    sizes = arguments.pinned_shapes(request.shapes, declared.input_names)
+    types = {x: declared.describe(x, array.shape, "its file").dtype for x, array in given.items()}
+    given = {name: with_type(array, types[name]) for name, array in given.items()}
+    recipe = unpinned = Recipe(source, values or None, targets, shapes=sizes or None)
     first = last = Diagnosis(source, sizes, values)
-    # With the values that it would specialise on, the rest of the model can be converted too.
-    while known := [name for name in last.pins.values if name in given]:
-        for name in known:
-            values[name] = with_type(given[name], declared.describe(name, None, "").dtype)
-        last = Diagnosis(source, sizes, values)
+    # With what it would specialise on, the rest of the model can be converted too.
+    known = Pins()
+    while (more := known | _among(last.pins, given)) != known:
+        known, recipe = more, unpinned.pinned(more, given)
+        last = Diagnosis(source, recipe.shapes or {}, recipe.constants or {})
         first.pins |= last.pins
     trial = CompileAttempt(untried="it does not convert")
     if not last.blockers:
-        trial = try_compiling(Recipe(source, values or None, targets, shapes=sizes or None))
+        trial = try_compiling(recipe)
     if trial.failure:
         last.blockers.append(Blocker(f"target {targets[-1].name}", trial.failure))
     _show_blockers(last.blockers)
@@ -64,6 +67,11 @@ def check_model(request: Request) -> bool:
     else:
         say(f"No blockers in {nodes}.")
     return not last.blockers
+
+
+def _among(pins: Pins, names: Container[str]) -> Pins:
+    values, ranks = (tuple(x for x in kind if x in names) for kind in (pins.values, pins.ranks))
+    return Pins(values, tuple(x for x in pins.axes if x[0] in names), ranks)
 
 
 def _show_blockers(blockers: Sequence[Blocker]) -> None:

@@ -32,7 +32,6 @@ from tensorkiln.tools.cli.job import (
     runs_on,
     show_signature,
 )
-from tensorkiln.tools.cli.onnx_inputs import Declared
 from tensorkiln.tools.cli.placements import show_places, stored_networks
 from tensorkiln.tools.cli.terminal import progress_bar, say, show_table
 from tensorkiln.tools.text import abridged, counted
@@ -76,7 +75,7 @@ def _inspect_onnx(request: Request, wanted: Wanted) -> None:
     printed = _passes_named(wanted.after)
     job = request.prepare(must_run=wanted.html is not None)
     [target], options = job.settings()
-    shapes = Declared(request.source).unranked_shapes(job.feed) | job.given_shapes
+    shapes = job.pinned_shapes()
     if options.delegate:
         if target.gpu:
             raise InputError(f"a delegate works beside the CPU, not with --target {target.name}")

@@ -111,7 +111,7 @@ def _show_comparison(
 def _suspect(job: Job, expected: Mapping[str, Array], tolerance: Tolerance) -> Job:
     """The job to search in: without its delegate, if the results also differ on the CPU."""
     plain = dataclasses.replace(job, delegate=None)
-    results = job.run(plain.compile()[0])
+    results = job.run(plain.compile(exact_shapes(job.feed))[0])
     if any(tolerance.compare(results[name], want).problem for name, want in expected.items()):
         say("The model also differs without the delegate, so the search is on the CPU.")
         return plain
