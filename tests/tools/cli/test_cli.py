@@ -90,6 +90,30 @@ def test_pin_compiles_for_the_exact_shapes(succeeds, fails, compilations, monkey
     kiln.compile("dense.onnx", shapes={"x": X.shape}).save("dense.kiln")
     assert len(compilations) == 1
     assert "--pin cannot apply" in fails("run", "dense.kiln", "--pin")
+    assert "--size-hint cannot" in fails("export", "dense.kiln", "-o", "out", "--size-hint=8,4")
+
+
+@pytest.mark.parametrize(
+    "command", [["run"], ["check"], ["bench", "--runs=1"], ["compile", "-o", "dense.kiln"]]
+)
+def test_commands_take_size_hints(succeeds, command, compilations, monkeypatch):
+    monkeypatch.setenv("TENSORKILN_CACHE", "programs")
+    kiln.compile("dense.onnx", size_hints={"x": (500, None)})
+    succeeds(*command, "dense.onnx", "--size-hint", "x=500,columns")
+    assert len(compilations) == 1
+
+
+@pytest.mark.parametrize(
+    ("command", "hint", "message"),
+    [
+        (["inspect"], "y=1,4", 'there is no input "y"'),
+        (["verify"], "8", "has 2 axes"),
+        (["export", "-o", "out"], "8,5", "fixed at 4 in the file, but --size-hint gives 5"),
+        (["tune", "-o", "log"], "x=-1,4", "--size-hint takes NAME=1,128"),
+    ],
+)
+def test_a_bad_size_hint(fails, never_compiles, command, hint, message):
+    assert message in fails(*command, "dense.onnx", "--size-hint", hint)
 
 
 def test_version(succeeds):

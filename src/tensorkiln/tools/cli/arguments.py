@@ -1,4 +1,4 @@
-"""What `--input`, `--shape` and `--constant` say. A name may hold anything, `=` and `:` too."""
+"""What `--input`, `--shape` and their like say. A name may hold anything, `=` and `:` too."""
 
 import json
 import os
@@ -32,32 +32,34 @@ def given_arrays(arguments: Iterable[str], names: Sequence[str]) -> dict[str, Ar
     return arrays
 
 
-def given_shapes(arguments: Iterable[str], names: Sequence[str]) -> dict[str, tuple[int, ...]]:
+def given_shapes(
+    arguments: Iterable[str], names: Sequence[str], flag: str = "--shape"
+) -> dict[str, tuple[int, ...]]:
     shapes: dict[str, tuple[int, ...]] = {}
     for argument in arguments:
         match = _SHAPE.fullmatch(argument)
         if not match or not argument.strip():
-            raise InputError(f"--shape takes NAME=1,128 or NAME=1x128, not {quoted(argument)}")
-        name = match[1] or _only_input(names, argument, "--shape NAME=1,128")
+            raise InputError(f"{flag} takes NAME=1,128 or NAME=1x128, not {quoted(argument)}")
+        name = match[1] or _only_input(names, argument, f"{flag} NAME=1,128")
         sizes = tuple(map(int, re.findall("[0-9]+", match[2] or "")))
-        _add(shapes, name, sizes, names, f"--shape {argument}")
+        _add(shapes, name, sizes, names, f"{flag} {argument}")
     return shapes
 
 
-def pinned_shapes(
-    arguments: Iterable[str], names: Sequence[str]
+def labelled_shapes(
+    arguments: Iterable[str], names: Sequence[str], flag: str = "--shape"
 ) -> dict[str, tuple[int | str, ...]]:
-    """As `given_shapes`, but a size may also be a label, and then stays symbolic."""
+    """As `given_shapes`, but a size may also be a label."""
     shapes: dict[str, tuple[int | str, ...]] = {}
     for argument in arguments:
         match = None if _SHAPE.fullmatch(argument) else _LABELLED.fullmatch(argument)
         if match:
-            name = match[1] or _only_input(names, argument, "--shape NAME=1,length")
+            name = match[1] or _only_input(names, argument, f"{flag} NAME=1,length")
             sizes = [size.strip() for size in match[2].split(",")]
             shape = tuple(int(size) if size.isdecimal() else size for size in sizes)
         else:
-            [(name, shape)] = given_shapes([argument], names).items()
-        _add(shapes, name, shape, names, f"--shape {argument}")
+            [(name, shape)] = given_shapes([argument], names, flag).items()
+        _add(shapes, name, shape, names, f"{flag} {argument}")
     return shapes
 
 

@@ -22,6 +22,7 @@ from tensorkiln.tools.cli.options import (
     PRECISION,
     REQUIRED,
     RUNNING,
+    SIZE_HINTS,
     TARGET,
     THREADS,
     TUNING,
@@ -121,7 +122,7 @@ _add_command(
     "check",
     "checking.command:check_model",
     "List all that keeps a model from compiling, and what it needs pinned.",
-    [ONNX_MODEL, *INPUTS, PINNED_SHAPES, CONSTANTS, TARGET, EXTENSIONS],
+    [ONNX_MODEL, *INPUTS, PINNED_SHAPES, SIZE_HINTS, CONSTANTS, TARGET, EXTENSIONS],
 )
 _add_command(
     "verify",

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tensorkiln.errors import ArtifactError, InputError, quoted
 from tensorkiln.frontend.onnx.formats import is_description
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.options import Options, resolve_options
+from tensorkiln.options import Options, SizeHints, resolve_options
 from tensorkiln.runtime import container, feeds
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, TensorInfo, register_dtypes
@@ -140,6 +140,7 @@ class Request:
     inputs: Sequence[str] = ()
     shapes: Sequence[str] = ()
     pin: bool = False
+    size_hints: Sequence[str] = ()
     constants: Sequence[str] = ()
     seed: int = 0
     threads: int | None = None
@@ -182,7 +183,16 @@ class Request:
             resolve_variants(names or self.target),
             thread_count(threads or self.threads),
         )
-        return targets, resolve_options(targets, self.precision or "float32", [*self.tuning], count)
+        precision, hints = self.precision or "float32", self._given_hints()
+        return targets, resolve_options(targets, precision, [*self.tuning], count, None, hints)
+
+    def _given_hints(self) -> SizeHints | None:
+        """A saved model refuses them later, together with the other options of the compiler."""
+        if not self.size_hints or container.is_container(self.path):
+            return None
+        from tensorkiln.tools.cli.onnx_inputs import Declared
+
+        return Declared(self.source).size_hints(self.size_hints)
 
     def check_machine(self) -> None:
         thread_count(self.threads)
@@ -223,6 +233,7 @@ class Request:
     def compiler_flags(self) -> dict[str, object]:
         return {
             "--pin": self.pin,
+            "--size-hint": self.size_hints,
             "--constant": self.constants,
             "--precision": self.precision,
             "--tuning": self.tuning,

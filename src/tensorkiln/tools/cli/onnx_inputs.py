@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from tensorkiln.errors import InputError, quoted
 from tensorkiln.frontend.onnx import signature
 from tensorkiln.frontend.onnx.source import Source
+from tensorkiln.options import SizeHints
 from tensorkiln.runtime.array_files import with_type
 from tensorkiln.runtime.artifact import Array, TensorInfo
-from tensorkiln.tools.cli.arguments import given_constants
+from tensorkiln.tools.cli.arguments import given_constants, labelled_shapes
 from tensorkiln.tools.made_up import Shape
 from tensorkiln.tools.onnx_graphs import required_inputs
 
@@ -31,6 +32,14 @@ class Declared:
                 value = with_type(value, signature.declared_type(info))
             pinned[name] = signature.pinned_value(info, value, None)
         return pinned
+
+    def size_hints(self, arguments: Iterable[str]) -> SizeHints:
+        """What `--size-hint` gives. An axis with a label in its place gets no hint."""
+        hints = {}
+        for name, shape in labelled_shapes(arguments, self.input_names, "--size-hint").items():
+            hints[name] = [size if isinstance(size, int) else None for size in shape]
+            signature.input_shape(self._inputs[name], hints[name], "--size-hint")
+        return hints
 
     def unranked_shapes(self, feed: dict[str, Array]) -> dict[str, Shape]:
         """The shapes of the inputs that declare none. A compilation needs no others."""

@@ -80,6 +80,13 @@ PINNED_SHAPES = option(
     name="shapes",
 )
 PIN = switch("--pin", "Compile for the exact shapes of the inputs. Default: keep dynamic sizes.")
+SIZE_HINTS = option(
+    "--size-hint",
+    list[str],
+    "NAME=8,128",
+    "An input's typical shape, near which the code is fastest. It pins nothing. Repeatable.",
+    name="size_hints",
+)
 CONSTANTS = option(
     "--constant",
     list[str],
@@ -138,5 +145,5 @@ EXTENSIONS = option(
 TUNING = option("--tuning", list[str], "LOG", "A log that `tune` wrote. Repeatable.")
 
 # For commands that run a model on some inputs, and for those that compile it ahead of time.
-RUNNING = (*INPUTS, SHAPES, CONSTANTS, SEED, THREADS, TARGET, EXTENSIONS)
-BUILDING = (PINNED_SHAPES, CONSTANTS, TARGETS, PRECISION, EXTENSIONS, TUNING)
+RUNNING = (*INPUTS, SHAPES, SIZE_HINTS, CONSTANTS, SEED, THREADS, TARGET, EXTENSIONS)
+BUILDING = (PINNED_SHAPES, SIZE_HINTS, CONSTANTS, TARGETS, PRECISION, EXTENSIONS, TUNING)

@@ -37,7 +37,7 @@ def compiled(request: Request, targets: Sequence[Target], options: Options) -> A
         from tensorkiln.tools.cli.onnx_inputs import Declared
 
         declared = Declared(source)
-        sizes = arguments.pinned_shapes(request.shapes, declared.input_names)
+        sizes = arguments.labelled_shapes(request.shapes, declared.input_names)
         values = declared.constants(request.constants)
     recipe = Recipe(source, values or None, targets, options, sizes or None)
     try:

@@ -19,14 +19,14 @@ _NAMES_WIDTH, _SHOWN_CAUSES = 400, 8
 
 def check_model(request: Request) -> bool:
     """Whether nothing blocks the model."""
-    (targets, _), source = request.settings(), request.source
+    (targets, options), source = request.settings(), request.source
     declared = Declared(source)
     given = arguments.given_arrays(request.inputs, declared.input_names)
     values = declared.constants(request.constants)
-    sizes = arguments.pinned_shapes(request.shapes, declared.input_names)
+    sizes = arguments.labelled_shapes(request.shapes, declared.input_names)
     types = {x: declared.describe(x, array.shape, "its file").dtype for x, array in given.items()}
     given = {name: with_type(array, types[name]) for name, array in given.items()}
-    recipe = unpinned = Recipe(source, values or None, targets, shapes=sizes or None)
+    recipe = unpinned = Recipe(source, values or None, targets, options, sizes or None)
     first = last = Diagnosis(source, sizes, values)
     # With what it would specialise on, the rest of the model can be converted too.
     known = Pins()
