@@ -9,9 +9,11 @@ import sys
 from collections import Counter
 from pathlib import Path
 
+import onnx
 import pytest
 
 import tensorkiln
+from tests.support.networks import parse, weights
 from tests.support.syntax import imported_names, parsed
 
 ROOT = Path(tensorkiln.__file__).parent
@@ -142,6 +144,28 @@ def test_the_runtime_loads_neither_onnx_nor_the_compiler():
     modules = modules_loaded_by(f"import {', '.join(names)}")
     assert parts_among(modules) == {"errors", "runtime"}
     assert "onnx" not in modules
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
+def test_compiling_loads_only_what_the_model_needs(tmp_path, precision):
+    text = "(float[n, 64] x) => (float[n, 64] y) { z = MatMul(x, w) y = Softmax(z) }"
+    onnx.save(parse(text, **weights(w=(64, 64))), tmp_path / "m.onnx")
+    call = f"compile({str(tmp_path / 'm.onnx')!r}, precision={precision!r})"
+    modules = modules_loaded_by(f"import tensorkiln; tensorkiln.{call}")
+    assert not modules & {"onnx", "islpy", "typer", "rich", "huggingface_hub"}
+    assert not [x for x in modules if ".gpu." in x or ".graph.partition." in x]
+    assert precision == "bfloat16" or "ml_dtypes" not in modules
+
+
+def test_onnx_is_whole_when_it_is_imported_after_a_compilation(tmp_path):
+    text = "(bfloat16[n] x) => (bfloat16[n] y) { y = Add(x, x) }"
+    onnx.save(parse(text), path := str(tmp_path / "m.onnx"))
+    modules_loaded_by(
+        f"import tensorkiln as k, warnings; warnings.simplefilter('error'); k.compile({path!r});"
+        f" import onnx; m = onnx.load({path!r}); onnx.checker.check_model(m); k.compile(m);"
+        " onnx.onnx_cpp2py_export.checker.ValidationError, onnx.onnx_ml_pb2.ModelProto;"
+        " assert type(m) is sys.modules['tensorkiln.frontend.onnx.package'].protos.ModelProto"
+    )
 
 
 @pytest.mark.parametrize("arguments", [["--version"], ["--help"], ["run", "--help"]])

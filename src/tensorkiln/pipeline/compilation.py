@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Graph
-from tensorkiln.graph.partition.cutting import PartitionedGraph
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.tensor import Tensor
@@ -21,10 +21,14 @@ from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Plan
 from tensorkiln.passes.remarks import Remarks
 from tensorkiln.passes.stages import Stages
+from tensorkiln.pipeline.collector import rare_collections
 from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array, Artifact
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.target.machines import Target
+
+if TYPE_CHECKING:
+    from tensorkiln.graph.partition.cutting import PartitionedGraph
 
 GRAPH, STAGES, KERNELS, SCHEDULES = "Graph", "Stages", "Kernels", "Schedules"
 LOOPS, PROGRAM, CODE = "Loops", "Program", "Code"
@@ -137,7 +141,7 @@ class Compilation:
         while until not in self.seconds and len(self.seconds) < len(self.passes):
             current, start = self.next_pass, time.perf_counter()
             instead = current.instead if current.name in self.options.skipped else None
-            with compiler_pass(current.name, self._nodes()):
+            with rare_collections(), compiler_pass(current.name, self._nodes()):
                 (instead or current.run)(self)
                 self.seconds[current.name] = time.perf_counter() - start
                 for hook in self.hooks:

@@ -2,7 +2,6 @@
 
 from tensorkiln.graph import passes
 from tensorkiln.graph.expand import expand_graph
-from tensorkiln.graph.partition.cutting import split_graph
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
 from tensorkiln.passes.stages import Stages
@@ -20,6 +19,8 @@ def fold_batch_norms(compilation: Compilation) -> None:
 
 def partition(compilation: Compilation) -> None:
     if delegate := compilation.options.delegate:
+        from tensorkiln.graph.partition.cutting import split_graph
+
         compilation.split = split_graph(compilation.graph, delegate)
         compilation.graph = compilation.split.rest
 

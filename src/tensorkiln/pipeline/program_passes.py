@@ -2,7 +2,6 @@
 
 import functools
 
-from tensorkiln.codegen.gpu import program as gpu
 from tensorkiln.codegen.llvm import native
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.ir import index, loops
@@ -100,6 +99,8 @@ def _generate(compilation: Compilation, target: Target) -> tuple[IsaVariant, set
     summaries = tuple(map(_summary, timed))
     origins = {x.function: x.origins for x in reversed(timed) if isinstance(x, KernelCall)}
     if target.gpu:
+        from tensorkiln.codegen.gpu import program as gpu
+
         code, sites, device = gpu.generate(program, target, advance, origins)
         return IsaVariant(
             target.name, code, sites, summaries, program.dynamic_buffers, device

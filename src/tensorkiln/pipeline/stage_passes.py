@@ -15,6 +15,7 @@ from tensorkiln.passes.remarks import remark
 from tensorkiln.passes.round_operands import round_operands
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline.compilation import Compilation
+from tensorkiln.runtime.artifact import register_dtypes
 
 Run = Callable[[Compilation], None]
 
@@ -42,6 +43,7 @@ def round_for_tensor_cores(body: Stages, compilation: Compilation) -> None:
 @for_each_body
 def rewrite_products(body: Stages, compilation: Compilation) -> None:
     target, rounds = compilation.target, compilation.options.precision == "bfloat16"
+    register_dtypes([compilation.options.precision])
     byte_dot = BY_TYPES[target.byte_types]
     body.rewrite(dot_products.rewrite_products, byte_dot, rounds, packs_halves=bool(target.gpu))
 

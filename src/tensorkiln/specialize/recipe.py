@@ -15,6 +15,7 @@ from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx.source import Source, require_onnx
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.options import Options
+from tensorkiln.pipeline.collector import rare_collections
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact
 from tensorkiln.runtime.delegates.interface import is_built_in
@@ -92,7 +93,7 @@ class Recipe:
         known = repr(delegate) if delegate and is_built_in(delegate) else delegate
         settings = repr((self.targets, dataclasses.replace(self.options, delegate=None)))
         key = [self.shapes, self.constants, settings, known]
-        with compiler_pass("compilation"):
+        with rare_collections(), compiler_pass("compilation"):
             return cached(self.source, key, compile_anew).using(delegate)
 
     def with_shapes(self, shapes: Shapes | None) -> Recipe:

@@ -5,9 +5,9 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.schemas import decode
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.graph.builder import Builder
@@ -19,7 +19,7 @@ _Parameter = inspect.Parameter
 
 
 def convert_custom(
-    node: onnx.NodeProto, inputs: Sequence[Value | None], builder: Builder, file: ModelFile
+    node: protos.NodeProto, inputs: Sequence[Value | None], builder: Builder, file: ModelFile
 ) -> Sequence[Value]:
     file.source.is_cacheable = False  # the cache's key cannot cover an extension's code
     definition = find_operator(node.domain, node.op_type)
@@ -39,7 +39,7 @@ def convert_custom(
     return results
 
 
-def _attributes(node: onnx.NodeProto, file: ModelFile) -> dict[str, Any]:
+def _attributes(node: protos.NodeProto, file: ModelFile) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for attribute in node.attribute:
         what = f"attribute {quoted(attribute.name)}"

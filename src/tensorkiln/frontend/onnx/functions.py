@@ -3,10 +3,9 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-import onnx
-from onnx import defs, helper
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.package import defs, protos
 from tensorkiln.frontend.onnx.topology import domain_of, subgraphs
 from tensorkiln.frontend.onnx.values import OnnxValue
 from tensorkiln.graph.graph import Value
@@ -16,16 +15,16 @@ MAX_NESTING, MAX_NODES = 32, 2**18
 Key = tuple[str, str, str]
 
 
-def key_of(node: onnx.NodeProto) -> Key:
+def key_of(node: protos.NodeProto) -> Key:
     return domain_of(node), node.op_type, node.overload
 
 
-def local_functions(model: onnx.ModelProto) -> dict[Key, onnx.FunctionProto]:
+def local_functions(model: protos.ModelProto) -> dict[Key, protos.FunctionProto]:
     """A model's functions. Refuses one that nests too deeply, or is too large once inlined."""
     functions = {(domain_of(f), f.name, f.overload): f for f in model.functions}
     counts: dict[tuple[Key, int], int] = {}
 
-    def count(nodes: Iterable[onnx.NodeProto], depth: int) -> int:
+    def count(nodes: Iterable[protos.NodeProto], depth: int) -> int:
         total = 0
         for node in nodes:
             key, inner = key_of(node), subgraphs(node)
@@ -47,15 +46,19 @@ def local_functions(model: onnx.ModelProto) -> dict[Key, onnx.FunctionProto]:
 
 
 def has_standard_body(op_type: str, opset: int) -> bool:
-    if not isinstance(op_type, str) or not defs.has(op_type, opset):  # bytes, if it is no UTF-8
+    if not isinstance(op_type, str) or not defs.has_schema(
+        op_type, opset
+    ):  # bytes, if it is no UTF-8
         return False
     schema = defs.get_schema(op_type, opset)
     return bool(schema.has_function or schema.has_context_dependent_function)  # type: ignore[attr-defined]
 
 
-def _type_of(value: OnnxValue | None) -> onnx.TypeProto:
+def _type_of(value: OnnxValue | None) -> protos.TypeProto:
+    from onnx import helper
+
     if not isinstance(value, Value):
-        return onnx.TypeProto()
+        return protos.TypeProto()
     shape = [size if isinstance(size, int) else None for size in value.shape]
     return helper.make_tensor_type_proto(
         helper.np_dtype_to_tensor_dtype(np.dtype(value.dtype)), shape
@@ -63,9 +66,11 @@ def _type_of(value: OnnxValue | None) -> onnx.TypeProto:
 
 
 def standard_body(
-    node: onnx.NodeProto, opset: int, inputs: Sequence[OnnxValue | None]
-) -> onnx.FunctionProto:
+    node: protos.NodeProto, opset: int, inputs: Sequence[OnnxValue | None]
+) -> protos.FunctionProto:
     """The function body with which ONNX defines a node, with the operator's default attributes."""
+    from onnx.shape_inference import InferenceError
+
     schema = defs.get_schema(node.op_type, opset)
     plain, dependent = (
         [version for version in getattr(schema, name) if version <= opset]
@@ -77,12 +82,12 @@ def standard_body(
         make = schema.get_context_dependent_function_with_opset_version  # type: ignore[attr-defined]
         try:
             data = make(max(dependent), node.SerializeToString(), types)
-        except (RuntimeError, ValueError, onnx.shape_inference.InferenceError) as error:
+        except (RuntimeError, ValueError, InferenceError) as error:
             raise ModelError(f"its inputs or attributes are invalid: {error}") from None
     else:
         versions = plain or schema.function_opset_versions[:1]  # type: ignore[attr-defined]
         data = schema.get_function_with_opset_version(max(versions))  # type: ignore[attr-defined]
-    function: onnx.FunctionProto = onnx.FunctionProto.FromString(data)
+    function: protos.FunctionProto = protos.FunctionProto.FromString(data)
     if not function.node:
         raise UnsupportedError("ONNX defines no body for these inputs and attributes")
     defaults = (attribute.default_value for attribute in schema.attributes.values())
@@ -91,12 +96,12 @@ def standard_body(
 
 
 def with_attributes(
-    node: onnx.NodeProto, given: Mapping[str, onnx.AttributeProto]
-) -> onnx.NodeProto:
+    node: protos.NodeProto, given: Mapping[str, protos.AttributeProto]
+) -> protos.NodeProto:
     """A node of a function, with its caller's attributes. One that is not given is left out."""
     if not any(attribute.ref_attr_name for attribute in node.attribute):
         return node
-    bound = onnx.NodeProto()
+    bound = protos.NodeProto()
     bound.CopyFrom(node)
     del bound.attribute[:]
     for attribute in node.attribute:

@@ -5,13 +5,12 @@ import dataclasses
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
-import onnx
-
 import tensorkiln.frontend.onnx.converters  # noqa: F401 (importing it registers them)
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx import functions, hints, ranks, signature, support
 from tensorkiln.frontend.onnx.origin import origin_of
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.registry import STANDARD
 from tensorkiln.frontend.onnx.scope import FunctionContext, Scope
 from tensorkiln.frontend.onnx.source import Source
@@ -59,7 +58,7 @@ def has_assumed(builder: Builder) -> bool:
 
 def _imported(
     scope: Scope,
-    nodes: Sequence[onnx.NodeProto],
+    nodes: Sequence[protos.NodeProto],
     shapes: Mapping[str, Sequence[int | str | None]] | None,
     constants: Mapping[str, Any] | None,
     needs_sizes: bool,
@@ -91,7 +90,7 @@ def _imported(
     return dataclasses.replace(graph, labels=labels, metadata=metadata)
 
 
-def open_model(source: Source, assumes: bool = True) -> tuple[Scope, list[onnx.NodeProto]]:
+def open_model(source: Source, assumes: bool = True) -> tuple[Scope, list[protos.NodeProto]]:
     """The scope of the main graph, and the nodes that its outputs need."""
     file = ModelFile(source)
     graph = file.proto.graph
@@ -105,7 +104,7 @@ def open_model(source: Source, assumes: bool = True) -> tuple[Scope, list[onnx.N
     return scope, graph_nodes(graph)
 
 
-def check_opset(context: FunctionContext, nodes: Sequence[onnx.NodeProto]) -> None:
+def check_opset(context: FunctionContext, nodes: Sequence[protos.NodeProto]) -> None:
     if any(domain_of(node) == STANDARD for node in nodes):
         support.check_opset(context.opsets, context.file.source.name)
 
@@ -143,7 +142,9 @@ def declare_inputs(
     return inputs, labels
 
 
-def _check_ranks(graph: onnx.GraphProto, inputs: Container[str], shapes: Mapping[str, Any]) -> None:
+def _check_ranks(
+    graph: protos.GraphProto, inputs: Container[str], shapes: Mapping[str, Any]
+) -> None:
     """Either the file or the caller must give each input's rank."""
     unshaped = (str(info.name) for info in graph.input if signature.declared_shape(info) is None)
     if names := tuple(name for name in unshaped if name in inputs and shapes.get(name) is None):

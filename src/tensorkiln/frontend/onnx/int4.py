@@ -3,9 +3,8 @@
 Anything else would treat them as 8-bit: QuantizeLinear would saturate at 8 bits.
 """
 
-import onnx
-
 from tensorkiln.errors import quoted
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.registry import MICROSOFT, STANDARD
 from tensorkiln.frontend.onnx.tensors import INT4_TYPES, ModelFile
 from tensorkiln.frontend.onnx.topology import domain_of
@@ -19,11 +18,11 @@ _READERS = {
 }
 
 
-def may_read(node: onnx.NodeProto, position: int) -> bool:
+def may_read(node: protos.NodeProto, position: int) -> bool:
     return position in _READERS.get((domain_of(node), node.op_type), ())
 
 
-def held_by(node: onnx.NodeProto) -> onnx.TensorProto | None:
+def held_by(node: protos.NodeProto) -> protos.TensorProto | None:
     """The tensor of a Constant node, if it has 4 bits."""
     if (domain_of(node), node.op_type) != (STANDARD, "Constant") or len(node.output) != 1:
         return None
@@ -32,9 +31,9 @@ def held_by(node: onnx.NodeProto) -> onnx.TensorProto | None:
     return node.attribute[0].t if node.attribute[0].t.data_type in INT4_TYPES else None
 
 
-def read_by(node: onnx.NodeProto, position: int, stored: object, file: ModelFile) -> Array | None:
+def read_by(node: protos.NodeProto, position: int, stored: object, file: ModelFile) -> Array | None:
     """The values of a node's input, if it is stored in 4 bits and the node may read that."""
-    if not isinstance(stored, onnx.TensorProto) or stored.data_type not in INT4_TYPES:
+    if not isinstance(stored, protos.TensorProto) or stored.data_type not in INT4_TYPES:
         return None
     if not may_read(node, position):
         return None

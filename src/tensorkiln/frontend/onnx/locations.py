@@ -13,11 +13,12 @@ _HUB_REPOSITORY = re.compile(r"[a-z]+s--.+")
 
 def location_entries(message: Any) -> Iterator[Any]:
     """The entries, anywhere in an ONNX message, whose `value` names a file of external data."""
-    import onnx
     from google.protobuf.message import Message
 
-    if isinstance(message, onnx.TensorProto):
-        if message.data_location == onnx.TensorProto.EXTERNAL:
+    from tensorkiln.frontend.onnx.package import protos
+
+    if isinstance(message, protos.TensorProto):
+        if message.data_location == protos.TensorProto.EXTERNAL:
             yield from (entry for entry in message.external_data if entry.key == "location")
         return
     for field, value in message.ListFields():

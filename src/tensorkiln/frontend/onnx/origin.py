@@ -1,14 +1,13 @@
 """A model's declared signature and metadata, as ONNX Runtime's API reports them."""
 
-import onnx
-
 from tensorkiln.errors import Error
 from tensorkiln.frontend.onnx import signature
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.topology import initializers
 from tensorkiln.runtime.artifact import Origin, TensorInfo
 
 
-def _declared(info: onnx.ValueInfoProto) -> TensorInfo:
+def _declared(info: protos.ValueInfoProto) -> TensorInfo:
     try:
         dtype = signature.declared_type(info)
     except Error:  # that is reported where it matters
@@ -16,7 +15,7 @@ def _declared(info: onnx.ValueInfoProto) -> TensorInfo:
     return TensorInfo(str(info.name), dtype, tuple(signature.declared_shape(info) or ()))
 
 
-def origin_of(model: onnx.ModelProto) -> Origin:
+def origin_of(model: protos.ModelProto) -> Origin:
     graph, stored = model.graph, initializers(model.graph)
     return Origin(
         inputs=tuple(_declared(info) for info in graph.input if info.name not in stored),

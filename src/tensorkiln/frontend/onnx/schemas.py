@@ -3,18 +3,18 @@
 import dataclasses
 import functools
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableSequence, Sequence
 from typing import Any, Literal, get_args, get_origin
 
-import onnx
-from onnx import AttributeProto, defs
-
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
+from tensorkiln.frontend.onnx.package import defs, protos
 from tensorkiln.frontend.onnx.registry import Positive, check_choice, check_positive
 from tensorkiln.frontend.onnx.tensors import ModelFile
 from tensorkiln.frontend.onnx.values import EmptyOptional, OnnxValue
 
 _OPTION = defs.OpSchema.FormalParameterOption
+# The field that holds an attribute's value has the name of its type, except for these.
+_FIELDS = {"float": "f", "int": "i", "string": "s", "tensor": "t", "graph": "g", "type_proto": "tp"}
 _TYPE_NAMES = {"float": "float32", "double": "float64"}
 
 
@@ -73,7 +73,7 @@ class Schema:
         _check_count(count, self.output_counts, "output")
 
     def attributes(
-        self, node: onnx.NodeProto, read: Mapping[str, inspect.Parameter] | None, file: ModelFile
+        self, node: protos.NodeProto, read: Mapping[str, inspect.Parameter] | None, file: ModelFile
     ) -> dict[str, Any]:
         """The values of a node's attributes. `read` holds its converter's, if it has one."""
         found: dict[str, Any] = {}
@@ -92,7 +92,7 @@ class Schema:
                 raise ModelError(f"{what} is given twice; remove one")
             if attribute.type != self.attribute_types[name]:
                 wanted, given = (
-                    AttributeProto.AttributeType.Name(code).lower()
+                    protos.AttributeProto.AttributeType.Name(code).lower()
                     for code in (self.attribute_types[name], attribute.type)
                 )
                 raise ModelError(f"{what} must have type {wanted}, not {given}")
@@ -124,15 +124,16 @@ def _check_count(count: int, allowed: range, noun: str, hint: str = "") -> None:
         raise ModelError(f"the number of {noun}s must be {limit}, but is {count}{hint}")
 
 
-def decode(attribute: AttributeProto, file: ModelFile, what: str) -> Any:
+def decode(attribute: protos.AttributeProto, file: ModelFile, what: str) -> Any:
     def plain(value: Any) -> Any:
-        if isinstance(value, list):
+        if isinstance(value, MutableSequence):
             return tuple(map(plain, value))
-        if isinstance(value, onnx.TensorProto | onnx.SparseTensorProto):
+        if isinstance(value, protos.TensorProto | protos.SparseTensorProto):
             return file.array(value, what)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
-    return plain(onnx.helper.get_attribute_value(attribute))
+    kind = protos.AttributeProto.AttributeType.Name(attribute.type).lower()
+    return plain(getattr(attribute, _FIELDS.get(kind, kind)))
 
 
 def _own_names(name: str) -> list[str]:
@@ -145,7 +146,7 @@ def _own_names(name: str) -> list[str]:
 
 @functools.cache
 def find_schema(op_type: str, opset: int) -> Schema | None:
-    if not defs.has(op_type, opset):
+    if not defs.has_schema(op_type, opset):
         return None
     schema, newest = defs.get_schema(op_type, opset), defs.get_schema(op_type)
     # Exporters often use a type before the opset that allowed it, and its meaning is plain.

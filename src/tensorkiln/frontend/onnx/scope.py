@@ -6,12 +6,11 @@ import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
-import onnx
-
 from tensorkiln.errors import Error, InternalError, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx import custom, functions, int4, ranks, support
 from tensorkiln.frontend.onnx.cast_pairs import CastPairs
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.registry import (
     KEEPING_TYPES,
     STANDARD,
@@ -46,9 +45,9 @@ class FunctionContext:
     """
 
     file: ModelFile
-    local: Mapping[functions.Key, onnx.FunctionProto]
+    local: Mapping[functions.Key, protos.FunctionProto]
     opsets: Mapping[str, int]
-    attributes: Mapping[str, onnx.AttributeProto] = dataclasses.field(default_factory=dict)
+    attributes: Mapping[str, protos.AttributeProto] = dataclasses.field(default_factory=dict)
     prefix: str = ""
     alias: str = ""
 
@@ -57,7 +56,7 @@ class FunctionContext:
 class GraphAttribute:
     """A subgraph of If, Loop or Scan. Call it to convert its nodes, with any builder inside."""
 
-    graph: onnx.GraphProto
+    graph: protos.GraphProto
     outer: Scope
 
     def __call__(self, builder: Builder, inputs: Sequence[OnnxValue]) -> list[OnnxValue]:
@@ -81,10 +80,10 @@ class Scope:
     ) -> None:
         self.context, self.builder, self.outer = context, builder, outer
         self.values: dict[str, OnnxValue] = {}
-        self.initializers: dict[str, onnx.TensorProto | onnx.SparseTensorProto] = {}
+        self.initializers: dict[str, protos.TensorProto | protos.SparseTensorProto] = {}
         self._pairs = CastPairs()
 
-    def add_initializers(self, graph: onnx.GraphProto) -> None:
+    def add_initializers(self, graph: protos.GraphProto) -> None:
         self.initializers = initializers(graph)
         if len(self.initializers) < len(graph.initializer) + len(graph.sparse_initializer):
             raise ModelError("two initializers have the same name; give each its own")
@@ -109,7 +108,7 @@ class Scope:
             self.values[name] = captured(self.builder, self.outer.builder, self.outer.lookup(name))
         return self.values[name]
 
-    def _input(self, node: onnx.NodeProto, position: int) -> OnnxValue | None:
+    def _input(self, node: protos.NodeProto, position: int) -> OnnxValue | None:
         name = node.input[position]
         if not name or not self.has(name):
             return None
@@ -118,12 +117,12 @@ class Scope:
         array = int4.read_by(node, position, stored, self.context.file)
         return self.lookup(name) if array is None else self.builder.constant(array, str(name))
 
-    def convert(self, nodes: Sequence[onnx.NodeProto], outputs: Collection[str]) -> None:
+    def convert(self, nodes: Sequence[protos.NodeProto], outputs: Collection[str]) -> None:
         used = {*outputs, *(name for node in nodes for name in names_read(node))}
         for node in nodes:
             self.convert_node(node, used)
 
-    def convert_node(self, node: onnx.NodeProto, used: Collection[str]) -> None:
+    def convert_node(self, node: protos.NodeProto, used: Collection[str]) -> None:
         context = self.context
         name = context.alias or context.prefix + node_name(node)
         self.builder.origins = (name,)
@@ -158,7 +157,7 @@ class Scope:
             raise type(error)(place + str(error).removeprefix(f"node {quoted(name)}: ")) from None
 
     def _convert_by_cases(
-        self, node: onnx.NodeProto, used: Collection[str], dynamic: Mapping[str, DynamicRank]
+        self, node: protos.NodeProto, used: Collection[str], dynamic: Mapping[str, DynamicRank]
     ) -> None:
         outputs = [name for name in node.output if name and name in used]
 
@@ -172,7 +171,7 @@ class Scope:
         self.values.update(zip(outputs, results))
 
     def _results(
-        self, node: onnx.NodeProto, name: str, wanted: tuple[bool, ...]
+        self, node: protos.NodeProto, name: str, wanted: tuple[bool, ...]
     ) -> Sequence[OnnxValue | None]:
         context, domain = self.context, domain_of(node)
         inputs = [self._input(node, position) for position in range(len(node.input))]
@@ -205,7 +204,7 @@ class Scope:
             body = functions.standard_body(node, opset, inputs)
             return self.for_function(body, node, context.prefix, name)._inline(body, inputs, wanted)
         for key, value in attributes.items():
-            if isinstance(value, onnx.GraphProto):
+            if isinstance(value, protos.GraphProto):
                 attributes[key] = GraphAttribute(value, self)
         first = inputs[0] if inputs else None
         if isinstance(first, Value) and self._pairs.is_closed_by(node, first.dtype == "float16"):
@@ -216,7 +215,7 @@ class Scope:
         onnx_node = OnnxNode(self.builder, opset, wanted)
         return _call(node, converter, onnx_node, inputs, attributes, schema)
 
-    def _updates_cache(self, node: onnx.NodeProto) -> bool:
+    def _updates_cache(self, node: protos.NodeProto) -> bool:
         """Whether a node makes one of the model's outputs by writing into one of its inputs."""
         is_main = self.outer is None and not (self.context.prefix or self.context.alias)
         if not is_main or node.op_type not in ("Concat", "ScatterElements", "ScatterND"):
@@ -226,7 +225,7 @@ class Scope:
         return is_input and any(info.name == node.output[0] for info in graph.output)
 
     def for_function(
-        self, function: onnx.FunctionProto, node: onnx.NodeProto, prefix: str, alias: str
+        self, function: protos.FunctionProto, node: protos.NodeProto, prefix: str, alias: str
     ) -> Scope:
         """An empty scope for the body of the function that a node calls."""
         context = dataclasses.replace(
@@ -240,7 +239,7 @@ class Scope:
 
     def _inline(
         self,
-        function: onnx.FunctionProto,
+        function: protos.FunctionProto,
         inputs: Sequence[OnnxValue | None],
         wanted: Sequence[bool],
     ) -> list[OnnxValue | None]:
@@ -254,7 +253,7 @@ class Scope:
 
 
 def _call(
-    node: onnx.NodeProto,
+    node: protos.NodeProto,
     converter: Converter,
     onnx_node: OnnxNode,
     inputs: Sequence[OnnxValue | None],

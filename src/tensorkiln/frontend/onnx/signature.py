@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import call_user_code
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.graph.builder import size_variable
 from tensorkiln.graph.pinning import ANY_RANK
@@ -25,7 +25,7 @@ _NAME = re.compile(r"[^\W\d][\w.:]*( [\w.:]+)*")
 _UNKNOWN = ("None", "none", "unknown")
 
 
-def declared_shape(info: onnx.ValueInfoProto) -> list[Dimension] | None:
+def declared_shape(info: protos.ValueInfoProto) -> list[Dimension] | None:
     if not info.type.tensor_type.HasField("shape"):
         return None
     return [
@@ -34,7 +34,7 @@ def declared_shape(info: onnx.ValueInfoProto) -> list[Dimension] | None:
     ]
 
 
-def declared_type(info: onnx.ValueInfoProto) -> str:
+def declared_type(info: protos.ValueInfoProto) -> str:
     what = f"input {quoted(info.name)}"
     kind = info.type.WhichOneof("value")
     if kind not in (None, "tensor_type"):
@@ -45,7 +45,7 @@ def declared_type(info: onnx.ValueInfoProto) -> str:
     return element_type(info.type.tensor_type.elem_type, what)
 
 
-def declared_output(info: onnx.ValueInfoProto) -> TensorInfo:
+def declared_output(info: protos.ValueInfoProto) -> TensorInfo:
     """What the file claims. A type that it leaves out is "unknown"."""
     code = info.type.tensor_type.elem_type
     dtype = element_type(code, f"output {quoted(info.name)}") if code else "unknown"
@@ -67,7 +67,7 @@ def check_names(argument: str, given: object, inputs: Sequence[str]) -> Mapping[
     return given
 
 
-def input_shape(info: onnx.ValueInfoProto, wanted: Any, argument: str) -> list[Dimension]:
+def input_shape(info: protos.ValueInfoProto, wanted: Any, argument: str) -> list[Dimension]:
     """The declared shape, with the caller's entries in place of the file's, or `ANY_RANK`."""
     name, declared = quoted(info.name), declared_shape(info)
     if wanted is None:
@@ -119,7 +119,7 @@ def input_sizes(
     return [dim if isinstance(dim, int) else size(axis, dim) for axis, dim in enumerate(shape)]
 
 
-def pinned_value(info: onnx.ValueInfoProto, value: Any, shape: Any) -> Array:
+def pinned_value(info: protos.ValueInfoProto, value: Any, shape: Any) -> Array:
     """A private copy of a caller's value. Python's numbers take the input's type if they fit."""
     dtype, what = np.dtype(declared_type(info)), f"the constant for input {quoted(info.name)}"
     try:

@@ -1,6 +1,6 @@
 """Where a model comes from, in a form that can be read again later.
 
-Only parsing imports onnx, so a model that is found in the cache never does.
+Only parsing loads any of onnx, so a model that is found in the cache never does.
 """
 
 from __future__ import annotations

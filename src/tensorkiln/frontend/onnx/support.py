@@ -2,11 +2,10 @@
 
 from collections.abc import Iterable, Mapping
 
-import onnx
-
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.onnx import functions
 from tensorkiln.frontend.onnx.functions import Key
+from tensorkiln.frontend.onnx.package import newest_opset, protos
 from tensorkiln.frontend.onnx.registry import NEWEST_OPSET, OLDEST_OPSET, STANDARD, find_converter
 from tensorkiln.frontend.onnx.topology import domain_of, node_name, operator_name
 from tensorkiln.runtime.extensions import find_operator
@@ -21,7 +20,7 @@ _REFUSED = dict.fromkeys(
 USED_EARLY = {"LayerNormalization": 17}
 
 
-def opsets_of(owner: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+def opsets_of(owner: protos.ModelProto | protos.FunctionProto) -> dict[str, int]:
     versions = sorted(owner.opset_import, key=lambda entry: entry.version)
     return {domain_of(entry): int(entry.version) for entry in versions}
 
@@ -32,7 +31,7 @@ def check_opset(opsets: Mapping[str, int], name: str) -> None:
             f"{quoted(name)} does not say which opset it uses, so it may be truncated;"
             " export or download it again"
         )
-    opset, newest = opsets[STANDARD], min(NEWEST_OPSET, onnx.defs.onnx_opset_version())
+    opset, newest = opsets[STANDARD], min(NEWEST_OPSET, newest_opset())
     if not OLDEST_OPSET <= opset <= newest:
         upgrade = "upgrade the onnx package, or " if newest < opset <= NEWEST_OPSET else ""
         raise UnsupportedError(
@@ -41,7 +40,7 @@ def check_opset(opsets: Mapping[str, int], name: str) -> None:
         )
 
 
-def is_supported(node: onnx.NodeProto, opsets: Mapping[str, int]) -> bool:
+def is_supported(node: protos.NodeProto, opsets: Mapping[str, int]) -> bool:
     """By a converter, by ONNX's own body for it, or by an extension."""
     domain = domain_of(node)
     if find_converter(node.op_type, opsets.get(domain, 1), domain):
@@ -51,16 +50,16 @@ def is_supported(node: onnx.NodeProto, opsets: Mapping[str, int]) -> bool:
     return find_operator(node.domain, node.op_type) is not None
 
 
-def why_refused(node: onnx.NodeProto) -> str | None:
+def why_refused(node: protos.NodeProto) -> str | None:
     """The reason, for an operator that is left out on purpose."""
     domain = domain_of(node)
     return _REFUSED.get(node.op_type) if domain == STANDARD else _REFUSED_DOMAINS.get(domain)
 
 
 def check_operators(
-    nodes: Iterable[onnx.NodeProto],
+    nodes: Iterable[protos.NodeProto],
     opsets: Mapping[str, int],
-    local: Mapping[Key, onnx.FunctionProto],
+    local: Mapping[Key, protos.FunctionProto],
 ) -> None:
     """Names every operator that is missing, not only the first.
 

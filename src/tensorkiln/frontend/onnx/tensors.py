@@ -5,48 +5,50 @@ import math
 from typing import Any
 
 import numpy as np
-import onnx
-from onnx import TensorProto
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.frontend.onnx.formats import other_format
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.ir.dtypes import HALVES, Array
 from tensorkiln.ir.expr import MAX_SIZE
 from tensorkiln.ir.tensor import MAX_RANK
+from tensorkiln.runtime.artifact import register_dtypes
 
 # For each of ONNX's types: ours, and the field that holds its values when they are not raw.
 _TYPES: dict[int, tuple[str, str]] = {
-    TensorProto.FLOAT: ("float32", "float_data"),
-    TensorProto.DOUBLE: ("float64", "double_data"),
-    TensorProto.FLOAT16: ("float16", "int32_data"),
-    TensorProto.BFLOAT16: ("bfloat16", "int32_data"),
-    TensorProto.BOOL: ("bool", "int32_data"),
-    TensorProto.INT8: ("int8", "int32_data"),
-    TensorProto.INT16: ("int16", "int32_data"),
-    TensorProto.INT32: ("int32", "int32_data"),
-    TensorProto.INT64: ("int64", "int64_data"),
-    TensorProto.UINT8: ("uint8", "int32_data"),
-    TensorProto.UINT16: ("uint16", "int32_data"),
-    TensorProto.UINT32: ("uint32", "uint64_data"),
-    TensorProto.UINT64: ("uint64", "uint64_data"),
+    protos.TensorProto.FLOAT: ("float32", "float_data"),
+    protos.TensorProto.DOUBLE: ("float64", "double_data"),
+    protos.TensorProto.FLOAT16: ("float16", "int32_data"),
+    protos.TensorProto.BFLOAT16: ("bfloat16", "int32_data"),
+    protos.TensorProto.BOOL: ("bool", "int32_data"),
+    protos.TensorProto.INT8: ("int8", "int32_data"),
+    protos.TensorProto.INT16: ("int16", "int32_data"),
+    protos.TensorProto.INT32: ("int32", "int32_data"),
+    protos.TensorProto.INT64: ("int64", "int64_data"),
+    protos.TensorProto.UINT8: ("uint8", "int32_data"),
+    protos.TensorProto.UINT16: ("uint16", "int32_data"),
+    protos.TensorProto.UINT32: ("uint32", "uint64_data"),
+    protos.TensorProto.UINT64: ("uint64", "uint64_data"),
 }
 # Integers of 4 bits, which only constants may have.
-INT4_TYPES = (TensorProto.INT4, TensorProto.UINT4)
+INT4_TYPES = (protos.TensorProto.INT4, protos.TensorProto.UINT4)
 
 
 def element_type(code: int, what: str) -> str:
     if code in _TYPES:
+        register_dtypes([_TYPES[code][0]])
         return _TYPES[code][0]
-    if code == TensorProto.UNDEFINED or code not in TensorProto.DataType.values():
+    if code == protos.TensorProto.UNDEFINED or code not in protos.TensorProto.DataType.values():
         raise ModelError(f"{what} has no valid element type ({code}); export the model again")
+    name = protos.TensorProto.DataType.Name(code).lower()
     if code in INT4_TYPES:
         raise UnsupportedError(
-            f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is supported only"
+            f"{what} has type {name}, which is supported only"
             " for constants that DequantizeLinear or GatherBlockQuantized reads; use 8 bits here"
         )
     raise UnsupportedError(
-        f"{what} has type {TensorProto.DataType.Name(code).lower()}, which is not supported;"
+        f"{what} has type {name}, which is not supported;"
         " export the model with bool tensors, integers of 8 to 64 bits and floats of 16 to 64"
     )
 
@@ -77,10 +79,10 @@ class ModelFile:
         self.proto = self._parsed.proto
         self._external_data = functools.cache(source.external_data)
 
-    def array(self, tensor: TensorProto | onnx.SparseTensorProto, what: str) -> Array:
+    def array(self, tensor: protos.TensorProto | protos.SparseTensorProto, what: str) -> Array:
         """The tensor's value, where possible as a view of the file's bytes."""
         shape = _shape(list(tensor.dims), what)
-        if isinstance(tensor, onnx.SparseTensorProto):
+        if isinstance(tensor, protos.SparseTensorProto):
             return self._dense(tensor, shape, what)
         dtype = np.dtype(element_type(tensor.data_type, what))
         field = _TYPES[tensor.data_type][1]
@@ -89,20 +91,20 @@ class ModelFile:
             return np.asarray(np.frombuffer(data, np.uint8).reshape(shape) != 0)
         return np.frombuffer(data, dtype).reshape(shape)
 
-    def int4_array(self, tensor: TensorProto, what: str) -> Array:
+    def int4_array(self, tensor: protos.TensorProto, what: str) -> Array:
         """The values of an int4 or uint4 tensor, in a byte each."""
         shape = _shape(list(tensor.dims), what)
         count = math.prod(shape)
         data = self._bytes(tensor, "int32_data", np.dtype("uint8"), (count + 1) // 2, what)
         values = unpack_bits(np.frombuffer(data, np.uint8), 4)[:count]
-        if tensor.data_type == TensorProto.INT4:
+        if tensor.data_type == protos.TensorProto.INT4:
             values = (values << 4).view(np.int8) >> 4
         return values.reshape(shape)
 
     def _bytes(
-        self, tensor: TensorProto, field: str, dtype: np.dtype[Any], count: int, what: str
+        self, tensor: protos.TensorProto, field: str, dtype: np.dtype[Any], count: int, what: str
     ) -> bytes | memoryview:
-        if tensor.data_location == TensorProto.EXTERNAL:
+        if tensor.data_location == protos.TensorProto.EXTERNAL:
             data: bytes | memoryview = self._external(tensor, count * dtype.itemsize, what)
         elif tensor.HasField("raw_data"):
             data = self._parsed.raw_data(tensor)
@@ -112,7 +114,7 @@ class ModelFile:
         _check_length(len(data), count * dtype.itemsize, what)
         return data
 
-    def _external(self, tensor: TensorProto, needed: int, what: str) -> bytes | memoryview:
+    def _external(self, tensor: protos.TensorProto, needed: int, what: str) -> bytes | memoryview:
         entries = {entry.key: str(entry.value) for entry in tensor.external_data}
         numbers = entries.get("offset", "0"), entries.get("length", str(needed))
         if not entries.get("location") or not all(n.isdecimal() and len(n) < 20 for n in numbers):
@@ -127,7 +129,7 @@ class ModelFile:
             raise ModelError(f"external data file {quoted(entries['location'])} is {problem}")
         return content[start : start + needed]
 
-    def _dense(self, tensor: onnx.SparseTensorProto, shape: tuple[int, ...], what: str) -> Array:
+    def _dense(self, tensor: protos.SparseTensorProto, shape: tuple[int, ...], what: str) -> Array:
         values, places = self.array(tensor.values, what), self.array(tensor.indices, what)
         dense = np.zeros(shape, values.dtype)
         try:

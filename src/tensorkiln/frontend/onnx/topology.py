@@ -3,44 +3,45 @@
 import functools
 from collections.abc import Callable, Collection, Container, Iterable
 
-import onnx
-
 from tensorkiln.errors import ModelError, quoted
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.ir.node import post_order
 
 # Whether a graph around a subgraph defines a name.
 IsOuter = Callable[[str], bool]
 
 
-def node_name(node: onnx.NodeProto) -> str:
+def node_name(node: protos.NodeProto) -> str:
     """The user's name for a node, or else its type and first output."""
     return str(node.name or f"{node.op_type}:{next(filter(None, node.output), '')}")
 
 
-def domain_of(item: onnx.NodeProto | onnx.OperatorSetIdProto | onnx.FunctionProto) -> str:
+def domain_of(item: protos.NodeProto | protos.OperatorSetIdProto | protos.FunctionProto) -> str:
     return "" if item.domain == "ai.onnx" else str(item.domain)
 
 
-def operator_name(node: onnx.NodeProto) -> str:
+def operator_name(node: protos.NodeProto) -> str:
     """A node's type, with its domain unless that is the standard one."""
     return f"{node.domain}.{node.op_type}" if domain_of(node) else str(node.op_type)
 
 
-def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+def subgraphs(node: protos.NodeProto) -> list[protos.GraphProto]:
     return [attribute.g for attribute in node.attribute if attribute.HasField("g")]
 
 
-def initializers(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto | onnx.SparseTensorProto]:
+def initializers(
+    graph: protos.GraphProto,
+) -> dict[str, protos.TensorProto | protos.SparseTensorProto]:
     sparse = {tensor.values.name: tensor for tensor in graph.sparse_initializer}
     return {**{tensor.name: tensor for tensor in graph.initializer}, **sparse}
 
 
-def own_names(graph: onnx.GraphProto) -> set[str]:
+def own_names(graph: protos.GraphProto) -> set[str]:
     """The names of a graph's inputs and initializers."""
     return {info.name for info in graph.input}.union(initializers(graph))
 
 
-def names_read(node: onnx.NodeProto) -> list[str]:
+def names_read(node: protos.NodeProto) -> list[str]:
     """A node's inputs, and what its subgraphs take from around them."""
     names = list(filter(None, node.input))
     for graph in subgraphs(node):
@@ -50,17 +51,19 @@ def names_read(node: onnx.NodeProto) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def graph_nodes(graph: onnx.GraphProto, is_outer: IsOuter | None = None) -> list[onnx.NodeProto]:
+def graph_nodes(
+    graph: protos.GraphProto, is_outer: IsOuter | None = None
+) -> list[protos.NodeProto]:
     """The nodes that a graph's outputs need, in order. Refuses a graph that is malformed."""
     return live_nodes(graph.node, [info.name for info in graph.output], own_names(graph), is_outer)
 
 
 def live_nodes(
-    every: Iterable[onnx.NodeProto],
+    every: Iterable[protos.NodeProto],
     outputs: Collection[str],
     given: Container[str],
     is_outer: IsOuter | None = None,
-) -> list[onnx.NodeProto]:
+) -> list[protos.NodeProto]:
     """Each node after those that it reads. `given` names the inputs and initializers."""
     nodes = list(every)
     producers: dict[str, int] = {}

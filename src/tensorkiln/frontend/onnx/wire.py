@@ -3,9 +3,8 @@
 import os
 from collections.abc import Iterator
 
-import onnx
-
 from tensorkiln.frontend.onnx.locations import location_entries
+from tensorkiln.frontend.onnx.package import protos
 
 _VARINT, _FIXED64, _BYTES, _FIXED32 = 0, 1, 2, 5
 # Anything smaller is left to the protobuf library.
@@ -71,18 +70,18 @@ class ParsedModel:
         self._lifted: dict[bytes, memoryview] = {}
         self._prefix = os.urandom(16)  # so that no real data looks like a key
         rest = self._lift(memoryview(data), "model")
-        self.proto = onnx.ModelProto.FromString(rest)
+        self.proto = protos.ModelProto.FromString(rest)
         # Walking the whole model is slow, and most have no external data.
         entries = location_entries(self.proto) if b"location" in rest else ()
         self.locations = tuple(dict.fromkeys(str(entry.value) for entry in entries))
 
-    def raw_data(self, tensor: onnx.TensorProto) -> bytes | memoryview:
+    def raw_data(self, tensor: protos.TensorProto) -> bytes | memoryview:
         data: bytes = tensor.raw_data
         return self._lifted.get(data, data)
 
-    def standalone(self) -> onnx.ModelProto:
+    def standalone(self) -> protos.ModelProto:
         """A copy of the model with its raw data put back, for other engines."""
-        model = onnx.ModelProto()
+        model = protos.ModelProto()
         model.CopyFrom(self.proto)
         attributes = (x.t for node in model.graph.node for x in node.attribute)
         for tensor in (*model.graph.initializer, *attributes):

@@ -27,7 +27,6 @@ from tensorkiln.ir.patterns import reach, unclamped
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import substitute_all, variables, with_body
 from tensorkiln.ir.tensor import Tensor, is_constant, is_recurrent, loads
-from tensorkiln.lowering.gpu.launches import as_launches
 from tensorkiln.lowering.kernel import fused_groups, legality, passes
 from tensorkiln.lowering.kernel.domain import Domain, needed_span
 from tensorkiln.lowering.kernel.fused_groups import FusedGroup
@@ -56,15 +55,23 @@ class Lowered:
 def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
     lowering = _Lowering(schedule, target)
     body = passes.unroll(lowering.body())
-    body = as_launches(body, name, target.gpu) if target.gpu else passes.widen_narrow_stores(body)
+    body = _on_device(body if target.gpu else passes.widen_narrow_stores(body), name, target)
     buffers = tuple(lowering.placements[tensor].buffer for tensor in lowering.parameters)
     function = _function(name, buffers, *passes.place_buffers(body))
     return Lowered(function, tuple(lowering.parameters), lowering.packed)
 
 
 def lower_procedure(procedure: Procedure, name: str, target: Target) -> Function:
-    body = as_launches(procedure.body, name, target.gpu) if target.gpu else procedure.body
+    body = _on_device(procedure.body, name, target)
     return _function(name, procedure.buffers, *passes.place_buffers(body))
+
+
+def _on_device(body: Statement, name: str, target: Target) -> Statement:
+    if not target.gpu:
+        return body
+    from tensorkiln.lowering.gpu.launches import as_launches
+
+    return as_launches(body, name, target.gpu)
 
 
 def _function(name: str, buffers: tuple[Buffer, ...], body: Statement, scratch: Expr) -> Function:

@@ -11,7 +11,6 @@ from tensorkiln.schedule.auto.cpu.gemm import schedule_gemm
 from tensorkiln.schedule.auto.cpu.recurrence import RecurrenceScheduler
 from tensorkiln.schedule.auto.cpu.strips import by_strips
 from tensorkiln.schedule.auto.cpu.vectorization import schedule_vectorized
-from tensorkiln.schedule.auto.gpu.groups import schedule_on_gpu
 from tensorkiln.schedule.auto.matching import match_stage
 
 _FUSED = {ROWS: fused.by_rows, TILES: fused.by_tiles, HORIZONTAL: fused.horizontally}
@@ -27,6 +26,8 @@ def schedule_group(group: Group, context: SchedulerContext) -> str:
         is_copy = pattern is Pattern.ELEMENTWISE and isinstance(root.tensor.body, Load)
         kind = "copy" if is_copy else pattern.name.lower()
     if context.target.gpu:
+        from tensorkiln.schedule.auto.gpu.groups import schedule_on_gpu
+
         schedule_on_gpu(stages, group, context)
         return kind
     _schedule_on_cpu(stages, group, context)

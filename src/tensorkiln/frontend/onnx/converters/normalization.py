@@ -2,9 +2,8 @@
 
 from typing import Literal
 
-from onnx import TensorProto
-
 from tensorkiln.frontend.onnx.converters.movement import flatten, unreshaped
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.registry import (
     REQUIRED,
     OnnxNode,
@@ -46,7 +45,7 @@ def _hardmax(node: OnnxNode, x: Value, *, axis: int = 1) -> Value:
 
 def at_least(dtype: str, precision: int, attribute: str) -> str:
     """The float type that an attribute names, unless `dtype` is wider."""
-    if precision in (TensorProto.FLOAT16, TensorProto.BFLOAT16):
+    if precision in (protos.TensorProto.FLOAT16, protos.TensorProto.BFLOAT16):
         return dtype
     named = element_type(precision, f"attribute {attribute}")
     check_choice(attribute, named, dtypes.FLOATS)

@@ -4,11 +4,11 @@ import functools
 from collections.abc import Sequence
 
 import numpy as np
-import onnx
 
 from tensorkiln.errors import ModelError
 from tensorkiln.frontend.onnx import packing
 from tensorkiln.frontend.onnx.branching import branch
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.registry import OnnxNode, converts
 from tensorkiln.frontend.onnx.tensors import element_type
 from tensorkiln.frontend.onnx.values import (
@@ -55,7 +55,7 @@ def _position(
 
 
 @converts("SequenceEmpty")
-def _empty(node: OnnxNode, *, dtype: int = onnx.TensorProto.FLOAT) -> TensorSequence:
+def _empty(node: OnnxNode, *, dtype: int = protos.TensorProto.FLOAT) -> TensorSequence:
     return TensorSequence((), element_type(dtype, "the sequence"))
 
 
@@ -204,7 +204,7 @@ def _concat(node: OnnxNode, sequence: TensorSequence, *, axis: int, new_axis: in
 
 @converts("Optional", keeps_types=True)
 def _optional(
-    node: OnnxNode, value: OnnxValue | None = None, *, type: onnx.TypeProto | None = None
+    node: OnnxNode, value: OnnxValue | None = None, *, type: protos.TypeProto | None = None
 ) -> OnnxValue:
     return value or EmptyOptional()
 

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Callable, Collection, Sequence
 from typing import Annotated, Any, Literal, TypeVar, get_args, get_origin
 
-from onnx import AttributeProto
-
 from tensorkiln.errors import ModelError
+from tensorkiln.frontend.onnx.package import protos
 from tensorkiln.frontend.onnx.registry import MICROSOFT, OnnxNode, Positive, converts
 from tensorkiln.frontend.onnx.schemas import CONTRIB_SCHEMAS, Parameter, Schema
 from tensorkiln.graph.graph import Value
@@ -29,13 +28,13 @@ Unchecked = Annotated[Value, dtypes.STORABLE]  # its converter checks it
 Refused = Annotated[Value, ()]
 
 _ATTRIBUTE_TYPES: dict[Any, int] = {
-    int: AttributeProto.INT,
-    Positive: AttributeProto.INT,
-    float: AttributeProto.FLOAT,
-    str: AttributeProto.STRING,
-    tuple[int, ...]: AttributeProto.INTS,
-    tuple[float, ...]: AttributeProto.FLOATS,
-    tuple[str, ...]: AttributeProto.STRINGS,
+    int: protos.AttributeProto.INT,
+    Positive: protos.AttributeProto.INT,
+    float: protos.AttributeProto.FLOAT,
+    str: protos.AttributeProto.STRING,
+    tuple[int, ...]: protos.AttributeProto.INTS,
+    tuple[float, ...]: protos.AttributeProto.FLOATS,
+    tuple[str, ...]: protos.AttributeProto.STRINGS,
 }
 
 
