@@ -7,6 +7,7 @@ from collections.abc import Collection
 
 from tensorkiln.ir import index
 from tensorkiln.ir.expr import MAX_SIZE, THREADS, Axis, Const, Expr, GeneralVar, HintedVar, Op, Poly
+from tensorkiln.ir.memo import memoized
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.samples import INTEGER_OPS
@@ -29,6 +30,7 @@ def extremes(expr: Expr) -> tuple[Expr, Expr]:
     return lower_bound(expr, expr.axes), upper_bound(expr, expr.axes)
 
 
+@memoized
 def is_informative(bound: Expr) -> bool:
     """False for a bound that fell back on the range of a type. Code must not compute such a one."""
     parts = post_order([bound], lambda node: node.children)
@@ -51,6 +53,7 @@ def ample_estimate(size: Expr) -> int:
     return max(estimate(size), min(size.high, TYPICAL_SIZE))
 
 
+@memoized
 def signed_estimate(size: Expr) -> int:
     """An estimate before it is made positive, which is how a size counts inside a larger one."""
     if isinstance(size, Const):

@@ -10,7 +10,8 @@ from typing import Any
 
 from tensorkiln.ir import dtypes
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.node import Interning, Node, next_serial, post_order
+from tensorkiln.ir.memo import memoized
+from tensorkiln.ir.node import Interned, Node, next_serial, post_order
 from tensorkiln.ir.primitives import DIVISIONS
 
 MAX_SIZE = 2**48
@@ -18,6 +19,16 @@ MAX_SIZE = 2**48
 SPATIAL, REDUCED, LANE = "spatial", "reduced", "lane"
 
 _NOTHING: frozenset[Any] = frozenset()
+_BOUNDS = {
+    dtype: (0, 0) if dtypes.is_float(dtype) else dtypes.integer_range(dtype)
+    for dtype in (*dtypes.STORABLE, INDEX)
+}
+
+
+@memoized
+def _union(a: frozenset[Axis], b: frozenset[Axis]) -> frozenset[Axis]:
+    """Sets are large, so nodes share them."""
+    return b if a <= b else a | b
 
 
 class _Derived:
@@ -34,12 +45,8 @@ class _Derived:
     serial: int
 
 
-class Expr(Node, _Derived, metaclass=Interning):
+class Expr(Node, Interned, _Derived):
     """A value."""
-
-    @classmethod
-    def intern_key(cls, *fields: Any) -> Hashable:
-        return (cls, *fields)
 
     def _derive(
         self,
@@ -49,26 +56,19 @@ class Expr(Node, _Derived, metaclass=Interning):
         bounds: tuple[int, int] | None = None,
     ) -> None:
         axes, lanes, reads = _NOTHING, 1, False
+        parts = [zlib.crc32(label.encode(errors="replace")) if isinstance(label, str) else label]
         for child in children:
             if not child.axes <= axes:
-                axes = axes | child.axes if axes else child.axes
-            lanes = max(lanes, child.lanes)
+                axes = _union(axes, child.axes)
+            if child.lanes > lanes:
+                lanes = child.lanes
             reads = reads or child.reads
-        if bounds is None:
-            bounds = (0, 0) if dtypes.is_float(dtype) else dtypes.integer_range(dtype)
-        if isinstance(label, str):
-            label = zlib.crc32(label.encode(errors="replace"))
-        self.__dict__.update(
-            dtype=dtype,
-            children=children,
-            axes=axes,
-            lanes=lanes,
-            reads=reads,
-            low=bounds[0],
-            high=bounds[1],
-            digest=hash((label, *[child.digest for child in children])),
-            serial=next_serial(),
-        )
+            parts.append(child.digest)
+        own = self.__dict__
+        own["dtype"], own["children"], own["axes"] = dtype, children, axes
+        own["lanes"], own["reads"] = lanes, reads
+        own["low"], own["high"] = bounds or _BOUNDS[dtype]
+        own["digest"], own["serial"] = hash(tuple(parts)), next_serial()
 
     def __repr__(self) -> str:
         return show(self)
@@ -80,10 +80,9 @@ class Const(Expr):
     value: Any
     type: str
 
-    @classmethod
-    def intern_key(cls, *fields: Any) -> Hashable:
-        value, dtype = fields
-        return (struct.pack("d", value) if isinstance(value, float) else value, dtype)
+    def __new__(cls, value: Any, dtype: str) -> Any:
+        bits = struct.pack("d", value) if isinstance(value, float) else value
+        return cls._keyed((bits, dtype), (value, dtype))
 
     def __post_init__(self) -> None:
         if isinstance(self.value, float):
@@ -150,9 +149,8 @@ class Axis(Expr):
     extent: Expr
     kind: str
 
-    @classmethod
-    def intern_key(cls, *fields: Any) -> Hashable:
-        return None
+    def __new__(cls, *fields: Any) -> Any:
+        return cls._make(fields)
 
     def __post_init__(self) -> None:
         self._derive(INDEX, (), self.name, (0, max(self.extent.high - 1, 0)))
@@ -172,15 +170,19 @@ class Poly(Expr):
 
     def __post_init__(self) -> None:
         low = high = self.offset
+        children, label = list[Expr](), [self.offset]
         for factors, coefficient in self.terms:
             least = most = coefficient
             for f in factors:
-                ends = (least * f.low, least * f.high, most * f.low, most * f.high)
-                least, most = min(ends), max(ends)
+                if least >= 0 and f.low >= 0:
+                    least, most = least * f.low, most * f.high
+                else:
+                    ends = (least * f.low, least * f.high, most * f.low, most * f.high)
+                    least, most = min(ends), max(ends)
             low, high = low + least, high + most
-        children = tuple(factor for factors, _ in self.terms for factor in factors)
-        label = (self.offset, *[coefficient for _, coefficient in self.terms])
-        self._derive(INDEX, children, label, (low, high))
+            children += factors
+            label.append(coefficient)
+        self._derive(INDEX, tuple(children), tuple(label), (low, high))
 
 
 class Op(Expr):

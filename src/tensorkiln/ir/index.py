@@ -7,10 +7,11 @@ The simplifier asks `is_nonnegative`, whose proofs build simplified bounds, so b
 """
 
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Axis, Const, Expr, Op, Poly, is_op
+from tensorkiln.ir.memo import memoized
 from tensorkiln.ir.poly import (
     Terms,
     accumulate,
@@ -28,8 +29,10 @@ Index = Expr | int
 ZERO, ONE = Const(0, INDEX), Const(1, INDEX)
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 _PROOF_DEPTH = 4
+_DIVISIONS = ("floordiv", "mod")
 
 
+@memoized
 def of(value: Index) -> Expr:
     return value if isinstance(value, Expr) else Const(int(value), INDEX)
 
@@ -38,6 +41,7 @@ def constant(expr: Expr) -> int | None:
     return int(expr.value) if isinstance(expr, Const) else None
 
 
+@memoized
 def add(*values: Index) -> Expr:
     total: Terms = {}
     for value in values:
@@ -45,10 +49,12 @@ def add(*values: Index) -> Expr:
     return polynomial(total)
 
 
+@memoized
 def sub(a: Index, b: Index) -> Expr:
     return polynomial(accumulate(terms_of(of(a)), terms_of(of(b)), -1))
 
 
+@memoized
 def mul(*values: Index) -> Expr:
     total: Terms = {(): 1}
     for value in values:
@@ -63,18 +69,12 @@ def polynomial(terms: Terms) -> Expr:
     return from_terms(terms)
 
 
-def _memoized(divide: Callable[[Expr, Expr], Expr], a: Expr, b: Expr, holder: Expr) -> Expr:
-    """A division that is asked for again and again, remembered as long as `holder` lives."""
-    known: dict[tuple[object, ...], Expr] = holder.__dict__.setdefault("divisions", {})
-    if (divide, a, b) not in known:
-        known[divide, a, b] = divide(a, b)
-    return known[divide, a, b]
-
-
 def _join_digits(terms: Terms) -> Terms | None:
     """Apply `a % b + b * (a // b) = a` or `a % b + b * (a // b % c) = a % (b * c)` once."""
-    digits = [f for monomial in terms for f in monomial if is_op(f, "mod", "floordiv")]
-    if len(digits) < 2:
+    digits = [
+        f for monomial in terms for f in monomial if isinstance(f, Op) and f.name in _DIVISIONS
+    ]
+    if len(digits) < 2 or all(digit.name != "mod" for digit in digits):
         return None
     for monomial, coefficient in terms.items():
         for low in monomial:
@@ -82,20 +82,16 @@ def _join_digits(terms: Terms) -> Terms | None:
                 continue
             a, b = low.children
             weight = {without(monomial, [low]) or (): coefficient}
-            rest = _memoized(floordiv, a, b, low)
+            rest = floordiv(a, b)
             choices = [(rest, a)]
             for other in digits:
                 if other is not low and is_op(other, "mod") and min(b.low, other.low) >= 0:
                     c = other.children[1]
-                    if (
-                        c.low >= 0
-                        and other.axes <= low.axes
-                        and _memoized(mod, rest, c, low) is other
-                    ):
+                    if c.low >= 0 and other.axes <= low.axes and mod(rest, c) is other:
                         choices.append((other, mod(a, mul(b, c))))
             for high, whole in choices:
                 upper = multiply(multiply(weight, terms_of(b)), terms_of(high))
-                needed = [m for m in upper if any(is_op(f, "mod", "floordiv") for f in m)]
+                needed = [m for m in upper if any(is_op(f, *_DIVISIONS) for f in m)]
                 if needed and all(terms.get(m) == upper[m] for m in needed):
                     joined = accumulate(dict(terms), upper, -1)
                     accumulate(joined, {monomial: coefficient}, -1)
@@ -103,6 +99,7 @@ def _join_digits(terms: Terms) -> Terms | None:
     return None
 
 
+@memoized
 def _split_multiples(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     """`q` and `r` with `a = q * b + r`, where `r` is as simple as can be seen."""
     divisor = terms_of(b)
@@ -115,6 +112,7 @@ def _split_multiples(a: Expr, b: Expr) -> tuple[Expr, Expr]:
     return from_terms(quotient), from_terms(remainder)
 
 
+@memoized
 def _known_quotient(r: Expr, b: Expr) -> int | None:
     if r is ZERO:
         return 0
@@ -150,6 +148,7 @@ def _common_scale(r: Expr, b: Expr) -> tuple[Expr, Expr, Expr] | None:
     return None
 
 
+@memoized
 def floordiv(dividend: Index, divisor: Index) -> Expr:
     a, b = of(dividend), of(divisor)
     if b is ONE:
@@ -176,6 +175,7 @@ def floordiv(dividend: Index, divisor: Index) -> Expr:
     return add(q, Op("floordiv", (r, b), INDEX))
 
 
+@memoized
 def mod(dividend: Index, divisor: Index) -> Expr:
     a, b = of(dividend), of(divisor)
     if b is ONE or b is ZERO:
@@ -193,6 +193,7 @@ def mod(dividend: Index, divisor: Index) -> Expr:
     return Op("mod", (r, b), INDEX)
 
 
+@memoized
 def divides(divisor: Expr, dividend: Expr) -> bool:
     """Whether the dividend can be seen to be a multiple."""
     return divisor is not ZERO and not divide(terms_of(dividend), terms_of(divisor))[1]
@@ -202,6 +203,7 @@ def ceildiv(a: Index, b: Index) -> Expr:
     return add(floordiv(sub(a, 1), b), 1)
 
 
+@memoized
 def _extreme(name: str, a: Expr, b: Expr) -> Expr:
     gap = sub(a, b) if name == "max" else sub(b, a)
     if is_nonnegative(gap):
@@ -219,6 +221,7 @@ def maximum(a: Index, b: Index) -> Expr:
     return _extreme("max", of(a), of(b))
 
 
+@memoized
 def nonnegative(value: Expr) -> Expr:
     """The condition `value >= 0`: the one form of every ordering of indices."""
     if is_nonnegative(value):
@@ -234,6 +237,7 @@ def nonnegative(value: Expr) -> Expr:
     return Op("nonnegative", (value,), BOOL)
 
 
+@memoized
 def less(a: Index, b: Index) -> Expr:
     return nonnegative(add(b, -1, mul(a, -1)))
 
@@ -242,6 +246,7 @@ def less_equal(a: Index, b: Index) -> Expr:
     return nonnegative(sub(b, a))
 
 
+@memoized
 def equal(a: Index, b: Index) -> Expr:
     gap = sub(a, b)
     if gap is ZERO:
@@ -257,6 +262,11 @@ def equal(a: Index, b: Index) -> Expr:
 
 def flatten(indices: Iterable[Expr], shape: Sequence[Expr]) -> Expr:
     """The row-major offset of an element."""
+    return _flatten(tuple(indices), tuple(shape))
+
+
+@memoized
+def _flatten(indices: tuple[Expr, ...], shape: tuple[Expr, ...]) -> Expr:
     offset: Terms = {}
     for position, size in zip(indices, shape):
         offset = accumulate(multiply(offset, terms_of(size)), terms_of(position))
@@ -272,6 +282,7 @@ def unflatten(offset: Expr, shape: Sequence[Expr]) -> list[Expr]:
     return [offset, *reversed(indices)] if shape else []
 
 
+@memoized
 def stride(expr: Expr, axis: Axis) -> Expr | None:
     """How far the value moves for one step of the axis, or None if that varies with the axis."""
     step: Terms = {}
@@ -286,8 +297,11 @@ def stride(expr: Expr, axis: Axis) -> Expr | None:
 
 def bound(expr: Expr, axes: Collection[Axis], upper: bool) -> Expr:
     """An upper or lower bound that is free of the axes, by symbolic interval arithmetic."""
-    if expr.axes.isdisjoint(axes):
-        return expr
+    return expr if expr.axes.isdisjoint(axes) else _bound(expr, frozenset(axes), upper)
+
+
+@memoized
+def _bound(expr: Expr, axes: frozenset[Axis], upper: bool) -> Expr:
     parts = []
     for monomial, coefficient in terms_of(expr).items():
         if all(factor.axes.isdisjoint(axes) for factor in monomial):
@@ -303,7 +317,8 @@ def bound(expr: Expr, axes: Collection[Axis], upper: bool) -> Expr:
     return add(*parts)
 
 
-def _atom_bound(atom: Expr, axes: Collection[Axis], upper: bool) -> Expr:
+@memoized
+def _atom_bound(atom: Expr, axes: frozenset[Axis], upper: bool) -> Expr:
     if atom.axes.isdisjoint(axes):
         return atom
     if isinstance(atom, Axis) and upper:
@@ -335,6 +350,7 @@ def is_nonnegative(expr: Expr) -> bool:
     return known
 
 
+@memoized
 def _prove(expr: Expr, depth: int) -> bool:
     if expr.low >= 0 or expr.high < 0:
         return expr.low >= 0

@@ -14,7 +14,15 @@ T = TypeVar("T", bound=Hashable)
 # Orders nodes by age. Only the order is ever used, so output does not depend on the history.
 next_serial = itertools.count().__next__
 
-_interned: weakref.WeakValueDictionary[Hashable, Any] = weakref.WeakValueDictionary()
+
+class _InternEntry(weakref.ref[Any]):
+    """A `WeakValueDictionary` would do, but takes longer than all else in making a node."""
+
+    __slots__ = ("key",)
+    key: Hashable
+
+
+_interned: dict[Hashable, _InternEntry] = {}
 _interning = threading.RLock()
 os.register_at_fork(
     before=_interning.acquire, after_in_parent=_interning.release, after_in_child=_interning.release
@@ -53,21 +61,58 @@ class Node:
 
     def __init_subclass__(cls, stored_as: str | None = None) -> None:
         cls.stored_name, cls.defined_at = stored_as or cls.__name__, defining_place()
-        dataclasses.dataclass(frozen=True, eq=False, repr=False)(cls)
+        has_init = not issubclass(cls, Interned)
+        dataclasses.dataclass(init=has_init, frozen=True, eq=False, repr=False)(cls)
 
 
-class Interning(type):
-    """Makes a class give the existing node when one with the same fields is alive."""
+class Interned:
+    """A node whose class gives the existing one if that has the same fields, and is alive.
 
-    def __call__(cls, *fields: Any) -> Any:
-        key = cls.intern_key(*fields)  # type: ignore[attr-defined]
-        if key is None:
-            return super().__call__(*fields)
-        node = _interned.get(key)
-        if node is None:
-            with _interning:
-                node = _interned.setdefault(key, super().__call__(*fields))
+    Fields are passed by position, and have no defaults.
+    """
+
+    __match_args__: ClassVar[tuple[str, ...]]
+
+    def __new__(cls, *fields: Any) -> Any:
+        key: Any = (cls, fields)
+        entry = _interned.get(key)
+        return (entry and entry()) or cls._intern(key, fields)
+
+    @classmethod
+    def _keyed(cls, key: Hashable, fields: tuple[Any, ...]) -> Any:
+        """For a class whose fields make no good key."""
+        entry = _interned.get(key)
+        return (entry and entry()) or cls._intern(key, fields)
+
+    @classmethod
+    def _intern(cls, key: Hashable, fields: tuple[Any, ...]) -> Any:
+        node = cls._make(fields)
+        entry = _InternEntry(node, _forget)
+        entry.key = key
+        with _interning:
+            first = _interned.setdefault(key, entry)()  # another thread may have been faster
+            if first is None:
+                _interned[key] = entry
+        return first or node
+
+    @classmethod
+    def _make(cls, fields: tuple[Any, ...]) -> Any:
+        node = object.__new__(cls)
+        node.__dict__.update(zip(cls.__match_args__, fields, strict=True))
+        node.__post_init__()
         return node
+
+    def __post_init__(self) -> None:
+        """Works out what follows from the fields."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)
+
+
+def _forget(entry: _InternEntry) -> None:
+    with _interning:
+        if _interned.get(entry.key) is entry:
+            del _interned[entry.key]
 
 
 def post_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list[T]:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Const, Expr, Monomial, Poly
+from tensorkiln.ir.memo import memoized
 
 # The constant term is under the empty monomial.
 Terms = dict[Monomial, int]
@@ -20,15 +21,13 @@ def terms_of(expr: Expr) -> Terms:
     return {(expr,): 1}
 
 
+@memoized
 def atom_order(atom: Expr) -> tuple[object, ...]:
     """Sizes first, then by the youngest axis used: outer loops come before inner ones."""
-    key: tuple[object, ...] | None = atom.__dict__.get("order")
-    if key is None:
-        ages = sorted((axis.serial for axis in atom.axes), reverse=True)
-        key = atom.__dict__["order"] = (ages, atom.digest, atom.serial)
-    return key
+    return sorted([axis.serial for axis in atom.axes], reverse=True), atom.digest, atom.serial
 
 
+@memoized
 def _term_order(term: tuple[Monomial, int]) -> list[tuple[object, ...]]:
     return [atom_order(atom) for atom in reversed(term[0])]
 
@@ -55,11 +54,16 @@ def accumulate(total: Terms, terms: Terms, scale: int = 1) -> Terms:
     return total
 
 
+@memoized
+def _product(a: Monomial, b: Monomial) -> Monomial:
+    return tuple(sorted(a + b, key=atom_order))
+
+
 def multiply(left: Terms, right: Terms) -> Terms:
     product: Terms = {}
     for a, x in left.items():
         for b, y in right.items():
-            monomial = tuple(sorted(a + b, key=atom_order)) if a and b else a or b
+            monomial = _product(a, b) if a and b else a or b
             product[monomial] = product.get(monomial, 0) + x * y
     return {monomial: value for monomial, value in product.items() if value}
 

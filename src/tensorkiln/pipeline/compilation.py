@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Graph
 from tensorkiln.ir.expr import Expr, Var
+from tensorkiln.ir.memo import memo_scope
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.program.assemble import Interface
@@ -136,6 +137,7 @@ class Compilation:
         """The one that is running, or else the first that has not run."""
         return self.passes[len(self.seconds)]
 
+    @memo_scope()
     def run(self, until: str | None = None) -> Compilation:
         """Goes on from where it stands, to the end of the pass `until` or of the last one."""
         while until not in self.seconds and len(self.seconds) < len(self.passes):

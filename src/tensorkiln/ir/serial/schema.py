@@ -10,6 +10,7 @@ from typing import Any, TypeVar, overload
 
 from tensorkiln.errors import ModelError, UnsupportedError, quoted
 from tensorkiln.ir import registry
+from tensorkiln.ir.node import Interned
 from tensorkiln.ir.registry import BY_IDENTITY, BY_KEY, NODE, Registration
 from tensorkiln.ir.serial import annotations as hints
 
@@ -75,6 +76,9 @@ def _parameters(make: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Those of a constructor, by the names under which they are stored."""
     fields = dataclasses.fields(make) if dataclasses.is_dataclass(make) else ()
     stored = {x.name: x.metadata.get("stored_as", x.name) for x in fields}
+    if isinstance(make, type) and issubclass(make, Interned):
+        kind = inspect.Parameter.POSITIONAL_ONLY
+        return {name: inspect.Parameter(own, kind) for own, name in stored.items()}
     if isinstance(make, type) and inspect.isfunction(initializer := make.__init__):  # type: ignore[misc]
         make = functools.partial(initializer, None)
     return {stored.get(name, name): x for name, x in inspect.signature(make).parameters.items()}
