@@ -140,7 +140,7 @@ def test_the_automatic_schedule_can_be_pasted_and_edited():
     pasted, edited = te.Schedule(C), te.Schedule(C)
     exec(text, {"s": pasted})
     assert str(kiln.lower([A], C, pasted)) == str(kiln.lower([A], C, kiln.auto_schedule(C)))
-    exec(text.replace(", tail='gemv'", "").replace("unroll", "partition"), {"s": edited})
+    exec(text.replace(", tail='short'", "").replace("unroll", "partition"), {"s": edited})
     assert str(kiln.lower([A], C, edited)) != str(kiln.lower([A], C, pasted))
     np.testing.assert_array_equal(kiln.build([A], C, edited)(noise(5, 45)), noise(5, 45) @ w)
 

@@ -39,6 +39,7 @@ def microkernels(A, B, C, s, target=TARGET):
     [
         ("n", {}, 2),
         ("n", {"tail": "gemv"}, 2),
+        ("n", {"tail": "short"}, 3),
         ("n", {"tail": "clamp"}, 1),
         (9, {}, 1),
         (9, {"tail": "gemv"}, 2),
@@ -53,17 +54,17 @@ def test_a_tail_decides_the_number_of_microkernels(rows, tail, count):
     assert microkernels(*load_json(save_json([A, B, C, s]))) == count
 
 
-def test_the_automatic_schedule_names_its_gemv_version():
+def test_the_automatic_schedule_names_its_short_versions():
     A, B, C = product(te.var("n"), 32)
     text = str(kiln.auto_schedule(C, TARGET))
-    assert text.count("tail='gemv'") == 1
+    assert text.count("tail='short'") == 1
     sizes = []
-    for tail in ("clamp", "gemv"):
+    for tail in ("clamp", "gemv", "short"):
         s = te.Schedule(C)
-        exec(text.replace("gemv", tail), {"s": s, "te": te})
+        exec(text.replace("short", tail), {"s": s, "te": te})
         sizes.append(str(kiln.lower([A, B], C, s, TARGET)).count("for k"))
-    assert sizes[0] < sizes[1]
-    assert "gemv" not in str(kiln.auto_schedule(product(9, 32)[2], TARGET))
+    assert sizes[0] < sizes[1] < sizes[2]
+    assert "tail" not in str(kiln.auto_schedule(product(9, 32)[2], TARGET))
 
 
 def test_a_tail_that_makes_no_sense_is_refused_at_once():
@@ -99,7 +100,7 @@ def test_a_tail_outside_a_register_tile_is_refused(spoil):
 @pytest.mark.parametrize("seed", seeds(16))
 def test_random_tiles_are_right_with_every_tail(seed):
     choose = random.Random(seed)
-    counts = [choose.choice([1, 7, 13])] if seed % 3 == 0 else [0, 1, 2, 5, 7, 13]
+    counts = [choose.choice([1, 7, 13])] if seed % 3 == 0 else [0, 1, 2, 3, 4, 5, 7, 13]
     A, B, C = product(counts[0] if len(counts) == 1 else te.var("n"), choose.choice([3, 8, 20]))
     D = te.compute(C.shape, lambda i, j: C[i, j] + 1, "D")
     s = te.Schedule(D)
@@ -112,7 +113,7 @@ def test_random_tiles_are_right_with_every_tail(seed):
     panels, lanes = s[C].split(j, 4)
     k_blocks, k = s[C].split(k, choose.choice([4, 10]))
     s[C].reorder(*choose.sample([tiles, panels, k_blocks], 3), k, rows, lanes)
-    s[C].unroll(rows, tail=choose.choice(["gemv", "gemv", "clamp", "auto"]))
+    s[C].unroll(rows, tail=choose.choice(["gemv", "short", "clamp", "auto"]))
     s[C].vectorize(lanes)
     if choose.random() < 0.4:
         s[s.cache_read(A, C)].compute_at(C, k_blocks)

@@ -31,7 +31,7 @@ from tensorkiln.target.machines import Target
 from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis
 
-SPLIT_TAILS, UNROLL_TAILS = ("guard", "peel"), ("auto", "clamp", "gemv")
+SPLIT_TAILS, UNROLL_TAILS = ("guard", "peel"), ("auto", "clamp", "gemv", "short")
 
 
 class StageOwner(Protocol):
@@ -280,7 +280,7 @@ class Stage(StageDefinition):
 
         `tail` is for a tile that overhangs the tensor. With "clamp", its spare rows repeat the last
         one. "gemv" adds a GEMV version of the reduction's loops, for a tile that has just one row.
-        "auto" is "gemv" where the number of rows is dynamic.
+        "short" adds one for half a tile too. "auto" is "gemv" where the number of rows is dynamic.
         """
         loop = self.loop(axis)
         _check_tail(tail, UNROLL_TAILS)
@@ -299,15 +299,18 @@ class Stage(StageDefinition):
                 whole += relation.replaced
         return any(_is_often_one(axis.extent) for axis in whole)
 
-    def has_gemv_tail(self, loop: Axis, axis: Axis) -> bool:
-        """Whether an unrolled loop has a GEMV version at the end of an axis that it overhangs.
+    def short_versions(self, loop: Axis, axis: Axis) -> list[int]:
+        """The heights of a tile's further versions, at the end of an axis that its rows overhang.
 
         A loop that was split several times overhangs several axes. The dynamic ones come first.
         """
         tail = self.tails.get(loop, "auto")
         if tail == "clamp" or axis.kind == REDUCED:
-            return False
-        return _is_often_one(axis.extent) or (tail == "gemv" and not self.often_has_one_row(loop))
+            return []
+        if not _is_often_one(axis.extent) and (tail == "auto" or self.often_has_one_row(loop)):
+            return []
+        half = loop.extent.high // 2
+        return [half, 1] if tail == "short" and half > 1 else [1]
 
     @primitive
     def partition(self, axis: Any) -> None:

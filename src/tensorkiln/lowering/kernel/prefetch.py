@@ -70,7 +70,7 @@ def _spread(domain: Domain, inside: Sequence[Loop], stride: Expr, dtype: str) ->
     ]
     line = _LINE_BYTES // dtypes.itemsize(dtype)
     pace = index.ceildiv(stride, index.maximum(index.mul(*extents), 1))
-    count = min(-(-pace.high // line), _MOST_LINES) if pace.low == pace.high else 1
+    count = min(-(-pace.high // line), _MOST_LINES)
     steps = index.flatten([loop.value for loop in plain], extents)
     progress = index.mul(steps, index.minimum(pace, count * line))
     return [index.add(progress, n * line) for n in range(count)]

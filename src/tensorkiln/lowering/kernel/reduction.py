@@ -22,6 +22,7 @@ from tensorkiln.ir.loops import (
     Combine,
     For,
     Isolate,
+    Prefetch,
     Statement,
     Store,
     at,
@@ -46,10 +47,13 @@ def _is_outside_reduction(limit: Limit, inner: set[Axis]) -> bool:
     return limit.axis.kind != REDUCED and limit.condition.axes.isdisjoint(inner)
 
 
-def _first_step(statement: Statement, axis: Axis) -> Statement:
+def _first_steps(statement: Statement, axis: Axis, count: int) -> Statement:
+    """A microkernel with fewer rows. It waits for its own operand, so it prefetches nothing."""
+    if isinstance(statement, Prefetch):
+        return block([])
     if isinstance(statement, For) and statement.axis is axis:
-        return dataclasses.replace(statement, extent=index.ONE)
-    return map_inner(statement, lambda inner: _first_step(inner, axis))
+        statement = dataclasses.replace(statement, extent=index.of(count))
+    return map_inner(statement, lambda inner: _first_steps(inner, axis, count))
 
 
 class ReductionNest(Nest):
@@ -117,7 +121,7 @@ class ReductionNest(Nest):
         inner = {loop.variable for loop in loops[cut:]}
         step = self._prefetching(step)
         own = [x for x in limits if not (rolled and x.condition.axes.isdisjoint(inner))]
-        update = self._with_gemv_version(self._loops(loops[cut:], own, step, True), tile_loops)
+        update = self._with_short_versions(self._loops(loops[cut:], own, step, True), tile_loops)
         copies = math.prod(loop.variable.extent.high for loop in tile_loops if loop.kind != VECTOR)
         most = _UNROLLED_GPU_EPILOGUE if self.domain.target.gpu else _UNROLLED_EPILOGUE
         unrolls_epilogue = copies * len(nodes(self.stage.body)) <= most or copies == 1
@@ -138,8 +142,8 @@ class ReductionNest(Nest):
         work = self._loops(loops[:cut], outer_limits, visit, with_producers=True)
         return spilled.around(clear, work, self._finish(spilled, plain))
 
-    def _with_gemv_version(self, update: Statement, tile: Sequence[Loop]) -> Statement:
-        """The microkernel, and for a loop with a GEMV tail a second one that does only one row."""
+    def _with_short_versions(self, update: Statement, tile: Sequence[Loop]) -> Statement:
+        """The microkernel, and the versions with fewer rows that its tail asks for."""
         if self.domain.target.gpu:
             return update
         for limit in self.domain.limits:
@@ -147,10 +151,14 @@ class ReductionNest(Nest):
             if len(loops) != 1 or not is_op(limit.condition, "nonnegative"):
                 continue
             [rows], [room] = loops, limit.condition.children
-            is_asked = rows.scheduled and self.stage.has_gemv_tail(rows.scheduled, limit.axis)
-            if is_asked and index.stride(room, rows.variable) is index.of(-1):
-                has_more = substitute(limit.condition, {rows.variable: index.ONE})
-                return when(has_more, update, _first_step(update, rows.variable))
+            heights = rows.scheduled and self.stage.short_versions(rows.scheduled, limit.axis)
+            if heights and index.stride(room, rows.variable) is index.of(-1):
+                versions = [update, *(_first_steps(update, rows.variable, n) for n in heights)]
+                chosen = versions.pop()
+                for height, taller in reversed(list(zip(heights, versions))):
+                    has_more = substitute(limit.condition, {rows.variable: index.of(height)})
+                    chosen = when(has_more, taller, chosen)
+                return chosen
         return update
 
     def _require_epilogue_inputs(self, loops: Sequence[Loop]) -> None:

@@ -25,7 +25,12 @@ from tensorkiln.ir.patterns import (
 from tensorkiln.ir.relations import even_factor
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.context import SchedulerContext
-from tensorkiln.schedule.auto.cpu.microkernel import PACKED_ROWS, Microkernel, choose_microkernel
+from tensorkiln.schedule.auto.cpu.microkernel import (
+    PACKED_ROWS,
+    Microkernel,
+    choose_microkernel,
+    has_short_versions,
+)
 from tensorkiln.schedule.auto.matching import GemmMatch
 from tensorkiln.schedule.stage import Stage
 
@@ -155,7 +160,10 @@ class _GemmTiling:
         for axis in (*self._unrolled, self.vector):
             stage.unroll(axis)
         for axis in self.rows:
-            transforms.unroll_rows(stage, axis)
+            if has_short_versions(extent_of(tile.broadcast.axes), tile.height):
+                stage.unroll(axis, tail="short")
+            else:
+                transforms.unroll_rows(stage, axis)
         stage.vectorize(self.lane)
         is_ragged = not index.divides(index.of(self.panel_width), extent_of(tile.columns))
         if is_ragged and not (self._is_packed and self.context.target.cheap_masks):

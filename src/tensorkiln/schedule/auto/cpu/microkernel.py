@@ -25,6 +25,7 @@ _MOST_ROWS, _MOST_PACKED_ROWS = 8, 14
 _MOST_VECTORS = 8
 _PANELS_OF_ONE_ROW = 64
 _NARROWEST_BYTES = 16
+_FEW_TILES = 48
 # A packed panel serves about this many rows before it is packed again.
 PACKED_ROWS = 512
 
@@ -50,18 +51,27 @@ class Microkernel:
         return self.lanes * self.vectors
 
 
-def _steps(extent: Expr, size: int) -> float:
-    """How many steps of a size cover an extent. A symbolic one may end anywhere in the last.
+def has_short_versions(rows: Expr, height: int) -> bool:
+    """Whether the last of a dynamic number of tiles may be so much of the work that it has them."""
+    return (
+        not isinstance(rows, Const) and height > 1 and bounds.estimate(rows) <= _FEW_TILES * height
+    )
 
-    A multiple of a symbolic size, as with a batch of images, is as likely as not the first one.
+
+def _steps(extent: Expr, size: int, grain: float = 1) -> float:
+    """How many steps of a size cover an extent, where the last one comes in shares of `grain`.
+
+    A dynamic extent may end anywhere in its last step. A multiple of a dynamic size, as with a
+    batch of images, is as likely as not the first one.
     """
     typical = bounds.ample_estimate(extent)
     if isinstance(extent, Const):
         return math.ceil(typical / size)
+    anywhere = typical / size + grain * (size - 1) / (2 * size)
     least = math.gcd(*terms_of(extent).values())
     if least < size:
-        return math.ceil(typical / size) + 0.25
-    return (math.ceil(typical / size) + math.ceil(least / size) * typical / least) / 2
+        return anywhere
+    return (anywhere + math.ceil(least / size / grain) * grain * typical / least) / 2
 
 
 def _heights(broadcast: ContractionOperand, context: SchedulerContext) -> range:
@@ -139,7 +149,8 @@ def _candidates(
             step_cycles = target.costs.microkernel_step(height, vectors, lanes / full)
             epilogue = 20 + sums * (1.5 if is_stored_whole else 1.5 * lanes)
             epilogue += target.costs.index_division * height if straddles[height] else 0
-            count = _steps(row_count, height) * _steps(column_count, lanes * vectors)
+            grain = 0.5 if has_short_versions(row_count, height) else 1
+            count = _steps(row_count, height, grain) * _steps(column_count, lanes * vectors)
             cycles = repeats * (count * (k * step_cycles + epilogue) + packing)
             tiles.append(
                 Microkernel(vectorized, broadcast, columns, lanes, vectors, height, cycles)
