@@ -226,7 +226,9 @@ NETWORKS = {
 def write(network: Network, path: Path) -> None:
     torch.manual_seed(0)
     module, shape = network.build(), network.shape
-    feed = {"x": torch.randint(network.vocabulary, shape) if network.vocabulary else torch.randn(shape)}
+    feed = {
+        "x": torch.randint(network.vocabulary, shape) if network.vocabulary else torch.randn(shape)
+    }
     if "tokens" in network.labels.values():
         padding = torch.arange(shape[0])[:, None] % (shape[1] // 2)
         feed["mask"] = (torch.arange(shape[1]) < shape[1] - padding).long()
