@@ -8,6 +8,7 @@ import argparse
 import dataclasses
 import warnings
 from collections.abc import Callable
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -87,8 +88,7 @@ class Detector(nn.Module):
         widths = (16, 32, 64, 128, 256)
         self.stem = layer(3, 16, stride=2)
         self.down = nn.ModuleList(
-            nn.Sequential(layer(a, b, stride=2), CrossStage(b, b))
-            for a, b in zip(widths, widths[1:])
+            nn.Sequential(layer(a, b, stride=2), CrossStage(b, b)) for a, b in pairwise(widths)
         )
         self.up = nn.ModuleList([CrossStage(256 + 128, 128), CrossStage(128 + 64, 64)])
         self.heads = nn.ModuleList(
@@ -158,7 +158,7 @@ class Recommender(nn.Module):
         super().__init__()
         self.table = nn.Embedding(50_000, 32)
         widths = (20 * 20 + 20 * 32, 256, 128)
-        hidden = (x for a, b in zip(widths, widths[1:]) for x in (nn.Linear(a, b), nn.ReLU()))
+        hidden = (x for a, b in pairwise(widths) for x in (nn.Linear(a, b), nn.ReLU()))
         self.score = nn.Sequential(*hidden, nn.Linear(128, 1), nn.Sigmoid())
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
@@ -172,7 +172,7 @@ class PointClassifier(nn.Module):
         super().__init__()
         widths = (3, 64, 128, 1024)
         self.points = nn.Sequential(
-            *(x for a, b in zip(widths, widths[1:]) for x in (nn.Conv1d(a, b, 1), nn.ReLU()))
+            *(x for a, b in pairwise(widths) for x in (nn.Conv1d(a, b, 1), nn.ReLU()))
         )
         self.classes = nn.Sequential(nn.Linear(1024, 256), nn.ReLU(), nn.Linear(256, 40))
 
