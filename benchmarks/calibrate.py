@@ -55,7 +55,11 @@ def microkernels(bench: Bench) -> Iterator[Row]:
         s[y].unroll(vector)
         s[y].vectorize(lane)
         measured = bench.cycles(x, y, s) / (tiles * depth)
-        yield f"a step of a {rows} x {vectors} tile", target.costs.microkernel_step(rows, vectors), measured
+        yield (
+            f"a step of a {rows} x {vectors} tile",
+            target.costs.microkernel_step(rows, vectors),
+            measured,
+        )
 
 
 def repeated(size: int, times: int, term: Callable, bench: Bench) -> float:
@@ -86,7 +90,7 @@ def operations(bench: Bench) -> Iterator[Row]:
     size, target = 4096, bench.target
     plain = repeated(size, 50, lambda x: x, bench)
     terms = {name: getattr(te, name) for name in ("exp", "log", "tanh", "erf", "sin", "sqrt")}
-    for name, term in (terms | {"div": lambda x: 1 / x}).items():
+    for name, term in (terms | {"div": lambda x: 3 / x}).items():
         measured = (repeated(size, 50, term, bench) - plain) * target.lanes("float32") / size
         yield f"{name} of a vector", target.costs.operation(name), measured
 

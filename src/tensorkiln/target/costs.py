@@ -5,18 +5,19 @@ figures with timed kernels.
 """
 
 import dataclasses
+import math
 
 CACHE_LINE = 64
 # Of a vector operation, where that is more than one.
 _OPERATION_CYCLES = {
-    "exp": 15,
+    "exp": 7,
     "log": 20,
-    "tanh": 15,
-    "erf": 15,
-    "sin": 20,
-    "cos": 20,
-    "div": 8,
-    "sqrt": 8,
+    "tanh": 7,
+    "erf": 10,
+    "sin": 24,
+    "cos": 24,
+    "div": 3,
+    "sqrt": 4,
 }
 
 
@@ -28,8 +29,8 @@ class Costs:
     shared_cache_bytes: int = 16 * 2**20
     l1_bytes: int = 32 * 2**10
     # The bytes that a core streams in a cycle from each of those, and from memory.
-    l2_rate: float = 40
-    shared_cache_rate: float = 20
+    l2_rate: float = 48
+    shared_cache_rate: float = 22
     memory_rate: float = 9
     # So many multiply-adds, and so many loads, start in a cycle.
     ports: int = 2
@@ -58,8 +59,18 @@ class Costs:
     def microkernel_step(self, rows: int, vectors: int, fill: float = 1) -> float:
         """One step along K of a register tile, whose vectors `fill` that share of a register."""
         issue = max(rows * vectors, rows + vectors) / self.ports
-        # The vectorised operand streams from the second-level cache, which is never quite free.
-        return max(issue, self.multiply_add_latency) + 0.15 * vectors + 0.05 * rows + 0.2 * fill
+        fetch = vectors * fill * self.vector_bytes / self.l2_rate
+        # In a model, some of each operand comes from beyond the second-level cache.
+        misses = 0.15 * vectors + 0.05 * rows + 0.2 * fill
+        return max(issue, fetch, self.multiply_add_latency) + misses
+
+    def tile_stores(self, count: int) -> float:
+        """Starting a register tile, and finishing it with so many stores."""
+        return 20 + 1.5 * count
+
+    def packing(self, stride: float) -> float:
+        """Copying an element from a stride of 1, a larger one, or none that is known (infinity)."""
+        return 0.1 if stride == 1 else 0.5 if stride < math.inf else 3
 
     @property
     def parallel_work(self) -> int:

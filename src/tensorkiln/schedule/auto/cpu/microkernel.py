@@ -130,8 +130,7 @@ def _candidates(
         is_stored_whole = step_size(contraction.output_offset, columns[-1]) == 1
         packing = 0.0
         if not vectorized.is_constant:
-            step = step_size(vectorized.offset, columns[-1])
-            per_element = 0.1 if step == 1 else 0.5 if step < math.inf else 3
+            per_element = target.costs.packing(step_size(vectorized.offset, columns[-1]))
             packing = per_element * k * points(columns) * _steps(row_count, PACKED_ROWS)
         most = _MOST_VECTORS
         if not broadcast.axes and k * outputs * dtypes.itemsize(dtype) > target.l2_bytes:
@@ -147,7 +146,7 @@ def _candidates(
             if sums + spare > target.registers - context.reserved_registers:
                 continue
             step_cycles = target.costs.microkernel_step(height, vectors, lanes / full)
-            epilogue = 20 + sums * (1.5 if is_stored_whole else 1.5 * lanes)
+            epilogue = target.costs.tile_stores(sums if is_stored_whole else sums * lanes)
             epilogue += target.costs.index_division * height if straddles[height] else 0
             grain = 0.5 if has_short_versions(row_count, height) else 1
             count = _steps(row_count, height, grain) * _steps(column_count, lanes * vectors)
