@@ -56,7 +56,7 @@ def test_bias_activation_and_residual_cost_no_pass():
 def test_a_transformer_layer_is_products_and_rows(encoder):
     steps = encoder.profile(tokens(2, 9))
     heavy = [kind for kind in kinds(encoder, tokens(2, 9)) if kind != "elementwise"]
-    assert sorted(heavy) == ["blocks"] + ["contraction"] * 6 + ["rows"] * 2 and len(steps) <= 10
+    assert sorted(heavy) == ["attention"] + ["contraction"] * 6 + ["rows"] * 2 and len(steps) <= 10
     assert len({step.kernel for step in steps}) < len(steps)
     assert {"up", "activation"} <= {
         name for step in steps if "up" in step.nodes for name in step.nodes

@@ -1,4 +1,4 @@
-"""Kernels that run a block of rows at a time: attention, and chains of convolutions."""
+"""Kernels that run a block of rows at a time: chains of products and convolutions."""
 
 import dataclasses
 
@@ -13,48 +13,7 @@ from tensorkiln.runtime.os import host
 from tensorkiln.target.caches import ChainCosts
 from tensorkiln.target.machines import resolve
 from tests.support.compiling import compilation_of
-from tests.support.networks import arena_bytes, kinds, parse, program_of, seeds, weights
-
-MASKS = {
-    "none": ("", "masked = Identity(scores)"),
-    "added": (", float[b,h,n,m] mask", "masked = Add(scores, mask)"),
-    "chosen": (", bool[n,m] mask", "masked = Where(mask, scores, lowest)"),
-    "causal": (
-        "",
-        """size = Shape<start=2>(scores)
-        ones = Expand(yes, size)
-        lower = Trilu<upper=0>(ones)
-        bias = Where(lower, zero, lowest)
-        masked = Add(scores, bias)""",
-    ),
-}
-
-
-def attention(mask):
-    """As PyTorch exports it: a row that is masked out whole gives zeros."""
-    extra, masking = MASKS[mask]
-    text = f"""(float[b,h,n,20] q, float[b,h,m,20] k, float[b,h,m,24] v {extra})
-        => (float[b,h,n,24] mixed) {{
-        turned = Transpose<perm=[0,1,3,2]>(k)
-        left = Mul(q, scale)
-        right = Mul(turned, scale)
-        scores = MatMul(left, right)
-        {masking}
-        shares = Softmax(masked)
-        hidden = IsNaN(shares)
-        kept = Where(hidden, zero, shares)
-        mixed = MatMul(kept, v)
-    }}"""
-    numbers = {"scale": 0.4, "zero": 0, "lowest": -np.inf}
-    return parse(text, **{k: np.float32(x) for k, x in numbers.items()}, yes=True)
-
-
-def attention_feed(mask, b, h, n, m):
-    feed = weights(q=(b, h, n, 20), k=(b, h, m, 20), v=(b, h, m, 24))
-    visible = np.random.default_rng(n).random((b, h, n, m)) < 0.7
-    visible[..., n // 2, :] = False
-    masks = {"added": np.where(visible, 0.5, -np.inf).astype("f"), "chosen": visible[0, 0]}
-    return feed | ({"mask": masks[mask]} if mask in masks else {})
+from tests.support.networks import kinds, parse, program_of, seeds, weights
 
 
 def assert_agrees(compiled, model, feed):
@@ -64,25 +23,6 @@ def assert_agrees(compiled, model, feed):
     scale = np.abs(expected).max(initial=0)
     np.testing.assert_allclose(result, expected, rtol=0, atol=2e-5 * scale, strict=True)
     return result
-
-
-@pytest.mark.parametrize(
-    ("mask", "target"), [*((x, None) for x in MASKS), *(("added", x) for x in host.levels()[:-1])]
-)
-def test_attention_is_one_kernel_for_any_mask_and_size(mask, target):
-    compiled = kiln.compile(attention(mask), target=target, threads=3)
-    for sizes in [(1, 1, 1, 1), (2, 3, 7, 50), (1, 2, 49, 17), (1, 1, 197, 197), (2, 2, 24, 1500)]:
-        assert_agrees(compiled, attention(mask), attention_feed(mask, *sizes))
-    assert kinds(compiled, attention_feed(mask, 1, 2, 30, 30)) == ["blocks"]
-
-
-@pytest.mark.parametrize("mask", ["none", "causal"])
-def test_attention_takes_memory_in_proportion_to_the_length(mask):
-    def arena(length):
-        shapes = {"q": (1, 2, length, 20), "k": (1, 2, length, 20), "v": (1, 2, length, 24)}
-        return arena_bytes(program_of(attention(mask), shapes), threads=2)
-
-    assert arena(16384) <= 4.1 * arena(4096) < 4096**2
 
 
 @pytest.mark.parametrize("taken", ["Gather<axis=1>(mixed, first)", "Slice(mixed, last, end, one)"])

@@ -11,6 +11,7 @@ from tensorkiln.ir import bounds, index, relations
 from tensorkiln.ir.expr import REDUCED, Axis, Check, Expr, Load, Reduce, is_op
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import main_reduction, nodes, reductions, rewrite, substitute_all
+from tensorkiln.ir.softmax import Attention, attention_in
 from tensorkiln.ir.tensor import Tensor, is_constant, is_recurrent, loads
 
 _LONGEST_REACH = 16
@@ -255,6 +256,21 @@ def match_contraction(
     return match if match.orientations() else None
 
 
+def refined_attention(axes: Sequence[Axis], attention: Attention) -> tuple[list[Axis], Attention]:
+    """With the result's axes taken apart, so that heads, queries and features each have theirs."""
+    parts = [attention.score, attention.value, attention.product, attention.query, attention.key]
+
+    def split(axis: Axis, factor: Expr) -> tuple[Axis, Axis]:
+        outer, inner = _trial_split(axis, factor)
+        parts[:] = substitute_all(parts, {axis: index.add(index.mul(outer, factor), inner)})
+        return outer, inner
+
+    origins, _ = refine(non_unit(axes), [*map(offset, loads(*parts))], split)
+    score, value, product, query, key = parts
+    assert isinstance(product, Reduce)
+    return non_unit(origins), Attention(attention.keys, score, value, product, query, key)
+
+
 class Pattern(enum.Enum):
     """What a stage does. Kernels are named after the member, and remarks quote its value."""
 
@@ -263,10 +279,13 @@ class Pattern(enum.Enum):
     WINDOW = "a sliding window"
     CONTRACTION = "a product"
     RECURRENCE = "a recurrence"
+    ATTENTION = "an online softmax"
 
 
 def pattern_of(axes: Sequence[Axis], body: Expr) -> Pattern:
     if (reduction := main_reduction(body)) is None:
+        if attention_in(body):
+            return Pattern.ATTENTION
         return Pattern.RECURRENCE if is_recurrent(body) else Pattern.ELEMENTWISE
     if match_contraction(axes, reduction):
         return Pattern.CONTRACTION

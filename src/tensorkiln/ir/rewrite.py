@@ -20,6 +20,7 @@ from tensorkiln.ir.expr import (
     by_age,
     is_box,
     is_op,
+    may_fail,
 )
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.opaque import Operation, Result, results_of
@@ -166,6 +167,11 @@ def rebind(exprs: Iterable[Expr], axes: Iterable[Axis]) -> list[Expr]:
 def reductions(expr: Expr) -> list[Reduce]:
     found = post_order([expr], lambda node: [child for child in node.children if child.reads])
     return [node for node in found if isinstance(node, Reduce)]
+
+
+def may_stop(expr: Expr) -> bool:
+    """Whether a bad index or divisor in it could stop the run, which must then be reported."""
+    return any(may_fail(node) and not isinstance(node, Reduce) for node in nodes(expr))
 
 
 def certain_children(node: Expr) -> tuple[Expr, ...]:

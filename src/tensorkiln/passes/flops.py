@@ -6,8 +6,9 @@ from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dots import DOTS
 from tensorkiln.ir.expr import Expr, Op, is_box, is_op
 from tensorkiln.ir.node import post_order
-from tensorkiln.ir.patterns import case_axis
+from tensorkiln.ir.patterns import case_axis, extent_of, refined_attention
 from tensorkiln.ir.rewrite import nodes, reductions
+from tensorkiln.ir.softmax import Attention, attention_in
 from tensorkiln.ir.tensor import Compute
 
 
@@ -24,6 +25,14 @@ def _flops(op: Op) -> int:
     return 1 if is_float and op.name not in ("cast", "select", "where") else 0
 
 
+def _attention_flops(tensor: Compute, attention: Attention) -> Expr:
+    """Those of the two products, as if no block of keys were skipped."""
+    axes, refined = refined_attention(tensor.axes, attention)
+    columns = refined.columns(axes)
+    scores = extent_of([*(x for x in axes if x not in columns), attention.keys])
+    return index.mul(2, scores, index.add(attention.depth.extent, extent_of(columns)))
+
+
 def count_flops(tensors: Iterable[Compute]) -> Expr:
     """The operations on floats, and in dot products, of some stages. exp counts as one."""
 
@@ -32,6 +41,9 @@ def count_flops(tensors: Iterable[Compute]) -> Expr:
 
     terms = []
     for tensor in tensors:
+        if attention := attention_in(tensor.body):
+            terms.append(_attention_flops(tensor, attention))
+            continue
         inner, cases = reductions(tensor.body), case_axis(tensor.body)
         each = [index.of(count(tensor.body) - count(*inner))]
         expected = set(post_order([tensor.body], _expected_children))

@@ -41,7 +41,7 @@ from tensorkiln.passes.remarks import Remarks
 # The most expression nodes that fusion gathers in one stage.
 _LARGEST_STAGE = 400
 _CHEAP = ("add", "sub", "mul", "neg", "abs", "min", "max")
-_LOGIC = ("and", "or", "not", "lt", "le", "eq", "ne", "select", "where", "cast")
+_LOGIC = ("and", "or", "not", "lt", "le", "nonnegative", "eq", "ne", "select", "where", "cast")
 _MOST_GENERATING_STEPS = 10
 
 

@@ -12,6 +12,7 @@ from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, Load, Storage, is_op
 from tensorkiln.ir.patterns import Contraction, case_axis, match_contraction
 from tensorkiln.ir.rewrite import main_reduction
+from tensorkiln.ir.softmax import attention_in
 from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import Group
@@ -139,7 +140,7 @@ class Dataflow:
     def can_cut(self, tensor: Compute, links: Sequence[Link], cuts: Collection[int]) -> bool:
         """Whether a block can take several steps of the links at `cuts`, and one of the others."""
         body, axes = self.fused[tensor].body, [tensor.axes[link.dimension] for link in links]
-        if is_recurrent(body) or case_axis(body) in axes:
+        if is_recurrent(body) or attention_in(body) or case_axis(body) in axes:
             return False
         if (product := self.products.get(tensor)) is None:
             return True

@@ -8,8 +8,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from tensorkiln.ir import bounds, index, scalar
-from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Reduce, Storage, may_fail
-from tensorkiln.ir.rewrite import nodes, positions, rewrite_loads, substitute
+from tensorkiln.ir.expr import SPATIAL, Axis, Expr, Load, Storage
+from tensorkiln.ir.rewrite import may_stop, nodes, positions, rewrite_loads, substitute
 from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads, producers_first
 
 # Trimming less would only spoil round sizes, and kernels that could be shared.
@@ -54,8 +54,7 @@ def shrink_tensors(outputs: Sequence[Tensor]) -> list[Tensor]:
 
 def _can_shrink(body: Expr) -> bool:
     """A recurrence needs its past, and a bad index or divisor should not go unreported."""
-    can_fail = any(may_fail(node) and not isinstance(node, Reduce) for node in nodes(body))
-    return not can_fail and not is_recurrent(body)
+    return not may_stop(body) and not is_recurrent(body)
 
 
 def _span(size: Expr, reads: Sequence[Expr]) -> tuple[Expr, Expr] | None:

@@ -79,6 +79,7 @@ PASSES = [
     Pass("narrow_weights", STAGES, stage_passes.store_narrow_weights, _nothing),
     Pass("separate_outputs", STAGES, stage_passes.separate_outputs),
     Pass("fuse", STAGES, stage_passes.fuse, stage_passes.store_everything),
+    Pass("online_softmax", STAGES, stage_passes.rewrite_softmaxes, _nothing),
     Pass("choose_layouts", STAGES, stage_passes.choose_layouts, _nothing),
     Pass("find_aliases", STAGES, stage_passes.find_aliases),
     Pass("group_stages", STAGES, stage_passes.group_stages, stage_passes.group_nothing),

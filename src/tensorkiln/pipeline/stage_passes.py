@@ -7,7 +7,16 @@ from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.ir.dots import BY_TYPES
 from tensorkiln.ir.opaque import Operation
 from tensorkiln.ir.tensor import Compute, Tensor, origins_behind, producers_first
-from tensorkiln.passes import chains, dot_products, fusion, grouping, layout, normalize, winograd
+from tensorkiln.passes import (
+    chains,
+    dot_products,
+    fusion,
+    grouping,
+    layout,
+    normalize,
+    online_softmax,
+    winograd,
+)
 from tensorkiln.passes.groups import SINGLE, Group
 from tensorkiln.passes.narrow_weights import narrow_weights
 from tensorkiln.passes.opaque import inputs_of
@@ -84,6 +93,12 @@ def fuse(body: Stages, compilation: Compilation) -> None:
 def store_everything(body: Stages, compilation: Compilation) -> None:
     tensors = producers_first(body.partition.stored)
     body.fused = {x: fusion.Fused(x.body, x.origins) for x in tensors if isinstance(x, Compute)}
+
+
+@for_each_body
+def rewrite_softmaxes(body: Stages, compilation: Compilation) -> None:
+    if not compilation.target.gpu:  # only CPUs have a schedule for the result
+        body.fused = online_softmax.rewrite_softmaxes(body.fused, body.partition.stored)
 
 
 @for_each_body

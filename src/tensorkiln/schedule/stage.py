@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, relations
@@ -17,6 +17,7 @@ from tensorkiln.ir.loops import BOUND, CONCURRENT, PARALLEL, TENSORIZED, UNROLLE
 from tensorkiln.ir.patterns import offset
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.rewrite import element, nodes, positions, rewrite_loads, substitute
+from tensorkiln.ir.softmax import attention_in
 from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads
 from tensorkiln.schedule.definition import StageDefinition
 from tensorkiln.schedule.tensorization import (
@@ -32,6 +33,14 @@ from tensorkiln.te import expr as wrapped
 from tensorkiln.te.tensor import ReduceAxis
 
 SPLIT_TAILS, UNROLL_TAILS = ("guard", "peel"), ("auto", "clamp", "gemv", "short")
+
+
+class KeyBlocks(NamedTuple):
+    """What `stream_keys` asks for."""
+
+    keys: int
+    height: int
+    vectors: int
 
 
 class StageOwner(Protocol):
@@ -68,6 +77,7 @@ class Stage(StageDefinition):
         self.schedule = schedule
         self.kinds: dict[Axis, str] = {}
         self._tensorization: Tensorization | None = None
+        self.key_blocks: KeyBlocks | None = None
         self.tails: dict[Axis, str] = {}
         self.partitioned: list[Axis] = []
         self.prefetched: list[tuple[Tensor, Axis]] = []
@@ -268,6 +278,20 @@ class Stage(StageDefinition):
         # A row in vector lanes becomes a dot product, whose loop any target can run.
         is_dot = isinstance(named.instruction.layout, VectorLanes)
         return named if is_dot or named.instruction in cores else None
+
+    @primitive
+    def stream_keys(self, keys: int, height: int, vectors: int) -> None:
+        """Run an online softmax in blocks of `keys`, with register tiles of `height` by `vectors`.
+
+        The stage's last two loops must be a block of queries, and the features of a value.
+        """
+        attention = attention_in(self.body)
+        if attention is None or len(self.loops) < 2:
+            raise ScheduleError(f"cannot stream the keys of {self.name}: it is no online softmax")
+        sizes = (keys, height, vectors)
+        if not all(isinstance(x, int) and 0 < x <= 2**16 for x in sizes):
+            raise ScheduleError(f"stream_keys takes small positive numbers, not {sizes}")
+        self.key_blocks = KeyBlocks(*sizes)
 
     @primitive
     def vectorize(self, axis: Any) -> None:

@@ -113,11 +113,15 @@ class FunctionEmitter:
         values = [value for body in bodies if isinstance(body, Store) for value in body.values]
         if len(bodies) < len(statements) or self.values.mask is not None:
             return
+        targets = [x for body in bodies if isinstance(body, Store) for x in body.targets]
+        written = {x.source for x in targets if isinstance(x, Load)}
+        is_plain = all(isinstance(body, Store) for body in bodies)
         reads = [
             node
             for node in post_order(values, certain_children)
             if isinstance(node, Load) and isinstance(node.source, Buffer)
-            if not node.source.written and not node.indices[0].reads
+            if not node.source.written or (is_plain and node.source not in written)
+            if not node.indices[0].reads
         ]
         self.values.load_transposed(reads)
 

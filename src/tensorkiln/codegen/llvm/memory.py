@@ -180,7 +180,8 @@ class MemoryAccess(Values):
             if present.issuperset(group):
                 rows = [self._read(load, p, _BLOCK) for p in self._lane_pointers(load, *even)]
                 columns = self._transpose(memory_type(load.dtype), rows)
-                self.known.update(zip(group, columns))
+                for read, column in zip(group, columns):
+                    self._remember(read, column)
 
     def _transpose(self, element: str, rows: Sequence[str]) -> list[str]:
         lanes, stacked = len(rows), []

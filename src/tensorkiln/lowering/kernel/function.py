@@ -28,6 +28,7 @@ from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import substitute_all, variables, with_body
 from tensorkiln.ir.tensor import Tensor, is_constant, is_recurrent, loads
 from tensorkiln.lowering.kernel import fused_groups, legality, passes
+from tensorkiln.lowering.kernel.attention import AttentionNest
 from tensorkiln.lowering.kernel.domain import Domain, needed_span
 from tensorkiln.lowering.kernel.fused_groups import FusedGroup
 from tensorkiln.lowering.kernel.nest import Nest
@@ -259,6 +260,8 @@ class _Lowering:
         arguments = domain, self.placements, producers, attached_at, self.threads
         if domain.tensorization:
             return TensorizedNest(domain.tensorization, self.domains.values(), *arguments)
+        if stage.key_blocks:
+            return AttentionNest(*arguments)
         return (ReductionNest if stage.reduced_loops else Nest)(*arguments)
 
 

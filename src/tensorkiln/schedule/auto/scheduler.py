@@ -2,10 +2,12 @@
 
 from tensorkiln.ir.expr import Load
 from tensorkiln.ir.patterns import Pattern, pattern_of
+from tensorkiln.ir.softmax import attention_in
 from tensorkiln.ir.tensor import is_recurrent
 from tensorkiln.passes.groups import FOLDED, HORIZONTAL, ROWS, SINGLE, TILES, Group, Strips
 from tensorkiln.schedule.auto.context import SchedulerContext, Stages
 from tensorkiln.schedule.auto.cpu import fused
+from tensorkiln.schedule.auto.cpu.attention import schedule_attention
 from tensorkiln.schedule.auto.cpu.blocks import by_blocks
 from tensorkiln.schedule.auto.cpu.gemm import schedule_gemm
 from tensorkiln.schedule.auto.cpu.recurrence import RecurrenceScheduler
@@ -46,6 +48,8 @@ def _schedule_on_cpu(stages: Stages, group: Group, context: SchedulerContext) ->
         _FUSED[group.kind](stages, context)
     elif is_recurrent(root.body):
         RecurrenceScheduler(root, [], context.target).schedule()
+    elif attention_in(root.body):
+        schedule_attention(root, context)
     elif match := match_stage(root):
         schedule_gemm(root, context, match)
     else:

@@ -32,7 +32,9 @@ def by_blocks(stages: Stages, blocking: Blocking, context: SchedulerContext) -> 
         context = dataclasses.replace(context, reserved_registers=1)
     splits = [root.split(cut, _even_length(cut, side)) for cut, side in zip(cuts[1:], sides[1:])]
     others = [*fixed, *(blocks for blocks, _ in splits)]
-    splits.insert(0, root.split(cuts[0], _shared_length(cuts[0], others, sides[0])))
+    splits.insert(
+        0, root.split(cuts[0], shared_length(cuts[0], others, sides[0].unit, sides[0].units))
+    )
     outer, steps = [*fixed, *(blocks for blocks, _ in splits)], [loop for _, loop in splits]
     transforms.arrange(root, *(loop for loop in root.loops if loop not in outer))
     for stage in members:
@@ -79,13 +81,13 @@ def _even_length(cut: Axis, side: Side) -> Expr:
     return index.mul(transforms.even_length(units, side.units), side.unit)
 
 
-def _shared_length(cut: Axis, others: list[Axis], side: Side) -> Expr:
-    """The longest block that the plan allows, shortened so that the threads get equal work."""
-    if side.units == 1:
-        return index.of(side.unit)
-    units = index.ceildiv(cut.extent, side.unit)
+def shared_length(cut: Axis, others: list[Axis], unit: int, most: int) -> Expr:
+    """A block of at `most` so many units, shortened so that the threads get equal work."""
+    if most == 1:
+        return index.of(unit)
+    units = index.ceildiv(cut.extent, unit)
     columns = index.maximum(extent_of(others), 1)
-    threads, fewest = index.maximum(THREADS, 1), index.ceildiv(units, side.units)
+    threads, fewest = index.maximum(THREADS, 1), index.ceildiv(units, most)
     tasks = index.mul(index.ceildiv(index.mul(fewest, columns), threads), threads)
     parts = index.maximum(index.floordiv(tasks, columns), 1)
-    return index.mul(transforms.clamp(index.ceildiv(units, parts), 1, side.units), side.unit)
+    return index.mul(transforms.clamp(index.ceildiv(units, parts), 1, most), unit)

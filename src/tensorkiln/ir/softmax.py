@@ -1,0 +1,117 @@
+"""Online softmax: the reduction that weighs values by the softmax of their scores in one pass."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Iterable
+
+from tensorkiln.ir import dtypes
+from tensorkiln.ir.expr import Axis, Combiner, Expr, Reduce, Var, is_op
+from tensorkiln.ir.rewrite import nodes, reductions, substitute
+from tensorkiln.ir.scalar import const, op
+
+# The accumulators: the largest score, the sum of `exp(score - largest)`, and the sum of the
+# values times those powers.
+LARGEST, TOTAL, WEIGHTED = range(3)
+
+_MONOTONIC = ("add", "sub", "mul", "div", "neg", "min", "max", "tanh", "cast")
+
+
+def shift_for(largest: Expr) -> Expr:
+    """What is taken from the scores. While all are minus infinity, their powers must be 0."""
+    is_hidden = op("eq", largest, const(-math.inf, largest.dtype))
+    return op("select", is_hidden, const(0, largest.dtype), largest)
+
+
+@functools.cache
+def _combiner(dtype: str) -> Combiner:
+    left, right = (tuple(Var(f"%{side}{n}", dtype, False) for n in range(3)) for side in "ab")
+    largest = op("max", left[LARGEST], right[LARGEST])
+    a, b = (op("exp", op("sub", x[LARGEST], shift_for(largest))) for x in (left, right))
+    sums = (op("add", op("mul", left[n], a), op("mul", right[n], b)) for n in (TOTAL, WEIGHTED))
+    identities = tuple(const(x, dtype) for x in (-math.inf, 0, 0))
+    return Combiner("softmax", left, right, (largest, *sums), identities)
+
+
+def accumulators(score: Expr, value: Expr, keys: Axis) -> list[Reduce]:
+    terms = (score, const(1, score.dtype), value)
+    return [Reduce(_combiner(score.dtype), terms, (keys,), pick) for pick in range(3)]
+
+
+def accumulators_in(body: Expr) -> list[Reduce]:
+    # A combiner that was loaded from a file is a copy, but its expressions are interned.
+    return [
+        x
+        for x in reductions(body)
+        if x.combiner.name == "softmax" and x.combiner.results == _combiner(x.dtype).results
+    ]
+
+
+@dataclasses.dataclass(frozen=True)
+class Attention:
+    """An online softmax over `keys`, of a `score` that has the `product` of a query and a key."""
+
+    keys: Axis
+    score: Expr
+    value: Expr
+    product: Reduce
+    query: Expr
+    key: Expr
+
+    @classmethod
+    def of(cls, score: Expr, value: Expr, keys: Axis) -> Attention | None:
+        match reductions(score):
+            case [Reduce(combiner, (term,), (_,)) as product] if combiner.name == "sum":
+                factors = sorted(term.children, key=lambda x: keys in x.axes)
+                if is_op(term, "mul") and [keys in x.axes for x in factors] == [False, True]:
+                    return cls(keys, score, value, product, *factors)
+        return None
+
+    @property
+    def depth(self) -> Axis:
+        """The features of a query and of a key."""
+        return self.product.over[0]
+
+    def rows(self, axes: Iterable[Axis]) -> list[Axis]:
+        """Those of the result's axes that go through queries with the same keys and values."""
+        return [x for x in axes if x not in self.key.axes | self.value.axes]
+
+    def columns(self, axes: Iterable[Axis]) -> list[Axis]:
+        """Those that go through the features of a value."""
+        return [x for x in axes if x in self.value.axes - self.score.axes]
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether anything but the product makes one key's score differ from another's."""
+        return self.keys in substitute(self.score, {self.product: self._stand_in}).axes
+
+    @property
+    def is_monotonic(self) -> bool:
+        """Whether bounds of the product give bounds of the score, in one order or the other."""
+        varying: set[Expr] = {self._stand_in}
+        for node in nodes(substitute(self.score, {self.product: self._stand_in})):
+            places = [n for n, child in enumerate(node.children) if child in varying]
+            if not places:
+                continue
+            if is_op(node, "select", "where"):
+                is_kept = 0 not in places
+            else:
+                is_kept = is_op(node, *_MONOTONIC) and dtypes.is_float(node.dtype)
+                is_kept = is_kept and (places == [0] or (places == [1] and not is_op(node, "div")))
+            if not is_kept:
+                return False
+            varying.add(node)
+        return True
+
+    @property
+    def _stand_in(self) -> Var:
+        return Var("%product", self.product.dtype, False)
+
+
+def attention_in(body: Expr) -> Attention | None:
+    for reduction in accumulators_in(body):
+        if reduction.pick == WEIGHTED:
+            return Attention.of(reduction.values[0], reduction.values[2], *reduction.over)
+    return None

@@ -1,0 +1,371 @@
+"""The loop nest of an online softmax, whose scratch memory does not grow with any length.
+
+pack a block of queries
+for block of keys:
+  pack the keys and the values
+  for tile of queries:
+    drop the last keys, as far as their weights are sure to be 0
+    multiply by the keys, finish the scores, and raise each row's largest
+    take the powers, and add them to the totals
+    add the weighted values to the sums, which are rescaled to the new largest
+store the rows
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from tensorkiln import te
+from tensorkiln.graph.ops.procedure import LoopArray
+from tensorkiln.ir import dtypes, index, scalar, softmax
+from tensorkiln.ir import expr as ir
+from tensorkiln.ir.loops import UNROLLED, Statement, map_expressions, own_expressions
+from tensorkiln.ir.patterns import step_size
+from tensorkiln.ir.relations import next_power_of_two
+from tensorkiln.ir.rewrite import may_stop, substitute, substitute_all
+from tensorkiln.ir.tensor import loads
+from tensorkiln.lowering.kernel.nest import Nest
+from tensorkiln.lowering.kernel.partition import tightened_range
+from tensorkiln.lowering.kernel.passes import substituted
+from tensorkiln.lowering.kernel.vector_loops import VectorLoops, rounded_up
+from tensorkiln.schedule.auto.transforms import TRANSPOSED_READS
+from tensorkiln.schedule.stage import KeyBlocks
+from tensorkiln.te import Expr
+from tensorkiln.te.expr import Operand, Size, to_node
+from tensorkiln.te.functions import select
+
+
+class AttentionNest(Nest):
+    def build(self, shared: int) -> Statement:
+        *outer, rows, columns = self.domain.loops
+        limits = [x for x in self.domain.limits if rows.variable not in x.condition.axes]
+        own = [x.condition for x in self.domain.limits if x not in limits]
+        _, count, others = tightened_range(rows.variable, own)
+        assert self.stage.key_blocks and not others
+        store = self._store(self.domain.values)
+        attention = softmax.attention_in(own_expressions(store)[1])
+        assert attention is not None
+        lanes = self.domain.target.lanes(attention.score.dtype)
+        axes = rows.variable, columns.variable
+        task = _Task(attention, *axes, Expr(count), self.stage.key_blocks, VectorLoops(lanes))
+        return self._loops(outer, limits, task.statement(store), True, shared)
+
+
+def _larger(a: Expr, b: Expr) -> Expr:
+    """One instruction. It passes over a NaN in `b`, which spoils the row's total in any case."""
+    return select(b > a, b, a)
+
+
+class _Peak:
+    """The largest magnitude among some vectors. Compared by their bits, NaN is the largest."""
+
+    def __init__(self, loops: VectorLoops, dtype: str) -> None:
+        self._loops, self._dtype, self._bits = loops, dtype, f"int{dtypes.bits(dtype)}"
+        self._lanes = loops.array("peak", (loops.lanes,), self._bits)
+        with loops.vector() as lane:
+            self._lanes[lane] = 0
+
+    def watch(self, lane: Expr, value: Expr) -> None:
+        bits = Expr(scalar.op("bitcast", abs(value).node, dtype=self._bits))
+        self._lanes[lane] = te.maximum(self._lanes[lane], bits)
+
+    def result(self) -> Expr:
+        bits = self._loops.fold(self._lanes, te.maximum)
+        return self._loops.let(Expr(scalar.op("bitcast", bits.node, dtype=self._dtype)))
+
+
+class _Task:
+    """The loops of `count` queries. `row` and `column` are the axes of their results."""
+
+    def __init__(
+        self,
+        attention: softmax.Attention,
+        row: ir.Axis,
+        column: ir.Axis,
+        count: Expr,
+        blocks: KeyBlocks,
+        loops: VectorLoops,
+    ) -> None:
+        self.attention, self.row, self.column, self.loops = attention, row, column, loops
+        self.count, self.height, self.vectors = count, blocks.height, blocks.vectors
+        self.dtype, self.lanes = attention.score.dtype, loops.lanes
+        self.depth, self.width = attention.depth.extent.high, column.extent.high
+        self.panel = self.vectors * self.lanes
+        self.block = rounded_up(max(min(blocks.keys, attention.keys.extent.high), 1), self.panel)
+        # A skipped key would not report its bad index.
+        can_skip = attention.is_masked and attention.is_monotonic and not may_stop(attention.score)
+        self.skips = can_skip and attention.keys.extent.high > self.panel
+
+        tiles = -(-max(count.node.high, 1) // self.height)
+        rows = rounded_up(tiles * self.height, TRANSPOSED_READS)
+        self.tile_lanes = max(self.lanes, next_power_of_two(self.height))
+        self.queries = self._array("queries", rows, rounded_up(self.depth, self.lanes))
+        self.sums = self._array("sums", rows, rounded_up(self.width, self.lanes))
+        self.totals = self._array("totals", rows, self.lanes)
+        self.largest = self._array("largest", tiles, self.tile_lanes)
+        depth = rounded_up(self.depth, TRANSPOSED_READS)
+        self.keys = self._array("keys", self.block // self.panel, depth, self.panel)
+        self.values = self._array("values", self.block, self.sums.shape[1])
+        self.scores = self._array("scores", self.height, self.block)
+
+    def _array(self, name: str, *shape: Size) -> LoopArray:
+        return self.loops.array(name, shape, self.dtype)
+
+    def statement(self, store: Statement) -> Statement:
+        """`store` is that of one element, in terms of the softmax's accumulators."""
+        loops, attention = self.loops, self.attention
+        length, tiles = Expr(attention.keys.extent), (self.count - 1) // self.height + 1
+        query_peak = self._pack(
+            attention.query, (self.row, attention.depth), (self.count, self.depth), self._put_query
+        )
+        self._clear(tiles)
+        with loops.loop("block", (length - 1) // self.block + 1) as block:
+            first = block * self.block
+            count = te.minimum(length - first, self.block)
+            reach = self._pack_block(first, count, query_peak)
+            with loops.loop("tile", tiles) as tile:
+                self._attend(_Tile(self, tile, first), count, reach)
+        self._finish(store)
+        return loops.statement()
+
+    def _pack_block(self, first: Expr, count: Expr, query_peak: Expr | None) -> Expr | None:
+        """Gives a bound of the products' magnitudes, if keys may be skipped."""
+        attention, place = self.attention, ir.Axis("key", index.of(self.block), ir.SPATIAL)
+        moved = {attention.keys: index.add(first.node, place)}
+        key, value = substitute_all([attention.key, attention.value], moved)
+        key_peak = self._pack(key, (attention.depth, place), (self.depth, count), self._put_key)
+        value_peak = self._pack(value, (place, self.column), (count, self.width), self._put_value)
+        if query_peak is None or key_peak is None or value_peak is None:
+            return None
+        # Even a weight of 0 passes on a value that is not finite.
+        self.has_finite_values = te.isfinite(value_peak)
+        return self.loops.let(query_peak * key_peak * (1.01 * self.depth))
+
+    def _pack(
+        self,
+        source: ir.Expr,
+        axes: tuple[ir.Axis, ir.Axis],
+        shape: tuple[Size, Size],
+        put: Callable[[Expr, Expr, Expr], None],
+    ) -> Expr | None:
+        """Copy a matrix. Gives its largest magnitude, if keys may be skipped."""
+
+        def element(*at: Expr) -> Expr:
+            return Expr(substitute(source, {x: to_node(y) for x, y in zip(axes, at)}))
+
+        def is_contiguous(axis: ir.Axis) -> bool:
+            return any(step_size(x.indices[0], axis) == 1 for x in loads(source))
+
+        by_columns = is_contiguous(axes[0]) and not is_contiguous(axes[1])
+        peak = _Peak(self.loops, self.dtype) if self.skips else None
+        self.loops.copy(shape, element, put, by_columns, peak.watch if peak else lambda *_: None)
+        return peak.result() if peak else None
+
+    def _put_query(self, row: Expr, k: Expr, value: Expr) -> None:
+        self.queries[row, k] = value
+
+    def _put_key(self, k: Expr, key: Expr, value: Expr) -> None:
+        self.keys[key // self.panel, k, key % self.panel] = value
+
+    def _put_value(self, key: Expr, column: Expr, value: Expr) -> None:
+        self.values[key, column] = value
+
+    def _clear(self, tiles: Expr) -> None:
+        """The spare rows of the last tile too: subnormal numbers there would be slow."""
+        loops, rows = self.loops, tiles * self.height
+        with loops.loop("tile", tiles) as tile, loops.vector(self.tile_lanes) as lane:
+            self.largest[tile, lane] = -math.inf
+        with loops.loop("row", rows) as row:
+            for array in (self.sums, self.totals):
+                for column, _, _ in loops.row(array.shape[1], unrolls=True):
+                    array[row, column] = 0
+        with loops.loop("row", te.minimum(rows - self.count, self.height)) as row:
+            for column, _, _ in loops.row(self.queries.shape[1]):
+                self.queries[self.count + row, column] = 0
+
+    def _attend(self, tile: _Tile, count: Expr, reach: Expr | None) -> None:
+        if reach is not None:
+            count = tile.without_hidden_keys(count, reach)
+        with self.loops.when(count > 0):
+            for height in tile.heights():
+                tile.multiply_keys(height, count)
+            rescalings = tile.take_powers(count)
+            for height in tile.heights():
+                tile.add_values(height, count, rescalings)
+
+    def _finish(self, store: Statement) -> None:
+        loops = self.loops
+        with loops.loop("row", self.count) as row:
+            lanes = self._array("total", self.lanes)
+            with loops.vector() as lane:
+                lanes[lane] = self.totals[row, lane]
+            total = loops.let(loops.fold(lanes, lambda a, b: a + b))
+            largest = self.largest[row // self.height, row % self.height]
+            largest = loops.let(select(te.isnan(total) & (largest < math.inf), total, largest))
+            with loops.vectors(loops.vectors_of(self.width)) as (column, _):
+                picks = (largest, total, self.sums[row, column])
+                found = softmax.accumulators_in(own_expressions(store)[1])
+                known = {x: picks[x.pick].node for x in found}
+                own = map_expressions(store, lambda x: substitute(x, known))
+                with loops.when(column < self.width):
+                    loops.add(substituted(own, {self.row: row.node, self.column: column.node}))
+
+
+class _Tile:
+    """The loops of one tile of queries, for the block of keys that starts at `first`."""
+
+    def __init__(self, task: _Task, number: Expr, first: Expr) -> None:
+        self.task, self.loops, self.number, self.first = task, task.loops, number, first
+        self.top = number * task.height
+        self.rows = te.minimum(task.count - self.top, task.height)
+
+    def _score(self, row: Expr, key: Operand, product: Expr) -> Expr:
+        attention = self.task.attention
+        score = substitute(attention.score, {attention.product: product.node})
+        at = {self.task.row: (self.top + row).node, attention.keys: (self.first + key).node}
+        return Expr(substitute(score, at))
+
+    def heights(self) -> Iterator[int]:
+        """The body runs twice in Python: for a whole tile, and for one of a single row."""
+        with self.loops.when(self.rows > 1):
+            yield self.task.height
+        with self.loops.when(self.rows <= 1):
+            yield 1
+
+    def without_hidden_keys(self, count: Expr, reach: Expr) -> Expr:
+        """How many keys to take. The weights of the others are 0 for any product within `reach`.
+
+        Whatever is NaN fails the comparisons, so then no key is dropped.
+        """
+        task, loops = self.task, self.loops
+        left, is_hidden = loops.variable(loops.vectors_of(count)), loops.variable(True)
+        info = np.finfo(task.dtype)
+        # Below this the power is 0, with a margin for rounding.
+        vanishing = math.log(info.smallest_subnormal) - 4
+        limits = task._array("limits", task.height)
+        with loops.when(((count > task.panel) | (self.first > 0)) & task.has_finite_values):
+            with loops.loop("row", self.rows) as row:
+                least = te.minimum(*(self._score(row, 0, x) for x in (reach, -reach)))
+                largest = te.maximum(task.largest[self.number, row], least)
+                limits[row] = te.maximum(largest + vanishing, float(info.min))
+            with loops.repeat_while(is_hidden.value & (left.value > 0)):
+                start = loops.let((left.value - 1) * task.lanes)
+                with loops.loop("row", self.rows) as row, loops.vector() as lane:
+                    key = start + lane
+                    high, low = (self._score(row, key, x) < limits[row] for x in (reach, -reach))
+                    with loops.when(te.where(key < count, ~(high & low), False)):
+                        is_hidden.value = False
+                left.value = select(is_hidden.value, left.value - 1, left.value)
+        taken = loops.let(te.minimum(left.value * task.lanes, count))
+        return te.clip(taken, 0, task.block)
+
+    def _register_tile(
+        self,
+        shape: tuple[int, int],
+        steps: Size,
+        start: Callable[[Expr, Expr], Operand],
+        term: Callable[[Expr, Expr, Expr], Expr],
+        put: Callable[[Expr, Expr, Expr], None],
+    ) -> None:
+        """A microkernel of some rows by some vectors. The functions take a row and a column."""
+        loops, (height, vectors) = self.loops, shape
+        sums = self.task._array("acc", height, vectors * loops.lanes)
+
+        def each() -> Iterator[tuple[Expr, Expr]]:
+            with loops.unrolled("row", height) as row, loops.vectors(vectors, UNROLLED) as (at, _):
+                yield row, at
+
+        for at in each():
+            sums[at] = start(*at)
+        with loops.loop("k", steps) as k:
+            for at in each():
+                sums[at] = sums[at] + term(*at, k)
+        for at in each():
+            put(*at, sums[at])
+
+    def multiply_keys(self, height: int, count: Expr) -> None:
+        """Whole panels, and then halves of what is left, down to one vector."""
+        task, loops = self.task, self.loops
+        vectors, wanted = task.vectors, loops.vectors_of(count)
+        with loops.loop("panel", wanted // vectors) as panel:
+            self._multiply_panel((height, vectors), panel, 0)
+        while vectors := vectors // 2:
+            with loops.when(wanted % (2 * vectors) >= vectors):
+                done = wanted % task.vectors // (2 * vectors) * (2 * vectors)
+                self._multiply_panel((height, vectors), wanted // task.vectors, done * task.lanes)
+
+    def _multiply_panel(self, shape: tuple[int, int], panel: Expr, start: Size) -> None:
+        task = self.task
+
+        def term(row: Expr, column: Expr, k: Expr) -> Expr:
+            return task.queries[self.top + row, k] * task.keys[panel, k, start + column]
+
+        def put(row: Expr, column: Expr, value: Expr) -> None:
+            task.scores[row, panel * task.panel + start + column] = value
+
+        self._register_tile(shape, task.depth, lambda *_: 0, term, put)
+
+    def take_powers(self, count: Expr) -> LoopArray:
+        """Replace the products by powers. Gives each row's factor for its earlier sums."""
+        task, loops, scores = self.task, self.loops, self.task.scores
+        shifts, rescalings, raised = (
+            task._array(name, task.tile_lanes) for name in ("shifts", "rescalings", "raised")
+        )
+        with loops.vector(task.tile_lanes) as lane:
+            raised[lane] = task.largest[self.number, lane]
+        with loops.loop("row", self.rows) as row:
+            lanes = task._array("top", task.lanes)
+            with loops.vector() as lane:
+                lanes[lane] = task.largest[self.number, row]
+            for key, lane, is_inside in loops.row(count):
+                score = te.where(is_inside, self._score(row, key, scores[row, key]), -math.inf)
+                if score.node is not scores[row, key].node:
+                    scores[row, key] = score
+                lanes[lane] = _larger(lanes[lane], scores[row, key])
+            raised[row] = loops.fold(lanes, _larger)
+        with loops.vector(task.tile_lanes) as lane:
+            shifts[lane] = Expr(softmax.shift_for(raised[lane].node))
+            rescalings[lane] = te.exp(task.largest[self.number, lane] - shifts[lane])
+            task.largest[self.number, lane] = raised[lane]
+        with loops.loop("row", self.rows) as row:
+            lanes, shift = task._array("total", task.lanes), loops.let(shifts[row])
+            with loops.vector() as lane:
+                lanes[lane] = task.totals[self.top + row, lane] * rescalings[row]
+            with loops.vectors(loops.vectors_of(count)) as (key, lane):
+                scores[row, key] = te.exp(scores[row, key] - shift)
+                lanes[lane] = lanes[lane] + scores[row, key]
+            with loops.vector() as lane:
+                task.totals[self.top + row, lane] = lanes[lane]
+        return rescalings
+
+    def add_values(self, height: int, count: Expr, rescalings: LoopArray) -> None:
+        """In tiles of nearly one width."""
+        task, loops = self.task, self.loops
+        vectors = -(-task.width // task.lanes)
+        tiles = -(-vectors // (task.vectors if height > 1 else 2 * task.vectors))
+        narrow, wide_tiles = divmod(vectors, tiles)
+        kinds = (0, wide_tiles, narrow + 1), (wide_tiles * (narrow + 1), tiles - wide_tiles, narrow)
+        for done, number, width in kinds:
+            if number:
+                with loops.loop("columns", number) as step:
+                    first = (done + step * width) * task.lanes
+                    self._add_columns((height, width), first, count, rescalings)
+
+    def _add_columns(
+        self, shape: tuple[int, int], first: Expr, count: Expr, rescalings: LoopArray
+    ) -> None:
+        task = self.task
+
+        def start(row: Expr, column: Expr) -> Expr:
+            return task.sums[self.top + row, first + column] * rescalings[row]
+
+        def term(row: Expr, column: Expr, key: Expr) -> Expr:
+            return task.scores[row, key] * task.values[key, first + column]
+
+        def put(row: Expr, column: Expr, value: Expr) -> None:
+            task.sums[self.top + row, first + column] = value
+
+        self._register_tile(shape, count, start, term, put)

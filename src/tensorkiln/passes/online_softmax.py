@@ -1,0 +1,314 @@
+"""Rewrites a softmax that a product then sums over as one reduction, which stores no scores.
+
+    sum(exp(score[j] - largest) / total * value[j] for j)
+
+becomes an online softmax (`ir/softmax.py`), times a factor for each row. That factor is the model's
+own formula of the largest score and the total, so a sink or a rule for hidden rows holds as it is
+written. A sum that does not come out finite is computed again by the plain formula.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+from tensorkiln.ir import index, scalar, softmax
+from tensorkiln.ir.combiners import plain
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, Op, Reduce, Storage, Var
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.patterns import case_axis, extent_of, refined_attention
+from tensorkiln.ir.rewrite import (
+    certain_children,
+    element,
+    main_reduction,
+    may_stop,
+    nodes,
+    reductions,
+    rewrite,
+    rewrite_loads,
+    substitute,
+)
+from tensorkiln.ir.scalar import const, op
+from tensorkiln.ir.softmax import Attention
+from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads, tensors_read
+from tensorkiln.passes.fusion import Fused
+from tensorkiln.passes.normalize import is_large
+
+# A head is never cut, so a wider one is left to products that can be.
+_WIDEST_HEAD = 1024
+# A query that shares its keys with no other needs so many, to pay for their packing.
+_FEWEST_OWN_KEYS = 128
+_MOST_SOFTMAX_STAGES = 10
+# Keys and values are packed again for each block of queries, so few steps may go with them.
+_MOST_PACKING_STEPS = 2
+
+
+def rewrite_softmaxes(
+    fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]
+) -> dict[Compute, Fused]:
+    """Scores that fit in the cache at any size are left as they are."""
+    stages = _StoredStages(fused, outputs)
+    for stage in fused.values():
+        match main_reduction(stage.body):
+            case Reduce(combiner, (Load(Compute() as scores),), (_,)) if combiner.name == "max":
+                if scores in stages.fused and is_large(scores):
+                    _rewrite(stages, scores)
+    return stages.fused
+
+
+class _StoredStages:
+    def __init__(self, fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> None:
+        self.fused, self._outputs = dict(fused), set(outputs)
+        self._order = {tensor: number for number, tensor in enumerate(fused)}
+        self._readers: dict[Storage, set[Compute]] = defaultdict(set)
+        for tensor, stage in fused.items():
+            for source in tensors_read(stage.body):
+                self._readers[source].add(tensor)
+
+    def up_to_product(self, scores: Compute) -> list[Compute] | None:
+        """The stages from the scores to the product through which all their uses go."""
+        found: list[Compute] = []
+        pending = {scores}
+        while pending and len(found) < _MOST_SOFTMAX_STAGES:
+            found.append(tensor := min(pending, key=self._order.__getitem__))
+            pending.remove(tensor)
+            if not pending and tensor is not scores and _product_in(self.fused[tensor].body):
+                return found
+            if tensor in self._outputs or is_recurrent(self.fused[tensor].body):
+                break
+            pending |= self._readers[tensor]
+        return None
+
+    def inlined(self, expr: Expr, is_wanted: Callable[[Load, Compute], bool]) -> Expr:
+        """With the stages that are wanted in the place of their reads, and so on within those."""
+
+        def inline(load: Load) -> Expr | None:
+            source = load.source
+            if isinstance(source, Compute) and is_wanted(load, source):
+                body = element(source.axes, self.fused[source].body, load.indices)
+                return self.inlined(body, is_wanted)
+            return None
+
+        return rewrite_loads(expr, inline)
+
+    def is_private(self, tensor: Compute, readers: Collection[Compute]) -> bool:
+        return tensor not in self._outputs and self._readers[tensor].issubset(readers)
+
+    def replace(self, root: Compute, body: Expr, absorbed: Collection[Compute]) -> None:
+        """`absorbed` are the root and the stages that its new body has in it."""
+        read = tensors_read(body)
+        parts = sorted(set(absorbed).difference(read), key=self._order.__getitem__)
+        origins = dict.fromkeys(name for x in parts for name in self.fused[x].origins)
+        for tensor in parts[:-1]:
+            del self.fused[tensor]
+        self.fused[root] = Fused(body, tuple(origins))
+        for source in read:
+            self._readers[source] = self._readers[source].difference(parts) | {root}
+
+
+def _product_in(body: Expr) -> Reduce | None:
+    match main_reduction(body):
+        case Reduce(combiner, (Op("mul", _, "float32" | "float64"),), (_,)) as found:
+            return found if combiner.name == "sum" else None
+    return None
+
+
+def _rewrite(stages: _StoredStages, scores: Compute) -> None:
+    if (absorbed := stages.up_to_product(scores)) is None:
+        return
+    _, *between, root = absorbed
+    body = stages.inlined(stages.fused[root].body, lambda _, source: source in between)
+    if (found := _PlainSoftmax.of(body, scores)) is None:
+        return
+    attention = _Absorption(stages, absorbed, found.keys).attention(found.score, found.value)
+    if attention is not None and _pays(attention, root):
+        stages.replace(root, found.online(attention), absorbed)
+
+
+class _PlainSoftmax:
+    """A body around `sum(weight * value for keys)`, where the weight is a `power` times a factor.
+
+    Variables stand in it for the largest score of the row, and for the total of its powers.
+    """
+
+    def __init__(self, body: Expr, product: Reduce, weight: Expr, value: Expr, power: Expr) -> None:
+        self.keys, self.value = product.over[0], value
+        self.score, shift = power.children[0].children
+        self._largest, self._total, self._sum = (
+            Var(name, power.dtype, False) for name in ("%largest", "%total", "%sum")
+        )
+        self._shift = rewrite(shift, self._name_largest)
+        self._power = op("exp", op("sub", self.score, self._shift))
+        self._body = self._named(substitute(body, {product: self._sum}))
+        self._weight = self._named(weight)
+        self._hides_nan = _without_nan_test(self._weight) is not self._weight
+        self._factor = self._over_power(_without_nan_test(self._weight))
+
+    @classmethod
+    def of(cls, body: Expr, scores: Compute) -> _PlainSoftmax | None:
+        for product in reductions(body):
+            if _product_in(product) is not product:
+                continue
+            a, b = product.values[0].children
+            for weight, value in ((a, b), (b, a)):
+                if power := _power_in(weight, scores, *product.over):
+                    found = cls(body, product, weight, value, power)
+                    return found if found._is_complete(scores) else None
+        return None
+
+    def _is_over_keys(self, node: Expr, name: str, term: Expr) -> bool:
+        match node:
+            case Reduce(combiner, (own,), (axis,)) if combiner.name == name:
+                is_whole = axis.extent is self.keys.extent
+                return is_whole and substitute(own, {axis: self.keys}) is term
+        return False
+
+    def _name_largest(self, node: Expr) -> Expr | None:
+        return self._largest if self._is_over_keys(node, "max", self.score) else None
+
+    def _named(self, expr: Expr) -> Expr:
+        def name(node: Expr) -> Expr | None:
+            is_total = self._is_over_keys(node, "sum", self._power)
+            return self._total if is_total else self._name_largest(node)
+
+        return rewrite(expr, name)
+
+    def _over_power(self, weight: Expr) -> Expr | None:
+        """What the power is multiplied by, if that is the same for every key."""
+        if weight is self._power:
+            return const(1, weight.dtype)
+        if not isinstance(weight, Op) or weight.name not in ("mul", "div"):
+            return None
+        a, b = weight.args
+        a, b = (b, a) if weight.name == "mul" and self.keys in b.axes else (a, b)
+        rest = None if self.keys in b.axes else self._over_power(a)
+        return rest and op(weight.name, rest, b)
+
+    def _is_complete(self, scores: Compute) -> bool:
+        """Whether the scores matter only through the power, the largest one and the total."""
+        if self._factor is None or self._largest not in nodes(self._shift):
+            return False
+        if self._hides_nan and self._total not in nodes(self._factor):
+            return False  # a row's weights would not all be NaN together
+        rest = (self._body, self._factor, self._shift, self.value)
+        is_named = not any(reductions(x) or scores in tensors_read(x) for x in rest)
+        is_value = {self._largest, self._total}.isdisjoint(nodes(self.value))
+        return is_named and is_value and self.keys not in self._shift.axes
+
+    def online(self, attention: Attention) -> Expr:
+        assert self._factor is not None
+        score, value, dtype = attention.score, attention.value, self.score.dtype
+        largest, total, weighted = softmax.accumulators(score, value, self.keys)
+        zero, nan, infinity = (const(x, dtype) for x in (0, math.nan, math.inf))
+        rescaling = op("exp", op("sub", largest, substitute(self._shift, {self._largest: largest})))
+        row = {self._largest: largest, self._total: op("mul", total, rescaling)}
+        factor = op("mul", rescaling, substitute(self._factor, row))
+
+        def summed(weight: Expr) -> Expr:
+            own = Axis(self.keys.name, self.keys.extent, self.keys.kind)
+            term = substitute(op("mul", weight, value), {self.keys: own})
+            return Reduce(plain("sum", dtype), (term,), (own,), 0)
+
+        of_nan_row: Expr = nan
+        if self._hides_nan:
+            factor, of_nan_row = op("select", op("ne", factor, factor), zero, factor), summed(zero)
+        again = summed(substitute(self._weight, {**row, self.score: score}))
+        again = scalar.where(op("ne", total, total), of_nan_row, again)
+        is_finite = op("lt", op("abs", op("add", weighted, total)), infinity)
+        is_usual = op("and", index.less(0, self.keys.extent), is_finite)
+        result = scalar.where(is_usual, op("mul", weighted, factor), again)
+        return substitute(self._body, {**row, self._sum: result})
+
+
+def _power_in(weight: Expr, scores: Compute, keys: Axis) -> Expr | None:
+    for node in nodes(weight):
+        match node:
+            case Op("exp", (Op("sub", (Load(source) as score, _)),)):
+                if source is scores and keys in score.axes:
+                    return node
+    return None
+
+
+def _without_nan_test(weight: Expr) -> Expr:
+    """PyTorch exports a softmax with zeros in the place of NaN, for rows that are hidden whole."""
+    match weight:
+        case Op("select" | "where", (test, Const(0), own)) if test is op("ne", own, own):
+            return own
+    return weight
+
+
+class _Absorption:
+    """Inlines into an attention the stages that only it reads, and adds them to `absorbed`."""
+
+    def __init__(self, stages: _StoredStages, absorbed: list[Compute], keys: Axis) -> None:
+        self._stages, self._absorbed, self._keys = stages, absorbed, keys
+        self._has_product = False
+
+    def attention(self, score: Expr, value: Expr) -> Attention | None:
+        score = self._stages.inlined(score, lambda _, source: source is self._absorbed[0])
+        if not reductions(score):
+            score = self._inlined(score, self._leads_to_product)
+        found = Attention.of(score, value, self._keys)
+        if found is None or not _can_compute_everywhere(found):
+            return None
+        query = self._inlined(found.query, lambda _, body: not reductions(body))
+        key, value = (self._inlined(x, self._is_short) for x in (found.key, value))
+        product = Reduce(found.product.combiner, (op("mul", query, key),), found.product.over, 0)
+        return Attention.of(substitute(score, {found.product: product}), value, self._keys)
+
+    def _inlined(self, expr: Expr, is_wanted: Callable[[Load, Expr], bool]) -> Expr:
+        def absorbs(load: Load, source: Compute) -> bool:
+            body = self._stages.fused[source].body
+            is_plain = not (is_recurrent(body) or case_axis(body) or may_stop(body))
+            if (
+                is_plain
+                and self._stages.is_private(source, self._absorbed)
+                and is_wanted(load, body)
+            ):
+                self._absorbed.append(source)
+                return True
+            return False
+
+        return self._stages.inlined(expr, absorbs)
+
+    def _leads_to_product(self, load: Load, body: Expr) -> bool:
+        """For a stage that has an element for each score."""
+        assert isinstance(load.source, Tensor)
+        is_as_large = index.mul(*load.source.shape) is index.mul(*self._absorbed[0].shape)
+        if not is_as_large or self._keys not in load.axes or self._has_product:
+            return False
+        self._has_product = bool(reductions(body))
+        return True
+
+    @staticmethod
+    def _is_short(load: Load, body: Expr) -> bool:
+        steps = [x for x in nodes(body) if isinstance(x, Op | Reduce) and x.reads]
+        return len(steps) <= _MOST_PACKING_STEPS and not reductions(body)
+
+
+def _can_compute_everywhere(attention: Attention) -> bool:
+    """Whether the product may be computed for every key, also where a `where` hides it."""
+    if attention.product in post_order([attention.score], certain_children):
+        return True
+    return not may_stop(attention.product) and all(
+        scalar.in_range(position, size) is index.TRUE
+        for load in loads(attention.product)
+        if isinstance(load.source, Tensor)
+        for position, size in zip(load.indices, load.source.shape)
+    )
+
+
+def _pays(attention: Attention, root: Compute) -> bool:
+    """Whether it has two products of run-time operands, over heads of a known size."""
+    axes, refined = refined_attention(root.axes, attention)
+    if refined.product.dtype != refined.score.dtype:
+        return False
+    if any(all(is_constant(x.source) for x in loads(y)) for y in (refined.key, refined.value)):
+        return False
+    widths = (refined.depth.extent, extent_of(refined.columns(axes)))
+    if not all(isinstance(x, Const) and 1 < x.value <= _WIDEST_HEAD for x in widths):
+        return False
+    shares_values = any(x not in refined.value.axes for x in axes)
+    has_many_keys = refined.keys.extent.high >= _FEWEST_OWN_KEYS
+    return bool(refined.rows(axes)) or (has_many_keys and not shares_values)

@@ -1,0 +1,191 @@
+"""Attention as one reduction: its results are the plain formula's, in constant scratch."""
+
+import numpy as np
+import pytest
+
+import tensorkiln as kiln
+from tensorkiln import te
+from tensorkiln.runtime.os import host
+from tests.passes.test_chains import assert_agrees
+from tests.support.networks import arena_bytes, kinds, parse, program_of, weights
+
+LEAST = np.finfo("f").min
+MASKS = {
+    "none": ("", "masked = Identity(scores)"),
+    "added": (", float[b,h,n,m] mask", "masked = Add(scores, mask)"),
+    "chosen": (", bool[n,m] mask", "masked = Where(mask, scores, lowest)"),
+    "causal": (
+        "",
+        """size = Shape<start=2>(scores)
+        ones = Expand(yes, size)
+        lower = Trilu<upper=0>(ones)
+        bias = Where(lower, zero, lowest)
+        masked = Add(scores, bias)""",
+    ),
+}
+
+
+def attention(mask):
+    """As PyTorch exports it: a row that is masked out whole gives zeros."""
+    extra, masking = MASKS[mask]
+    text = f"""(float[b,h,n,20] q, float[b,h,m,20] k, float[b,h,m,24] v {extra})
+        => (float[b,h,n,24] mixed) {{
+        turned = Transpose<perm=[0,1,3,2]>(k)
+        left = Mul(q, scale)
+        right = Mul(turned, scale)
+        scores = MatMul(left, right)
+        {masking}
+        shares = Softmax(masked)
+        hidden = IsNaN(shares)
+        kept = Where(hidden, zero, shares)
+        mixed = MatMul(kept, v)
+    }}"""
+    numbers = {"scale": 0.4, "zero": 0, "lowest": -np.inf}
+    return parse(text, **{k: np.float32(x) for k, x in numbers.items()}, yes=True)
+
+
+def attention_feed(mask, b, h, n, m):
+    feed = weights(q=(b, h, n, 20), k=(b, h, m, 20), v=(b, h, m, 24))
+    visible = np.random.default_rng(n).random((b, h, n, m)) < 0.7
+    visible[..., n // 2, :] = False
+    masks = {"added": np.where(visible, 0.5, -np.inf).astype("f"), "chosen": visible[0, 0]}
+    return feed | ({"mask": masks[mask]} if mask in masks else {})
+
+
+@pytest.mark.parametrize(
+    ("mask", "target"), [*((x, None) for x in MASKS), *(("added", x) for x in host.levels()[:-1])]
+)
+def test_attention_is_one_kernel_for_any_mask_and_size(mask, target):
+    compiled = kiln.compile(attention(mask), target=target, threads=3)
+    for sizes in [(1, 1, 1, 1), (2, 3, 7, 50), (1, 2, 49, 17), (1, 1, 197, 197), (2, 2, 24, 1500)]:
+        assert_agrees(compiled, attention(mask), attention_feed(mask, *sizes))
+    assert kinds(compiled, attention_feed(mask, 1, 2, 30, 30)) == ["attention"]
+
+
+@pytest.mark.parametrize("mask", ["none", "causal"])
+def test_attention_takes_the_same_memory_at_any_length(mask):
+    def arena(length):
+        shapes = {"q": (1, 2, length, 20), "k": (1, 2, length, 20), "v": (1, 2, length, 24)}
+        return arena_bytes(program_of(attention(mask), shapes), threads=2)
+
+    assert arena(65536) == arena(4096) < 2**21
+
+
+def written_by_hand(score, dtype="float32", group=3, divides_last=False):
+    """Heads in groups. `score` is given the product, a bias for each key, and both positions."""
+    n, m = te.var("n"), te.var("m")
+    shapes = [(2 * group, n, 16), (2, m, 16), (2, m, 40), (m,)]
+    q, k, v, bias = inputs = [te.placeholder(shape, dtype) for shape in shapes]
+    d, j = te.reduce_axis(16), te.reduce_axis(m)
+    rows = (2 * group, n)
+    scores = te.compute(
+        (*rows, m),
+        lambda h, i, x: score(te.sum(q[h, i, d] * k[h // group, x, d], d), bias[x], i, x),
+    )
+    top = te.compute(rows, lambda h, i: te.max(scores[h, i, j], j))
+    powers = te.compute(scores.shape, lambda h, i, x: te.exp(scores[h, i, x] - top[h, i]))
+    total = te.compute(rows, lambda h, i: te.sum(powers[h, i, j], j))
+
+    def mixed(h, i, c):
+        if divides_last:
+            return te.sum(powers[h, i, j] * v[h // group, j, c], j) / total[h, i]
+        return te.sum(powers[h, i, j] / total[h, i] * v[h // group, j, c], j)
+
+    return inputs, te.compute((*rows, 40), mixed)
+
+
+def plain_formula(score, q, k, v, bias):
+    k, v = (np.repeat(x, len(q) // 2, 0) for x in (k, v))
+    positions = np.arange(q.shape[1])[:, None], np.arange(k.shape[1])
+    with np.errstate(all="ignore"):
+        scores = score(np, np.einsum("hid,hjd->hij", q, k), bias, *positions).astype(q.dtype)
+        powers = np.exp(scores - scores.max(-1, keepdims=True, initial=-np.inf))
+        return np.einsum("hij,hjc->hic", powers / powers.sum(-1, keepdims=True), v)
+
+
+def operands(n, m, dtype="float32"):
+    numbers = np.random.default_rng(n + m)
+    shapes = [(6, n, 16), (2, m, 16), (2, m, 40), (m,)]
+    return [numbers.standard_normal(shape).astype(dtype) for shape in shapes]
+
+
+def spoilt(n, m):
+    """Operands with one odd thing each, most of them among the keys that a causal mask hides."""
+    for which, place, value in [
+        (0, (1, 7, 3), np.nan),
+        (1, (0, m - 2, 5), np.nan),
+        (1, (0, m - 2, 5), np.inf),
+        (2, (1, m - 2, 9), np.nan),
+        (2, (1, m - 2, 9), -np.inf),
+        (2, (1, 3, 9), np.inf),
+        (2, (0, slice(None), 2), 3e38),
+        (3, slice(0, 9), LEAST),
+        (3, slice(0, 9), -np.inf),
+        (3, slice(0, m - 3), -np.inf),
+        (3, slice(80, None), -1e4),
+        (3, slice(None), LEAST),
+        (3, m - 1, 3e4),
+    ]:
+        arrays = operands(n, m)
+        arrays[which][place] = value
+        yield arrays
+
+
+SCORES = {
+    "least": lambda x, product, bias, i, j: product + x.where(j <= i, bias, float(LEAST)),
+    "finite": lambda x, product, bias, i, j: product + bias + x.where(j <= i, 0.0, -1e4),
+    "capped": lambda x, product, bias, i, j: x.where(
+        (j <= i) & (i < j + 90), x.tanh(product / -3) * 3 + bias, -np.inf
+    ),
+    "peaked": lambda x, product, bias, i, j: x.where(j <= i, bias, -1e3) + 300 / (1 + abs(product)),
+}
+
+
+@pytest.mark.parametrize("name", SCORES)
+def test_hidden_keys_reach_the_result_as_in_the_plain_formula(name):
+    score = SCORES[name]
+    compiled = kiln.build(*written_by_hand(lambda *at: score(te, *at)), threads=2)
+    sizes = [(0, 5), (4, 0), (1, 1), (1, 1100), (7, 65), (130, 130)]
+    for arrays in [*(operands(*x) for x in sizes), *spoilt(20, 700)]:
+        # Under a mask of -1e4, a score has three decimals left.
+        expected = plain_formula(score, *arrays)
+        np.testing.assert_allclose(compiled(*arrays), expected, rtol=2e-3, atol=2e-3, strict=True)
+    feed = dict(zip((x.name for x in compiled.inputs), operands(9, 9)))
+    assert kinds(compiled, feed) == ["attention"]
+
+
+def test_an_infinite_value_whose_weight_fades_from_block_to_block():
+    """No one rescaling is 0, but the weight is, and so the product is NaN."""
+
+    def score(_, product, bias, i, j):
+        return product + bias
+
+    compiled = kiln.build(*written_by_hand(lambda *at: score(te, *at)))
+    *_, v, bias = arrays = operands(2, 4000)
+    bias[:], v[0, 0, 0], v[0, -1, 1] = np.linspace(0, 160, 4000), np.inf, np.inf
+    result = compiled(*arrays)
+    assert np.isnan(result[0, 0, 0]) and result[0, 0, 1] == np.inf
+    np.testing.assert_allclose(result, plain_formula(score, *arrays), atol=1e-4)
+
+
+def test_doubles_that_are_divided_last_repeat_at_any_thread_count(tmp_path):
+    score, arrays = SCORES["least"], operands(100, 600, "float64")
+    kernel = written_by_hand(lambda *at: score(te, *at), "float64", divides_last=True)
+    compiled = kiln.build(*kernel, threads=1)
+    result = compiled(*arrays)
+    np.testing.assert_allclose(result, plain_formula(score, *arrays), atol=1e-12)
+    assert kinds(compiled, dict(zip((x.name for x in compiled.inputs), arrays))) == ["attention"]
+    compiled.save(tmp_path / "m.kiln")
+    np.testing.assert_array_equal(kiln.load(tmp_path / "m.kiln", 5)(*arrays), result)
+
+
+def test_weights_that_are_an_output_are_stored():
+    text = """(float[n,8] q, float[8,m] k, float[m,8] v) => (float[n,8] y, float[n,m] shares) {
+        scores = MatMul(q, k)
+        shares = Softmax(scores)
+        y = MatMul(shares, v)
+    }"""
+    compiled, feed = kiln.compile(parse(text)), weights(q=(5, 8), k=(8, 9), v=(9, 8))
+    y, shares = compiled.run(feed).values()
+    np.testing.assert_allclose(y, shares @ feed["v"], atol=1e-6)
+    assert "attention" not in kinds(compiled, feed)
