@@ -41,17 +41,18 @@ from tensorkiln.te.functions import select
 class AttentionNest(Nest):
     def build(self, shared: int) -> Statement:
         *outer, rows, columns = self.domain.loops
-        limits = [x for x in self.domain.limits if rows.variable not in x.condition.axes]
-        own = [x.condition for x in self.domain.limits if x not in limits]
-        _, count, others = tightened_range(rows.variable, own)
-        assert self.stage.key_blocks and not others
+        assert self.stage.key_blocks
+        # Only the block of queries can overhang. Any other limit follows from its own.
+        cut = [x.replaced[0] for x in self.stage.lineage(rows.axis)[:1]]
+        own = [x.condition for x in self.domain.limits if x.axis in cut]
+        _, count, _ = tightened_range(rows.variable, own)
         store = self._store(self.domain.values)
         attention = softmax.attention_in(own_expressions(store)[1])
         assert attention is not None
         lanes = self.domain.target.lanes(attention.score.dtype)
         axes = rows.variable, columns.variable
         task = _Task(attention, *axes, Expr(count), self.stage.key_blocks, VectorLoops(lanes))
-        return self._loops(outer, limits, task.statement(store), True, shared)
+        return self._loops(outer, (), task.statement(store), True, shared)
 
 
 def _larger(a: Expr, b: Expr) -> Expr:
