@@ -2,6 +2,8 @@
 
 import json
 
+_ENCODER = json.JSONEncoder(ensure_ascii=False)
+
 
 class Error(Exception):
     """The base of every error that tensorkiln reports."""
@@ -49,7 +51,7 @@ class InternalError(Error):
 
 def quoted(name: object) -> str:
     """A name from a model, in quotes and with control characters escaped."""
-    return json.dumps(str(name), ensure_ascii=False)
+    return _ENCODER.encode(str(name))
 
 
 def literal(text: str) -> str:

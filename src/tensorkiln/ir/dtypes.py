@@ -29,6 +29,8 @@ def parse(dtype: Any) -> str:
     """The name of anything that numpy takes for a type."""
     if isinstance(dtype, str):
         register_dtypes([dtype])
+        if dtype in STORABLE:
+            return str(dtype)
     try:
         name = np.dtype(dtype).name if dtype is not None else "None"
     except (TypeError, ValueError):

@@ -10,7 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Sequence
 
 from tensorkiln.ir.dtypes import BOOL, INDEX
-from tensorkiln.ir.expr import Axis, Const, Expr, Op, Poly, is_op
+from tensorkiln.ir.expr import Axis, Const, Expr, Monomial, Op, Poly, is_op
 from tensorkiln.ir.memo import memoized
 from tensorkiln.ir.poly import (
     Terms,
@@ -54,27 +54,43 @@ def sub(a: Index, b: Index) -> Expr:
     return polynomial(accumulate(terms_of(of(a)), terms_of(of(b)), -1))
 
 
+def _slack(a: Expr, b: Expr) -> Expr:
+    """`b - 1 - a`, with no node for any part of it."""
+    return polynomial(accumulate(accumulate(terms_of(b), {(): -1}), terms_of(a), -1))
+
+
 @memoized
 def mul(*values: Index) -> Expr:
-    total: Terms = {(): 1}
-    for value in values:
+    total: Terms = terms_of(of(values[0])) if values else {(): 1}
+    for value in values[1:]:
         total = multiply(total, terms_of(of(value)))
     return from_terms(total)
 
 
 def polynomial(terms: Terms) -> Expr:
     """The node for some terms, with `a % b` and `a // b` recombined where they make up `a`."""
+    divisions = [
+        f.name for monomial in terms for f in monomial if isinstance(f, Op) and f.name in _DIVISIONS
+    ]
+    if "mod" not in divisions or len(divisions) < 2:
+        return from_terms(terms)
+    joined = _joined(tuple([term for term in terms.items() if term[0]]))
+    return from_terms(accumulate({(): terms.get((), 0)}, joined))
+
+
+@memoized
+def _joined(products: tuple[tuple[Monomial, int], ...]) -> Terms:
+    """The constant plays no part, so the steps of an unrolled loop share the answer."""
+    terms = dict(products)
     while len(terms) > 1 and (joined := _join_digits(terms)) is not None:
         terms = joined
-    return from_terms(terms)
+    return terms
 
 
 def _join_digits(terms: Terms) -> Terms | None:
     """Apply `a % b + b * (a // b) = a` or `a % b + b * (a // b % c) = a % (b * c)` once."""
-    digits = [
-        f for monomial in terms for f in monomial if isinstance(f, Op) and f.name in _DIVISIONS
-    ]
-    if len(digits) < 2 or all(digit.name != "mod" for digit in digits):
+    digits = [f for monomial in terms for f in monomial if is_op(f, *_DIVISIONS)]
+    if len(digits) < 2:
         return None
     for monomial, coefficient in terms.items():
         for low in monomial:
@@ -122,9 +138,9 @@ def _known_quotient(r: Expr, b: Expr) -> int | None:
         return None
     if r.low == r.high == -1:
         return -1
-    if is_nonnegative(r) and is_nonnegative(add(b, -1, mul(r, -1))):
+    if is_nonnegative(r) and is_nonnegative(_slack(r, b)):
         return 0
-    if r.low < 0 and is_nonnegative(sub(-1, r)) and is_nonnegative(add(b, r)):
+    if r.low < 0 and _is_at_most(r, -1) and is_nonnegative(add(b, r)):
         return -1
     return None
 
@@ -208,7 +224,7 @@ def _extreme(name: str, a: Expr, b: Expr) -> Expr:
     gap = sub(a, b) if name == "max" else sub(b, a)
     if is_nonnegative(gap):
         return a
-    if is_nonnegative(mul(gap, -1)):
+    if _is_at_most(gap, 0):
         return b
     return Op(name, tuple(sorted((a, b), key=atom_order, reverse=True)), INDEX)
 
@@ -226,7 +242,7 @@ def nonnegative(value: Expr) -> Expr:
     """The condition `value >= 0`: the one form of every ordering of indices."""
     if is_nonnegative(value):
         return TRUE
-    if is_nonnegative(sub(-1, value)):
+    if _is_at_most(value, -1):
         return FALSE
     if isinstance(value, Poly):
         # Dividing by the common factor also makes a test uniform where whole vectors pass or fail.
@@ -239,7 +255,7 @@ def nonnegative(value: Expr) -> Expr:
 
 @memoized
 def less(a: Index, b: Index) -> Expr:
-    return nonnegative(add(b, -1, mul(a, -1)))
+    return nonnegative(_slack(of(a), of(b)))
 
 
 def less_equal(a: Index, b: Index) -> Expr:
@@ -251,7 +267,7 @@ def equal(a: Index, b: Index) -> Expr:
     gap = sub(a, b)
     if gap is ZERO:
         return TRUE
-    if is_nonnegative(sub(gap, 1)) or is_nonnegative(sub(-1, gap)):
+    if is_nonnegative(sub(gap, 1)) or _is_at_most(gap, -1):
         return FALSE
     # To be equal to an end of its range, a value has only to reach it.
     for side in (gap, mul(gap, -1)):
@@ -342,18 +358,23 @@ def is_nonnegative(expr: Expr) -> bool:
         return expr.low >= 0
     known: bool | None = expr.__dict__.get("nonnegative")
     if known is None:
-        # Most claims are false, and a counterexample is far cheaper than a failed proof.
-        if min(samples(expr), default=0) < 0:
-            return False
         expr.__dict__["nonnegative"] = False  # a proof may not assume itself
         known = expr.__dict__["nonnegative"] = _prove(expr, _PROOF_DEPTH)
     return known
+
+
+def _is_at_most(expr: Expr, limit: int) -> bool:
+    """Looks for a counterexample before it makes a node for the claim."""
+    return max(samples(expr), default=limit) <= limit and is_nonnegative(sub(limit, expr))
 
 
 @memoized
 def _prove(expr: Expr, depth: int) -> bool:
     if expr.low >= 0 or expr.high < 0:
         return expr.low >= 0
+    # Most claims are false, and a counterexample is far cheaper than a failed proof.
+    if min(samples(expr), default=0) < 0:
+        return False
     if expr.axes and _prove(bound(expr, expr.axes, upper=False), depth):
         return True
     if depth == 0:

@@ -173,12 +173,14 @@ def at(buffer: Buffer, offset: Expr) -> Load:
 
 def inner_statements(statement: Statement) -> tuple[Statement, ...]:
     match statement:
-        case Block(statements):
-            return statements
+        case Store():
+            return ()
         case For() | While() | Allocate() | Isolate() | Launch():
             return (statement.body,)
-        case If(_, then, otherwise):
-            return (then, otherwise)
+        case Block():
+            return statement.statements
+        case If():
+            return (statement.then, statement.otherwise)
     return ()
 
 
@@ -198,9 +200,11 @@ def own_expressions(statement: Statement) -> tuple[Expr, ...]:
 
 
 def walk(statement: Statement) -> Iterator[Statement]:
-    yield statement
-    for inner in inner_statements(statement):
-        yield from walk(inner)
+    """The statement and all that are in it, outermost first."""
+    pending = [statement]
+    while pending:
+        yield (statement := pending.pop())
+        pending += reversed(inner_statements(statement))
 
 
 def find(statement: Statement, node_type: type[S]) -> list[S]:
@@ -231,15 +235,19 @@ def accesses(statement: Statement) -> tuple[list[Buffer], list[Buffer]]:
 
 
 def map_inner(statement: Statement, change: Callable[[Statement], Statement]) -> Statement:
-    """The statement with each one directly inside it changed."""
+    """The statement with each one directly inside it changed, or itself if none changes."""
+    old = inner_statements(statement)
+    if not old or isinstance(statement, Launch) or (new := tuple(map(change, old))) == old:
+        return statement
     match statement:
-        case Block(statements):
-            return block(map(change, statements))
-        case For(body=body) | While(body=body) | Allocate(body=body) | Isolate(body):
-            return dataclasses.replace(statement, body=change(body))
-        case If(condition, then, otherwise):
-            return If(condition, change(then), change(otherwise))
-    return statement
+        case Block():
+            return block(new)
+        case If():
+            return If(statement.condition, *new)
+        case For(axis, extent, kind, _, start):
+            return For(axis, extent, kind, new[0], start)
+    assert isinstance(statement, While | Allocate | Isolate)
+    return dataclasses.replace(statement, body=new[0])
 
 
 def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
@@ -255,6 +263,8 @@ def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Sta
                 return when(change(condition), visit(then), visit(otherwise))
             case Store(targets, values):
                 targets, values = tuple(map(change, targets)), tuple(map(change, values))
+                if type(inner) is Store:  # by far the commonest, and `replace` is slow
+                    return Store(targets, values)
                 return dataclasses.replace(inner, targets=targets, values=values)
             case Prefetch(element):
                 return Prefetch(change(element))

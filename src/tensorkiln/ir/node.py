@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 T = TypeVar("T", bound=Hashable)
@@ -133,3 +133,16 @@ def post_order(roots: Iterable[T], children: Callable[[T], Iterable[T]]) -> list
             else:
                 order.append(stack.pop()[0])
     return order
+
+
+def walk_remembered(roots: Sequence[T], name: str, children: Callable[[T], Iterable[T]]) -> list[T]:
+    """Like `post_order`. A single root keeps the answer under `name`, for the next pass that asks.
+
+    It leaves itself out of what it keeps, or only the garbage collector could free it.
+    """
+    if len(roots) != 1:
+        return post_order(roots, children)
+    [root] = roots
+    if (below := root.__dict__.get(name)) is None:
+        below = root.__dict__[name] = tuple(post_order(children(root), children))
+    return [*below, root]

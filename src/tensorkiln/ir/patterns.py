@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tensorkiln.ir import bounds, index, relations
 from tensorkiln.ir.expr import REDUCED, Axis, Check, Expr, Load, Reduce, is_op
+from tensorkiln.ir.memo import memoized
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import main_reduction, nodes, reductions, rewrite, substitute_all
 from tensorkiln.ir.softmax import Attention, attention_in
@@ -143,6 +144,7 @@ def case_axis(body: Expr) -> Axis | None:
     return axis if len(first & others) > 1 else None
 
 
+@memoized
 def unclamped(position: Expr) -> Expr:
     """An index as it is in the interior, where no clamp takes effect."""
 
@@ -238,7 +240,19 @@ def match_contraction(
     is_refined: bool = False,
 ) -> Contraction | None:
     """Match a reduction as a GEMM. With `is_refined` no axis is split: the match uses these."""
-    if reduction is None or (found := operand_reads(reduction)) is None:
+    if reduction is None:
+        return None
+    # Nearly every pass asks, so the reduction keeps the answers.
+    known: dict[object, Contraction | None] = reduction.__dict__.setdefault("matches", {})
+    if (key := (tuple(axes), frozenset(blocked), is_refined)) not in known:
+        known[key] = _match_contraction(reduction, *key)
+    return known[key]
+
+
+def _match_contraction(
+    reduction: Reduce, axes: Sequence[Axis], blocked: frozenset[Axis], is_refined: bool
+) -> Contraction | None:
+    if (found := operand_reads(reduction)) is None:
         return None
     reads, scales = found
     output = index.flatten(axes, [axis.extent for axis in axes])
@@ -252,7 +266,7 @@ def match_contraction(
     second = ContractionOperand(
         reads[1], b, [axis for axis in kept if axis in b.axes - a.axes], scales
     )
-    match = Contraction((first, second), origins, output, frozenset(blocked))
+    match = Contraction((first, second), origins, output, blocked)
     return match if match.orientations() else None
 
 

@@ -1,7 +1,9 @@
 """Traversal and rewriting of expressions: iterative, and once for each shared node."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.ir import index, scalar
@@ -22,15 +24,17 @@ from tensorkiln.ir.expr import (
     is_op,
     may_fail,
 )
-from tensorkiln.ir.node import post_order
+from tensorkiln.ir.node import post_order, walk_remembered
 from tensorkiln.ir.opaque import Operation, Result, results_of
 from tensorkiln.ir.poly import Terms, accumulate, multiply, terms_of
-from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent
+from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, reading_nodes
+
+_CHILDREN, _READS = operator.attrgetter("children"), operator.attrgetter("reads")
 
 
 def nodes(*exprs: Expr) -> list[Expr]:
     """Every distinct node, children first."""
-    return post_order(exprs, lambda node: node.children)
+    return walk_remembered(exprs, "nodes", _CHILDREN)
 
 
 def variables(*exprs: Expr) -> list[Var]:
@@ -62,14 +66,7 @@ def with_children(node: Expr, children: Sequence[Expr]) -> Expr:
     if isinstance(node, Load):
         return scalar.load(node.source, children)
     if isinstance(node, Poly):
-        total: Terms = {(): node.offset}
-        factors = iter(children)
-        for monomial, coefficient in node.terms:
-            product = terms_of(next(factors))
-            for _ in monomial[1:]:
-                product = multiply(product, terms_of(next(factors)))
-            accumulate(total, product, coefficient)
-        return index.polynomial(total)
+        return index.polynomial(_terms_with(node, children))
     if isinstance(node, Check):
         return scalar.check(children[0], children[1], node.message, children[2:])
     if isinstance(node, ScalarCall):
@@ -86,6 +83,19 @@ def with_children(node: Expr, children: Sequence[Expr]) -> Expr:
     return Reduce(node.combiner, values, over, node.pick)
 
 
+def _terms_with(poly: Poly, children: Sequence[Expr]) -> Terms:
+    total: Terms = {(): poly.offset}
+    end = 0
+    for monomial, coefficient in poly.terms:
+        start, end = end, end + len(monomial)
+        factors = tuple(children[start:end])
+        if factors == monomial and monomial not in total:
+            total[monomial] = coefficient
+        else:
+            accumulate(total, functools.reduce(multiply, map(terms_of, factors)), coefficient)
+    return total
+
+
 def rewrite_all(
     exprs: Iterable[Expr],
     rule: Callable[[Expr], Expr | None] | None = None,
@@ -98,21 +108,24 @@ def rewrite_all(
     """
     exprs = list(exprs)
     done = {} if done is None else done
-    stack = list(exprs)
-    while stack:
-        node = stack[-1]
-        if node in done:
-            stack.pop()
-        elif enter is not None and not enter(node):
-            done[stack.pop()] = node
-        elif waiting := [child for child in node.children if child not in done]:
-            stack.extend(reversed(waiting))
+    # Each node, with the children that are still to be seen.
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, reversed(exprs))]
+    while True:
+        node, waiting = stack[-1]
+        for child in waiting:
+            if child in done:
+                continue
+            if enter is None or enter(child):
+                stack.append((child, iter(child.children)))
+                break
+            done[child] = child
         else:
-            children = tuple([done[child] for child in node.children])
+            if node is None:
+                return [done[expr] for expr in exprs]
+            stack.pop()
+            children = tuple(map(done.__getitem__, node.children))
             result = node if children == node.children else with_children(node, children)
-            replacement = rule(result) if rule else None
-            done[stack.pop()] = result if replacement is None else replacement
-    return [done[expr] for expr in exprs]
+            done[node] = (rule(result) if rule else None) or result
 
 
 def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
@@ -122,7 +135,7 @@ def rewrite(expr: Expr, rule: Callable[[Expr], Expr | None]) -> Expr:
 def rewrite_loads(expr: Expr, rule: Callable[[Load], Expr | None]) -> Expr:
     """Replace reads; the indices that `rule` sees are already rewritten."""
     return rewrite_all(
-        [expr], lambda node: rule(node) if isinstance(node, Load) else None, None, lambda n: n.reads
+        [expr], lambda node: rule(node) if isinstance(node, Load) else None, None, _READS
     )[0]
 
 
@@ -161,12 +174,11 @@ def rebind(exprs: Iterable[Expr], axes: Iterable[Axis]) -> list[Expr]:
         over = tuple(renamed.get(axis, axis) for axis in node.over)
         return Reduce(node.combiner, tuple(substitute_all(node.values, renamed)), over, node.pick)
 
-    return rewrite_all(exprs, rename)
+    return rewrite_all(exprs, rename, None, _READS)
 
 
 def reductions(expr: Expr) -> list[Reduce]:
-    found = post_order([expr], lambda node: [child for child in node.children if child.reads])
-    return [node for node in found if isinstance(node, Reduce)]
+    return [node for node in reading_nodes(expr) if isinstance(node, Reduce)]
 
 
 def may_stop(expr: Expr) -> bool:
@@ -198,9 +210,10 @@ def main_reduction(body: Expr) -> Reduce | None:
 
     A recurrence owns none: each of its elements is finished before another is begun.
     """
-    if not body.reads:
+    if not reductions(body):
         return None
-    found = [node for node in post_order([body], certain_children) if isinstance(node, Reduce)]
+    certain = walk_remembered([body], "certain_nodes", certain_children)
+    found = [node for node in certain if isinstance(node, Reduce)]
     if len(found) != 1 or not is_box(found[0].over):
         return None
     return None if is_recurrent(body) else found[0]

@@ -1,6 +1,5 @@
 """The values of an index at two sample points, which refute most false claims cheaply."""
 
-import math
 import operator
 from collections.abc import Callable
 
@@ -31,15 +30,18 @@ def _sample(expr: Expr) -> tuple[int, ...]:
     if isinstance(expr, Axis):
         extent = samples(expr.extent)
         return (0, extent[1] - 1) if extent and min(extent) > 0 else ()
-    is_plain = isinstance(expr, Poly) or (isinstance(expr, Op) and expr.name in INTEGER_OPS)
-    if not is_plain or not all(map(samples, expr.children)):
-        return ()
     if isinstance(expr, Poly):
-        return tuple(
-            expr.offset + sum(c * math.prod(samples(f)[n] for f in m) for m, c in expr.terms)
-            for n in range(2)
-        )
-    assert isinstance(expr, Op)
+        first = last = expr.offset
+        for monomial, coefficient in expr.terms:
+            x = y = coefficient
+            for factor in monomial:
+                if not (values := samples(factor)):
+                    return ()
+                x, y = x * values[0], y * values[1]
+            first, last = first + x, last + y
+        return first, last
+    if not isinstance(expr, Op) or expr.name not in INTEGER_OPS or not all(map(samples, expr.args)):
+        return ()
     a, b = map(samples, expr.args)
     return (
         ()

@@ -10,6 +10,7 @@ from tensorkiln.ir import dtypes, index, primitives
 from tensorkiln.ir.dtypes import BOOL, INDEX
 from tensorkiln.ir.expr import Check, Const, Expr, Load, Op, Storage, is_op
 from tensorkiln.ir.index import FALSE, TRUE
+from tensorkiln.ir.memo import memoized
 from tensorkiln.ir.poly import terms_of
 from tensorkiln.ir.tensor import Constant
 
@@ -42,11 +43,18 @@ _INDEX_RULES: dict[str, Callable[..., Expr | None]] = {
 
 
 def const(value: Any, dtype: str) -> Const:
+    if dtype == INDEX:
+        return Const(int(value), dtype)
     if dtype == "float32" or dtype in dtypes.HALVES:
-        with np.errstate(over="ignore"):
-            return Const(float(np.dtype(dtype).type(float(value))), dtype)
+        return _rounded(Const(float(value), "float64"), dtype)
     convert = {"float64": float, BOOL: bool}.get(dtype, int)
     return Const(convert(value), dtype)
+
+
+@memoized
+def _rounded(wide: Const, dtype: str) -> Const:
+    with np.errstate(over="ignore"):
+        return Const(float(np.dtype(dtype).type(wide.value)), dtype)
 
 
 def op(name: str, *args: Expr, dtype: str | None = None) -> Expr:
@@ -76,9 +84,17 @@ def op(name: str, *args: Expr, dtype: str | None = None) -> Expr:
 
 
 def _fold(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
-    values = [np.asarray(a.value, dtypes.stored(a.dtype)) for a in args if isinstance(a, Const)]
-    if len(values) < len(args) or name.startswith("dot_"):
+    for arg in args:
+        if not isinstance(arg, Const):
+            return Op(name, args, dtype)
+    return _fold_constants(name, args, dtype)
+
+
+@memoized
+def _fold_constants(name: str, args: tuple[Expr, ...], dtype: str) -> Expr:
+    if name.startswith("dot_"):
         return Op(name, args, dtype)
+    values = [np.asarray(a.value, dtypes.stored(a.dtype)) for a in args if isinstance(a, Const)]
     if name in primitives.DIVISIONS and dtypes.is_integer(dtype) and values[1] == 0:
         return Op(name, args, dtype)
     return const(primitives.apply(name, values, dtype).item(), dtype)

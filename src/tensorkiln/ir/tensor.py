@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Iterable, Iterator
 from functools import cached_property
 
 from tensorkiln.ir.dtypes import INDEX, Array
 from tensorkiln.ir.expr import Axis, Const, Expr, Load, Storage
-from tensorkiln.ir.node import post_order
+from tensorkiln.ir.node import post_order, walk_remembered
 
 MAX_RANK = 32
 MAX_ELEMENTS = 2**42
+
+_READS = operator.attrgetter("reads")
 
 
 class Tensor(Storage):
@@ -61,10 +64,18 @@ def is_constant(source: Storage) -> bool:
     return isinstance(source, Constant | Weight)
 
 
+def _reading_children(node: Expr) -> Iterable[Expr]:
+    return filter(_READS, node.children)
+
+
+def reading_nodes(*exprs: Expr) -> list[Expr]:
+    """The expressions, and the distinct nodes in them that read or may fail, children first."""
+    return walk_remembered(exprs, "reading_nodes", _reading_children)
+
+
 def loads(*exprs: Expr) -> list[Load]:
     """The distinct reads in some expressions, innermost first."""
-    nodes = post_order(exprs, lambda node: [child for child in node.children if child.reads])
-    return [node for node in nodes if isinstance(node, Load)]
+    return [node for node in reading_nodes(*exprs) if isinstance(node, Load)]
 
 
 def self_reads(expr: Expr) -> list[Load]:

@@ -24,6 +24,8 @@ def to_node(value: Any, like: str | None = None) -> ir.Expr:
     """The node for an operand. A Python number takes the type `like`, if it is of that kind."""
     if isinstance(value, Expr):
         return value.node
+    if type(value) is int and like in (None, INDEX) and abs(value) <= scalar.LARGEST_INDEX_LITERAL:
+        return index.of(value)
     if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
         if isinstance(value, float) or (like == INDEX and value.dtype.kind in "iu"):
             return to_node(value.item(), like)
@@ -47,6 +49,8 @@ def to_node(value: Any, like: str | None = None) -> ir.Expr:
 
 def to_index(value: Any, what: str) -> ir.Expr:
     node = to_node(value, INDEX)
+    if node.dtype == INDEX:
+        return node
     if not dtypes.is_integer(node.dtype):
         raise ModelError(f"{what} must be an integer, not {node.dtype}; convert it with astype")
     return scalar.cast(node, INDEX)
@@ -57,8 +61,6 @@ def to_size(node: ir.Expr) -> Size:
 
 
 def _common_type(a: ir.Expr, b: ir.Expr) -> str:
-    if a.dtype == b.dtype:
-        return a.dtype
     floats = [node.dtype for node in (a, b) if dtypes.is_float(node.dtype)]
     if floats:
         return floats[0] if len(floats) == 1 else max(map(dtypes.computed, floats), key=dtypes.bits)
@@ -81,6 +83,8 @@ def unify(a: Any, b: Any) -> tuple[ir.Expr, ir.Expr]:
         left, right = to_node(a, b.node.dtype), b.node
     else:
         left, right = to_node(a), to_node(b)
+    if left.dtype == right.dtype:
+        return left, right
     dtype = _common_type(left, right)
     return scalar.cast(left, dtype), scalar.cast(right, dtype)
 
@@ -95,7 +99,9 @@ def as_number(node: ir.Expr) -> ir.Expr:
 
 def arithmetic(name: str, a: Any, b: Any) -> Expr:
     """A binary operation on numbers, or a comparison. A condition counts as 0 or 1."""
-    left, right = map(as_number, unify(a, b))
+    left, right = unify(a, b)
+    if left.dtype == BOOL:
+        left, right = as_number(left), as_number(right)
     if left.dtype == INDEX and name in ("floordiv", "mod") and right is index.ZERO:
         raise ModelError("an integer is divided by zero")
     return Expr(scalar.op(name, left, right))

@@ -73,17 +73,18 @@ class Tensor:
 
 
 def _shape(shape: Size | Sequence[Size], name: str) -> tuple[ir.Expr, ...]:
-    listed = shape if isinstance(shape, Sequence | np.ndarray) else [shape]
+    listed = shape if isinstance(shape, (tuple, Sequence, np.ndarray)) else [shape]
     if len(listed) > nodes.MAX_RANK:
         raise UnsupportedError(
             f"{quoted(name)} has {len(listed)} axes; the limit is {nodes.MAX_RANK}"
         )
-    sizes = tuple(to_index(size, f"a size of {quoted(name)}") for size in listed)
+    what = f"a size of {quoted(name)}"
+    sizes = tuple([to_index(size, what) for size in listed])
     for size in sizes:
         if size.high < 0:
             raise ModelError(f"{quoted(name)} has a negative size, {size}")
         if size.axes or size.reads:
-            raise ModelError(f"a size of {quoted(name)} must be made of numbers and te.var: {size}")
+            raise ModelError(f"{what} must be made of numbers and te.var: {size}")
     return sizes
 
 
