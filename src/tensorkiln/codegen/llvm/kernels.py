@@ -32,6 +32,8 @@ from tensorkiln.ir.loops import (
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import certain_children, nodes, substitute
 from tensorkiln.lowering.kernel.passes import ALIGNMENT
+from tensorkiln.lowering.program.teams import team_size
+from tensorkiln.runtime import abi
 
 # Without `no-builtins`, LLVM turns some loops into calls of libc.
 _TRAITS = 'noinline nounwind "no-builtins"'
@@ -230,7 +232,10 @@ class FunctionEmitter:
         self.scalars = [*outer_scalars, *filter(_divides_by_a_size, self._invariants(loop))]
         name, captured = self._outline(run_range, task_range)
         self.scalars = outer_scalars
-        closure, task = out.stack(f"[{len(captured)} x i64]"), Writer(module)
+        # Workers read it while the caller writes its stack, so it has cache lines of its own.
+        lines = -(-8 * len(captured) // abi.CACHE_LINE)
+        closure = out.stack(f"[{lines * abi.CACHE_LINE} x i8]", abi.CACHE_LINE)
+        task = Writer(module)
         arguments = []
         for slot, (kind, value) in enumerate(captured):
             out.do(f"store {kind} {value}, ptr {out.offset(closure, slot, 'i64')}")
@@ -240,5 +245,6 @@ class FunctionEmitter:
         task.finish(f"internal void @{name}.task(ptr %closure, {', '.join(task_range)}) nounwind")
 
         launch, pool = out.context_field("launch"), out.context_field("pool")
-        sizes = f"i64 {self.values(index.sub(loop.extent, loop.start))}, i64 {self.values(THREADS)}"
+        count, team = index.sub(loop.extent, loop.start), team_size(loop, module.target.costs)
+        sizes = f"i64 {self.values(count)}, i64 {self.values(team)}"
         out.do(f"call void {launch}(ptr {pool}, ptr @{name}.task, ptr {closure}, {sizes})")

@@ -1,10 +1,14 @@
 """The thread pool, as LLVM IR.
 
-A launch cuts a loop into tasks and gives each thread a range of them, in a cache line of its own:
-`threads << 32 | end << 16 | next`. A thread takes its own from the front, so that its cache holds
-the same data in one kernel after another, and then steals from the backs of the others. The job is
-read only after a task is claimed, and the caller waits for finished tasks, never for workers, so a
+A launch writes one cache line, the job, whatever the number of threads. Each thread of its team has
+an equal range of the loop, cut into chunks, and a slot in a cache line of its own that says which
+are left. It takes its chunks from the front, so that its cache holds the same data in one kernel
+after another, and then steals from the backs of the others. Whoever first finds a slot with an
+earlier launch's number fills it in. The caller waits for finished chunks, never for workers, so a
 late, sleeping or missing worker delays nobody.
+
+A late worker may read a job while the next is written. That is harmless, as it uses what it read
+only once it has claimed a chunk: then the launch cannot have ended.
 
 A pool of all zeros is valid, and starts its workers when it first needs them. So the child of a
 fork only has to clear it.
@@ -14,13 +18,18 @@ from tensorkiln.codegen.llvm.float_mode import float_mode
 from tensorkiln.runtime import abi
 from tensorkiln.target.machines import Target
 
-_TASKS_PER_THREAD = 32
+# A slot is `launch | end | next | unfinished`, and a job's first word is `launch | team`.
+_BITS = 6
+_MASK, _NEXT, _END, _LAUNCH = 2**_BITS - 1, _BITS, 2 * _BITS, 3 * _BITS
+_CHUNKS = 32
+# A claim takes one in so many of the chunks that are left. The rest can still be stolen.
+_SHARE = 3
 # A worker spins this long, a fraction of a millisecond, before it sleeps.
 _SPINS = 8192
 _SPINS_PER_YIELD = 64
 
 # Each has a cache line. All zeros is a valid mutex and condition.
-_FIELDS = ("busy", "epoch", "sleepers", "pending", "job", "mutex", "condition", "workers")
+_FIELDS = ("busy", "workers", "sleepers", "mutex", "condition", "job")
 
 
 def pool_source(target: Target) -> str:
@@ -29,10 +38,10 @@ def pool_source(target: Target) -> str:
         for line, name in enumerate(_FIELDS)
     )
     fields += f"""
-  %job.closure = getelementptr i64, ptr %job, i64 1
-  %job.count = getelementptr i64, ptr %job, i64 2
-  %job.tasks = getelementptr i64, ptr %job, i64 3
-  %ranges = getelementptr i8, ptr %pool, i64 {abi.POOL_HEADER_LINES * abi.CACHE_LINE}"""
+  %job.function = getelementptr i64, ptr %job, i64 1
+  %job.closure = getelementptr i64, ptr %job, i64 2
+  %job.count = getelementptr i64, ptr %job, i64 3
+  %slots = getelementptr i8, ptr %pool, i64 {abi.POOL_HEADER_LINES * abi.CACHE_LINE}"""
     line = f"[{abi.CACHE_LINE} x i8]"
     if target.architecture == "x86_64":
         pause_declaration = pause = "@llvm.x86.sse2.pause()"
@@ -48,6 +57,7 @@ declare i32 @pthread_cond_wait(ptr, ptr)
 declare i32 @pthread_cond_broadcast(ptr)
 declare i32 @pthread_create(ptr, ptr, ptr, ptr)
 declare i64 @llvm.smin.i64(i64, i64)
+declare void @llvm.prefetch.p0(ptr, i32, i32, i32)
 {float_mode(target)}
 
 define internal void @relax(i64 %spins) nounwind {{
@@ -62,64 +72,94 @@ done:
   ret void
 }}
 
-define internal void @drain(ptr %pool, i64 %me) nounwind {{
+define internal i64 @boundary(i64 %part, i64 %parts, i64 %count) alwaysinline nounwind {{
+  %scaled = mul i64 %part, %count
+  %beyond = add i64 %scaled, %parts
+  %rounded = sub i64 %beyond, 1
+  %boundary = udiv i64 %rounded, %parts
+  ret i64 %boundary
+}}
+
+define internal void @drain(ptr %pool, i64 %me, i64 %posted) nounwind {{
 entry:
   {fields}
-  %mine = getelementptr {line}, ptr %ranges, i64 %me
-  %first = load atomic i64, ptr %mine monotonic, align 8
-  %team = lshr i64 %first, 32
+  %launch = and i64 %posted, {-(1 << _LAUNCH)}
+  %team = xor i64 %posted, %launch
+  %function = load atomic ptr, ptr %job.function monotonic, align 8
+  %closure = load atomic ptr, ptr %job.closure monotonic, align 8
+  %count = load atomic i64, ptr %job.count monotonic, align 8
+  %in.team = icmp ult i64 %me, %team
+  br i1 %in.team, label %fetch, label %exit
+fetch:
+  call void @llvm.prefetch.p0(ptr %closure, i32 0, i32 3, i32 1)
+  %closure.rest = getelementptr {line}, ptr %closure, i64 1
+  call void @llvm.prefetch.p0(ptr %closure.rest, i32 0, i32 3, i32 1)
   br label %visit
 visit:
-  %turn = phi i64 [0, %entry], [%turn.next, %move]
-  %done.before = phi i64 [0, %entry], [%done, %move]
-  %more = icmp ult i64 %turn, %team
-  br i1 %more, label %choose, label %report
-choose:
-  %ahead = add i64 %me, %turn
-  %owner = urem i64 %ahead, %team
-  %range = getelementptr {line}, ptr %ranges, i64 %owner
+  %owner = phi i64 [%me, %fetch], [%owner.next, %move]
+  %slot = getelementptr {line}, ptr %slots, i64 %owner
   br label %look
 look:
-  %done = phi i64 [%done.before, %choose], [%done, %claim], [%done.next, %run]
-  %word = load atomic i64, ptr %range monotonic, align 8
-  %next = and i64 %word, 65535
-  %upper = lshr i64 %word, 16
-  %end = and i64 %upper, 65535
-  %threads = lshr i64 %word, 32
-  %left = icmp ult i64 %next, %end
-  %in.team = icmp ult i64 %me, %threads
-  %open = and i1 %left, %in.team
-  br i1 %open, label %claim, label %move
+  %ran = phi i64 [0, %visit], [%ran, %claim], [%ran.more, %run]
+  %found = load atomic i64, ptr %slot acquire, align 8
+  %latest = load atomic i64, ptr %job monotonic, align 8
+  %is.current = icmp eq i64 %latest, %posted
+  br i1 %is.current, label %examine, label %exit
+examine:
+  %found.launch = and i64 %found, {-(1 << _LAUNCH)}
+  %is.stale = icmp ne i64 %found.launch, %launch
+  %found.end = lshr i64 %found, {_END}
+  %found.next = lshr i64 %found, {_NEXT}
+  %differing = xor i64 %found.end, %found.next
+  %gap = and i64 %differing, {_MASK}
+  %has.left = icmp ne i64 %gap, 0
+  %is.open = or i1 %is.stale, %has.left
+  br i1 %is.open, label %claim, label %leave
 claim:
-  %own = icmp eq i64 %turn, 0
-  %change = select i1 %own, i64 1, i64 -65536
-  %taken = add i64 %word, %change
-  %swap = cmpxchg ptr %range, i64 %word, i64 %taken acquire monotonic
+  %following = add i64 %owner, 1
+  %first = call i64 @boundary(i64 %owner, i64 %team, i64 %count)
+  %last = call i64 @boundary(i64 %following, i64 %team, i64 %count)
+  %length = sub i64 %last, %first
+  %chunks = call i64 @llvm.smin.i64(i64 %length, i64 {_CHUNKS})
+  %whole = mul i64 %chunks, {(1 << _END) + 1}
+  %fresh = or i64 %launch, %whole
+  %word = select i1 %is.stale, i64 %fresh, i64 %found
+  %end.bits = lshr i64 %word, {_END}
+  %end = and i64 %end.bits, {_MASK}
+  %next.bits = lshr i64 %word, {_NEXT}
+  %next = and i64 %next.bits, {_MASK}
+  %left = sub i64 %end, %next
+  %taken = call i64 @boundary(i64 1, i64 {_SHARE}, i64 %left)
+  %is.own = icmp eq i64 %owner, %me
+  %step = select i1 %is.own, i64 {1 << _NEXT}, i64 {-(1 << _END)}
+  %change = mul i64 %taken, %step
+  %claimed = add i64 %word, %change
+  %swap = cmpxchg ptr %slot, i64 %found, i64 %claimed acq_rel monotonic
   %won = extractvalue {{i64, i1}} %swap, 1
   br i1 %won, label %run, label %look
 run:
-  %last = sub i64 %end, 1
-  %task = select i1 %own, i64 %next, i64 %last
-  %function = load ptr, ptr %job
-  %closure = load ptr, ptr %job.closure
-  %count = load i64, ptr %job.count
-  %tasks = load i64, ptr %job.tasks
-  %low = mul i64 %task, %count
-  %high = add i64 %low, %count
-  %start = udiv i64 %low, %tasks
-  %stop = udiv i64 %high, %tasks
+  %back = sub i64 %end, %taken
+  %low = select i1 %is.own, i64 %next, i64 %back
+  %high = add i64 %low, %taken
+  %from = call i64 @boundary(i64 %low, i64 %chunks, i64 %length)
+  %to = call i64 @boundary(i64 %high, i64 %chunks, i64 %length)
+  %start = add i64 %first, %from
+  %stop = add i64 %first, %to
   call void %function(ptr %closure, i64 %start, i64 %stop, i64 %me)
-  %done.next = add i64 %done, 1
+  %ran.more = add i64 %ran, %taken
   br label %look
-move:
-  %turn.next = add i64 %turn, 1
-  br label %visit
+leave:
+  %is.idle = icmp eq i64 %ran, 0
+  br i1 %is.idle, label %move, label %report
 report:
-  %idle = icmp eq i64 %done.before, 0
-  br i1 %idle, label %exit, label %count.down
-count.down:
-  atomicrmw sub ptr %pending, i64 %done.before release
-  br label %exit
+  atomicrmw sub ptr %slot, i64 %ran release
+  br label %move
+move:
+  %ahead = add i64 %owner, 1
+  %wraps = icmp eq i64 %ahead, %team
+  %owner.next = select i1 %wraps, i64 0, i64 %ahead
+  %is.round = icmp eq i64 %owner.next, %me
+  br i1 %is.round, label %exit, label %visit
 exit:
   ret void
 }}
@@ -143,39 +183,23 @@ check.workers:
   br i1 %short, label %spawn, label %publish
 spawn:
   store i64 %number, ptr %workers
-  %slot = getelementptr {line}, ptr %ranges, i64 %number
-  %number.at = getelementptr i64, ptr %slot, i64 1
+  %own = getelementptr {line}, ptr %slots, i64 %number
+  %number.at = getelementptr i64, ptr %own, i64 1
   store i64 %number, ptr %number.at
-  call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %slot)
+  call i32 @pthread_create(ptr %handle, ptr null, ptr @worker, ptr %own)
   br label %check.workers
 serial:
   call void %function(ptr %closure, i64 0, i64 %count, i64 0)
   ret void
 publish:
-  %most = mul i64 %team, {_TASKS_PER_THREAD}
-  %tasks = call i64 @llvm.smin.i64(i64 %count, i64 %most)
-  store ptr %function, ptr %job
-  store ptr %closure, ptr %job.closure
-  store i64 %count, ptr %job.count
-  store i64 %tasks, ptr %job.tasks
-  store atomic i64 %tasks, ptr %pending monotonic, align 8
-  %team.bits = shl i64 %team, 32
-  br label %distribute
-distribute:
-  %thread = phi i64 [0, %publish], [%thread.next, %distribute]
-  %next = phi i64 [0, %publish], [%end, %distribute]
-  %thread.next = add i64 %thread, 1
-  %scaled = mul i64 %thread.next, %tasks
-  %end = udiv i64 %scaled, %team
-  %end.bits = shl i64 %end, 16
-  %bounds = or i64 %end.bits, %next
-  %word = or i64 %team.bits, %bounds
-  %range = getelementptr {line}, ptr %ranges, i64 %thread
-  store atomic i64 %word, ptr %range release, align 8
-  %more = icmp ult i64 %thread.next, %team
-  br i1 %more, label %distribute, label %announce
-announce:
-  atomicrmw add ptr %epoch, i64 1 seq_cst
+  %before = load atomic i64, ptr %job monotonic, align 8
+  %earlier = and i64 %before, {-(1 << _LAUNCH)}
+  %launch = add i64 %earlier, {1 << _LAUNCH}
+  %posted = or i64 %launch, %team
+  store atomic ptr %function, ptr %job.function monotonic, align 8
+  store atomic ptr %closure, ptr %job.closure monotonic, align 8
+  store atomic i64 %count, ptr %job.count monotonic, align 8
+  store atomic i64 %posted, ptr %job seq_cst, align 8
   %asleep = load atomic i64, ptr %sleepers seq_cst, align 8
   %nobody = icmp eq i64 %asleep, 0
   br i1 %nobody, label %work, label %wake
@@ -185,17 +209,24 @@ wake:
   call i32 @pthread_mutex_unlock(ptr %mutex)
   br label %work
 work:
-  call void @drain(ptr %pool, i64 0)
+  call void @drain(ptr %pool, i64 0, i64 %posted)
   br label %wait
 wait:
-  %spins = phi i64 [0, %work], [%spins.next, %spin]
-  %unfinished = load atomic i64, ptr %pending acquire, align 8
+  %owner = phi i64 [0, %work], [%owner, %spin], [%owner.next, %move]
+  %spins = phi i64 [0, %work], [%spins.next, %spin], [%spins, %move]
+  %slot = getelementptr {line}, ptr %slots, i64 %owner
+  %word = load atomic i64, ptr %slot acquire, align 8
+  %unfinished = and i64 %word, {_MASK}
   %finished = icmp eq i64 %unfinished, 0
-  br i1 %finished, label %leave, label %spin
+  br i1 %finished, label %move, label %spin
 spin:
   call void @relax(i64 %spins)
   %spins.next = add i64 %spins, 1
   br label %wait
+move:
+  %owner.next = add i64 %owner, 1
+  %more = icmp ult i64 %owner.next, %team
+  br i1 %more, label %wait, label %leave
 leave:
   store atomic i64 0, ptr %busy release, align 8
   ret void
@@ -211,12 +242,12 @@ entry:
   {fields}
   br label %work
 work:
-  %seen = load atomic i64, ptr %epoch acquire, align 8
-  call void @drain(ptr %pool, i64 %me)
+  %seen = load atomic i64, ptr %job acquire, align 8
+  call void @drain(ptr %pool, i64 %me, i64 %seen)
   br label %watch
 watch:
   %spins = phi i64 [0, %work], [%spins.next, %spin]
-  %now = load atomic i64, ptr %epoch monotonic, align 8
+  %now = load atomic i64, ptr %job monotonic, align 8
   %quiet = icmp eq i64 %now, %seen
   br i1 %quiet, label %spin, label %work
 spin:
@@ -229,7 +260,7 @@ lock:
   atomicrmw add ptr %sleepers, i64 1 seq_cst
   br label %recheck
 recheck:
-  %latest = load atomic i64, ptr %epoch seq_cst, align 8
+  %latest = load atomic i64, ptr %job seq_cst, align 8
   %still = icmp eq i64 %latest, %seen
   br i1 %still, label %sleep, label %unlock
 sleep:
