@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -75,7 +76,9 @@ class Recipe:
         def compile_anew() -> Artifact:
             progress("reading", 0, 1)
             require_onnx()
-            compilation = self.compilation(progress)
+            with self.source.reading_ahead():  # the first time, these imports take about as long
+                compilation = self.compilation(progress)
+                importlib.import_module("tensorkiln.frontend.onnx.importer")
             if check:
                 check(compilation.run("import").graph)
             artifact = compilation.run().artifact

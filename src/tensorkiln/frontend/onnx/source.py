@@ -5,10 +5,13 @@ Only parsing loads any of onnx, so a model that is found in the cache never does
 
 from __future__ import annotations
 
+import concurrent.futures
+import contextlib
 import importlib.util
 import os
 import sys
 import weakref
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
 _FIRST_BYTE = b"\x08"
 # A model may have a file for each tensor, and descriptors are scarce.
 _MOST_HELD = 16
+_UNPICKLED = ("_kept", "_shared", "_read_ahead")
 
 
 def require_onnx() -> None:
@@ -46,6 +50,7 @@ class Source:
         self._keeps_parse = keeps_parse
         self._kept: ParsedModel | None = None
         self._shared: weakref.ref[ParsedModel] | None = None
+        self._read_ahead: bytes | None = None
         self.origin: Origin | None = None
         self.content: PinnedFile | bytes
         # By their locations: all that the model names, and those that have been opened.
@@ -76,7 +81,18 @@ class Source:
             )
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_keeps_parse": False, "_kept": None, "_shared": None}
+        return vars(self) | {"_keeps_parse": False} | dict.fromkeys(_UNPICKLED)
+
+    @contextlib.contextmanager
+    def reading_ahead(self) -> Iterator[None]:
+        """Meanwhile, another thread reads and hashes the file for the next `parse`."""
+        if not isinstance(self.content, PinnedFile) or (self._shared and self._shared()):
+            yield
+            return
+        with concurrent.futures.ThreadPoolExecutor(1) as reader:
+            reading = reader.submit(self.content.read)
+            yield
+        self._read_ahead = reading.result()
 
     def parse(self) -> ParsedModel:
         parsed = (self._shared() if self._shared else None) or self._parse_anew()
@@ -95,7 +111,8 @@ class Source:
 
         name, data = quoted(self.name), self.content
         if isinstance(data, PinnedFile):
-            data = data.read()
+            ahead, self._read_ahead = self._read_ahead, None
+            data = ahead or data.read()
         problem = "not an ONNX model, or is damaged; export or download it again"
         try:
             model = ParsedModel(data)
