@@ -63,7 +63,8 @@ def test_contractions_match_numpy(case, target):
     inputs, output, arrays, expected = einsum(*case)
     kernel = kiln.build(inputs, output, target=target, threads=2)
     np.testing.assert_array_equal(kernel(*arrays), expected)
-    [step] = kernel.profile({tensor.name: array for tensor, array in zip(inputs, arrays)})
+    steps = kernel.profile({tensor.name: array for tensor, array in zip(inputs, arrays)})
+    [step] = [x for x in steps if x.flops]  # of a kernel's versions, one is called
     assert step.kernel.startswith("contraction")
 
 

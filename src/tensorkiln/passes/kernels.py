@@ -68,13 +68,15 @@ class Kernel:
 class KernelUse:
     """A kernel, applied to the model's tensors: one for each parameter, and then the outputs.
 
-    `sizes` has the model's variable for each that the kernel has renamed.
+    `sizes` has the value of each variable that only the kernel knows. The kernel is called only if
+    the `condition` holds.
     """
 
     kernel: Kernel
     arguments: tuple[Tensor, ...]
     origins: tuple[str, ...]
-    sizes: Mapping[Var, Var] = dataclasses.field(default_factory=dict)
+    sizes: Mapping[Var, Expr] = dataclasses.field(default_factory=dict)
+    condition: Expr = index.TRUE
 
 
 def cut_kernels(
@@ -113,12 +115,17 @@ def _renamed_sizes(inputs: Sequence[Tensor], bodies: Mapping[Compute, Expr]) -> 
     }
 
 
+def with_sizes(kernel: Kernel, sizes: Mapping[Var, Expr]) -> Kernel:
+    bodies = {stage: stage.body for stage in kernel.group.members}
+    return _kernel(kernel.parameters, bodies, kernel.group, Layouts(), sizes)
+
+
 def _kernel(
     inputs: Sequence[Tensor],
     bodies: Mapping[Compute, Expr],
     group: Group,
     layouts: Layouts,
-    renamed: Mapping[Var, Var],
+    renamed: Mapping[Var, Expr],
 ) -> Kernel:
     def own_size(size: Expr) -> Expr:
         return substitute(size, renamed) if renamed else size

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Graph
+from tensorkiln.ir import index
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.memo import memo_scope
 from tensorkiln.ir.program import Program
@@ -66,7 +67,8 @@ class ScheduledCall:
     kernel: ScheduledKernel
     given: Mapping[Tensor, Tensor]
     origins: tuple[str, ...]
-    sizes: Mapping[Var, Var] = dataclasses.field(default_factory=dict)
+    sizes: Mapping[Var, Expr] = dataclasses.field(default_factory=dict)
+    condition: Expr = index.TRUE
 
 
 # Called after each pass.

@@ -85,6 +85,7 @@ PASSES = [
     Pass("group_stages", STAGES, stage_passes.group_stages, stage_passes.group_nothing),
     Pass("chain_groups", STAGES, stage_passes.chain_groups, _nothing),
     Pass("cut_kernels", KERNELS, stage_passes.cut_kernels),
+    Pass("version_kernels", KERNELS, stage_passes.version_kernels, _nothing),
     Pass("schedule", SCHEDULES, kernel_passes.schedule, kernel_passes.leave_loops_plain),
     Pass("lower", LOOPS, kernel_passes.lower),
     Pass("refuse_host_calls", LOOPS, program_passes.refuse_host_calls),
@@ -165,6 +166,6 @@ def from_kernel(
     outputs = use.kernel.group.outputs
     names = [f"output {number}" for number in range(len(outputs))]
     interface = Interface(inputs, assumes_labels=False)
-    compilation = _after("cut_kernels", interface, names, [target], options)
+    compilation = _after("version_kernels", interface, names, [target], options)
     compilation.plan = Plan([x.tensor for x in inputs], outputs, (), [use])
     return compilation

@@ -71,7 +71,7 @@ def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> P
             with _working_on("schedule", step.origins, is_automatic=True):
                 kernels[kernel] = schedule_kernel(kernel, choices)
         given = dict(zip((*kernel.parameters, *kernel.group.outputs), step.arguments))
-        return ScheduledCall(kernels[kernel], given, step.origins, step.sizes)
+        return ScheduledCall(kernels[kernel], given, step.origins, step.sizes, step.condition)
 
     return compilation.plan.mapped(schedule_step)
 
@@ -119,4 +119,11 @@ def _call(call: ScheduledCall, lowered: Lowered) -> KernelCall:
         else:
             arguments.append(call.given.get(tensor, tensor))
     flops = call.kernel.flops
-    return KernelCall(lowered.function, tuple(arguments), flops, call.origins, sizes=call.sizes)
+    return KernelCall(
+        lowered.function,
+        tuple(arguments),
+        flops,
+        call.origins,
+        sizes=call.sizes,
+        condition=call.condition,
+    )

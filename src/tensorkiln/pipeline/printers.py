@@ -7,6 +7,7 @@ from tensorkiln.codegen.gpu.kernels import kernel_source
 from tensorkiln.codegen.gpu.program import launches_of
 from tensorkiln.codegen.llvm.kernels import emit_kernel
 from tensorkiln.codegen.llvm.text import Module
+from tensorkiln.ir import index
 from tensorkiln.ir.expr import Expr, show, show_shape
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.opaque import Binding, CFunction, IfOp, Procedure, WhileOp
@@ -123,6 +124,8 @@ def _calls(plan: Plan[KernelUse], numbers: dict[Kernel, int], names: _Names) -> 
         if isinstance(step, KernelUse):
             count = len(step.kernel.parameters)
             call = f"kernel{numbers[step.kernel]}({names.listed(step.arguments[:count])})"
+            if step.condition is not index.TRUE:
+                call += f" if {show(step.condition)}"
             comment = f"  # {', '.join(step.origins)}" if step.origins else ""
             yield f"  {names.listed(step.arguments[count:])} = {call}{comment}"
         elif isinstance(step, Nested):

@@ -23,6 +23,7 @@ from tensorkiln.passes.opaque import inputs_of
 from tensorkiln.passes.remarks import remark
 from tensorkiln.passes.round_operands import round_operands
 from tensorkiln.passes.stages import Stages
+from tensorkiln.passes.versions import with_versions
 from tensorkiln.pipeline.compilation import Compilation
 from tensorkiln.runtime.artifact import register_dtypes
 
@@ -142,3 +143,8 @@ def chain_groups(body: Stages, compilation: Compilation) -> None:
 
 def cut_kernels(compilation: Compilation) -> None:
     compilation.plan = compilation.stages.plan({})
+
+
+def version_kernels(compilation: Compilation) -> None:
+    if not (target := compilation.target).gpu:
+        compilation.plan = with_versions(compilation.plan, few=target.lanes("float32"))

@@ -30,6 +30,7 @@ def estimates(inputs, **options):
         ("uint8[?, ?, ?, 3] x", [[1, 256, 256, 3]]),
         ("float[b, 1, d, h, w] x", [[1, 1, 40, 40, 40]]),
         ("float[n, batch_size, 64] x", [[128, 1, 64]]),
+        ("int64[m, k] x, int64[k, n] w", [[1, 128], [128, 128]]),
         ("float[b, n] x, int64[b, n] tokens", [[1, 128], [1, 128]]),
     ],
 )

@@ -4,6 +4,7 @@ Hints steer schedules and never results, so a wrong one only costs speed.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.frontend.onnx.signature import Dimension, usable_label
@@ -39,17 +40,18 @@ def size_hints(
     """A hint for every axis of some inputs, which have types and shapes.
 
     Axes with one label get one hint. It is the least that their roles give, as a mask over tokens
-    looks like a signal.
+    looks like a signal. But it is a batch only if all of them are.
     """
 
     def key(name: str, axis: int) -> str | tuple[str, int]:
         size = inputs[name][1][axis]
         return size if isinstance(size, str) and usable_label(size) else (name, axis)
 
-    hints: dict[str | tuple[str, int], int] = {}
+    by_role = defaultdict(set)
     for name, (dtype, shape) in inputs.items():
         for axis, hint in _by_role(dtype, shape).items():
-            hints[key(name, axis)] = min(hint, hints.get(key(name, axis), hint))
+            by_role[key(name, axis)].add(hint)
+    hints = {size: min(found - {1}, default=1) for size, found in by_role.items()}
     for name, shape in given.items():
         hints |= {key(name, n): size for n, size in enumerate(shape) if isinstance(size, int)}
     return {

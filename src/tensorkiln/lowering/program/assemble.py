@@ -228,7 +228,8 @@ class _PlanAssembler:
         copies = [self._copy(old, new) for old, new in step.updates]
         sizes = [ir.Bind(own, value) for own, value in step.sizes.items()]
         call = ir.Invoke(step.function, tuple(addresses), scratch, number, step.flops)
-        return [*copies, *sizes, call]
+        whole = (*copies, *sizes, call)
+        return [*whole] if step.condition is index.TRUE else [ir.Branch(step.condition, whole, ())]
 
     def _load_in_memory(self, load: Load) -> Expr:
         tensor = load.source

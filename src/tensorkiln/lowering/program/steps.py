@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
+from tensorkiln.ir import index
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.opaque import Binding, Operation
@@ -23,7 +24,8 @@ class KernelCall:
 
     `origins` names the user's nodes that it computes. `results` are what an opaque operation
     writes. Each pair in `updates` is an input, and a result that starts as a copy of it. `sizes`
-    has the value of each variable that only the kernel knows.
+    has the value of each variable that only the kernel knows. The call is made only if the
+    `condition` holds.
     """
 
     function: Function
@@ -32,7 +34,8 @@ class KernelCall:
     origins: tuple[str, ...]
     results: tuple[Tensor, ...] = ()
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
-    sizes: Mapping[Var, Var] = dataclasses.field(default_factory=dict)
+    sizes: Mapping[Var, Expr] = dataclasses.field(default_factory=dict)
+    condition: Expr = index.TRUE
 
 
 Step = KernelCall | FusionBarrier | Nested[KernelCall]

@@ -74,7 +74,7 @@ class _CompiledExample:
         self.example, [self.target] = example, example.recipe.targets
         compilation = example.recipe.with_options(tuned=((self.target.name, tuned),)).compilation()
         self.decisions = compilation.decisions[self.target.name]
-        plan = compilation.run("cut_kernels").plan
+        plan = compilation.run("version_kernels").plan
         self.rewrites = list(self.decisions)
         artifact, self.interface = compilation.run().artifact, compilation.interface
         self.model, self.weight_bytes = Model(artifact, example.threads), artifact.weights.size

@@ -11,6 +11,7 @@ from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr
 from tensorkiln.ir.patterns import (
     Contraction,
     ContractionOperand,
+    ample_points,
     extent_of,
     points,
     runs,
@@ -112,7 +113,7 @@ def _candidates(
 ) -> list[Microkernel]:
     """Every microkernel that fits in the registers, the fastest first."""
     target = context.target
-    k = points(axis for axis in contraction.origins if axis.kind == REDUCED)
+    k = ample_points(axis for axis in contraction.origins if axis.kind == REDUCED)
     outputs = points(axis for axis in contraction.origins if axis.kind != REDUCED)
     full = target.lanes(dtype)
     widths = [
@@ -131,7 +132,7 @@ def _candidates(
         packing = 0.0
         if not vectorized.is_constant:
             per_element = target.costs.packing(step_size(vectorized.offset, columns[-1]))
-            packing = per_element * k * points(columns) * _steps(row_count, PACKED_ROWS)
+            packing = per_element * k * ample_points(columns) * _steps(row_count, PACKED_ROWS)
         most = _MOST_VECTORS
         if not broadcast.axes and k * outputs * dtypes.itemsize(dtype) > target.l2_bytes:
             # One row waits for memory at any width, so narrow panels cost nothing and make tasks.
