@@ -124,7 +124,7 @@ def measure(path: Path, model: kiln.Model, feed: peers.Feed, options: argparse.N
     if options.reference:
         expected = peers.onnxruntime_call(str(options.reference), feed, threads)()
     if peers.has_openvino() and not options.no_openvino:
-        settings = threads, options.dynamic, options.precision
+        settings = threads, not options.pin, options.precision
         calls["OpenVINO"] = peers.openvino_call(str(path), feed, *settings)
     if options.error > peers.TOLERANCE:
         notes = [
@@ -151,8 +151,8 @@ def measure(path: Path, model: kiln.Model, feed: peers.Feed, options: argparse.N
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("--threads", type=int, nargs="+", default=[1], help="for every engine")
-    parser.add_argument("--dynamic", action="store_true", help="leave symbolic sizes symbolic")
+    parser.add_argument("--threads", type=int, nargs="+", default=[2], help="for every engine")
+    parser.add_argument("--pin", action="store_true", help="compile for the inputs' exact shapes")
     parser.add_argument("--batch", type=int, help="the size of each input's first axis")
     parser.add_argument("--length", type=int, help="the size of each input's second axis")
     parser.add_argument("--rounds", type=int, default=7, help="turns for each engine (default: 7)")
@@ -174,9 +174,9 @@ def main() -> None:
             feeds = [resized(feed, options.batch, options.length) for feed in given]
             for threads in options.threads:
                 if options.costs:
-                    show_costs(path, feeds[0], threads, options.dynamic)
+                    show_costs(path, feeds[0], threads, not options.pin)
                 else:
-                    model = compile_for(path, feeds[0], threads, options.dynamic, options.precision)
+                    model = compile_for(path, feeds[0], threads, not options.pin, options.precision)
                     rows += [measure(path, model, feed, options) for feed in feeds]
     except kiln.Error as error:
         sys.exit(f"error: {error}")
