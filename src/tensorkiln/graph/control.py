@@ -1,6 +1,7 @@
 """If and While: operators whose attributes are graphs, and the functions that build them."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
@@ -231,6 +232,7 @@ def repeat(
     appends to it. With `must_stop`, the limit is not the model's own, so a loop that always goes
     on is an error. `build_step` reaches outer values through `capture`. It is called again if a
     state's size varies, or if a step computes a 16-bit state, which is then carried in float32.
+    A state that a step passes on unchanged is not carried at all, so weights stay constants.
     """
     if same(limit, 1) and not log_rows:
         iteration = build_step(builder, 0, initial)
@@ -248,6 +250,12 @@ def repeat(
             for length, (row, dtype) in zip(lengths, log_rows)
         ]
         iteration = build_step(inner, Expr(step), [*given, *logs])
+        if any(invariant := [new is old for old, new in zip(given, iteration.states)]):
+            carried = [x for x, is_fixed in zip(initial, invariant) if not is_fixed]
+            fixed = {n: x for n, x in enumerate(initial) if invariant[n]}
+            own_step = functools.partial(_step_without, fixed, builder, build_step)
+            finals, stacked = repeat(builder, limit, carried, own_step, log_rows, must_stop)
+            return _merged(fixed, finals), stacked
         varying = [
             (shape, axis)
             for shape, old, new in zip(shapes, given, iteration.states)
@@ -299,6 +307,27 @@ def repeat(
     _defined(builder, results, sizes, [inner])
     values = _as_declared(builder, results, outputs)
     return [*values[: len(states)], *results[len(values) :]], values[len(states) :]
+
+
+def _merged(fixed: Mapping[int, Value], others: Sequence[Value]) -> list[Value]:
+    """The `fixed` values at their positions, and the others in the gaps."""
+    rest = iter(others)
+    return [fixed[n] if n in fixed else next(rest) for n in range(len(fixed) + len(others))]
+
+
+def _step_without(
+    fixed: Mapping[int, Value],
+    owner: Builder,
+    build_step: StepBuilder,
+    inner: Builder,
+    step: Size,
+    states: Sequence[Value],
+) -> Iteration:
+    """A step that reads its loop-invariant states from outside the loop."""
+    captured = {n: capture(inner, owner, x) for n, x in fixed.items()}
+    iteration = build_step(inner, step, _merged(captured, states))
+    carried = [x for n, x in enumerate(iteration.states) if n not in fixed]
+    return dataclasses.replace(iteration, states=carried)
 
 
 def check_rank(old: Value, new: Value) -> None:

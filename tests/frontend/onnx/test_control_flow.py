@@ -46,6 +46,26 @@ def test_an_arm_that_data_chooses_may_have_any_size():
     assert ir.structural_equal(ir.load_json(ir.save_json(graph)), graph)
 
 
+def test_a_state_that_passes_through_is_not_carried():
+    proto = model(
+        """(float[n,6] x, float[n,6] shift) => (float[6,6] same, float[n,6] y, float[n,6] kept) {
+        same, y, kept = Loop(steps, "", w, x, shift) <body = step(int64 i, bool c, float[?,?] v,
+                float[?,?] s, float[?,?] b)
+                => (bool more, float[?,?] u, float[?,?] t, float[?,?] d) {
+            more = Identity(c)  u = Identity(v)  d = Identity(b)
+            p = MatMul(s, v)  t = Add(p, b)
+        }>
+    }""",
+        steps=3,
+        w=noise(6, 6),
+    )
+    [loop] = [call for call in imported(proto).calls() if call.op.__name__ == "repetition"]
+    assert loop.attributes["carried"] == 1
+    x, shift, w = noise(5, 6), noise(5, 6, seed=1), noise(6, 6)
+    y = ((x @ w + shift) @ w + shift) @ w + shift
+    assert_same(compiled_once(proto)(x, shift), [w, y, shift])
+
+
 def choosing(condition, other, signature="float[n,3] x, bool flag"):
     return model(
         f"""({signature}) => (float[?,?] y) {{
