@@ -196,7 +196,9 @@ def _generated(bodies: Mapping[Compute, Expr]) -> dict[Storage, int]:
         if any(x.source not in found and x.axes.issuperset(long) for x in reads):
             continue
         every = nodes(body)
-        steps = [node.name for node in every if isinstance(node, Op) and node.reads]
+        steps = [
+            x.name for x in every if isinstance(x, Op) and (x.reads or dtypes.is_float(x.dtype))
+        ]
         count = len(steps) + sum(found.get(load.source, 0) for load in reads)
         is_plain = not any(map(may_fail, every)) and all(x in _CHEAP + _LOGIC for x in steps)
         if is_plain and count <= _MOST_GENERATING_STEPS:
