@@ -42,6 +42,18 @@ def test_the_reshapes_go(dtype):
     assert "group_norm" in names and "reshape" not in names
 
 
+def test_a_large_mean_and_an_outlier_cost_no_digits():
+    text = "(float[n, 2, h, w] x) => (y) { y = InstanceNormalization(x, gain, shift) }"
+    x = weights(x=(1, 2, 150, 70))["x"]
+    x /= x.std()
+    x[0, 0] += 1000
+    x[0, 1, 0, 0] = 1e4
+    y = kiln.compile(parse(text, gain=np.ones(2, "f"), shift=np.zeros(2, "f")))(x)
+    wide = x.astype("d")
+    exact = (wide - wide.mean((2, 3), keepdims=True)) / wide.std((2, 3), keepdims=True)
+    np.testing.assert_allclose(y, exact, rtol=2e-5, atol=3e-4)
+
+
 def test_a_round_trip_still_checks_its_sizes():
     text = "(float[n] x) => (y) { pairs = Reshape(x, two) s = Shape(x) y = Reshape(pairs, s) }"
     compiled = kiln.compile(parse(text, two=[-1, 2]))

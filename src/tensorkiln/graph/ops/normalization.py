@@ -12,12 +12,14 @@ from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.reshape import regroup
 from tensorkiln.graph.ops.sizes import (
     normalize_axis,
+    product,
     replaced,
     require_rank,
     require_shape,
     stretched,
 )
 from tensorkiln.te import Expr, Tensor
+from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
 
 
@@ -181,13 +183,55 @@ def moving_average(old: Expr, new: Expr, *, momentum: float) -> Expr:
     return (old * momentum + new * (1 - momentum)).astype(old.dtype)
 
 
+def _line_moments(x: Tensor) -> Tensor:
+    """The mean and the variance of each line of each channel, as (2, batch, channel, line).
+
+    A line stays in the cache for both of its passes, so memory is read once.
+    """
+    channels = Rows(x.shape, range(2, x.ndim))
+    lines = channels.parts() or channels
+    mean = _mean(x, lines)
+    squares = lines.reduce(te.sum, lambda *at: te.square(x(*at) - lines.read(mean, at)), "squares")
+    moments = te.compute(
+        (2, *mean.shape),
+        lambda which, *at: select(which == 0, mean(*at), lines.average(squares(*at))),
+        "moments",
+    )
+    return regroup(moments, (2, *x.shape[:2], product(mean.shape[2:])))
+
+
+def _normalize_groups(
+    x: Tensor, groups: Size, width: Size, affine: Callable[..., tuple[Expr, Expr]], epsilon: float
+) -> Tensor:
+    """`affine` gives the scale and the bias of a channel, from its group and its place in that."""
+    moments = _line_moments(x)
+    batch, lines = x.shape[0], moments.shape[3]
+    grouped = regroup(moments, (2, batch, groups, width, lines))
+    rows = Rows(grouped.shape[1:], [2, 3], keepdims=False)
+    mean = _mean(lambda *at: grouped(0, *at), rows)
+    spread = rows.reduce(
+        te.sum, lambda *at: grouped(1, *at) + te.square(grouped(0, *at) - mean(*at[:2])), "spread"
+    )
+
+    def factor(which: Expr, n: Expr, group: Expr, c: Expr) -> Expr:
+        scale, bias = affine(group, c)
+        gain = scale / te.sqrt(rows.average(spread[n, group]) + epsilon)
+        return select(which == 0, mean[n, group], select(which == 1, gain, bias))
+
+    # With an entry for each channel, vectors can run across the groups of a channels-last image.
+    table = te.compute((3, batch, groups, width), factor, "factors")
+    factors = regroup(table, (3, *x.shape[:2]))
+    return te.compute(
+        x.shape,
+        lambda n, c, *at: (x(n, c, *at) - factors[0, n, c]) * factors[1, n, c] + factors[2, n, c],
+        "normalized",
+    )
+
+
 @operator
 def instance_norm(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float) -> Tensor:
     _require_per_channel(x, scale=scale, bias=bias)
-    standard, _, _ = _standardize(x, Rows(x.shape, range(2, x.ndim)), epsilon)
-    return te.compute(
-        x.shape, lambda n, c, *at: standard(n, c, *at) * scale[c] + bias[c], "instance_norm"
-    )
+    return _normalize_groups(x, x.shape[1], 1, lambda c, _: (scale[c], bias[c]), epsilon)
 
 
 @operator
@@ -200,14 +244,12 @@ def group_norm(
     width = group_size(channels, groups, "channels")
     require_shape(scale, [groups if per_group else channels], "the scale")
     require_shape(bias, scale.shape, "the bias")
-    grouped = regroup(x, (x.shape[0], groups, width, *x.shape[2:]))
-    standard, _, _ = _standardize(grouped, _trailing_rows(grouped, 2), epsilon)
 
-    def finish(n: Expr, group: Expr, c: Expr, *at: Expr) -> Expr:
+    def affine(group: Expr, c: Expr) -> tuple[Expr, Expr]:
         entry = group if per_group else group * width + c
-        return standard(n, group, c, *at) * scale[entry] + bias[entry]
+        return scale[entry], bias[entry]
 
-    return regroup(te.compute(grouped.shape, finish, "group_norm"), x.shape)
+    return _normalize_groups(x, groups, width, affine, epsilon)
 
 
 @operator

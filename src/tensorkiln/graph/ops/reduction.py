@@ -26,7 +26,7 @@ class Rows:
 
     def reduce(self, how: Callable[..., Expr], element: Callable[..., Expr], name: str) -> Tensor:
         """`how` is a reduction like `te.sum`, and `element` takes a position in the whole shape."""
-        if how is te.sum and (parts := self._parts()):
+        if how is te.sum and (parts := self.parts()):
             sums = parts.reduce(how, element, f"partial_{name}")
             rest = Rows(sums.shape, self.axes, len(self._kept) == len(self.shape))
             return rest.reduce(how, sums, name)
@@ -38,7 +38,7 @@ class Rows:
 
         return te.compute([1 if a in self.axes else self.shape[a] for a in self._kept], row, name)
 
-    def _parts(self) -> "Rows | None":
+    def parts(self) -> "Rows | None":
         """Shorter rows, along all but the first of the axes, if these are long."""
         axes = [axis for axis in self.axes if to_node(self.shape[axis]).high > 1]
         if len(axes) < 2 or to_node(self.length).high <= _LONGEST_PLAIN_SUM:

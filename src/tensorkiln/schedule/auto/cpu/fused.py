@@ -1,7 +1,7 @@
 """The CPU schedules of fused kernels: by rows, by overlapping tiles, and horizontal fusion."""
 
 from tensorkiln.ir.expr import Axis
-from tensorkiln.ir.patterns import non_unit, points
+from tensorkiln.ir.patterns import in_memory_order, non_unit, offset, points
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.accesses import AccessAnalysis
@@ -16,6 +16,7 @@ from tensorkiln.schedule.stage import Stage
 _TILE_ELEMENTS, _TILE_WIDTH = 16384, 512
 _SHORTEST_SIDE, _LONGEST_SIDE = 8, 64
 _SHARED_ELEMENTS = 4096
+_FEWEST_TASKS = 8
 
 
 def by_rows(rows: Stages, context: SchedulerContext) -> None:
@@ -30,10 +31,15 @@ def by_rows(rows: Stages, context: SchedulerContext) -> None:
     leader = next((analysis for analysis in analyses if analysis.reduced), analyses[-1])
     run = leader.best_run()
     along = leader.origins[run[-1]] if run else None
-    outer = sorted(rows[root], key=root.loops.index)
+    # Tasks follow one another in the order in which the first reduction finds its rows in memory.
+    in_root = dict(zip(rows[leader.stage], rows[root]))
+    own_order = sorted(in_root, key=lambda axis: root.loops.index(in_root[axis]))
+    swept = max(leader.accesses, key=lambda access: len(access.offset.axes))
+    offsets = [offset(swept.load)] if swept.load else []
+    outer = [in_root[axis] for axis in in_memory_order(own_order, offsets)]
     if along in rows[leader.stage]:
         which = rows[leader.stage].index(along)
-        steps, lane = root.split(rows[root][which], leader.lanes([along]))
+        steps, lane = root.split(rows[root][which], _rows_at_once(leader, along))
         outer[outer.index(rows[root][which])] = steps
         root.vectorize(lane)
         for stage in members:
@@ -46,6 +52,16 @@ def by_rows(rows: Stages, context: SchedulerContext) -> None:
         root.parallel(task)
     for stage in members:
         stage.compute_at(root, task)
+
+
+def _rows_at_once(leader: AccessAnalysis, along: Axis) -> int:
+    """Several vectors of rows hide the latency of a sum, and read longer runs of memory."""
+    lanes = leader.lanes([along])
+    rows = points(leader.stage.tensor.axes)
+    for count in (4, 2):
+        if transforms.divides(count * lanes, along) and rows >= _FEWEST_TASKS * count * lanes:
+            return count * lanes
+    return lanes
 
 
 def by_tiles(stages: Stages, context: SchedulerContext) -> None:
