@@ -129,6 +129,12 @@ def test_long_running_sums(options):
     check(proto, *({"x": np.int64(noise(2, n) * 99)} for n in (9001, 1, 64, 4096)))
 
 
+def test_running_sums_down_columns():
+    proto = model("(int32[2,n,c] x) => (y) { y = CumSum<reverse=1>(x, axis) }", axis=1)
+    shapes = [(2, 513, 277), (2, 256, 16), (2, 0, 3), (2, 3, 0)]
+    check(proto, *({"x": np.int32(noise(*shape) * 99)} for shape in shapes), folds=False)
+
+
 @pytest.mark.parametrize(
     ("left", "right"),
     [("k", "k"), ("k", "b,k,n"), ("b,m,k", "k"), ("b,1,m,k", "c,k,n"), ("m,k", "b,k,n")],

@@ -35,11 +35,19 @@ def test_fixed_lengths(options, samples, parts, length, exact):
 
 def test_one_compilation_serves_every_length():
     run = compiled_once(model("(float[2,n,2] x) => (y) { y = DFT(x) }"))
-    for length in (1, 2, 4, 13, 108, 10007):
+    for length in (1, 2, 3, 4, 13, 108, 4096, 4097, 10007):
         x = noise(2, length, 2)
         assert_same([run(x)], [parted(np.fft.fft(joined(x)))], 1e-6)
     with pytest.raises(kiln.InputError, match="length of a transform"):
         run(noise(2, 0, 2))
+
+
+def test_a_prime_length_of_a_real_signal():
+    text = "(float[n,263,1] x) => (y) { y = DFT<axis=1, onesided=1>(x) }"
+    run = compiled_once(model(text, 17))
+    for rows in (0, 1, 19):
+        x = noise(rows, 263, 1)
+        assert_same([run(x)], [parted(np.fft.rfft(joined(x)))], 1e-6)
 
 
 def test_stft_of_a_signal_of_any_length():

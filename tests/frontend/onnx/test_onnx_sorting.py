@@ -40,6 +40,18 @@ def test_top_k_takes_k_from_data(name, dtype, axis, largest):
             run(x, np.array([k]))
 
 
+@pytest.mark.parametrize("length", [20, "n"])
+def test_top_k_of_long_rows_in_any_order(length):
+    text = f"(float[4, {length}] x, int64[1] k) => (y, int64[] i) {{ y, i = TopK(x, k) }}"
+    run = compiled_once(model(text))
+    for size in (20,) if length == 20 else (1, 17, 3001):
+        rising = np.arange(size, dtype="f")
+        x = np.stack([rising, -rising, noise(size), np.round(noise(size) * 2)])
+        order = np.argsort(-x, kind="stable")
+        for k in {1, size // 40 + 1, size // 3, size}:
+            assert_same(run(x, np.array([k]))[1:], [order[:, :k]], 0)
+
+
 @pytest.mark.parametrize(
     ("name", "axis", "in_order"),
     [("float", None, 1), ("float", None, 0), ("int8", 1, 1), ("bool", -3, 0)],

@@ -1,9 +1,9 @@
-"""Fourier transforms as contractions.
+"""Fourier transforms, as contractions where their length allows.
 
 Signals come and go as (..., sample, part), where the parts are the real one and perhaps the
 imaginary one. In between they are (..., part, sample), so that vectors run along the samples.
-A long transform is a chain of short ones. A length that does not factor, or is symbolic, becomes
-a convolution of a length that does (Bluestein's algorithm).
+A long transform is a chain of short ones. A length that does not factor, or is symbolic, takes
+passes of butterflies, by way of a convolution unless it is a power of two (Bluestein's algorithm).
 """
 
 import math
@@ -12,10 +12,12 @@ from collections.abc import Callable
 from tensorkiln import te
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.ops.elementwise import size_as
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.reshape import regroup
 from tensorkiln.graph.ops.sizes import (
     Shape,
+    ceildiv,
     larger,
     product,
     proved,
@@ -26,9 +28,11 @@ from tensorkiln.graph.ops.sizes import (
     smaller,
 )
 from tensorkiln.graph.ops.views import transpose
+from tensorkiln.ir import interpret
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
+from tensorkiln.te.tensor import view_as_constant
 
 _WIDE = "float64"
 # Up to this length, one contraction beats a chain of them.
@@ -36,6 +40,8 @@ _DIRECT = 256
 # Up to this length, float32 rounds the tiny bins of a smooth signal to exactly zero too often.
 _SHORT = 64
 _LONGEST = 2**30
+# A task's share of one pass.
+_BUTTERFLIES = 2048
 
 
 def _root(power: Size, order: Size, part: Expr, sign: int) -> Expr:
@@ -44,6 +50,13 @@ def _root(power: Size, order: Size, part: Expr, sign: int) -> Expr:
     angle = size_as(turn, _WIDE) / size_as(order, _WIDE) * (2 * math.pi)
     value = select(part == 0, te.cos(angle), te.sin(angle) * sign)
     return select(4 * turn % order == 0, te.rint(value), value)
+
+
+def _table(shape: Shape, entry: Callable[..., Expr], name: str) -> Tensor:
+    """A tensor that reads nothing. If its shape is fixed it is a constant, which can be packed."""
+    table = te.compute(shape, entry, name)
+    array = interpret.fold(table.node)
+    return table if array is None else view_as_constant(array, name)
 
 
 def _times(a: Callable[[Size], Expr], parts: Size, b: Callable[[Size], Expr], part: Expr) -> Expr:
@@ -62,7 +75,7 @@ def _direct(x: Tensor, count: Size, sign: int) -> Tensor:
         value = _root(j * k, n, (p + q) % 2, sign)
         return select(p > q, -value, value).astype(x.dtype)
 
-    matrix = te.compute((parts, n, 2, count), entry, "twiddles")
+    matrix = _table((parts, n, 2, count), entry, "twiddles")
 
     def transform(*at: Expr) -> Expr:
         p, j = te.reduce_axis(parts, "p"), te.reduce_axis(n, "j")
@@ -81,7 +94,7 @@ def _factored(x: Tensor, factors: Shape, sign: int) -> Tensor:
         (*rows, b, parts, a), lambda *at: x(*at[:-3], at[-2], at[-1] * b + at[-3]), "columns"
     )
     first = _direct(columns, a, sign)
-    turns = te.compute((a, 2, b), lambda k, q, j: _root(k * j, n, q, sign).astype(x.dtype), "turns")
+    turns = _table((a, 2, b), lambda k, q, j: _root(k * j, n, q, sign).astype(x.dtype), "turns")
 
     def turned(*at: Expr) -> Expr:
         *row, k, q, j = at
@@ -105,32 +118,93 @@ def _factors(n: int) -> Shape | None:
     return best, *rest
 
 
-def _by_convolution(x: Tensor, count: Size, sign: int) -> Tensor:
-    """`j * k` is `(j**2 + k**2 - (k - j)**2) / 2`, so chirps turn the sum into a convolution."""
+def _by_halving(x: Tensor, passes: Size, roots: Tensor, sign: int) -> Callable[..., Expr]:
+    """Stockham's transform of (1, part, sample, row), with `2**passes` samples or none.
+
+    Each pass reads one buffer and writes the other, in runs that double in length.
+    """
+    _, _, samples, rows = x.shape
+    loops = LoopBuilder("fft", [x, roots], [((2, *x.shape[1:]), x.dtype)], updates=[(0, 0)])
+    data, turns = loops.results[0].viewed((2, 2, samples * rows)), loops.inputs[1]
+    half = samples // 2 * rows
+    with (
+        loops.range(passes) as step,
+        loops.rows(ceildiv(half, _BUTTERFLIES), 8 * _BUTTERFLIES) as task,
+    ):
+        scale, old, new = _power_of_two(step), step % 2, 1 - step % 2
+        run, start = larger(rows, 1) * scale, task * _BUTTERFLIES
+        end = smaller(start + _BUTTERFLIES, half)
+        with loops.range(ceildiv(end, run) - start // run) as number:
+            p = start // run + number
+            first, cos, sin = (
+                larger(start, p * run),
+                turns[0, p * scale],
+                turns[1, p * scale] * sign,
+            )
+            for offset in loops.along(smaller(end, (p + 1) * run) - first):
+                i = first + offset
+                a, b = ([data[old, part, j] for part in (0, 1)] for j in (i, i + half))
+                real, imaginary = a[0] - b[0], a[1] - b[1]
+                j = i + p * run
+                loops.assign(
+                    [data[new, part, place] for place in (j, j + run) for part in (0, 1)],
+                    [
+                        a[0] + b[0],
+                        a[1] + b[1],
+                        real * cos - imaginary * sin,
+                        real * sin + imaginary * cos,
+                    ],
+                )
+    [both] = loops.finish()
+    return lambda *at: both(passes % 2, *at)
+
+
+def _power_of_two(exponent: Size) -> Size:
+    power = simplest(size_as(1, "int64") << size_as(exponent, "int64"))
+    return smaller(larger(power, 1), 2 * _LONGEST)
+
+
+def _bits(count: Size) -> Size:
+    """The least exponent whose power of two is at least `count`."""
+    if isinstance(count, int):
+        return (count - 1).bit_length()
+    exact = te.ceil(te.log(size_as(count, _WIDE) - 0.5) / math.log(2))
+    return smaller(larger(simplest(exact.astype("int64")), 0), _LONGEST.bit_length())
+
+
+def _of_any_length(x: Tensor, count: Size, sign: int) -> Tensor:
+    """`j * k` is `(j**2 + k**2 - (k - j)**2) / 2`, so chirps turn the sum into a convolution.
+
+    A length that is a power of two needs none of that: its convolution is empty.
+    """
     rows, parts, n = x.shape
-    root = te.exp(te.log(size_as(n + count, _WIDE)) / 3)
-    side = smaller(larger(simplest(te.ceil(root).astype("int64")), 2), 2**11)
-    factors, m = (side,) * 3, product([side] * 3)
-    chirp = te.compute((2, n), lambda q, j: _root(j * j, 2 * n, q, sign), "chirp")
+    convolves = _power_of_two(_bits(n)) != n
+    passes = _bits(simplest(select(convolves, n + count - 1, n)))
+    m, extra = _power_of_two(passes), simplest(select(convolves, 1, 0))
+    roots = _table((2, m // 2), lambda q, j: _root(j, m, q, 1), "roots")
+    chirp = _table((2, n * extra), lambda q, j: _root(j * j, 2 * n, q, sign), "chirp")
 
-    def signal(r: Expr, q: Expr, j: Expr) -> Expr:
-        return te.where(j < n, _times(lambda p: x[r, p, j], parts, lambda p: chirp[p, j], q), 0)
-
-    def response(q: Expr, j: Expr) -> Expr:
+    def signal(_: Expr, q: Expr, j: Expr, r: Expr) -> Expr:
+        """The chirped rows, and after them the response to convolve them with."""
+        plain = x[r, q, j] if same(parts, 2) else select(q == 0, x[r, 0, j], 0)
+        chirped = _times(lambda p: x[r, p, j], parts, lambda p: chirp[p, j], q)
         distance = select(j < count, j, m - j)
-        return select(distance < n, _root(distance * distance, 2 * n, q, -sign), 0)
+        response = te.where(distance < n, chirp[q, distance] * (1 - 2 * q), 0)
+        return te.where(r < rows, te.where(j < n, te.where(convolves, chirped, plain), 0), response)
 
-    a = _factored(te.compute((rows, 2, m), signal, "chirped"), factors, -1)
-    b = _factored(te.compute((2, m), response, "response"), factors, -1)
+    a = _by_halving(te.compute((1, 2, m, rows + extra), signal, "chirped"), passes, roots, sign)
     both = te.compute(
-        a.shape, lambda r, q, k: _times(lambda p: a[r, p, k], 2, lambda p: b[p, k], q), "product"
+        (1, 2, m, rows * extra),
+        lambda _, q, k, r: _times(lambda p: a(p, k, r), 2, lambda p: a(p, k, rows), q),
+        "product",
     )
-    back = _factored(both, factors, 1)
-    return te.compute(
-        (rows, 2, count),
-        lambda r, q, k: _times(lambda p: back[r, p, k], 2, lambda p: chirp[p, k], q) / m,
-        "spectrum",
-    )
+    back = _by_halving(both, passes, roots, -sign)
+
+    def spectrum(r: Expr, q: Expr, k: Expr) -> Expr:
+        convolved = _times(lambda p: back(p, k, r), 2, lambda p: chirp[p, k], q) / m
+        return te.where(convolves, convolved, a(q, k, r))
+
+    return te.compute((rows, 2, count), spectrum, "spectrum")
 
 
 def _transform(x: Tensor, count: Size, sign: int) -> Tensor:
@@ -142,7 +216,7 @@ def _transform(x: Tensor, count: Size, sign: int) -> Tensor:
     if factors and len(factors) == 1:
         return _direct(x, count, sign)
     flat = regroup(x, (product(rows), parts, n))
-    y = _factored(flat, factors, sign) if factors else _by_convolution(flat, count, sign)
+    y = _factored(flat, factors, sign) if factors else _of_any_length(flat, count, sign)
     return regroup(y, (*rows, *y.shape[1:]))
 
 

@@ -19,7 +19,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tensorkiln import te
 from tensorkiln.graph.ops.registry import checked
-from tensorkiln.graph.ops.sizes import Shape, ceildiv, flatten, larger, product, proved, smaller
+from tensorkiln.graph.ops.sizes import (
+    Shape,
+    ceildiv,
+    flatten,
+    larger,
+    product,
+    proved,
+    smaller,
+    unflatten,
+)
 from tensorkiln.ir import dtypes, index, loops, scalar
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir.opaque import Procedure
@@ -30,7 +39,7 @@ from tensorkiln.te.external import operate
 # About how many simple steps are worth a task of their own.
 _GRAIN = 2**13
 # A narrower target splits such a vector.
-_LANES = 16
+LANES = 16
 
 
 class LoopArray:
@@ -93,6 +102,10 @@ class LoopBuilder:
     def add(self, statement: loops.Statement) -> None:
         self._blocks[-1].append(statement)
 
+    def assign(self, elements: Sequence[Expr], values: Sequence[Expr]) -> None:
+        """Evaluates all the values, and then writes each to its element of some array."""
+        self.add(loops.Store(*(tuple(x.node for x in side) for side in (elements, values))))
+
     def _close(self) -> loops.Statement:
         rest: loops.Statement = loops.NOTHING
         for item in reversed(self._blocks.pop()):
@@ -152,18 +165,24 @@ class LoopBuilder:
             with self.range(smaller(share, count - first)) as row:
                 yield first + row
 
+    @contextlib.contextmanager
+    def tasks(self, shape: Sequence[Size], cost: Size) -> Iterator[Sequence[Expr]]:
+        """Like `rows`, for every position in a shape."""
+        with self.rows(product(shape), cost) as number:
+            yield unflatten(number, [larger(size, 1) for size in shape])
+
     def along(self, count: Size) -> Iterator[Expr]:
         """A vectorised loop of independent steps: `for i in loops.along(count)`.
 
         The body runs twice in Python, to write the vector loop and then its scalar remainder. It
         may only assign to elements of memory.
         """
-        with self.range(count // _LANES) as block:
-            lane = ir.Axis("lane", index.of(_LANES), ir.LANE)
+        with self.range(count // LANES) as block:
+            lane = ir.Axis("lane", index.of(LANES), ir.LANE)
             with self._body_of(lambda body: loops.For(lane, lane.extent, loops.VECTOR, body)):
-                yield block * _LANES + Expr(lane)
-        with self.range(count % _LANES) as rest:
-            yield count - count % _LANES + rest
+                yield block * LANES + Expr(lane)
+        with self.range(count % LANES) as rest:
+            yield count - count % LANES + rest
 
     def when(self, condition: Operand) -> contextlib.AbstractContextManager[None]:
         return self._body_of(lambda body: loops.when(to_node(condition), body))

@@ -1,56 +1,106 @@
 """Running sums and products."""
 
-from collections.abc import Callable
+import functools
 
 from tensorkiln import te
+from tensorkiln.graph.folding import SYMBOLIC_ELEMENTS
+from tensorkiln.graph.ops.assemble import surround
+from tensorkiln.graph.ops.elementwise import number
+from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import operator
-from tensorkiln.graph.ops.sizes import Shape, normalize_axis, proved, replaced
+from tensorkiln.graph.ops.sizes import (
+    around,
+    ceildiv,
+    larger,
+    normalize_axis,
+    proved,
+    replaced,
+    same,
+    smaller,
+)
+from tensorkiln.graph.ops.views import flip
+from tensorkiln.ir.tensor import Constant
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 
-# Each element is its own reduction, so totals of blocks keep the work from being quadratic.
-_BLOCK = 64
-_LEVELS = 3
+# Blocks along the axis start from the totals of those before. So they run side by side, and
+# rounding errors do not pile up along the whole axis.
+_BLOCK = 256
+# A task takes so many neighbouring columns.
+_COLUMNS = 256
 
 
-def _prefixes(
-    read: Callable[..., Expr], shape: Shape, axis: int, product: bool, levels: int
-) -> Callable[..., Expr]:
-    """A function that combines the elements before a position, which may be the axis's end."""
-
-    def combined(at: tuple[Size, ...], start: Size, count: Size) -> Expr:
-        k = te.reduce_axis(count)
-        return (te.prod if product else te.sum)(read(*replaced(at, axis, start + k)), k)
-
-    if levels == 1 or proved(shape[axis] <= 2 * _BLOCK):
-        return lambda *at: combined(at, 0, at[axis])
-    count = shape[axis] // _BLOCK
-    blocks = te.compute(
-        replaced(shape, axis, count), lambda *at: combined(at, at[axis] * _BLOCK, _BLOCK), "blocks"
+def _scanned(
+    x: Tensor, carries: Tensor | None, axis: int, product: bool, exclusive: bool, reverse: bool
+) -> Tensor:
+    """Scans each block from its carry, or else the whole axis. Block 0 has no carry."""
+    outer, length, inner = shape = around(x.shape, axis)
+    block = larger(length, 1) if carries is None else _BLOCK
+    blocks, parts = ceildiv(length, block), ceildiv(inner, _COLUMNS)
+    loops = LoopBuilder(
+        "cumulative", [x] if carries is None else [x, carries], [(x.shape, x.dtype)]
     )
-    before = _prefixes(blocks, blocks.shape, axis, product, levels - 1)
-    carried = te.compute(replaced(shape, axis, count + 1), before, "carried")
+    source, target = loops.inputs[0].viewed(shape), loops.results[0].viewed(shape)
+    cost = smaller(length, block) * smaller(inner, _COLUMNS)
+    with loops.tasks((outer, blocks, parts), cost) as (row, which, part):
+        first, width = part * _COLUMNS, smaller(inner - part * _COLUMNS, _COLUMNS)
+        totals = loops.scratch([1 if same(inner, 1) else _COLUMNS], x.dtype)
+        for j in loops.along(width):
+            totals[j] = number(product, x)
+        if carries is not None:
+            before = loops.inputs[1].viewed((outer, carries.shape[axis], inner))
+            with loops.when(which > 0):
+                for j in loops.along(width):
+                    totals[j] = before[row, which - 1, first + j]
+        with loops.range(smaller(block, length - which * block)) as step:
+            i = length - 1 - which * block - step if reverse else which * block + step
+            for j in loops.along(width):
+                value = source[row, i, first + j]
+                if exclusive:
+                    target[row, i, first + j] = totals[j]
+                totals[j] = totals[j] * value if product else totals[j] + value
+                if not exclusive:
+                    target[row, i, first + j] = totals[j]
+    return loops.finish()[0]
 
-    def prefix(*at: Expr) -> Expr:
-        block = at[axis] // _BLOCK
-        whole = carried(*replaced(at, axis, block))
-        rest = combined(at, block * _BLOCK, at[axis] % _BLOCK)
-        return whole * rest if product else whole + rest
 
-    return prefix
+def _by_doubling(x: Tensor, length: int, axis: int, product: bool) -> Tensor:
+    """An inclusive scan as tensor expressions, which fold."""
+
+    def doubled(part: Tensor, reach: int) -> Tensor:
+        def element(*at: Expr) -> Expr:
+            own, other = part(*at), part(*replaced(at, axis, at[axis] - reach))
+            return te.where(at[axis] < reach, own, other * own if product else other + own)
+
+        return te.compute(x.shape, element, "cumulative")
+
+    return functools.reduce(doubled, (2**n for n in range((length - 1).bit_length())), x)
 
 
 @operator
 def cumulative(x: Tensor, *, product: bool, axis: int, exclusive: bool, reverse: bool) -> Tensor:
     axis = normalize_axis(axis, x.ndim)
-    included = 0 if exclusive else 1
+    length, skipped = x.shape[axis], 1 if exclusive else 0
+    ordered = flip(x, axis=axis) if reverse else x
 
-    def step(at: tuple[Expr, ...]) -> Expr:
-        return x.shape[axis] - 1 - at[axis] if reverse else at[axis]
+    def combined(at: tuple[Expr, ...], start: Size, count: Size) -> Expr:
+        k = te.reduce_axis(count)
+        return (te.prod if product else te.sum)(ordered(*replaced(at, axis, start + k)), k)
 
-    prefix = _prefixes(
-        lambda *at: x(*replaced(at, axis, step(at))), x.shape, axis, product, _LEVELS
-    )
-    return te.compute(
-        x.shape, lambda *at: prefix(*replaced(at, axis, step(at) + included)), "cumulative"
-    )
+    # Explicit loops do not fold, so sizes and constants take other ways.
+    if proved(length <= SYMBOLIC_ELEMENTS):
+        y = te.compute(x.shape, lambda *at: combined(at, 0, at[axis] + 1 - skipped), "cumulative")
+    elif isinstance(x.node, Constant) and isinstance(length, int):
+        before = replaced([0] * x.ndim, axis, skipped)
+        shifted = surround(ordered, before, tuple(-n for n in before), number(product, x))
+        y = _by_doubling(shifted, length, axis, product)
+    else:
+        carries = None
+        if not proved(length <= _BLOCK):
+            shape = replaced(x.shape, axis, larger(length - 1, 0) // _BLOCK)
+            totals = te.compute(
+                shape, lambda *at: combined(at, at[axis] * _BLOCK, _BLOCK), "blocks"
+            )
+            carries = _scanned(totals, None, axis, product, exclusive=False, reverse=False)
+        return _scanned(x, carries, axis, product, exclusive, reverse)
+    return flip(y, axis=axis) if reverse else y

@@ -171,6 +171,11 @@ def replaced(items: Sequence[Size], axis: int, item: Size) -> Shape:
     return (*items[:axis], item, *items[axis + 1 :])
 
 
+def around(shape: Shape, axis: int) -> tuple[Size, Size, Size]:
+    """A shape as three axes: all before one, itself, and all after it."""
+    return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
+
+
 def flatten(at: Sequence[Size], shape: Sequence[Size]) -> Expr:
     """The row-major offset of a position."""
     return Expr(index.flatten(_nodes(at), _nodes(shape)))

@@ -1,49 +1,54 @@
 """Operators that order elements. Equal ones stay in the order of their positions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tensorkiln import te
 from tensorkiln.graph.ops.heap import Entry, Heap, comes_after, sort_key
 from tensorkiln.graph.ops.procedure import LoopArray, LoopBuilder
 from tensorkiln.graph.ops.registry import operator, require
-from tensorkiln.graph.ops.sizes import Shape, larger, normalize_axis, product, replaced
+from tensorkiln.graph.ops.sizes import around, larger, normalize_axis, product, proved, replaced
+from tensorkiln.graph.ops.threshold import Key, smallest_keys
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
 
+# Up to this length, a row is best served by a heap alone.
+_SHORT_ROW = 32
 
-def _around(shape: Shape, axis: int) -> tuple[Size, Size, Size]:
-    return product(shape[:axis]), shape[axis], product(shape[axis + 1 :])
+
+def _best_by_heap(loops: LoopBuilder, key: Key, length: Size, k: Size) -> Callable[[Expr], Expr]:
+    # The worst of the best so far is on top, so most elements cost one comparison.
+    heap = Heap(loops, k, key(0).dtype)
+    with loops.range(k) as i:
+        heap[i] = key(i), i
+    heap.heapify(k)
+    with loops.range(length - k) as i:
+        newcomer = loops.let(key(k + i)), k + i
+        with loops.when(newcomer[0] < heap.keys[0]):
+            heap.sift_down(newcomer, 0, k)
+    heap.sort(k)
+    return heap.positions.__getitem__
 
 
 @operator
 def top_k(x: Tensor, *, k: Size, axis: int, largest: bool) -> Sequence[Tensor]:
     """The `k` largest or smallest elements along an axis, in order, and their positions."""
     axis = normalize_axis(axis, x.ndim)
-    outer, length, inner = _around(x.shape, axis)
+    outer, length, inner = around(x.shape, axis)
     require((k >= 0) & (k <= length), "k is {0}, but the axis has {1} elements", k, length)
     shape = replaced(x.shape, axis, k)
     loops = LoopBuilder("top_k", [x], [(shape, x.dtype), (shape, "int64")])
     source = loops.inputs[0].viewed((outer, length, inner))
     values, positions = (result.viewed((outer, k, inner)) for result in loops.results)
-    with loops.when(k > 0), loops.rows(outer * inner, length + 16 * k) as row:
-        before, after = row // larger(inner, 1), row % larger(inner, 1)
+    with loops.when(k > 0), loops.tasks((outer, inner), length + 16 * k) as (before, after):
 
-        def entry(i: Expr) -> Entry:
-            return loops.let(sort_key(source[before, i, after], descending=largest)), i
+        def key(i: Size) -> Expr:
+            return sort_key(source[before, i, after], descending=largest)
 
-        # The worst of the best so far is on top, so most elements cost one comparison.
-        heap = Heap(loops, k, sort_key(source[0, 0, 0]).dtype)
+        best = _best_by_heap if proved(length <= _SHORT_ROW) else smallest_keys
+        position = best(loops, key, length, k)
         with loops.range(k) as i:
-            heap[i] = entry(i)
-        heap.heapify(k)
-        with loops.range(length - k) as i:
-            newcomer = entry(k + i)
-            with loops.when(newcomer[0] < heap.keys[0]):
-                heap.sift_down(newcomer, 0, k)
-        heap.sort(k)
-        with loops.range(k) as i:
-            positions[before, i, after] = heap.positions[i]
-            values[before, i, after] = source[before, heap.positions[i], after]
+            positions[before, i, after] = position(i)
+            values[before, i, after] = source[before, position(i), after]
     return loops.finish()
 
 
@@ -80,7 +85,7 @@ def distinct(x: Tensor, *, axis: int, in_order: bool) -> Sequence[Tensor]:
     Gives their number, each one's first position and size, and the group of each slice. All
     but the number are as long as the axis.
     """
-    shape = _around(x.shape, axis)
+    shape = around(x.shape, axis)
     length = shape[1]
     loops = LoopBuilder("distinct", [x], [((), "int64"), *[((length,), "int64")] * 3])
     count, firsts, sizes, groups = loops.results
