@@ -2,18 +2,20 @@
 
 A contraction puts the axes of its vectors last, and every other stage follows its largest input.
 So an image turns channels-last in its first convolution and stays so. Inputs and outputs are
-row-major, and so is a stage that is unrolled case by case. A tensor that is read in packed words
+row-major, and so are a stage that is unrolled case by case and one that an output enlarges.
+ A tensor that is read in packed words
 has the packed dimension last.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.dots import same_bytes
 from tensorkiln.ir.expr import Expr, Load, Storage
-from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit
-from tensorkiln.ir.rewrite import main_reduction
-from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads
+from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit, points
+from tensorkiln.ir.rewrite import main_reduction, reductions
+from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads, tensors_read
 from tensorkiln.passes.fusion import Fused
 
 # A tensor's dimensions, outermost in memory first.
@@ -30,6 +32,7 @@ def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) ->
     layouts, kept = Layouts(), set(outputs)
     words = {x: found for x, stage in fused.items() if (found := same_bytes(x, stage.body))}
     innermost = dict(words.values())
+    kept |= _stretched_into(kept, fused)
     for tensor, stage in fused.items():
         if tensor not in kept and not is_recurrent(stage.body) and not case_axis(stage.body):
             last = innermost.get(tensor)
@@ -40,6 +43,19 @@ def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) ->
                 order = _order(tensor, stage.body, layouts)
             layouts[tensor] = order if last is None else (*(n for n in order if n != last), last)
     return layouts
+
+
+def _stretched_into(outputs: Collection[Tensor], fused: Mapping[Compute, Fused]) -> set[Tensor]:
+    """The element-wise stages that only a larger output reads. They are cheaper to transpose."""
+    readers = Counter(source for stage in fused.values() for source in tensors_read(stage.body))
+    return {
+        source
+        for output, stage in fused.items()
+        if output in outputs and not reductions(stage.body)
+        for source in tensors_read(stage.body)
+        if isinstance(source, Compute) and readers[source] == 1
+        if not reductions(fused[source].body) and points(source.axes) < points(output.axes)
+    }
 
 
 def aliases(fused: Mapping[Compute, Fused], layouts: Layouts) -> dict[Tensor, Tensor]:
@@ -75,7 +91,8 @@ def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
     leader = max(reads, key=weight)
     if not leader.axes.issuperset(non_unit(tensor.axes)):
         return tuple(dimensions)
-    if any(position.reads for position in leader.indices):
+    is_gathered = any(position.reads for position in leader.indices)
+    if is_gathered and list(layouts[leader.source]) == sorted(layouts[leader.source]):
         return tuple(dimensions)
     # An axis that several indices take apart counts where it takes its longest steps.
     depth = {

@@ -18,6 +18,7 @@ from tensorkiln.graph.ops.sizes import (
     require_rank,
     require_sizes,
     same,
+    simplest,
 )
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size
@@ -104,13 +105,23 @@ def extend(x: Tensor, *, before: Shape, after: Shape, mode: str) -> Tensor:
             message = f"axis {axis} has no elements to pad with"
             require((kept[axis] > 0) | (shape[axis] == 0), message)
 
+    def source(axis: int, i: Expr) -> Size:
+        low, overhang = before[axis], larger(before[axis], after[axis])
+        return larger(-low, 0) + _fold_back(i - larger(low, 0), kept[axis], overhang, mode)
+
+    def clamped(*at: Expr) -> Expr:
+        return x(*(source(axis, i) if axis in kept else i for axis, i in enumerate(at)))
+
+    if mode == "edge" or not kept:
+        return te.compute(shape, clamped, "extended")
+    # Only the border looks its elements up, so the interior is a plain copy.
+    tables = {a: te.compute([shape[a]], functools.partial(source, a), "places") for a in kept}
+
     def read(*at: Expr) -> Expr:
-        source: list[Size] = list(at)
-        for axis, size in kept.items():
-            low, overhang = before[axis], larger(before[axis], after[axis])
-            inner = _fold_back(at[axis] - larger(low, 0), size, overhang, mode)
-            source[axis] = larger(-low, 0) + inner
-        return x(*source)
+        shifted = [i - low for i, low in zip(at, before)]
+        inside = all_of((shifted[a] >= 0) & (shifted[a] < x.shape[a]) for a in kept)
+        folded = (simplest(tables[axis][i]) if axis in kept else i for axis, i in enumerate(at))
+        return te.where(inside, x(*shifted), x(*folded))
 
     return te.compute(shape, read, "extended")
 

@@ -48,16 +48,32 @@ def _taps(windows: Sequence[Window], at: Sequence[Expr]) -> tuple[list[ReduceAxi
     return [axis for axis, _ in found], [axis + first for axis, first in found]
 
 
+def _is_worth_separating(windows: Sequence[Window]) -> bool:
+    """Whether windows overlap so much that pooling one axis at a time halves the reads."""
+    whole, apart = 1, 0
+    for w in reversed(windows):
+        if not isinstance(w.kernel, int):
+            return False
+        whole, apart = whole * w.kernel, apart * w.stride + w.kernel
+    return whole > 2 * apart
+
+
 def _pool(
     x: Tensor, windows: Sequence[Window], fill: float, reduce: Callable[..., Expr], name: str
 ) -> Tensor:
+    if _is_worth_separating(windows):
+        for axis, window in reversed(list(enumerate(windows))):
+            alone = [Window(size, 1, 1, 1, 0, 0, size) for size in x.shape[2:]]
+            alone[axis] = window
+            x = _pool(x, alone, fill, reduce, name)
+        return x
     source = padded(x, windows, fill)
 
-    def window(n: Expr, c: Expr, *at: Expr) -> Expr:
+    def reduced(n: Expr, c: Expr, *at: Expr) -> Expr:
         axes, taps = _taps(windows, at)
         return reduce(source(n, c, *positions(windows, at, taps)), axes)
 
-    return te.compute((*x.shape[:2], *(w.count for w in windows)), window, name)
+    return te.compute((*x.shape[:2], *(w.count for w in windows)), reduced, name)
 
 
 @operator

@@ -5,7 +5,7 @@ repeating each pixel is a plain view.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from tensorkiln import te
 from tensorkiln.graph.ops.elementwise import cast, mapped, number, size_as
@@ -19,7 +19,7 @@ from tensorkiln.graph.ops.sizes import (
     same,
     simplest,
 )
-from tensorkiln.ir import dtypes
+from tensorkiln.ir import bounds, dtypes
 from tensorkiln.ir.node import Node
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Size, to_index, to_node
@@ -114,11 +114,11 @@ def _real(size: Size) -> Expr:
 
 
 def _weights(grid: AxisMapping, sampling: Sampling, reach: Size, dtype: str) -> Tensor:
-    """For each sample, the weights of the `reach` elements on either side of it."""
+    """The weights of the `reach` elements on either side of each sample, as (tap, sample)."""
     # Antialiasing widens the filter by as much as the axis shrinks.
     scale = te.minimum(_real(grid.up) / _real(grid.down), 1) if sampling.antialias else 1
 
-    def weight(i: Expr, tap: Expr) -> Expr:
+    def weight(tap: Expr, i: Expr) -> Expr:
         top, bottom = COORDINATES[sampling.coordinates](grid, i)
         offset = tap + 1 - reach
         value = sampling.weight((_real(offset) - _real(top % bottom) / _real(bottom)) * scale)
@@ -127,48 +127,99 @@ def _weights(grid: AxisMapping, sampling: Sampling, reach: Size, dtype: str) -> 
             value = select((source >= 0) & (source < grid.size), value, 0)
         return value
 
-    raw = te.compute((grid.count, 2 * reach), weight, "weights")
+    raw = te.compute((2 * reach, grid.count), weight, "weights")
     if not (sampling.antialias or sampling.exclude_outside):
         return cast(raw, dtype=dtype)
     tap = te.reduce_axis(2 * reach)
-    totals = te.compute([grid.count], lambda i: te.sum(raw[i, tap], tap), "totals")
+    totals = te.compute([grid.count], lambda i: te.sum(raw[tap, i], tap), "totals")
     return te.compute(
         raw.shape,
-        lambda i, t: (raw[i, t] / select(totals[i] == 0, 1, totals[i])).astype(dtype),
+        lambda t, i: (raw[t, i] / select(totals[i] == 0, 1, totals[i])).astype(dtype),
         "weights",
     )
 
 
-def _resample(x: Tensor, axis: int, grid: AxisMapping, sampling: Sampling) -> Tensor:
+def _places(grid: AxisMapping, sampling: Sampling, taps: Size) -> Callable[[Size, Expr], Size]:
+    """The element that a tap of a sample reads.
+
+    A division that is no shift is done once for each sample, in a table.
+    """
+
+    def place(tap: Size, i: Expr) -> Size:
+        top, bottom = COORDINATES[sampling.coordinates](grid, i)
+        found: Size
+        if sampling.mode != "nearest":
+            found = top // bottom + tap + 1 - taps // 2
+        elif sampling.rounding == BY_DIRECTION:
+            found = select(grid.up < grid.down, ceildiv(top, bottom), top // bottom)
+        else:
+            found = ROUNDINGS[sampling.rounding](top, bottom)
+        return te.clip(found, 0, grid.size - 1)
+
+    divisor = simplest(COORDINATES[sampling.coordinates](grid, Expr(to_index(0, "a place")))[1])
+    if isinstance(divisor, int) and (sampling.mode == "nearest" or divisor.bit_count() == 1):
+        return place
+    table = te.compute((taps, grid.count), place, "places")
+    return lambda tap, i: simplest(table[tap, i])
+
+
+def _inside_region(value: Expr, i: Expr, grid: AxisMapping, sampling: Sampling) -> Expr:
+    if sampling.coordinates != "tf_crop_and_resize":
+        return value
+    top, bottom = grid.tf_crop_and_resize(i)
+    inside = (top >= 0) & (top <= (grid.size - 1) * bottom)
+    return select(inside, value, Expr(to_node(sampling.outside)).astype(value.dtype))
+
+
+def _nearest(x: Tensor, grids: Mapping[int, AxisMapping], sampling: Sampling) -> Tensor:
+    places = {axis: _places(grid, sampling, 1) for axis, grid in grids.items()}
+
+    def sample(*at: Expr) -> Expr:
+        value = x(*(places[axis](0, i) if axis in grids else i for axis, i in enumerate(at)))
+        for axis, grid in grids.items():
+            value = _inside_region(value, at[axis], grid, sampling)
+        return value
+
+    shape = [grids[axis].count if axis in grids else size for axis, size in enumerate(x.shape)]
+    return te.compute(shape, sample, "resize")
+
+
+def _interpolated(x: Tensor, axis: int, grid: AxisMapping, sampling: Sampling) -> Tensor:
     radius = 2 if sampling.mode == "cubic" else 1
     reach: Size = radius
     if sampling.antialias:
         up, down = (Expr(to_index(part, "a scale")) for part in (grid.up, grid.down))
         reach = larger(ceildiv(radius * down, up), radius)
-    weights = None if sampling.mode == "nearest" else _weights(grid, sampling, reach, x.dtype)
+    weights, place = _weights(grid, sampling, reach, x.dtype), _places(grid, sampling, 2 * reach)
+    # Data may leave this axis as it is, and a NaN must not then reach its neighbours.
+    is_data_dependent = data_dependent_variables(grid.up, grid.down, *grid.region)
 
     def sample(*at: Expr) -> Expr:
-        def read(i: Size) -> Expr:
-            return x(*replaced(at, axis, te.clip(i, 0, grid.size - 1)))
+        def term(tap: Size) -> Expr:
+            weight = weights[tap, at[axis]]
+            product = x(*replaced(at, axis, place(tap, at[axis]))) * weight
+            return select(weight == 0, 0, product) if is_data_dependent else product
 
-        top, bottom = COORDINATES[sampling.coordinates](grid, at[axis])
-        if weights is None and sampling.rounding == BY_DIRECTION:
-            value = read(select(grid.up < grid.down, ceildiv(top, bottom), top // bottom))
-        elif weights is None:
-            value = read(ROUNDINGS[sampling.rounding](top, bottom))
+        if same(reach, radius):  # with no loop, it can be computed where it is read
+            value = sum(map(term, range(1, 2 * radius)), term(0))
         else:
-            tap = te.reduce_axis(2 * reach, "tap")
-            weight = weights[at[axis], tap]
-            term = read(top // bottom + tap + 1 - reach) * weight
-            # Data may leave this axis as it is, and a NaN must not then reach its neighbours.
-            is_data_dependent = data_dependent_variables(grid.up, grid.down, *grid.region)
-            value = te.sum(select(weight == 0, 0, term) if is_data_dependent else term, tap)
-        if sampling.coordinates == "tf_crop_and_resize":
-            inside = (top >= 0) & (top <= (grid.size - 1) * bottom)
-            value = select(inside, value, Expr(to_node(sampling.outside)).astype(x.dtype))
-        return value
+            taps = te.reduce_axis(2 * reach, "tap")
+            value = te.sum(term(taps), taps)
+        return _inside_region(value, at[axis], grid, sampling)
 
     return te.compute(replaced(x.shape, axis, grid.count), sample, "resize")
+
+
+def _in_cheapest_order(grids: Mapping[int, AxisMapping]) -> list[int]:
+    """Inner axes are read out of order, so their turn comes when the tensor is smallest."""
+
+    def turn(axis: int) -> tuple[int, int]:
+        size, count = (
+            bounds.estimate(to_index(x, "a size")) for x in (grids[axis].size, grids[axis].count)
+        )
+        return (0, axis) if count < size else (1, axis) if count == size else (2, -axis)
+
+    return sorted(grids, key=turn)
 
 
 def _saturated(value: Expr, dtype: str) -> Expr:
@@ -188,13 +239,17 @@ def resize(
 ) -> Tensor:
     """For each axis: the new size, the scale, and the region to crop to, within 0 to 1."""
     require_sizes(counts)
-    rounds = sampling.mode != "nearest" and not dtypes.is_float(x.dtype)
-    result = cast(x, dtype="float64") if rounds else x
+    grids = {}
     for axis, (size, count, (up, down), region) in enumerate(zip(x.shape, counts, scales, regions)):
         if not (same(size, count) and same(up, down) and all(map(same, region, WHOLE))):
             require((size > 0) | (count == 0), f"axis {axis} is empty, so it cannot be resized")
-            grid = AxisMapping(size, simplest(count), larger(up, 1), larger(down, 1), region)
-            result = _resample(result, axis, grid, sampling)
+            grids[axis] = AxisMapping(size, simplest(count), larger(up, 1), larger(down, 1), region)
+    if sampling.mode == "nearest":
+        return _nearest(x, grids, sampling) if grids else x
+    rounds = not dtypes.is_float(x.dtype)
+    result = cast(x, dtype="float64") if rounds else x
+    for axis in _in_cheapest_order(grids):
+        result = _interpolated(result, axis, grids[axis], sampling)
     if not rounds:
         return result
     return mapped(result, lambda value: _saturated(te.rint(value), x.dtype), "round")

@@ -29,6 +29,7 @@ from tensorkiln.te.expr import Size
 from tensorkiln.te.functions import select
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
+_MOST_WRITTEN_OUT = 16
 _CUBIC_A = -0.75
 # No tap of a position this far outside reaches the image.
 _MARGIN = 3
@@ -96,17 +97,34 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corne
     ]
 
     def sample(n: Expr, c: Expr, *at: Expr) -> Expr:
-        taps = [te.reduce_axis(_TAPS[mode]) for _ in sizes]
-        value = pixel(x, n, c, [places(t, n, *at) for t, (places, _) in zip(taps, tables)])
-        weight = _product([weights(t, n, *at) for t, (_, weights) in zip(taps, tables)])
-        if dtypes.is_float(x.dtype):
-            return te.sum(value * weight.astype(x.dtype), taps)
-        if mode == "nearest":
+        def tap(numbers: Sequence[Size]) -> tuple[Expr, Expr]:
+            value = pixel(x, n, c, [places(t, n, *at) for t, (places, _) in zip(numbers, tables)])
+            return value, _product([weights(t, n, *at) for t, (_, weights) in zip(numbers, tables)])
+
+        def term(numbers: Sequence[Size]) -> Expr:
+            value, weight = tap(numbers)
+            if dtypes.is_float(x.dtype):
+                return value * weight.astype(x.dtype)
+            return value.astype("float64") * weight
+
+        if mode == "nearest" and not dtypes.is_float(x.dtype):
+            value, weight = tap([0] * len(sizes))
             return select(weight == 1, value, number(0, x))
-        total = te.sum(value.astype("float64") * weight, taps)
+        total = _sum_of_taps(term, _TAPS[mode], len(sizes))
+        if dtypes.is_float(x.dtype):
+            return total
         return select(te.isnan(total), 0, total).astype(x.dtype)
 
     return te.compute((*x.shape[:2], *grid.shape[1:-1]), sample, "grid_sample")
+
+
+def _sum_of_taps(term: Callable[[Sequence[Size]], Expr], count: int, rank: int) -> Expr:
+    """Written out where they are few, so that the taps share their places and weights."""
+    if count**rank > _MOST_WRITTEN_OUT:
+        taps = [te.reduce_axis(count) for _ in range(rank)]
+        return te.sum(term(taps), taps)
+    first, *rest = map(term, itertools.product(range(count), repeat=rank))
+    return sum(rest, first)
 
 
 def _product(factors: Sequence[Expr]) -> Expr:

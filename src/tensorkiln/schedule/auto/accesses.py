@@ -95,7 +95,7 @@ class AccessAnalysis:
                 elif access.load is not None and step <= 4:
                     total += step + 1
                 else:
-                    total += lanes * (1 if access.load is not None and step < math.inf else 2)
+                    total += lanes * (1 if access.load is not None else 2)
         return total + (self.inner_operations if is_inner else self.outer_operations)
 
     def cycles(self, run: Sequence[Axis] | None) -> float:
