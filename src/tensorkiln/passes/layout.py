@@ -12,9 +12,10 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.dots import same_bytes
-from tensorkiln.ir.expr import Expr, Load, Storage
+from tensorkiln.ir.expr import Axis, Expr, Load, Storage
 from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit, points
 from tensorkiln.ir.rewrite import main_reduction, reductions
+from tensorkiln.ir.softmax import attention_in
 from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads, tensors_read
 from tensorkiln.passes.fusion import Fused
 
@@ -80,6 +81,11 @@ def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
         last = {contraction.origins[axis] for axis in packed[0].axes} if packed else set()
         return tuple(sorted(dimensions, key=lambda n: tensor.axes[n] in last))
 
+    if attention := attention_in(body):
+        # Like the queries, whose heads lie side by side as the next product wants them.
+        columns = attention.columns(tensor.axes)
+        return _like(tensor, loads(attention.query)[:1], layouts, columns)
+
     def weight(load: Load) -> tuple[int, int, bool]:
         assert isinstance(load.source, Tensor)
         size = bounds.estimate(index.mul(*load.source.shape))
@@ -94,10 +100,18 @@ def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
     is_gathered = any(position.reads for position in leader.indices)
     if is_gathered and list(layouts[leader.source]) == sorted(layouts[leader.source]):
         return tuple(dimensions)
+    return _like(tensor, [leader], layouts)
+
+
+def _like(
+    tensor: Compute, leaders: Sequence[Load], layouts: Layouts, last: Collection[Axis] = ()
+) -> Order:
     # An axis that several indices take apart counts where it takes its longest steps.
     depth = {
         axis: place
+        for leader in leaders
         for place, n in reversed(list(enumerate(layouts[leader.source])))
         for axis in leader.indices[n].axes
     }
-    return tuple(sorted(dimensions, key=lambda n: depth.get(tensor.axes[n], -1)))
+    axes = tensor.axes
+    return tuple(sorted(range(len(axes)), key=lambda n: (axes[n] in last, depth.get(axes[n], -1))))

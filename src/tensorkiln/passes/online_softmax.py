@@ -201,7 +201,7 @@ class _PlainSoftmax:
         score, value, dtype = attention.score, attention.value, self.score.dtype
         largest, total, weighted = softmax.accumulators(score, value, self.keys)
         zero, nan, infinity = (const(x, dtype) for x in (0, math.nan, math.inf))
-        rescaling = op("exp", op("sub", largest, substitute(self._shift, {self._largest: largest})))
+        rescaling = _rescaling(largest, substitute(self._shift, {self._largest: largest}))
         row = {self._largest: largest, self._total: op("mul", total, rescaling)}
         factor = op("mul", rescaling, substitute(self._factor, row))
 
@@ -219,6 +219,14 @@ class _PlainSoftmax:
         is_usual = op("and", index.less(0, self.keys.extent), is_finite)
         result = scalar.where(is_usual, op("mul", weighted, factor), again)
         return substitute(self._body, {**row, self._sum: result})
+
+
+def _rescaling(largest: Expr, shift: Expr) -> Expr:
+    """From the powers of the online softmax to those of the model's. The usual ones need no exp."""
+    if shift is softmax.shift_for(largest):
+        return const(1, shift.dtype)
+    gap = op("sub", largest, shift)
+    return op("add", gap, const(1, gap.dtype)) if shift is largest else op("exp", gap)
 
 
 def _power_in(weight: Expr, scores: Compute, keys: Axis) -> Expr | None:
