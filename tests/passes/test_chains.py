@@ -4,7 +4,6 @@ import dataclasses
 
 import numpy as np
 import pytest
-from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
 from tensorkiln.ir.program import Invoke
@@ -13,16 +12,7 @@ from tensorkiln.runtime.os import host
 from tensorkiln.target.caches import ChainCosts
 from tensorkiln.target.machines import resolve
 from tests.support.compiling import compilation_of
-from tests.support.networks import kinds, parse, program_of, seeds, weights
-
-
-def assert_agrees(compiled, model, feed):
-    with np.errstate(invalid="ignore"):
-        [expected] = ReferenceEvaluator(model).run(None, feed)
-    [result] = compiled.run(feed).values()
-    scale = np.abs(expected).max(initial=0)
-    np.testing.assert_allclose(result, expected, rtol=0, atol=2e-5 * scale, strict=True)
-    return result
+from tests.support.networks import assert_agrees, kinds, parse, program_of, seeds, weights
 
 
 @pytest.mark.parametrize("taken", ["Gather<axis=1>(mixed, first)", "Slice(mixed, last, end, one)"])

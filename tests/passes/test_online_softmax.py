@@ -6,8 +6,7 @@ import pytest
 import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.runtime.os import host
-from tests.passes.test_chains import assert_agrees
-from tests.support.networks import arena_bytes, kinds, parse, program_of, weights
+from tests.support.networks import arena_bytes, assert_agrees, kinds, parse, program_of, weights
 
 LEAST = np.finfo("f").min
 MASKS = {

@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import onnx
+from onnx.reference import ReferenceEvaluator
 
 from tensorkiln.ir.expr import THREADS
 from tensorkiln.ir.index import of
@@ -18,6 +19,15 @@ def seeds(count):
 
 def kinds(compiled, feed):
     return [step.kernel.rstrip("0123456789") for step in compiled.profile(feed)]
+
+
+def assert_agrees(compiled, model, feed):
+    with np.errstate(invalid="ignore"):
+        [expected] = ReferenceEvaluator(model).run(None, feed)
+    [result] = compiled.run(feed).values()
+    scale = np.abs(expected).max(initial=0)
+    np.testing.assert_allclose(result, expected, rtol=0, atol=2e-5 * scale, strict=True)
+    return result
 
 
 def program_of(model, shapes):

@@ -10,7 +10,7 @@ from tensorkiln.ir.guard import Guard
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
 from tensorkiln.options import Options
-from tensorkiln.passes import normalize, shrinking
+from tensorkiln.passes import diagonals, normalize, shrinking
 from tensorkiln.passes.flops import count_flops
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Plan
@@ -70,6 +70,7 @@ PASSES = [
     Pass("partition", GRAPH, graph_passes.partition),
     Pass("expand_operators", STAGES, graph_passes.expand_operators),
     Pass("shrink_tensors", STAGES, rewriting(shrinking.shrink_tensors), _nothing),
+    Pass("store_diagonals", STAGES, rewriting(diagonals.store_diagonals), _nothing),
     Pass("hoist_reductions", STAGES, rewriting(normalize.hoist_reductions), _nothing),
     Pass("hoist_operands", STAGES, rewriting(normalize.hoist_operands), _nothing),
     Pass("round_operands", STAGES, stage_passes.round_for_tensor_cores, _nothing),
