@@ -123,7 +123,9 @@ def test_each_layout_is_among_those_that_are_tested():
 @pytest.mark.parametrize(("name", "variant", "lanes"), list(vector_cases()))
 def test_a_vector_row_computes_its_loop(name, variant, lanes, monkeypatch, tmp_path):
     row, sources, object_code = INSTRUCTIONS[name], [], native.object_code
-    monkeypatch.setattr(native, "object_code", lambda x, y: object_code(sources.append(x) or x, y))
+    monkeypatch.setattr(
+        native, "object_code", lambda x, *y, **z: object_code(sources.append(x) or x, *y, **z)
+    )
     inputs, output, (a, b) = declared_loop(row)
     model = kiln.build(inputs, output, in_lanes(output, name, lanes), target=variant, threads=1)
     assert re.search(rf"\s{name}\s", native.assembly(sources[0], resolve(variant)))

@@ -129,6 +129,10 @@ def _floored(name: str, a: Expr, b: Expr) -> Expr:
     return select(b == 0, a / b, floor((a - rest) / b - too_high.astype(a.dtype) + 0.5))
 
 
+# The functions of one float32 whose expansions are straight-line code.
+FUNCTIONS = ("exp", *_FLOAT32)
+
+
 def expand(node: ir.Op, target: Target) -> ir.Expr | None:
     """The node in simpler primitives, if it needs that."""
     if node.name == "cast":

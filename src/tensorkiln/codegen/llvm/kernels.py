@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tensorkiln.codegen.llvm.hoisting import HoistingWriter
 from tensorkiln.codegen.llvm.memory import lane_of
 from tensorkiln.codegen.llvm.text import Module, Writer, element_type, memory_type, typed
 from tensorkiln.codegen.llvm.values import LlvmValues
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.dtypes import INDEX
-from tensorkiln.ir.expr import THREADS, Axis, Const, Expr, Load, Op, is_op
+from tensorkiln.ir.expr import THREADS, Axis, Const, Expr, Load, is_op
 from tensorkiln.ir.loops import (
     NOTHING,
     PARALLEL,
@@ -26,8 +27,8 @@ from tensorkiln.ir.loops import (
     Statement,
     Store,
     While,
-    inner_statements,
-    own_expressions,
+    expressions,
+    walk,
 )
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import certain_children, nodes, substitute
@@ -44,13 +45,9 @@ def emit_kernel(
 ) -> None:
     """Define `void name(context, scratch, buffers..., variables...)`."""
     name = module.symbol(function.name)
-    body = (kind or FunctionEmitter)(module, name, function.buffers, function.variables, {})
+    body = (kind or FunctionEmitter)(module, name, function.buffers, function.variables)
     body.statement(function.body)
     body.out.finish(f"void @{name}({', '.join(body.parameters)}) {_TRAITS}")
-
-
-def _divides_by_a_size(node: Expr) -> bool:
-    return is_op(node, "floordiv", "mod") and not isinstance(node.children[1], Const)
 
 
 class FunctionEmitter:
@@ -60,9 +57,8 @@ class FunctionEmitter:
         name: str,
         buffers: Sequence[Buffer],
         scalars: Sequence[Expr],
-        index_ops: dict[Statement, list[Expr]],
     ) -> None:
-        self.out, self.name, self.index_ops = Writer(module), name, index_ops
+        self.out, self.name = HoistingWriter(module), name
         self.values = LlvmValues(self.out)
         self.buffers, self.scalars, self.outlined = list(buffers), list(scalars), 0
         self.values.pointers.update((buffer, f"%b{n}") for n, buffer in enumerate(buffers))
@@ -127,29 +123,24 @@ class FunctionEmitter:
         ]
         self.values.load_transposed(reads)
 
-    def _index_ops_in(self, statement: Statement) -> list[Expr]:
-        if statement not in self.index_ops:
-            found: list[Expr] = [
-                node
-                for node in nodes(*own_expressions(statement))
-                if isinstance(node, Op) and node.dtype == INDEX and node.lanes == 1
-                if not node.reads
-            ]
-            found += [x for inner in inner_statements(statement) for x in self._index_ops_in(inner)]
-            self.index_ops[statement] = list(dict.fromkeys(found))
-        return self.index_ops[statement]
-
-    def _invariants(self, statement: Statement) -> list[Expr]:
+    def _divisions_by_sizes(self, statement: Statement) -> list[Expr]:
+        """Those that can be worked out before it."""
         bound = {axis for axis in self.scalars if isinstance(axis, Axis)}
-        return [node for node in self._index_ops_in(statement) if node.axes <= bound]
+        return [
+            node
+            for node in nodes(*expressions(statement))
+            if is_op(node, "floordiv", "mod") and not isinstance(node.children[1], Const)
+            if node.dtype == INDEX and node.axes <= bound and not node.reads
+        ]
 
     def loop(self, loop: For, start: str, stop: str) -> None:
-        # LLVM will not hoist a division that might trap, and ours never do.
-        for node in self._invariants(loop.body):
-            self.values(node)
         self.values.forget_written()
         self.scalars.append(loop.axis)
-        with self.values.loop(loop.axis, start, stop):
+        inside = list(walk(loop.body))
+        targets = (x for inner in inside if isinstance(inner, Store) for x in inner.targets)
+        written = {x.source for x in targets if isinstance(x, Load)}
+        is_innermost = not any(isinstance(x, For) and x.kind != VECTOR for x in inside)
+        with self.values.loop(loop.axis, start, stop, written, is_innermost):
             self.statement(loop.body)
         self.scalars.pop()
 
@@ -208,7 +199,7 @@ class FunctionEmitter:
         """Emit a function that takes all that is in scope. Gives its name and its arguments."""
         self.outlined += 1
         name = f"{self.name}.{self.outlined}"
-        body = FunctionEmitter(self.out.module, name, self.buffers, self.scalars, self.index_ops)
+        body = FunctionEmitter(self.out.module, name, self.buffers, self.scalars)
         fill(body)
         body.out.finish(f"internal void @{name}({', '.join([*body.parameters, *extra])}) {_TRAITS}")
         captured = [("ptr", "%context"), ("ptr", "%scratch")]
@@ -229,7 +220,7 @@ class FunctionEmitter:
         task_range = ["i64 %start", "i64 %stop", "i64 %thread"]
         # Divisions by sizes are slow to run and to compile, so the tasks are given their results.
         outer_scalars = self.scalars
-        self.scalars = [*outer_scalars, *filter(_divides_by_a_size, self._invariants(loop))]
+        self.scalars = [*outer_scalars, *self._divisions_by_sizes(loop)]
         name, captured = self._outline(run_range, task_range)
         self.scalars = outer_scalars
         # Workers read it while the caller writes its stack, so it has cache lines of its own.

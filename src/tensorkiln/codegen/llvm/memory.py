@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
+from collections import defaultdict
 from collections.abc import Sequence
 
 from tensorkiln.codegen.llvm.text import (
     Writer,
+    literal,
     memory_type,
     suffix,
     value_type,
@@ -15,11 +18,11 @@ from tensorkiln.codegen.llvm.text import (
 from tensorkiln.codegen.values import Values, split_constant
 from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dtypes import BOOL
-from tensorkiln.ir.expr import Axis, Expr, Load, is_op
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, is_op
 from tensorkiln.ir.loops import Buffer
+from tensorkiln.ir.poly import Terms, terms_of
 from tensorkiln.ir.rewrite import substitute
 
-_ZEROS = "tensorkiln_zeros"
 _LONGEST_SHUFFLED_STRIDE = 4
 # Vectors are transposed in blocks of 4 by 4 elements of 4 bytes, which every target shuffles fast.
 _BLOCK = 4
@@ -67,13 +70,48 @@ class MemoryAccess(Values):
         super().__init__(lambda source: isinstance(source, Buffer) and source.written)
         self.out = out
         self.mask: Mask | None = None
+        self._bases: dict[tuple[str, Expr], str] = {}
+
+    def folded(self, name: str, operands: Sequence[str], lanes: int = 1) -> str:
+        """The sum or the product of some indices."""
+        total, kind = operands[0], vector_type("i64", lanes)
+        for operand in operands[1:]:
+            total = self.out.emit(f"{name} {kind} {total}, {operand}")
+        return total
+
+    def summands(self, terms: Terms) -> list[str]:
+        """Registers that add up to some scalar terms, those of the outer loops first.
+
+        Terms with the same innermost factor share one multiplication.
+        """
+        depth, strides = self.out.depth, defaultdict[str, list[str]](list)
+        for factors, scale in terms.items():
+            *outer, inner = sorted(map(self, factors), key=depth)
+            scales = [literal(scale, dtypes.INDEX)] if scale != 1 or not outer else []
+            strides[inner].append(self.folded("mul", [*outer[:1], *scales, *outer[1:]]))
+        found = []
+        for inner, parts in strides.items():
+            stride = self.folded("add", sorted(parts, key=depth))
+            found.append(inner if stride == "1" else self.out.scaled(inner, stride))
+        return sorted(found, key=depth)
 
     def address(self, load: Load, offset: Expr) -> str:
-        """The offset's constant is added last, so that unrolled accesses share the rest."""
-        element = memory_type(load.dtype)
+        """Each loop adds its own part to a pointer, and the constant comes last.
+
+        So unrolled accesses share all they can, and a loop over many rows has one index for all.
+        """
+        out, element = self.out, memory_type(load.dtype)
+        if isinstance(offset, Const):
+            return out.offset(self.pointers[load.source], offset.value, element)
         base, constant = split_constant(offset)
-        pointer = self.out.offset(self.pointers[load.source], self(base), element)
-        return self.out.offset(pointer, constant, element)
+        key = self.pointers[load.source], base
+        pointer = self._bases.get(key)
+        if pointer is None or base.reads or not out.is_available(pointer):
+            pointer = key[0]
+            for _, parts in itertools.groupby(self.summands(terms_of(base)), out.depth):
+                pointer = out.offset(pointer, self.folded("add", list(parts)), element)
+            self._bases[key] = pointer
+        return out.offset(pointer, constant, element)
 
     def _addresses(self, load: Load, lanes: int) -> str:
         pointer, offsets = self.pointers[load.source], self(load.indices[0], lanes)
@@ -82,9 +120,16 @@ class MemoryAccess(Values):
             f"getelementptr {memory_type(load.dtype)}, ptr {pointer}, {wide} {offsets}"
         )
 
-    def _read(self, load: Load, pointer: str, lanes: int) -> str:
-        kind = vector_type(memory_type(load.dtype), lanes)
-        return self.out.emit(f"load {kind}, ptr {pointer}, align {dtypes.itemsize(load.dtype)}")
+    def _read(self, load: Load, pointer: str, lanes: int, beyond: int = 0) -> str:
+        """Of elements that `load` reads, and of up to so many `beyond` them."""
+        return self._read_as(vector_type(memory_type(load.dtype), lanes), load, pointer, beyond)
+
+    def _read_as(self, kind: str, load: Load, pointer: str, beyond: int) -> str:
+        source, [offset] = load.source, load.indices
+        assert isinstance(source, Buffer)
+        is_safe = offset.low >= 0 and offset.high + beyond < source.size.low and not offset.reads
+        instruction = f"load {kind}, ptr {pointer}, align {dtypes.itemsize(load.dtype)}"
+        return self.out.read(instruction, source if source.written else None, is_safe)
 
     def load(self, load: Load) -> str:
         value = self._load_bytes(load)
@@ -99,9 +144,9 @@ class MemoryAccess(Values):
         if lanes == 1:
             pointer = self.address(load, load.indices[0])
             if mask is not None:
-                self.out.module.declare(_ZEROS, f"@{_ZEROS} = private constant i64 0")
+                zero = self.out.module.constant("i64", "0")
                 is_live = self.out.any_lane(mask.register, mask.lanes)
-                pointer = self.out.emit(f"select i1 {is_live}, ptr {pointer}, ptr @{_ZEROS}")
+                pointer = self.out.emit(f"select i1 {is_live}, ptr {pointer}, ptr {zero}")
             return self._read(load, pointer, 1)
         even, kind = along_lanes(load.indices[0]), vector_type(element, lanes)
         if even is not None and mask is None:
@@ -133,8 +178,8 @@ class MemoryAccess(Values):
         assert isinstance(first, Load)
         [offset] = first.indices
         start = substitute(offset, {lane_of(offset): index.ZERO}) if word.lanes > 1 else offset
-        kind, alignment = value_type(word.dtype, word.lanes), dtypes.itemsize(first.dtype)
-        return self.out.emit(f"load {kind}, ptr {self.address(first, start)}, align {alignment}")
+        kind = value_type(word.dtype, word.lanes)
+        return self._read_as(kind, first, self.address(first, start), len(word.children) - 1)
 
     def _load_strided(self, load: Load, first: Expr, step: Expr) -> str:
         lanes, element, stride = load.lanes, memory_type(load.dtype), index.constant(step)
@@ -178,7 +223,10 @@ class MemoryAccess(Values):
                 continue
             group = [Load(load.source, (index.add(load.indices[0], n),)) for n in range(_BLOCK)]
             if present.issuperset(group):
-                rows = [self._read(load, p, _BLOCK) for p in self._lane_pointers(load, *even)]
+                rows = [
+                    self._read(load, p, _BLOCK, _BLOCK - 1)
+                    for p in self._lane_pointers(load, *even)
+                ]
                 columns = self._transpose(memory_type(load.dtype), rows)
                 for read, column in zip(group, columns):
                     self._remember(read, column)

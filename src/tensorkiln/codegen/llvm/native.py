@@ -1,15 +1,14 @@
 """LLVM IR to object code, through llvmlite."""
 
 import concurrent.futures
+import contextlib
 import functools
-import os
-import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
 
-import tensorkiln.runtime.os.loader  # noqa: F401 (its lock is taken after ours before a fork)
+import tensorkiln.runtime.os.loader  # noqa: F401 (it takes llvmlite's lock before a fork)
 from tensorkiln.codegen.llvm.entry import emit_entry
 from tensorkiln.codegen.llvm.kernels import emit_kernel
 from tensorkiln.codegen.llvm.pool import pool_source
@@ -26,54 +25,62 @@ Origins = Mapping[Function, Sequence[str]]
 
 _KERNELS_PER_MODULE = 4
 
-# A target machine may not be used by two threads at once.
-_compiling = threading.Lock()
-os.register_at_fork(
-    before=_compiling.acquire, after_in_parent=_compiling.release, after_in_child=_compiling.release
-)
+# The schedule and `hoisting.py` have done the rest. The first pass puts tiles in registers, and
+# the last joins the branches of unrolled code that test the same condition.
+_PASSES = ("sroa", "sccp", "dead_code_elimination", "simplify_cfg", "jump_threading")
 
 
 @functools.cache
-def _machine(triple: str, cpu: str, features: frozenset[str]) -> Any:
+def _machine(triple: str, cpu: str, features: frozenset[str], is_hot: bool) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     flags = ",".join(f"+{name}" for name in FEATURES if name in features)
     return llvm.Target.from_triple(triple).create_target_machine(
-        cpu=cpu, features=flags, opt=2, reloc="pic", codemodel="small"
+        cpu=cpu, features=flags, opt=2 if is_hot else 0, reloc="pic", codemodel="small"
     )
 
 
-def optimized(source: str, target: Target) -> tuple[Any, Any]:
+def optimized(source: str, target: Target, is_hot: bool = True) -> tuple[Any, Any]:
     """LLVM's target machine, and the module after its optimisation passes."""
-    machine = _machine(target.triple, target.cpu, target.features)
+    machine = _machine(target.triple, target.cpu, target.features, is_hot)
     module = llvm.parse_assembly(source, llvm.create_context())
     module.data_layout = str(machine.target_data)
     module.verify()
-    options = llvm.create_pipeline_tuning_options(speed_level=2)
-    # The schedule has made these choices already.
-    options.loop_vectorization = options.slp_vectorization = False
-    options.loop_unrolling = options.loop_interleaving = False
-    builder = llvm.create_pass_builder(machine, options)
-    passes = builder.getModulePassManager()
-    passes.run(module, builder)
+    passes = llvm.create_new_module_pass_manager()
+    for name in _PASSES if is_hot else ():
+        getattr(passes, f"add_{name}_pass")()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
     # llvmlite's own `close` leaks the pipeline.
     llvm.ffi.lib.LLVMPY_DisposeNewModulePassManger(passes)
     passes.detach()
     return machine, module
 
 
-def object_code(source: str, target: Target) -> bytes:
-    with _compiling:
-        machine, module = optimized(source, target)
-        with module:
-            return bytes(machine.emit_object(module))
+@contextlib.contextmanager
+def _ready_to_emit(source: str, target: Target, is_hot: bool) -> Iterator[tuple[Any, Any]]:
+    """On x86, whose addressing modes suit ours, LLVM's strength reduction only doubles the time.
+
+    The switch is global, so llvmlite's lock keeps its other users out until it is restored.
+    """
+    with llvm.ffi.lib._lock:
+        machine, module = optimized(source, target, is_hot)
+        try:
+            llvm.set_option("", f"-disable-lsr={target.architecture == 'x86_64'}")
+            with module:
+                yield machine, module
+        finally:
+            llvm.set_option("", "-disable-lsr=False")
+
+
+def object_code(source: str, target: Target, is_hot: bool = True) -> bytes:
+    """Code that is not hot is compiled as fast as can be."""
+    with _ready_to_emit(source, target, is_hot) as (machine, module):
+        return bytes(machine.emit_object(module))
 
 
 def assembly(source: str, target: Target) -> str:
-    with _compiling:
-        machine, module = optimized(source, target)
-        with module:
-            return str(machine.emit_assembly(module)).expandtabs()
+    with _ready_to_emit(source, target, is_hot=True) as (machine, module):
+        return str(machine.emit_assembly(module)).expandtabs()
 
 
 @functools.cache
@@ -115,5 +122,5 @@ def generate(
             advance(start, len(program.functions))
         module = Module(target, sites, suffix)
         emit_entry(module, program)
-        objects.append(compiler.submit(object_code, str(module), target))
+        objects.append(compiler.submit(object_code, str(module), target, is_hot=False))
     return tuple(future.result() for future in objects), tuple(sites), called | module.called

@@ -36,14 +36,6 @@ _INTEGER_BINARY = {name: name for name in ("add", "sub", "mul", "and", "or", "xo
     "ne": "icmp ne",
 }
 
-# Where LLVM sees a division by a variable, it recomputes in the innermost loop every address that
-# depends on it. Behind a call, the quotient is a plain number.
-_DIVIDE = """
-define internal i64 @divide(i64 %a, i64 %b) noinline nounwind willreturn memory(none) {
-  %quotient = udiv i64 %a, %b
-  ret i64 %quotient
-}"""
-
 
 def primitive(out: Writer, node: Op, args: Sequence[str]) -> str:
     """Emit a primitive. Each operand has as many lanes as the result."""
@@ -174,14 +166,12 @@ def _index_division(out: Writer, node: Op, kind: str, args: Sequence[str]) -> st
         operand = literal(count, INDEX, node.lanes)
         return out.emit(f"{'ashr' if is_quotient else 'and'} {kind} {a}, {operand}")
     if divisor.low >= 0 and index.is_nonnegative(dividend):
-        b = _intrinsic(out, "umax", node, [b, literal(1, INDEX, node.lanes)])
-        if isinstance(divisor, Const) or node.lanes > 1:
-            return out.emit(f"{'udiv' if is_quotient else 'urem'} {kind} {a}, {b}")
-        out.module.declare("divide", _DIVIDE)
-        quotient = out.emit(f"call i64 @divide(i64 {a}, i64 {b})")
+        if divisor.low == 0:
+            b = _intrinsic(out, "umax", node, [b, literal(1, INDEX, node.lanes)])
+        quotient = out.emit(f"udiv {kind} {a}, {b}")
         if is_quotient:
             return quotient
-        return out.emit(f"sub i64 {a}, {out.emit(f'mul i64 {quotient}, {b}')}")
+        return out.emit(f"sub {kind} {a}, {out.emit(f'mul {kind} {quotient}, {b}')}")
     quotient, rest = _truncating(out, node, kind, args)
     mask = value_type(BOOL, node.lanes)
     differ = out.emit(f"icmp slt {kind} {out.emit(f'xor {kind} {rest}, {b}')}, zeroinitializer")

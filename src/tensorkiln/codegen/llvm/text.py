@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import re
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,10 +73,18 @@ class Module:
         self.target, self.sites, self._suffix = target, sites, suffix
         self.definitions: list[str] = []
         self.called: set[str] = set()
+        self.templates: dict[Hashable, Template] = {}
+        self._constants: dict[tuple[str, str], str] = {}
         self._declarations: dict[str, str] = {}
 
     def declare(self, name: str, text: str) -> None:
         self._declarations[name] = text
+
+    def constant(self, kind: str, value: str) -> str:
+        """The address of a value in memory."""
+        name = self._constants.setdefault((kind, value), f"@constant{len(self._constants)}")
+        self.declare(name, f"{name} = private constant {kind} {value}")
+        return name
 
     def symbol(self, name: str) -> str:
         """A name of its own, since one library may hold several ISA variants and programs."""
@@ -85,6 +95,23 @@ class Module:
         return "\n".join([head, *self._declarations.values(), *self.definitions])
 
 
+class LoopText:
+    """The parts of a loop that may grow while its body is written."""
+
+    def __init__(self, name: str, before: str, start: str) -> None:
+        self.name, self.position, self.start, self._before = name, f"%{name}i", start, before
+        self.preheader: list[str] = []
+        self.phis: list[str] = []
+        self.steps: list[str] = []
+
+    def count(self, register: str, first: str, step: str, flags: str = "") -> str:
+        """Defines an induction variable. Gives the register of its next value."""
+        incoming = f"[{first}, %{self._before}], [{register}.next, %{self.name}.latch]"
+        self.phis.append(f"{register} = phi i64 {incoming}")
+        self.steps.append(f"{register}.next = add {flags} i64 {register}, {step}")
+        return f"{register}.next"
+
+
 class Writer:
     """The body of one function, which has the context in `%context`."""
 
@@ -92,7 +119,7 @@ class Writer:
         self.module = module
         self.block = "entry"
         self._allocations: list[str] = []
-        self._lines: list[str] = []
+        self._lines: list[str | list[str]] = []
         self._count = 0
 
     def fresh(self) -> str:
@@ -104,6 +131,41 @@ class Writer:
         register = f"%{self.fresh()}"
         self._lines.append(f"{register} = {instruction}")
         return register
+
+    def read(self, instruction: str, source: Hashable | None, is_safe: bool) -> str:
+        """Add a load. `source` is its buffer, if that is written. If `is_safe`, it cannot fault."""
+        return self.emit(instruction)
+
+    def region(self) -> contextlib.AbstractContextManager[None]:
+        """For code that may not run."""
+        return contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def loop(
+        self, start: str, stop: str, written: Collection[Hashable], is_innermost: bool
+    ) -> Iterator[LoopText]:
+        """A loop that runs at least once, and stores only to the `written` buffers."""
+        loop = LoopText(self.fresh(), self.block, start)
+        self._lines += [loop.preheader, f"br label %{loop.name}", f"{loop.name}:", loop.phis]
+        self.block, following = loop.name, loop.count(loop.position, start, "1", "nuw nsw")
+        yield loop
+        self.join(f"{loop.name}.latch")
+        self._lines.append(loop.steps)
+        self.do(f"%{loop.name}.more = icmp ne i64 {following}, {stop}")
+        self.do(f"br i1 %{loop.name}.more, label %{loop.name}, label %{loop.name}.end")
+        self.start(f"{loop.name}.end")
+
+    def scaled(self, value: str, factor: str) -> str:
+        """The product of two scalar indices. The second is defined no further in than the first."""
+        return self.emit(f"mul i64 {value}, {factor}")
+
+    def depth(self, value: str) -> int:
+        """How many regions and loops are known to lie around a value's definition."""
+        return 0
+
+    def is_available(self, value: str) -> bool:
+        """Whether a value from a region that has ended is known to be defined before it."""
+        return False
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -130,7 +192,8 @@ class Writer:
     def when(self, condition: str) -> Iterator[None]:
         """For code that runs only if the condition holds."""
         end = self.branch(condition)
-        yield
+        with self.region():
+            yield
         self.join(end)
 
     def choose(self, condition: str, kind: str, then: Callable[[], str], otherwise: str) -> str:
@@ -144,7 +207,8 @@ class Writer:
     def returning_if(self, condition: str) -> Iterator[None]:
         """For code that runs only if the condition holds, after which the function returns."""
         passed = self.branch(condition)
-        yield
+        with self.region():
+            yield
         self.do("ret void")
         self.start(passed)
 
@@ -196,7 +260,7 @@ class Writer:
 
     def call(self, name: str, result: str, *arguments: tuple[str, str], traits: str = "") -> str:
         """Call a function that is defined elsewhere, on (type, value) pairs."""
-        types = ", ".join(llvm_type for llvm_type, _ in arguments)
+        types = ", ".join([llvm_type for llvm_type, _ in arguments])
         self.module.declare(name, f"declare {result} @{name}({types}) {traits}")
         text = f"call {result} @{name}({typed(arguments)})"
         if result == "void":
@@ -206,5 +270,24 @@ class Writer:
 
     def finish(self, header: str) -> None:
         """Add the function to the module. It returns nothing."""
-        lines = [f"define {header} {{", "entry:", *self._allocations, *self._lines, "ret void", "}"]
+        body = [x if isinstance(x, str) else "\n".join(x) for x in self._lines]
+        lines = [f"define {header} {{", "entry:", *self._allocations, *body, "ret void", "}"]
         self.module.definitions.append("\n".join(lines))
+
+
+class Template(Writer):
+    """Records straight-line code over the register `%x`, which leaves its value in `result`."""
+
+    result: str
+
+    @functools.cached_property
+    def _formats(self) -> list[str]:
+        """With a field for each register: `%x` is the first, and the others follow in order."""
+        instructions = (str(line).partition(" = ")[2] for line in self._lines)
+        return [re.sub(r"%v(\d+)", r"{\1}", x.replace("%x", "{0}")) for x in instructions]
+
+    def replay(self, out: Writer, operand: str) -> str:
+        registers = [operand]
+        for instruction in self._formats:
+            registers.append(out.emit(instruction.format(*registers)))
+        return registers[int(self.result.removeprefix("%v"))]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from tensorkiln.codegen import expansions
 from tensorkiln.codegen.llvm import external
@@ -16,7 +16,14 @@ from tensorkiln.codegen.llvm.memory import (
     is_in_bounds,
 )
 from tensorkiln.codegen.llvm.primitives import primitive
-from tensorkiln.codegen.llvm.text import Writer, element_type, integers, literal, value_type
+from tensorkiln.codegen.llvm.text import (
+    Template,
+    Writer,
+    element_type,
+    integers,
+    literal,
+    value_type,
+)
 from tensorkiln.codegen.values import DIVISION_BY_ZERO, Findings, Register
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.combiners import combine
@@ -33,6 +40,7 @@ from tensorkiln.ir.expr import (
     Poly,
     Reduce,
     ScalarCall,
+    Storage,
     is_op,
     may_fail,
 )
@@ -51,6 +59,8 @@ def _is_risky(node: Expr) -> bool:
 class LlvmValues(MemoryAccess):
     def __init__(self, out: Writer) -> None:
         super().__init__(out)
+        # The known nodes that read no memory, the newest last.
+        self._computed: list[Expr] = []
         self._is_risky = Findings(_is_risky)
         self._has_loop = Findings(lambda node: isinstance(node, Reduce))
 
@@ -60,12 +70,18 @@ class LlvmValues(MemoryAccess):
         if expr not in self.known:
             for node in post_order([expr], self._operands):
                 if node not in self.known:
-                    self._remember(node, self._compute(node))
+                    if node.reads:
+                        self._remember(node, self._compute(node))
+                    else:
+                        self.known[node] = self._compute(node)
+                        self._computed.append(node)
         return self._broadcast(self.known[expr], expr.dtype, lanes if expr.lanes < lanes else 1)
 
     def _broadcast(self, register: str, dtype: str, lanes: int) -> str:
         if lanes == 1:
             return register
+        if not register.startswith("%"):
+            return f"splat ({element_type(dtype)} {register})"
         kind = value_type(dtype, lanes)
         first = self.out.emit(
             f"insertelement {kind} poison, {element_type(dtype)} {register}, i32 0"
@@ -76,11 +92,22 @@ class LlvmValues(MemoryAccess):
 
     @contextlib.contextmanager
     def scope(self, mask: Mask | None = None) -> Iterator[None]:
-        """For code that may not run, or runs only in some lanes: its values do not outlive it."""
-        outer_known, outer_mask = dict(self.known), self.mask
-        self.mask = mask or outer_mask
+        """For code that may not run, or runs only in some lanes."""
+        outer_mask, self.mask = self.mask, mask or self.mask
+        with self._forgetting(), self.out.region():
+            yield
+        self.mask = outer_mask
+
+    @contextlib.contextmanager
+    def _forgetting(self) -> Iterator[None]:
+        """Of the values that are computed in here, only those that are hoisted stay known."""
+        outer, first = dict(self.known), len(self._computed)
         yield
-        self.known, self.mask = outer_known, outer_mask
+        inner, is_available = self.known, self.out.is_available
+        hoisted = {x: inner[x] for x in self._computed[first:] if is_available(inner[x])}
+        self._computed[first:] = hoisted
+        outer.update(hoisted)
+        self.known = outer
 
     def narrowed(self, condition: str, lanes: int, is_nonempty: bool = False) -> Mask:
         if self.mask is not None:
@@ -151,6 +178,8 @@ class LlvmValues(MemoryAccess):
         if node.may_divide_by_zero:
             divisor = node.args[1]
             self.require(scalar.op("ne", divisor, scalar.const(0, divisor.dtype)), DIVISION_BY_ZERO)
+        if node.dtype == "float32" and node.name in expansions.FUNCTIONS:
+            return self._function(node)
         if (simpler := expansions.expand(node, self.out.module.target)) is not None:
             return self(simpler, node.lanes)
         if fast_path := expansions.expand_fast_path(node):
@@ -163,6 +192,20 @@ class LlvmValues(MemoryAccess):
             return mask
         return primitive(self.out, node, [self(arg, node.lanes) for arg in node.args])
 
+    def _function(self, node: Op) -> str:
+        """Expanding a function takes long, and an unrolled loop has many of the same."""
+        operand, templates = self(node.args[0]), self.out.module.templates
+        if (key := (node.name, node.lanes)) not in templates:
+            model = Op(node.name, (Register("%x", node.dtype, node.lanes),), node.dtype)
+            expanded, recorder = (
+                expansions.expand(model, self.out.module.target),
+                Template(self.out.module),
+            )
+            assert expanded is not None
+            recorder.result = LlvmValues(recorder)(expanded)
+            templates[key] = recorder
+        return templates[key].replay(self.out, operand)
+
     def _with_slow_path(self, node: Op, usual: Expr, is_rare: Expr) -> str:
         out, lanes = self.out, node.lanes
         fast, flags = self(usual, lanes), self(is_rare, lanes)
@@ -174,26 +217,18 @@ class LlvmValues(MemoryAccess):
         return out.choose(out.any_lane(flags, lanes), value_type(node.dtype, lanes), mixed, fast)
 
     def _polynomial(self, node: Poly) -> str:
-        """Terms are in the order of their loops, so the sums of the outer ones can be hoisted."""
-        total, lanes = None, 1
-        terms = sorted(node.terms, key=lambda term: max(factor.lanes for factor in term[0]))
-        for factors, coefficient in terms:
-            width = max(factor.lanes for factor in factors)
-            kind = value_type(INDEX, width)
-            product = self(factors[0], width)
-            scales = [] if coefficient == 1 else [index.of(coefficient)]
-            for factor in (*factors[1:], *scales):
-                product = self.out.emit(f"mul {kind} {product}, {self(factor, width)}")
-            if total is not None:
-                total = self._broadcast(total, INDEX, width if lanes < width else 1)
-                product = self.out.emit(f"add {kind} {total}, {product}")
-            total, lanes = product, width
-        assert total is not None
-        if not node.offset:
-            return total
-        return self.out.emit(
-            f"add {value_type(INDEX, lanes)} {total}, {literal(node.offset, INDEX, lanes)}"
-        )
+        """The terms of the outer loops come first, so that their sum can be hoisted."""
+        uniform = {term: scale for term, scale in node.terms if all(x.lanes == 1 for x in term)}
+        parts = self.summands(uniform) + ([literal(node.offset, INDEX)] if node.offset else [])
+        parts = [self._broadcast(self.folded("add", parts), INDEX, node.lanes)] if parts else []
+        for factors, scale in node.terms:
+            if factors not in uniform:
+                scales = [] if scale == 1 else [literal(scale, INDEX, node.lanes)]
+                operands = sorted(
+                    [*scales, *(self(x, node.lanes) for x in factors)], key=self.out.depth
+                )
+                parts.append(self.folded("mul", operands, node.lanes))
+        return self.folded("add", sorted(parts, key=self.out.depth), node.lanes)
 
     def _lane_test(self, value: Expr) -> str | None:
         """`value >= 0` as one comparison of 32-bit lanes, where the lanes step evenly."""
@@ -238,21 +273,22 @@ class LlvmValues(MemoryAccess):
         return self.out.choose(is_wanted, kind, lambda: value(nonempty), "zeroinitializer")
 
     @contextlib.contextmanager
-    def loop(self, axis: Axis, start: str, stop: str) -> Iterator[None]:
+    def loop(
+        self,
+        axis: Axis,
+        start: str,
+        stop: str,
+        written: Collection[Storage] = (),
+        is_innermost: bool = False,
+    ) -> Iterator[None]:
+        """`written` has the buffers that the body stores to."""
         out = self.out
-        end = out.branch(out.emit(f"icmp slt i64 {start}, {stop}"))
-        before, head, latch, following = out.block, out.fresh(), out.fresh(), f"%{out.fresh()}"
-        out.join(head)
-        position = out.emit(f"phi i64 [{start}, %{before}], [{following}, %{latch}]")
-        with self.scope():
-            self.known[axis] = position
+        with self._forgetting(), contextlib.ExitStack() as inside:
+            if not (start.isdecimal() and stop.isdecimal() and int(start) < int(stop)):
+                inside.enter_context(out.when(out.emit(f"icmp slt i64 {start}, {stop}")))
+            loop = inside.enter_context(out.loop(start, stop, written, is_innermost))
+            self.known[axis] = loop.position
             yield
-        out.join(latch)
-        out.do(f"{following} = add nuw nsw i64 {position}, 1")
-        out.do(
-            f"br i1 {out.emit(f'icmp slt i64 {following}, {stop}')}, label %{head}, label %{end}"
-        )
-        out.start(end)
 
     def _reduce(self, node: Reduce) -> str:
         """A reduction that no stage owns is a plain loop, where its value is needed."""
@@ -263,7 +299,9 @@ class LlvmValues(MemoryAccess):
             out.do(f"store {kind} {self(identity, lanes)}, ptr {slot}")
         with contextlib.ExitStack() as loops:
             for axis in node.over:
-                loops.enter_context(self.loop(axis, "0", self(axis.extent)))
+                loops.enter_context(
+                    self.loop(axis, "0", self(axis.extent), (), axis is node.over[-1])
+                )
             loaded = [out.emit(f"load {kind}, ptr {slot}") for kind, slot in zip(kinds, slots)]
             totals = [Register(name, v.dtype, lanes) for name, v in zip(loaded, combiner.left)]
             merged = [self(value, lanes) for value in combine(combiner, totals, node.values)]
