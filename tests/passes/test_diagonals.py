@@ -19,8 +19,7 @@ def biased(combination):
         distance = {combination}(across, column)
         bucket = Clip(distance, least, most)
         looked_up = Gather(table, bucket)
-        squared = Mul(looked_up, looked_up)
-        bias = Transpose<perm=[2,0,1]>(squared)
+        bias = Transpose<perm=[2,0,1]>(looked_up)
         once = Add(x, bias)
         y = Mul(once, bias)
     }}"""
@@ -33,9 +32,9 @@ def test_a_bias_by_distance_at_any_size():
         for n, m in [(0, 4), (3, 0), (1, 1), (1, 20), (37, 5), (18, 18)]:
             [x] = weights(x=(3, n, m)).values()
             distance = np.arange(m) + sign * np.arange(n)[:, None]
-            bias = TABLE["table"][distance.clip(-4, 4)].transpose(2, 0, 1) ** 2
+            bias = TABLE["table"][distance.clip(-4, 4)].transpose(2, 0, 1)
             np.testing.assert_allclose(compiled(x), (x + bias) * bias, atol=1e-6, strict=True)
 
 
 def test_its_memory_is_in_proportion_to_the_length():
-    assert arena_bytes(program_of(biased("Sub"), None), threads=2, n=4096, m=4096) < 4096 * 64
+    assert 0 < arena_bytes(program_of(biased("Sub"), None), threads=2, n=4096, m=4096) < 4096 * 64

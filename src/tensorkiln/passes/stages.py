@@ -9,7 +9,7 @@ from typing import Concatenate, ParamSpec
 
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.opaque import Body, Control, Operation
-from tensorkiln.ir.tensor import Compute, Tensor, origins_behind
+from tensorkiln.ir.tensor import Compute, Tensor, origins_behind, tensors_read
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import Group
 from tensorkiln.passes.kernels import Kernel, KernelUse, cut_kernels
@@ -71,10 +71,21 @@ class Stages:
         """The tensors that must outlive their kernel, whatever reads them."""
         return [*self.partition.stored, *self.aliases, *self.aliases.values()]
 
+    def segments(self) -> dict[Tensor, int]:
+        """Those of the partition. A tensor made after fusion goes with its earliest reader."""
+        given = self.partition.segments()
+        made: dict[Tensor, int] = {}
+        if not given.keys() >= self.fused.keys():
+            for tensor, stage in reversed(list(self.fused.items())):
+                own = given[tensor] if tensor in given else made[tensor]
+                for source in (x for x in tensors_read(stage.body) if x not in given):
+                    made[source] = min(made.get(source, own), own)
+        return given | made
+
     def plan(self, kernels: dict[Hashable, Kernel]) -> Plan[KernelUse]:
         """Each group as a call of a kernel. `kernels` collects the distinct ones of all bodies."""
         groups = [group for group in self.groups if group.outputs[0] not in self.aliases]
-        segments, uses = self.partition.segments(), defaultdict(list)
+        segments, uses = self.segments(), defaultdict(list)
         for use in cut_kernels(self.fused, groups, self.layouts, kernels):
             arguments = tuple(self.aliases.get(x, x) for x in use.arguments)
             uses[segments[arguments[-1]]].append(dataclasses.replace(use, arguments=arguments))

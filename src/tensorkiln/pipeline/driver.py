@@ -10,7 +10,7 @@ from tensorkiln.ir.guard import Guard
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.signature import Input
 from tensorkiln.options import Options
-from tensorkiln.passes import diagonals, normalize, shrinking
+from tensorkiln.passes import normalize, shrinking
 from tensorkiln.passes.flops import count_flops
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Plan
@@ -70,7 +70,6 @@ PASSES = [
     Pass("partition", GRAPH, graph_passes.partition),
     Pass("expand_operators", STAGES, graph_passes.expand_operators),
     Pass("shrink_tensors", STAGES, rewriting(shrinking.shrink_tensors), _nothing),
-    Pass("store_diagonals", STAGES, rewriting(diagonals.store_diagonals), _nothing),
     Pass("hoist_reductions", STAGES, rewriting(normalize.hoist_reductions), _nothing),
     Pass("hoist_operands", STAGES, rewriting(normalize.hoist_operands), _nothing),
     Pass("round_operands", STAGES, stage_passes.round_for_tensor_cores, _nothing),
@@ -80,6 +79,7 @@ PASSES = [
     Pass("narrow_weights", STAGES, stage_passes.store_narrow_weights, _nothing),
     Pass("separate_outputs", STAGES, stage_passes.separate_outputs),
     Pass("fuse", STAGES, stage_passes.fuse, stage_passes.store_everything),
+    Pass("store_diagonals", STAGES, stage_passes.store_diagonals, _nothing),
     Pass("online_softmax", STAGES, stage_passes.rewrite_softmaxes, _nothing),
     Pass("choose_layouts", STAGES, stage_passes.choose_layouts, _nothing),
     Pass("find_aliases", STAGES, stage_passes.find_aliases),

@@ -77,7 +77,7 @@ class _Names(dict[Tensor, Tensor]):
 
 def _stages(body: Stages, names: _Names) -> Lines:
     """The tensors of each segment, then its barrier. After `fuse`, only those that are stored."""
-    partition, segments = body.partition, body.partition.segments()
+    partition, segments = body.partition, body.segments()
     given = {*body.parameters, *partition.results}
     computed = list(body.fused) or [
         x for x in producers_first(partition.stored) if isinstance(x, Compute)

@@ -9,6 +9,7 @@ from tensorkiln.ir.opaque import Operation
 from tensorkiln.ir.tensor import Compute, Tensor, origins_behind, producers_first
 from tensorkiln.passes import (
     chains,
+    diagonals,
     dot_products,
     fusion,
     grouping,
@@ -97,6 +98,11 @@ def store_everything(body: Stages, compilation: Compilation) -> None:
 
 
 @for_each_body
+def store_diagonals(body: Stages, compilation: Compilation) -> None:
+    body.fused = diagonals.store_diagonals(body.fused, body.partition.stored)
+
+
+@for_each_body
 def rewrite_softmaxes(body: Stages, compilation: Compilation) -> None:
     if not compilation.target.gpu:  # only CPUs have a schedule for the result
         body.fused = online_softmax.rewrite_softmaxes(body.fused, body.partition.stored)
@@ -117,7 +123,7 @@ def find_aliases(body: Stages, compilation: Compilation) -> None:
 def group_stages(body: Stages, compilation: Compilation) -> None:
     # A segment of its own keeps each alias out of the other tensors' groups.
     apart = {alias: -1 - number for number, alias in enumerate(body.aliases)}
-    segments = body.partition.segments() | apart
+    segments = body.segments() | apart
     body.groups = grouping.group_stages(body.fused, body.kept, segments, compilation.remarks)
 
 
