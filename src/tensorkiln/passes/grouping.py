@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Mapping, Sequence
 
 from tensorkiln.ir import index
-from tensorkiln.ir.expr import REDUCED, Axis, Load, Storage
+from tensorkiln.ir.expr import REDUCED, Axis, Expr, Load, Storage
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.patterns import (
     Pattern,
@@ -119,12 +119,18 @@ def _join_rows(group: Group, tensor: Compute, uses: _Uses) -> str | None:
         for row in range(len(rows[root]))
         for dimension in range(len(tensor.shape))
         if all(load.indices[dimension] is reader.axes[rows[reader][row]] for reader, load in uses)
+        if not _is_longer(root.shape[rows[root][row]], tensor.shape[dimension])
     }
     if len(found) < len(_long_dimensions(tensor) if is_first else rows[root]):
         return "its rows do not go one to one with those of its readers"
     group.members[root] = tuple(rows[root][row] for row in found)
     group.kind, group.members[tensor] = ROWS, tuple(found.values())
     return None
+
+
+def _is_longer(size: Expr, other: Expr) -> bool:
+    """As a concatenation is than its part. Its other rows would compute that part again."""
+    return size is not other and index.is_nonnegative(index.sub(size, other))
 
 
 def _has_weights(stage: Fused) -> bool:
