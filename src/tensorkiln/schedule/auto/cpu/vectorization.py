@@ -20,6 +20,7 @@ _ACCUMULATORS = 4
 _MOST_TAPS = 72
 _STENCIL_READS, _SMALL_BODY = 4, 100
 _WIDEST = 64
+_LONG_ROW = 16
 # A reduction with this few outputs is shared among threads, in chunks of about so many terms.
 _FEW_OUTPUTS, _CHUNK, _FEW_CHUNKS = 256, 2**15, 8
 
@@ -176,7 +177,9 @@ def _finish_vectors(
     has_border = (
         is_clamped or analysis.is_tiled or bool(patterns.axes_used_as_values(stage.definition))
     )
-    if has_border or (not is_exact and (is_strided or not context.target.cheap_masks)):
+    # Cheap masks hide behind waits for memory, which a long row in the cache does not have.
+    is_long = bool(analysis.rows) and points([steps]) >= _LONG_ROW
+    if has_border or (not is_exact and (is_strided or is_long or not context.target.cheap_masks)):
         stage.partition(steps)
 
 
