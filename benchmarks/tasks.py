@@ -1,51 +1,221 @@
-"""How a model's kernels would be split among more threads than this machine has.
+"""How a model's work and data would be split among any number of threads.
 
-Nothing is run: the tasks are counted in the loops. The bound is the speed-up that the split allows
-if time goes by arithmetic and all the tasks of a kernel are equally long.
+Nothing is run. Each thread gets the range of each parallel loop that the pool gives it before any
+stealing, and keeps every cache line that it has touched until another thread writes it. Each body
+of an If or a Loop counts once, and a size that data decides has its estimate.
 """
 
 import argparse
-import math
+import dataclasses
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
+import numpy as np
+from footprints import THREAD_STRIDE, Footprint, Values, evaluate, expanded, footprint
 from models import read_feed
 
-from tensorkiln.frontend.onnx.importer import import_onnx
 from tensorkiln.frontend.onnx.source import Source
-from tensorkiln.lowering.kernel.passes import count_tasks
-from tensorkiln.lowering.program.steps import KernelCall
-from tensorkiln.pipeline.driver import from_graph
-from tensorkiln.target.machines import resolve
+from tensorkiln.ir import bounds, index, loops
+from tensorkiln.ir import program as ir
+from tensorkiln.ir.expr import SPATIAL, THREADS, Axis, Expr
+from tensorkiln.ir.loops import Buffer, For, Statement
+from tensorkiln.ir.tensor import loads
+from tensorkiln.lowering.program.teams import team_size
+from tensorkiln.runtime.abi import CACHE_LINE
+from tensorkiln.runtime.artifact import Array
+from tensorkiln.specialize.recipe import Recipe
+from tensorkiln.target.machines import Target, resolve
 
-LARGE_FLOPS = 50e6
+_HEADER = "{:22}{:>9}{:>9}{:>11}{:>12}{:>12}{:>9}"
+_ROW = "{:22}{:9}{:9}{:11.2f}{:12.2f}{:12.2f}{:9.0%}"
+_COLUMNS = ("steps", "barriers", "moved MB", "claimed MB", "weights MB", "balance")
+_ONCE = Axis("once", index.ONE, SPATIAL)
+# A buffer's block of memory, and its first cache line there.
+_Places = dict[Buffer, tuple[Hashable, int]]
 
 
-def split(path: Path, threads: int) -> list[tuple[str, int, int]]:
-    """Each step's kernel, operations and tasks."""
-    shapes = {name: array.shape for name, array in read_feed(path).items()}
-    graph = import_onnx(Source(path), shapes, None)
-    [plan] = from_graph(graph, [resolve(None)]).run("lower").lowered.values()
-    kernels = (step for step in plan.steps if isinstance(step, KernelCall))
-    return [(x.function.name, x.flops.low, count_tasks(x.function, threads).low) for x in kernels]
+@dataclasses.dataclass
+class Totals:
+    """Bytes are `moved` if a thread reads what another wrote, and `claimed` if it writes what
+    another holds. `weights` and `longest` are those of the busiest thread between two barriers.
+    """
+
+    steps: int = 0
+    barriers: int = 0
+    moved: int = 0
+    claimed: int = 0
+    weights: int = 0
+    work: float = 0
+    longest: float = 0
+
+    def row(self, name: str, threads: int) -> str:
+        sizes = (x / 1e6 for x in (self.moved, self.claimed, self.weights))
+        balance = self.work / (threads * self.longest) if self.longest else 1
+        return _ROW.format(name, self.steps, self.barriers, *sizes, balance)
+
+
+class Caches:
+    """Which threads hold each line of a block of memory, and whether any has written it."""
+
+    def __init__(self, threads: int) -> None:
+        self.held, self.is_written = np.zeros((0, threads), bool), np.zeros(0, bool)
+
+    def _include(self, lines: Array) -> None:
+        if (more := lines.max(initial=0) + 1 - len(self.held)) > 0:
+            self.held = np.pad(self.held, [(0, more), (0, 0)])
+            self.is_written = np.pad(self.is_written, (0, more))
+
+    def read(self, threads: Array, lines: Array) -> int:
+        """Gives the bytes that come from another thread."""
+        self._include(lines)
+        count = np.count_nonzero(self.is_written[lines] & ~self.held[lines, threads])
+        self.held[lines, threads] = True
+        return int(count) * CACHE_LINE
+
+    def write(self, threads: Array, lines: Array) -> int:
+        """Gives the bytes that are taken from other threads."""
+        self._include(lines)
+        count = np.count_nonzero(self.held[lines].sum(1) > self.held[lines, threads])
+        self.held[lines] = False
+        self.held[lines, threads] = self.is_written[lines] = True
+        return int(count) * CACHE_LINE
+
+
+def owners(count: int, team: int) -> Array:
+    """The thread of each step of a loop, as in `codegen/llvm/pool.py`."""
+    return np.arange(count) * min(team, count) // max(count, 1)
+
+
+class Split:
+    """Follows a program for the shapes of its inputs. `kernels` has the totals of each."""
+
+    def __init__(self, target: Target, threads: int, shapes: Sequence[Sequence[int]]) -> None:
+        self.target, self.threads, self.shapes = target, threads, shapes
+        self.kernels: dict[str, Totals] = defaultdict(Totals)
+        self._values: dict[Expr, Any] = {THREADS: threads}
+        self._memory: dict[Hashable, Caches] = defaultdict(lambda: Caches(threads))
+        self._footprints: dict[Hashable, Footprint] = {}
+
+    def follow(self, instructions: Sequence[ir.Instruction]) -> None:
+        for instruction in instructions:
+            match instruction:
+                case ir.Bind(variable, value):
+                    self._values[variable] = self._bound(value, bounds.estimate(variable))
+                case ir.Branch(_, then, otherwise):
+                    self.follow([*then, *otherwise])
+                case ir.Repeat(_, body):
+                    self.follow(body)
+                case ir.Invoke():
+                    self._invoke(instruction)
+
+    def _bound(self, value: Expr, estimate: int) -> Any:
+        values = dict(self._values)
+        for load in loads(value):
+            if not isinstance(load.source, ir.Argument) or not load.source.is_shape:
+                return estimate
+            values[load] = self.shapes[load.source.position][load.indices[0].low]
+        return evaluate(value, values)
+
+    def _place(self, address: ir.Address, offset: int = 0) -> tuple[Hashable, int]:
+        if address.space in (ir.INPUT, ir.OUTPUT):
+            return (address.space, address.place), 0
+        start = int(evaluate(address.place, self._values)) + offset
+        return (address.space, address.number), start // CACHE_LINE
+
+    def _invoke(self, call: ir.Invoke) -> None:
+        totals = self.kernels[call.function.name]
+        totals.steps += 1
+        places = dict(zip(call.function.buffers, map(self._place, call.buffers)))
+        sizes = {x: self._values[x] for x in (THREADS, *call.function.variables)}
+        for nest, values, team in self._nests(call.function.body, sizes, places, call.scratch):
+            count = max(int(evaluate(index.sub(nest.extent, nest.start), values)), 0)
+            found = self._footprint(nest, values, places, owners(count, team))
+            self._count(totals, [(found, places)], min(count, team) > 1)
+
+    def _nests(
+        self, statement: Statement, values: Values, places: _Places, scratch: ir.Address
+    ) -> Iterator[tuple[For, Values, int]]:
+        """Each parallel loop with its team, and what is between them as loops of one step."""
+        match statement:
+            case For(kind=loops.PARALLEL):
+                yield (
+                    statement,
+                    values,
+                    int(evaluate(team_size(statement, self.target.costs), values)),
+                )
+            case _ if all(x.kind != loops.PARALLEL for x in loops.find(statement, For)):
+                yield For(_ONCE, index.ONE, loops.SERIAL, statement), values, 1
+            case For(axis, extent, _, body, start):
+                for step in range(int(evaluate(start, values)), int(evaluate(extent, values))):
+                    yield from self._nests(body, {**values, axis: step}, places, scratch)
+            case loops.If(condition, then, otherwise):
+                taken = then if condition.reads or evaluate(condition, values) else otherwise
+                yield from self._nests(taken, values, places, scratch)
+            case loops.Allocate(buffer, body, offset):
+                start = None if offset is None else int(evaluate(offset, values))
+                places[buffer] = (buffer, 0) if start is None else self._place(scratch, start)
+                yield from self._nests(body, values, places, scratch)
+            case _:
+                for inner in loops.inner_statements(statement):
+                    yield from self._nests(inner, values, places, scratch)
+
+    def _footprint(self, nest: For, values: Values, places: _Places, threads: Array) -> Footprint:
+        key = nest.body, tuple(map(int, values.values())), threads.tobytes()
+        if key not in self._footprints:
+            self._footprints[key] = footprint(nest, values, places, threads, self.threads)
+        return self._footprints[key]
+
+    def _count(
+        self, totals: Totals, nests: Sequence[tuple[Footprint, _Places]], has_barrier: bool
+    ) -> None:
+        """Adds what happens between two barriers."""
+        weights, work = np.zeros(self.threads), np.zeros(self.threads)
+        for found, places in nests:
+            work += found.work
+            for buffer, (starts, ends) in found.reads.items():
+                block, first = places[buffer]
+                if block == (ir.WEIGHTS, 0):
+                    weights += np.bincount(starts // THREAD_STRIDE, ends - starts, self.threads)
+                elif buffer not in found.writes:
+                    threads, lines = np.divmod(expanded(starts, ends), THREAD_STRIDE)
+                    totals.moved += self._memory[block].read(threads, first + lines)
+            for buffer, runs in found.writes.items():
+                block, first = places[buffer]
+                threads, lines = np.divmod(expanded(*runs), THREAD_STRIDE)
+                totals.claimed += self._memory[block].write(threads, first + lines)
+        totals.barriers += has_barrier
+        totals.weights += int(weights.max()) * CACHE_LINE
+        totals.work += work.sum()
+        totals.longest += work.max()
+
+
+def _sum(parts: Sequence[Totals]) -> Totals:
+    return Totals(*map(sum, zip(*map(dataclasses.astuple, parts))))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
-    parser.add_argument("--threads", type=int, default=64)
+    parser.add_argument("--threads", type=int, nargs="+", default=[16])
+    parser.add_argument("--target", help="default: this machine")
+    parser.add_argument("--pin", action="store_true", help="compile for the inputs' shapes")
     parser.add_argument("--kernels", action="store_true", help="list every kernel")
     options = parser.parse_args()
+    target = resolve(options.target)
+    print(_HEADER.format("model, threads", *_COLUMNS))
     for path in options.models:
-        steps = split(path, options.threads)
-        longest = sum(flops * math.ceil(n / options.threads) / n for _, flops, n in steps)
-        large = [tasks for _, flops, tasks in steps if flops >= LARGE_FLOPS]
-        print(
-            f"{path.stem}: {len(steps)} steps; the {len(large)} of {LARGE_FLOPS / 1e6:.0f} MFLOP"
-            f" or more have at least {min(large, default='-')} tasks;"
-            f" bound {sum(flops for _, flops, _ in steps) / longest:.0f} of {options.threads}"
-        )
-        for name, flops, tasks in dict.fromkeys(steps) if options.kernels else ():
-            print(f"  {name:16}{flops / 1e6:10.1f} MFLOP{tasks:7} tasks")
+        shapes = {name: array.shape for name, array in read_feed(path).items()}
+        recipe = Recipe(Source(path), None, [target], shapes=shapes if options.pin else None)
+        compilation = recipe.compilation().run("assemble")
+        given = [shapes[x.name] for x in compilation.interface.inputs]
+        for threads in options.threads:
+            split = Split(target, threads, given)
+            split.follow(compilation.programs[target].instructions)
+            print(_sum([*split.kernels.values()]).row(f"{path.stem}, {threads}", threads))
+            for name, totals in split.kernels.items() if options.kernels else ():
+                print(totals.row(f"  {name}", threads))
 
 
 if __name__ == "__main__":
