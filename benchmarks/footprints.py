@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tensorkiln.ir import dtypes, index, loops, primitives, scalar
-from tensorkiln.ir.expr import Axis, Const, Expr, Load, Op, Poly, is_op
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, Op, Poly, by_age, is_op
 from tensorkiln.ir.loops import Buffer, For, Statement
 from tensorkiln.ir.node import post_order
 from tensorkiln.runtime.abi import CACHE_LINE
@@ -177,6 +177,9 @@ def _byte_runs(
     context: Context, values: Values, base: Expr, shifts: set[int], buffer: Buffer
 ) -> tuple[Array, Array, Array]:
     """The runs of bytes that some accesses touch, each with its step of the outermost loop."""
+    # A reduction inside an expression has axes that no loop stands for.
+    reduced = by_age(base.axes.difference(values, (x.axis for x in context[0])))
+    context = (*context[0], *(_Range(x, index.ZERO, x.extent) for x in reduced)), context[1]
     (task, *inner), itemsize = context[0], dtypes.itemsize(buffer.dtype)
     strides, free = {}, base.axes - _bounding(context)
     for loop in inner:

@@ -32,6 +32,8 @@ class Costs:
     l2_rate: float = 48
     shared_cache_rate: float = 22
     memory_rate: float = 9
+    # The same from another core's cache, counting the invalidation when it writes them again.
+    transfer_rate: float = 8
     # So many multiply-adds, and so many loads, start in a cycle.
     ports: int = 2
     multiply_add_latency: int = 4

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from tensorkiln.ir import dtypes, index, scalar
 from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.expr import THREADS, Axis, Expr, Var
-from tensorkiln.ir.patterns import extent_of, non_unit, offset, refine
+from tensorkiln.ir.patterns import extent_of, non_unit, offset, points, refine
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.schedule.stage import Stage
 
@@ -79,14 +79,39 @@ def even_length(count: Expr, most: index.Index) -> Expr:
     return scalar.where(index.less_equal(count, most), whole, part)
 
 
-def task_size(steps: Expr, others: Sequence[Axis], most: int, least: int = 1) -> Expr:
+def _tasks_per_thread(count: int) -> int:
+    """So many let all threads finish together, where `count` tasks come as a set.
+
+    Most numbers of threads are a multiple of a power of two, and few are of the odd factor.
+    """
+    odd = count // (count & -count)
+    return 2 if odd == 1 else odd if odd < _FEWEST_TASKS else 4
+
+
+def task_size(
+    steps: Expr,
+    others: Sequence[Axis],
+    most: int,
+    least: int = 1,
+    efficient: int = 1,
+    private: int | None = None,
+) -> Expr:
     """How many steps of a loop make a task, where the `others` make tasks too.
 
-    Long tasks reuse more, so they are shortened only for the threads that a run really has.
+    Long tasks reuse more, so they are shortened only for the threads that a run really has, and
+    below `efficient` steps only if some would be idle. If every thread can have `private` steps,
+    each gets steps of its own.
     """
     count = index.maximum(extent_of(others), 1)
     parts = index.maximum(index.ceildiv(steps, most), 1)
     if count.low * parts.low < ENOUGH_TASKS and min(steps.high, most) > least:
-        parts = index.maximum(parts, index.ceildiv(_FEWEST_TASKS, count))
-        parts = index.maximum(parts, index.floordiv(index.mul(THREADS, 2), count))
+        even = index.floordiv(index.mul(THREADS, _tasks_per_thread(points(others))), count)
+        even = index.maximum(even, index.ceildiv(_FEWEST_TASKS, count))
+        if efficient > 1:
+            is_efficient = index.less(index.mul(even, efficient - 1), steps)
+            even = scalar.where(is_efficient, even, index.floordiv(THREADS, count))
+        if private is not None and steps.high >= 2 * private:
+            has_enough = index.less_equal(index.mul(THREADS, private), steps)
+            even = scalar.where(has_enough, index.maximum(even, THREADS), even)
+        parts = index.maximum(parts, even)
     return clamp(index.ceildiv(steps, parts), min(least, most), most)

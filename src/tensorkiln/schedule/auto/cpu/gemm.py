@@ -9,9 +9,10 @@ for batch, row block, panel of columns:     one parallel loop
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
-from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import Axis, Const, Expr
 from tensorkiln.ir.patterns import (
     ample_points,
@@ -23,6 +24,7 @@ from tensorkiln.ir.patterns import (
     step_size,
 )
 from tensorkiln.ir.relations import even_factor
+from tensorkiln.ir.tensor import Tensor
 from tensorkiln.schedule.auto import transforms
 from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.cpu.microkernel import (
@@ -40,6 +42,8 @@ _FEWEST_ROWS = 64
 _ROWS_OF_A_TASK, _K_BLOCK_SHARES = (64, 128, 32, 512, 1024, 4096), (3, 10, 20, 40, 5)
 # An operand that is packed at run time serves at least so many rows.
 _FEWEST_PACKED_ROWS = 24
+# A task should take so many times as long as fetching its panel.
+_FETCHES_OF_A_TASK = 3
 _SHORT_LOOP = 3
 # So many steps that take their weights from one word are unrolled.
 _FIELDS = 8
@@ -47,12 +51,12 @@ _FIELDS = 8
 
 def schedule_gemm(stage: Stage, context: SchedulerContext, match: GemmMatch) -> None:
     tiling = _GemmTiling(stage, context, match)
-    tile, outer = tiling.tile, [*tiling.batch, tiling.panel]
+    tile = tiling.tile
     is_streamed = _is_streamed(tile, tiling.panel_bytes * points([tiling.panel]), context)
     row_loops = tiling.cut_rows(tile.broadcast.axes)
     is_streamed = context.either(stage, "streamed", is_streamed) if row_loops else is_streamed
     if row_loops and is_streamed:
-        size = _tiles_per_task(stage, context, tile, row_loops[0], outer)
+        size = _tiles_per_task(tiling, row_loops[0])
         row_loops = [*stage.split(row_loops[0], size)]
     outer = [*tiling.batch, *row_loops[:1], tiling.panel]
     tiles = row_loops[1:]
@@ -190,10 +194,10 @@ def _reduced_loops(stage: Stage, tile: Microkernel) -> list[Axis]:
     ]
 
 
-def _tiles_per_task(
-    stage: Stage, context: SchedulerContext, tile: Microkernel, tiles: Axis, others: Sequence[Axis]
-) -> Expr:
+def _tiles_per_task(tiling: _GemmTiling, tiles: Axis) -> Expr:
     """How many tiles of rows a panel serves once it is packed, or fetched from memory."""
+    stage, context, tile = tiling.stage, tiling.context, tiling.tile
+    others = [*tiling.batch, tiling.panel]
     most, least = (
         (_STREAMED_ROWS, 1) if tile.vectorized.is_constant else (PACKED_ROWS, _FEWEST_PACKED_ROWS)
     )
@@ -203,7 +207,21 @@ def _tiles_per_task(
     if tile.broadcast.is_constant:  # packed in this order, so the size must be a constant
         parts = min(-(-transforms.ENOUGH_TASKS // points(others)), points([tiles]))
         return index.of(min(max(-(-points([tiles]) // parts), least), most))
-    return transforms.task_size(tiles.extent, others, most, least)
+    if not tile.vectorized.is_constant or points(tiling.batch) > 1:
+        return transforms.task_size(tiles.extent, others, most, least)
+    costs, depth, panels = context.target.costs, points(tiling.k_loops), points([tiling.panel])
+    fetch = tiling.panel_bytes / costs.shared_cache_rate
+    cycles = depth * tiling.tiles_per_panel * costs.microkernel_step(tile.height, tile.vectors)
+    # Two threads that share some rows each fetch half the weights, but half of the rows' operand
+    # and result change cores. A window reads each element several times.
+    source = tile.broadcast.load.source
+    assert isinstance(source, Tensor)
+    operand = min(depth, bounds.estimate(index.mul(*source.shape)) / points(tile.broadcast.axes))
+    row_bytes = 2 * operand * dtypes.itemsize(source.dtype)
+    row_bytes += panels * tiling.panel_width * dtypes.itemsize(stage.tensor.dtype)
+    private = math.ceil(panels * fetch / (tile.height * row_bytes / costs.transfer_rate))
+    efficient = math.ceil(_FETCHES_OF_A_TASK * fetch / cycles)
+    return transforms.task_size(tiles.extent, others, most, least, efficient, private)
 
 
 def _split_k(
