@@ -9,7 +9,7 @@ import tensorkiln as kiln
 from tensorkiln.ir.program import Invoke
 from tensorkiln.lowering.kernel.passes import count_tasks
 from tensorkiln.runtime.os import host
-from tensorkiln.target.caches import ChainCosts
+from tensorkiln.target.costs import Costs
 from tensorkiln.target.machines import resolve
 from tests.support.compiling import compilation_of
 from tests.support.networks import assert_agrees, kinds, parse, program_of, seeds, weights
@@ -67,10 +67,14 @@ def random_network(rng):
     return parse(f"(float[n,3,h,w] x) => (float[] y) {{ {body} }}", **weights(**learned))
 
 
-# On such a machine, chains pay at any size, and their blocks are short.
-SLOW_MEMORY = ChainCosts(
-    cached_elements=0, block_bytes=96 * 1024, spill_cycles=1000, short_task_cycles=10**9
-)
+@dataclasses.dataclass(frozen=True)
+class SlowMemory(Costs):
+    """On such a machine, chains pay at any size, and their blocks are short."""
+
+    block_bytes, short_task = 96 * 1024, 10**9
+
+    def spill(self, size, working_set=None):
+        return 1000 * size if working_set is None else 0
 
 
 @pytest.mark.parametrize("seed", seeds(4))
@@ -78,7 +82,8 @@ def test_random_chains_of_convolutions(seed, tmp_path):
     rng = np.random.default_rng(seed)
     model, shape = random_network(rng), (rng.integers(1, 3), 3, *rng.integers(5, 30, 2))
     shapes = [{"x": shape}, {"x": shape}, {"x": ("n", *shape[1:])}, None][seed % 4]
-    target = dataclasses.replace(resolve(rng.choice(host.levels())), chain_costs=SLOW_MEMORY)
+    target = resolve(rng.choice(host.levels()))
+    target = dataclasses.replace(target, costs=SlowMemory(target.vector_bytes, 2**20))
     compiled = kiln.Model(compilation_of(model, shapes, target).run().artifact, 1)
     feed = {"x": rng.standard_normal(shape, "f")}
     result = assert_agrees(compiled, model, feed)

@@ -1,8 +1,8 @@
 """The size of a chain's blocks, and the cycles that the chain saves.
 
 A block fits in the cache at every size that the model may be given. Where a row of an image may
-be too long for that, the rows are cut too. Only attention, whose softmax needs its rows whole, may
-have larger blocks.
+be too long for that, the rows are cut too. Only products without weights may have larger blocks,
+which then grow with one size. Savings are counted at the hints of dynamic sizes.
 """
 
 from __future__ import annotations
@@ -12,28 +12,21 @@ import math
 from collections.abc import Mapping, Sequence
 
 from tensorkiln.ir import dtypes
-from tensorkiln.ir.expr import Const
+from tensorkiln.ir.expr import Const, Op
 from tensorkiln.ir.patterns import case_axis, points
 from tensorkiln.ir.relations import even_factor
-from tensorkiln.ir.rewrite import main_reduction
+from tensorkiln.ir.rewrite import main_reduction, nodes, reductions
 from tensorkiln.ir.tensor import Compute
 from tensorkiln.passes.groups import BLOCKS, Blocking, Group, Side
 from tensorkiln.passes.links import (
     Chain,
     Dataflow,
-    may_leave_the_caches,
     most_bytes,
     other_axes,
+    typical_bytes,
     whole_steps,
 )
-from tensorkiln.target.caches import ChainCosts
 
-# The most bytes of weights that every block may go through.
-_WEIGHT_BYTES = 640 * 1024
-# In cycles: a block's pass over a byte of weights, a multiply-add, and a barrier.
-_REREAD, _MULTIPLY_ADD, _BARRIER = 0.01, 1 / 20, 3000
-# A block that overflows the cache, as long rows of attention do, still stays out of main memory.
-_OVERFLOWING = 0.8
 # A block is no longer than makes the work that each one repeats this share of it.
 _NEGLIGIBLE = 0.005
 # A product's block has a multiple of this many rows, which the heights of most tiles divide.
@@ -43,8 +36,6 @@ _TILE_ROWS = 24
 _FEWEST_TASKS = 48
 # Wide blocks make longer runs in memory, and high ones repeat less work.
 _WIDTH_OVER_HEIGHT = 4
-# A block of attention may take so many heads at once.
-_FEW_HEADS = 32
 # A block of threads works alone on its rows, so wider ones are better cut both ways.
 _WIDEST_GPU_ROW = 4096
 
@@ -84,12 +75,12 @@ def plan_for_gpu(flow: Dataflow, chain: Chain) -> Proposal:
     return Proposal(_group(flow, chain), sum(points(x.axes) for x in chain if x is not root))
 
 
-def plan_for_cpu(costs: ChainCosts, flow: Dataflow, chain: Chain) -> Proposal:
-    blocks = _Blocks(flow, chain, costs)
+def plan_for_cpu(flow: Dataflow, chain: Chain) -> Proposal:
+    blocks = _Blocks(flow, chain)
     if refusal := blocks.refusal():
         return Proposal(refusal)
     cost = _ChainCost(blocks)
-    if not cost.has_enough_tasks() and not blocks.is_like_attention():
+    if not cost.has_enough_tasks():
         return Proposal(f"a chain's tasks would be too few and long ({cost.task:,.0f} cycles each)")
     if (saving := cost.saving()) <= 0:
         return Proposal(f"a chain would save no cycles ({saving:,.0f})", saving)
@@ -98,16 +89,22 @@ def plan_for_cpu(costs: ChainCosts, flow: Dataflow, chain: Chain) -> Proposal:
 
 def _cycles(flow: Dataflow, tensor: Compute) -> float:
     """The cycles of one element."""
-    reduction = main_reduction(flow.fused[tensor].body)
-    return _MULTIPLY_ADD * (points(reduction.over if reduction else ()) + 4)
+    body, costs = flow.fused[tensor].body, flow.costs
+    reduction, cases = main_reduction(body), case_axis(body)
+    inner = set(nodes(*reductions(body)))
+    steps = (x.name for x in nodes(body) if isinstance(x, Op) and x.reads and x not in inner)
+    operations = sum(map(costs.operation, steps)) / (points([cases]) if cases else 1)
+    # Without a register tile, each multiply-add has two loads. One more cycle stores the vector.
+    terms = points(reduction.over) * (1 if tensor in flow.products else 2) if reduction else 0
+    return costs.multiply_adds(terms + costs.ports * (operations + 1))
 
 
 class _Blocks:
     """The shape of a chain's blocks: some steps of the output's `axes`, a multiple of `units`."""
 
-    def __init__(self, flow: Dataflow, chain: Chain, costs: ChainCosts) -> None:
+    def __init__(self, flow: Dataflow, chain: Chain) -> None:
         self.flow, self.chain, cuts = flow, chain, cuts_of(chain)
-        self.costs, self.room = costs, costs.block_bytes
+        self.costs, self.room = flow.costs, flow.costs.block_bytes
         self.links = {tensor: own for tensor, own in chain.items() if own}
         self.root, *self.inner = self.links
         self.weight_bytes = flow.weight_bytes(chain)
@@ -152,11 +149,11 @@ class _Blocks:
         has_work = any(x in flow.products or case_axis(flow.fused[x].body) for x in self.links)
         if not self.inner or not has_work:
             return "a chain would have no product or transform to keep in the cache"
-        if weights > _WEIGHT_BYTES:
-            return f"a chain's weights would take {weights:,} bytes, and {_WEIGHT_BYTES:,} fit"
+        if weights > (fitting := self.costs.block_weight_bytes):
+            return f"a chain's weights would take {weights:,} bytes, and {fitting:,} fit"
         if not self._needs_every_cut():
             return "a chain would cut rows that fit in the cache whole"
-        if self.most_bytes(self.units) > room and not self.is_like_attention():
+        if self.most_bytes(self.units) > room and not self._may_overflow():
             return f"a chain's smallest block may not fit in {room:,} bytes of cache"
         return None
 
@@ -165,15 +162,17 @@ class _Blocks:
         *outer, _ = self.units
         return not outer or (
             self.most_bytes([*outer, self.axes[-1].extent.high]) > 2 * self.room
-            and any(may_leave_the_caches([x]) for x in self.inner)
+            and any(self.flow.may_leave_the_caches([x]) for x in self.inner)
         )
 
-    def is_like_attention(self) -> bool:
-        """Whether the chain has products of run-time operands, and one dimension makes it large."""
+    def _may_overflow(self) -> bool:
+        """Products of run-time operands make tensors in the square of a size. A block is linear."""
         if self.weight_bytes or self.flow.products.keys().isdisjoint(self.links):
             return False
-        shorter = (sorted(axis.extent.high for axis in self.whole[x])[:-1] for x in self.inner)
-        return len(self.axes) == 1 and all(math.prod(sizes) <= _FEW_HEADS for sizes in shorter)
+        dynamic = (
+            [x for x in self.whole[y] if not isinstance(x.extent, Const)] for y in self.inner
+        )
+        return len(self.axes) == 1 and all(len(axes) <= 1 for axes in dynamic)
 
     def inner_steps(self) -> list[int]:
         """The steps along all cuts but the first, of a block that grows until it fills its room."""
@@ -226,7 +225,7 @@ class _Blocks:
 
 
 class _ChainCost:
-    """What a chain of the longest blocks costs in cycles, at the smallest batch: it gains least.
+    """What a chain of the longest blocks costs in cycles.
 
     A column is a run of blocks along the first cut, and a task is one unit of a column.
     """
@@ -235,18 +234,19 @@ class _ChainCost:
         self.blocks, self.inner_steps = blocks, blocks.inner_steps()
         self.units = blocks.outer_units(self.inner_steps)
         first, *inner = blocks.axes
-        self.batch = math.prod(max(axis.extent.low, 1) for axis in blocks.fixed)
-        self.sizes = {x: points(x.axes) * self.batch / points(blocks.fixed) for x in blocks.chain}
+        self.batch = points(blocks.fixed)
+        self.sizes = {x: points(x.axes) for x in blocks.chain}
         self.cycles = sum(self.sizes[x] * _cycles(blocks.flow, x) for x in blocks.links)
         self.inner_parts = [-(-points([x]) // steps) for x, steps in zip(inner, self.inner_steps)]
         self.columns = self.batch * math.prod(self.inner_parts)
         self.column_tasks = -(-points([first]) // blocks.units[0])
         self.task = self.cycles / (self.columns * self.column_tasks)
+        self.rereading = blocks.costs.rereading(blocks.weight_bytes)
         halo = blocks.halo_cycles(0, self.sizes) / self.columns
-        self.repeated = halo + blocks.weight_bytes * _REREAD  # by each block of a column
+        self.repeated = halo + self.rereading  # by each block of a column
 
     def has_enough_tasks(self) -> bool:
-        blocks, short = self.blocks, self.blocks.costs.short_task_cycles
+        blocks, short = self.blocks, self.blocks.costs.short_task
         if not isinstance(blocks.axes[0].extent, Const):
             # Long steps are whole images, of which there may be one.
             return self.task / blocks.units[0] <= short
@@ -255,17 +255,15 @@ class _ChainCost:
 
     def saving(self) -> float:
         blocks, flow, sizes = self.blocks, self.blocks.flow, self.sizes
-        cached = blocks.costs.cached_elements
-        spilt = [x for x in blocks.chain if x is not blocks.root and sizes[x] > cached]
-        saving = blocks.costs.spill_cycles * sum(sizes[x] * dtypes.itemsize(x.dtype) for x in spilt)
-        if blocks.typical_bytes([blocks.units[0], *self.inner_steps]) > 2 * blocks.room:
-            saving *= _OVERFLOWING
-        if not blocks.weight_bytes and points(blocks.fixed) * self.column_tasks > 1:
-            saving += _BARRIER * (len({flow.group_of[x] for x in blocks.chain}) - 1)
+        costs, block = blocks.costs, blocks.typical_bytes([blocks.units[0], *self.inner_steps])
+        stored = [typical_bytes(x) for x in blocks.chain if x is not blocks.root]
+        saving = sum(costs.spill(size) - costs.spill(size, block) for size in stored)
+        if not blocks.weight_bytes and self.batch * self.column_tasks > 1:
+            saving += costs.barrier * (len({flow.group_of[x] for x in blocks.chain}) - 1)
         if flow.products.keys().isdisjoint(blocks.links):
             saving -= self.task / 2  # the wait for the last task, which finer kernels do not have
         later_blocks = self.columns * (-(-self.column_tasks // self.units) - 1)
-        rereading = (self.columns - self.batch) * blocks.weight_bytes * _REREAD
+        rereading = (self.columns - self.batch) * self.rereading
         saving -= later_blocks * self.repeated + rereading
         inner = enumerate(self.inner_parts, 1)
         return saving - sum((parts - 1) * blocks.halo_cycles(n, sizes) for n, parts in inner)
@@ -275,4 +273,4 @@ class _ChainCost:
         enough = max(math.ceil(self.repeated / (_NEGLIGIBLE * max(self.task, 1))), 1)
         steps = [blocks.units[0] * min(self.units, enough), *self.inner_steps]
         sides = tuple(blocks.side(n, count) for n, count in enumerate(steps))
-        return Blocking(sides, round(self.cycles * points(blocks.fixed) / self.batch))
+        return Blocking(sides, round(self.cycles))

@@ -1,13 +1,12 @@
 """Joins kernels into chains that run a block at a time, in the cache.
 
 A kernel can join the one that holds all its readers if each block of theirs needs only a block of
-its own. That finds attention, a convolution and its pool, and expand-depthwise-project. Where
-chains compete for a kernel, those that save the most cycles are taken.
+its own. That finds a convolution and its pool, expand-depthwise-project, and any attention that is
+no online softmax. Where chains compete for a kernel, those that save the most cycles are taken.
 """
 
 from __future__ import annotations
 
-import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
@@ -39,9 +38,9 @@ def chain_groups(
     remarks: Remarks | None = None,
 ) -> list[Group]:
     """The kernels, still in an order in which they can run."""
-    flow = Dataflow(groups, fused, outputs)
+    flow = Dataflow(groups, fused, outputs, target.costs)
     strips = {} if target.gpu else find_strips(flow, groups, layouts)
-    plan = plan_for_gpu if target.gpu else functools.partial(plan_for_cpu, target.chain_costs)
+    plan = plan_for_gpu if target.gpu else plan_for_cpu
     search = _ChainSearch(flow, plan, strips)
     for group in groups:
         search.try_chains(group, layouts[group.outputs[0]])

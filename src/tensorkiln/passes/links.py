@@ -17,9 +17,7 @@ from tensorkiln.ir.tensor import Compute, Tensor, is_recurrent, loads
 from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import Group
 from tensorkiln.passes.keys import inputs_of
-
-# What the last level of the cache is taken to hold.
-SHARED_CACHE_BYTES = 16 * 2**20
+from tensorkiln.target.costs import Costs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +61,6 @@ def most_bytes(tensor: Tensor, axes: Iterable[Axis]) -> int:
     return math.prod(axis.extent.high for axis in axes) * dtypes.itemsize(tensor.dtype)
 
 
-def may_leave_the_caches(tensors: Iterable[Compute]) -> bool:
-    return sum(most_bytes(x, x.axes) for x in tensors) > SHARED_CACHE_BYTES
-
-
 def _affine_access(position: Expr, axis: Axis) -> tuple[Fraction, int, int] | None:
     """An index as `rate * axis + offset`: the rate, and the bounds of the offset."""
     if is_op(position, "floordiv"):
@@ -85,9 +79,13 @@ class Dataflow:
     """The stored tensors: who reads each, its kernel, and which of them are contractions."""
 
     def __init__(
-        self, groups: Sequence[Group], fused: Mapping[Compute, Fused], outputs: Collection[Tensor]
+        self,
+        groups: Sequence[Group],
+        fused: Mapping[Compute, Fused],
+        outputs: Collection[Tensor],
+        costs: Costs,
     ) -> None:
-        self.fused, self.outputs = fused, set(outputs)
+        self.fused, self.outputs, self.costs = fused, set(outputs), costs
         self.group_of = {tensor: group for group in groups for tensor in group.members}
         self._order = {tensor: number for number, tensor in enumerate(fused)}
         self.readers: dict[Storage, list[tuple[Compute, Load]]] = defaultdict(list)
@@ -151,6 +149,9 @@ class Dataflow:
             and any(product.origins[x] not in axes for x in vectorized.axes)
             for vectorized, rows in dataclasses.replace(product, blocked=blocked).orientations()
         )
+
+    def may_leave_the_caches(self, tensors: Iterable[Compute]) -> bool:
+        return sum(most_bytes(x, x.axes) for x in tensors) > self.costs.shared_cache_bytes
 
     def weight_bytes(self, members: Iterable[Compute]) -> int:
         products = [self.products[x] for x in members if x in self.products]

@@ -31,7 +31,7 @@ from tensorkiln.ir.rewrite import (
     tensor_over,
 )
 from tensorkiln.ir.tensor import Compute, Constant, Tensor, is_recurrent, loads
-from tensorkiln.target.caches import CACHED_ELEMENTS
+from tensorkiln.target.costs import CACHED_ELEMENTS
 
 
 def is_view(body: Expr) -> bool:

@@ -15,11 +15,9 @@ from tensorkiln.ir.tensor import Compute, is_constant
 from tensorkiln.passes.groups import SINGLE, STRIPS, Group, Strips
 from tensorkiln.passes.layout import Layouts
 from tensorkiln.passes.links import (
-    SHARED_CACHE_BYTES,
     Chain,
     Dataflow,
     Link,
-    may_leave_the_caches,
     most_bytes,
     other_axes,
     typical_bytes,
@@ -60,7 +58,7 @@ def _with_temporaries(flow: Dataflow, root: Compute) -> list[Compute]:
 
 def _are_large(flow: Dataflow, members: Sequence[Compute]) -> bool:
     root, *inner = members
-    if not flow.weight_bytes(inner) or not may_leave_the_caches(inner):
+    if not flow.weight_bytes(inner) or not flow.may_leave_the_caches(inner):
         return False
     operands = [root, *(x for x in flow.inputs(members) if not is_constant(x))]
     return sum(map(typical_bytes, inner)) > _GROWTH * sum(map(typical_bytes, operands))
@@ -90,7 +88,7 @@ def _in_strips(flow: Dataflow, members: Sequence[Compute], order: Sequence[int])
         * most_bytes(x, other_axes(x, chain[x]))
         for x in inner
     )
-    if not 0 < unit_bytes <= SHARED_CACHE_BYTES:
+    if not 0 < unit_bytes <= flow.costs.shared_cache_bytes:
         return None
     cut = {x: tuple(link.dimension for link in chain[x]) for x in flow.in_order(members)}
     return Group(STRIPS, cut, Strips(units, unit_bytes, flow.weight_bytes(inner)))

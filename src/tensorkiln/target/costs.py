@@ -8,6 +8,8 @@ import dataclasses
 import math
 
 CACHE_LINE = 64
+# For passes that know no target: up to this size, a tensor stays in the cache between kernels.
+CACHED_ELEMENTS = 2**17
 # Of a vector operation, where that is more than one.
 _OPERATION_CYCLES = {
     "exp": 7,
@@ -57,6 +59,32 @@ class Costs:
             return size / self.l2_rate
         is_cached = working_set <= self.shared_cache_bytes
         return size / (self.shared_cache_rate if is_cached else self.memory_rate)
+
+    def spill(self, size: float, working_set: float | None = None) -> float:
+        """What writing some bytes and reading them back costs more than in the second level.
+
+        By default they go from kernel to kernel, and share the cache with as many again.
+        """
+        return 2 * (self.stream(size, working_set or 2 * size) - self.stream(size, 0))
+
+    def rereading(self, size: float) -> float:
+        """One more pass over cached weights, half of which hides behind their products."""
+        return self.stream(size, 0) / 2
+
+    @property
+    def block_bytes(self) -> int:
+        """What the buffers of a fused kernel may take, beside its inputs, outputs and weights."""
+        return self.l2_bytes * 7 // 16
+
+    @property
+    def block_weight_bytes(self) -> int:
+        """The most weights that stay cached from one of its blocks to the next."""
+        return self.l2_bytes * 5 // 8
+
+    @property
+    def short_task(self) -> int:
+        """Tasks up to this long leave threads little time idle, however few they are."""
+        return 30 * self.barrier
 
     def microkernel_step(self, rows: int, vectors: int, fill: float = 1) -> float:
         """One step along K of a register tile, whose vectors `fill` that share of a register."""

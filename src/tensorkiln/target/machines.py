@@ -10,7 +10,6 @@ import numpy as np
 from tensorkiln.errors import UnsupportedError, quoted
 from tensorkiln.runtime.os import host
 from tensorkiln.runtime.os.features import VARIANTS
-from tensorkiln.target.caches import ChainCosts
 from tensorkiln.target.costs import Costs
 from tensorkiln.target.instructions import MachineInstruction, available
 
@@ -39,7 +38,6 @@ class Target:
     extension: str | None = None
     # For a GPU, the triple and the CPU are those of the host, which runs the entry point.
     gpu: Gpu | None = None
-    chain_costs: ChainCosts = dataclasses.field(default_factory=ChainCosts)
 
     @property
     def vector_bytes(self) -> int:
