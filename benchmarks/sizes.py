@@ -20,7 +20,7 @@ GRAIN = 32
 
 
 def scaled(feed: peers.Feed, model: kiln.Model, scale: float) -> peers.Feed:
-    """The inputs, cut or repeated along their dynamic axes. The batch counts only if it is alone."""
+    """The inputs, cut or repeated along their dynamic axes; along the batch only if it is alone."""
     result = {}
     for info in model.inputs:
         array, axes = feed[info.name], [n for n, x in enumerate(info.shape) if isinstance(x, str)]
