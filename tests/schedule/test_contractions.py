@@ -63,9 +63,9 @@ def test_contractions_match_numpy(case, target):
     inputs, output, arrays, expected = einsum(*case)
     kernel = kiln.build(inputs, output, target=target, threads=2)
     np.testing.assert_array_equal(kernel(*arrays), expected)
-    steps = kernel.profile({tensor.name: array for tensor, array in zip(inputs, arrays)})
-    [step] = [x for x in steps if x.flops]  # of a kernel's versions, one is called
+    *versions, step = kernel.profile({tensor.name: array for tensor, array in zip(inputs, arrays)})
     assert step.kernel.startswith("contraction")
+    assert not any(version.flops for version in versions)
 
 
 @pytest.mark.parametrize("dtype", ["float64", "int8", "int32", "uint64"])
