@@ -1,7 +1,7 @@
 """Convolutions of every kind, with dynamic sizes, against ONNX Runtime and OpenVINO.
 
 A ratio is the faster peer's time over tensorkiln's, so above 1 tensorkiln is faster. A layer from
-the middle of a network stands between two thin pointwise ones, so that each engine picks its layout.
+the middle of a network stands between two thin pointwise ones, so each engine picks its layout.
 """
 
 import argparse
