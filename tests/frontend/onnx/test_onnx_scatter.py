@@ -6,7 +6,15 @@ import pytest
 
 import tensorkiln as kiln
 from tests.support.networks import parse
-from tests.support.onnx_models import assert_same, check, compiled, compiled_once, model, noise
+from tests.support.onnx_models import (
+    assert_same,
+    check,
+    compiled,
+    compiled_once,
+    imported,
+    model,
+    noise,
+)
 
 MERGES = {"none": lambda a, b: b, "add": np.add, "mul": np.multiply, "max": np.maximum}
 
@@ -166,3 +174,20 @@ def test_a_write_into_an_empty_axis_is_refused_though_the_result_is_empty(node):
     source = parse(f"(float[n,4] x) => (y) {{ y = {node} }}", **constants)
     with pytest.raises(kiln.ModelError, match=r'node "y".* out of range for axis 0 of size 0'):
         kiln.compile(source, shapes={"x": (0, 4)})
+
+
+def test_expanded_indices_scatter_whole_slices():
+    text = """(float[2,n,c] x, int64[2,k,1] i, float[2,k,c] u) => (y) {
+        shape = Shape(u)  wide = Expand(i, shape)
+        y = ScatterElements<axis=1, reduction="add">(x, wide, u)
+    }"""
+    proto = model(text)
+    assert "scatter_slices" in [call.op.__name__ for call in imported(proto).calls()]
+    run, i = compiled(proto), np.array([[0, -1, 0, 2], [1, 1, 1, -3]])[..., None]
+    for width in (37, 1, 0):
+        x, u = noise(2, 3, width), noise(2, 4, width)
+        expected = x.copy()
+        np.add.at(expected, (np.arange(2)[:, None], i[..., 0]), u)
+        assert_same([run(x, i, u)], [expected])
+    with pytest.raises(kiln.InputError, match="index 3 is out of range"):
+        run(noise(2, 3, 5), i + 1, noise(2, 4, 5))

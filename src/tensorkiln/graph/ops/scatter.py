@@ -10,6 +10,7 @@ from tensorkiln.graph.ops.procedure import LoopBuilder
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.sizes import (
     Shape,
+    around,
     larger,
     normalize_axis,
     product,
@@ -115,6 +116,28 @@ def scatter_elements(
             at = (*outer, *inner)
             place = replaced(at, axis, _position(loops, wanted[at], x.shape[axis], axis))
             target[place] = _MERGES[reduction](target[place], source[at])
+    return loops.finish()[0]
+
+
+@operator
+def scatter_slices(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int, reduction: str
+) -> Tensor:
+    """As `scatter_elements`, where one index serves all of a slice along the later axes.
+
+    The caller has checked the shapes, and there is no mean.
+    """
+    (outer, count, width), size = around(updates.shape, axis), x.shape[axis]
+    loops = LoopBuilder("scatter", [x, indices, updates], [(x.shape, x.dtype)], updates=[(0, 0)])
+    wanted, source = (
+        loops.inputs[1].viewed((outer, count)),
+        loops.inputs[2].viewed((outer, count, width)),
+    )
+    target = loops.results[0].viewed((outer, size, width))
+    with loops.when(width > 0), loops.rows(outer, count * width) as row, loops.range(count) as n:
+        place = _position(loops, wanted[row, n], size, axis)
+        for j in loops.along(width):
+            target[row, place, j] = _MERGES[reduction](target[row, place, j], source[row, n, j])
     return loops.finish()[0]
 
 

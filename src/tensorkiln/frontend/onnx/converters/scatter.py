@@ -11,7 +11,7 @@ from tensorkiln.graph.ops.elementwise import cast
 from tensorkiln.graph.ops.gather import gather
 from tensorkiln.graph.ops.registry import Operator
 from tensorkiln.graph.ops.reshape import reshape
-from tensorkiln.graph.ops.sizes import product, require_rank, simplest, smaller
+from tensorkiln.graph.ops.sizes import product, replaced, require_rank, same, simplest, smaller
 from tensorkiln.graph.ops.windows import for_each_axis, transposed_windows
 from tensorkiln.te.expr import Size
 
@@ -51,9 +51,28 @@ def _scatter_elements(
     node: OnnxNode, *inputs: Value, axis: int = 0, reduction: str = "none"
 ) -> Value:
     result = _scatter(node, scatter.scatter_elements, inputs, axis=axis, reduction=reduction)
-    x, indices, _ = inputs
-    _require_room(node, x, axis % x.ndim, product(indices.shape))
+    x, indices, updates = inputs
+    axis %= x.ndim
+    _require_room(node, x, axis, product(indices.shape))
+    if reduction != "mean" and (narrow := _before_expansion(x, indices, axis)):
+        slices = (x, narrow, updates)
+        return _scatter(node, scatter.scatter_slices, slices, axis=axis, reduction=reduction)
     return result
+
+
+def _before_expansion(x: Value, indices: Value, axis: int) -> Value | None:
+    """The indices of whole slices of `x`, if they were expanded along the axes after `axis`.
+
+    Graph networks gather their messages so.
+    """
+    if indices.call is None or indices.call.op is not views.expand:
+        return None
+    [narrow], later = indices.call.inputs, x.ndim - axis - 1
+    if narrow is None or narrow.ndim != x.ndim:
+        return None
+    is_repeated = all(map(same, narrow.shape, (*indices.shape[: axis + 1], *[1] * later)))
+    is_whole = all(map(same, replaced(indices.shape, axis, 1), replaced(x.shape, axis, 1)))
+    return narrow if is_repeated and is_whole else None
 
 
 @converts("TensorScatter", keeps_types=True)
