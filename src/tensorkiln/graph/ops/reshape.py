@@ -50,11 +50,33 @@ def _reinterpreted(x: Tensor, shape: Shape) -> Tensor:
     return copy
 
 
+def _in_whole_blocks(shape: Shape, other: Shape) -> Shape:
+    """A shape with `k * (size // k)` for each size that the other shape cuts into blocks of `k`."""
+    whole = to_index(product(other), "a size")
+    blocks = [k for k in other if isinstance(k, int) and k > 1]
+
+    def rounded(size: Size) -> Size:
+        if isinstance(size, int) or index.divides(size.node, whole):
+            return size
+        return next(
+            (k * (size // k) for k in blocks if index.divides((size // k).node, whole)), size
+        )
+
+    return tuple(map(rounded, shape))
+
+
 def regroup(x: Tensor, shape: Sequence[Size]) -> Tensor:
     """`x` in another shape. The caller has checked that it holds as many elements."""
     old, new = x.shape, tuple(map(simplest, shape))
     if len(old) == len(new) and all(map(same, old, new)):
         return x
+    if not same(product(old), product(new)):
+        # Rounded down, the sizes hold as many elements only if they are whole blocks already.
+        # Indices simplify where that shows.
+        if same(product(cut := _in_whole_blocks(old, new)), product(new)):
+            return regroup(te.compute(cut, x, x.name), new)
+        if same(product(old), product(cut := _in_whole_blocks(new, old))):
+            return te.compute(new, regroup(x, cut), "reshape")
     sources, targets = ([a for a, size in enumerate(s) if not same(size, 1)] for s in (old, new))
     groups = _leading_groups(old, new, sources, targets)
     sources.reverse()
