@@ -6,6 +6,9 @@ import numpy as np
 import pytest
 
 import tensorkiln as kiln
+from tensorkiln.graph.expand import expand_graph
+from tensorkiln.ir.tensor import loads
+from tensorkiln.passes.fusion import fuse
 from tests.support.onnx_models import check, compiled, feeds, imported, model, noise
 
 END = 2**63 - 1
@@ -117,6 +120,22 @@ def test_pad_crops_first_and_may_be_wider_than_the_input(mode):
     check(proto, *shapes, expect=lambda x: np.pad(x[1:], [(0, 2), (7, 1)], mode))
 
 
+def test_patches_go_back_into_contiguous_lines():
+    text = """(float[n,3,h,w] x) => (patches, y) {
+        s = Shape(x)  halves = Div(s, steps)  planes = Slice(halves, zero, two)
+        lines = ReduceProd(planes)  rows = Slice(halves, two, three)  all = Mul(lines, rows)
+        columns = Slice(halves, three, four)  cut = Concat<axis=0>(all, two, columns, two)
+        blocks = Reshape(x, cut)  patches = Transpose<perm=[0,2,1,3]>(blocks)
+        negated = Neg(patches)  again = Transpose<perm=[0,2,1,3]>(negated)  y = Reshape(again, s)
+    }"""
+    proto = model(text, steps=[1, 1, 2, 2], zero=[0], two=[2], three=[3], four=[4])
+    check(proto, *feeds((2, 3, 4, 70), (1, 3, 2, 2)))
+    with pytest.raises(kiln.InputError, match="cannot reshape"):
+        compiled(proto)(noise(1, 3, 5, 4))
+    [(y, stage)] = fuse(expand_graph(imported(proto)).outputs[1:]).items()
+    assert [load.indices[-1] for load in loads(stage.body)] == [y.axes[-1]]
+
+
 def test_an_empty_axis_has_no_edge():
     with pytest.raises(kiln.InputError, match="no elements to pad with"):
         compiled(on_matrix('y = Pad<mode="edge">(x, p)', p=[0, 1, 0, 1]))(noise(2, 0))
@@ -163,3 +182,14 @@ def test_random_reshapes(seed):
     dims = ",".join(rng.choice([str(size), f"n{axis}"]) for axis, size in enumerate(old))
     body = "r = Reshape(x, middle) t = Transpose(r) y = Reshape(t, new)"
     check(model(f"(float[{dims}] x) => (y) {{ {body} }}", middle=middle, new=new), *feeds(old))
+
+
+@pytest.mark.parametrize("colours", [2, 3])
+def test_colours_are_interleaved_and_parted_at_any_length(colours):
+    text = f"""(double[n,{colours}] x, float[{colours},n] z) => (planes, pixels) {{
+        planes = Transpose(x)  pixels = Transpose(z)
+    }}"""
+    run = compiled(model(text))
+    for n in (1, 16, 37):
+        x, z = np.float64(noise(n, colours)), noise(colours, n)
+        np.testing.assert_equal(run(x, z), (x.T, z.T))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tensorkiln.codegen.llvm.text import (
     Writer,
@@ -151,6 +151,17 @@ class MemoryAccess(Values):
         even, kind = along_lanes(load.indices[0]), vector_type(element, lanes)
         if even is not None and mask is None:
             return self._load_strided(load, *even)
+        if even is not None and (stride := self._spread_stride(load, even[1])):
+            parts = [
+                self.out.call(f"llvm.masked.load.{name}", kind, *operands, (kind, "poison"))
+                for name, operands, _ in self._spread(load, even[0], stride, mask)
+            ]
+            return self._picked(
+                element,
+                lanes,
+                dict(zip(range(0, lanes * stride, lanes), parts)),
+                range(0, lanes * stride, stride),
+            )
         name, operands = self._masked_access(("load", "gather"), load, lanes, even, mask)
         return self.out.call(name, kind, *operands, (kind, "zeroinitializer"))
 
@@ -189,19 +200,53 @@ class MemoryAccess(Values):
             # Whole vectors that stay between the first element and the last, then shuffles.
             least = min(0, stride * (lanes - 1))
             wanted = [lane * stride - least for lane in range(lanes)]
-            result = "poison"
-            for start in range(0, max(wanted) + 1, lanes):
-                start = min(start, max(wanted) + 1 - lanes)
-                part = self._read(load, self.address(load, index.add(first, least + start)), lanes)
-                picks = [
-                    lanes + at - start if 0 <= at - start < lanes else n
-                    for n, at in enumerate(wanted)
-                ]
-                result = self.out.shuffle(element, lanes, result, part, picks)
-            return result
+            starts = (min(x, max(wanted) + 1 - lanes) for x in range(0, max(wanted) + 1, lanes))
+            parts = {
+                start: self._read(load, self.address(load, index.add(first, least + start)), lanes)
+                for start in starts
+            }
+            return self._picked(element, lanes, parts, wanted)
         # Gather instructions are slower than this.
         pointers = self._lane_pointers(load, first, step)
         return self.out.vector_of(element, lanes, lambda lane: self._read(load, pointers[lane], 1))
+
+    def _picked(
+        self, element: str, lanes: int, parts: Mapping[int, str], wanted: Sequence[int]
+    ) -> str:
+        """The elements at some positions, from vectors that are given by their first position."""
+        result = "poison"
+        for start, part in parts.items():
+            picks = [
+                lanes + at - start if 0 <= at - start < lanes else n for n, at in enumerate(wanted)
+            ]
+            result = self.out.shuffle(element, lanes, result, part, picks)
+        return result
+
+    def _spread_stride(self, element: Load, step: Expr) -> int | None:
+        """The stride, if a few contiguous vectors with masks are the best way to its elements."""
+        stride = index.constant(step) or 0
+        is_cheap = self.out.module.target.cheap_masks and dtypes.itemsize(element.dtype) >= 4
+        return (
+            stride
+            if is_cheap and 1 < stride <= min(_LONGEST_SHUFFLED_STRIDE, element.lanes)
+            else None
+        )
+
+    def _spread(
+        self, element: Load, first: Expr, stride: int, mask: Mask | None
+    ) -> Iterator[tuple[str, list[tuple[str, str]], list[int]]]:
+        """For each contiguous vector under a strided one, a masked access's types and operands.
+
+        With them comes the lane that each of its elements belongs to.
+        """
+        lanes, active = element.lanes, mask.register if mask else "splat (i1 true)"
+        for start in range(0, lanes * stride, lanes):
+            places = range(start, start + lanes)
+            owners = [lanes if at % stride else at // stride for at in places]
+            flags = self.out.shuffle("i1", lanes, active, "zeroinitializer", owners)
+            pointer = self.address(element, index.add(first, start))
+            operands = [("ptr", pointer), ("i32", "1"), (value_type(BOOL, lanes), flags)]
+            yield f"{suffix(memory_type(element.dtype), lanes)}.p0", operands, owners
 
     def _lane_pointers(self, load: Load, first: Expr, step: Expr) -> list[str]:
         pointers = [self.address(load, first)]
@@ -261,6 +306,11 @@ class MemoryAccess(Values):
             value = self.out.emit(f"zext {value_type(BOOL, lanes)} {value} to {kind}")
         [offset], step = target.indices, index.ONE if lanes == 1 else index.ZERO
         even = along_lanes(offset) if target.lanes > 1 else (offset, step)
+        if even is not None and (stride := self._spread_stride(target, even[1])):
+            for name, operands, owners in self._spread(target, even[0], stride, mask):
+                part = self.out.shuffle(element, lanes, value, "poison", owners)
+                self.out.call(f"llvm.masked.store.{name}", "void", (kind, part), *operands)
+            return
         if even is not None and mask is None:
             if even[1] is index.ONE:
                 self.out.do(

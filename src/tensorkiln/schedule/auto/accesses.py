@@ -59,7 +59,7 @@ class AccessAnalysis:
             _Access(load, position, is_inner)
             for (load, is_inner), position in zip([*reads, (None, False)], offsets)
         ]
-        self.origins = origins
+        self.origins, self.has_cheap_masks = origins, target.cheap_masks
         self.is_tiled, self.rows = is_tiled, rows
         self.inner_operations = _operations(target.costs, *values) + 1
         self.outer_operations = _operations(target.costs, stage.body)
@@ -92,7 +92,7 @@ class AccessAnalysis:
                 step = 0 if axis is None else step_size(patterns.unclamped(access.offset), axis)
                 if step <= 1 or access.can_be_packed:
                     total += 1
-                elif access.load is not None and step <= 4:
+                elif (access.load is not None or self.has_cheap_masks) and step <= 4:
                     total += step + 1
                 else:
                     total += lanes * (1 if access.load is not None else 2)

@@ -26,16 +26,11 @@ _FEW_OUTPUTS, _CHUNK, _FEW_CHUNKS = 256, 2**15, 8
 
 
 def vectorize_inner_loops(
-    stage: Stage,
-    context: SchedulerContext,
-    rows: Sequence[Axis] = (),
-    is_tiled: bool = False,
-    line: Axis | None = None,
+    stage: Stage, context: SchedulerContext, rows: Sequence[Axis] = (), is_tiled: bool = False
 ) -> list[Axis]:
     """Vectorise and unroll along all but the rows. Gives the plain spatial loops left outside.
 
-    If the stage will be computed a tile at a time, its spatial axes are kept apart. `line` is one
-    of the rows, along which neighbouring windows may be unrolled if no other loop is left.
+    If the stage will be computed a tile at a time, its spatial axes are kept apart.
     """
     cases = [x for x in stage.loops if x is patterns.case_axis(stage.body) and x not in rows]
     if not is_tiled:
@@ -70,9 +65,8 @@ def vectorize_inner_loops(
     neighbours = None
     if cases:
         unrolled = cases
-    elif (spatial or line) and _has_neighbours(stage):
+    elif spatial and _has_neighbours(stage):
         # Neighbouring windows share their weights and most of their reads.
-        spatial += [line] if line and not spatial else []
         last = spatial[-1]
         factor = _unroll_factor(stage, last, context)
         factor = context.choose(stage, "neighbours", factor, 7, 4, 8, 2, 6, 3)
@@ -83,6 +77,9 @@ def vectorize_inner_loops(
         count = context.choose(stage, "sums", _ACCUMULATORS, 8, 2)
         steps, neighbour = stage.split(steps, count)
         unrolled, is_exact = [neighbour], transforms.divides(lanes * count, along)
+    elif not stage.reduction and (short := _interleaved_loop(analysis, best[-1], spatial, loops)):
+        spatial.remove(short)
+        unrolled = [short]
     elif not stage.reduction and (across := _transposed_loop(analysis, best[-1], spatial, loops)):
         place = spatial.index(across)
         spatial[place], neighbour = stage.split(across, transforms.TRANSPOSED_READS)
@@ -143,6 +140,20 @@ def _short_loops(loops: Sequence[Axis], budget: int) -> list[Axis]:
             break
         chosen.insert(0, loop)
     return chosen
+
+
+def _interleaved_loop(
+    analysis: AccessAnalysis, axis: Axis, spatial: Sequence[Axis], runs: dict[Axis, list[Axis]]
+) -> Axis | None:
+    """A short loop whose steps fill the gaps between a vector's lanes, as a pixel's colours do."""
+    for loop in spatial:
+        count = index.constant(loop.extent)
+        if count and count < transforms.TRANSPOSED_READS:
+            for access in analysis.accesses:
+                steps = step_size(access.offset, axis), step_size(access.offset, runs[loop][-1])
+                if steps == (count, 1) and not access.can_be_packed:
+                    return loop
+    return None
 
 
 def _transposed_loop(
