@@ -1,5 +1,6 @@
 """Tuning keys are a stored format. `released_keys.jsonl` has those of the first release."""
 
+import dataclasses
 from pathlib import Path
 
 import pytest
@@ -56,6 +57,9 @@ def records_of(*names):
 
 def test_every_released_record_of_a_kernel_takes_effect():
     records = [x for x in RECORDS if x not in records_of("winograd", "chained")]
+    # The last tile is the default, which would pass with no effect, so its key gets another.
+    [(_, released_tile)] = records[-1].choices
+    records[-1] = dataclasses.replace(records[-1], choices=(("tile", "4x2x8"),))
     decisions = decisions_with(records, "schedule")
     # The last three were kernels of their own, and are now the first stages of a strip.
     *kernels, columns, tiles, products = records
@@ -63,7 +67,7 @@ def test_every_released_record_of_a_kernel_takes_effect():
     [strips] = [x for x in decisions.values() if "2.streamed" in x.offered]
     for prefix, record in (("", columns), ("1.", tiles), ("2.", products)):
         assert in_effect(strips, [(prefix + name, x) for name, x in record.choices])
-    assert strips.taken["2.tile"] == "6x2x8"
+    assert strips.taken["2.tile"] == "4x2x8" and released_tile in strips.offered["2.tile"]
 
 
 @pytest.mark.parametrize(("name", "count"), [("winograd", 2), ("chained", 4)])

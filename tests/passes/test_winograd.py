@@ -1,20 +1,22 @@
-"""3 x 3 convolutions with fewer multiplications."""
+"""Convolutions with fewer multiplications."""
+
+import dataclasses
+import itertools
 
 import numpy as np
 import pytest
-from numpy.lib.stride_tricks import sliding_window_view
 
 import tensorkiln as kiln
 from tensorkiln import te
+from tensorkiln.passes.toom_cook import Algorithm
 from tensorkiln.runtime.os import host
 from tests.support.compiling import compilation_of
+from tests.support.convolutions import convolving, correlate
 from tests.support.networks import parse, weights
 
 
 def direct(x, w, pads=(1, 1, 1, 1)):
-    padded = np.pad(x.astype("d"), [(0, 0), (0, 0), pads[::2], pads[1::2]])
-    with np.errstate(invalid="ignore"):
-        return np.einsum("nchwrs,kcrs->nkhw", sliding_window_view(padded, (3, 3), (2, 3)), w)
+    return correlate(x, w, pads=pads)
 
 
 def convolution(w, pads=(1, 1, 1, 1), strides=1):
@@ -22,6 +24,33 @@ def convolution(w, pads=(1, 1, 1, 1), strides=1):
         y = Conv<pads={list(pads)}, strides=[{strides},{strides}]>(x, filters)
     }}"""
     return parse(text, filters=w)
+
+
+@dataclasses.dataclass
+class Layer:
+    """A convolution of 16 channels that keeps the size, but for its stride."""
+
+    window: tuple[int, ...]
+    stride: int = 1
+    dilation: int = 1
+    groups: int = 1
+
+    @property
+    def filters(self):
+        return weights(w=(32, 16 // self.groups, *self.window))["w"]
+
+    @property
+    def attributes(self):
+        rank = len(self.window)
+        pads = [n // 2 * self.dilation for n in self.window] * 2
+        steps = {"strides": [self.stride] * rank, "dilations": [self.dilation] * rank}
+        return {"pads": pads, "group": self.groups, **steps}
+
+    def model(self):
+        return convolving("Conv", self.filters, **self.attributes)
+
+    def __call__(self, x):
+        return correlate(x, self.filters, **self.attributes)
 
 
 def with_tile(side, model, **options):
@@ -55,6 +84,39 @@ def test_every_tile_at_any_size(side, pads, target):
     for n, rows, columns in [(1, 3, 3), (2, 7, 12), (1, 30, 5), (0, 4, 4)]:
         [x] = weights(x=(n, 21, rows, columns)).values()
         assert_close(compiled(x), direct(x, w, pads))
+
+
+@pytest.mark.parametrize(
+    ("layer", "tile"),
+    [
+        (Layer((11,), dilation=3), 4),
+        (Layer((3,), stride=2), 7),
+        (Layer((1, 7), groups=2), 2),
+        (Layer((3, 3), dilation=2), 4),
+        (Layer((5, 5)), "1x4"),
+        (Layer((3, 3, 3)), "1x4x4"),
+    ],
+    ids=str,
+)
+def test_any_window_at_any_size_and_with_any_values(layer, tile):
+    compiled, rank = with_tile(tile, layer.model()), len(layer.window)
+    for batch, *sizes in [(1, 1, 1, 1), (0, 4, 4, 4), (2, 3, 2, 9), (1, 3, 14, 61)]:
+        [x] = weights(x=(batch, 16, *sizes[-rank:])).values()
+        assert_close(compiled(x), layer(x))
+    for place, fill in itertools.product(range(26, 34), (1e6, np.inf, np.nan)):
+        spoilt = x.copy()
+        spoilt[(0, 3, *(n // 2 for n in x.shape[2:-1]), place)] = fill
+        result, expected = compiled(spoilt), layer(spoilt)
+        is_clean = expected == layer(x)
+        assert_close(result, expected)
+        assert_close(result[is_clean], expected[is_clean])
+
+
+@pytest.mark.parametrize("count", range(4, 9))
+def test_no_pattern_of_one_value_hides_from_both_probes(count):
+    probes = Algorithm(count - 1, 2).to_points[1:3, 1:-1]
+    patterns = np.array(list(itertools.product((0, 1), repeat=count - 2))[1:])
+    assert np.abs(patterns @ probes.T).max(1).min() > 0.1
 
 
 def test_it_is_chosen_by_cost():

@@ -8,48 +8,65 @@ cover it, and a window's from the tile's central pixel that lies in it.
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import numpy as np
 
-from tensorkiln.ir import scalar
+from tensorkiln.ir import index, scalar
 from tensorkiln.ir.dtypes import Array
 from tensorkiln.ir.expr import Axis, Combiner, Expr, Load, Reduce, Var, is_op
 from tensorkiln.ir.rewrite import rewrite
 from tensorkiln.ir.tensor import Compute, Tensor
+from tensorkiln.passes.tilings import Cut
+from tensorkiln.passes.toom_cook import Algorithm
 
 _FLOAT, _COMBINER = "float32", "outliers"
 # A tile may be so many times the size of a window.
 _MOST_CONTRAST = 8
 
 
-def can_spoil(side: int) -> bool:
-    """In a tile of two, an output is made only from the pixels of its own window."""
-    return side > 2
+def can_spoil(cut: Cut) -> bool:
+    """In a tile of two, an output is made only from the pixels under its own filter."""
+    return cut.side > 2 or cut.padded_taps > cut.slide.taps
 
 
-def centres(side: int) -> list[int]:
-    """The rows of a tile such that each window holds one of them."""
-    return sorted({2, side - 1})
+def centres(side: int, taps: int, chunk: Expr) -> list[Expr]:
+    """Steps from a tile's start such that each window holds one of them.
+
+    Each chunk of a long window has steps of its own, which all the windows hold.
+    """
+    if chunk.axes:
+        return [index.minimum(index.add(index.mul(chunk, side), side - 1), taps - 1)]
+    steps = range(taps - 1, side + taps - 1, taps)
+    return [index.of(min(step, max(side - 1, taps // 2))) for step in steps]
 
 
-def probes(side: int) -> list[tuple[int, int]]:
+def probes(algorithms: Sequence[Algorithm]) -> list[tuple[int, ...]]:
     """Transformed elements that cover all but the corners, which only their own outputs use.
 
     No pattern of pixels with one value cancels in all of them.
     """
-    return [(1, 1), (0, 1), (1, 0), (side + 1, 1), (1, side + 1)]
+    if len(algorithms) == 1:
+        return [(1,), (2,)]
+    row, column = (algorithm.count - 1 for algorithm in algorithms)
+    return [(1, 1), (0, 1), (1, 0), (row, 1), (1, column)]
 
 
-def channel_shares(weights: Array) -> Array:
-    """How much each channel of (tap, tap, channel, filter) weights counts. They sum to 1."""
-    squares = np.square(weights, dtype=np.float64).sum((0, 1, 3))
+def channel_shares(weights: Array, groups: int) -> Array:
+    """How much each channel of (taps, channel in its group, filter) weights counts, of 1 in all."""
+    grouped = weights.reshape(*weights.shape[:-1], groups, -1)
+    taps = range(weights.ndim - 2)
+    squares = np.square(grouped, dtype=np.float64).sum((*taps, -1)).T.ravel()
     shares: Array = (squares / (squares.sum() or 1)).astype(_FLOAT)
     return shares
 
 
 def poison(
-    to_points: Array, probed: Sequence[Expr], central: Sequence[Expr], share: Expr, channel: Axis
+    algorithms: Sequence[Algorithm],
+    transformed: Callable[[Sequence[int]], Expr],
+    central: Sequence[Expr],
+    share: Expr,
+    over: tuple[Axis, ...],
 ) -> Expr:
     """NaN for an unsafe tile, and zero for any other."""
 
@@ -57,11 +74,12 @@ def poison(
         squares = scalar.reduce("add", (scalar.op("mul", x, x) for x in values))
         return scalar.op("mul", squares, share)
 
-    norms = np.square(to_points).sum(1)
-    gain = sum(norms[a] * norms[b] for a, b in probes(len(to_points) - 2))
-    terms = (weighted_squares(*probed), *map(weighted_squares, central), scalar.const(0, _FLOAT))
+    norms, probed = [np.square(x.to_points).sum(1) for x in algorithms], probes(algorithms)
+    gain = sum(math.prod(own[n] for own, n in zip(norms, probe)) for probe in probed)
+    tile = weighted_squares(*map(transformed, probed))
+    terms = (tile, *map(weighted_squares, central), scalar.const(0, _FLOAT))
     combiner = _combiner(len(central), float(gain) * _MOST_CONTRAST**2)
-    return Reduce(combiner, terms, (channel,), len(terms) - 1)
+    return Reduce(combiner, terms, over, len(terms) - 1)
 
 
 def is_test(tensor: Tensor) -> bool:

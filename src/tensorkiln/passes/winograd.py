@@ -1,7 +1,8 @@
-"""Rewrites 3 x 3 convolutions so that they need fewer multiplications (Winograd, Toom-Cook).
+"""Rewrites convolutions so that they need fewer multiplications (Winograd, Toom-Cook).
 
-A tile of the image and a filter are each evaluated at a few points, as polynomials. There the
-convolution is a plain product over channels, and interpolation gives a tile of the output.
+The image is cut into tiles along one axis or two, and each tile is transformed. There the
+convolution is a product over channels and over the taps that remain, and a second transform gives
+a tile of the output.
 
 That would spread an infinity or a NaN over its tile. So an output that does not come out finite
 is computed again, directly. A tile that holds an outlier is made NaN, and so takes the same way.
@@ -9,303 +10,270 @@ is computed again, directly. A tile that holds an outlier is made NaN, and so ta
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 import numpy as np
-from numpy.polynomial import polynomial
 
-from tensorkiln.ir import bounds, index, scalar
-from tensorkiln.ir.dtypes import Array
-from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, axes_of, is_op
-from tensorkiln.ir.rewrite import (
-    element,
-    main_reduction,
-    map_bodies,
-    positions,
-    substitute,
-)
+from tensorkiln.ir import index, scalar
+from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce
+from tensorkiln.ir.patterns import non_unit
+from tensorkiln.ir.rewrite import map_bodies, positions, substitute
 from tensorkiln.ir.tensor import Compute, Constant, Tensor
-from tensorkiln.options.choices import Decisions
+from tensorkiln.options.choices import Choice, Decisions
 from tensorkiln.passes import outliers
+from tensorkiln.passes.convolutions import FLOAT, Convolution, Slide, match_convolution
 from tensorkiln.passes.keys import structure_key
-from tensorkiln.passes.normalize import is_padding
+from tensorkiln.passes.normalize import part_of
+from tensorkiln.passes.tilings import Cut, Tiling, tilings
+from tensorkiln.target.costs import Costs
 
-_TAPS, _FLOAT = 3, "float32"
-# For each size of tile, the finite points. Those near 1 round least, and pairs share sums.
-_POINTS = {2: (0, 1, -1), 3: (0, 1, -1, 0.5), 4: (0, 0.625, -0.625, 1.5, -1.5)}
-# In multiply-adds: fetching a weight from memory, and one transformed element.
-_FETCH, _TRANSFORM = 20, 14
-# The transformed weights are larger, so the rewrite must save a good part of the time.
+# The transformed weights are larger, and there is more to compile, so a rewrite must save a good
+# part of the time.
 _WORTHWHILE = 0.8
 # 16 bits cannot hold transformed weights, so a 16-bit model has them only where they are few.
 _MOST_WIDENED_BYTES = 3 * 2**20
-
-
-@dataclasses.dataclass(frozen=True)
-class _Convolution:
-    """A sum over taps and a channel. `weights` are ordered (tap, tap, channel, filter)."""
-
-    reduction: Reduce
-    image: Load
-    weights: Array
-    batch: list[Axis]
-    filters: Axis
-    places: list[Axis]
-    taps: list[Axis]
-    channel: Axis
-
-    def pixel(self, batch: Sequence[Expr], row: Expr, column: Expr, channel: Expr) -> Expr:
-        """The image, padded with zeros so far that every tile is whole."""
-        given = dict(zip((*self.batch, *self.places, self.channel), (*batch, row, column, channel)))
-        given |= dict.fromkeys(self.taps, index.ZERO)
-        source, indices = self.image.source, [substitute(i, given) for i in self.image.indices]
-        value: Expr = Load(source, tuple(indices))
-        if isinstance(source, Compute) and is_padding(source.body):
-            # Its bounds tests may assume its own size, which tiles go beyond.
-            value = element(source.axes, source.body, indices)
-        ends = [index.add(place.extent, _TAPS - 1) for place in self.places]
-        is_inside = scalar.all_of(map(index.less, (row, column), ends))
-        return scalar.where(is_inside, value, scalar.const(0, _FLOAT))
+# The test for outliers cannot tell the scale of the data from fewer.
+_FEWEST_CHANNELS = 8
+# The tuner may try so many of the best tilings, and all that have one side.
+_OFFERED = 3
 
 
 def rewrite_convolutions(
     outputs: Sequence[Tensor],
+    costs: Costs,
     decisions: Decisions | None = None,
     halves: Collection[str] = (),
 ) -> list[Tensor]:
     """`halves` are the nodes that the model declares in a 16-bit float."""
 
     def change(tensor: Compute) -> Expr:
-        convolution = _match(tensor)
+        convolution = match_convolution(tensor)
         if convolution is None:
             return tensor.body
-        size = _best_tile(convolution)
+        ranked = sorted(tilings(convolution), key=lambda tiling: tiling.cycles(costs))
         is_half = any(name in halves for name in tensor.origins)
-        if is_half and _transformed_bytes(convolution, size) > _MOST_WIDENED_BYTES:
-            size = 1
-        if decisions is not None:
-            extents = [axis.extent for axis in (*convolution.batch, *convolution.places)]
-            key = structure_key(("winograd", extents, convolution.weights.shape))
-            choices = decisions.about("winograd", key, tensor.origins)
-            size = choices.pick(
-                "winograd", size, *sorted((1, *_POINTS), key=lambda n: abs(n - size))
-            )
-        if size == 1 or not np.isfinite(convolution.weights).all():
+        tiling = _default(convolution, ranked, is_half, costs)
+        if decisions is not None and ranked:
+            tiling = _tuned(tiling, ranked, decisions, tensor)
+        if not tiling.cuts or not np.isfinite(convolution.weights).all():
             return tensor.body
-        fast = _transformed(convolution, size, tensor)
-        is_finite = scalar.op("lt", scalar.op("abs", fast), scalar.const(math.inf, _FLOAT))
-        value = scalar.where(is_finite, fast, _direct(convolution))
+        fast = _Transformed(tiling, tensor).value()
+        is_finite = scalar.op("lt", scalar.op("abs", fast), scalar.const(math.inf, FLOAT))
+        value = scalar.where(is_finite, fast, convolution.plain_sum())
         return substitute(tensor.body, {convolution.reduction: value})
 
     return map_bodies(outputs, change)
 
 
-def _match(tensor: Compute) -> _Convolution | None:
-    reduction = main_reduction(tensor.body)
-    if reduction is None or reduction.combiner.name != "sum" or reduction.dtype != _FLOAT:
-        return None
-    [term] = reduction.values
-    reads = [factor for factor in term.children if isinstance(factor, Load)]
-    if not is_op(term, "mul") or len(reads) != 2 or len(reduction.over) != 3:
-        return None
-    image, filters = sorted(reads, key=lambda load: isinstance(load.source, Constant))
-    if isinstance(image.source, Constant) or not isinstance(filters.source, Constant):
-        return None
-    places, taps, plain = [], [], []
-    for position in image.indices:
-        axes = sorted(position.axes, key=lambda axis: axis.kind == REDUCED)
-        if isinstance(position, Axis):
-            plain.append(position)
-        elif len(axes) == 2 and not index.sub(position, index.add(*axes)).axes:
-            places.append(axes[0])
-            taps.append(axes[1])
-        elif axes:
-            return None
-    channels = [axis for axis in plain if axis.kind == REDUCED]
-    own = [axis for axis in tensor.axes if axis in filters.axes - image.axes]
-    used = [*plain, *places, *taps]
-    is_window = len(taps) == 2 and all(x.kind == REDUCED and x.extent.low == _TAPS for x in taps)
-    is_distinct = len(set(used)) == len(used) and all(x.kind == SPATIAL for x in places)
-    if not is_window or not is_distinct or len(channels) != 1 or len(own) != 1:
-        return None
-    order = [*taps, *channels, *own]
-    array = filters.source.array
-    if set(filters.indices) != set(order) or array.ndim != len(order):
-        return None
-    weights = array.transpose([filters.indices.index(axis) for axis in order])
-    if any(axis.extent is not index.of(size) for axis, size in zip(order, weights.shape)):
-        return None
-    batch = [axis for axis in plain if axis.kind != REDUCED]
-    return _Convolution(reduction, image, weights, batch, own[0], places, taps, channels[0])
+def _default(
+    convolution: Convolution, ranked: Sequence[Tiling], is_half: bool, costs: Costs
+) -> Tiling:
+    direct = Tiling(convolution, ())
+    if not ranked or convolution.channels < _FEWEST_CHANNELS:
+        return direct
+    if is_half and ranked[0].weight_bytes > _MOST_WIDENED_BYTES:
+        return direct
+    return ranked[0] if ranked[0].cycles(costs) < _WORTHWHILE * direct.cycles(costs) else direct
 
 
-def _transformed_bytes(convolution: _Convolution, side: int) -> int:
-    return (side + _TAPS - 1) ** 2 * int(convolution.weights[0, 0].nbytes)
+def _tuned(
+    default: Tiling, ranked: Sequence[Tiling], decisions: Decisions, tensor: Compute
+) -> Tiling:
+    convolution = default.convolution
+    even = [tiling for tiling in ranked if isinstance(tiling.name, int)]
+    offered = [default, *ranked[:_OFFERED], Tiling(convolution, ()), *even]
+    named: dict[Choice, Tiling] = {tiling.name: tiling for tiling in offered}
+    steps = [n for x in convolution.windows for n in (x.stride, x.dilation)]
+    steps.append(convolution.groups)
+    extents = [slide.place.extent for slide in convolution.slides]
+    geometry = ("winograd", extents, convolution.weights.shape, *(steps if max(steps) > 1 else ()))
+    choices = decisions.about("winograd", structure_key(geometry), tensor.origins)
+    return named[choices.pick("winograd", *named)]
 
 
-def _best_tile(convolution: _Convolution) -> int:
-    """The cheapest side for output tiles; 1 is the direct convolution. A dynamic batch may be 1."""
-    channels, filters = convolution.weights.shape[2:]
-    images = math.prod(max(axis.extent.low, 1) for axis in convolution.batch)
-
-    def cost(side: int) -> float:
-        tiles = images * math.prod(
-            -(-bounds.estimate(x.extent) // side) for x in convolution.places
-        )
-        transforms = tiles * _TRANSFORM * (max(channels, 16) + max(filters, 16)) if side > 1 else 0
-        products: int = channels * filters * max(tiles, _FETCH)
-        return (side + _TAPS - 1) ** 2 * (products + transforms)
-
-    best = min(_POINTS, key=cost)
-    return best if cost(best) < _WORTHWHILE * cost(1) else 1
+def _axis(name: str, extent: index.Index, kind: str = SPATIAL) -> Axis:
+    return Axis(name, index.of(extent), kind)
 
 
-@functools.cache
-def _matrices(side: int) -> tuple[Array, Array, Array]:
-    """The transforms of the image, of the filter and of the product, along one axis."""
-    points = _POINTS[side]
-    others = [[q for q in points if q != p] for p in points]
-
-    def evaluation(terms: int) -> Array:
-        return np.vstack([np.vander(points, terms, increasing=True), np.eye(terms)[-1]])
-
-    image = [np.append(polynomial.polyfromroots(roots), 0) for roots in others]
-    scales = [math.prod(p - q for q in roots) for p, roots in zip(points, others)]
-    filters = evaluation(_TAPS) / np.append(scales, 1)[:, np.newaxis]
-    return np.array([*image, polynomial.polyfromroots(points)]), filters, evaluation(side).T
+def _at(axis: Axis) -> Expr:
+    return positions([axis])[0]
 
 
-def _combination(row: Array, values: Sequence[Expr], groups: Sequence[Sequence[int]]) -> Expr:
-    """A weighted sum, group by group. Each group is scaled last, so that rows can share it."""
+class _WholeAxes:
+    """The axes that the stages have along a slide that is not cut."""
 
-    def weighted(terms: Sequence[tuple[float, Expr]]) -> Expr:
-        (first, total), *rest = terms
-        total = scalar.op("mul", total, scalar.const(first, _FLOAT))
-        for weight, value in rest:
-            scaled = scalar.op("mul", value, scalar.const(abs(weight), _FLOAT))
-            total = scalar.op("add" if weight > 0 else "sub", total, scaled)
-        return total
-
-    parts = []
-    for group in groups:
-        if used := [n for n in reversed(group) if abs(row[n]) > 1e-12]:
-            scale = float(row[used[0]])
-            parts.append((scale, weighted([(float(row[n]) / scale, values[n]) for n in used])))
-    unscaled_first = sorted(parts, key=lambda part: part[0] != 1)
-    return weighted(unscaled_first)
+    def __init__(self, slide: Slide) -> None:
+        self.position = _axis("position", slide.span if slide.tap else slide.place.extent)
+        self.place = _axis("place", slide.place.extent)
+        self.inputs, self.outputs = [self.position], [self.place]
+        self.summed = [slide.tap] if slide.tap else []
+        self.read = {self.position: slide.position(_at(self.place))}
+        self.centres = [self.read[self.position]]
+        self.output: dict[Axis, Expr] = {self.place: slide.place}
 
 
-def _cases(matrix: Array, case: Expr, values: Sequence[Expr], pairs: bool = False) -> Expr:
-    """Row number `case` of a matrix, times some values.
+class _CutAxes:
+    """The axes that the stages have along a slide that is cut into tiles.
 
-    Opposite points share the sums of their even and odd terms, or the sum of their `pairs`.
+    `read` says where a step of the product reads the transformed image, and `output` where an
+    element of the output lies in its tile. `centres` are the positions of `outliers.centres`.
     """
-    count = len(values)
-    groups: Sequence[Sequence[int]] = [range(0, count, 2), range(1, count, 2)]
-    if pairs:
-        groups = [[0], *(range(n, min(n + 2, count)) for n in range(1, count, 2))]
-    *rows, result = (_combination(row, values, groups) for row in matrix)
-    for number, row in reversed(list(enumerate(rows))):
-        result = scalar.where(index.less_equal(case, number), row, result)
-    return result
 
-
-def _transformed(convolution: _Convolution, side: int, like: Compute) -> Expr:
-    """The convolution's value, as a read of the last of some new tensors."""
-    to_points, filter_to_points, from_points = _matrices(side)
-    count, (channels, filters) = len(to_points), convolution.weights.shape[2:]
-    batch = [axis.extent for axis in convolution.batch]
-    down, across = (index.ceildiv(axis.extent, side) for axis in convolution.places)
-
-    def tensor(label: str, shape: Sequence[Expr | int], body: Callable[..., Expr]) -> Compute:
-        """Its axes are the batch, which `body` is given last, and then `shape`."""
-        axes = axes_of(map(index.of, (*batch, *shape)))
-        at = positions(axes)
-        value = body(*at[len(batch) :], at[: len(batch)])
-        if label == "tiles":  # each pair of points is a matrix of its own
-            axes = (*axes[len(batch) :][:2], *axes[: len(batch)], *axes[len(batch) :][2:])
-        sizes = tuple(axis.extent for axis in axes)
-        return Compute(f"{like.name}_{label}", _FLOAT, sizes, axes, value, like.origins)
-
-    def read(source: Tensor, *indices: Expr | int) -> Expr:
-        return Load(source, tuple(map(index.of, indices)))
-
-    def within(tile: Expr, offset: int) -> Expr:
-        return index.add(index.mul(tile, side), offset)
-
-    steps = range(count)
-    weights = _transformed_weights(convolution.weights, filter_to_points)
-    columns = tensor(
-        "columns",
-        (down, count, within(across, _TAPS - 1), channels),
-        lambda y, a, x, c, n: _cases(
-            to_points, a, [convolution.pixel(n, within(y, i), x, c) for i in steps]
-        ),
-    )
-    tiles = tensor(
-        "tiles",
-        (count, count, down, across, channels),
-        lambda a, b, y, x, c, n: _cases(
-            to_points, b, [read(columns, *n, y, a, within(x, j), c) for j in steps]
-        ),
-    )
-
-    def product(a: Expr, b: Expr, y: Expr, x: Expr, k: Expr, n: Sequence[Expr]) -> Expr:
-        c = Axis("c", index.of(channels), REDUCED)
-        term = scalar.op("mul", read(tiles, a, b, *n, y, x, c), read(weights, a, b, c, k))
-        return Reduce(convolution.reduction.combiner, (term,), (c,), 0)
-
-    products = tensor("products", (count, count, down, across, filters), product)
-    rows = tensor(
-        "rows",
-        (down, side, across, count, filters),
-        lambda y, i, x, b, k, n: _cases(
-            from_points, i, [read(products, *n, a, b, y, x, k) for a in steps], pairs=True
-        ),
-    )
-
-    def poison(y: Expr, x: Expr, n: Sequence[Expr]) -> Expr:
-        c = Axis("c", index.of(channels), REDUCED)
+    def __init__(self, cut: Cut) -> None:
+        self.cut, slide, self.algorithm = cut, cut.slide, cut.algorithm
+        self.point, self.within = _axis("point", self.algorithm.count), _axis("within", cut.side)
+        self.tile, self.phase = _axis("tile", cut.tiles), _axis("phase", slide.stride)
+        self.input_tile = _axis("tile", index.add(cut.tiles, cut.chunks - 1))
+        self.image = _axis("image", cut.images)
+        covered = index.add(index.mul(self.input_tile.extent, cut.side), self.algorithm.taps - 1)
+        self.position = _axis("position", index.mul(covered, slide.stride * slide.dilation))
+        images = non_unit([self.image])
+        self.inputs, self.outputs = [self.input_tile, *images], [self.tile, *images]
+        chunk, phase = _axis("chunk", cut.chunks, REDUCED), _axis("phase", slide.stride, REDUCED)
+        self.summed = non_unit([chunk, phase])
+        self.read = {self.input_tile: index.add(_at(self.tile), _at(chunk)), self.phase: _at(phase)}
+        spread = index.floordiv(slide.place, slide.dilation)
+        self.output: dict[Axis, Expr] = {
+            self.tile: index.floordiv(spread, cut.side),
+            self.within: index.mod(spread, cut.side),
+            self.image: index.mod(slide.place, slide.dilation),
+        }
         # A tile that overhangs the image has the centre of its last window instead.
-        central = (
-            [index.minimum(within(tile, i), place.extent) for i in outliers.centres(side)]
-            for tile, place in zip((y, x), convolution.places)
+        last = index.floordiv(
+            index.sub(slide.place.extent, index.add(_at(self.image), 1)), slide.dilation
         )
-        return outliers.poison(
-            to_points,
-            [read(tiles, a, b, *n, y, x, c) for a, b in outliers.probes(side)],
-            [convolution.pixel(n, row, column, c) for row, column in itertools.product(*central)],
-            read(Constant.of("shares", outliers.channel_shares(convolution.weights)), c),
-            c,
+        end, first = index.add(last, (cut.taps - 1) // 2), index.mul(_at(self.tile), cut.side)
+        self.centres = [
+            self._position(index.minimum(index.add(first, step), end), index.ZERO)
+            for step in outliers.centres(cut.side, cut.taps, _at(chunk))
+        ]
+
+    def _position(self, step: Expr, phase: Expr) -> Expr:
+        slide = self.cut.slide
+        return index.add(index.mul(step, slide.stride * slide.dilation), phase, _at(self.image))
+
+    def evaluated(self, value: Expr) -> Expr:
+        first = index.mul(_at(self.input_tile), self.cut.side)
+        places = (self._position(index.add(first, n), _at(self.phase)) for n in self._steps)
+        return self.algorithm.evaluate(self.point, _each(value, self.position, places))
+
+    def interpolated(self, value: Expr, poison: Expr | None) -> Expr:
+        products = _each(value, self.point, map(index.of, self._steps))
+        if poison is not None:  # every output of a tile uses its second point
+            products[1] = scalar.op("add", products[1], poison)
+        return self.algorithm.interpolate(self.within, products)
+
+    @property
+    def _steps(self) -> range:
+        return range(self.algorithm.count)
+
+
+def _each(value: Expr, axis: Axis, places: Iterable[Expr]) -> list[Expr]:
+    return [substitute(value, {axis: place}) for place in places]
+
+
+class _Transformed:
+    """The stages of a tiled convolution. Each is passed on as a read of it at its own axes."""
+
+    def __init__(self, tiling: Tiling, like: Compute) -> None:
+        self.convolution, self.like = tiling.convolution, like
+        cuts = {cut.slide: _CutAxes(cut) for cut in tiling.cuts}
+        self.along = [cuts.get(slide) or _WholeAxes(slide) for slide in self.convolution.slides]
+        self.cuts = list(cuts.values())
+        self.points = [x.point for x in self.cuts]
+        self.channel = _axis("channel", self.convolution.channels)
+        self.filter = _axis("filter", self.convolution.filters.extent)
+        self.summed = [axis for x in self.along for axis in x.summed]
+        self.outputs = [axis for x in self.along for axis in x.outputs]
+
+    def value(self) -> Expr:
+        """The convolution's value, as a read of the last stage."""
+        tiles = self._tiles()
+        read = substitute(tiles, {axis: at for x in self.along for axis, at in x.read.items()})
+        result = self._interpolated(self._products(read), self._poison(read))
+        places = {axis: at for x in self.along for axis, at in x.output.items()}
+        return substitute(result, places | {self.filter: self.convolution.filters})
+
+    def _stored(self, label: str, axes: Sequence[Axis], body: Expr) -> Expr:
+        return Load(part_of(self.like, label, axes, body), tuple(positions(axes)))
+
+    def _tiles(self) -> Expr:
+        value = self.convolution.pixel(positions(x.position for x in self.along), self.channel)
+        *others, last = self.cuts
+        for x in others:
+            own = {x: [*x.inputs, *non_unit([x.phase]), x.point]}
+            axes = [axis for y in self.along for axis in (own[x] if y is x else [y.position])]
+            value = self._stored("columns", [*axes, self.channel], x.evaluated(value))
+        # Each point is a matrix of its own.
+        places = [axis for x in self.along for axis in x.inputs]
+        axes = [*self.points, *places, *non_unit(x.phase for x in self.cuts), self.channel]
+        return self._stored("tiles", axes, last.evaluated(value))
+
+    def _products(self, tiles: Expr) -> Expr:
+        convolution = self.convolution
+        over = (*self.summed, convolution.channel)
+        weight = Load(self._weights(), (*self.points, *over, self.filter))
+        pixel = substitute(tiles, {self.channel: convolution.own_channel(self.filter)})
+        product = Reduce(
+            convolution.reduction.combiner, (scalar.op("mul", pixel, weight),), over, 0
         )
+        count = 0 if convolution.slides[0].tap else 1
+        batch, places = self.outputs[:count], self.outputs[count:]
+        return self._stored("products", [*batch, *self.points, *places, self.filter], product)
 
-    def output(y: Expr, i: Expr, x: Expr, j: Expr, k: Expr, n: Sequence[Expr]) -> Expr:
-        values = [read(rows, *n, y, i, x, b, k) for b in steps]
-        if outliers.can_spoil(side):  # every output of a tile uses its second point
-            unsafe = tensor("poison", (down, across), poison)
-            values[1] = scalar.op("add", values[1], read(unsafe, *n, y, x))
-        return _cases(from_points, j, values, pairs=True)
+    def _weights(self) -> Constant:
+        """Their axes are the points, those of the sum, and the filter."""
+        convolution = self.convolution
+        array = convolution.weights
+        taps: list[int] = []
+        for x in reversed(self.cuts):
+            cut, at = x.cut, convolution.windows.index(x.cut.slide)
+            widths = [(0, 0)] * array.ndim
+            widths[at] = (0, cut.padded_taps - cut.slide.taps)
+            parts = (cut.chunks, x.algorithm.taps, cut.slide.stride)
+            array = np.pad(array, widths).reshape(*array.shape[:at], *parts, *array.shape[at + 1 :])
+            taps = [at + 1, *(n + len(parts) - 1 for n in taps)]
+        matrix = functools.reduce(np.kron, (x.algorithm.filter_to_points for x in self.cuts))
+        flat = np.moveaxis(array, taps, range(len(taps))).astype(np.float64, order="C")
+        with np.errstate(over="ignore"):
+            array = (matrix @ flat.reshape(matrix.shape[1], -1)).astype(FLOAT)
+        axes = (*self.points, *self.summed, convolution.channel, self.filter)
+        return Constant.of("weights", array.reshape([axis.extent.low for axis in axes]))
 
-    result = tensor("result", (down, side, across, side, filters), output)
-    places = [part(x, side) for x in convolution.places for part in (index.floordiv, index.mod)]
-    return read(result, *convolution.batch, *places, convolution.filters)
+    def _poison(self, tiles: Expr) -> Expr | None:
+        if not any(outliers.can_spoil(x.cut) for x in self.cuts):
+            return None
+        convolution = self.convolution
+        channel = _axis("c", convolution.channels, REDUCED)
 
+        def probe(points: Sequence[int]) -> Expr:
+            at = dict(zip((*self.points, self.channel), (*map(index.of, points), channel)))
+            return substitute(tiles, at)
 
-def _transformed_weights(weights: Array, matrix: Array) -> Constant:
-    flat = weights.astype(np.float64).reshape(_TAPS * _TAPS, -1)
-    with np.errstate(over="ignore"):
-        array = (np.kron(matrix, matrix) @ flat).astype(_FLOAT)
-    return Constant.of("weights", array.reshape(len(matrix), len(matrix), *weights.shape[2:]))
+        centres = itertools.product(*(x.centres for x in self.along))
+        shares = outliers.channel_shares(convolution.weights, convolution.groups)
+        verdict = outliers.poison(
+            [x.algorithm for x in self.cuts],
+            probe,
+            [convolution.pixel(centre, channel) for centre in centres],
+            Load(Constant.of("shares", shares), (channel,)),
+            (*self.summed, channel),
+        )
+        return self._stored("poison", self.outputs, verdict)
 
-
-def _direct(convolution: _Convolution) -> Expr:
-    """The plain sum, over the image as it is before any padding."""
-    over = (*convolution.taps, convolution.channel)
-    places = [index.add(place, tap) for place, tap in zip(convolution.places, convolution.taps)]
-    pixel = convolution.pixel(convolution.batch, places[0], places[1], convolution.channel)
-    weight = Load(Constant.of("weights", convolution.weights), (*over, convolution.filters))
-    return Reduce(convolution.reduction.combiner, (scalar.op("mul", pixel, weight),), over, 0)
+    def _interpolated(self, value: Expr, poison: Expr | None) -> Expr:
+        for done, x in enumerate(self.cuts, 1):
+            is_last = done == len(self.cuts)
+            axes: list[Axis] = []
+            for y in self.along:
+                tile, *images = y.outputs
+                if y in self.cuts[:done]:
+                    axes += [tile, y.within, *images]
+                else:
+                    axes += [tile, *images, *([y.point] if y in self.cuts else [])]
+            body = x.interpolated(value, poison if is_last else None)
+            value = self._stored("result" if is_last else "rows", [*axes, self.filter], body)
+        return value

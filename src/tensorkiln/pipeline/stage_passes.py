@@ -64,7 +64,8 @@ def rewrite_convolutions(body: Stages, compilation: Compilation) -> None:
     if compilation.target.gpu:  # Winograd's costs are known only for CPUs
         return
     decisions = compilation.decisions.get(compilation.target.name)
-    body.rewrite(winograd.rewrite_convolutions, decisions, compilation.halves)
+    costs = compilation.target.costs
+    body.rewrite(winograd.rewrite_convolutions, costs, decisions, compilation.halves)
 
 
 @for_each_body

@@ -36,11 +36,15 @@ class Costs:
     memory_rate: float = 9
     # The same from another core's cache, counting the invalidation when it writes them again.
     transfer_rate: float = 8
+    # The same for weights, which a product fetches from memory while it works.
+    weight_rate: float = 6.4
     # So many multiply-adds, and so many loads, start in a cycle.
     ports: int = 2
     multiply_add_latency: int = 4
     # Taking a position apart by a size that is not a constant.
     index_division: int = 12
+    # Copying a vector of an image to where it has padding around it.
+    padding: int = 3
     # A parallel loop's launch and its barrier, and the start of one of its tasks.
     barrier: int = 2000
     task: int = 100
@@ -101,6 +105,14 @@ class Costs:
     def packing(self, stride: float) -> float:
         """Copying an element from a stride of 1, a larger one, or none that is known (infinity)."""
         return 0.1 if stride == 1 else 0.5 if stride < math.inf else 3
+
+    def horizontal_sum(self, lanes: int) -> float:
+        """Adding up the lanes of a vector, by halving it."""
+        return lanes.bit_length() - 1
+
+    def transforms(self, inputs: float, outputs: float, axes: int) -> float:
+        """Winograd's, along so many axes: of some vectors of tiles, and of some of products."""
+        return (0.5 + 4 * axes) * inputs + 10 * outputs
 
     @property
     def parallel_work(self) -> int:

@@ -49,8 +49,10 @@ def by_blocks(stages: Stages, blocking: Blocking, context: SchedulerContext) -> 
         blocks = list(map(ChainBlock, axes[-count:], loops, lengths))
         if match := match_stage(stage, around, blocks):
             copies.append(tile_block(stage, context, match))
+        elif stage is not root and axes[-1] is stage.tensor.axes[-1]:
+            vectorize_inner_loops(stage, context, [*around, *loops[:-1]], is_tiled=True)
         else:
-            vectorize_inner_loops(stage, context, [*around, *loops, *axes[-count:]])
+            vectorize_inner_loops(stage, context, [*around, *loops, *axes[-count:]], line=loops[-1])
     inner: list[Axis] = []
     if any(copies):
         size = transforms.task_size(outer[-1].extent, outer[:-1], _MOST_BLOCKS)

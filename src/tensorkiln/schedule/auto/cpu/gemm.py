@@ -102,13 +102,18 @@ class _GemmTiling:
         others = [x for x in match.free if x not in (*tile.columns, *tile.broadcast.axes)]
         self.batch = [*match.fixed, *(match.blocks.get(x, x) for x in others)]
         self.k_loops = _reduced_loops(stage, tile)
-        columns, self.lane = stage.split(transforms.fuse_all(stage, tile.columns), tile.lanes)
+        columns = transforms.fuse_all(stage, tile.columns)
+        if tile.dots:
+            self.k_loops[-1], self.lane = stage.split(self.k_loops[-1], tile.lanes)
+        else:
+            columns, self.lane = stage.split(columns, tile.lanes)
         self.panel, self.vector = stage.split(columns, tile.vectors)
         self.in_panel: list[Axis] = []
         if self.tiles_per_panel > 1:
             self.panel, *self.in_panel = stage.split(self.panel, self.tiles_per_panel)
         self.panel_width = self.tiles_per_panel * tile.width
-        self.step_bytes = self.panel_width * dtypes.itemsize(tile.vectorized.load.dtype)
+        step = self.tiles_per_panel * tile.vectors * tile.lanes
+        self.step_bytes = step * dtypes.itemsize(tile.vectorized.load.dtype)
         self.panel_bytes = points(self.k_loops) * self.step_bytes
         self.rows: list[Axis] = []
         self.k_blocks: list[Axis] = []
@@ -119,9 +124,10 @@ class _GemmTiling:
         """Gives the loop over tiles of rows, if there are rows."""
         if not loops:
             return []
-        rows = transforms.fuse_all(self.stage, loops)
+        lines = len(loops) - len(self.tile.line or loops)
+        rows = transforms.fuse_all(self.stage, loops[lines:])
         tiles, *self.rows = self.stage.split(rows, self.tile.height)
-        return [tiles]
+        return [transforms.fuse_all(self.stage, [*loops[:lines], tiles])]
 
     def arrange(self, outer: Sequence[Axis], tiles: Sequence[Axis]) -> None:
         """Order the loops. A panel, or a K block of it, stays in the cache for all the `tiles`."""

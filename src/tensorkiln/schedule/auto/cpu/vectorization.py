@@ -26,11 +26,16 @@ _FEW_OUTPUTS, _CHUNK, _FEW_CHUNKS = 256, 2**15, 8
 
 
 def vectorize_inner_loops(
-    stage: Stage, context: SchedulerContext, rows: Sequence[Axis] = (), is_tiled: bool = False
+    stage: Stage,
+    context: SchedulerContext,
+    rows: Sequence[Axis] = (),
+    is_tiled: bool = False,
+    line: Axis | None = None,
 ) -> list[Axis]:
     """Vectorise and unroll along all but the rows. Gives the plain spatial loops left outside.
 
-    If the stage will be computed a tile at a time, its spatial axes are kept apart.
+    If the stage will be computed a tile at a time, its spatial axes are kept apart. `line` is one
+    of the rows, along which neighbouring windows may be unrolled if no other loop is left.
     """
     cases = [x for x in stage.loops if x is patterns.case_axis(stage.body) and x not in rows]
     if not is_tiled:
@@ -65,8 +70,9 @@ def vectorize_inner_loops(
     neighbours = None
     if cases:
         unrolled = cases
-    elif spatial and _has_neighbours(stage):
+    elif (spatial or line) and _has_neighbours(stage):
         # Neighbouring windows share their weights and most of their reads.
+        spatial += [line] if line and not spatial else []
         last = spatial[-1]
         factor = _unroll_factor(stage, last, context)
         factor = context.choose(stage, "neighbours", factor, 7, 4, 8, 2, 6, 3)

@@ -1,0 +1,134 @@
+"""The ways to cut a convolution into Winograd's tiles, and what each costs.
+
+Every window reduces to short ones of stride 1. With a stride, the pixels of each phase count as
+further channels. With a dilation, they count as further images. A long window is cut into chunks as
+long as a tile, so that each chunk reads the transform of a later tile.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterator
+
+from tensorkiln.ir import bounds, index
+from tensorkiln.ir.expr import Expr
+from tensorkiln.ir.patterns import points
+from tensorkiln.passes.convolutions import Convolution, Slide
+from tensorkiln.passes.toom_cook import Algorithm
+from tensorkiln.target.costs import Costs
+
+_LONGEST_SIDE, _MOST_AXES = 7, 2
+# No tiling may round worse than this one does along two axes.
+_NOISIEST = Algorithm(3, 3)
+# The transformed weights may be so many times the model's own.
+_MOST_GROWTH = 6.5
+_FLOAT_BYTES = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Cut:
+    """The tiles along one slide."""
+
+    slide: Slide
+    side: int
+
+    @property
+    def taps(self) -> int:
+        """Those of the first phase, which has the most."""
+        return -(-self.slide.taps // self.slide.stride)
+
+    @property
+    def algorithm(self) -> Algorithm:
+        whole = Algorithm(self.side, self.taps)
+        return whole if whole.exists or self.taps < self.side else Algorithm(self.side, self.side)
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.taps // self.algorithm.taps)
+
+    @property
+    def padded_taps(self) -> int:
+        """The filter's, with the zeros that fill its last chunk and its shorter phases."""
+        return self.chunks * self.algorithm.taps * self.slide.stride
+
+    @property
+    def tiles(self) -> Expr:
+        return index.ceildiv(self.slide.place.extent, self.side * self.slide.dilation)
+
+    @property
+    def images(self) -> Expr:
+        """The phases of a dilation that hold an output."""
+        dilation = self.slide.dilation
+        return index.minimum(self.slide.place.extent, dilation) if dilation > 1 else index.ONE
+
+    @property
+    def is_possible(self) -> bool:
+        return self.algorithm.exists and 1 in (self.slide.stride, self.slide.dilation)
+
+
+@dataclasses.dataclass(frozen=True)
+class Tiling:
+    """With no cuts, it is the direct convolution."""
+
+    convolution: Convolution
+    cuts: tuple[Cut, ...]
+
+    @property
+    def name(self) -> int | str:
+        """Its value in a tuning log: the side along each window, or the one side of them all."""
+        given = {cut.slide: cut.side for cut in self.cuts}
+        sides = [given.get(slide, 1) for slide in self.convolution.windows]
+        return sides[0] if len(set(sides)) == 1 else "x".join(map(str, sides))
+
+    @property
+    def weight_count(self) -> int:
+        size: int = self.convolution.weights.size
+        for cut in self.cuts:
+            size = size // cut.slide.taps * cut.algorithm.count * cut.chunks * cut.slide.stride
+        return size
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.weight_count * _FLOAT_BYTES
+
+    def cycles(self, costs: Costs) -> float:
+        convolution, cuts = self.convolution, self.cuts
+        whole = [x for x in convolution.slides if all(x is not cut.slide for cut in cuts)]
+        rows = points(x.place for x in whole)
+        rows *= math.prod(bounds.estimate(x.tiles) * bounds.estimate(x.images) for x in cuts)
+        lanes, filters = costs.vector_bytes // _FLOAT_BYTES, convolution.filters.extent.low
+        columns = filters * math.prod(cut.algorithm.count for cut in cuts)
+        each, depth = filters // convolution.groups, self.weight_count // columns
+        vectors = -(-each // lanes) * convolution.groups
+        products = vectors * (costs.multiply_adds(depth * lanes) + 1)
+        if convolution.channel.extent.low % lanes == 0:
+            products = min(
+                products, filters * (costs.multiply_adds(depth) + costs.horizontal_sum(lanes))
+            )
+        outputs = rows * columns // filters
+        # The weights come from memory while the products run.
+        cycles = max(outputs * products, self.weight_bytes / costs.weight_rate)
+        inputs = outputs * math.prod(x.stride for x in convolution.windows)
+        for cut in cuts:
+            inputs += inputs * (cut.chunks - 1) // bounds.estimate(cut.tiles)
+        inputs *= -(-convolution.channels // lanes)
+        if not cuts:
+            return cycles + (inputs * costs.padding if convolution.is_padded else 0)
+        return cycles + costs.transforms(inputs, outputs * -(-filters // lanes), len(cuts))
+
+
+def tilings(convolution: Convolution) -> Iterator[Tiling]:
+    """Those that are accurate enough, and whose weights do not grow too much."""
+    sides = range(2, _LONGEST_SIDE + 1)
+    options = [
+        [cut for side in sides if (cut := Cut(slide, side)).is_possible]
+        for slide in convolution.windows[-_MOST_AXES:]
+    ]
+    choices = [cuts for n in range(len(options)) for cuts in itertools.product(*options[n:])]
+    for cuts in choices:
+        tiling = Tiling(convolution, cuts)
+        is_accurate = math.prod(x.algorithm.noise for x in cuts) <= _NOISIEST.noise**_MOST_AXES
+        if is_accurate and tiling.weight_count <= _MOST_GROWTH * convolution.weights.size:
+            yield tiling
