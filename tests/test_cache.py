@@ -15,7 +15,9 @@ import onnx
 import pytest
 
 import tensorkiln as kiln
+from tensorkiln.cache import KernelCache
 from tensorkiln.frontend.onnx import pinned_file
+from tensorkiln.pipeline import kernel_passes
 from tensorkiln.runtime.os import host
 from tests.support.networks import parse
 
@@ -171,3 +173,75 @@ def test_concurrent_writers(folder, tmp_path):
     assert list(answers) == ["2.0\n"] * 4
     [entry] = entries(folder)
     assert kiln.load(entry, verify=True)(X, 1)[0, 0] == 2
+
+
+def layers(first, width=24):
+    """A product and a division, under names that vary. Another width adds a softmax."""
+    text = f"""(float[n, {width}] x, float[m, 16] {first}, int64[m] at) => (y, z) {{
+        y = Softmax(x) p{first} = MatMul({first}, w{first}) z = Div(at, at)
+    }}""".replace("(y, z)", f"({'y, ' * (width != 24)}p{first}, z)")
+    return parse(text, **{f"w{first}": np.full((16, 32), ord(first), "f")})
+
+
+@pytest.fixture
+def scheduled(monkeypatch):
+    """The groups that reach the scheduler. No kernel is in memory at first."""
+    groups, schedule = [], kernel_passes.schedule_group
+    monkeypatch.setattr(
+        kernel_passes, "schedule_group", lambda x, y: schedule(groups.append(x) or x, y)
+    )
+    forget_kernels()
+    return groups
+
+
+def forget_kernels():
+    KernelCache.recent.clear()
+
+
+@pytest.mark.parametrize("place", ["memory", "disk"])
+def test_related_models_share_kernels(place, scheduled, folder, monkeypatch):
+    if place == "memory":
+        folder.write_text("a file is in the way")
+    kiln.compile(layers("a"))
+    assert len(scheduled) == 2
+    if place == "disk":
+        forget_kernels()
+    model = kiln.compile(layers("b", 40))
+    assert len(scheduled) == 3
+    x, b = np.ones((1, 40), "f"), np.ones((2, 16), "f")
+    assert model(x, b, [1, 2])[1].tolist() == [[16 * ord("b")] * 32] * 2
+    with pytest.raises(kiln.InputError, match="divided by zero"):
+        model(x, b, [1, 0])
+    monkeypatch.setenv("TENSORKILN_CACHE", "off")
+    assert kiln.compile(layers("b", 40))._artifact.variants == model._artifact.variants
+    assert len(scheduled) == 6
+
+
+def test_hints_and_targets_are_part_of_a_kernels_key(scheduled):
+    for options in ({}, {"size_hints": {"a": (500, 16)}}, {"target": "aarch64"}):
+        kiln.compile(layers("a"), **options)
+    assert len(scheduled) == 6
+
+
+def test_a_damaged_kernel_is_rebuilt(scheduled, folder):
+    kiln.compile(layers("a"))
+    paths = sorted(folder.rglob("*.kernel"))
+    contents = [path.read_bytes() for path in paths]
+    for number, path in enumerate(paths):  # a wrong bit, or the right entry for another key
+        path.write_bytes(contents[number - 1] if number % 2 else contents[number][:-1] + b"?")
+    forget_kernels()
+    kiln.compile(layers("b"))
+    assert len(scheduled) == 4 and sorted(folder.rglob("*.kernel")) == paths
+
+
+def test_kernels_keep_to_their_share_of_the_limit(scheduled, folder, monkeypatch):
+    kiln.compile(layers("a"))
+    [top] = folder.iterdir()
+    for digit in "0123456789abcdef":
+        (top / f"kernels-{digit}").mkdir(exist_ok=True)
+        (top / f"kernels-{digit}" / "old.kernel").write_bytes(bytes(2**16))
+    before = set(folder.rglob("*.kernel"))
+    monkeypatch.setenv("TENSORKILN_CACHE_MB", "32")
+    kiln.compile(layers("a", 40))
+    new = set(folder.rglob("*.kernel")) - before
+    assert new and not any((path.parent / "old.kernel").exists() for path in new)

@@ -78,7 +78,7 @@ def record_model(model: Path, target: str, folder: Path) -> None:
         recording(folder / f"{model.stem}.{target}", compiles=False) as sources,
         mock.patch.object(Artifact, "variant_for_host", return_value=None),  # nothing is loaded
     ):
-        weights = kiln.compile(model, target=target)._artifact.weights
+        weights = kiln.compile(model, target=target, threads=1)._artifact.weights
         sources.append(f"; weights {hashlib.sha256(weights.data).hexdigest()}")
 
 

@@ -1,4 +1,4 @@
-"""The compile cache: `.kiln` files named by a hash of all that decides their content.
+"""The compile cache: `.kiln` files and kernels, named by a hash of all that decides their content.
 
 Nothing here may fail a compilation. Writers rename finished files into place, so they need no
 lock, and a reader checks every byte of an entry before using it.
@@ -11,9 +11,10 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import stat
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import llvmlite
 import numpy as np
@@ -29,13 +30,20 @@ from tensorkiln.runtime.os import files, temporaries
 _OFF = ("off", "0", "false", "no", "none")
 _DEFAULT_MEGABYTES = 4096
 _BLOCK = 4096
+# Kernels are small and many, so they have a share of the limit, in folders that are quick to list.
+_KERNELS_SHARE, _KERNEL_FOLDERS = 1 / 32, 16
+_MOST_BYTES_IN_MEMORY = 2**24
+
+
+def _is_off() -> bool:
+    return os.environ.get("TENSORKILN_CACHE", "").lower() in _OFF
 
 
 def _folder() -> Path | None:
     """The cache's folder, if there is one that only this user can change."""
-    setting = os.environ.get("TENSORKILN_CACHE", "")
-    if setting.lower() in _OFF:
+    if _is_off():
         return None
+    setting = os.environ.get("TENSORKILN_CACHE", "")
     try:
         shared = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
         top = Path(setting).expanduser() if setting else Path(shared, "tensorkiln")
@@ -163,13 +171,77 @@ class _CacheEntry:
         return artifact
 
     def write(self, artifact: Artifact, digests: Mapping[str, str]) -> None:
-        pieces, limit = container.encode(artifact), _limit()
+        pieces, limit = container.encode(artifact), _limit() * (1 - _KERNELS_SHARE)
         size = sum(map(len, pieces)) + 2 * _BLOCK
         _evict(self.folder, limit - size if size <= limit else limit)
         if size <= limit:
             _store(self._path(digests), pieces)
             _store(self.note, [json.dumps(self.source.locations).encode()])
             _evict(self.folder, limit)  # others may have written meanwhile
+
+
+class KernelCache:
+    """The results of the jobs on single kernels, which other programs and models may have too."""
+
+    # Those of this process, the oldest first. They serve also where no folder does.
+    recent: ClassVar[dict[str, bytes]] = {}
+
+    def __init__(self) -> None:
+        self._folder, self._grown = _folder(), set[Path]()
+        self._room = _limit() * _KERNELS_SHARE / _KERNEL_FOLDERS
+
+    def key(self, parts: Sequence[object]) -> str:
+        def plain(part: object) -> object:
+            if isinstance(part, bytes):
+                return hashlib.sha256(part).hexdigest()
+            return getattr(part, "__qualname__", part)
+
+        return _hash(_compiler_version(), *map(plain, parts))
+
+    def _path(self, key: str) -> Path | None:
+        return self._folder and self._folder / f"kernels-{key[0]}" / f"{key}.kernel"
+
+    def get(self, key: str) -> bytes | None:
+        content, path = self.recent.get(key), self._path(key)
+        if path is not None:
+            _touch(path)
+            with contextlib.suppress(OSError):
+                if content is None and (stored := path.read_bytes()):
+                    rest = stored[hashlib.sha256().digest_size :]
+                    content = rest if stored.startswith(_checksum(key, rest)) else None
+        return content
+
+    def put(self, key: str, content: bytes) -> None:
+        self.recent[key] = content
+        if (path := self._path(key)) and len(content) < self._room:
+            with contextlib.suppress(OSError):
+                path.parent.mkdir(0o700, exist_ok=True)
+                self._grown.add(path.parent)
+                _store(path, [_checksum(key, content), content])
+
+    def trim(self) -> None:
+        room = _MOST_BYTES_IN_MEMORY
+        for key, content in reversed(self.recent.copy().items()):
+            if (room := room - len(content)) < 0:
+                self.recent.pop(key, None)
+        for folder in self._grown:
+            with contextlib.suppress(OSError):
+                _evict(folder, self._room)
+
+
+@contextlib.contextmanager
+def kernel_cache() -> Iterator[KernelCache | None]:
+    """For one compilation. There is none if the cache is off."""
+    kernels = None if _is_off() else KernelCache()
+    try:
+        yield kernels
+    finally:
+        if kernels:
+            kernels.trim()
+
+
+def _checksum(key: str, content: bytes) -> bytes:
+    return hashlib.sha256(key.encode() + content).digest()
 
 
 def _touch(path: Path) -> None:
@@ -188,7 +260,7 @@ def _evict(folder: Path, room: float) -> None:
     for path in folder.iterdir():
         with contextlib.suppress(OSError):
             status = path.stat()
-            if not path.name.startswith(temporaries.PREFIX):
+            if stat.S_ISREG(status.st_mode) and not path.name.startswith(temporaries.PREFIX):
                 found.append((status.st_mtime_ns, max(status.st_size, _BLOCK), path))
     for _, size, path in sorted(found, reverse=True):
         room -= size

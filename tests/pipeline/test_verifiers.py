@@ -8,8 +8,9 @@ import tensorkiln as kiln
 from tensorkiln.ir import loops, program
 from tensorkiln.ir.expr import Const, Op
 from tensorkiln.ir.rewrite import map_bodies
+from tensorkiln.pipeline import kernel_passes
 from tensorkiln.pipeline.stage_passes import rewriting
-from tests.support.compiling import follow_pass
+from tests.support.compiling import compilation_of, follow_pass
 from tests.support.networks import parse, weights
 
 
@@ -98,4 +99,15 @@ def test_a_broken_rule_is_the_fault_of_its_pass(name, fault, message, monkeypatc
     text = "(float[n, 40] x) => (y) { product = MatMul(x, w) y = Softmax(product) }"
     follow_pass(monkeypatch, name, fault)
     with pytest.raises(kiln.InternalError, match=f'pass "{name}" failed .* verifier .*{message}'):
-        kiln.compile(parse(text, **weights(w=(40, 48))))
+        compilation_of(parse(text, **weights(w=(40, 48)))).run()
+
+
+def test_a_job_verifies_the_loops_that_no_hook_sees(monkeypatch):
+    def without_variables(*arguments, lower=kernel_passes.lower_schedule):
+        lowered = lower(*arguments)
+        function = dataclasses.replace(lowered.function, variables=())
+        return dataclasses.replace(lowered, function=function)
+
+    monkeypatch.setattr(kernel_passes, "lower_schedule", without_variables)
+    with pytest.raises(kiln.InternalError, match=r'"lower" failed .* verifier .* its variables'):
+        kiln.compile(parse("(float[n] x) => (y) { y = Neg(x) }"))

@@ -127,8 +127,10 @@ def convolution():
 
 def object_code(inputs, output, schedule, target):
     program = kiln.lower(inputs, output, schedule, target)
-    origins = dict.fromkeys(program.functions, ())
-    return native.generate(program, TARGETS[target], lambda done, total: None, origins, "")[0]
+    sources = {x: native.kernel_source(x, TARGETS[target]) for x in program.functions}
+    entry = str(native.entry_module(program, sources, TARGETS[target], ""))
+    kernels = [native.kernel_object(x.text, x.target, ()) for x in sources.values()]
+    return (*kernels, native.object_code(entry, TARGETS[target], is_hot=False))
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -1,5 +1,6 @@
 """Polynomials over index atoms as dictionaries, and their canonical nodes."""
 
+import dataclasses
 from collections.abc import Iterable
 
 from tensorkiln.ir.dtypes import INDEX
@@ -21,10 +22,20 @@ def terms_of(expr: Expr) -> Terms:
     return {(expr,): 1}
 
 
+@dataclasses.dataclass(frozen=True)
+class _TieBreak:
+    """Digests collide, as -1 and -2 hash alike. Text decides, since ages vary between processes."""
+
+    atom: Expr
+
+    def __lt__(self, other: "_TieBreak") -> bool:
+        return (repr(self.atom), self.atom.serial) < (repr(other.atom), other.atom.serial)
+
+
 @memoized
 def atom_order(atom: Expr) -> tuple[object, ...]:
     """Sizes first, then by the youngest axis used: outer loops come before inner ones."""
-    return sorted([axis.serial for axis in atom.axes], reverse=True), atom.digest, atom.serial
+    return sorted([axis.serial for axis in atom.axes], reverse=True), atom.digest, _TieBreak(atom)
 
 
 @memoized

@@ -17,7 +17,7 @@ class Choices:
     """
 
     def __init__(self, wanted: Mapping[str, Choice] | None = None) -> None:
-        self._wanted = wanted or {}
+        self.wanted = wanted or {}
         self.offered: dict[str, tuple[Choice, ...]] = {}
         self.taken: dict[str, Choice] = {}
         self.origins: set[str] = set()
@@ -26,7 +26,7 @@ class Choices:
         options = tuple(dict.fromkeys((default, *others)))
         self.offered[name] = options
         for option in options[1:]:
-            if option == self._wanted.get(name):
+            if option == self.wanted.get(name):
                 self.taken[name] = option
                 return option
         return default

@@ -7,13 +7,16 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
+from tensorkiln.codegen.llvm.native import KernelSource
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.graph.graph import Graph
 from tensorkiln.ir import index
 from tensorkiln.ir.expr import Expr, Var
+from tensorkiln.ir.loops import Function
 from tensorkiln.ir.memo import memo_scope
 from tensorkiln.ir.program import Program
 from tensorkiln.ir.tensor import Tensor
+from tensorkiln.lowering.kernel.function import Lowered
 from tensorkiln.lowering.program.assemble import Interface
 from tensorkiln.lowering.program.steps import KernelCall, every_step
 from tensorkiln.lowering.program.weights import Item
@@ -24,6 +27,7 @@ from tensorkiln.passes.opaque import Plan
 from tensorkiln.passes.remarks import Remarks
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline.collector import rare_collections
+from tensorkiln.pipeline.jobs import Jobs
 from tensorkiln.pipeline.progress import Progress
 from tensorkiln.runtime.artifact import Array, Artifact
 from tensorkiln.schedule.schedule import Schedule
@@ -58,17 +62,36 @@ class ScheduledKernel:
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
+class BuiltKernel:
+    """One that a job has taken as far as LLVM IR. Of its body, its function keeps the buffers."""
+
+    lowered: Lowered
+    flops: Expr
+    source: KernelSource
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class ScheduledCall:
     """`given` has the model's tensor for each of the kernel's own, where the two differ.
 
     `sizes` does the same for variables.
     """
 
-    kernel: ScheduledKernel
+    kernel: ScheduledKernel | BuiltKernel
     given: Mapping[Tensor, Tensor]
     origins: tuple[str, ...]
     sizes: Mapping[Var, Expr] = dataclasses.field(default_factory=dict)
     condition: Expr = index.TRUE
+
+
+def kernels_of(plan: Plan[ScheduledCall]) -> list[ScheduledKernel | BuiltKernel]:
+    return list(dict.fromkeys(x.kernel for x in every_step(plan) if isinstance(x, ScheduledCall)))
+
+
+def fitted_to(schedule: Schedule, target: Target) -> Target:
+    rows = schedule.instructions(target) if target.extension else ()
+    is_extended = any(target.features.isdisjoint(row.features) for row in rows)
+    return target.extended() if is_extended else target
 
 
 # Called after each pass.
@@ -107,6 +130,11 @@ class Compilation:
     ) -> None:
         self.passes, self.targets, self.options, self.progress = passes, targets, options, progress
         self.hooks = list(DEFAULT_HOOKS)
+        self.jobs = Jobs()
+        # If nobody will read the schedules or the loops, a job builds each kernel for a CPU whole.
+        self.keeps_loops = True
+        # The job calls this on what hooks cannot see. It must be a function of a module.
+        self.check_kernel: Callable[[Schedule, Function], None] | None = None
         self.seconds: dict[str, float] = {}
         # Gives the user's nodes, for the message if a pass fails.
         self.node_names: Callable[[], Iterable[str]] = tuple
@@ -126,13 +154,11 @@ class Compilation:
 
     def variant_for(self, target: Target) -> Target:
         """What the code requires: the host's extension only if a schedule uses one of its rows."""
-        if target.extension is None:
-            return target
-        steps = every_step(self.scheduled[target])
-        schedules = {x.kernel.schedule for x in steps if isinstance(x, ScheduledCall)}
-        rows = (row for schedule in schedules for row in schedule.instructions(target))
-        is_extended = any(target.features.isdisjoint(row.features) for row in rows)
-        return target.extended() if is_extended else target
+        fitted = (
+            x.source.target if isinstance(x, BuiltKernel) else fitted_to(x.schedule, target)
+            for x in (kernels_of(self.scheduled[target]) if target.extension else ())
+        )
+        return next((x for x in fitted if x != target), target)
 
     @property
     def next_pass(self) -> Pass:

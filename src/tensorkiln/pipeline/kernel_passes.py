@@ -1,28 +1,53 @@
 """The passes that schedule and lower each distinct kernel, once for each target."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
+from tensorkiln.codegen.llvm import native
+from tensorkiln.codegen.llvm.native import KernelSource
 from tensorkiln.errors import ScheduleError
 from tensorkiln.errors.internal import about_nodes, compiler_pass
-from tensorkiln.ir import index
+from tensorkiln.ir import index, pickling
+from tensorkiln.ir.loops import NOTHING, Allocate, Function, block
 from tensorkiln.ir.opaque import Accumulation, Operation, Procedure
 from tensorkiln.ir.tensor import Constant, Tensor, is_recurrent
 from tensorkiln.lowering.kernel.accumulation import written_out
 from tensorkiln.lowering.kernel.function import Lowered, lower_procedure, lower_schedule
+from tensorkiln.lowering.kernel.passes import allocated_in
 from tensorkiln.lowering.program.steps import KernelCall, every_step
 from tensorkiln.lowering.program.weights import PackedWeight
-from tensorkiln.options.choices import Choices
+from tensorkiln.options.choices import Choice, Choices
 from tensorkiln.passes.flops import count_flops
+from tensorkiln.passes.groups import Group
 from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Plan
-from tensorkiln.pipeline.compilation import Compilation, ScheduledCall, ScheduledKernel
+from tensorkiln.pipeline.compilation import (
+    BuiltKernel,
+    Compilation,
+    ScheduledCall,
+    ScheduledKernel,
+    fitted_to,
+    kernels_of,
+)
 from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.scheduler import schedule_group
 from tensorkiln.schedule.schedule import Schedule
 from tensorkiln.target.machines import Target
+
+# The choices for each distinct kernel, and the user's nodes of its first use.
+FirstUses = Mapping[Kernel, tuple[Choices, tuple[str, ...]]]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Setting:
+    """What decides a kernel's code, beside the kernel itself and its choices."""
+
+    target: Target
+    packing_variant: Target | None
+    plain_loops: bool
 
 
 @contextlib.contextmanager
@@ -49,31 +74,103 @@ leave_loops_plain = functools.partial(schedule, plain_loops=True)
 
 def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> Plan[ScheduledCall]:
     decisions = compilation.decisions.get(target.name)
-    packing_variant = compilation.target if len(compilation.targets) > 1 else None
-    kernels: dict[Kernel, ScheduledKernel] = {}
-    count = len({x.kernel for x in every_step(compilation.plan) if isinstance(x, KernelUse)})
+    setting = _Setting(
+        target, compilation.target if len(compilation.targets) > 1 else None, plain_loops
+    )
+    first_uses: dict[Kernel, tuple[Choices, tuple[str, ...]]] = {}
+    for use in (x for x in every_step(compilation.plan) if isinstance(x, KernelUse)):
+        kernel, choices = use.kernel, Choices()
+        if decisions is not None:
+            choices = decisions.about("kernel", kernel.key, use.origins, kernel.stage_keys)
+        first_uses.setdefault(kernel, (choices, use.origins))
+    make = _scheduled_kernels if compilation.keeps_loops or target.gpu else _built_kernels
+    kernels = make(compilation, first_uses, setting)
 
-    def schedule_kernel(kernel: Kernel, choices: Choices) -> ScheduledKernel:
-        compilation.progress("scheduling", len(kernels), count)
-        group, own, kind = kernel.group, Schedule(kernel.group.outputs), "plain"
-        # A recurrence has no plain order: it needs the one that the scheduler finds.
-        if not plain_loops or any(is_recurrent(member.body) for member in group.members):
-            kind = schedule_group(group, SchedulerContext(own, target, choices, packing_variant))
-        return ScheduledKernel(f"{kind}{len(kernels)}", own, count_flops(group.members), True)
-
-    def schedule_step(step: KernelUse | FusionBarrier) -> ScheduledCall | FusionBarrier:
+    def call(step: KernelUse | FusionBarrier) -> ScheduledCall | FusionBarrier:
         if not isinstance(step, KernelUse):
             return step
-        kernel, choices = step.kernel, Choices()
-        if decisions is not None:
-            choices = decisions.about("kernel", kernel.key, step.origins, kernel.stage_keys)
-        if kernel not in kernels:
-            with _working_on("schedule", step.origins, is_automatic=True):
-                kernels[kernel] = schedule_kernel(kernel, choices)
-        given = dict(zip((*kernel.parameters, *kernel.group.outputs), step.arguments))
-        return ScheduledCall(kernels[kernel], given, step.origins, step.sizes, step.condition)
+        given = dict(zip(_tensors_of(step.kernel), step.arguments))
+        return ScheduledCall(kernels[step.kernel], given, step.origins, step.sizes, step.condition)
 
-    return compilation.plan.mapped(schedule_step)
+    return compilation.plan.mapped(call)
+
+
+def _tensors_of(kernel: Kernel) -> tuple[Tensor, ...]:
+    return (*kernel.parameters, *kernel.group.outputs)
+
+
+def _schedule_of(
+    group: Group, setting: _Setting, choices: Choices, origins: Sequence[str]
+) -> tuple[str, Schedule]:
+    """A word for a kernel's kind, and its schedule."""
+    with _working_on("schedule", origins, is_automatic=True):
+        own = Schedule(group.outputs)
+        # A recurrence has no plain order: it needs the one that the scheduler finds.
+        if setting.plain_loops and not any(is_recurrent(member.body) for member in group.members):
+            return "plain", own
+        context = SchedulerContext(own, setting.target, choices, setting.packing_variant)
+        return schedule_group(group, context), own
+
+
+def _scheduled_kernels(
+    compilation: Compilation, first_uses: FirstUses, setting: _Setting
+) -> Mapping[Kernel, ScheduledKernel | BuiltKernel]:
+    kernels = {}
+    for number, (kernel, (choices, origins)) in enumerate(first_uses.items()):
+        compilation.progress("scheduling", number, len(first_uses))
+        kind, own = _schedule_of(kernel.group, setting, choices, origins)
+        kernels[kernel] = ScheduledKernel(
+            f"{kind}{number}", own, count_flops(kernel.group.members), True
+        )
+    return kernels
+
+
+def _built_kernels(
+    compilation: Compilation, first_uses: FirstUses, setting: _Setting
+) -> Mapping[Kernel, ScheduledKernel | BuiltKernel]:
+    """LLVM's jobs queue behind these, so they overlap the passes that follow."""
+    jobs, built = compilation.jobs, {}
+    pickles = {x: pickling.dumps((_tensors_of(x), x.group)) for x in first_uses}
+    for kernel in sorted(pickles, key=lambda x: -len(pickles[x])):  # so the last are short
+        choices, origins = first_uses[kernel]
+        wanted, check = tuple(choices.wanted.items()), compilation.check_kernel
+        built[kernel] = jobs.submit(_build, pickles[kernel], setting, wanted, check, nodes=origins)
+    for done, job in enumerate(jobs.finished(built.values())):
+        compilation.progress("scheduling", done, len(built))
+        source = job.result[1]
+        jobs.submit(native.kernel_object, source.text, source.target, nodes=job.nodes)
+    kernels = {}
+    for number, kernel in enumerate(first_uses):
+        summary, source = built[kernel].result
+        lowered, flops = pickling.loads(summary, (NOTHING, *_tensors_of(kernel)))
+        function = dataclasses.replace(lowered.function, name=f"{lowered.function.name}{number}")
+        kernels[kernel] = BuiltKernel(
+            dataclasses.replace(lowered, function=function), flops, source
+        )
+    return kernels
+
+
+def _build(
+    kernel: bytes,
+    setting: _Setting,
+    wanted: Sequence[tuple[str, Choice]],
+    check: Callable[[Schedule, Function], None] | None,
+    origins: Sequence[str],
+) -> tuple[bytes, KernelSource]:
+    """The job that schedules and lowers a kernel. Gives what its callers need, and its IR."""
+    tensors, group = pickling.loads(kernel)
+    kind, own = _schedule_of(group, setting, Choices(dict(wanted)), origins)
+    with _working_on("lower", origins, is_automatic=True):
+        lowered = lower_schedule(own, kind, setting.target)
+        if check:
+            check(own, lowered.function)
+    with compiler_pass("generate_code", origins):
+        source = native.kernel_source(lowered.function, fitted_to(own, setting.target))
+    buffers = block(Allocate(x, NOTHING) for x in allocated_in(lowered.function.body))
+    lowered = dataclasses.replace(
+        lowered, function=dataclasses.replace(lowered.function, body=buffers)
+    )
+    return pickling.dumps((lowered, count_flops(group.members)), (NOTHING, *tensors)), source
 
 
 def lower(compilation: Compilation) -> None:
@@ -83,7 +180,7 @@ def lower(compilation: Compilation) -> None:
 def _lowered(compilation: Compilation, target: Target) -> Plan[KernelCall]:
     plan = compilation.scheduled[target]
     kernels: dict[ScheduledKernel, Lowered] = {}
-    count = len({x.kernel for x in every_step(plan) if isinstance(x, ScheduledCall)})
+    count = len(kernels_of(plan))
     numbers = itertools.count(count)
 
     def lower_step(step: ScheduledCall | FusionBarrier) -> KernelCall | FusionBarrier:
@@ -92,7 +189,9 @@ def _lowered(compilation: Compilation, target: Target) -> Plan[KernelCall]:
             case Operation(Accumulation()):
                 step = written_out(step)
         match step:
-            case ScheduledCall(kernel, _, origins):
+            case ScheduledCall(BuiltKernel(lowered)):
+                return _call(step, lowered)
+            case ScheduledCall(ScheduledKernel() as kernel, _, origins):
                 if kernel not in kernels:
                     compilation.progress("lowering", len(kernels), count)
                     with _working_on("lower", origins, kernel.is_automatic):
@@ -103,6 +202,7 @@ def _lowered(compilation: Compilation, target: Target) -> Plan[KernelCall]:
                 updates = tuple((inputs[old], results[new]) for old, new in procedure.updates)
                 arguments = (*inputs, *results)
                 return KernelCall(function, arguments, index.ZERO, origins, results, updates)
+        assert not isinstance(step, ScheduledCall)
         return step
 
     return plan.mapped(lower_step)

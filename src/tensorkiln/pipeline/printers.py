@@ -20,7 +20,7 @@ from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline import compilation as levels
-from tensorkiln.pipeline.compilation import Compilation, ScheduledCall
+from tensorkiln.pipeline.compilation import Compilation, ScheduledKernel, kernels_of
 from tensorkiln.target.machines import Target
 
 Lines = Iterator[str]
@@ -138,9 +138,8 @@ def _calls(plan: Plan[KernelUse], numbers: dict[Kernel, int], names: _Names) -> 
 
 def schedules(compilation: Compilation) -> dict[str, str]:
     """Each kernel's trace, by the kernel's name."""
-    calls = every_step(compilation.scheduled[compilation.target])
-    kernels = dict.fromkeys(x.kernel for x in calls if isinstance(x, ScheduledCall))
-    return {kernel.name: str(kernel.schedule) for kernel in kernels}
+    kernels = kernels_of(compilation.scheduled[compilation.target])
+    return {x.name: str(x.schedule) for x in kernels if isinstance(x, ScheduledKernel)}
 
 
 def block_text(threads: Sequence[int], shared_bytes: int) -> str:

@@ -1,9 +1,11 @@
 """The passes from lowered kernels to an artifact: weights, the entry point, and object code."""
 
 import functools
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.codegen.llvm import native
 from tensorkiln.errors import UnsupportedError, quoted
+from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.ir import index, loops
 from tensorkiln.ir.expr import Const, ScalarCall
 from tensorkiln.ir.opaque import CFunction, Operation
@@ -21,7 +23,7 @@ from tensorkiln.lowering.program import steps
 from tensorkiln.lowering.program.assemble import assemble
 from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.lowering.program.weights import lay_out_weights
-from tensorkiln.pipeline.compilation import Compilation
+from tensorkiln.pipeline.compilation import BuiltKernel, Compilation, kernels_of
 from tensorkiln.runtime.artifact import Artifact, IsaVariant, StepInfo, TensorInfo, WeightSpan
 from tensorkiln.runtime.externs import describe_extern
 from tensorkiln.runtime.os import host
@@ -107,9 +109,31 @@ def _generate(compilation: Compilation, target: Target) -> tuple[IsaVariant, set
         ), set()
     fitted = compilation.variant_for(target)
     suffix = "" if compilation.options.assumes else ".general"
-    code, sites, called = native.generate(program, fitted, advance, origins, suffix)
-    buffers = program.dynamic_buffers
-    return IsaVariant(fitted.name, code, sites, summaries, buffers, suffix=suffix), called
+    sources, jobs = _sources(compilation, target, origins), compilation.jobs
+    objects = {
+        function: jobs.submit(native.kernel_object, x.text, x.target, nodes=origins[function])
+        for function, x in sources.items()
+    }
+    entry = native.entry_module(program, sources, fitted, suffix)
+    with compiler_pass("LLVM", compilation.node_names()):
+        entry_code = native.object_code(str(entry), fitted, is_hot=False)
+    for done, _ in enumerate(jobs.finished(objects.values())):
+        advance(done, len(objects))
+    named = (native.linkable(job.result, entry.symbol(x.name)) for x, job in objects.items())
+    code, sites, buffers = (*named, entry_code), tuple(entry.sites), program.dynamic_buffers
+    return IsaVariant(fitted.name, code, sites, summaries, buffers, suffix=suffix), entry.called
+
+
+def _sources(
+    compilation: Compilation, target: Target, origins: Mapping[loops.Function, Sequence[str]]
+) -> dict[loops.Function, native.KernelSource]:
+    kernels, fitted = kernels_of(compilation.scheduled[target]), compilation.variant_for(target)
+    built = {x.lowered.function: x.source for x in kernels if isinstance(x, BuiltKernel)}
+    sources = {}
+    for function in compilation.programs[target].functions:
+        with compiler_pass("generate_code", origins[function]):
+            sources[function] = built.get(function) or native.kernel_source(function, fitted)
+    return sources
 
 
 def _described(name: str, tensor: Tensor, compilation: Compilation) -> TensorInfo:
@@ -127,14 +151,15 @@ def _described(name: str, tensor: Tensor, compilation: Compilation) -> TensorInf
 
 
 def generate_code(compilation: Compilation) -> None:
-    variants, called = zip(*(_generate(compilation, target) for target in compilation.targets))
     target, plan = compilation.target, compilation.lowered[compilation.target]
+    pool_code = b"" if target.gpu else native.pool_code(target.architecture)
+    variants, called = zip(*(_generate(compilation, each) for each in compilation.targets))
     inputs, outputs = compilation.interface.inputs, zip(compilation.output_names, plan.outputs)
     compilation.artifact = Artifact(
         system=host.SYSTEM,
         architecture=target.architecture,
         variants=variants,
-        pool_code=b"" if target.gpu else native.pool_code(target.architecture),
+        pool_code=pool_code,
         weights=compilation.weights,
         inputs=tuple(_described(x.name, x.tensor, compilation) for x in inputs),
         outputs=tuple(_described(name, tensor, compilation) for name, tensor in outputs),

@@ -3,8 +3,9 @@
 The rules for single nodes are those that loaded IR must keep. The rules here span nodes.
 """
 
+import contextlib
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from tensorkiln.errors import ModelError
@@ -24,12 +25,18 @@ from tensorkiln.ir.tensor import (
     producers_first,
     tensors_read,
 )
-from tensorkiln.lowering.program.steps import every_step, functions_of
+from tensorkiln.lowering.program.steps import functions_of
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Nested, Plan, inputs_of
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline import compilation as levels
-from tensorkiln.pipeline.compilation import Compilation, Pass, ScheduledCall
+from tensorkiln.pipeline.compilation import (
+    Compilation,
+    Pass,
+    ScheduledCall,
+    ScheduledKernel,
+    kernels_of,
+)
 from tensorkiln.schedule.schedule import Schedule
 
 # Nodes never change, and most outlive a pass, so each is checked once.
@@ -37,11 +44,18 @@ _sound: weakref.WeakSet[object] = weakref.WeakSet()
 
 
 def verify(compilation: Compilation, done: Pass) -> None:
-    try:
+    compilation.check_kernel = check_kernel
+    with _at(done.level):
         _VERIFIERS[done.level](compilation)
+
+
+@contextlib.contextmanager
+def _at(level: str) -> Iterator[None]:
+    """A broken rule is the pass's fault, not the model's."""
+    try:
+        yield
     except ModelError as error:
-        # A broken rule is the pass's fault, not the model's.
-        raise AssertionError(f"the {done.level} verifier says that {error}") from error
+        raise AssertionError(f"the {level} verifier says that {error}") from error
 
 
 def _check_expressions(exprs: Iterable[Expr]) -> None:
@@ -149,15 +163,26 @@ def check_plan(plan: Plan[KernelUse]) -> None:
 
 
 def check_schedules(plan: Plan[ScheduledCall]) -> None:
+    for kernel in kernels_of(plan):
+        if isinstance(kernel, ScheduledKernel):
+            _check_schedule(kernel.schedule, kernel.name)
+
+
+def _check_schedule(schedule: Schedule, name: str) -> None:
     """A schedule is all in its trace: replaying that gives the same loops."""
 
     def loops_of(schedule: Schedule) -> list[list[tuple[str, str]]]:
         return [[(x.name, repr(x.extent)) for x in stage.loops] for stage in schedule.stages]
 
-    for kernel in {x.kernel for x in every_step(plan) if isinstance(x, ScheduledCall)}:
-        replayed = Schedule.from_trace(kernel.schedule.outputs, kernel.schedule.trace)
-        is_same = loops_of(replayed) == loops_of(kernel.schedule)
-        insist(is_same, f"the trace of {kernel.name} gives other loops")
+    replayed = Schedule.from_trace(schedule.outputs, schedule.trace)
+    insist(loops_of(replayed) == loops_of(schedule), f"the trace of {name} gives other loops")
+
+
+def check_kernel(schedule: Schedule, function: loops.Function) -> None:
+    with _at(levels.SCHEDULES):
+        _check_schedule(schedule, function.name)
+    with _at(levels.LOOPS):
+        check_function(function)
 
 
 def check_function(function: loops.Function) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from tensorkiln.cache import cached
+from tensorkiln.cache import cached, kernel_cache
 from tensorkiln.errors import InputError, ModelError, UnsupportedError, quoted
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx.source import Source, require_onnx
@@ -33,6 +33,8 @@ Shapes = Mapping[str, Sequence[int | str | None]]
 
 # An input with more elements is data, which would need a compilation for each call.
 _LARGEST_PINNED_INPUT = 4096
+# A file of some size will have kernels for a few workers, so they start while it is read.
+_BYTES_PER_WORKER, _EARLY_WORKERS = 2**17, 3
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -69,19 +71,28 @@ class Recipe:
                     decisions.first = first.decisions[target]
 
     def artifact(
-        self, progress: Progress = quietly, check: Callable[[Graph], None] | None = None
+        self,
+        threads: int,
+        progress: Progress = quietly,
+        check: Callable[[Graph], None] | None = None,
     ) -> Artifact:
         """`check` sees the imported graph, and may raise to spare the rest of the work."""
 
         def compile_anew() -> Artifact:
+            from tensorkiln.pipeline.jobs import Jobs
+
             progress("reading", 0, 1)
             require_onnx()
-            with self.source.reading_ahead():  # the first time, these imports take about as long
-                compilation = self.compilation(progress)
-                importlib.import_module("tensorkiln.frontend.onnx.importer")
-            if check:
-                check(compilation.run("import").graph)
-            artifact = compilation.run().artifact
+            with kernel_cache() as kernels, contextlib.closing(Jobs(threads, kernels)) as jobs:
+                if self.targets[-1].name not in GPU_TARGETS:
+                    jobs.start_workers(min(self.source.size() // _BYTES_PER_WORKER, _EARLY_WORKERS))
+                with self.source.reading_ahead():  # the first time, the imports take as long
+                    compilation = self.compilation(progress)
+                    importlib.import_module("tensorkiln.frontend.onnx.importer")
+                compilation.jobs, compilation.keeps_loops = jobs, False
+                if check:
+                    check(compilation.run("import").graph)
+                artifact = compilation.run().artifact
             return dataclasses.replace(artifact, origin=self.source.origin)
 
         delegate = self.options.delegate

@@ -55,7 +55,7 @@ class Specializer:
     def open(self, progress: Progress = quietly) -> Model:
         """The model, with its first program compiled if that needs no inputs."""
         try:
-            artifact = self.store.add(self.recipe.artifact(progress))
+            artifact = self.store.add(self.recipe.artifact(self.threads, progress))
         except NeedsSpecialization as need:
             self.recipe, self.pins = _snapshot(self.recipe), need.pins
             return DeferredModel(copy.copy(need), self)
@@ -70,7 +70,7 @@ class Specializer:
         def for_pins(pins: Pins) -> Model:
             def compile() -> tuple[Model, int]:
                 recipe = self.recipe.pinned(pins, arrays).with_options(relocatable=True)
-                artifact = self.store.add(recipe.artifact())
+                artifact = self.store.add(recipe.artifact(self.threads))
                 # A strong reference would make a cycle, and a dropped model would linger.
                 model = CompiledModel(artifact, self.threads, weakref.proxy(self), recipe)
                 return model, artifact.bytes_held()
@@ -110,7 +110,7 @@ class Specializer:
 
         def compile() -> tuple[Artifact, int]:
             screen()  # it may have been made while this thread waited
-            artifact = self.store.add(recipe.general().artifact(progress, check))
+            artifact = self.store.add(recipe.general().artifact(self.threads, progress, check))
             return artifact, artifact.bytes_held()
 
         screen()
@@ -120,7 +120,7 @@ class Specializer:
         """The program for the very shapes of some inputs."""
 
         def compile() -> tuple[Executable, int]:
-            artifact = self.store.add(recipe.exact(arrays).artifact())
+            artifact = self.store.add(recipe.exact(arrays).artifact(self.threads))
             return executable_class(artifact)(artifact, self.threads), artifact.bytes_held()
 
         return self._table.get((recipe, *(array.shape for array in arrays.values())), compile)
@@ -146,8 +146,8 @@ class Specializer:
 
 def complete_artifact(recipe: Recipe, progress: Progress) -> Artifact:
     """All of a model's programs, for a file or a library."""
-    specializer = Specializer(recipe, 1)
-    first = specializer.store.add(recipe.artifact(progress))
+    specializer = Specializer(recipe, host.usable_cpus())
+    first = specializer.store.add(recipe.artifact(specializer.threads, progress))
     return specializer.with_general(first, recipe, progress)
 
 

@@ -1,7 +1,7 @@
 """A Program for a GPU to code: modules of kernels, and the object that queues them."""
 
 import concurrent.futures
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tensorkiln.codegen.gpu import nvrtc
 from tensorkiln.codegen.gpu.host import HostBody, HostModule, HostPart
@@ -46,7 +46,7 @@ def generate(
     program: ir.Program,
     target: Target,
     advance: Callable[[int, int], None],
-    origins: native.Origins,
+    origins: Mapping[Function, Sequence[str]],
 ) -> tuple[tuple[bytes, ...], tuple[ErrorSite, ...], DeviceCode]:
     """The host's objects, the error sites, and the device's code."""
     sites: dict[ErrorSite, int] = {}

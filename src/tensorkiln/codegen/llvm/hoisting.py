@@ -19,7 +19,7 @@ _registers = re.compile(r"%\w+").findall
 
 
 @dataclasses.dataclass(eq=False, slots=True)
-class _Region:
+class _CodeRegion:
     """Code that may not run, or else the body of a loop, which runs at least once.
 
     A `loop` stores only to the `written`. What is not safe to speculate may
@@ -42,13 +42,13 @@ class HoistingWriter(Writer):
 
     def __init__(self, module: Module) -> None:
         super().__init__(module)
-        self._regions = [_Region(0, 0)]
-        self._home: dict[str, _Region] = {}
+        self._regions = [_CodeRegion(0, 0)]
+        self._home: dict[str, _CodeRegion] = {}
         self._numbered: dict[Hashable, str] = {}
 
     @contextlib.contextmanager
     def region(self) -> Iterator[None]:
-        with self._inside(_Region(depth := len(self._regions), depth)):
+        with self._inside(_CodeRegion(depth := len(self._regions), depth)):
             yield
 
     @contextlib.contextmanager
@@ -58,13 +58,13 @@ class HoistingWriter(Writer):
         depth, floor = len(self._regions), self._regions[-1].floor
         with (
             super().loop(start, stop, written, is_innermost) as loop,
-            self._inside(_Region(depth, floor, loop, written, is_innermost)),
+            self._inside(_CodeRegion(depth, floor, loop, written, is_innermost)),
         ):
             self._home[loop.position] = self._regions[-1]
             yield loop
 
     @contextlib.contextmanager
-    def _inside(self, region: _Region) -> Iterator[None]:
+    def _inside(self, region: _CodeRegion) -> Iterator[None]:
         self._regions.append(region)
         yield
         self._regions.pop().is_open = False
@@ -116,7 +116,7 @@ class HoistingWriter(Writer):
         self._home[register] = self._regions[-1]
         return register
 
-    def _loop_to_leave(self, instruction: str, floor: int) -> _Region | None:
+    def _loop_to_leave(self, instruction: str, floor: int) -> _CodeRegion | None:
         for register in _registers(instruction):
             if (home := self._home.get(register)) and home.depth > floor:
                 floor = home.depth

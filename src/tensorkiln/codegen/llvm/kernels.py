@@ -198,7 +198,7 @@ class FunctionEmitter:
     ) -> tuple[str, list[tuple[str, str]]]:
         """Emit a function that takes all that is in scope. Gives its name and its arguments."""
         self.outlined += 1
-        name = f"{self.name}.{self.outlined}"
+        name = f"part{self.outlined}.{self.name}"
         body = FunctionEmitter(self.out.module, name, self.buffers, self.scalars)
         fill(body)
         body.out.finish(f"internal void @{name}({', '.join([*body.parameters, *extra])}) {_TRAITS}")
@@ -233,9 +233,9 @@ class FunctionEmitter:
             pointer = task.offset("%closure", slot, "i64")
             arguments.append(f"{kind} {task.emit(f'load {kind}, ptr {pointer}')}")
         task.do(f"call void @{name}({', '.join([*arguments, *task_range])})")
-        task.finish(f"internal void @{name}.task(ptr %closure, {', '.join(task_range)}) nounwind")
+        task.finish(f"internal void @task.{name}(ptr %closure, {', '.join(task_range)}) nounwind")
 
         launch, pool = out.context_field("launch"), out.context_field("pool")
         count, team = index.sub(loop.extent, loop.start), team_size(loop, module.target.costs)
         sizes = f"i64 {self.values(count)}, i64 {self.values(team)}"
-        out.do(f"call void {launch}(ptr {pool}, ptr @{name}.task, ptr {closure}, {sizes})")
+        out.do(f"call void {launch}(ptr {pool}, ptr @task.{name}, ptr {closure}, {sizes})")

@@ -1,9 +1,10 @@
 """LLVM IR to object code, through llvmlite."""
 
-import concurrent.futures
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import zlib
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -12,7 +13,9 @@ import tensorkiln.runtime.os.loader  # noqa: F401 (it takes llvmlite's lock befo
 from tensorkiln.codegen.llvm.entry import emit_entry
 from tensorkiln.codegen.llvm.kernels import emit_kernel
 from tensorkiln.codegen.llvm.pool import pool_source
-from tensorkiln.codegen.llvm.text import Module
+from tensorkiln.codegen.llvm.support import add_failure
+from tensorkiln.codegen.llvm.text import FAIL, Module
+from tensorkiln.codegen.values import status_of
 from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.program import Program
@@ -20,10 +23,8 @@ from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.runtime.os.features import FEATURES
 from tensorkiln.target.machines import BASELINES, Target
 
-# The user's nodes that each kernel computes.
-Origins = Mapping[Function, Sequence[str]]
-
-_KERNELS_PER_MODULE = 4
+# Stands for a kernel's symbol, which may be as long.
+_PLACEHOLDER = "kiln.kernel.".ljust(72, "_")
 
 # The schedule and `hoisting.py` have done the rest. The first pass puts tiles in registers, and
 # the last joins the branches of unrolled code that test the same condition.
@@ -88,39 +89,54 @@ def pool_code(architecture: str) -> bytes:
     return object_code(pool_source(BASELINES[architecture]), BASELINES[architecture])
 
 
-def _kernels_object(source: str, target: Target, nodes: Sequence[str]) -> bytes:
-    with compiler_pass("LLVM", nodes):
-        return object_code(source, target)
+@dataclasses.dataclass(frozen=True)
+class KernelSource:
+    """A kernel's compressed IR, its error sites, and the C functions that it calls.
 
-
-def generate(
-    program: Program,
-    target: Target,
-    advance: Callable[[int, int], None],
-    origins: Origins,
-    suffix: str,
-) -> tuple[tuple[bytes, ...], tuple[ErrorSite, ...], set[str]]:
-    """A program's objects, its error sites and the C functions that it calls.
-
-    `advance` is told how many kernels are done. `suffix` ends the name of each symbol.
+    The IR says nothing of the program around it, so its object serves any. `linkable` names that.
     """
-    sites: dict[ErrorSite, int] = {}
-    called: set[str] = set()
-    objects = []
-    # LLVM works without the GIL, so it takes one module while the next is written.
-    with concurrent.futures.ThreadPoolExecutor(1) as compiler:
-        for start in range(0, len(program.functions), _KERNELS_PER_MODULE):
-            module, nodes = Module(target, sites, suffix), list[str]()
-            for function in program.functions[start : start + _KERNELS_PER_MODULE]:
-                nodes += origins[function]
-                with compiler_pass("generate_code", origins[function]):
-                    emit_kernel(module, function)
-            objects.append(compiler.submit(_kernels_object, str(module), target, nodes))
-            called |= module.called
-            if len(objects) > 2:
-                objects[-3].result()
-            advance(start, len(program.functions))
-        module = Module(target, sites, suffix)
-        emit_entry(module, program)
-        objects.append(compiler.submit(object_code, str(module), target, is_hot=False))
-    return tuple(future.result() for future in objects), tuple(sites), called | module.called
+
+    text: bytes
+    target: Target
+    sites: tuple[ErrorSite, ...]
+    called: frozenset[str]
+
+
+class _AnonymousModule(Module):
+    def symbol(self, name: str) -> str:
+        return f"{FAIL}.{_PLACEHOLDER}" if name == FAIL else _PLACEHOLDER
+
+
+def kernel_source(function: Function, target: Target) -> KernelSource:
+    module = _AnonymousModule(target, {})
+    emit_kernel(module, function)
+    text = zlib.compress(str(module).encode(), 1)
+    return KernelSource(text, target, tuple(module.sites), frozenset(module.called))
+
+
+def kernel_object(text: bytes, target: Target, nodes: Sequence[str]) -> bytes:
+    with compiler_pass("LLVM", nodes):
+        return object_code(zlib.decompress(text).decode(), target)
+
+
+def linkable(code: bytes, symbol: str) -> bytes:
+    """Names a kernel's object. The placeholder ends each string of the symbol table that has it."""
+    assert len(symbol) <= len(_PLACEHOLDER)
+    return code.replace(_PLACEHOLDER.encode(), symbol.encode().ljust(len(_PLACEHOLDER), b"\0"))
+
+
+def entry_module(
+    program: Program, sources: Mapping[Function, KernelSource], target: Target, suffix: str
+) -> Module:
+    """The entry point, and what turns each kernel's own numbers of error sites into the program's.
+
+    `suffix` ends the name of each symbol.
+    """
+    module = Module(target, {}, suffix)
+    for function, source in sources.items():
+        module.called |= source.called
+        if source.sites:
+            statuses = [status_of(site, module.sites) for site in source.sites]
+            add_failure(module, module.symbol(function.name), statuses)
+    emit_entry(module, program)
+    return module

@@ -1,5 +1,7 @@
 """Functions in LLVM IR that the entry point calls."""
 
+from collections.abc import Sequence
+
 from tensorkiln.codegen.llvm.float_mode import float_mode
 from tensorkiln.codegen.llvm.text import FAIL, Module
 from tensorkiln.runtime import abi
@@ -138,3 +140,17 @@ def add_support(module: Module) -> None:
     """Define the functions that every entry point calls."""
     fail = module.symbol(FAIL)
     module.declare(fail, _ALWAYS.replace("@FAIL", f"@{fail}") + float_mode(module.target))
+
+
+def add_failure(module: Module, kernel: str, statuses: Sequence[int]) -> None:
+    """Define what a kernel calls when it fails. Its sites count from 1, and have these statuses."""
+    table = module.constant(
+        f"[{len(statuses) + 1} x i64]", f"[{', '.join(f'i64 {x}' for x in [0, *statuses])}]"
+    )
+    module.definitions.append(f"""
+define void @{FAIL}.{kernel}(ptr %context, i64 %site, {_DETAIL_PARAMETERS}) nounwind {{
+  %status.at = getelementptr i64, ptr {table}, i64 %site
+  %status = load i64, ptr %status.at
+  call void @{module.symbol(FAIL)}(ptr %context, i64 %status, {_DETAIL_PARAMETERS})
+  ret void
+}}""")

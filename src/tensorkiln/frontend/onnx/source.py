@@ -94,6 +94,12 @@ class Source:
             yield
         self._read_ahead = reading.result()
 
+    def size(self) -> int:
+        """In bytes, without external data."""
+        return (
+            self.content.stamp()[2] if isinstance(self.content, PinnedFile) else len(self.content)
+        )
+
     def parse(self) -> ParsedModel:
         parsed = (self._shared() if self._shared else None) or self._parse_anew()
         if self._keeps_parse:
