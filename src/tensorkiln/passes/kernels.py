@@ -19,6 +19,7 @@ from tensorkiln.ir.expr import (
 from tensorkiln.ir.rewrite import rewrite_all, substitute, variables
 from tensorkiln.ir.tensor import (
     Compute,
+    Constant,
     Placeholder,
     SelfReference,
     Tensor,
@@ -86,6 +87,13 @@ def cut_kernels(
     kernels: dict[Hashable, Kernel],
 ) -> list[KernelUse]:
     """A call for each group. `kernels` has those that were found before, and gets the new ones."""
+
+    @functools.cache
+    def stored(tensor: Tensor) -> Tensor:
+        if isinstance(tensor, Constant) and tensor in layouts:
+            return Constant.of(tensor.name, tensor.array.transpose(layouts[tensor]))
+        return tensor
+
     uses = []
     for group in groups:
         if all(index.mul(*output.shape) is index.ZERO for output in group.outputs):
@@ -101,7 +109,8 @@ def cut_kernels(
             kernels[key] = _kernel(inputs, bodies, group, layouts, {})
         origins = dict.fromkeys(name for tensor in bodies for name in fused[tensor].origins)
         sizes = {own: variable for variable, own in renamed.items()}
-        uses.append(KernelUse(kernels[key], (*inputs, *group.outputs), tuple(origins), sizes))
+        arguments = (*map(stored, inputs), *group.outputs)
+        uses.append(KernelUse(kernels[key], arguments, tuple(origins), sizes))
     return uses
 
 

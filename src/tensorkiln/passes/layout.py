@@ -3,8 +3,7 @@
 A contraction puts the axes of its vectors last, and every other stage follows its largest input.
 So an image turns channels-last in its first convolution and stays so. Inputs and outputs are
 row-major, and so are a stage that is unrolled case by case and one that an output enlarges.
- A tensor that is read in packed words
-has the packed dimension last.
+A tensor that is read in packed words has the packed dimension last.
 """
 
 from collections import Counter
@@ -12,7 +11,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.dots import same_bytes
-from tensorkiln.ir.expr import Axis, Expr, Load, Storage
+from tensorkiln.ir.expr import Axis, Const, Expr, Load, Storage
 from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit, points
 from tensorkiln.ir.rewrite import main_reduction, reductions
 from tensorkiln.ir.softmax import attention_in
@@ -40,10 +39,37 @@ def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) ->
             if tensor in words:
                 source, last = words[tensor]
                 order = layouts[source]
+            elif table := _resampled_constant(tensor, stage.body, kept):
+                # Nothing has a layout to follow, so the axis that is taken whole goes last.
+                load, whole = table
+                layouts.setdefault(load.source, _with_last(layouts[load.source], whole))
+                order = _like(tensor, [load], layouts)
             else:
                 order = _order(tensor, stage.body, layouts)
-            layouts[tensor] = order if last is None else (*(n for n in order if n != last), last)
+            layouts[tensor] = order if last is None else _with_last(order, last)
     return layouts
+
+
+def _with_last(order: Order, last: int) -> Order:
+    return (*(n for n in order if n != last), last)
+
+
+def _resampled_constant(
+    tensor: Compute, body: Expr, kept: Collection[Tensor]
+) -> tuple[Load, int] | None:
+    """A constant that a stage resamples to dynamic sizes, and the longest dimension left whole."""
+    reads = [x for x in loads(body) if x.axes.issuperset(non_unit(tensor.axes))]
+    if not reads or reductions(body) or any(not is_constant(x.source) for x in reads):
+        return None
+    load = reads[0]
+    if load.source in kept or any(position.reads for position in load.indices):
+        return None
+    is_uneven = any(index.stride(x, axis) is None for x in load.indices for axis in x.axes)
+    whole = {n: x.extent for n, x in enumerate(load.indices) if isinstance(x, Axis)}
+    fixed = [n for n, size in whole.items() if isinstance(size, Const)]
+    if not is_uneven or not fixed or all(isinstance(size, Const) for size in tensor.shape):
+        return None
+    return load, max(reversed(fixed), key=lambda n: whole[n].high)
 
 
 def _stretched_into(outputs: Collection[Tensor], fused: Mapping[Compute, Fused]) -> set[Tensor]:

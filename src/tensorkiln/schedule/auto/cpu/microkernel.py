@@ -174,7 +174,7 @@ def _candidates(
         ]
         columns = runs(vectorized.axes, laid_out)[-1]
         row_count, column_count = extent_of(broadcast.axes), extent_of(columns)
-        repeats = outputs / points([*broadcast.axes, *columns])
+        repeats = outputs / (ample_points(broadcast.axes) * ample_points(columns))
         is_stored_whole = step_size(contraction.output_offset, columns[-1]) == 1
         packing = 0.0
         if not vectorized.is_constant:
