@@ -90,6 +90,10 @@ class Isolate(Statement):
     body: Statement
 
 
+class Outlined(Isolate):
+    """The body becomes a routine, which all kernels share that have one like it."""
+
+
 class AllocateShared(Allocate):
     """A buffer in the shared memory of a block of threads."""
 
@@ -293,6 +297,8 @@ def _lines(statement: Statement) -> list[str]:
             if isinstance(statement, MultiplyTiles):
                 value = f"{statement.instruction}({value})"
             return [f"{', '.join(map(show, targets))} = {value}"]
+        case Outlined(body):
+            return ["outlined:", *_indented(body)]
         case Barrier():
             return ["barrier()"]
         case Launch(_, blocks, threads, indices, shared, body):

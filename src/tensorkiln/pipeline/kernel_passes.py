@@ -32,6 +32,7 @@ from tensorkiln.pipeline.compilation import (
     fitted_to,
     kernels_of,
 )
+from tensorkiln.pipeline.jobs import Jobs, KernelJob
 from tensorkiln.schedule.auto.context import SchedulerContext
 from tensorkiln.schedule.auto.scheduler import schedule_group
 from tensorkiln.schedule.schedule import Schedule
@@ -137,8 +138,7 @@ def _built_kernels(
         built[kernel] = jobs.submit(_build, pickles[kernel], setting, wanted, check, nodes=origins)
     for done, job in enumerate(jobs.finished(built.values())):
         compilation.progress("scheduling", done, len(built))
-        source = job.result[1]
-        jobs.submit(native.kernel_object, source.text, source.target, nodes=job.nodes)
+        submit_objects(jobs, "", job.result[1], job.nodes)
     kernels = {}
     for number, kernel in enumerate(first_uses):
         summary, source = built[kernel].result
@@ -148,6 +148,20 @@ def _built_kernels(
             dataclasses.replace(lowered, function=function), flops, source
         )
     return kernels
+
+
+def submit_objects(
+    jobs: Jobs, name: str, source: KernelSource, nodes: Sequence[str]
+) -> dict[str, KernelJob[bytes]]:
+    """The jobs that compile a kernel and the routines that it calls, by their names."""
+    target = source.target
+    return {
+        name: jobs.submit(native.kernel_object, source.text, target, nodes=nodes),
+        **{
+            x.name: jobs.submit(native.routine_object, x, target, nodes=nodes)
+            for x in source.routines
+        },
+    }
 
 
 def _build(

@@ -24,6 +24,8 @@ from tensorkiln.lowering.program.assemble import assemble
 from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.lowering.program.weights import lay_out_weights
 from tensorkiln.pipeline.compilation import BuiltKernel, Compilation, kernels_of
+from tensorkiln.pipeline.jobs import KernelJob
+from tensorkiln.pipeline.kernel_passes import submit_objects
 from tensorkiln.runtime.artifact import Artifact, IsaVariant, StepInfo, TensorInfo, WeightSpan
 from tensorkiln.runtime.externs import describe_extern
 from tensorkiln.runtime.os import host
@@ -110,16 +112,15 @@ def _generate(compilation: Compilation, target: Target) -> tuple[IsaVariant, set
     fitted = compilation.variant_for(target)
     suffix = "" if compilation.options.assumes else ".general"
     sources, jobs = _sources(compilation, target, origins), compilation.jobs
-    objects = {
-        function: jobs.submit(native.kernel_object, x.text, x.target, nodes=origins[function])
-        for function, x in sources.items()
-    }
+    objects: dict[str, KernelJob[bytes]] = {}
+    for function, source in sources.items():
+        objects |= submit_objects(jobs, function.name, source, origins[function])
     entry = native.entry_module(program, sources, fitted, suffix)
     with compiler_pass("LLVM", compilation.node_names()):
         entry_code = native.object_code(str(entry), fitted, is_hot=False)
     for done, _ in enumerate(jobs.finished(objects.values())):
         advance(done, len(objects))
-    named = (native.linkable(job.result, entry.symbol(x.name)) for x, job in objects.items())
+    named = (native.linkable(job.result, name, entry) for name, job in objects.items())
     code, sites, buffers = (*named, entry_code), tuple(entry.sites), program.dynamic_buffers
     return IsaVariant(fitted.name, code, sites, summaries, buffers, suffix=suffix), entry.called
 

@@ -45,6 +45,8 @@ class Costs:
     index_division: int = 12
     # Copying a vector of an image to where it has padding around it.
     padding: int = 3
+    # A vector of a register tile that reaches its epilogue through memory.
+    tile_spill: int = 3
     # A parallel loop's launch and its barrier, and the start of one of its tasks.
     barrier: int = 2000
     task: int = 100

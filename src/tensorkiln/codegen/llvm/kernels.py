@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 
 from tensorkiln.codegen.llvm.hoisting import HoistingWriter
@@ -23,6 +24,7 @@ from tensorkiln.ir.loops import (
     Function,
     If,
     Isolate,
+    Outlined,
     Prefetch,
     Statement,
     Store,
@@ -32,7 +34,8 @@ from tensorkiln.ir.loops import (
 )
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.rewrite import certain_children, nodes, substitute
-from tensorkiln.lowering.kernel.passes import ALIGNMENT
+from tensorkiln.lowering.kernel.outlining import outline
+from tensorkiln.lowering.kernel.passes import ALIGNMENT, unroll
 from tensorkiln.lowering.program.teams import team_size
 from tensorkiln.runtime import abi
 
@@ -48,6 +51,10 @@ def emit_kernel(
     body = (kind or FunctionEmitter)(module, name, function.buffers, function.variables)
     body.statement(function.body)
     body.out.finish(f"void @{name}({', '.join(body.parameters)}) {_TRAITS}")
+
+
+def emit_routine(module: Module, routine: Function) -> None:
+    emit_kernel(module, dataclasses.replace(routine, body=unroll(routine.body)))
 
 
 class FunctionEmitter:
@@ -101,9 +108,28 @@ class FunctionEmitter:
                 self.out.call("llvm.prefetch.p0", "void", pointer, *hints)
             case Allocate():
                 self._allocate(statement)
+            case Outlined(body):
+                self._call_routine(body)
             case Isolate(body):
                 name, arguments = self._outline(lambda inner: inner.statement(body))
                 self.out.do(f"call void @{name}({typed(arguments)})")
+
+    def _call_routine(self, body: Statement) -> None:
+        call, module, values = outline(body), self.out.module, self.values
+        assert call is not None
+        arguments = [("ptr", "%context"), ("ptr", "%scratch")]
+        arguments += [("ptr", values.address(place, place.indices[0])) for place in call.places]
+        arguments += [("i64", values(value)) for value in call.scalars]
+        is_new = call.routine.name not in module.routines
+        module.routines[call.routine.name] = call.routine
+        name = module.symbol(call.routine.name)
+        self.out.do(f"call void @{name}({typed(arguments)})")
+        values.forget_written()
+        if module.shares_routines:
+            kinds = ", ".join(kind for kind, _ in arguments)
+            module.declare(name, f"declare void @{name}({kinds}) nounwind")
+        elif is_new:
+            emit_routine(module, call.routine)
 
     def _transpose_reads(self, statements: Sequence[Statement]) -> None:
         """Let the strided reads of a run of vector stores be done together."""

@@ -11,13 +11,14 @@ import llvmlite.binding as llvm
 
 import tensorkiln.runtime.os.loader  # noqa: F401 (it takes llvmlite's lock before a fork)
 from tensorkiln.codegen.llvm.entry import emit_entry
-from tensorkiln.codegen.llvm.kernels import emit_kernel
+from tensorkiln.codegen.llvm.kernels import emit_kernel, emit_routine
 from tensorkiln.codegen.llvm.pool import pool_source
 from tensorkiln.codegen.llvm.support import add_failure
 from tensorkiln.codegen.llvm.text import FAIL, Module
 from tensorkiln.codegen.values import status_of
 from tensorkiln.errors.internal import compiler_pass
-from tensorkiln.ir.loops import Function
+from tensorkiln.ir import pickling
+from tensorkiln.ir.loops import NOTHING, Function
 from tensorkiln.ir.program import Program
 from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.runtime.os.features import FEATURES
@@ -25,6 +26,8 @@ from tensorkiln.target.machines import BASELINES, Target
 
 # Stands for a kernel's symbol, which may be as long.
 _PLACEHOLDER = "kiln.kernel.".ljust(72, "_")
+# Stands for what a program adds to the name of a routine.
+_PROGRAM_PLACEHOLDER = ".kiln.program.".ljust(48, "_")
 
 # The schedule and `hoisting.py` have done the rest. The first pass puts tiles in registers, and
 # the last joins the branches of unrolled code that test the same condition.
@@ -90,8 +93,16 @@ def pool_code(architecture: str) -> bytes:
 
 
 @dataclasses.dataclass(frozen=True)
+class PickledRoutine:
+    """Its name says all about it."""
+
+    name: str
+    pickle: bytes = dataclasses.field(compare=False, repr=False)
+
+
+@dataclasses.dataclass(frozen=True)
 class KernelSource:
-    """A kernel's compressed IR, its error sites, and the C functions that it calls.
+    """A kernel's compressed IR, its error sites, and the C functions and routines that it calls.
 
     The IR says nothing of the program around it, so its object serves any. `linkable` names that.
     """
@@ -100,18 +111,24 @@ class KernelSource:
     target: Target
     sites: tuple[ErrorSite, ...]
     called: frozenset[str]
+    routines: tuple[PickledRoutine, ...]
 
 
 class _AnonymousModule(Module):
     def symbol(self, name: str) -> str:
+        if name in self.routines:
+            return f"{name}{_PROGRAM_PLACEHOLDER}"
         return f"{FAIL}.{_PLACEHOLDER}" if name == FAIL else _PLACEHOLDER
 
 
 def kernel_source(function: Function, target: Target) -> KernelSource:
-    module = _AnonymousModule(target, {})
+    module = _AnonymousModule(target, {}, shares_routines=True)
     emit_kernel(module, function)
     text = zlib.compress(str(module).encode(), 1)
-    return KernelSource(text, target, tuple(module.sites), frozenset(module.called))
+    routines = tuple(
+        PickledRoutine(name, pickling.dumps(x, [NOTHING])) for name, x in module.routines.items()
+    )
+    return KernelSource(text, target, tuple(module.sites), frozenset(module.called), routines)
 
 
 def kernel_object(text: bytes, target: Target, nodes: Sequence[str]) -> bytes:
@@ -119,10 +136,23 @@ def kernel_object(text: bytes, target: Target, nodes: Sequence[str]) -> bytes:
         return object_code(zlib.decompress(text).decode(), target)
 
 
-def linkable(code: bytes, symbol: str) -> bytes:
-    """Names a kernel's object. The placeholder ends each string of the symbol table that has it."""
-    assert len(symbol) <= len(_PLACEHOLDER)
-    return code.replace(_PLACEHOLDER.encode(), symbol.encode().ljust(len(_PLACEHOLDER), b"\0"))
+def routine_object(routine: PickledRoutine, target: Target, nodes: Sequence[str]) -> bytes:
+    module = _AnonymousModule(target, {})
+    with compiler_pass("generate_code", nodes):
+        emit_routine(module, pickling.loads(routine.pickle, [NOTHING]))
+    with compiler_pass("LLVM", nodes):
+        return object_code(str(module), target)
+
+
+def linkable(code: bytes, name: str, entry: Module) -> bytes:
+    """Names an object's own function, and the routines that it calls, for a program's `entry`.
+
+    A placeholder ends each string of the symbol table that has it.
+    """
+    for old, new in ((_PLACEHOLDER, entry.symbol(name)), (_PROGRAM_PLACEHOLDER, entry.symbol(""))):
+        assert len(new) <= len(old)
+        code = code.replace(old.encode(), new.encode().ljust(len(old), b"\0"))
+    return code
 
 
 def entry_module(

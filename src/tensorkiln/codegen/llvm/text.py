@@ -13,6 +13,7 @@ import numpy as np
 
 from tensorkiln.codegen.values import status_of
 from tensorkiln.ir import dtypes
+from tensorkiln.ir.loops import Function
 from tensorkiln.runtime import abi
 from tensorkiln.runtime.artifact import ErrorSite
 from tensorkiln.target.machines import Target
@@ -67,10 +68,21 @@ def typed(arguments: Sequence[tuple[str, str]]) -> str:
 
 
 class Module:
-    """Functions that are compiled together. Modules of one model share their `sites`."""
+    """Functions that are compiled together. Modules of one model share their `sites`.
 
-    def __init__(self, target: Target, sites: dict[ErrorSite, int], suffix: str = "") -> None:
+    If it `shares_routines`, it only lists the `routines` that it calls, and others define them.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        sites: dict[ErrorSite, int],
+        suffix: str = "",
+        shares_routines: bool = False,
+    ) -> None:
         self.target, self.sites, self._suffix = target, sites, suffix
+        self.shares_routines = shares_routines
+        self.routines: dict[str, Function] = {}
         self.definitions: list[str] = []
         self.called: set[str] = set()
         self.templates: dict[Hashable, Template] = {}

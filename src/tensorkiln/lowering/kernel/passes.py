@@ -17,6 +17,7 @@ from tensorkiln.ir.loops import (
     Function,
     Launch,
     MultiplyTiles,
+    Outlined,
     Statement,
     Store,
     block,
@@ -37,6 +38,11 @@ def aligned_bytes(count: Expr, dtype: str) -> Expr:
     return index.mul(index.ceildiv(index.mul(count, dtypes.itemsize(dtype)), ALIGNMENT), ALIGNMENT)
 
 
+def fits_on_stack(buffer: Buffer) -> bool:
+    size = aligned_bytes(buffer.size, buffer.dtype)
+    return isinstance(size, Const) and size.value <= _STACK_BYTES
+
+
 def allocating(buffers: Iterable[Buffer], body: Statement, offset: Expr | None = None) -> Statement:
     """The body with some buffers in scope, the first of them innermost."""
     for buffer in buffers:
@@ -49,7 +55,9 @@ def allocated_in(statement: Statement) -> list[Buffer]:
 
 
 def unroll(statement: Statement) -> Statement:
-    """Write out the unrolled loops."""
+    """Write out the unrolled loops, but for those that will be a routine's."""
+    if isinstance(statement, Outlined):
+        return statement
     statement = map_inner(statement, unroll)
     if not isinstance(statement, For) or statement.kind != UNROLLED:
         return statement
@@ -105,17 +113,14 @@ def place_buffers(body: Statement) -> tuple[Statement, Expr]:
         if isinstance(statement, For) and statement.kind == PARALLEL:
             kind, inner = SERIAL if parallel else PARALLEL, parallel or statement
             return dataclasses.replace(statement, kind=kind, body=visit(statement.body, inner))
-        if isinstance(statement, Allocate):
+        if isinstance(statement, Allocate) and (
+            statement.offset is not None or not fits_on_stack(statement.buffer)
+        ):
             size = aligned_bytes(statement.buffer.size, statement.buffer.dtype)
-            if (
-                statement.offset is not None
-                or not isinstance(size, Const)
-                or size.value > _STACK_BYTES
-            ):
-                copies, own = _copies(size, parallel)
-                offset = index.add(total, index.mul(size, own))
-                total = index.add(total, index.mul(size, copies))
-                statement = Allocate(statement.buffer, statement.body, offset)
+            copies, own = _copies(size, parallel)
+            offset = index.add(total, index.mul(size, own))
+            total = index.add(total, index.mul(size, copies))
+            statement = Allocate(statement.buffer, statement.body, offset)
         return map_inner(statement, lambda inner: visit(inner, parallel))
 
     return visit(body, None), total

@@ -13,7 +13,8 @@ from typing import Any
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, scalar
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.expr import LANE, REDUCED, SPATIAL, Axis, Expr, Load, Reduce, is_op, may_fail
+from tensorkiln.ir.dtypes import INDEX
+from tensorkiln.ir.expr import LANE, REDUCED, SPATIAL, Axis, Expr, Load, Op, Reduce, is_op, may_fail
 from tensorkiln.ir.loops import (
     SERIAL,
     UNROLLED,
@@ -22,6 +23,7 @@ from tensorkiln.ir.loops import (
     Combine,
     For,
     Isolate,
+    Outlined,
     Prefetch,
     Statement,
     Store,
@@ -30,16 +32,20 @@ from tensorkiln.ir.loops import (
     map_inner,
     when,
 )
+from tensorkiln.ir.patterns import points
 from tensorkiln.ir.relations import ancestors, derive_coordinates, range_tests
 from tensorkiln.ir.rewrite import nodes, rewrite_loads, substitute, substitute_all
 from tensorkiln.ir.tensor import loads, tensors_read
 from tensorkiln.lowering.kernel.domain import Limit, Loop
 from tensorkiln.lowering.kernel.nest import Nest
+from tensorkiln.lowering.kernel.outlining import outline
 from tensorkiln.lowering.kernel.passes import allocating
 
 # An epilogue of more operations than this, over a whole tile, is a loop and is not unrolled.
 # On a GPU, a loop would move the tile from registers to memory.
 _UNROLLED_EPILOGUE, _UNROLLED_GPU_EPILOGUE = 400, 4000
+# A register tile of fewer vectors is compiled with its kernel.
+_SHARED_TILE = 10
 
 
 def _is_outside_reduction(limit: Limit, inner: set[Axis]) -> bool:
@@ -126,21 +132,38 @@ class ReductionNest(Nest):
         most = _UNROLLED_GPU_EPILOGUE if self.domain.target.gpu else _UNROLLED_EPILOGUE
         unrolls_epilogue = copies * len(nodes(self.stage.body)) <= most or copies == 1
         start = self._loops(tile_loops, (), Store(tile.elements(), identities))
-        if not rolled and unrolls_epilogue:
-            return tile.around(start, update, self._finish(tile, accumulated))
         spilled = _Accumulators("partial", identities, accumulated)
         save = self._loops(tile_loops, (), Store(spilled.elements(), tile.elements()))
+        if rolled:
+            start = self._loops(tile_loops, (), Store(tile.elements(), spilled.elements()))
+        visit = tile.around(start, update, save)
+        if self._can_afford_call(loops[cut:], copies, unrolls_epilogue) and outline(visit):
+            visit = Outlined(visit)
+        elif not unrolls_epilogue:
+            visit = Isolate(visit)
+        elif not rolled:
+            return tile.around(start, update, self._finish(tile, accumulated))
         plain = [_rolled(loop) for loop in accumulated]
         if not rolled:
-            whole = Isolate(tile.around(start, update, save))
-            return spilled.around(whole, self._finish(spilled, plain))
+            return spilled.around(visit, self._finish(spilled, plain))
         clear = self._loops(plain, (), Store(spilled.elements(), identities))
-        resume = self._loops(tile_loops, (), Store(tile.elements(), spilled.elements()))
         outer_limits = [limit for limit in limits if limit.condition.axes.isdisjoint(inner)]
-        visit = tile.around(resume, update, save)
-        visit = visit if unrolls_epilogue else Isolate(visit)
         work = self._loops(loops[:cut], outer_limits, visit, with_producers=True)
         return spilled.around(clear, work, self._finish(spilled, plain))
+
+    def _can_afford_call(self, loops: Sequence[Loop], copies: int, unrolls_epilogue: bool) -> bool:
+        """Whether a tile is worth sharing, and its trip through memory would go unnoticed."""
+        target, costs = self.domain.target, self.domain.target.costs
+        if target.gpu or copies < _SHARED_TILE:
+            return False
+        cycles = points(x.variable for x in loops if x.is_reduced) / costs.ports
+        ops = (x for x in nodes(self.stage.body) if isinstance(x, Op) and x.dtype != INDEX)
+        # The stores of the tile hide behind the arithmetic of a slow epilogue.
+        is_slow = (
+            not unrolls_epilogue
+            or sum(costs.operation(x.name) for x in ops) >= 4 * costs.tile_spill
+        )
+        return cycles >= costs.tile_spill * (6 if is_slow else 100)
 
     def _with_short_versions(self, update: Statement, tile: Sequence[Loop]) -> Statement:
         """The microkernel, and the versions with fewer rows that its tail asks for."""
