@@ -25,7 +25,7 @@ from tensorkiln.ir.expr import (
     is_op,
     may_fail,
 )
-from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit, points
+from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit, operand_reads, points
 from tensorkiln.ir.rewrite import (
     element,
     main_reduction,
@@ -43,6 +43,8 @@ _LARGEST_STAGE = 400
 _CHEAP = ("add", "sub", "mul", "neg", "abs", "min", "max")
 _LOGIC = ("and", "or", "not", "lt", "le", "nonnegative", "eq", "ne", "select", "where", "cast")
 _MOST_GENERATING_STEPS = 10
+# From so many taps on, much of an image is border, where a window tests each of its reads.
+_LARGE_WINDOW = 25
 
 
 @dataclasses.dataclass(frozen=True)
@@ -60,6 +62,7 @@ class _Context:
     reduced: tuple[Axis, ...] = ()
     is_guarded: bool = False
     in_contraction: bool = False
+    has_weights: bool = False
 
 
 class _Owner:
@@ -84,10 +87,13 @@ _Read = tuple[_Owner, Load, _Context]
 _Definitions = dict[tuple[_Owner, Load], Expr]
 
 
-def fuse(outputs: Sequence[Tensor], remarks: Remarks | None = None) -> dict[Compute, Fused]:
+def fuse(
+    outputs: Sequence[Tensor], remarks: Remarks | None = None, tests_are_slow: bool = False
+) -> dict[Compute, Fused]:
     """The tensors to store, each after those that it reads.
 
     A caller that has another reason to store one of the `outputs` puts that in `remarks` first.
+    `tests_are_slow` on a CPU, where a test of a position is a branch.
     """
     computed = [tensor for tensor in producers_first(outputs) if isinstance(tensor, Compute)]
     bodies = _without_views(computed)
@@ -103,6 +109,8 @@ def fuse(outputs: Sequence[Tensor], remarks: Remarks | None = None) -> dict[Comp
             continue
         is_cheap = tensor in generated or _is_cheap(body, readers)
         outcome = "it is an output" if tensor in kept else _inlined(tensor, body, uses, is_cheap)
+        if tests_are_slow and _pads_large_filters(body, uses):
+            outcome = "it pads an image for a large filter, whose border would be slow"
         if isinstance(outcome, str):
             if remarks is not None:
                 remarks.setdefault(tensor, [outcome])
@@ -159,7 +167,9 @@ def _note_reads(
             reads[node.source][owner, node, context] = None
         elif isinstance(node, Reduce):
             is_contraction = match_contraction(owner.tensor.axes, node) is not None
-            within = _Context(context.reduced + node.over, context.is_guarded, is_contraction)
+            has_weights = operand_reads(node) is not None
+            reduced = context.reduced + node.over
+            within = _Context(reduced, context.is_guarded, is_contraction, has_weights)
             inner[: len(node.values)] = [within] * len(node.values)
         elif is_op(node, "where") or isinstance(node, Check):
             inner[1:] = [dataclasses.replace(context, is_guarded=True)] * (len(inner) - 1)
@@ -227,6 +237,12 @@ def _inlined(
         return f"it is read in {count} places, and inlining would compute it {count} times"
     definition = _inlined_once(tensor, body, uses)
     return definition if isinstance(definition, str) else dict.fromkeys(places, definition)
+
+
+def _pads_large_filters(body: Expr, uses: Sequence[_Read]) -> bool:
+    if not is_padding(body) or len(body.children[0].axes) < 2:
+        return False
+    return any(c.has_weights and points(c.reduced) >= _LARGE_WINDOW for *_, c in uses)
 
 
 def _inlined_once(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | str:

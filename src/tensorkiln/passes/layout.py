@@ -104,8 +104,14 @@ def _order(tensor: Compute, body: Expr, layouts: Layouts) -> Order:
     dimensions = range(len(tensor.axes))
     if contraction := match_contraction(tensor.axes, main_reduction(body)):
         packed = [x for x, _ in contraction.orientations() if x.is_constant]
-        last = {contraction.origins[axis] for axis in packed[0].axes} if packed else set()
-        return tuple(sorted(dimensions, key=lambda n: tensor.axes[n] in last))
+        origins, columns = contraction.origins, packed[0].axes if packed else []
+        last = {origins[axis] for axis in columns}
+        # A side of an upsampled image has both rows and columns, its phases. Channels go after it.
+        rows = {
+            origins[axis] for x in contraction.operands for axis in x.axes if axis not in columns
+        }
+        axes = tensor.axes
+        return tuple(sorted(dimensions, key=lambda n: (axes[n] in last, axes[n] in last - rows)))
 
     if attention := attention_in(body):
         # Like the queries, whose heads lie side by side as the next product wants them.

@@ -107,6 +107,8 @@ class Tiling:
             products = min(
                 products, filters * (costs.multiply_adds(depth) + costs.horizontal_sum(lanes))
             )
+        if each == convolution.channel.extent.low and lanes % each == filters % lanes == 0:
+            products = min(products, filters / lanes * (depth * costs.shuffling_step(8) / 8 + 1))
         outputs = rows * columns // filters
         # The weights come from memory while the products run.
         cycles = max(outputs * products, self.weight_bytes / costs.weight_rate)

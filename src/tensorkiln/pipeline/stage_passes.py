@@ -89,7 +89,7 @@ def fuse(body: Stages, compilation: Compilation) -> None:
         reader = "an opaque operation" if isinstance(barrier, Operation) else "the entry point"
         for tensor in inputs_of(barrier):
             remark(compilation.remarks, tensor, f"{reader} reads it")
-    body.fused = fusion.fuse(body.partition.stored, compilation.remarks)
+    body.fused = fusion.fuse(body.partition.stored, compilation.remarks, not compilation.target.gpu)
 
 
 @for_each_body

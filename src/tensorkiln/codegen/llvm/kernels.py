@@ -148,6 +148,7 @@ class FunctionEmitter:
             if not node.indices[0].reads
         ]
         self.values.load_transposed(reads)
+        self.values.load_shared_vectors(reads)
 
     def _divisions_by_sizes(self, statement: Statement) -> list[Expr]:
         """Those that can be worked out before it."""

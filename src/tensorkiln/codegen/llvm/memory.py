@@ -20,8 +20,8 @@ from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dtypes import BOOL
 from tensorkiln.ir.expr import Axis, Const, Expr, Load, is_op
 from tensorkiln.ir.loops import Buffer
-from tensorkiln.ir.poly import Terms, terms_of
-from tensorkiln.ir.rewrite import substitute
+from tensorkiln.ir.poly import Terms, from_terms, terms_of
+from tensorkiln.ir.rewrite import substitute, variables
 
 _LONGEST_SHUFFLED_STRIDE = 4
 # Vectors are transposed in blocks of 4 by 4 elements of 4 bytes, which every target shuffles fast.
@@ -37,6 +37,30 @@ def along_lanes(expr: Expr) -> tuple[Expr, Expr] | None:
     lane = lane_of(expr)
     step = index.stride(expr, lane)
     return None if step is None else (index.sub(expr, index.mul(step, lane)), step)
+
+
+def _lane_pattern(offset: Expr) -> tuple[Expr, list[int]] | None:
+    """An index that is uneven in its lanes, as a common part and a constant for each lane."""
+    lane = lane_of(offset)
+    terms = terms_of(offset).items()
+    common = from_terms({x: n for x, n in terms if x and all(f.lanes == 1 for f in x)})
+    own = index.sub(offset, common)
+    if own.axes != {lane} or own.reads or variables(own):
+        return None
+    return common, [substitute(own, {lane: index.of(n)}).low for n in range(lane.lanes)]
+
+
+def _aligned_vector(load: Load) -> tuple[Load, list[int]] | None:
+    """The contiguous read that holds all the lanes of an uneven one, and their places in it."""
+    [offset] = load.indices
+    if load.lanes == 1 or along_lanes(offset) or (found := _lane_pattern(offset)) is None:
+        return None
+    common, steps = found
+    start = min(steps) // load.lanes * load.lanes
+    if max(steps) >= start + load.lanes:
+        return None
+    whole = Load(load.source, (index.add(common, start, lane_of(offset)),))
+    return whole, [step - start for step in steps]
 
 
 def is_in_bounds(load: Load) -> bool:
@@ -162,6 +186,8 @@ class MemoryAccess(Values):
                 dict(zip(range(0, lanes * stride, lanes), parts)),
                 range(0, lanes * stride, stride),
             )
+        if mask is None and (part := _aligned_vector(load)) and part[0] in self.known:
+            return self.out.shuffle(element, lanes, self(part[0]), "poison", part[1])
         name, operands = self._masked_access(("load", "gather"), load, lanes, even, mask)
         return self.out.call(name, kind, *operands, (kind, "zeroinitializer"))
 
@@ -275,6 +301,18 @@ class MemoryAccess(Values):
                 columns = self._transpose(memory_type(load.dtype), rows)
                 for read, column in zip(group, columns):
                     self._remember(read, column)
+
+    def load_shared_vectors(self, loads: Sequence[Load]) -> None:
+        """Where uneven reads together take all of one vector, read it, so that they are shuffles.
+
+        The reads must all be about to happen, with no mask.
+        """
+        taken = defaultdict[Load, set[int]](set)
+        for whole, picks in filter(None, map(_aligned_vector, loads)):
+            taken[whole].update(picks)
+        for whole, lanes in taken.items():
+            if len(lanes) == whole.lanes:
+                self(whole)
 
     def _transpose(self, element: str, rows: Sequence[str]) -> list[str]:
         lanes, stacked = len(rows), []

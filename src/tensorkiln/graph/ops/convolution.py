@@ -15,6 +15,7 @@ from tensorkiln.graph.ops.sizes import (
     flatten,
     larger,
     product,
+    proved,
     require_rank,
     require_shape,
     require_sizes,
@@ -89,23 +90,83 @@ def conv(
     return add_bias(result, bias)
 
 
-def _phase_weights(
-    weights: Tensor, strides: Sequence[int], dilations: Sequence[int], groups: int
-) -> Tensor:
+def _has_even_phases(window: Window) -> bool:
+    """Whether every position within a stride meets the same number of neighbouring taps."""
+    is_whole = window.dilation == 1 and proved(window.kernel % window.stride == 0)
+    return window.stride == 1 or is_whole
+
+
+def _phase_weights(weights: Tensor, strides: Sequence[int], groups: int) -> Tensor:
     """The filters of a plain convolution, for each group, position in a stride and filter."""
     depth, per_group = group_size(weights.shape[0], groups, "channels"), weights.shape[1]
-    kernel = weights.shape[2:]
-    taps = [simplest((k - 1) * d // s + 1) for k, d, s in zip(kernel, dilations, strides)]
+    taps = [simplest(k // s) for k, s in zip(weights.shape[2:], strides)]
     filters = (groups, *strides, larger(per_group, 1))
 
     def pick(channel: Expr, ci: Expr, *at: Expr) -> Expr:
         group, *phases, co = unflatten(channel, filters)
         offsets = [(n - 1 - t) * s + p for n, t, s, p in zip(taps, at, strides, phases)]
-        used = all_of((o % d == 0) & (o // d < k) for o, d, k in zip(offsets, dilations, kernel))
-        weight = weights(group * depth + ci, co, *(o // d for o, d in zip(offsets, dilations)))
-        return te.where(used, weight, 0)
+        return weights(group * depth + ci, co, *offsets)
 
     return te.compute((groups * per_group * math.prod(strides), depth, *taps), pick, "phases")
+
+
+def _by_phases(x: Tensor, weights: Tensor, axes: Sequence[Window], groups: int) -> Tensor:
+    """Each position in a stride is a channel of a plain convolution. A view interleaves them."""
+    strides = tuple(w.stride for w in axes)
+    phased = _phase_weights(weights, strides, groups)
+    windows, shifts = [], []
+    for w, size, taps in zip(axes, x.shape[2:], phased.shape[2:]):
+        shift, reach = simplest(w.before % w.stride), (taps - 1) * w.dilation
+        count = ceildiv(shift + w.size, w.stride)
+        before = reach - w.before // w.stride
+        windows.append(
+            Window(size, taps, 1, w.dilation, before, count + reach - size - before, count)
+        )
+        shifts.append(shift)
+    phases = _correlate(x, phased, windows, groups)
+
+    def interleave(n: Expr, c: Expr, *at: Expr) -> Expr:
+        moved = [i + shift for i, shift in zip(at, shifts)]
+        phase = flatten([i % stride for i, stride in zip(moved, strides)], strides)
+        places = (i // stride for i, stride in zip(moved, strides))
+        width = larger(weights.shape[1], 1)
+        group, co = (0, c) if groups == 1 else (c // width, c % width)
+        return phases(n, (group * math.prod(strides) + phase) * width + co, *places)
+
+    shape = (x.shape[0], weights.shape[1] * groups, *(w.size for w in axes))
+    return te.compute(shape, interleave, "interleaved")
+
+
+def _by_overlap_add(x: Tensor, weights: Tensor, axes: Sequence[Window], groups: int) -> Tensor:
+    """A product gives each pixel's patch of the output, and each output adds up those over it."""
+    depth, per_group = group_size(weights.shape[0], groups, "channels"), larger(weights.shape[1], 1)
+    filters, rank = weights.shape[1] * groups, len(axes)
+
+    def patch(n: Expr, *at: Expr) -> Expr:
+        ci, co = te.reduce_axis(depth, "ci"), at[-1]
+        channel, own = (ci, co) if groups == 1 else (co // per_group * depth + ci, co % per_group)
+        return te.sum(x(n, channel, *at[:rank]) * weights(channel, own, *at[rank:-1]), ci)
+
+    patches = te.compute((x.shape[0], *x.shape[2:], *weights.shape[2:], filters), patch, "patches")
+
+    def add_up(n: Expr, c: Expr, *at: Expr) -> Expr:
+        steps, places, taps, hits = [], [], [], []
+        for i, w in zip(at, axes):
+            position = i + w.before
+            if w.dilation == 1:  # then only the taps of its own phase can meet it
+                steps.append(step := te.reduce_axis(ceildiv(w.kernel, w.stride)))
+                place, tap = position // w.stride - step, position % w.stride + step * w.stride
+                hits.append(tap < w.kernel)
+            else:
+                steps.append(tap := te.reduce_axis(w.kernel))
+                place = (position - tap * w.dilation) // w.stride
+                hits.append((position - tap * w.dilation) % w.stride == 0)
+            hits += [place >= 0, place < w.count]
+            places.append(place)
+            taps.append(tap)
+        return te.sum(te.where(all_of(hits), patches(n, *places, *taps, c), 0), steps)
+
+    return te.compute((x.shape[0], filters, *(w.size for w in axes)), add_up, "overlapped")
 
 
 @operator
@@ -123,7 +184,7 @@ def conv_transpose(
 ) -> Tensor:
     """The weights' axes are (channel, filter in its group, ...). Padding crops the output.
 
-    Each position within a stride is a channel of a plain convolution, and a view interleaves them.
+    Neither way to compute it multiplies by an inserted zero, which an infinity would make NaN.
     """
     require_rank(weights, "the weights", 3)
     require_rank(x, "the input, like the weights,", weights.ndim, weights.ndim)
@@ -131,30 +192,11 @@ def conv_transpose(
     axes = transposed_windows(
         x.shape[2:], weights.shape[2:], strides, dilations, padding, output_padding, output_shape
     )
-    strides = tuple(w.stride for w in axes)
-    phased = _phase_weights(weights, strides, [w.dilation for w in axes], groups)
-    windows, shifts = [], []
-    for axis, (w, taps) in enumerate(zip(axes, phased.shape[2:]), 2):
+    for axis, w in enumerate(axes, 2):
         require_kernel(w.kernel)
-        size = x.shape[axis]
-        require(w.size >= 0, f"axis {axis} of size {{0}} is smaller than its padding", size)
-        shift = simplest(w.before % w.stride)
-        count = ceildiv(shift + w.size, w.stride)
-        before = taps - 1 - w.before // w.stride
-        windows.append(Window(size, taps, 1, 1, before, count + taps - 1 - size - before, count))
-        shifts.append(shift)
-    phases = _correlate(x, phased, windows, groups)
-
-    def interleave(n: Expr, c: Expr, *at: Expr) -> Expr:
-        moved = [i + shift for i, shift in zip(at, shifts)]
-        phase = flatten([i % stride for i, stride in zip(moved, strides)], strides)
-        places = (i // stride for i, stride in zip(moved, strides))
-        width = larger(weights.shape[1], 1)
-        group, co = (0, c) if groups == 1 else (c // width, c % width)
-        return phases(n, (group * math.prod(strides) + phase) * width + co, *places)
-
-    shape = (x.shape[0], weights.shape[1] * groups, *(w.size for w in axes))
-    return add_bias(te.compute(shape, interleave, "interleaved"), bias)
+        require(w.size >= 0, f"axis {axis} of size {{0}} is smaller than its padding", w.count)
+    way = _by_phases if all(map(_has_even_phases, axes)) else _by_overlap_add
+    return add_bias(way(x, weights, axes, groups), bias)
 
 
 @operator

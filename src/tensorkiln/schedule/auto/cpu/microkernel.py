@@ -7,7 +7,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
-from tensorkiln.ir import bounds, dtypes
+from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import REDUCED, Axis, Const, Expr, is_op
 from tensorkiln.ir.patterns import (
     Contraction,
@@ -42,6 +42,7 @@ class Microkernel:
     The tile is `height` rows of the `broadcast` operand by `vectors` vectors of the other one.
     `columns` are the axes that the vectors run along. If there is a `line`, the tile's rows stay
     within those axes. A tile of `dots` has few columns, and for each a vector that runs along K.
+    Where a vector spans several groups, of `group` channels each, a shuffle does the broadcast.
     """
 
     vectorized: ContractionOperand
@@ -53,6 +54,11 @@ class Microkernel:
     cycles: float
     line: Sequence[Axis] = ()
     dots: bool = False
+    group: int = 0
+
+    @property
+    def is_plain(self) -> bool:
+        return not self.dots and not self.group
 
     @property
     def width(self) -> int:
@@ -116,6 +122,9 @@ class _Rows:
     addressing: float
     line: Sequence[Axis] = ()
 
+    def cycles(self, each: float) -> float:
+        return self.tiles * (each + self.addressing)
+
 
 def _row_tilings(
     stage: Stage, contraction: Contraction, broadcast: ContractionOperand, context: SchedulerContext
@@ -145,12 +154,13 @@ def choose_microkernel(
         leading = dataclasses.replace(context, target=context.packing_variant, reserved_registers=0)
         lead = _candidates(stage, contraction, dtype, leading)[0]
         tiles = [tile for tile in tiles if tile.vectorized is lead.vectorized]
-        if lead.vectorized.is_constant and not lead.dots:
-            tile = next(x for x in tiles if not x.dots and lead.width % x.width == 0)
+        if lead.vectorized.is_constant and lead.is_plain:  # other kinds have few weights to share
+            tile = next(x for x in tiles if x.is_plain and lead.width % x.width == 0)
             return tile, lead.width // tile.width
     named: dict[str, Microkernel] = {}
     for tile in tiles:
-        way = "k" if tile.dots else "t" if tile.vectorized is contraction.operands[0] else ""
+        way = "t" if tile.vectorized is contraction.operands[0] else ""
+        way = "k" if tile.dots else "g" if tile.group else way
         named.setdefault(f"{tile.height}x{tile.vectors}x{tile.lanes}{way}", tile)
     return named[context.choose(stage, "tile", *named)], 1
 
@@ -159,74 +169,123 @@ def _candidates(
     stage: Stage, contraction: Contraction, dtype: str, context: SchedulerContext
 ) -> list[Microkernel]:
     """Every microkernel that fits in the registers, the fastest first."""
-    target = context.target
-    k = ample_points(axis for axis in contraction.origins if axis.kind == REDUCED)
-    outputs = points(axis for axis in contraction.origins if axis.kind != REDUCED)
-    full = target.lanes(dtype)
-    widths = [
-        w for w in (full, full // 2, full // 4) if w * dtypes.itemsize(dtype) >= _NARROWEST_BYTES
-    ]
-    tiles = []
+    tiles: list[Microkernel] = []
     for vectorized, broadcast in contraction.orientations():
-        laid_out = [
-            contraction.output_offset,
-            *([] if vectorized.is_constant else [vectorized.offset]),
-        ]
-        columns = runs(vectorized.axes, laid_out)[-1]
-        row_count, column_count = extent_of(broadcast.axes), extent_of(columns)
-        repeats = outputs / (ample_points(broadcast.axes) * ample_points(columns))
-        is_stored_whole = step_size(contraction.output_offset, columns[-1]) == 1
-        packing = 0.0
-        if not vectorized.is_constant:
-            per_element = target.costs.packing(step_size(vectorized.offset, columns[-1]))
-            packing = per_element * k * ample_points(columns) * _steps(row_count, PACKED_ROWS)
-        most = _MOST_VECTORS
-        if not broadcast.axes and k * outputs * dtypes.itemsize(dtype) > target.l2_bytes:
-            # One row waits for memory at any width, so narrow panels cost nothing and make tasks.
-            most = min(max(outputs // (full * _PANELS_OF_ONE_ROW), 2), most)
-        tilings = list(_row_tilings(stage, contraction, broadcast, context))
-        for lanes, vectors, rows in itertools.product(widths, range(1, most + 1), tilings):
-            height = rows.height
-            sums = vectors * height
-            spare = 1 + (vectors if height > 1 else 0)
-            spare += 0 if target.fused_multiply_add else 1
-            spare += vectors * (1 + len(vectorized.scales)) if vectorized.scales else 0
-            if sums + spare > target.registers - context.reserved_registers:
-                continue
-            step_cycles = target.costs.microkernel_step(height, vectors, lanes / full)
-            epilogue = target.costs.tile_stores(sums if is_stored_whole else sums * lanes)
-            count = rows.tiles * _steps(column_count, lanes * vectors)
-            cycles = repeats * (count * (k * step_cycles + epilogue + rows.addressing) + packing)
-            tiles.append(
-                Microkernel(
-                    vectorized, broadcast, columns, lanes, vectors, height, cycles, rows.line
-                )
-            )
-        lanes = _lanes_along_k(stage, vectorized, broadcast, widths)
-        for vectors, rows in itertools.product(range(1, most + 1), tilings if lanes else ()):
-            sums = vectors * rows.height
-            if sums + vectors + 2 > target.registers - context.reserved_registers:
-                continue
-            work = k / lanes * target.costs.microkernel_step(rows.height, vectors)
-            epilogue = target.costs.tile_stores(sums) + sums * target.costs.horizontal_sum(lanes)
-            count = repeats * rows.tiles * _steps(column_count, vectors)
-            cycles = count * (work + epilogue + rows.addressing)
-            shape = lanes, vectors, rows.height
-            tiles.append(
-                Microkernel(vectorized, broadcast, columns, *shape, cycles, rows.line, True)
-            )
+        shapes = _Shapes(stage, contraction, vectorized, broadcast, dtype, context)
+        tiles += [*shapes.outer_products(), *shapes.dot_products(), *shapes.across_groups()]
     return sorted(tiles, key=lambda tile: tile.cycles)
 
 
-def _lanes_along_k(
-    stage: Stage, weights: ContractionOperand, rows: ContractionOperand, widths: Sequence[int]
-) -> int:
-    """The width of vectors along K, if weights with few columns suit dot products; or else 0."""
-    assert stage.reduction is not None
-    [term] = stage.reduction.values
-    is_plain = is_op(term, "mul") and set(term.children) == set(loads(term))
-    if not is_plain or not weights.is_constant or extent_of(weights.axes).high >= widths[0]:
-        return 0
-    along = [axis for axis in stage.reduced_loops if step_size(rows.offset, axis) == 1]
-    fitting = (n for n in widths for axis in along if transforms.divides(n, axis))
-    return next(fitting, 0) if len(along) == 1 else 0
+class _Shapes:
+    """The microkernels of each kind, for one choice of the vectorised operand."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        contraction: Contraction,
+        vectorized: ContractionOperand,
+        broadcast: ContractionOperand,
+        dtype: str,
+        context: SchedulerContext,
+    ) -> None:
+        self.stage, self.contraction, self.target = stage, contraction, context.target
+        self.vectorized, self.broadcast, self.dtype = vectorized, broadcast, dtype
+        self.registers = context.target.registers - context.reserved_registers
+        self.k = ample_points(axis for axis in contraction.origins if axis.kind == REDUCED)
+        self.outputs = points(axis for axis in contraction.origins if axis.kind != REDUCED)
+        self.full = full = context.target.lanes(dtype)
+        narrowest = _NARROWEST_BYTES // dtypes.itemsize(dtype)
+        self.widths = [w for w in (full, full // 2, full // 4) if w >= narrowest]
+        unpacked = [] if vectorized.is_constant else [vectorized.offset]
+        self.columns = runs(vectorized.axes, [contraction.output_offset, *unpacked])[-1]
+        self.tilings = list(_row_tilings(stage, contraction, broadcast, context))
+
+    def _microkernel(
+        self, columns: list[Axis], lanes: int, vectors: int, rows: _Rows, cycles: float
+    ) -> Microkernel:
+        """`cycles` are for all the rows and these columns."""
+        cycles *= self.outputs / (ample_points(self.broadcast.axes) * ample_points(columns))
+        shape = lanes, vectors, rows.height
+        return Microkernel(self.vectorized, self.broadcast, columns, *shape, cycles, rows.line)
+
+    def outer_products(self) -> Iterator[Microkernel]:
+        vectorized, columns, target, k = self.vectorized, self.columns, self.target, self.k
+        is_stored_whole = step_size(self.contraction.output_offset, columns[-1]) == 1
+        packing = 0.0
+        if not vectorized.is_constant:
+            per_element = target.costs.packing(step_size(vectorized.offset, columns[-1]))
+            packings = _steps(extent_of(self.broadcast.axes), PACKED_ROWS)
+            packing = per_element * k * ample_points(columns) * packings
+        most, size = _MOST_VECTORS, k * self.outputs * dtypes.itemsize(self.dtype)
+        if not self.broadcast.axes and size > target.l2_bytes:
+            # One row waits for memory at any width, so narrow panels cost nothing and make tasks.
+            most = min(max(self.outputs // (self.full * _PANELS_OF_ONE_ROW), 2), most)
+        for lanes, vectors in itertools.product(self.widths, range(1, most + 1)):
+            panels = _steps(extent_of(columns), lanes * vectors)
+            for rows in self.tilings:
+                sums = vectors * rows.height
+                spare = 1 + (vectors if rows.height > 1 else 0)
+                spare += 0 if target.fused_multiply_add else 1
+                spare += vectors * (1 + len(vectorized.scales)) if vectorized.scales else 0
+                if sums + spare > self.registers:
+                    continue
+                work = k * target.costs.microkernel_step(rows.height, vectors, lanes / self.full)
+                epilogue = target.costs.tile_stores(sums if is_stored_whole else sums * lanes)
+                cycles = panels * rows.cycles(work + epilogue) + packing
+                yield self._microkernel(columns, lanes, vectors, rows, cycles)
+
+    def _channel(self) -> Axis | None:
+        """In a plain product with weights, the axis of K along which a row is contiguous."""
+        assert self.stage.reduction is not None
+        [term] = self.stage.reduction.values
+        is_plain = is_op(term, "mul") and set(term.children) == set(loads(term))
+        along = [x for x in self.stage.reduced_loops if step_size(self.broadcast.offset, x) == 1]
+        return along[0] if is_plain and self.vectorized.is_constant and len(along) == 1 else None
+
+    def dot_products(self) -> Iterator[Microkernel]:
+        """For fewer columns than a vector has lanes."""
+        count, costs = extent_of(self.columns), self.target.costs
+        if count.high >= self.full or (channel := self._channel()) is None:
+            return
+        if not (widths := [lanes for lanes in self.widths if transforms.divides(lanes, channel)]):
+            return
+        for vectors, rows in itertools.product(range(1, _MOST_VECTORS + 1), self.tilings):
+            if (sums := vectors * rows.height) + vectors + 2 <= self.registers:
+                work = self.k / widths[0] * costs.microkernel_step(rows.height, vectors)
+                epilogue = costs.tile_stores(sums) + sums * costs.horizontal_sum(widths[0])
+                cycles = _steps(count, vectors) * rows.cycles(work + epilogue)
+                tile = self._microkernel(self.columns, widths[0], vectors, rows, cycles)
+                yield dataclasses.replace(tile, dots=True)
+
+    def across_groups(self) -> Iterator[Microkernel]:
+        """For groups that are narrower than a vector, with as many channels as columns."""
+        size, costs, output = (
+            points(self.columns),
+            self.target.costs,
+            self.contraction.output_offset,
+        )
+        if size >= self.full or self.full % size or (channel := self._channel()) is None:
+            return
+        groups = [
+            axis
+            for axis in self.contraction.origins
+            if axis not in self.broadcast.axes and axis not in self.contraction.blocked
+            if step_size(output, axis) == step_size(self.broadcast.offset, axis) == size
+        ]
+        columns = [*groups, *self.columns]
+        is_square = (
+            channel.extent is extent_of(self.columns) and step_size(output, columns[-1]) == 1
+        )
+        if (
+            len(groups) != 1
+            or not is_square
+            or not index.divides(index.of(self.full), extent_of(columns))
+        ):
+            return
+        for rows in self.tilings:
+            # Each row keeps its vector of the image for all the channels.
+            if 2 * rows.height + 3 <= self.registers:
+                work = self.k * costs.shuffling_step(rows.height) + costs.tile_stores(rows.height)
+                cycles = points(columns) / self.full * rows.cycles(work)
+                tile = self._microkernel(columns, self.full, 1, rows, cycles)
+                yield dataclasses.replace(tile, group=size)

@@ -17,7 +17,7 @@ from tensorkiln.schedule.stage import Stage
 
 # Sums in flight at once, to hide the latency of an addition.
 _ACCUMULATORS = 4
-_MOST_TAPS = 72
+_MOST_TAPS, _LONG_FILTER = 72, 16
 _STENCIL_READS, _SMALL_BODY = 4, 100
 _WIDEST = 64
 _LONG_ROW = 16
@@ -67,18 +67,11 @@ def vectorize_inner_loops(
     is_exact = transforms.divides(lanes, along)
     spatial = [loop for loop in spatial if loop is not along]
     unrolled: list[Axis] = []
-    neighbours = None
     if cases:
         unrolled = cases
     elif (spatial or line) and _has_neighbours(stage):
-        # Neighbouring windows share their weights and most of their reads.
-        spatial += [line] if line and not spatial else []
-        last = spatial[-1]
-        factor = _unroll_factor(stage, last, context)
-        factor = context.choose(stage, "neighbours", factor, 7, 4, 8, 2, 6, 3)
-        taps = context.choose(stage, "taps", _MOST_TAPS, _MOST_TAPS // 3)
-        spatial[-1], neighbours = stage.split(last, min(factor, max(last.extent.high, 1)))
-        unrolled = [*_short_loops(reduced, taps // factor), neighbours]
+        outer = [*(spatial or filter(None, [line])), steps]
+        return _by_neighbours(context, analysis, best[-1], outer, reduced, lane, is_exact)
     elif stage.reduction and points([steps]) >= _ACCUMULATORS:
         count = context.choose(stage, "sums", _ACCUMULATORS, 8, 2)
         steps, neighbour = stage.split(steps, count)
@@ -90,18 +83,51 @@ def vectorize_inner_loops(
         place = spatial.index(across)
         spatial[place], neighbour = stage.split(across, transforms.TRANSPOSED_READS)
         groups = max(lanes // transforms.TRANSPOSED_READS, 1)
-        spatial[place], line = stage.split(spatial[place], groups)
-        unrolled, reduced = [neighbour], [line]
+        spatial[place], group = stage.split(spatial[place], groups)
+        unrolled, reduced = [neighbour], [group]
         is_exact = is_exact and transforms.divides(transforms.TRANSPOSED_READS, across)
     inner = [loop for loop in reduced if loop not in unrolled]
     transforms.arrange(stage, *spatial, steps, *inner, *unrolled, lane)
     for loop in unrolled:
-        if loop is neighbours:
-            transforms.unroll_rows(stage, loop)
-        else:
-            stage.unroll(loop)
+        stage.unroll(loop)
     _finish_vectors(context, analysis, best[-1], steps, lane, is_exact)
     return [*spatial, steps]
+
+
+def _by_neighbours(
+    context: SchedulerContext,
+    analysis: AccessAnalysis,
+    axis: Axis,
+    outer: Sequence[Axis],
+    reduced: Sequence[Axis],
+    lane: Axis,
+    is_exact: bool,
+) -> list[Axis]:
+    """Unroll neighbouring windows, which share their weights and most of their reads.
+
+    The `outer` loops end in that of the neighbours and that of the vectors along `axis`.
+    """
+    stage, (*spatial, line, steps) = analysis.stage, outer
+    factor = _unroll_factor(stage, line, context)
+    factor = context.choose(stage, "neighbours", factor, 7, 4, 8, 2, 6, 3)
+    taps = context.choose(stage, "taps", _MOST_TAPS, _MOST_TAPS // 3)
+    factor = min(factor, max(line.extent.high, 1))
+    tiles, neighbours = stage.split(line, factor)
+    unrolled = _short_loops(reduced, taps // factor)
+    # Large filters that differ by channel stay in the nearest cache while they go along a line.
+    is_by_channel = all(axis in x.offset.axes for x in analysis.accesses if x.is_inner)
+    is_line_inner = is_by_channel and len(reduced) > 1 and _is_long_filter(stage)
+    loops = [*spatial, steps, tiles] if is_line_inner else [*spatial, tiles, steps]
+    inner = [loop for loop in reduced if loop not in unrolled]
+    transforms.arrange(stage, *loops, *inner, *unrolled, neighbours, lane)
+    for loop in unrolled:
+        stage.unroll(loop)
+    transforms.unroll_rows(stage, neighbours)
+    _finish_vectors(context, analysis, axis, loops[-1], lane, is_exact)
+    # Neighbours that may overhang are clamped one by one, and so share no reads.
+    if not transforms.divides(factor, line) and loops[-1] not in stage.partitioned:
+        stage.partition(loops[-1])
+    return loops
 
 
 def _vectors_of_a_step(
@@ -128,9 +154,19 @@ def _has_neighbours(stage: Stage) -> bool:
     )
 
 
+def _is_long_filter(stage: Stage) -> bool:
+    if stage.reduction is None or patterns.operand_reads(stage.reduction) is None:
+        return False
+    return points(stage.reduction.over) >= _LONG_FILTER
+
+
 def _unroll_factor(stage: Stage, along: Axis, context: SchedulerContext) -> int:
     """With few registers, many neighbours pay only where they share weights, unlike a pool's."""
-    counts = (4, 7, 5, 6, 3)
+    counts, costs = (4, 7, 5, 6, 3), context.target.costs
+    if _is_long_filter(stage):
+        # A short window's sums overlap those of the next step. A long one must fill the pipeline.
+        most = costs.ports * costs.multiply_add_latency
+        return next((n for n in (most, most - 1) if transforms.divides(n, along)), most)
     if context.target.registers <= 16 and stage.reduction:
         if len(loads(*stage.reduction.values)) == 1:
             return 2
