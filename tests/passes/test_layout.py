@@ -1,6 +1,5 @@
 """The order in memory of a tensor's axes."""
 
-
 import tensorkiln as kiln
 from tests.support.compiling import compilation_of
 from tests.support.networks import assert_agrees, parse, weights

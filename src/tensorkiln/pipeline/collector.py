@@ -1,6 +1,7 @@
 """Keeps Python's garbage collector out of the compiler's way."""
 
 import contextlib
+import functools
 import gc
 from collections.abc import Iterator
 
@@ -20,4 +21,13 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         if is_raised:
+            _spare_the_modules()
             gc.set_threshold(young, *older)
+
+
+@functools.cache
+def _spare_the_modules() -> None:
+    """Counts all objects as old, without a walk. The first compilation's are mostly its modules."""
+    if not gc.get_freeze_count():
+        gc.freeze()
+        gc.unfreeze()

@@ -62,7 +62,7 @@ class Jobs:
     """Those of one compilation, which may use so many `threads`. `close` stops its workers."""
 
     def __init__(self, threads: int = 1, cache: JobCache | None = None) -> None:
-        self._threads, self._cache = threads, cache
+        self.threads, self._cache = min(threads, host.usable_cpus()) if threads > 1 else 1, cache
         self._jobs: list[KernelJob[Any]] = []
         self._by_call: dict[object, KernelJob[Any]] = {}
         self._unsent: collections.deque[KernelJob[Any]] = collections.deque()
@@ -77,11 +77,11 @@ class Jobs:
 
     def start_workers(self, count: int) -> None:
         """So that there are so many, where the CPUs allow. One that cannot start is not missed."""
-        count = min(count, self._threads - 1, _MOST_WORKERS)
+        count = min(count, self.threads - 1, _MOST_WORKERS)
         if count <= self._started or not worker.can_start():
             return
         with contextlib.suppress(OSError):
-            while self._started < min(count, host.usable_cpus() - 1) and self._open_queue():
+            while self._started < count and self._open_queue():
                 assert self._queue
                 self._started += 1
                 new = CompileWorker(self._queue[0])

@@ -38,7 +38,9 @@ def pack_weights(compilation: Compilation) -> None:
     compilation.progress("packing weights", 0, 1)
     plans = compilation.lowered.values()
     constants = dict(x for plan in plans for x in steps.constants_of(plan).items())
-    compilation.weights, compilation.weight_offsets = lay_out_weights(constants)
+    compilation.weights, compilation.weight_offsets = lay_out_weights(
+        constants, compilation.jobs.threads
+    )
 
 
 def _weight_spans(compilation: Compilation) -> tuple[WeightSpan, ...]:

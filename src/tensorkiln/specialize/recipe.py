@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -86,13 +85,12 @@ class Recipe:
             with kernel_cache() as kernels, contextlib.closing(Jobs(threads, kernels)) as jobs:
                 if self.targets[-1].name not in GPU_TARGETS:
                     jobs.start_workers(min(self.source.size() // _BYTES_PER_WORKER, _EARLY_WORKERS))
-                with self.source.reading_ahead():  # the first time, the imports take as long
+                with self.source.reading_ahead():
                     compilation = self.compilation(progress)
-                    importlib.import_module("tensorkiln.frontend.onnx.importer")
-                compilation.jobs, compilation.keeps_loops = jobs, False
-                if check:
-                    check(compilation.run("import").graph)
-                artifact = compilation.run().artifact
+                    compilation.jobs, compilation.keeps_loops = jobs, False
+                    if check:
+                        check(compilation.run("import").graph)
+                    artifact = compilation.run().artifact
             return dataclasses.replace(artifact, origin=self.source.origin)
 
         delegate = self.options.delegate

@@ -14,7 +14,7 @@ import resource
 import stat
 import time
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -94,13 +94,22 @@ class PinnedFile:
         self._digest, self.trusted = digest, stamp
 
     def read(self) -> bytes:
+        content, check = self.read_unchecked()
+        check()
+        return content
+
+    def read_unchecked(self) -> tuple[bytes, Callable[[], None]]:
+        """The content, and what must be called before anything made from it is used."""
         with self._opened() as descriptor:
             before = _settled_stamp(descriptor)
             content = b"".join(_chunks(descriptor, os.fstat(descriptor).st_size))
             stamp = before if before == _stamp(descriptor) else None
-        if stamp is None or stamp != self.trusted:
-            self.pin(hashlib.sha256(content).hexdigest(), stamp)
-        return content
+
+        def check() -> None:
+            if stamp is None or stamp != self.trusted:
+                self.pin(hashlib.sha256(content).hexdigest(), stamp)
+
+        return content, check
 
     def view(self) -> memoryview:
         """The content, mapped if it is large. Then call `check_mapping` after its last use."""

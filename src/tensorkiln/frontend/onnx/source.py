@@ -11,7 +11,7 @@ import importlib.util
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -50,7 +50,7 @@ class Source:
         self._keeps_parse = keeps_parse
         self._kept: ParsedModel | None = None
         self._shared: weakref.ref[ParsedModel] | None = None
-        self._read_ahead: bytes | None = None
+        self._read_ahead: concurrent.futures.Future[tuple[bytes, Callable[[], None]]] | None = None
         self.origin: Origin | None = None
         self.content: PinnedFile | bytes
         # By their locations: all that the model names, and those that have been opened.
@@ -85,14 +85,21 @@ class Source:
 
     @contextlib.contextmanager
     def reading_ahead(self) -> Iterator[None]:
-        """Meanwhile, another thread reads and hashes the file for the next `parse`."""
+        """Meanwhile, another thread reads the file for the next `parse`, and then hashes it."""
         if not isinstance(self.content, PinnedFile) or (self._shared and self._shared()):
             yield
             return
+        may_have_changed = self.content.is_pinned and self.content.trusted != self.content.stamp()
         with concurrent.futures.ThreadPoolExecutor(1) as reader:
-            reading = reader.submit(self.content.read)
-            yield
-        self._read_ahead = reading.result()
+            reading = self._read_ahead = reader.submit(self.content.read_unchecked)
+            checking = reader.submit(lambda: reading.result()[1]())
+            try:
+                if may_have_changed:
+                    checking.result()
+                yield
+            finally:
+                self._read_ahead = None
+                checking.result()
 
     def size(self) -> int:
         """In bytes, without external data."""
@@ -118,7 +125,7 @@ class Source:
         name, data = quoted(self.name), self.content
         if isinstance(data, PinnedFile):
             ahead, self._read_ahead = self._read_ahead, None
-            data = ahead or data.read()
+            data = ahead.result()[0] if ahead else data.read()
         problem = "not an ONNX model, or is damaged; export or download it again"
         try:
             model = ParsedModel(data)

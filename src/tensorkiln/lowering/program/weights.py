@@ -3,6 +3,7 @@
 import dataclasses
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from tensorkiln.ir.tensor import Compute, Constant
 from tensorkiln.lowering.kernel.passes import ALIGNMENT
 from tensorkiln.runtime.artifact import aligned_buffer
 from tensorkiln.schedule.trace import IndexMap
+
+# In bytes. Most of the time for a smaller weight is spent in Python, which threads cannot share.
+_SMALLEST_SHARED = 2**19
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +62,17 @@ def _layout(item: Item) -> tuple[int, str, int]:
     return count, dtype, size + -size % ALIGNMENT
 
 
-def lay_out_weights(items: Mapping[Item, Iterable[str]]) -> tuple[Array, dict[Item, int]]:
+def _write(item: Item, place: Array, nodes: Iterable[str]) -> None:
+    if isinstance(item, PackedWeight):
+        with compiler_pass("pack_weights", nodes):
+            item.packing.write(item.constant.array, place)
+    else:
+        place.reshape(item.array.shape)[...] = item.array
+
+
+def lay_out_weights(
+    items: Mapping[Item, Iterable[str]], threads: int
+) -> tuple[Array, dict[Item, int]]:
     """The block, and each item's offset in it. Each item comes with the nodes that read it.
 
     Each value is written once, in its final place. Equal copies of a constant, as several ISA
@@ -68,20 +82,30 @@ def lay_out_weights(items: Mapping[Item, Iterable[str]]) -> tuple[Array, dict[It
     block = aligned_buffer(sum(size for _, _, size in layouts.values()))
     offsets: dict[Item, int] = {}
     copies: dict[tuple[Constant, int], list[int]] = defaultdict(list)
-    end = 0
-    for item, (count, dtype, size) in layouts.items():
-        place: Array = np.ndarray(count, dtype, block, end)
-        block[end + place.nbytes : end + size] = 0
-        if isinstance(item, PackedWeight):
-            with compiler_pass("pack_weights", items[item]):
-                item.packing.write(item.constant.array, place)
-        else:
-            place.reshape(item.array.shape)[...] = item.array
-        earlier = copies[item.constant if isinstance(item, PackedWeight) else item, size]
-        new = block[end : end + size].view("int64")
-        same = (at for at in earlier if np.array_equal(block[at : at + size].view("int64"), new))
-        offsets[item] = next(same, end)
-        if offsets[item] == end:
-            earlier.append(end)
-            end += size
+    writes: dict[int, Future[None]] = {}
+    end, writers = 0, ThreadPoolExecutor(threads)
+
+    def words(start: int, size: int) -> Array:
+        if start in writes:
+            writes[start].result()
+        return block[start : start + size].view("int64")
+
+    try:
+        for item, (count, dtype, size) in layouts.items():
+            place: Array = np.ndarray(count, dtype, block, end)
+            block[end + place.nbytes : end + size] = 0
+            earlier = copies[item.constant if isinstance(item, PackedWeight) else item, size]
+            if threads > 1 and size >= _SMALLEST_SHARED and not earlier:
+                writes[end] = writers.submit(_write, item, place, items[item])
+            else:
+                _write(item, place, items[item])
+            same = (at for at in earlier if np.array_equal(words(at, size), words(end, size)))
+            offsets[item] = next(same, end)
+            if offsets[item] == end:
+                earlier.append(end)
+                end += size
+        for write in writes.values():
+            write.result()
+    finally:
+        writers.shutdown(cancel_futures=True)
     return block[:end], offsets
