@@ -45,8 +45,12 @@ def by_rows(rows: Stages, context: SchedulerContext) -> None:
         for stage in members:
             stage.vectorize(rows[stage][which])
     else:
-        for stage in rows:
+        if (last := non_unit(root.tensor.axes)[-1]) in outer and len(non_unit(root.tensor.axes)) > len(outer):
+            # A task takes enough rows for the output to be written in whole vectors.
+            outer[outer.index(last)] = root.split(last, analyses[-1].lanes([last]))[0]
+        for stage in members:
             vectorize_inner_loops(stage, context, rows[stage])
+        vectorize_inner_loops(root, context, outer)
     task = transforms.fuse_outermost(root, outer)
     if context.is_parallel(root, cycles):
         root.parallel(task)
