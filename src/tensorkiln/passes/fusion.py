@@ -25,7 +25,15 @@ from tensorkiln.ir.expr import (
     is_op,
     may_fail,
 )
-from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit, operand_reads, points
+from tensorkiln.ir.patterns import (
+    Pattern,
+    case_axis,
+    match_contraction,
+    non_unit,
+    operand_reads,
+    pattern_of,
+    points,
+)
 from tensorkiln.ir.rewrite import (
     element,
     main_reduction,
@@ -259,6 +267,9 @@ def _inlined_once(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | 
         return "it is a reduction, and its reader has a reduction or a recurrence of its own"
     if len(uses) > 1 or context != _Context():
         return "it is a reduction, and it is read under a condition"
+    is_flattened = any(is_op(x, "floordiv", "mod") for x in nodes(*load.indices))
+    if is_flattened and pattern_of(tensor.axes, body) is Pattern.WINDOW:
+        return "it is a window, and its reader merges axes whose order a layout may change"
     definition = element(tensor.axes, body, load.indices)
     if _tile_sizes(tensor.axes, body) != _tile_sizes(owner.tensor.axes, definition):
         return "its reader indexes it in a way that would change the reuse of a product's operands"

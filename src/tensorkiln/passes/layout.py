@@ -12,8 +12,16 @@ from collections.abc import Collection, Mapping, Sequence
 from tensorkiln.ir import bounds, index
 from tensorkiln.ir.dots import same_bytes
 from tensorkiln.ir.expr import Axis, Const, Expr, Load, Storage
-from tensorkiln.ir.patterns import case_axis, match_contraction, non_unit, points
-from tensorkiln.ir.rewrite import main_reduction, reductions
+from tensorkiln.ir.node import post_order
+from tensorkiln.ir.patterns import (
+    Pattern,
+    case_axis,
+    match_contraction,
+    non_unit,
+    pattern_of,
+    points,
+)
+from tensorkiln.ir.rewrite import certain_children, main_reduction, reductions
 from tensorkiln.ir.softmax import attention_in
 from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads, tensors_read
 from tensorkiln.passes.fusion import Fused
@@ -28,7 +36,10 @@ class Layouts(dict[Storage, Order]):
         return tuple(range(len(tensor.shape)))
 
 
-def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) -> Layouts:
+def choose_layouts(
+    fused: Mapping[Compute, Fused], outputs: Sequence[Tensor], may_copy: bool = False
+) -> Layouts:
+    """If it `may_copy`, an output may get another order, and the caller must then transpose it."""
     layouts, kept = Layouts(), set(outputs)
     words = {x: found for x, stage in fused.items() if (found := same_bytes(x, stage.body))}
     innermost = dict(words.values())
@@ -47,7 +58,21 @@ def choose_layouts(fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]) ->
             else:
                 order = _order(tensor, stage.body, layouts)
             layouts[tensor] = order if last is None else _with_last(order, last)
+        elif may_copy and tensor in outputs and _cannot_transpose(tensor, stage.body):
+            order = _order(tensor, stage.body, layouts)
+            long = [n for n in order if tensor.shape[n] is not index.ONE]
+            if long and long[-1] != max(long):
+                layouts[tensor] = order
     return layouts
+
+
+def _cannot_transpose(tensor: Compute, body: Expr) -> bool:
+    """Windows and choices among several reads would store their elements one at a time."""
+    pattern = pattern_of(tensor.axes, body)
+    if pattern is not Pattern.ELEMENTWISE or case_axis(body):
+        return pattern is Pattern.WINDOW
+    certain = set(post_order([body], certain_children))
+    return sum(x not in certain and not is_constant(x.source) for x in loads(body)) > 1
 
 
 def _with_last(order: Order, last: int) -> Order:

@@ -111,7 +111,16 @@ def rewrite_softmaxes(body: Stages, compilation: Compilation) -> None:
 
 @for_each_body
 def choose_layouts(body: Stages, compilation: Compilation) -> None:
-    body.layouts = layout.choose_layouts(body.fused, body.partition.stored)
+    stored = body.partition.stored
+    body.layouts = layout.choose_layouts(body.fused, stored, may_copy=not compilation.target.gpu)
+    copies: dict[Tensor, Compute] = {
+        x: normalize.converted(x, x.dtype, x.name, body.fused[x].origins)
+        for x in stored
+        if isinstance(x, Compute) and x in body.layouts
+    }
+    if copies:
+        body.partition = body.partition.mapped({x: copies.get(x, x) for x in stored})
+        body.fused = {**body.fused, **{x: fusion.Fused(x.body, x.origins) for x in copies.values()}}
 
 
 @for_each_body

@@ -144,6 +144,14 @@ def test_only_the_part_of_a_window_inside_the_image_is_visited():
     assert_same([maxima, x.ravel()[indices], means], [largest, largest, mean])
 
 
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+def test_a_large_window_is_pooled_one_axis_at_a_time(op):
+    proto = on_images(f"y = {op}<kernel_shape=[7,9], strides=[1,2], pads=[3,4,3,2]>(x)")
+    check(proto, *feeds((1, 4, 9, 21), (2, 4, 1, 3)))
+    feed = {"x": noise(1, 4, 20, 41)}
+    assert sum(step.flops for step in compiled(proto).profile(feed)) < 4 * 20 * 20 * 7 * 9 / 2
+
+
 def test_max_pool_indices_point_at_the_maxima():
     proto = on_images("m, i = MaxPool<kernel_shape=[3,2], pads=[1,1,1,0]>(x) y = Identity(i)")
     proto.graph.output.add(name="m")

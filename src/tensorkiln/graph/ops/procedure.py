@@ -140,10 +140,13 @@ class LoopBuilder:
         """The steps of a parallel loop may share only memory that none of them writes."""
         extent = index.maximum(to_index(self.let(count), "a count"), 0)
         axis = ir.Axis(f"i{len(self._blocks)}", extent, ir.SPATIAL)
+        is_once = extent is index.ONE and not parallel
         self._blocks.append([])
-        yield Expr(axis)
+        yield Expr(index.ZERO if is_once else axis)
         body = self._close()
-        if extent is not index.ZERO:
+        if is_once:
+            self.add(body)
+        elif extent is not index.ZERO:
             self.add(loops.For(axis, extent, loops.PARALLEL if parallel else loops.SERIAL, body))
 
     @contextlib.contextmanager

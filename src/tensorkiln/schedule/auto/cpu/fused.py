@@ -41,11 +41,16 @@ def by_rows(rows: Stages, context: SchedulerContext) -> None:
         which = rows[leader.stage].index(along)
         steps, lane = root.split(rows[root][which], _rows_at_once(leader, along))
         outer[outer.index(rows[root][which])] = steps
-        root.vectorize(lane)
+        if rows[root][which] is non_unit(root.tensor.axes)[-1] or root.reduction:
+            root.vectorize(lane)
+        else:
+            vectorize_inner_loops(root, context, outer)
         for stage in members:
             stage.vectorize(rows[stage][which])
     else:
-        if (last := non_unit(root.tensor.axes)[-1]) in outer and len(non_unit(root.tensor.axes)) > len(outer):
+        if (last := non_unit(root.tensor.axes)[-1]) in outer and len(
+            non_unit(root.tensor.axes)
+        ) > len(outer):
             # A task takes enough rows for the output to be written in whole vectors.
             outer[outer.index(last)] = root.split(last, analyses[-1].lanes([last]))[0]
         for stage in members:
