@@ -3,15 +3,16 @@
 import gc
 
 import tensorkiln as kiln
+from tensorkiln.frontend.onnx.wire import ParsedModel
 from tensorkiln.pipeline.compilation import Compilation
 from tests.support.networks import parse, weights
 
 
 def test_no_reference_cycle_keeps_a_compilation_alive():
     def alive():
-        return sum(type(x) is Compilation for x in gc.get_objects())
+        return sum(type(x) in (Compilation, ParsedModel) for x in gc.get_objects())
 
-    model = parse("(float[2,8] x) => (float[2,8] y) { y = MatMul(x, w) }", **weights(w=(8, 8)))
+    model = parse("(float[2,8] x) => (y) { y = Gemm<transB=1>(x, w) }", **weights(w=(8, 8)))
     gc.disable()
     try:
         before = alive()
@@ -19,3 +20,9 @@ def test_no_reference_cycle_keeps_a_compilation_alive():
         assert alive() == before
     finally:
         gc.enable()
+
+
+def test_the_collectors_setting_is_restored():
+    before = gc.get_threshold()
+    kiln.compile(parse("(float[2] x) => (y) { y = Neg(x) }"))
+    assert gc.get_threshold() == before and gc.isenabled()

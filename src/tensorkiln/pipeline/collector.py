@@ -21,13 +21,15 @@ def rare_collections() -> Iterator[None]:
         yield
     finally:
         if is_raised:
-            _spare_the_modules()
             gc.set_threshold(young, *older)
 
 
 @functools.cache
-def _spare_the_modules() -> None:
-    """Counts all objects as old, without a walk. The first compilation's are mostly its modules."""
+def skip_first_collection() -> None:
+    """Counts all objects as old, without a walk. Those of a first compilation are mostly modules.
+
+    Its garbage then waits for a full collection, so none of that may be large.
+    """
     if not gc.get_freeze_count():
         gc.freeze()
         gc.unfreeze()

@@ -15,7 +15,7 @@ from tensorkiln.errors.internal import compiler_pass
 from tensorkiln.frontend.onnx.source import Source, require_onnx
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.options import Options
-from tensorkiln.pipeline.collector import rare_collections
+from tensorkiln.pipeline.collector import rare_collections, skip_first_collection
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime.artifact import GPU_TARGETS, Array, Artifact
 from tensorkiln.runtime.delegates.interface import is_built_in
@@ -34,6 +34,7 @@ Shapes = Mapping[str, Sequence[int | str | None]]
 _LARGEST_PINNED_INPUT = 4096
 # A file of some size will have kernels for a few workers, so they start while it is read.
 _BYTES_PER_WORKER, _EARLY_WORKERS = 2**17, 3
+_SMALL_FILE = 2**25
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -82,15 +83,18 @@ class Recipe:
 
             progress("reading", 0, 1)
             require_onnx()
+            size = self.source.size()
             with kernel_cache() as kernels, contextlib.closing(Jobs(threads, kernels)) as jobs:
                 if self.targets[-1].name not in GPU_TARGETS:
-                    jobs.start_workers(min(self.source.size() // _BYTES_PER_WORKER, _EARLY_WORKERS))
+                    jobs.start_workers(min(size // _BYTES_PER_WORKER, _EARLY_WORKERS))
                 with self.source.reading_ahead():
                     compilation = self.compilation(progress)
                     compilation.jobs, compilation.keeps_loops = jobs, False
                     if check:
                         check(compilation.run("import").graph)
                     artifact = compilation.run().artifact
+            if size < _SMALL_FILE and not self.source.locations:
+                skip_first_collection()
             return dataclasses.replace(artifact, origin=self.source.origin)
 
         delegate = self.options.delegate

@@ -126,14 +126,13 @@ def _check_count(count: int, allowed: range, noun: str, hint: str = "") -> None:
 
 def decode(attribute: protos.AttributeProto, file: ModelFile, what: str) -> Any:
     def plain(value: Any) -> Any:
-        if isinstance(value, MutableSequence):
-            return tuple(map(plain, value))
         if isinstance(value, protos.TensorProto | protos.SparseTensorProto):
             return file.array(value, what)
         return value.decode(errors="replace") if isinstance(value, bytes) else value
 
     kind = protos.AttributeProto.AttributeType.Name(attribute.type).lower()
-    return plain(getattr(attribute, _FIELDS.get(kind, kind)))
+    held = getattr(attribute, _FIELDS.get(kind, kind))
+    return tuple(map(plain, held)) if isinstance(held, MutableSequence) else plain(held)
 
 
 def _own_names(name: str) -> list[str]:
