@@ -51,7 +51,7 @@ def dumps(value: object, shared: Sequence[Node] = ()) -> bytes:
 
     Placeholders lose their names, except those that decide the order of an index's terms.
     """
-    numbers = {id(node): number for number, node in enumerate(shared)}
+    numbers = {node: number for number, node in enumerate(shared)}
     recipes: dict[Node, tuple[Callable[..., Node], list[Any]]] = {}
     inside: dict[Node, list[Node]] = {node: [] for node in shared}
 
@@ -69,13 +69,13 @@ def dumps(value: object, shared: Sequence[Node] = ()) -> bytes:
 
     pickler = pickle.Pickler(file := io.BytesIO())
     pickler.fast = True  # else the bytes depend on which equal strings are one object
-    pickler.persistent_id = lambda item: numbers.get(id(item))  # type: ignore[method-assign]
+    pickler.persistent_id = lambda x: numbers[x] if isinstance(x, Node) else None  # type: ignore[method-assign]
     pickler.dump(len(order))
-    for node in order:
+    for number, node in enumerate(order, len(shared)):
         make, fields = recipes[node]
         is_anonymous = isinstance(node, Placeholder) and node not in named
         pickler.dump((make, ["operand", *fields[1:]] if is_anonymous else fields))
-        numbers[id(node)] = len(numbers)
+        numbers[node] = number
     pickler.dump(value)
     return file.getvalue()
 

@@ -14,6 +14,7 @@ from tensorkiln.ir.program import (
     WEIGHTS,
     Address,
     Program,
+    Repeat,
     Require,
     every_instruction,
 )
@@ -118,8 +119,9 @@ def _generate(compilation: Compilation, target: Target) -> tuple[IsaVariant, set
     for function, source in sources.items():
         objects |= submit_objects(jobs, function.name, source, origins[function])
     entry = native.entry_module(program, sources, fitted, suffix)
+    has_loop = any(isinstance(x, Repeat) for x in every_instruction(program.instructions))
     with compiler_pass("LLVM", compilation.node_names()):
-        entry_code = native.object_code(str(entry), fitted, is_hot=False)
+        entry_code = native.object_code(str(entry), fitted, is_hot=has_loop)
     for done, _ in enumerate(jobs.finished(objects.values())):
         advance(done, len(objects))
     named = (native.linkable(job.result, name, entry) for name, job in objects.items())

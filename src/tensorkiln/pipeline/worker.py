@@ -64,7 +64,8 @@ class CompileWorker:
         self.answers, theirs = socket_pair(socket.SOCK_STREAM)
         descriptors, silent = [queue.fileno(), theirs.fileno()], subprocess.DEVNULL
         paths = [__file__.rsplit(os.sep, 3)[0], *(x for x in sys.path if isinstance(x, str))]
-        with theirs:
+        with theirs, contextlib.ExitStack() as on_failure:
+            on_failure.enter_context(self.answers)
             self._process = subprocess.Popen(
                 [sys.executable, "-S", "-P", "-c", _SCRIPT, *map(str, descriptors), *paths],
                 stdin=silent,
@@ -73,6 +74,7 @@ class CompileWorker:
                 pass_fds=descriptors,
                 env=os.environ | {"OPENBLAS_NUM_THREADS": "1"},
             )
+            on_failure.pop_all()
 
     def receive(self) -> list[Any] | None:
         """The result of its job in a list, which is empty if the job failed, or None if it runs."""
