@@ -34,8 +34,11 @@ _TILE_ROWS = 24
 # Apart, products with weights can be cut both ways. So a chain of them must make this many tasks,
 # or short ones.
 _FEWEST_TASKS = 48
-# Wide blocks make longer runs in memory, and high ones repeat less work.
-_WIDTH_OVER_HEIGHT = 4
+# A block's width over its height. Each line ends in a tile that is not full, so wide blocks are
+# faster; but high ones repeat less work, and may pay where those do not.
+_WIDE, _HIGH = 20, 4
+# A line of a block has a multiple of this many steps, as windows are unrolled by so many.
+_NEIGHBOURS = 4
 # A block of threads works alone on its rows, so wider ones are better cut both ways.
 _WIDEST_GPU_ROW = 4096
 
@@ -79,7 +82,9 @@ def plan_for_cpu(flow: Dataflow, chain: Chain) -> Proposal:
     blocks = _Blocks(flow, chain)
     if refusal := blocks.refusal():
         return Proposal(refusal)
-    cost = _ChainCost(blocks)
+    cost = _ChainCost(blocks, _WIDE)
+    if len(blocks.axes) > 1 and cost.saving() <= 0:
+        cost = _ChainCost(blocks, _HIGH)
     if not cost.has_enough_tasks():
         return Proposal(f"a chain's tasks would be too few and long ({cost.task:,.0f} cycles each)")
     if (saving := cost.saving()) <= 0:
@@ -116,6 +121,8 @@ class _Blocks:
         self.units = [whole_steps(side) for side in zip(*self.cuts.values())]
         if len(cuts) == 1:
             self.units[0] = math.lcm(self.units[0], *map(self._whole_tiles, self.links))
+        else:
+            self.units[-1] = math.lcm(self.units[-1], _NEIGHBOURS)
 
     def _whole_tiles(self, tensor: Compute) -> int:
         """The steps that make whole tiles of a product's rows, if a step is one row."""
@@ -174,12 +181,12 @@ class _Blocks:
         )
         return len(self.axes) == 1 and all(len(axes) <= 1 for axes in dynamic)
 
-    def inner_steps(self) -> list[int]:
+    def inner_steps(self, shape: int) -> list[int]:
         """The steps along all cuts but the first, of a block that grows until it fills its room."""
         steps, last = list(self.units), len(self.units) - 1
 
         def relative_length(side: int) -> float:
-            return steps[side] / (_WIDTH_OVER_HEIGHT if side == last else 1)
+            return steps[side] / (shape if side == last else 1)
 
         growing = [n for n in range(last + 1) if n or self.overlaps(0)] if last else []
         while growing:
@@ -230,8 +237,8 @@ class _ChainCost:
     A column is a run of blocks along the first cut, and a task is one unit of a column.
     """
 
-    def __init__(self, blocks: _Blocks) -> None:
-        self.blocks, self.inner_steps = blocks, blocks.inner_steps()
+    def __init__(self, blocks: _Blocks, shape: int) -> None:
+        self.blocks, self.inner_steps = blocks, blocks.inner_steps(shape)
         self.units = blocks.outer_units(self.inner_steps)
         first, *inner = blocks.axes
         self.batch = points(blocks.fixed)

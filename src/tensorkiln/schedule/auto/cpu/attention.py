@@ -42,7 +42,7 @@ def schedule_attention(stage: Stage, context: SchedulerContext) -> None:
     tiles = max(min(tiles, -(-queries.extent.high // _HEIGHT)), 1)
 
     cycles = costs.multiply_adds(points([*batch, queries, attention.keys]) * width, itemsize)
-    blocks, queries = stage.split(queries, shared_length(queries, batch, _HEIGHT, tiles))
+    blocks, queries = stage.split(queries, shared_length(queries, batch, 1, tiles * _HEIGHT))
     transforms.arrange(stage, *batch, blocks, queries, columns)
     task = transforms.fuse_all(stage, [*batch, blocks])
     if context.is_parallel(stage, cycles) or attention.keys.extent.low < attention.keys.extent.high:
