@@ -114,6 +114,7 @@ def spoilt(n, m):
         (0, (1, 7, 3), np.nan),
         (1, (0, m - 2, 5), np.nan),
         (1, (0, m - 2, 5), np.inf),
+        (1, (0, m - 2), np.inf),
         (2, (1, m - 2, 9), np.nan),
         (2, (1, m - 2, 9), -np.inf),
         (2, (1, 3, 9), np.inf),
@@ -132,7 +133,7 @@ def spoilt(n, m):
 
 SCORES = {
     "least": lambda x, product, bias, i, j: product + x.where(j <= i, bias, float(LEAST)),
-    "finite": lambda x, product, bias, i, j: product + bias + x.where(j <= i, 0.0, -1e4),
+    "finite": lambda x, product, bias, i, j: x.tanh(product) + bias + x.where(j <= i, 0.0, -1e4),
     "capped": lambda x, product, bias, i, j: x.where(
         (j <= i) & (i < j + 90), x.tanh(product / -3) * 3 + bias, -np.inf
     ),

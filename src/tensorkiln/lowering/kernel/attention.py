@@ -15,6 +15,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -78,6 +79,13 @@ class _Peak:
         return self._loops.let(Expr(scalar.op("bitcast", bits.node, dtype=self._dtype)))
 
 
+class _BlockBounds(NamedTuple):
+    """Of a block of keys: a bound of its products' magnitudes, or NaN if there is none."""
+
+    reach: Expr
+    has_finite_values: Expr
+
+
 class _Task:
     """The loops of `count` queries. `row` and `column` are the axes of their results."""
 
@@ -126,14 +134,14 @@ class _Task:
         with loops.loop("block", (length - 1) // self.block + 1) as block:
             first = block * self.block
             count = te.minimum(length - first, self.block)
-            reach = self._pack_block(first, count, query_peak)
+            bounds = self._pack_block(first, count, query_peak)
             with loops.loop("tile", tiles) as tile:
-                self._attend(_Tile(self, tile, first), count, reach)
+                self._attend(_Tile(self, tile, first), count, bounds)
         self._finish(store)
         return loops.statement()
 
-    def _pack_block(self, first: Expr, count: Expr, query_peak: Expr | None) -> Expr | None:
-        """Gives a bound of the products' magnitudes, if keys may be skipped."""
+    def _pack_block(self, first: Expr, count: Expr, query_peak: Expr | None) -> _BlockBounds | None:
+        """Gives what is known of the block, if keys may be skipped."""
         attention, place = self.attention, ir.Axis("key", index.of(self.block), ir.SPATIAL)
         moved = {attention.keys: index.add(first.node, place)}
         key, value = substitute_all([attention.key, attention.value], moved)
@@ -141,9 +149,10 @@ class _Task:
         value_peak = self._pack(value, (place, self.column), (count, self.width), self._put_value)
         if query_peak is None or key_peak is None or value_peak is None:
             return None
-        # Even a weight of 0 passes on a value that is not finite.
-        self.has_finite_values = te.isfinite(value_peak)
-        return self.loops.let(query_peak * key_peak * (1.01 * self.depth))
+        reach = query_peak * key_peak * (1.01 * self.depth)
+        # Infinities may make a product NaN. Even a weight of 0 passes on such a value.
+        reach = self.loops.let(select(te.isfinite(reach), reach, math.nan))
+        return _BlockBounds(reach, te.isfinite(value_peak))
 
     def _pack(
         self,
@@ -187,9 +196,9 @@ class _Task:
             for column, _, _ in loops.row(self.queries.shape[1]):
                 self.queries[self.count + row, column] = 0
 
-    def _attend(self, tile: _Tile, count: Expr, reach: Expr | None) -> None:
-        if reach is not None:
-            count = tile.without_hidden_keys(count, reach)
+    def _attend(self, tile: _Tile, count: Expr, bounds: _BlockBounds | None) -> None:
+        if bounds is not None:
+            count = tile.without_hidden_keys(count, bounds)
         with self.loops.when(count > 0):
             for height in tile.heights():
                 tile.multiply_keys(height, count)
@@ -236,18 +245,18 @@ class _Tile:
         with self.loops.when(self.rows <= 1):
             yield 1
 
-    def without_hidden_keys(self, count: Expr, reach: Expr) -> Expr:
-        """How many keys to take. The weights of the others are 0 for any product within `reach`.
+    def without_hidden_keys(self, count: Expr, bounds: _BlockBounds) -> Expr:
+        """How many keys to take. The weights of the others are 0 for any product within bounds.
 
         Whatever is NaN fails the comparisons, so then no key is dropped.
         """
-        task, loops = self.task, self.loops
+        task, loops, reach = self.task, self.loops, bounds.reach
         left, is_hidden = loops.variable(loops.vectors_of(count)), loops.variable(True)
         info = np.finfo(task.dtype)
         # Below this the power is 0, with a margin for rounding.
         vanishing = math.log(info.smallest_subnormal) - 4
         limits = task._array("limits", task.height)
-        with loops.when(((count > task.panel) | (self.first > 0)) & task.has_finite_values):
+        with loops.when(((count > task.panel) | (self.first > 0)) & bounds.has_finite_values):
             with loops.loop("row", self.rows) as row:
                 least = te.minimum(*(self._score(row, 0, x) for x in (reach, -reach)))
                 largest = te.maximum(task.largest[self.number, row], least)

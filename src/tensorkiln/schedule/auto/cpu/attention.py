@@ -32,17 +32,14 @@ def schedule_attention(stage: Stage, context: SchedulerContext) -> None:
     dtype, costs = attention.score.dtype, target.costs
     width, itemsize = points([attention.depth]) + points([columns]), dtypes.itemsize(dtype)
     vectors = 4 if target.registers >= 32 else 2
-    panel, fitting = (
-        vectors * target.lanes(dtype),
-        costs.l2_bytes // (_CACHE_SHARE * width * itemsize),
-    )
+    panel = vectors * target.lanes(dtype)
+    fitting = costs.l2_bytes // (_CACHE_SHARE * width * itemsize)
     most_keys = min(fitting, costs.l1_bytes // (2 * _HEIGHT * itemsize))
     keys = context.choose(stage, "keys", max(most_keys // panel, 1) * panel, 256, 128, 512, 1024)
-    tiles = context.choose(stage, "queries", max(fitting // _HEIGHT, 4), 16, 32, 64, 128)
-    tiles = max(min(tiles, -(-queries.extent.high // _HEIGHT)), 1)
+    most = context.choose(stage, "queries", max(fitting, 4 * _HEIGHT), 96, 192, 384, 768)
 
     cycles = costs.multiply_adds(points([*batch, queries, attention.keys]) * width, itemsize)
-    blocks, queries = stage.split(queries, shared_length(queries, batch, 1, tiles * _HEIGHT))
+    blocks, queries = stage.split(queries, shared_length(queries, batch, 1, most))
     transforms.arrange(stage, *batch, blocks, queries, columns)
     task = transforms.fuse_all(stage, [*batch, blocks])
     if context.is_parallel(stage, cycles) or attention.keys.extent.low < attention.keys.extent.high:
