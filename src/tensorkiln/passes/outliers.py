@@ -55,8 +55,8 @@ def probes(algorithms: Sequence[Algorithm]) -> list[tuple[int, ...]]:
 def channel_shares(weights: Array, groups: int) -> Array:
     """How much each channel of (taps, channel in its group, filter) weights counts, of 1 in all."""
     grouped = weights.reshape(*weights.shape[:-1], groups, -1)
-    taps = range(weights.ndim - 2)
-    squares = np.square(grouped, dtype=np.float64).sum((*taps, -1)).T.ravel()
+    axes = list(range(grouped.ndim))
+    squares = np.einsum(grouped, axes, grouped, axes, [axes[-2], axes[-3]], dtype="f8").ravel()
     shares: Array = (squares / (squares.sum() or 1)).astype(_FLOAT)
     return shares
 

@@ -33,6 +33,8 @@ from tensorkiln.target.costs import Costs
 # The transformed weights are larger, and there is more to compile, so a rewrite must save a good
 # part of the time.
 _WORTHWHILE = 0.8
+# The points of so many pairs of a channel and a filter stay in the cache while they are float64.
+_TRANSFORMED_AT_ONCE = 1024
 # 16 bits cannot hold transformed weights, so a 16-bit model has them only where they are few.
 _MOST_WIDENED_BYTES = 3 * 2**20
 # The test for outliers cannot tell the scale of the data from fewer.
@@ -234,12 +236,16 @@ class _Transformed:
             widths = [(0, 0)] * array.ndim
             widths[at] = (0, cut.padded_taps - cut.slide.taps)
             parts = (cut.chunks, x.algorithm.taps, cut.slide.stride)
-            array = np.pad(array, widths).reshape(*array.shape[:at], *parts, *array.shape[at + 1 :])
+            array = np.pad(array, widths) if any(widths[at]) else array
+            array = array.reshape(*array.shape[:at], *parts, *array.shape[at + 1 :])
             taps = [at + 1, *(n + len(parts) - 1 for n in taps)]
         matrix = functools.reduce(np.kron, (x.algorithm.filter_to_points for x in self.cuts))
-        flat = np.moveaxis(array, taps, range(len(taps))).astype(np.float64, order="C")
+        flat = np.moveaxis(array, taps, range(len(taps))).reshape(matrix.shape[1], -1)
+        array = np.empty((len(matrix), flat.shape[1]), FLOAT)
         with np.errstate(over="ignore"):
-            array = (matrix @ flat.reshape(matrix.shape[1], -1)).astype(FLOAT)
+            for start in range(0, flat.shape[1], _TRANSFORMED_AT_ONCE):
+                part = np.s_[:, start : start + _TRANSFORMED_AT_ONCE]
+                array[part] = matrix @ flat[part].astype(np.float64)
         axes = (*self.points, *self.summed, convolution.channel, self.filter)
         return Constant.of("weights", array.reshape([axis.extent.low for axis in axes]))
 
