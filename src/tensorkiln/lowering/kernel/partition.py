@@ -1,5 +1,6 @@
 """Loop partitioning: separates the interior, where no index needs a test, from the border."""
 
+import dataclasses
 from collections.abc import Collection, Sequence
 
 from tensorkiln.ir import bounds, index, scalar
@@ -15,6 +16,7 @@ from tensorkiln.ir.loops import (
     expressions,
     find,
     map_expressions,
+    map_inner,
     when,
 )
 from tensorkiln.ir.rewrite import nodes, rewrite_all, substitute
@@ -84,6 +86,7 @@ def split_range(loop: For) -> Statement:
     """Give the interior of a long partitioned loop a loop of its own, with no test in it.
 
     The border before it and the border after it are two steps of one loop, so they share code.
+    A test that is the same at every step moves out of the loop instead.
     """
     choice = loop.body
     if loop.kind != SERIAL or not isinstance(choice, If) or choice.otherwise is NOTHING:
@@ -91,6 +94,8 @@ def split_range(loop: For) -> Statement:
     low, high, others = tightened_range(loop.axis, scalar.conjuncts(choice.condition))
     if any(loop.axis in test.axes for test in others) or loop.axis.extent.high < _SHORTEST_SPLIT:
         return loop
+    if loop.axis not in choice.condition.axes:
+        return map_inner(choice, lambda arm: dataclasses.replace(loop, body=arm))
     end = index.maximum(loop.extent, loop.start)
     low = index.minimum(index.maximum(low, loop.start), end)
     high = scalar.op(

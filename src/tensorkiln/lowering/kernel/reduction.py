@@ -176,10 +176,14 @@ class ReductionNest(Nest):
             [rows], [room] = loops, limit.condition.children
             heights = rows.scheduled and self.stage.short_versions(rows.scheduled, limit.axis)
             if heights and index.stride(room, rows.variable) is index.of(-1):
-                versions = [update, *(_first_steps(update, rows.variable, n) for n in heights)]
+                has_row = [
+                    substitute(limit.condition, {rows.variable: index.of(n)}) for n in (*heights, 0)
+                ]
+                # Where the rows come in whole tiles, no tile ends between two heights.
+                needed = [(n, a) for n, a, b in zip(heights, has_row, has_row[1:]) if a is not b]
+                versions = [update, *(_first_steps(update, rows.variable, n) for n, _ in needed)]
                 chosen = versions.pop()
-                for height, taller in reversed(list(zip(heights, versions))):
-                    has_more = substitute(limit.condition, {rows.variable: index.of(height)})
+                for (_, has_more), taller in reversed(list(zip(needed, versions))):
                     chosen = when(has_more, taller, chosen)
                 return chosen
         return update
