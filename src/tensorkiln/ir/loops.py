@@ -256,25 +256,21 @@ def map_inner(statement: Statement, change: Callable[[Statement], Statement]) ->
 
 def map_expressions(statement: Statement, change: Callable[[Expr], Expr]) -> Statement:
     """The statement with every expression in it changed, and decided branches removed."""
-
-    def visit(inner: Statement) -> Statement:
-        match inner:
-            case For(axis, extent, kind, body, start):
-                return For(axis, change(extent), kind, visit(body), change(start))
-            case While(condition, body):
-                return While(change(condition), visit(body))
-            case If(condition, then, otherwise):
-                return when(change(condition), visit(then), visit(otherwise))
-            case Store(targets, values):
-                targets, values = tuple(map(change, targets)), tuple(map(change, values))
-                if type(inner) is Store:  # by far the commonest, and `replace` is slow
-                    return Store(targets, values)
-                return dataclasses.replace(inner, targets=targets, values=values)
-            case Prefetch(element):
-                return Prefetch(change(element))
-        return map_inner(inner, visit)
-
-    return visit(statement)
+    match statement:
+        case Store(targets, values):
+            targets, values = tuple(map(change, targets)), tuple(map(change, values))
+            if type(statement) is Store:  # by far the commonest, and `replace` is slow
+                return Store(targets, values)
+            return dataclasses.replace(statement, targets=targets, values=values)
+        case For(axis, extent, kind, body, start):
+            return For(axis, change(extent), kind, map_expressions(body, change), change(start))
+        case While(condition, body):
+            return While(change(condition), map_expressions(body, change))
+        case If(condition, then, otherwise):
+            return when(change(condition), *(map_expressions(x, change) for x in (then, otherwise)))
+        case Prefetch(element):
+            return Prefetch(change(element))
+    return map_inner(statement, lambda inner: map_expressions(inner, change))
 
 
 def _indented(statement: Statement) -> list[str]:

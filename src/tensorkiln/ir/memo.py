@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 F = TypeVar("F", bound=Callable[..., Any])
 
 # Enough for the largest kernels. Each has axes of its own, so older answers are seldom of use.
-_MOST_ANSWERS = 2**12
+_MOST_ANSWERS = 2**10
 _clearers: list[Callable[[], None]] = []
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -168,19 +169,7 @@ class Schedule:
         owners += [subject] if isinstance(subject, Stage) else []
         if name in ("prefetch", "compute_with"):
             owners.reverse()
-
-        def described(item: Any) -> Any:
-            item = _plain(item)
-            if isinstance(item, list | tuple):
-                return tuple(map(described, item))
-            if isinstance(item, Axis):
-                for stage in filter(None, owners):
-                    if item in stage.loops:
-                        return LoopOf(stage.key, stage.loops.index(item), False)
-                    if item in stage.roots:
-                        return LoopOf(stage.key, stage.roots.index(item), True)
-            return item
-
+        described = functools.partial(_described, owners=list(filter(None, owners)))
         # The loops are described first, as the call may replace them.
         positional = tuple(map(described, arguments))
         by_name = tuple((key, described(value)) for key, value in keywords.items())
@@ -229,3 +218,17 @@ def _plain(item: Any) -> Any:
     if isinstance(item, numbers.Integral):
         return int(item)
     return item.node if isinstance(item, Tensor | wrapped.Expr) else item
+
+
+def _described(item: Any, owners: Sequence[Stage]) -> Any:
+    """An argument of a primitive, as a trace holds it."""
+    item = _plain(item)
+    if isinstance(item, list | tuple):
+        return tuple(_described(x, owners) for x in item)
+    if isinstance(item, Axis):
+        for stage in owners:
+            if item in stage.loops:
+                return LoopOf(stage.key, stage.loops.index(item), False)
+            if item in stage.roots:
+                return LoopOf(stage.key, stage.roots.index(item), True)
+    return item

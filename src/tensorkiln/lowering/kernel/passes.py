@@ -151,28 +151,29 @@ def count_tasks(function: Function, threads: int) -> Expr:
 
 def verify(function: Function) -> None:
     """Fail if a kernel uses an axis or a buffer that is not in scope, or mixes types."""
-
-    def visit(statement: Statement, scope: frozenset[Axis | Storage]) -> None:
-        exprs = own_expressions(statement)
-        used = {*(a for expr in exprs for a in expr.axes), *(x.source for x in loads(*exprs))}
-        if not used <= scope:
-            raise AssertionError(f"{used - scope} not in scope in {function.name}: {statement}")
-        if isinstance(statement, Store):
-            for target, value in zip(statement.targets, statement.values):
-                source = loads(target)[-1].source
-                writable = isinstance(source, Buffer) and source.written
-                is_typed = target.dtype == value.dtype or isinstance(statement, MultiplyTiles)
-                if not is_typed or not writable:
-                    raise AssertionError(f"bad store in {function.name}: {statement}")
-        elif isinstance(statement, For):
-            if (statement.kind == VECTOR) != (statement.axis.lanes > 1):
-                raise AssertionError(f"bad vector loop in {function.name}: {statement}")
-            scope |= {statement.axis}
-        elif isinstance(statement, Allocate):
-            scope |= {statement.buffer}
-        elif isinstance(statement, Launch):
-            scope |= {*statement.shared, *(axis for axis, _ in statement.indices)}
-        for inner in inner_statements(statement):
-            visit(inner, scope)
-
-    visit(function.body, frozenset(function.buffers))
+    pending = [(function.body, frozenset[Axis | Storage](function.buffers))]
+    while pending:
+        statement, scope = pending.pop()
+        bound: Iterable[Axis | Storage] = ()
+        match statement:
+            case For(axis, kind=kind):
+                if (kind == VECTOR) != (axis.lanes > 1):
+                    raise AssertionError(f"bad vector loop in {function.name}: {statement}")
+                bound = [axis]
+            case Store(targets, values):
+                for target, value in zip(targets, values):
+                    source = loads(target)[-1].source
+                    writable = isinstance(source, Buffer) and source.written
+                    is_typed = target.dtype == value.dtype or isinstance(statement, MultiplyTiles)
+                    if not is_typed or not writable:
+                        raise AssertionError(f"bad store in {function.name}: {statement}")
+            case Allocate(buffer):
+                bound = [buffer]
+            case Launch(shared=shared, indices=indices):
+                bound = [*shared, *(axis for axis, _ in indices)]
+        for expr in own_expressions(statement):
+            used = expr.axes.union([x.source for x in loads(expr)] if expr.reads else ())
+            if not used <= scope:
+                raise AssertionError(f"{used - scope} not in scope in {function.name}: {statement}")
+        inside = scope.union(bound) if bound else scope
+        pending += [(inner, inside) for inner in inner_statements(statement)]
