@@ -10,7 +10,7 @@ import dataclasses
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from footprints import THREAD_STRIDE, Footprint, Values, evaluate, expanded, footprint
@@ -22,6 +22,7 @@ from tensorkiln.ir import program as ir
 from tensorkiln.ir.expr import SPATIAL, THREADS, Axis, Expr
 from tensorkiln.ir.loops import Buffer, For, Statement
 from tensorkiln.ir.tensor import loads
+from tensorkiln.lowering.program.regions import SLICES_PER_THREAD
 from tensorkiln.lowering.program.teams import team_size
 from tensorkiln.runtime.abi import CACHE_LINE
 from tensorkiln.runtime.artifact import Array
@@ -34,6 +35,16 @@ _COLUMNS = ("steps", "barriers", "moved MB", "claimed MB", "weights MB", "balanc
 _ONCE = Axis("once", index.ONE, SPATIAL)
 # A buffer's block of memory, and its first cache line there.
 _Places = dict[Buffer, tuple[Hashable, int]]
+
+
+class _Nest(NamedTuple):
+    """A loop of so many `steps`, as it runs once."""
+
+    loop: For
+    values: Values
+    places: _Places
+    steps: int
+    team: int
 
 
 @dataclasses.dataclass
@@ -53,7 +64,7 @@ class Totals:
     def row(self, name: str, threads: int) -> str:
         sizes = (x / 1e6 for x in (self.moved, self.claimed, self.weights))
         balance = self.work / (threads * self.longest) if self.longest else 1
-        return _ROW.format(name, self.steps, self.barriers, *sizes, balance)
+        return _ROW.format(name[:22], self.steps, self.barriers, *sizes, balance)
 
 
 class Caches:
@@ -109,6 +120,8 @@ class Split:
                     self.follow(body)
                 case ir.Invoke():
                     self._invoke(instruction)
+                case ir.Region(calls, grains):
+                    self._region(calls, grains)
 
     def _bound(self, value: Expr, estimate: int) -> Any:
         values = dict(self._values)
@@ -124,15 +137,39 @@ class Split:
         start = int(evaluate(address.place, self._values)) + offset
         return (address.space, address.number), start // CACHE_LINE
 
+    def _call(self, call: ir.Invoke) -> Iterator[_Nest]:
+        places = dict(zip(call.function.buffers, map(self._place, call.buffers)))
+        sizes = {x: self._values[x] for x in (THREADS, *call.function.variables)}
+        for loop, values, team in self._nests(call.function.body, sizes, places, call.scratch):
+            count = max(int(evaluate(index.sub(loop.extent, loop.start), values)), 0)
+            yield _Nest(loop, values, places, count, min(team, count))
+
     def _invoke(self, call: ir.Invoke) -> None:
         totals = self.kernels[call.function.name]
         totals.steps += 1
-        places = dict(zip(call.function.buffers, map(self._place, call.buffers)))
-        sizes = {x: self._values[x] for x in (THREADS, *call.function.variables)}
-        for nest, values, team in self._nests(call.function.body, sizes, places, call.scratch):
-            count = max(int(evaluate(index.sub(nest.extent, nest.start), values)), 0)
-            found = self._footprint(nest, values, places, owners(count, team))
-            self._count(totals, [(found, places)], min(count, team) > 1)
+        for nest in self._call(call):
+            self._count(totals, [(nest, owners(nest.steps, nest.team))], nest.team > 1)
+
+    def _region(self, calls: Sequence[ir.Invoke], grains: Sequence[int]) -> None:
+        """As in `codegen/llvm/regions.py`."""
+        nests = [nest for call in calls for nest in self._call(call)]
+        team = min(1 + sum(nest.team - 1 for nest in nests), self.threads)
+        lengths = [-(-nest.steps // max(grain, 1)) for nest, grain in zip(nests, grains)]
+        is_uneven = any(
+            grain > 1 and length < SLICES_PER_THREAD * nest.team
+            for nest, grain, length in zip(nests, grains, lengths)
+        )
+        if team < 2 or is_uneven:
+            self.follow(calls)
+            return
+        shares = []
+        for turn, (nest, grain, length) in enumerate(zip(nests, grains, lengths)):
+            phase = 0 if grain else turn * team // len(nests)
+            cuts = (np.arange(1, team) * length + phase) // team * max(grain, 1)
+            shares.append((nest, np.searchsorted(cuts, np.arange(nest.steps), side="right")))
+        totals = self.kernels["+".join(call.function.name for call in calls)]
+        totals.steps += len(calls)
+        self._count(totals, shares, has_barrier=True)
 
     def _nests(
         self, statement: Statement, values: Values, places: _Places, scratch: ir.Address
@@ -161,18 +198,20 @@ class Split:
                 for inner in loops.inner_statements(statement):
                     yield from self._nests(inner, values, places, scratch)
 
-    def _footprint(self, nest: For, values: Values, places: _Places, threads: Array) -> Footprint:
-        key = nest.body, tuple(map(int, values.values())), threads.tobytes()
+    def _footprint(self, nest: _Nest, threads: Array) -> Footprint:
+        key = nest.loop.body, tuple(map(int, nest.values.values())), threads.tobytes()
         if key not in self._footprints:
-            self._footprints[key] = footprint(nest, values, places, threads, self.threads)
+            found = footprint(nest.loop, nest.values, nest.places, threads, self.threads)
+            self._footprints[key] = found
         return self._footprints[key]
 
     def _count(
-        self, totals: Totals, nests: Sequence[tuple[Footprint, _Places]], has_barrier: bool
+        self, totals: Totals, shares: Sequence[tuple[_Nest, Array]], has_barrier: bool
     ) -> None:
-        """Adds what happens between two barriers."""
+        """Adds what happens between two barriers: some loops, with the thread of each step."""
         weights, work = np.zeros(self.threads), np.zeros(self.threads)
-        for found, places in nests:
+        for nest, split in shares:
+            found, places = self._footprint(nest, split), nest.places
             work += found.work
             for buffer, (starts, ends) in found.reads.items():
                 block, first = places[buffer]
@@ -208,7 +247,7 @@ def main() -> None:
     for path in options.models:
         shapes = {name: array.shape for name, array in read_feed(path).items()}
         recipe = Recipe(Source(path), None, [target], shapes=shapes if options.pin else None)
-        compilation = recipe.compilation().run("assemble")
+        compilation = recipe.compilation().run("drop_barriers")
         given = [shapes[x.name] for x in compilation.interface.inputs]
         for threads in options.threads:
             split = Split(target, threads, given)

@@ -19,7 +19,7 @@ import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.runtime.os import host
 from tensorkiln.tools.cli import main
-from tests.support.networks import parse
+from tests.support.networks import parse, weights
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -240,3 +240,18 @@ except KeyboardInterrupt:
     command = [sys.executable, "-c", code, paths, order]
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.stdout, done.stderr) == ("4.0 4.0 4.0\n", "")
+
+
+def test_a_loop_of_parallel_regions_stops():
+    text = """(int64 n, float[512, 64] x) => (y) { y = Loop(n, "", x) <body =
+        step(int64 i, bool c, float[512, 64] v) => (bool d, float[512, 64] u) {
+            d = Identity(c) product = MatMul(v, w) u = Softmax(product) }> }"""
+    settings, options = kiln.SessionOptions(), kiln.RunOptions()
+    settings.intra_op_num_threads = 3
+    session = kiln.InferenceSession(parse(text, **weights(w=(64, 64))), settings)
+    feed = {"n": AGES, **weights(x=(512, 64))}
+    with soon(setattr, options, "terminate", True), pytest.raises(kiln.Error, match="terminate"):
+        session.run(None, feed, options)
+    with ctrl_c(), pytest.raises(KeyboardInterrupt):
+        session.run(None, feed)
+    np.testing.assert_allclose(session.run(None, feed | {"n": 2})[0].sum(1), 1, rtol=1e-5)

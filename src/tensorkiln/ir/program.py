@@ -25,6 +25,7 @@ class Address(Node):
     """The input or output of number `place`, or that many bytes into another space.
 
     The space DYNAMIC is dynamic buffer `number`, whose size is known only while the program runs.
+    What is written at one address is never read or written through another, except by a `Copy`.
     """
 
     space: str
@@ -135,6 +136,20 @@ class Invoke(Instruction):
         return f"{self.function.name}({', '.join(map(repr, self.buffers))})"
 
 
+class Region(Instruction):
+    """Calls kernels with no barrier between them: a thread runs a slice of each one's loop in turn.
+
+    Those that share memory have `grains`, and slices are cut at the same multiple of each. The
+    grain of any other is 0.
+    """
+
+    calls: tuple[Invoke, ...]
+    grains: tuple[int, ...]
+
+    def __repr__(self) -> str:
+        return _suite(f"with region(grains={self.grains})", self.calls)
+
+
 class InvokeC(Instruction):
     function: str
     tensors: tuple[View, ...]
@@ -207,3 +222,5 @@ def every_instruction(instructions: Sequence[Instruction]) -> Iterator[Instructi
             yield from every_instruction((*instruction.then, *instruction.otherwise))
         elif isinstance(instruction, Repeat):
             yield from every_instruction(instruction.body)
+        elif isinstance(instruction, Region):
+            yield from instruction.calls

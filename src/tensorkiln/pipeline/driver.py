@@ -92,6 +92,7 @@ PASSES = [
     Pass("refuse_host_calls", LOOPS, program_passes.refuse_host_calls),
     Pass("pack_weights", LOOPS, program_passes.pack_weights),
     Pass("assemble", PROGRAM, program_passes.assemble_programs),
+    Pass("drop_barriers", PROGRAM, program_passes.drop_barriers, _nothing),
     Pass("generate_code", CODE, program_passes.generate_code),
     Pass("compile_fallbacks", CODE, _compile_fallbacks),
 ]

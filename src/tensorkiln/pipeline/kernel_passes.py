@@ -240,4 +240,5 @@ def _call(call: ScheduledCall, lowered: Lowered) -> KernelCall:
         call.origins,
         sizes=call.sizes,
         condition=call.condition,
+        loop=lowered.loop,
     )

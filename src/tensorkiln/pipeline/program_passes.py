@@ -20,7 +20,7 @@ from tensorkiln.ir.program import (
 )
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.ir.tensor import Tensor
-from tensorkiln.lowering.program import steps
+from tensorkiln.lowering.program import regions, steps
 from tensorkiln.lowering.program.assemble import assemble
 from tensorkiln.lowering.program.steps import KernelCall
 from tensorkiln.lowering.program.weights import lay_out_weights
@@ -64,6 +64,13 @@ def assemble_programs(compilation: Compilation) -> None:
         target: assemble(compilation.interface, plan, weights)
         for target, plan in compilation.lowered.items()
     }
+
+
+def drop_barriers(compilation: Compilation) -> None:
+    for target, plan in compilation.lowered.items():
+        calls = (x for x in steps.every_step(plan) if isinstance(x, KernelCall))
+        found = {x.function: x.loop for x in calls if x.loop}
+        compilation.programs[target] = regions.drop_barriers(compilation.programs[target], found)
 
 
 def _assumes(program: Program) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Mapping, Sequence
 
-from tensorkiln.codegen.llvm import external, stopping, support
+from tensorkiln.codegen.llvm import external, regions, stopping, support
 from tensorkiln.codegen.llvm.text import Module, Writer, element_type, typed
 from tensorkiln.codegen.llvm.values import LlvmValues
 from tensorkiln.ir import index, scalar
@@ -144,6 +144,9 @@ class EntryPart:
                 self._make_output(position, shape, self._value(size))
             case ir.Invoke():
                 self._invoke(instruction)
+            case ir.Region(calls, grains):
+                regions.run_region(self.out, self.frame.function(calls), grains)
+                self._stop_if(self.out.emit("call i1 @must_stop(ptr %context)"))
             case ir.InvokeC(function, tensors, step):
                 given = [
                     (self._pointer(x.address), x.dtype, list(map(self._value, x.shape)))
@@ -185,7 +188,9 @@ class EntryPart:
         out.join(head)
         self.values = LlvmValues(out)
         end = out.branch(self._value(loop.condition))
-        if not any(isinstance(x, ir.Invoke) for x in loop.body):  # which would check itself
+        if not any(
+            isinstance(x, ir.Invoke | ir.Region) for x in loop.body
+        ):  # which would check itself
             self._stop_if(out.emit("call i1 @must_stop(ptr %context)"))
         self.run(loop.body)
         out.jump(head)

@@ -336,6 +336,8 @@ def _check_fields(node: Any) -> None:
             check_type("sizes", INDEX, node.size, *getattr(node, "shape", ()))
         case program.Invoke(function, buffers):
             insist(len(buffers) == len(function.buffers), "it needs an address for each buffer")
+        case program.Region(calls, grains):
+            insist(len(grains) == len(calls) > 0 <= min(grains), "it needs a grain for each call")
         case program.Program(functions, instructions):
             every = program.every_instruction(instructions)
             called = {x.function for x in every if isinstance(x, program.Invoke)}

@@ -32,6 +32,7 @@ from tensorkiln.lowering.kernel.attention import AttentionNest
 from tensorkiln.lowering.kernel.domain import Domain, needed_span
 from tensorkiln.lowering.kernel.fused_groups import FusedGroup
 from tensorkiln.lowering.kernel.nest import Nest
+from tensorkiln.lowering.kernel.paces import ParallelLoop, parallel_loop
 from tensorkiln.lowering.kernel.placement import BufferLayout, place, whole
 from tensorkiln.lowering.kernel.reduction import ReductionNest
 from tensorkiln.lowering.kernel.tensorized import TensorizedNest
@@ -51,6 +52,7 @@ class Lowered:
     function: Function
     tensors: tuple[Tensor, ...]
     packed: dict[Tensor, Packing]
+    loop: ParallelLoop | None
 
 
 def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
@@ -59,7 +61,11 @@ def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
     body = _on_device(body if target.gpu else passes.widen_narrow_stores(body), name, target)
     buffers = tuple(lowering.placements[tensor].buffer for tensor in lowering.parameters)
     function = _function(name, buffers, *passes.place_buffers(body))
-    return Lowered(function, tuple(lowering.parameters), lowering.packed)
+    pairs = zip(buffers, lowering.parameters)
+    loop = parallel_loop(
+        function, {x for x, own in pairs if is_constant(own) or own in lowering.packed}
+    )
+    return Lowered(function, tuple(lowering.parameters), lowering.packed, loop)
 
 
 def lower_procedure(procedure: Procedure, name: str, target: Target) -> Function:

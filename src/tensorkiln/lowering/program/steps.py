@@ -11,6 +11,7 @@ from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.loops import Function
 from tensorkiln.ir.opaque import Binding, Operation
 from tensorkiln.ir.tensor import Constant, Tensor
+from tensorkiln.lowering.kernel.paces import ParallelLoop
 from tensorkiln.lowering.program.weights import Item, PackedWeight
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan, inputs_of
@@ -25,7 +26,7 @@ class KernelCall:
     `origins` names the user's nodes that it computes. `results` are what an opaque operation
     writes. Each pair in `updates` is an input, and a result that starts as a copy of it. `sizes`
     has the value of each variable that only the kernel knows. The call is made only if the
-    `condition` holds.
+    `condition` holds. If the kernel is one parallel loop, `loop` describes that.
     """
 
     function: Function
@@ -36,6 +37,7 @@ class KernelCall:
     updates: tuple[tuple[Tensor, Tensor], ...] = ()
     sizes: Mapping[Var, Expr] = dataclasses.field(default_factory=dict)
     condition: Expr = index.TRUE
+    loop: ParallelLoop | None = None
 
 
 Step = KernelCall | FusionBarrier | Nested[KernelCall]
