@@ -45,6 +45,7 @@ def estimate(size: Expr) -> int:
     return max(signed_estimate(size), 1)
 
 
+@memoized
 def ample_estimate(size: Expr) -> int:
     """The same for choices that cost little at small sizes and much at large ones.
 

@@ -54,8 +54,8 @@ def sub(a: Index, b: Index) -> Expr:
     return polynomial(accumulate(terms_of(of(a)), terms_of(of(b)), -1))
 
 
-def _slack(a: Expr, b: Expr) -> Expr:
-    """`b - 1 - a`, with no node for any part of it."""
+def slack(a: Expr, b: Expr) -> Expr:
+    """`b - 1 - a`, which is not negative if `a < b`."""
     return polynomial(accumulate(accumulate(terms_of(b), {(): -1}), terms_of(a), -1))
 
 
@@ -138,7 +138,7 @@ def _known_quotient(r: Expr, b: Expr) -> int | None:
         return None
     if r.low == r.high == -1:
         return -1
-    if is_nonnegative(r) and is_nonnegative(_slack(r, b)):
+    if is_nonnegative(r) and is_nonnegative(slack(r, b)):
         return 0
     if r.low < 0 and _is_at_most(r, -1) and is_nonnegative(add(b, r)):
         return -1
@@ -255,7 +255,7 @@ def nonnegative(value: Expr) -> Expr:
 
 @memoized
 def less(a: Index, b: Index) -> Expr:
-    return nonnegative(_slack(of(a), of(b)))
+    return nonnegative(slack(of(a), of(b)))
 
 
 def less_equal(a: Index, b: Index) -> Expr:
@@ -365,7 +365,7 @@ def is_nonnegative(expr: Expr) -> bool:
 
 def _is_at_most(expr: Expr, limit: int) -> bool:
     """Looks for a counterexample before it makes a node for the claim."""
-    return max(samples(expr), default=limit) <= limit and is_nonnegative(sub(limit, expr))
+    return all(value <= limit for value in samples(expr)) and is_nonnegative(sub(limit, expr))
 
 
 @memoized
@@ -373,7 +373,7 @@ def _prove(expr: Expr, depth: int) -> bool:
     if expr.low >= 0 or expr.high < 0:
         return expr.low >= 0
     # Most claims are false, and a counterexample is far cheaper than a failed proof.
-    if min(samples(expr), default=0) < 0:
+    if any(value < 0 for value in samples(expr)):
         return False
     if expr.axes and _prove(bound(expr, expr.axes, upper=False), depth):
         return True

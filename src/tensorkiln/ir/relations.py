@@ -173,6 +173,15 @@ def ancestors(relations: Sequence[Relation], axes: Iterable[Axis]) -> set[Axis]:
     return found
 
 
+def descendants(relations: Sequence[Relation], axes: Iterable[Axis]) -> set[Axis]:
+    """The axes, and all those that their values depend on."""
+    found = set(axes)
+    for relation in relations:
+        if not found.isdisjoint(relation.replaced):
+            found.update((*relation.made, *relation.kept))
+    return found
+
+
 def next_power_of_two(count: int) -> int:
     return 1 << max(count - 1, 0).bit_length()
 

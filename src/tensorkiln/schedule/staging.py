@@ -10,7 +10,7 @@ from tensorkiln.ir import scalar
 from tensorkiln.ir.expr import REDUCED, SPATIAL, Axis, Expr, Load, Reduce, axes_of, by_age
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.patterns import non_unit
-from tensorkiln.ir.relations import derive_values, range_tests
+from tensorkiln.ir.relations import ancestors, derive_values, descendants, range_tests
 from tensorkiln.ir.rewrite import (
     certain_children,
     positions,
@@ -76,7 +76,10 @@ def read_packed(source: Tensor, stage: Stage, axes: Sequence[Any], read: int) ->
     if len(set(loops)) < len(loops):
         raise ScheduleError(f"{subject}: `axes` names a loop twice")
     own, others = _like(loops), [loop for loop in stage.loops if loop not in loops]
-    values, inside = _over_loops(stage, dict(zip((*loops, *others), positions((*own, *others)))))
+    given = dict(zip((*loops, *others), positions((*own, *others))))
+    # The loops over a product's other operand are the costly ones, and play no part.
+    wanted = descendants(stage.relations, {*ancestors(stage.relations, loops), *reads[read].axes})
+    values, inside = _over_loops(stage, {x: value for x, value in given.items() if x in wanted})
     element = substitute(reads[read], values)
     if missing := by_age(element.axes.difference(own)):
         raise ScheduleError(

@@ -66,7 +66,10 @@ def _aligned_vector(load: Load) -> tuple[Load, list[int]] | None:
 def is_in_bounds(load: Load) -> bool:
     assert isinstance(load.source, Buffer)
     [offset] = load.indices
-    return index.is_nonnegative(offset) and index.less(offset, load.source.size) is index.TRUE
+    # The upper end goes first: where it fails, a sample shows that at once.
+    return index.is_nonnegative(index.slack(offset, load.source.size)) and index.is_nonnegative(
+        offset
+    )
 
 
 def is_contiguous(word: Expr) -> bool:
