@@ -4,11 +4,13 @@ import abc
 from collections.abc import Callable, Collection, Hashable
 
 from tensorkiln.ir.expr import Expr, Load, Poly, Storage
+from tensorkiln.ir.memo import memoized
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.poly import from_terms
 from tensorkiln.runtime.artifact import ANONYMOUS, ErrorSite
 
 DIVISION_BY_ZERO = ErrorSite("an integer is divided by zero", kind=ANONYMOUS)
+_NOTHING: frozenset[Hashable] = frozenset()
 
 
 def status_of(site: ErrorSite, sites: dict[ErrorSite, int]) -> int:
@@ -41,10 +43,14 @@ class Findings:
     def __call__(self, expr: Expr) -> frozenset[Hashable]:
         found = self._found
         if expr.reads and expr not in found:
-            for node in post_order([expr], self._unvisited_children):
-                own = frozenset(filter(None, [self._find(node)]))
-                found[node] = own.union(*(found.get(child, ()) for child in node.children))
-        return found.get(expr, frozenset())
+            is_deep = self._unvisited_children(expr)
+            for node in post_order([expr], self._unvisited_children) if is_deep else [expr]:
+                own = frozenset([item]) if (item := self._find(node)) else _NOTHING
+                for child in node.children:
+                    if more := found.get(child):
+                        own = own | more if own else more
+                found[node] = own
+        return found.get(expr, _NOTHING)
 
     def _unvisited_children(self, node: Expr) -> list[Expr]:
         return [child for child in node.children if child.reads and child not in self._found]
@@ -82,6 +88,7 @@ class Values(abc.ABC):
                 self._mutable.remove(node)
 
 
+@memoized
 def split_constant(offset: Expr) -> tuple[Expr, int]:
     if isinstance(offset, Poly) and offset.offset:
         return from_terms(dict(offset.terms)), offset.offset

@@ -20,6 +20,7 @@ from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.dtypes import BOOL
 from tensorkiln.ir.expr import Axis, Const, Expr, Load, is_op
 from tensorkiln.ir.loops import Buffer
+from tensorkiln.ir.memo import memoized
 from tensorkiln.ir.poly import Terms, from_terms, terms_of
 from tensorkiln.ir.rewrite import substitute, variables
 
@@ -34,6 +35,13 @@ def lane_of(expr: Expr) -> Axis:
 
 def along_lanes(expr: Expr) -> tuple[Expr, Expr] | None:
     """An index's value in the first lane and its step to the next, if the steps are even."""
+    base, constant = split_constant(expr)
+    even = _along_lanes(base)
+    return even and (index.add(even[0], constant) if constant else even[0], even[1])
+
+
+@memoized
+def _along_lanes(expr: Expr) -> tuple[Expr, Expr] | None:
     lane = lane_of(expr)
     step = index.stride(expr, lane)
     return None if step is None else (index.sub(expr, index.mul(step, lane)), step)

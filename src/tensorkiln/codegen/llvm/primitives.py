@@ -165,10 +165,15 @@ def _index_division(out: Writer, node: Op, kind: str, args: Sequence[str]) -> st
         count = divisor.value.bit_length() - 1 if is_quotient else divisor.value - 1
         operand = literal(count, INDEX, node.lanes)
         return out.emit(f"{'ashr' if is_quotient else 'and'} {kind} {a}, {operand}")
-    if divisor.low >= 0 and index.is_nonnegative(dividend):
+    if divisor.low >= 0:
         if divisor.low == 0:
             b = _intrinsic(out, "umax", node, [b, literal(1, INDEX, node.lanes)])
-        quotient = out.emit(f"udiv {kind} {a}, {b}")
+        if index.is_nonnegative(dividend):
+            quotient = out.emit(f"udiv {kind} {a}, {b}")
+        else:  # for a negative dividend, `a // b` is `~(~a // b)`
+            sign = out.emit(f"ashr {kind} {a}, {literal(63, INDEX, node.lanes)}")
+            unsigned = out.emit(f"udiv {kind} {out.emit(f'xor {kind} {a}, {sign}')}, {b}")
+            quotient = out.emit(f"xor {kind} {unsigned}, {sign}")
         if is_quotient:
             return quotient
         return out.emit(f"sub {kind} {a}, {out.emit(f'mul {kind} {quotient}, {b}')}")

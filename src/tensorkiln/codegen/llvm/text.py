@@ -27,6 +27,7 @@ def element_type(dtype: str) -> str:
     return "i1" if dtype == dtypes.BOOL else memory_type(dtype)
 
 
+@functools.cache
 def memory_type(dtype: str) -> str:
     return _FLOAT_TYPES.get(dtype) or f"i{dtypes.bits(dtype)}"
 
@@ -35,6 +36,7 @@ def vector_type(element: str, lanes: int) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@functools.cache
 def value_type(dtype: str, lanes: int) -> str:
     return vector_type(element_type(dtype), lanes)
 
