@@ -4,20 +4,14 @@ A ratio is the faster peer's time over tensorkiln's, so above 1 tensorkiln is fa
 the middle of a network stands between two thin pointwise ones, so each engine picks its layout.
 """
 
-import argparse
 import dataclasses
 import math
-import statistics
-import sys
-import tempfile
-from pathlib import Path
 
 import numpy as np
 import onnx
 import peers
+import sweep
 from onnx import TensorProto, helper, numpy_helper
-
-import tensorkiln as kiln
 
 THIN = 16
 
@@ -161,48 +155,5 @@ def build(shape, layers) -> tuple[onnx.ModelProto, peers.Feed]:
     return model, {"x": numbers.standard_normal(shape, np.float32)}
 
 
-def measure(name: str, folder: Path, options: argparse.Namespace) -> tuple[float, bool]:
-    """Print a case's row. Give its ratio, and whether its result is right."""
-    model, feed = build(*CASES[name])
-    onnx.save(model, path := str(folder / f"{name}.onnx"))
-    compiled = kiln.compile(path, threads=options.threads, target=options.target)
-    calls = {
-        "own": lambda: list(compiled.run(feed).values()),
-        "onnxruntime": peers.onnxruntime_call(path, feed, options.threads),
-    }
-    if peers.has_openvino():
-        calls["openvino"] = peers.openvino_call(path, feed, options.threads, dynamic=True)
-    error = peers.relative_error(calls["own"](), calls["onnxruntime"]())
-    times = peers.race(calls, options.rounds, turn_seconds=0.03)
-    own, peer = times.pop("own"), min(times.values())
-    right = error <= peers.TOLERANCE
-    print(
-        f"{name:24}{own * 1e3:14.3f}{peer * 1e3:16.3f}{peer / own:7.2f}"
-        f"{error:9.1e}{'' if right else '  WRONG'}",
-        flush=True,
-    )
-    return peer / own, right
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog=f"Cases: {', '.join(CASES)}.")
-    parser.add_argument("filters", nargs="*", metavar="TEXT", help="only names that hold one")
-    parser.add_argument("--threads", type=int, default=2, help="for all engines (default: 2)")
-    parser.add_argument("--rounds", type=int, default=5, help="turns for each engine (default: 5)")
-    parser.add_argument("--target", help="tensorkiln's target (default: this machine)")
-    options = parser.parse_args()
-    if min(options.threads, options.rounds) < 1:
-        parser.error("--threads and --rounds must be at least 1")
-    names = [name for name in CASES if any(text in name for text in options.filters or [""])]
-    if not names:
-        parser.error("no case has such a name; --help lists them")
-    print(f"{'case':24}{'tensorkiln ms':>14}{'faster peer ms':>16}{'ratio':>7}{'error':>9}")
-    with tempfile.TemporaryDirectory() as folder:
-        ratios, right = zip(*(measure(name, Path(folder), options) for name in names))
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}, worst {min(ratios):.2f}")
-    if not all(right):
-        sys.exit("error: some results are wrong")
-
-
 if __name__ == "__main__":
-    main()
+    sweep.main(__doc__, CASES, lambda name: build(*CASES[name]))

@@ -25,7 +25,7 @@ _OLD_RESIZE = (
     " `nearest` rounds down when an axis grows and up when it shrinks, as in ONNX Runtime."
 )
 _TRANSFORM = (
-    "A length that is symbolic, or has a prime factor over 256, is slower to compile and to run."
+    "A symbolic length that is no power of two, or one with a prime factor over 256, is slower."
 )
 NOTES = {
     "AveragePool": "The divisor never counts what a `ceil_mode` window overhangs. With"
