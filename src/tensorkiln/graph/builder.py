@@ -30,7 +30,7 @@ from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.opaque import Control, Result
 from tensorkiln.ir.rewrite import nodes, root_variables
-from tensorkiln.ir.tensor import Compute, Constant, Tensor, producers_first
+from tensorkiln.ir.tensor import Compute, Constant, Placeholder, Tensor, producers_first
 from tensorkiln.te.expr import Expr, Size, to_index, to_size
 from tensorkiln.te.functions import select
 from tensorkiln.te.tensor import view_as_constant
@@ -76,6 +76,17 @@ def _frozen(attribute: Any) -> Hashable:
     return (type(attribute).__name__, attribute)
 
 
+def _kind(value: Value | None) -> Hashable:
+    """All of an input that may decide a call's shapes and guards, and whether it is folded."""
+    if value is None or (value.call and value.call.op is from_sizes):
+        return value
+    node = value.tensor.node
+    is_weight = isinstance(node, Constant) and dtypes.is_float(node.dtype)
+    if value.array is None or (is_weight and value.array.size > SYMBOLIC_ELEMENTS):
+        return is_weight, node.dtype, node.shape
+    return value
+
+
 class Builder:
     """A graph under construction. Set `origins` to the names of the node that is being added.
 
@@ -100,6 +111,7 @@ class Builder:
         self._follows_late_assumption: bool = outer._follows_late_assumption if outer else False
         self._guards: dict[ir.Expr, Guard] = {}
         self._shared: dict[Hashable, tuple[Value, ...]] = {}
+        self._unfolded: dict[Hashable, list[Value | Tensor]] = {}
         self._named: dict[tuple[ir.Expr, bool], Expr] = dict(outer._named) if outer else {}
         self._read: dict[Value, list[Expr]] = {}
         self._precisions: dict[str, str] = outer._precisions if outer else {}
@@ -279,11 +291,14 @@ class Builder:
     def call_many(
         self, op: Operator, *inputs: Value | None, **attributes: Any
     ) -> tuple[Value, ...]:
-        key = (op, inputs, _frozen(sorted(attributes.items())))
+        key = (op, inputs, settings := _frozen(sorted(attributes.items())))
         if key not in self._shared:
             call = Call(op, inputs, attributes, self.origins)
-            has_unrounded = any(x and unrounded(x) for x in inputs)
-            self._shared[key] = self._in_float32(call) if has_unrounded else self._new_call(call)
+            if any(x and unrounded(x) for x in inputs):
+                self._shared[key] = self._in_float32(call)
+            else:
+                kinds = [(_kind(x), inputs.index(x)) for x in inputs]
+                self._shared[key] = self._new_call(call, (op, settings, *kinds))
         return self._shared[key]
 
     def _in_float32(self, call: Call) -> tuple[Value, ...]:
@@ -293,16 +308,31 @@ class Builder:
         wide = self.call_many(call.op, *inputs, **call.attributes)
         return tuple(self.declared(value, like.dtype) for value, like in zip(wide, narrow))
 
-    def _new_call(self, call: Call) -> tuple[Value, ...]:
+    def _expanded(self, call: Call, signature: Hashable) -> list[Value | Tensor]:
+        """Each result if it is known already, or else a tensor of its shape and type.
+
+        The layers of a model repeat. A call with the signature of an earlier one has its shapes and
+        guards, and so is not expanded.
+        """
+        if signature in self._unfolded:
+            return self._unfolded[signature]
         expansion = call.expanded()
         self._keep(expansion.guards)
         given = {value.tensor.node: value for value in call.inputs if value}
-        results = []
-        for position, output in enumerate(expansion.outputs):
+        results: list[Value | Tensor] = []
+        for output in expansion.outputs:
             _check_addressable(output.node)
-            value = given.get(output.node) or self._fold(output.node, given)
-            if value is None:
-                value = Value(te.placeholder(output.shape, output.dtype), None, call, position)
+            results.append(given.get(output.node) or self._fold(output.node, given) or output.node)
+        if not any(isinstance(x, Value) for x in results):
+            self._unfolded[signature] = results
+        return results
+
+    def _new_call(self, call: Call, signature: Hashable) -> tuple[Value, ...]:
+        results = []
+        for position, value in enumerate(self._expanded(call, signature)):
+            if isinstance(value, Tensor):
+                like = Placeholder("placeholder", value.dtype, value.shape)
+                value = Value(te.Tensor(like), None, call, position)
             elif call.op is declared or (call.op in _TRACED and value.array is not None):
                 value = dataclasses.replace(value, folded=call)
             if value.call is call and (self.definitions or self.outer):
