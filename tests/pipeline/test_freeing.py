@@ -4,6 +4,9 @@ import gc
 
 import tensorkiln as kiln
 from tensorkiln.frontend.onnx.wire import ParsedModel
+from tensorkiln.ir.expr import Axis
+from tensorkiln.ir.memo import memo_scope
+from tensorkiln.ir.tensor import Tensor
 from tensorkiln.pipeline.compilation import Compilation
 from tests.support.networks import parse, weights
 
@@ -20,6 +23,21 @@ def test_no_reference_cycle_keeps_a_compilation_alive():
         assert alive() == before
     finally:
         gc.enable()
+
+
+def test_nothing_stays_memoised():
+    def alive():
+        gc.collect()
+        return sum(isinstance(x, Axis | Tensor) for x in gc.get_objects())
+
+    model = parse("(float[n,8] x, int64[m] at) => (y) { p = Tanh(x) y = Gather(p, at) }")
+    kiln.compile(model, threads=1)
+    before = alive()
+    kiln.compile(model, shapes={"at": ["k"]}, threads=1)
+    assert alive() == before
+    with memo_scope():
+        pass
+    assert alive() == before
 
 
 def test_the_collectors_setting_is_restored():

@@ -8,7 +8,7 @@ from typing import Any
 from tensorkiln.ir import expr as ir
 from tensorkiln.ir import index
 from tensorkiln.ir.combiners import combine
-from tensorkiln.ir.rewrite import element, rewrite, substitute_all
+from tensorkiln.ir.rewrite import element, rewrite_all, substitute_all
 from tensorkiln.ir.tensor import Compute, Tensor
 
 # A tensor of up to this many elements is followed element by element, as expressions of sizes.
@@ -40,25 +40,27 @@ def _points(extents: Sequence[ir.Expr]) -> list[tuple[ir.Expr, ...]] | None:
     return list(itertools.product(*(map(index.of, range(extent.low)) for extent in extents)))
 
 
-def _symbolic_elements(tensor: Compute, known: dict[Any, list[ir.Expr]]) -> list[ir.Expr] | None:
-    def resolve(node: ir.Expr) -> ir.Expr | None:
-        if isinstance(node, ir.Load) and node.source in known and isinstance(node.source, Tensor):
-            offset = index.constant(index.flatten(node.indices, node.source.shape))
-            if offset is not None and 0 <= offset < len(known[node.source]):
-                return known[node.source][offset]
-        if isinstance(node, ir.Reduce):
-            points = _points([axis.extent for axis in node.over])
-            if points is not None:
-                total: Sequence[ir.Expr] = node.combiner.identities
-                for number, point in enumerate(points):
-                    values = substitute_all(node.values, dict(zip(node.over, point)))
-                    values = [rewrite(value, resolve) for value in values]
-                    total = combine(node.combiner, total, values) if number else values
-                return total[node.pick]
-        return None
+def _resolved(node: ir.Expr, known: Mapping[Any, list[ir.Expr]]) -> ir.Expr | None:
+    if isinstance(node, ir.Load) and node.source in known and isinstance(node.source, Tensor):
+        offset = index.constant(index.flatten(node.indices, node.source.shape))
+        if offset is not None and 0 <= offset < len(known[node.source]):
+            return known[node.source][offset]
+    if isinstance(node, ir.Reduce):
+        points = _points([axis.extent for axis in node.over])
+        if points is not None:
+            total: Sequence[ir.Expr] = node.combiner.identities
+            for number, point in enumerate(points):
+                values = substitute_all(node.values, dict(zip(node.over, point)))
+                values = rewrite_all(values, lambda x: _resolved(x, known))
+                total = combine(node.combiner, total, values) if number else values
+            return total[node.pick]
+    return None
 
+
+def _symbolic_elements(tensor: Compute, known: dict[Any, list[ir.Expr]]) -> list[ir.Expr] | None:
     points = _points(tensor.shape)
     if points is None:
         return None
-    found = [rewrite(element(tensor.axes, tensor.body, point), resolve) for point in points]
+    elements = [element(tensor.axes, tensor.body, point) for point in points]
+    found = rewrite_all(elements, lambda x: _resolved(x, known))
     return None if any(value.reads for value in found) else found

@@ -154,9 +154,18 @@ class Axis(Expr):
 
     def __post_init__(self) -> None:
         self._derive(INDEX, (), self.name, (0, max(self.extent.high - 1, 0)))
-        self.__dict__["axes"] = frozenset([self])
         if self.kind == LANE:
             self.__dict__["lanes"] = self.extent.high
+
+    @property
+    def axes(self) -> frozenset[Axis]:  # type: ignore[override]
+        """If it held this set, only the garbage collector could free it."""
+        return _alone(self)
+
+
+@memoized
+def _alone(axis: Axis) -> frozenset[Axis]:
+    return frozenset([axis])
 
 
 Monomial = tuple[Expr, ...]
