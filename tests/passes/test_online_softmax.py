@@ -5,7 +5,9 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
+from tensorkiln.ir.loops import While, find
 from tensorkiln.runtime.os import host
+from tests.support.compiling import compilation_of
 from tests.support.networks import arena_bytes, assert_agrees, kinds, parse, program_of, weights
 
 LEAST = np.finfo("f").min
@@ -189,3 +191,15 @@ def test_weights_that_are_an_output_are_stored():
     y, shares = compiled.run(feed).values()
     np.testing.assert_allclose(y, shares @ feed["v"], atol=1e-6)
     assert "attention" not in kinds(compiled, feed)
+
+
+@pytest.mark.parametrize(("mask", "skips"), [("none", False), ("causal", True), ("added", True)])
+def test_only_a_mask_has_the_search_for_hidden_keys(mask, skips):
+    [kernel] = program_of(attention(mask), None).functions
+    assert bool(find(kernel.body, While)) == skips
+
+
+def test_the_reduction_is_right_without_a_schedule():
+    compilation = compilation_of(attention("added"), skipped=("schedule",))
+    compiled = kiln.Model(compilation.run().artifact, 1)
+    assert_agrees(compiled, attention("added"), attention_feed("added", 1, 2, 5, 9))
