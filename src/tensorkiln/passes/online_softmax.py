@@ -33,8 +33,9 @@ from tensorkiln.ir.scalar import const, op
 from tensorkiln.ir.softmax import Attention
 from tensorkiln.ir.tensor import Compute, Tensor, is_constant, is_recurrent, loads, tensors_read
 from tensorkiln.passes.fusion import Fused
-from tensorkiln.passes.normalize import is_large
 
+# So few scores stay in the nearest cache as they are.
+_FEW_SCORES = 2**13
 # A head is never cut, so a wider one is left to products that can be.
 _WIDEST_HEAD = 1024
 # A query that shares its keys with no other needs so many, to pay for their packing.
@@ -47,12 +48,11 @@ _MOST_PACKING_STEPS = 2
 def rewrite_softmaxes(
     fused: Mapping[Compute, Fused], outputs: Sequence[Tensor]
 ) -> dict[Compute, Fused]:
-    """Scores that fit in the cache at any size are left as they are."""
     stages = _StoredStages(fused, outputs)
     for stage in fused.values():
         match main_reduction(stage.body):
             case Reduce(combiner, (Load(Compute() as scores),), (_,)) if combiner.name == "max":
-                if scores in stages.fused and is_large(scores):
+                if scores in stages.fused and index.mul(*scores.shape).high > _FEW_SCORES:
                     _rewrite(stages, scores)
     return stages.fused
 
