@@ -28,13 +28,14 @@ def test_a_network_at_every_size(seed):
 
 def fast_paths(seed):
     model, target = generate(seed)[0].model(), "x86-64-v3"
-    [plan] = compilation_of(model, None, target).run("lower").lowered.values()
-    direct = compilation_of(model, None, target, skipped=("winograd",)).run("cut_kernels").plan
+    usual = compilation_of(model, None, target).run("lower")
+    direct = compilation_of(model, None, target, skipped=("winograd",)).run("cut_kernels")
+    [plan] = usual.lowered.values()
     every = steps.every_step(plan)
     calls = [step for step in every if isinstance(step, steps.KernelCall)]
     statements = [x for call in calls for x in loops.walk(call.function.body)]
     taken = {
-        "winograd": len(plan.steps) != len(direct.steps),
+        "winograd": len(usual.stages.fused) != len(direct.stages.fused),
         "chain": any(call.function.name.startswith("blocks") for call in calls),
         "packed": any(isinstance(x, PackedWeight) for call in calls for x in call.arguments),
         "parallel": any(isinstance(x, loops.For) and x.kind == loops.PARALLEL for x in statements),
