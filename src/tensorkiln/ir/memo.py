@@ -13,7 +13,7 @@ _clearers: list[Callable[[], None]] = []
 
 
 def memoized(function: F) -> F:
-    """For a pure function of indices. Nothing else may be an argument, as it is kept alive."""
+    """For a pure function of indices and literals. Its arguments are kept alive, so not tensors."""
     cached = functools.lru_cache(_MOST_ANSWERS)(function)
     _clearers.append(cached.cache_clear)
     return cast(F, cached)

@@ -44,8 +44,9 @@ from tensorkiln.lowering.kernel.passes import allocating
 # An epilogue of more operations than this, over a whole tile, is a loop and is not unrolled.
 # On a GPU, a loop would move the tile from registers to memory.
 _UNROLLED_EPILOGUE, _UNROLLED_GPU_EPILOGUE = 400, 4000
-# A register tile of fewer vectors is compiled with its kernel.
-_SHARED_TILE = 10
+# A register tile of fewer vectors is compiled with its kernel. So is one whose innermost loop has
+# fewer steps, as it is then slower with the outer loops' strides as parameters.
+_SHARED_TILE, _SHARED_STEPS = 10, 32
 
 
 def _is_outside_reduction(limit: Limit, inner: set[Axis]) -> bool:
@@ -154,9 +155,12 @@ class ReductionNest(Nest):
     def _can_afford_call(self, loops: Sequence[Loop], copies: int, unrolls_epilogue: bool) -> bool:
         """Whether a tile is worth sharing, and its trip through memory would go unnoticed."""
         target, costs = self.domain.target, self.domain.target.costs
-        if target.gpu or copies < _SHARED_TILE:
+        reduced = [loop for loop in loops if loop.is_reduced]
+        last = max((n for n, loop in enumerate(reduced) if loop.kind == SERIAL), default=0)
+        innermost = points(loop.variable for loop in reduced[last:])
+        if target.gpu or copies < _SHARED_TILE or innermost < _SHARED_STEPS:
             return False
-        cycles = points(x.variable for x in loops if x.is_reduced) / costs.ports
+        cycles = points(loop.variable for loop in reduced) / costs.ports
         ops = (x for x in nodes(self.stage.body) if isinstance(x, Op) and x.dtype != INDEX)
         # The stores of the tile hide behind the arithmetic of a slow epilogue.
         is_slow = (
