@@ -70,7 +70,7 @@ def _frozen(attribute: Any) -> Hashable:
     if isinstance(attribute, Node):
         return (type(attribute).__name__, _frozen(list(vars(attribute).values())))
     if isinstance(attribute, np.ndarray | np.generic):
-        return (attribute.dtype.name, attribute.shape, attribute.tobytes())
+        return (attribute.dtype, attribute.shape, attribute.tobytes())
     if isinstance(attribute, float):
         return struct.pack("d", attribute)
     return (type(attribute).__name__, attribute)
