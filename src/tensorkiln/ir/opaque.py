@@ -5,11 +5,15 @@ from __future__ import annotations
 import re
 
 from tensorkiln.errors import ModelError
+from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import Expr, Var
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer, Statement
 from tensorkiln.ir.node import Node, stored_as
 from tensorkiln.ir.tensor import Tensor
+
+# About how many simple steps of a procedure are worth a task. Lowering gives it its value.
+GRAIN = Var("%grain", INDEX, True)
 
 
 class Binding(Node):

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from tensorkiln import te
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.ops.elementwise import size_as
-from tensorkiln.graph.ops.procedure import LoopBuilder
+from tensorkiln.graph.ops.procedure import LoopBuilder, share_of_a_task
 from tensorkiln.graph.ops.registry import operator, require
 from tensorkiln.graph.ops.reshape import regroup
 from tensorkiln.graph.ops.sizes import (
@@ -40,7 +40,7 @@ _DIRECT = 256
 # Up to this length, float32 rounds the tiny bins of a smooth signal to exactly zero too often.
 _SHORT = 64
 _LONGEST = 2**30
-# A task's share of one pass.
+# The most of one pass that a task takes.
 _BUTTERFLIES = 2048
 
 
@@ -126,35 +126,22 @@ def _by_halving(x: Tensor, passes: Size, roots: Tensor, sign: int) -> Callable[.
     _, _, samples, rows = x.shape
     loops = LoopBuilder("fft", [x, roots], [((2, *x.shape[1:]), x.dtype)], updates=[(0, 0)])
     data, turns = loops.results[0].viewed((2, 2, samples * rows)), loops.inputs[1]
-    half = samples // 2 * rows
-    with (
-        loops.range(passes) as step,
-        loops.rows(ceildiv(half, _BUTTERFLIES), 8 * _BUTTERFLIES) as task,
-    ):
+    half, share = samples // 2 * rows, share_of_a_task(_BUTTERFLIES)
+    with loops.range(passes) as step, loops.rows(ceildiv(half, share), 8 * share) as task:
         scale, old, new = _power_of_two(step), step % 2, 1 - step % 2
-        run, start = larger(rows, 1) * scale, task * _BUTTERFLIES
-        end = smaller(start + _BUTTERFLIES, half)
+        run, start = larger(rows, 1) * scale, task * share
+        end = smaller(start + share, half)
         with loops.range(ceildiv(end, run) - start // run) as number:
             p = start // run + number
-            first, cos, sin = (
-                larger(start, p * run),
-                turns[0, p * scale],
-                turns[1, p * scale] * sign,
-            )
+            cos, sin = turns[0, p * scale], turns[1, p * scale] * sign
+            first = larger(start, p * run)
             for offset in loops.along(smaller(end, (p + 1) * run) - first):
                 i = first + offset
                 a, b = ([data[old, part, j] for part in (0, 1)] for j in (i, i + half))
                 real, imaginary = a[0] - b[0], a[1] - b[1]
-                j = i + p * run
-                loops.assign(
-                    [data[new, part, place] for place in (j, j + run) for part in (0, 1)],
-                    [
-                        a[0] + b[0],
-                        a[1] + b[1],
-                        real * cos - imaginary * sin,
-                        real * sin + imaginary * cos,
-                    ],
-                )
+                turned = real * cos - imaginary * sin, real * sin + imaginary * cos
+                places = [data[new, part, i + n * run] for n in (p, p + 1) for part in (0, 1)]
+                loops.assign(places, [a[0] + b[0], a[1] + b[1], *turned])
     [both] = loops.finish()
     return lambda *at: both(passes % 2, *at)
 

@@ -31,15 +31,20 @@ from tensorkiln.graph.ops.sizes import (
 )
 from tensorkiln.ir import dtypes, index, loops, scalar
 from tensorkiln.ir import expr as ir
-from tensorkiln.ir.opaque import Procedure
+from tensorkiln.ir.opaque import GRAIN, Procedure
 from tensorkiln.te import Expr, Tensor
 from tensorkiln.te.expr import Operand, Size, to_index, to_node
 from tensorkiln.te.external import operate
 
-# About how many simple steps are worth a task of their own.
-_GRAIN = 2**13
+# Up to so many simple steps need no parallel loop on any target.
+_FEW_STEPS = 2**13
 # A narrower target splits such a vector.
 LANES = 16
+
+
+def share_of_a_task(most: Size) -> Size:
+    """How many neighbouring elements one task takes: one on a GPU, and up to `most` on a CPU."""
+    return larger(smaller(Expr(GRAIN), most), 1)
 
 
 class LoopArray:
@@ -158,11 +163,11 @@ class LoopBuilder:
     @contextlib.contextmanager
     def rows(self, count: Size, cost: Size) -> Iterator[Expr]:
         """Independent steps of about `cost` each, which run in parallel where that pays."""
-        if proved(product([count, cost]) <= _GRAIN):
+        if proved(product([count, cost]) <= _FEW_STEPS):
             with self.range(count) as row:
                 yield row
             return
-        share = larger(_GRAIN // larger(cost, 1), 1)
+        share = larger(Expr(GRAIN) // larger(cost, 1), 1)
         with self.range(ceildiv(count, share), parallel=True) as task:
             first = task * share
             with self.range(smaller(share, count - first)) as row:

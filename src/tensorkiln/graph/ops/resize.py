@@ -1,4 +1,4 @@
-"""Resampling, one axis at a time.
+"""Resampling. Interpolation takes one axis at a time.
 
 Source positions are exact fractions of integers, so ties round the same way at every size, and
 repeating each pixel is a plain view.

@@ -6,7 +6,7 @@ from tensorkiln import te
 from tensorkiln.graph.folding import SYMBOLIC_ELEMENTS
 from tensorkiln.graph.ops.assemble import surround
 from tensorkiln.graph.ops.elementwise import number
-from tensorkiln.graph.ops.procedure import LoopBuilder
+from tensorkiln.graph.ops.procedure import LoopBuilder, share_of_a_task
 from tensorkiln.graph.ops.registry import operator
 from tensorkiln.graph.ops.sizes import (
     around,
@@ -26,7 +26,7 @@ from tensorkiln.te.expr import Size
 # Blocks along the axis start from the totals of those before. So they run side by side, and
 # rounding errors do not pile up along the whole axis.
 _BLOCK = 256
-# A task takes so many neighbouring columns.
+# A task takes up to so many neighbouring columns.
 _COLUMNS = 256
 
 
@@ -36,14 +36,14 @@ def _scanned(
     """Scans each block from its carry, or else the whole axis. Block 0 has no carry."""
     outer, length, inner = shape = around(x.shape, axis)
     block = larger(length, 1) if carries is None else _BLOCK
-    blocks, parts = ceildiv(length, block), ceildiv(inner, _COLUMNS)
-    loops = LoopBuilder(
-        "cumulative", [x] if carries is None else [x, carries], [(x.shape, x.dtype)]
-    )
+    columns = share_of_a_task(smaller(inner, _COLUMNS))
+    blocks, parts = ceildiv(length, block), ceildiv(inner, columns)
+    inputs = [x] if carries is None else [x, carries]
+    loops = LoopBuilder("cumulative", inputs, [(x.shape, x.dtype)])
     source, target = loops.inputs[0].viewed(shape), loops.results[0].viewed(shape)
-    cost = smaller(length, block) * smaller(inner, _COLUMNS)
+    cost = smaller(length, block) * columns
     with loops.tasks((outer, blocks, parts), cost) as (row, which, part):
-        first, width = part * _COLUMNS, smaller(inner - part * _COLUMNS, _COLUMNS)
+        first, width = part * columns, smaller(inner - part * columns, columns)
         totals = loops.scratch([1 if same(inner, 1) else _COLUMNS], x.dtype)
         for j in loops.along(width):
             totals[j] = number(product, x)

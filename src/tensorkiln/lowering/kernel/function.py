@@ -22,7 +22,7 @@ from tensorkiln.ir.loops import (
     block,
     expressions,
 )
-from tensorkiln.ir.opaque import Procedure
+from tensorkiln.ir.opaque import GRAIN, Procedure
 from tensorkiln.ir.patterns import reach, unclamped
 from tensorkiln.ir.relations import ancestors
 from tensorkiln.ir.rewrite import substitute_all, variables, with_body
@@ -69,7 +69,8 @@ def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
 
 
 def lower_procedure(procedure: Procedure, name: str, target: Target) -> Function:
-    body = _on_device(procedure.body, name, target)
+    grain = 1 if target.gpu else 2 * target.costs.parallel_work
+    body = _on_device(passes.with_value(procedure.body, GRAIN, grain), name, target)
     return _function(name, procedure.buffers, *passes.place_buffers(body))
 
 

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterable, Mapping
 
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir.expr import LANE, THREADS, Axis, Const, Expr, Storage
+from tensorkiln.ir.expr import LANE, THREADS, Axis, Const, Expr, Storage, Var
 from tensorkiln.ir.loops import (
     PARALLEL,
     SERIAL,
@@ -72,6 +72,21 @@ def substituted(body: Statement, values: Mapping[Axis, index.Index]) -> Statemen
     return map_expressions(
         body, lambda expr: rewrite_all([expr], None, done, lambda x: not axes.isdisjoint(x.axes))[0]
     )
+
+
+def with_value(body: Statement, variable: Var, value: int) -> Statement:
+    """The body with a variable replaced, in the extents of its loops' axes too."""
+    done: dict[Expr, Expr] = {variable: index.of(value)}
+
+    def renamed(statement: Statement) -> Statement:
+        if isinstance(statement, For):
+            axis = statement.axis
+            if (extent := rewrite_all([axis.extent], None, done)[0]) is not axis.extent:
+                own = done[axis] = Axis(axis.name, extent, axis.kind)
+                statement = dataclasses.replace(statement, axis=own)
+        return map_inner(statement, renamed)
+
+    return map_expressions(renamed(body), lambda expr: rewrite_all([expr], None, done)[0])
 
 
 def widen_narrow_stores(statement: Statement) -> Statement:

@@ -31,28 +31,21 @@ def by_rows(rows: Stages, context: SchedulerContext) -> None:
     leader = next((analysis for analysis in analyses if analysis.reduced), analyses[-1])
     run = leader.best_run()
     along = leader.origins[run[-1]] if run else None
-    # Tasks follow one another in the order in which the first reduction finds its rows in memory.
-    in_root = dict(zip(rows[leader.stage], rows[root]))
-    own_order = sorted(in_root, key=lambda axis: root.loops.index(in_root[axis]))
-    swept = max(leader.accesses, key=lambda access: len(access.offset.axes))
-    offsets = [offset(swept.load)] if swept.load else []
-    outer = [in_root[axis] for axis in in_memory_order(own_order, offsets)]
+    outer, long = _in_order_of_memory(rows, leader), non_unit(root.tensor.axes)
     if along in rows[leader.stage]:
         which = rows[leader.stage].index(along)
         steps, lane = root.split(rows[root][which], _rows_at_once(leader, along))
         outer[outer.index(rows[root][which])] = steps
-        if rows[root][which] is non_unit(root.tensor.axes)[-1] or root.reduction:
+        if rows[root][which] is long[-1] or root.reduction:
             root.vectorize(lane)
         else:
             vectorize_inner_loops(root, context, outer)
         for stage in members:
             stage.vectorize(rows[stage][which])
     else:
-        if (last := non_unit(root.tensor.axes)[-1]) in outer and len(
-            non_unit(root.tensor.axes)
-        ) > len(outer):
+        if long[-1] in outer and len(long) > len(outer):
             # A task takes enough rows for the output to be written in whole vectors.
-            outer[outer.index(last)] = root.split(last, analyses[-1].lanes([last]))[0]
+            outer[outer.index(long[-1])] = root.split(long[-1], analyses[-1].lanes(long[-1:]))[0]
         for stage in members:
             vectorize_inner_loops(stage, context, rows[stage])
         vectorize_inner_loops(root, context, outer)
@@ -61,6 +54,16 @@ def by_rows(rows: Stages, context: SchedulerContext) -> None:
         root.parallel(task)
     for stage in members:
         stage.compute_at(root, task)
+
+
+def _in_order_of_memory(rows: Stages, leader: AccessAnalysis) -> list[Axis]:
+    """The output's axes of rows, in the order in which the first reduction finds them in memory."""
+    *_, root = rows
+    in_root = dict(zip(rows[leader.stage], rows[root]))
+    own_order = sorted(in_root, key=lambda axis: root.loops.index(in_root[axis]))
+    swept = max(leader.accesses, key=lambda access: len(access.offset.axes))
+    offsets = [offset(swept.load)] if swept.load else []
+    return [in_root[axis] for axis in in_memory_order(own_order, offsets)]
 
 
 def _rows_at_once(leader: AccessAnalysis, along: Axis) -> int:
