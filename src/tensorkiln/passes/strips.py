@@ -26,6 +26,7 @@ from tensorkiln.passes.links import (
 
 # Temporaries are left whole unless they are so many times their node's input and output.
 _GROWTH = 1.5
+_TIMES_HALO = 4
 
 
 def find_strips(flow: Dataflow, groups: Sequence[Group], layouts: Layouts) -> dict[Compute, Group]:
@@ -75,6 +76,12 @@ def _along(flow: Dataflow, members: Sequence[Compute], dimensions: Sequence[int]
     return chain if all(flow.can_cut(x, links, cuts) for x, links in chain.items()) else None
 
 
+def _fewest_steps(side: Sequence[Link]) -> int:
+    """A strip is long along its last dimension. Along the others, it must outweigh its halo."""
+    halo, unit = max(link.halo / link.rate for link in side), whole_steps(side)
+    return unit * max(math.ceil(_TIMES_HALO * halo / unit), 1)
+
+
 def _in_strips(flow: Dataflow, members: Sequence[Compute], order: Sequence[int]) -> Group | None:
     root, *inner = members
     long = [n for n in order if root.shape[n] is not index.ONE]
@@ -82,7 +89,8 @@ def _in_strips(flow: Dataflow, members: Sequence[Compute], order: Sequence[int])
     dimensions = [n for n in long[:-1] if _along(flow, members, [n])]
     if not dimensions or (chain := _along(flow, members, dimensions)) is None:
         return None
-    units = tuple(whole_steps(side) for side in zip(*chain.values()))
+    *outer, last = zip(*chain.values())
+    units = (*map(_fewest_steps, outer), whole_steps(last))
     unit_bytes = sum(
         math.prod(math.ceil(link.rate * unit) for link, unit in zip(chain[x], units))
         * most_bytes(x, other_axes(x, chain[x]))

@@ -110,8 +110,7 @@ class Tiling:
         if each == convolution.channel.extent.low and lanes % each == filters % lanes == 0:
             products = min(products, filters / lanes * (depth * costs.shuffling_step(8) / 8 + 1))
         outputs = rows * columns // filters
-        # The weights come from memory while the products run.
-        cycles = max(outputs * products, self.weight_bytes / costs.weight_rate)
+        cycles = outputs * products + self.weight_bytes / costs.memory_rate
         inputs = outputs * math.prod(x.stride for x in convolution.windows)
         for cut in cuts:
             inputs += inputs * (cut.chunks - 1) // bounds.estimate(cut.tiles)

@@ -36,8 +36,6 @@ class Costs:
     memory_rate: float = 9
     # The same from another core's cache, counting the invalidation when it writes them again.
     transfer_rate: float = 8
-    # The same for weights, which a product fetches from memory while it works.
-    weight_rate: float = 6.4
     # So many multiply-adds, and so many loads, start in a cycle.
     ports: int = 2
     multiply_add_latency: int = 4
