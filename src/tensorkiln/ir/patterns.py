@@ -118,6 +118,18 @@ def in_memory_order(axes: Iterable[Axis], offsets: Sequence[Expr]) -> list[Axis]
     return sorted(axes, key=lambda axis: -max((step_size(x, axis) for x in offsets), default=0))
 
 
+def usual_loads(expr: Expr) -> list[Load]:
+    """The reads, but for those of a rare fallback: a sum that only a test of data leads to."""
+
+    def usual(node: Expr) -> Sequence[Expr]:
+        is_test = is_op(node, "where") and node.children[0].reads
+        return (
+            node.children[:2] if is_test and isinstance(node.children[2], Reduce) else node.children
+        )
+
+    return [node for node in post_order([expr], usual) if isinstance(node, Load)]
+
+
 def axes_used_as_values(*exprs: Expr) -> set[Axis]:
     """The axes that matter other than through the address of a read."""
     found = post_order(exprs, lambda node: () if isinstance(node, Load) else node.children)

@@ -118,6 +118,14 @@ class Costs:
         """Winograd's, along so many axes: of some vectors of tiles, and of some of products."""
         return (0.5 + 4 * axes) * inputs + 10 * outputs
 
+    def least_strip(self, stages: int, weight_bytes: int) -> int:
+        """The fewest bytes of temporaries, written and read, that are worth a strip.
+
+        Each strip waits at a barrier for each stage, and goes through all the weights.
+        """
+        cycles = 25 * stages * self.barrier
+        return max(round(cycles * self.shared_cache_rate / 2), 2 * weight_bytes)
+
     @property
     def parallel_work(self) -> int:
         """Less work than this is done before a second thread could have joined in."""

@@ -48,7 +48,9 @@ class AccessAnalysis:
     ) -> None:
         self.stage = stage
         values = stage.reduction.values if stage.reduction else ()
-        reads = [(x, True) for x in loads(*values)] + [(x, False) for x in loads(stage.body)]
+        reads = [(x, True) for x in loads(*values)] + [
+            (x, False) for x in patterns.usual_loads(stage.body)
+        ]
         store = index.flatten(stage.spatial_loops, [axis.extent for axis in stage.spatial_loops])
         free = [axis for axis in non_unit(stage.loops) if axis not in rows]
         offsets = [*(patterns.offset(x) for x, _ in reads), store]

@@ -4,9 +4,8 @@ import functools
 from collections.abc import Sequence
 
 from tensorkiln.ir import dtypes, index, scalar
-from tensorkiln.ir import tensor as tensors
 from tensorkiln.ir.expr import THREADS, Axis, Expr, Var
-from tensorkiln.ir.patterns import extent_of, non_unit, offset, points, refine
+from tensorkiln.ir.patterns import extent_of, non_unit, offset, points, refine, usual_loads
 from tensorkiln.ir.rewrite import nodes
 from tensorkiln.schedule.stage import Stage
 
@@ -18,7 +17,7 @@ TRANSPOSED_READS = 4
 
 def refine_loops(stage: Stage, whole: Sequence[Axis] = ()) -> None:
     """Split the loops that reads divide, so that offsets are affine. The `whole` ones stay."""
-    reads = tensors.loads(stage.definition)
+    reads = usual_loads(stage.definition)
     free = [loop for loop in non_unit(stage.loops) if loop not in whole]
     refine(free, [*map(offset, reads)], stage.split)
 

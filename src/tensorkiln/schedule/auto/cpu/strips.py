@@ -4,9 +4,10 @@ for strip:                  serial
   each stage in turn:       a parallel loop over the part that the strip needs
 """
 
+import math
 from collections.abc import Sequence
 
-from tensorkiln.ir import index
+from tensorkiln.ir import dtypes, index
 from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.patterns import points
 from tensorkiln.ir.relations import ancestors
@@ -19,21 +20,17 @@ from tensorkiln.schedule.auto.cpu.vectorization import vectorize_inner_loops
 from tensorkiln.schedule.auto.matching import match_stage
 from tensorkiln.schedule.stage import Stage
 
-# A strip goes through all the weights and waits at a few barriers, so it is at least this large,
-# and so many times the weights.
-_LEAST_BYTES, _TIMES_WEIGHTS = 4 * 2**20, 2
-# Beyond that it grows with the threads' caches, but only to about the size of the node's input.
+# A strip grows with the threads' caches, but only to about the size of the node's input.
 _FEWEST_STRIPS, _MOST_UNITS = 8, 2**16
-_TASK_ELEMENTS = 8192
 
 
 def by_strips(stages: Stages, strips: Strips, context: SchedulerContext) -> None:
     *members, root = stages
-    lengths = _lengths(stages[root], strips, context)
+    lengths = _lengths(stages, strips, context)
     outer, inner = zip(*(root.split(x, n) for x, n in zip(stages[root], lengths)))
     vectorize_inner_loops(root, context, [*outer, *inner, *stages[root]])
     strip = transforms.fuse_outermost(root, outer)
-    _parallelize(root, stages[root], inner, strip)
+    _parallelize(root, context, stages[root], inner, strip)
     for stage in members:
         if match := match_stage(stage):
             schedule_gemm(stage, context, match)
@@ -42,14 +39,15 @@ def by_strips(stages: Stages, strips: Strips, context: SchedulerContext) -> None
             cut = [
                 x for x in loops if not ancestors(stage.relations, [x]).isdisjoint(stages[stage])
             ]
-            _parallelize(stage, stages[stage], cut)
+            _parallelize(stage, context, stages[stage], cut)
         stage.compute_at(root, strip)
 
 
-def _lengths(axes: Sequence[Axis], strips: Strips, context: SchedulerContext) -> list[Expr]:
+def _lengths(stages: Stages, strips: Strips, context: SchedulerContext) -> list[Expr]:
     """A strip's steps along each axis. It takes whole rows if it can, and then whole images."""
+    *_, axes = stages.values()
     counts = [index.ceildiv(axis.extent, unit) for axis, unit in zip(axes, strips.units)]
-    least = max(_LEAST_BYTES, _TIMES_WEIGHTS * strips.weight_bytes) // strips.unit_bytes
+    least = context.target.costs.least_strip(len(stages), strips.weight_bytes) // strips.unit_bytes
     cached = index.floordiv(index.mul(THREADS, context.target.l2_bytes), strips.unit_bytes)
     most = index.minimum(index.floordiv(index.mul(*counts), _FEWEST_STRIPS), _MOST_UNITS)
     units = transforms.clamp(cached, least, most)
@@ -61,7 +59,13 @@ def _lengths(axes: Sequence[Axis], strips: Strips, context: SchedulerContext) ->
     return lengths
 
 
-def _parallelize(stage: Stage, cuts: Sequence[Axis], loops: Sequence[Axis], *outside: Axis) -> None:
+def _parallelize(
+    stage: Stage,
+    context: SchedulerContext,
+    cuts: Sequence[Axis],
+    loops: Sequence[Axis],
+    *outside: Axis,
+) -> None:
     """Make tasks of the `loops` along the cuts, so that a thread keeps its part of the image."""
     if not loops:
         return
@@ -69,7 +73,11 @@ def _parallelize(stage: Stage, cuts: Sequence[Axis], loops: Sequence[Axis], *out
     if last not in stage.partitioned:
         reads = len(loads(stage.reduction)) if stage.reduction else 1
         step_elements = reads * points(axis for axis in stage.roots if axis not in cuts)
-        outer.append(stage.split(last, max(_TASK_ELEMENTS // step_elements, 1))[0])
+        costs = context.target.costs
+        cycles = costs.stream(
+            2 * step_elements * dtypes.itemsize(stage.tensor.dtype), costs.l2_bytes
+        )
+        outer.append(stage.split(last, math.ceil(costs.task_work / cycles))[0])
     outer = outer or [last]
     transforms.arrange(stage, *outer, *(x for x in stage.loops if x not in (*outside, *outer)))
     stage.parallel(transforms.fuse_all(stage, outer))
