@@ -31,6 +31,12 @@ def test_grid_sample(rank, mode, padding, align_corners):
     check(proto, {"x": noise(2, 2, *(4, 3, 2, 5)[:rank]), "g": noise(2, *[2] * rank, rank) * 2.5})
 
 
+def test_channels_share_their_places_in_any_number():
+    grid = noise(1, 2, 19, 2) * 1.2
+    feeds = ({"x": noise(1, channels, 4, 5), "g": grid} for channels in (3, 1, 6))
+    check(sampler(2, 'mode="linear"'), *feeds, folds=False)
+
+
 @pytest.mark.parametrize(
     ("options", "expected"),
     [

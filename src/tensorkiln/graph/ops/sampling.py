@@ -16,20 +16,21 @@ from tensorkiln.graph.ops.sizes import (
     all_of,
     larger,
     product,
+    proved,
     require_rank,
     require_shape,
     require_sizes,
-    simplest,
     unflatten,
 )
 from tensorkiln.graph.ops.windows import Padding, slide
 from tensorkiln.ir import dtypes
 from tensorkiln.te import Expr, Tensor
-from tensorkiln.te.expr import Size
+from tensorkiln.te.expr import Size, to_index
 from tensorkiln.te.functions import select
 
 _TAPS = {"nearest": 1, "linear": 2, "cubic": 4}
 _MOST_WRITTEN_OUT = 16
+_FEW_CHANNELS = 4
 _CUBIC_A = -0.75
 # No tap of a position this far outside reaches the image.
 _MARGIN = 3
@@ -47,8 +48,8 @@ def pixel(x: Tensor, n: Size, c: Size, places: Sequence[Expr]) -> Expr:
 
 
 def _grid_taps(
-    grid: Tensor, entry: int, size: Size, mode: str, padding: str, align_corners: bool
-) -> tuple[Tensor, Tensor]:
+    grid: Tensor, entry: int, size: Size, mode: str, padding: str, align_corners: bool, stores: bool
+) -> tuple[Callable[..., Expr], Callable[..., Expr]]:
     """For one axis: the places that each point of the grid reads, and their weights."""
     extent = size_as(size, grid.dtype)
     period = larger(2 * size - (2 if align_corners else 0), 1)
@@ -60,25 +61,28 @@ def _grid_taps(
             return te.fmod(value, size_as(period, grid.dtype))
         return te.clip(value, -_MARGIN, extent + _MARGIN)
 
-    points = te.compute(grid.shape[:-1], position, "points")
+    def table(shape: Shape, entry: Callable[..., Expr], name: str) -> Callable[..., Expr]:
+        return te.compute(shape, entry, name) if stores else entry
+
+    points = table(grid.shape[:-1], position, "points")
     behind = (_TAPS[mode] - 1) // 2
 
-    def place(tap: Expr, *at: Expr) -> Expr:
+    def place(tap: Size, *at: Expr) -> Expr:
         first = (te.rint if mode == "nearest" else te.floor)(points(*at))
-        i = simplest(as_integer(first)) + tap - behind
+        i = Expr(to_index(as_integer(first), "a place")) + tap - behind
         if padding == "reflection":
             return te.minimum(i % period, period - (0 if align_corners else 1) - i % period)
         return te.clip(i, 0, size - 1) if padding == "border" else i
 
-    def weight(tap: Expr, *at: Expr) -> Expr:
+    def weight(tap: Size, *at: Expr) -> Expr:
         point = points(*at)
         if mode == "nearest":
             return select(te.isnan(point), point, 1)
-        distance = abs(point - te.floor(point) - (tap - behind).astype(grid.dtype))
+        distance = abs(point - te.floor(point) - size_as(tap - behind, grid.dtype))
         return 1 - distance if mode == "linear" else cubic_weight(distance, _CUBIC_A)
 
-    shape = (_TAPS[mode], *points.shape)
-    return te.compute(shape, place, "places"), te.compute(shape, weight, "weights")
+    shape = (_TAPS[mode], *grid.shape[:-1])
+    return table(shape, place, "places"), table(shape, weight, "weights")
 
 
 @operator
@@ -91,8 +95,10 @@ def grid_sample(x: Tensor, grid: Tensor, *, mode: str, padding: str, align_corne
     require_rank(grid, "the grid, like the input,", x.ndim, x.ndim)
     sizes = x.shape[2:]
     require_shape(grid, (x.shape[0], *grid.shape[1:-1], len(sizes)), "the grid")
+    # For an image of a few colours, tables would be larger than the result that they serve.
+    stores = padding == "reflection" or not proved(x.shape[1] <= _FEW_CHANNELS)
     tables = [
-        _grid_taps(grid, len(sizes) - 1 - axis, size, mode, padding, align_corners)
+        _grid_taps(grid, len(sizes) - 1 - axis, size, mode, padding, align_corners, stores)
         for axis, size in enumerate(sizes)
     ]
 

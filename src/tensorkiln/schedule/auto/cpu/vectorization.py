@@ -20,6 +20,8 @@ _ACCUMULATORS = 4
 _MOST_TAPS, _LONG_FILTER = 72, 16
 _STENCIL_READS, _SMALL_BODY = 4, 100
 _WIDEST = 64
+# So many channels share the places of a gather.
+_PLANES = 4
 _LONG_ROW = 16
 # A reduction with this few outputs is shared among threads, in chunks of about so many terms.
 _FEW_OUTPUTS, _CHUNK, _FEW_CHUNKS = 256, 2**15, 8
@@ -69,6 +71,10 @@ def vectorize_inner_loops(
     unrolled: list[Axis] = []
     if cases:
         unrolled = cases
+    elif not stage.reduction and (plane := _gathered_alike(analysis, best[-1], spatial, loops)):
+        count = min(_PLANES, plane.extent.high)
+        spatial[spatial.index(plane)], neighbour = stage.split(plane, count)
+        unrolled = [neighbour]
     elif (spatial or line) and _has_neighbours(stage):
         outer = [*(spatial or filter(None, [line])), steps]
         return _by_neighbours(context, analysis, best[-1], outer, reduced, lane, is_exact)
@@ -196,6 +202,19 @@ def _interleaved_loop(
                 if steps == (count, 1) and not access.can_be_packed:
                     return loop
     return None
+
+
+def _gathered_alike(
+    analysis: AccessAnalysis, axis: Axis, spatial: Sequence[Axis], runs: dict[Axis, list[Axis]]
+) -> Axis | None:
+    """A loop whose steps gather at the same places, as an image's channels do, and share them."""
+    gathers = [x.offset for x in analysis.accesses if x.offset.reads]
+    places = {axis for load in loads(*gathers) for axis in load.axes}
+    if axis not in places:
+        return None
+    return next(
+        (x for x in reversed(spatial) if places.isdisjoint(runs[x]) and points([x]) > 1), None
+    )
 
 
 def _transposed_loop(
