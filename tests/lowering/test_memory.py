@@ -7,10 +7,7 @@ import pytest
 from onnx.reference import ReferenceEvaluator
 
 import tensorkiln as kiln
-from tensorkiln.ir.index import ZERO
-from tensorkiln.ir.loops import PARALLEL, For, walk
-from tensorkiln.ir.rewrite import substitute
-from tests.support.networks import arena_bytes, at_sizes, kinds, parse, program_of, weights
+from tests.support.networks import arena_bytes, at_sizes, kinds, parse, program_of, tasks, weights
 
 MIB = 2**20
 FRAMES = [(1, 1080, 1920), (1, 16, 100_000), (1, 100_000, 16), (300, 64, 64)]
@@ -37,13 +34,6 @@ def inverted_residual():
     return parse(text, **weights(w_first=(16, 3, 1, 1), **sizes))
 
 
-def tasks(function, threads, **sizes):
-    """Those of each parallel loop, in the first step of the loops around it."""
-    loops = [x for x in walk(function.body) if isinstance(x, For) and x.kind == PARALLEL]
-    extents = [substitute(x.extent, dict.fromkeys(x.extent.axes, ZERO)) for x in loops]
-    return [at_sizes(extent, threads, **sizes) for extent in extents]
-
-
 @pytest.mark.parametrize(
     ("model", "kind", "floats_of_a_pixel"),
     [(convolutions(3, 64, 64, 3), "strips", 2 * 64 + 4), (inverted_residual(), "blocks", 16 + 24)],
@@ -61,6 +51,13 @@ def test_scratch_does_not_grow_with_the_image(model, kind, floats_of_a_pixel):
                 assert min(tasks(function, threads, n=n, h=h, w=w)) >= threads
             images = 4 * floats_of_a_pixel * n * h * w
             assert arena_bytes(program, threads, n=n, h=h, w=w) < 1.2 * images + room
+
+
+@pytest.mark.parametrize(("channels", "is_private"), [(32, True), (256, False)])
+def test_threads_take_strips_of_their_own_if_the_weights_are_small(channels, is_private):
+    program = program_of(convolutions(3, channels, channels, 3), None)
+    [function] = [x for x in program.functions if x.name.startswith("strips")]
+    assert (len(tasks(function, 2, n=1, h=256, w=256)) == 1) == is_private
 
 
 def test_many_threads_take_no_more_than_another_image():

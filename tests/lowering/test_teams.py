@@ -3,11 +3,10 @@
 import pytest
 
 from tensorkiln.ir.loops import PARALLEL, For, find
-from tensorkiln.lowering.kernel.passes import count_tasks
 from tensorkiln.lowering.program.teams import team_size
 from tensorkiln.target.machines import resolve
 from tests.support.compiling import compilation_of
-from tests.support.networks import at_sizes, parse, program_of, weights
+from tests.support.networks import at_sizes, parse, program_of, tasks, weights
 
 
 def team_of(operator, shape):
@@ -46,7 +45,7 @@ def row_blocks():
         .programs.popitem()[1]
         .functions
     )
-    return lambda rows, threads: at_sizes(count_tasks(kernel, threads), threads, n=rows) / 12
+    return lambda rows, threads: tasks(kernel, threads, n=rows)[0] / 12
 
 
 def test_threads_share_a_few_rows_and_read_the_weights_once(row_blocks):

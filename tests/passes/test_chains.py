@@ -7,12 +7,11 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln.ir.program import Invoke
-from tensorkiln.lowering.kernel.passes import count_tasks
 from tensorkiln.runtime.os import host
 from tensorkiln.target.costs import Costs
 from tensorkiln.target.machines import resolve
 from tests.support.compiling import compilation_of
-from tests.support.networks import assert_agrees, kinds, parse, program_of, seeds, weights
+from tests.support.networks import assert_agrees, kinds, parse, program_of, seeds, tasks, weights
 
 
 @pytest.mark.parametrize("taken", ["Gather<axis=1>(mixed, first)", "Slice(mixed, last, end, one)"])
@@ -115,4 +114,4 @@ def test_large_products_make_tasks_for_the_threads_that_there_are():
     text = "(float[128,768] x) => (float[128,768] y) { y = MatMul(x, w) }"
     steps = program_of(parse(text, **weights(w=(768, 768))), None).instructions
     [kernel] = [step.function for step in steps if isinstance(step, Invoke)]
-    assert count_tasks(kernel, 64).value >= 64 > count_tasks(kernel, 2).value >= 8
+    assert tasks(kernel, 64)[0] >= 64 > tasks(kernel, 2)[0] >= 8

@@ -7,7 +7,8 @@ import onnx
 from onnx.reference import ReferenceEvaluator
 
 from tensorkiln.ir.expr import THREADS
-from tensorkiln.ir.index import of
+from tensorkiln.ir.index import ZERO, of
+from tensorkiln.ir.loops import PARALLEL, For, walk
 from tensorkiln.ir.program import Bind, ReserveArena
 from tensorkiln.ir.rewrite import substitute, variables
 from tests.support.compiling import compilation_of
@@ -39,6 +40,13 @@ def at_sizes(expr, threads, **sizes):
     """The value of an index, for some threads and the sizes with these labels."""
     given = {THREADS.name: threads, **sizes}
     return substitute(expr, {x: of(given[x.name]) for x in variables(expr)}).value
+
+
+def tasks(function, threads, **sizes):
+    """Those of each parallel loop, in the first step of the loops around it."""
+    loops = [x for x in walk(function.body) if isinstance(x, For) and x.kind == PARALLEL]
+    extents = [substitute(x.extent, dict.fromkeys(x.extent.axes, ZERO)) for x in loops]
+    return [at_sizes(extent, threads, **sizes) for extent in extents]
 
 
 def arena_bytes(program, threads, **sizes):

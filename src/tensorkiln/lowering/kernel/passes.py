@@ -15,6 +15,7 @@ from tensorkiln.ir.loops import (
     Buffer,
     For,
     Function,
+    Isolate,
     Launch,
     MultiplyTiles,
     Outlined,
@@ -27,7 +28,7 @@ from tensorkiln.ir.loops import (
     map_inner,
     own_expressions,
 )
-from tensorkiln.ir.rewrite import rewrite_all, substitute
+from tensorkiln.ir.rewrite import rewrite_all
 from tensorkiln.ir.tensor import loads
 
 ALIGNMENT = 64
@@ -127,7 +128,9 @@ def place_buffers(body: Statement) -> tuple[Statement, Expr]:
         nonlocal total
         if isinstance(statement, For) and statement.kind == PARALLEL:
             kind, inner = SERIAL if parallel else PARALLEL, parallel or statement
-            return dataclasses.replace(statement, kind=kind, body=visit(statement.body, inner))
+            loop = dataclasses.replace(statement, kind=kind, body=visit(statement.body, inner))
+            # In a function of its own, it keeps the registers that it would have had as a task.
+            return Isolate(loop) if parallel else loop
         if isinstance(statement, Allocate) and (
             statement.offset is not None or not fits_on_stack(statement.buffer)
         ):
@@ -154,14 +157,6 @@ def _copies(size: Expr, parallel: For | None) -> tuple[Expr, Expr]:
         return THREADS, THREAD
     own = scalar.op("select", index.less(tasks, THREADS), parallel.axis, THREAD)
     return index.minimum(index.maximum(tasks, 0), THREADS), own
-
-
-def count_tasks(function: Function, threads: int) -> Expr:
-    """The steps of a kernel's first parallel loop, in a run with so many threads."""
-    for loop in find(function.body, For):
-        if loop.kind == PARALLEL:
-            return substitute(index.sub(loop.extent, loop.start), {THREADS: index.of(threads)})
-    return index.ONE
 
 
 def verify(function: Function) -> None:

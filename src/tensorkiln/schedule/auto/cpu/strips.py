@@ -1,13 +1,15 @@
 """Strip mining: the CPU schedule of stages that compute a strip of their output at a time.
 
-for strip:                  serial
-  each stage in turn:       a parallel loop over the part that the strip needs
+for strip:                  parallel, if there are enough and the weights are small
+  each stage in turn:       otherwise a parallel loop over the part that the strip needs
+
+A strip of a thread's own needs no barriers, and none of its rows changes cores.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir.expr import THREADS, Axis, Expr
 from tensorkiln.ir.patterns import points
 from tensorkiln.ir.relations import ancestors
@@ -19,17 +21,30 @@ from tensorkiln.schedule.auto.cpu.gemm import schedule_gemm
 from tensorkiln.schedule.auto.cpu.vectorization import vectorize_inner_loops
 from tensorkiln.schedule.auto.matching import match_stage
 from tensorkiln.schedule.stage import Stage
+from tensorkiln.target.costs import Costs
 
 # A strip grows with the threads' caches, but only to about the size of the node's input.
 _FEWEST_STRIPS, _MOST_UNITS = 8, 2**16
+# So many units, as rows of a product, outweigh the fetch of its weights. Threads take strips of
+# their own where a typical image has so many strips of that size.
+_EFFICIENT_UNITS, _PRIVATE_STRIPS = 24, 16
 
 
 def by_strips(stages: Stages, strips: Strips, context: SchedulerContext) -> None:
     *members, root = stages
-    lengths = _lengths(stages, strips, context)
+    counts = [index.ceildiv(x.extent, unit) for x, unit in zip(stages[root], strips.units)]
+    costs, total = context.target.costs, index.mul(*counts)
+    is_private = bounds.estimate(total) >= _PRIVATE_STRIPS * _EFFICIENT_UNITS
+    is_private = is_private and strips.weight_bytes <= costs.shared_cache_bytes // 4
+    units = _shared_units(total, strips, len(stages), costs)
+    if is_private:
+        units = _private_units(total, units, costs.shared_cache_bytes // strips.unit_bytes)
+    lengths = _lengths(counts, strips, units, index.ceildiv if is_private else index.floordiv)
     outer, inner = zip(*(root.split(x, n) for x, n in zip(stages[root], lengths)))
     vectorize_inner_loops(root, context, [*outer, *inner, *stages[root]])
     strip = transforms.fuse_outermost(root, outer)
+    if is_private:
+        root.parallel(strip)
     _parallelize(root, context, stages[root], inner, strip)
     for stage in members:
         if match := match_stage(stage):
@@ -43,19 +58,33 @@ def by_strips(stages: Stages, strips: Strips, context: SchedulerContext) -> None
         stage.compute_at(root, strip)
 
 
-def _lengths(stages: Stages, strips: Strips, context: SchedulerContext) -> list[Expr]:
+def _shared_units(total: Expr, strips: Strips, stages: int, costs: Costs) -> Expr:
+    least = costs.least_strip(stages, strips.weight_bytes) // strips.unit_bytes
+    cached = index.floordiv(index.mul(THREADS, costs.l2_bytes), strips.unit_bytes)
+    most = index.minimum(index.floordiv(total, _FEWEST_STRIPS), _MOST_UNITS)
+    return transforms.clamp(cached, least, most)
+
+
+def _private_units(total: Expr, shared: Expr, cached: int) -> Expr:
+    """A thread's part of a `shared` strip, or more while those of all threads stay `cached`."""
+    threads = index.maximum(THREADS, 1)
+    efficient = index.mul(threads, _EFFICIENT_UNITS)
+    most = index.floordiv(index.maximum(shared, index.minimum(efficient, cached)), threads)
+    # Each gets equally many strips, and several if there is someone to steal them.
+    several = index.mul(index.sub(threads, 1), _FEWEST_STRIPS)
+    each = transforms.clamp(index.floordiv(total, efficient), 1, several)
+    return transforms.clamp(index.ceildiv(total, index.mul(threads, each)), 1, most)
+
+
+def _lengths(
+    counts: Sequence[Expr], strips: Strips, units: Expr, divide: Callable[[Expr, Expr], Expr]
+) -> list[Expr]:
     """A strip's steps along each axis. It takes whole rows if it can, and then whole images."""
-    *_, axes = stages.values()
-    counts = [index.ceildiv(axis.extent, unit) for axis, unit in zip(axes, strips.units)]
-    least = context.target.costs.least_strip(len(stages), strips.weight_bytes) // strips.unit_bytes
-    cached = index.floordiv(index.mul(THREADS, context.target.l2_bytes), strips.unit_bytes)
-    most = index.minimum(index.floordiv(index.mul(*counts), _FEWEST_STRIPS), _MOST_UNITS)
-    units = transforms.clamp(cached, least, most)
     lengths: list[Expr] = []
     for count, unit in reversed(list(zip(counts, strips.units))):
         length = transforms.even_length(count, index.maximum(units, 1))
         lengths.insert(0, index.mul(length, unit))
-        units = index.floordiv(units, length)
+        units = divide(units, length)
     return lengths
 
 
