@@ -8,6 +8,7 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
+from tensorkiln.passes import outliers
 from tensorkiln.passes.toom_cook import Algorithm
 from tensorkiln.runtime.os import host
 from tests.support.compiling import compilation_of
@@ -112,9 +113,26 @@ def test_any_window_at_any_size_and_with_any_values(layer, tile):
         assert_close(result[is_clean], expected[is_clean])
 
 
+def test_a_spike_of_any_height_leaves_a_signal_within_the_stated_error():
+    layer = Layer((3,), stride=2)
+    [x] = weights(x=(12, 16, 300)).values()
+    clean = layer(x)
+    x[:, :, 20::45] *= 2 ** np.arange(1, 13, dtype="f")[:, None, None]
+    expected = layer(x)
+    errors = np.abs(with_tile(7, layer.model())(x) - expected)[expected == clean]
+    assert errors.max() < 1e-4 * clean.std()
+
+
+def test_a_strip_of_a_volume_is_deeper_than_its_halo():
+    [body] = compilation_of(Layer((3, 3, 3)).model(), tuned=()).run("chain_groups").stages.bodies()
+    [strips] = [group.blocking for group in body.groups if group.kind == "strips"]
+    assert strips.units[1] == 8
+
+
 @pytest.mark.parametrize("count", range(4, 9))
-def test_no_pattern_of_one_value_hides_from_both_probes(count):
-    probes = Algorithm(count - 1, 2).to_points[1:3, 1:-1]
+def test_no_pattern_of_one_value_hides_from_the_probes(count):
+    algorithm = Algorithm(count - 1, 2)
+    probes = algorithm.to_points[np.ravel(outliers.probes([algorithm])), 1:-1]
     patterns = np.array(list(itertools.product((0, 1), repeat=count - 2))[1:])
     assert np.abs(patterns @ probes.T).max(1).min() > 0.1
 

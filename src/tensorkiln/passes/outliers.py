@@ -21,8 +21,9 @@ from tensorkiln.passes.tilings import Cut
 from tensorkiln.passes.toom_cook import Algorithm
 
 _FLOAT, _COMBINER = "float32", "outliers"
-# A tile may be so many times the size of a window.
-_MOST_CONTRAST = 8
+# A tile may be so many times the size of a window, by the number of its axes. Along one axis it has
+# few pixels to dilute an outlier, and all its points are probed, so the limit can be higher.
+_MOST_CONTRAST = {1: 24, 2: 8}
 
 
 def can_spoil(cut: Cut) -> bool:
@@ -47,7 +48,7 @@ def probes(algorithms: Sequence[Algorithm]) -> list[tuple[int, ...]]:
     No pattern of pixels with one value cancels in all of them.
     """
     if len(algorithms) == 1:
-        return [(1,), (2,)]
+        return [(point,) for point in range(1, algorithms[0].count - 1)]
     row, column = (algorithm.count - 1 for algorithm in algorithms)
     return [(1, 1), (0, 1), (1, 0), (row, 1), (1, column)]
 
@@ -78,7 +79,7 @@ def poison(
     gain = sum(math.prod(own[n] for own, n in zip(norms, probe)) for probe in probed)
     tile = weighted_squares(*map(transformed, probed))
     terms = (tile, *map(weighted_squares, central), scalar.const(0, _FLOAT))
-    combiner = _combiner(len(central), float(gain) * _MOST_CONTRAST**2)
+    combiner = _combiner(len(central), float(gain) * _MOST_CONTRAST[len(algorithms)] ** 2)
     return Reduce(combiner, terms, over, len(terms) - 1)
 
 

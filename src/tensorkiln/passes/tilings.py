@@ -24,6 +24,8 @@ _LONGEST_SIDE, _MOST_AXES = 7, 2
 _NOISIEST = Algorithm(3, 3)
 # The transformed weights may be so many times the model's own.
 _MOST_GROWTH = 6.5
+# Samples further apart often differ widely in size, as in speech, and tiles would seem unsafe.
+_MOST_DILATION = 36
 _FLOAT_BYTES = 4
 
 
@@ -65,7 +67,8 @@ class Cut:
 
     @property
     def is_possible(self) -> bool:
-        return self.algorithm.exists and 1 in (self.slide.stride, self.slide.dilation)
+        stride, dilation = self.slide.stride, self.slide.dilation
+        return self.algorithm.exists and 1 in (stride, dilation) and dilation <= _MOST_DILATION
 
 
 @dataclasses.dataclass(frozen=True)

@@ -31,8 +31,8 @@ from tensorkiln.passes.tilings import Cut, Tiling, tilings
 from tensorkiln.target.costs import Costs
 
 # The transformed weights are larger, and there is more to compile, so a rewrite must save a good
-# part of the time.
-_WORTHWHILE = 0.8
+# share of the cycles, or a smaller share that is very many.
+_GOOD_SHARE, _SMALL_SHARE, _MANY_CYCLES = 0.2, 0.1, 2_000_000
 # The points of so many pairs of a channel and a filter stay in the cache while they are float64.
 _TRANSFORMED_AT_ONCE = 1024
 # 16 bits cannot hold transformed weights, so a 16-bit model has them only where they are few.
@@ -78,7 +78,9 @@ def _default(
         return direct
     if is_half and ranked[0].weight_bytes > _MOST_WIDENED_BYTES:
         return direct
-    return ranked[0] if ranked[0].cycles(costs) < _WORTHWHILE * direct.cycles(costs) else direct
+    cycles = direct.cycles(costs)
+    least = min(_GOOD_SHARE * cycles, max(_SMALL_SHARE * cycles, _MANY_CYCLES))
+    return ranked[0] if cycles - ranked[0].cycles(costs) > least else direct
 
 
 def _tuned(
