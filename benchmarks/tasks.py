@@ -1,8 +1,13 @@
 """How a model's work and data would be split among any number of threads.
 
 Nothing is run. Each thread gets the range of each parallel loop that the pool gives it before any
-stealing, and keeps every cache line that it has touched until another thread writes it. Each body
-of an If or a Loop counts once, and a size that data decides has its estimate.
+stealing, and keeps every cache line that it has touched until another thread writes it. A Loop's
+body counts once, a test of data passes, and a size that data decides has its estimate.
+
+moved     bytes that a thread reads and another wrote
+claimed   bytes that a thread writes while another holds them
+weights   bytes of weights that the busiest thread reads, added up from barrier to barrier
+balance   the mean thread's stores over the busiest one's, likewise
 """
 
 import argparse
@@ -49,9 +54,7 @@ class _Nest(NamedTuple):
 
 @dataclasses.dataclass
 class Totals:
-    """Bytes are `moved` if a thread reads what another wrote, and `claimed` if it writes what
-    another holds. `weights` and `longest` are those of the busiest thread between two barriers.
-    """
+    """`work` is that of all threads, and `longest` that of the busiest between two barriers."""
 
     steps: int = 0
     barriers: int = 0
@@ -64,7 +67,7 @@ class Totals:
     def row(self, name: str, threads: int) -> str:
         sizes = (x / 1e6 for x in (self.moved, self.claimed, self.weights))
         balance = self.work / (threads * self.longest) if self.longest else 1
-        return _ROW.format(name[:22], self.steps, self.barriers, *sizes, balance)
+        return _ROW.format(name, self.steps, self.barriers, *sizes, balance)
 
 
 class Caches:
@@ -114,8 +117,8 @@ class Split:
             match instruction:
                 case ir.Bind(variable, value):
                     self._values[variable] = self._bound(value, bounds.estimate(variable))
-                case ir.Branch(_, then, otherwise):
-                    self.follow([*then, *otherwise])
+                case ir.Branch(condition, then, otherwise):
+                    self.follow(then if self._bound(condition, 1) else otherwise)
                 case ir.Repeat(_, body):
                     self.follow(body)
                 case ir.Invoke():
@@ -167,7 +170,7 @@ class Split:
             phase = 0 if grain else turn * team // len(nests)
             cuts = (np.arange(1, team) * length + phase) // team * max(grain, 1)
             shares.append((nest, np.searchsorted(cuts, np.arange(nest.steps), side="right")))
-        totals = self.kernels["+".join(call.function.name for call in calls)]
+        totals = self.kernels[f"{calls[0].function.name} + {len(calls) - 1}"]
         totals.steps += len(calls)
         self._count(totals, shares, has_barrier=True)
 
@@ -177,11 +180,8 @@ class Split:
         """Each parallel loop with its team, and what is between them as loops of one step."""
         match statement:
             case For(kind=loops.PARALLEL):
-                yield (
-                    statement,
-                    values,
-                    int(evaluate(team_size(statement, self.target.costs), values)),
-                )
+                team = evaluate(team_size(statement, self.target.costs), values)
+                yield statement, values, int(team)
             case _ if all(x.kind != loops.PARALLEL for x in loops.find(statement, For)):
                 yield For(_ONCE, index.ONE, loops.SERIAL, statement), values, 1
             case For(axis, extent, _, body, start):
@@ -235,7 +235,9 @@ def _sum(parts: Sequence[Totals]) -> Totals:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
     parser.add_argument("--threads", type=int, nargs="+", default=[16])
     parser.add_argument("--target", help="default: this machine")
