@@ -48,7 +48,9 @@ def check(model, expect, target=None):
 
 
 @pytest.mark.parametrize("target", host.levels()[-2:])
-@pytest.mark.parametrize(("shape", "group", "way"), [((2, 32), 1, "k"), ((32, 4), 8, "g")])
+@pytest.mark.parametrize(
+    ("shape", "group", "way"), [((2, 32), 1, "k"), ((32, 4), 8, "g"), ((32, 1), 16, "g")]
+)
 def test_few_filters_and_narrow_groups_fill_their_vectors(shape, group, way, target):
     model, expect = between(weights(w=(*shape, 3, 3))["w"], group)
     assert default_choices(model, "tile")[1].endswith(f"x16{way}")

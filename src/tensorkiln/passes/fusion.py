@@ -8,6 +8,7 @@ operand never enters its inner loop.
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
@@ -33,6 +34,7 @@ from tensorkiln.ir.patterns import (
     operand_reads,
     pattern_of,
     points,
+    step_size,
 )
 from tensorkiln.ir.rewrite import (
     element,
@@ -51,7 +53,7 @@ _LARGEST_STAGE = 400
 _CHEAP = ("add", "sub", "mul", "neg", "abs", "min", "max")
 _LOGIC = ("and", "or", "not", "lt", "le", "nonnegative", "eq", "ne", "select", "where", "cast")
 _MOST_GENERATING_STEPS = 10
-# From so many taps on, much of an image is border, where a window tests each of its reads.
+# With so many reads of each pixel, a copy costs less than testing those on the border.
 _LARGE_WINDOW = 25
 
 
@@ -250,7 +252,11 @@ def _inlined(
 def _pads_large_filters(body: Expr, uses: Sequence[_Read]) -> bool:
     if not is_padding(body) or len(body.children[0].axes) < 2:
         return False
-    return any(c.has_weights and points(c.reduced) >= _LARGE_WINDOW for *_, c in uses)
+    for owner, load, context in uses:
+        steps = (step_size(at, x) for at in load.indices for x in owner.tensor.axes if x in at.axes)
+        if context.has_weights and points(context.reduced) >= _LARGE_WINDOW * math.prod(steps):
+            return True
+    return False
 
 
 def _inlined_once(tensor: Compute, body: Expr, uses: Sequence[_Read]) -> Expr | str:

@@ -106,9 +106,9 @@ class Costs:
         """Copying an element from a stride of 1, a larger one, or none that is known (infinity)."""
         return 0.1 if stride == 1 else 0.5 if stride < math.inf else 3
 
-    def shuffling_step(self, rows: int) -> float:
-        """The same for a tile of one vector, where each multiply-add needs a shuffle."""
-        return max(0.75 * rows, self.multiply_add_latency) + 0.35
+    def shuffling_step(self, sums: int) -> float:
+        """The same for a tile in which each multiply-add needs a shuffle."""
+        return max(0.75 * sums, self.multiply_add_latency) + 0.35
 
     def horizontal_sum(self, lanes: int) -> float:
         """Adding up the lanes of a vector, by halving it."""

@@ -258,7 +258,7 @@ def _unrolled_k(
         return k_loops, []
     last = k_loops[-1]
     is_field = tile.vectorized.scales and last not in tile.vectorized.offset.axes
-    longest = tile.group or (_FIELDS if is_field else _SHORT_LOOP)
+    longest = max(tile.group, _FIELDS if is_field else _SHORT_LOOP)
     if isinstance(last.extent, Const) and last.extent.value <= longest:
         return k_loops, [last]
     counts = [n for n in (4, 2, 1, 8) if transforms.divides(n, last)]

@@ -234,18 +234,25 @@ class _Shapes:
                 cycles = panels * rows.cycles(work + epilogue) + packing
                 yield self._microkernel(columns, lanes, vectors, rows, cycles)
 
-    def _channel(self) -> Axis | None:
-        """In a plain product with weights, the axis of K along which a row is contiguous."""
+    def _has_plain_weights(self) -> bool:
         assert self.stage.reduction is not None
         [term] = self.stage.reduction.values
         is_plain = is_op(term, "mul") and set(term.children) == set(loads(term))
+        return is_plain and self.vectorized.is_constant
+
+    def _channel(self) -> Axis | None:
+        """The axis of K along which a row is contiguous."""
         along = [x for x in self.stage.reduced_loops if step_size(self.broadcast.offset, x) == 1]
-        return along[0] if is_plain and self.vectorized.is_constant and len(along) == 1 else None
+        return along[0] if len(along) == 1 else None
 
     def dot_products(self) -> Iterator[Microkernel]:
         """For fewer columns than a vector has lanes."""
         count, costs = extent_of(self.columns), self.target.costs
-        if count.high >= self.full or (channel := self._channel()) is None:
+        if (
+            count.high >= self.full
+            or not self._has_plain_weights()
+            or not (channel := self._channel())
+        ):
             return
         if not (widths := [lanes for lanes in self.widths if transforms.divides(lanes, channel)]):
             return
@@ -258,34 +265,29 @@ class _Shapes:
                 yield dataclasses.replace(tile, dots=True)
 
     def across_groups(self) -> Iterator[Microkernel]:
-        """For groups that are narrower than a vector, with as many channels as columns."""
-        size, costs, output = (
-            points(self.columns),
-            self.target.costs,
-            self.contraction.output_offset,
-        )
-        if size >= self.full or self.full % size or (channel := self._channel()) is None:
-            return
+        """For groups that are narrower than a vector. A tile's row reads one vector of channels."""
+        size, output = points(self.columns), self.contraction.output_offset
+        shared = self.broadcast.offset.axes & self.vectorized.offset.axes
         groups = [
-            axis
-            for axis in self.contraction.origins
-            if axis not in self.broadcast.axes and axis not in self.contraction.blocked
-            if step_size(output, axis) == step_size(self.broadcast.offset, axis) == size
+            x for x in self.contraction.origins if x in shared and step_size(output, x) == size
         ]
-        columns = [*groups, *self.columns]
-        is_square = (
-            channel.extent is extent_of(self.columns) and step_size(output, columns[-1]) == 1
-        )
         if (
-            len(groups) != 1
-            or not is_square
-            or not index.divides(index.of(self.full), extent_of(columns))
+            size >= self.full
+            or self.full % size
+            or len(groups) != 1
+            or not self._has_plain_weights()
         ):
             return
+        depth = points([channel]) if (channel := self._channel()) else 1
+        columns, vectors = [*groups, *self.columns], size // depth
+        steps = step_size(self.broadcast.offset, groups[0]), step_size(output, columns[-1])
+        is_whole = index.divides(index.of(self.full * vectors), extent_of(columns))
+        if size % depth or steps != (depth, 1) or not is_whole:
+            return
+        costs = self.target.costs
         for rows in self.tilings:
-            # Each row keeps its vector of the image for all the channels.
-            if 2 * rows.height + 3 <= self.registers:
-                work = self.k * costs.shuffling_step(rows.height) + costs.tile_stores(rows.height)
-                cycles = points(columns) / self.full * rows.cycles(work)
-                tile = self._microkernel(columns, self.full, 1, rows, cycles)
-                yield dataclasses.replace(tile, group=size)
+            if (sums := vectors * rows.height) + rows.height + vectors + 2 <= self.registers:
+                work = self.k * costs.shuffling_step(sums) + costs.tile_stores(sums)
+                cycles = points(columns) / (self.full * vectors) * rows.cycles(work)
+                tile = self._microkernel(columns, self.full, vectors, rows, cycles)
+                yield dataclasses.replace(tile, group=depth)
