@@ -98,29 +98,35 @@ class Tiling:
 
     def cycles(self, costs: Costs) -> float:
         convolution, cuts = self.convolution, self.cuts
-        whole = [x for x in convolution.slides if all(x is not cut.slide for cut in cuts)]
-        rows = points(x.place for x in whole)
-        rows *= math.prod(bounds.estimate(x.tiles) * bounds.estimate(x.images) for x in cuts)
         lanes, filters = costs.vector_bytes // _FLOAT_BYTES, convolution.filters.extent.low
-        columns = filters * math.prod(cut.algorithm.count for cut in cuts)
-        each, depth = filters // convolution.groups, self.weight_count // columns
-        vectors = -(-each // lanes) * convolution.groups
-        products = vectors * (costs.multiply_adds(depth * lanes) + 1)
-        if convolution.channel.extent.low % lanes == 0:
-            products = min(
-                products, filters * (costs.multiply_adds(depth) + costs.horizontal_sum(lanes))
-            )
-        if each == convolution.channel.extent.low and lanes % each == filters % lanes == 0:
-            products = min(products, filters / lanes * (depth * costs.shuffling_step(8) / 8 + 1))
-        outputs = rows * columns // filters
-        cycles = outputs * products + self.weight_bytes / costs.memory_rate
-        inputs = outputs * math.prod(x.stride for x in convolution.windows)
+        whole = [x for x in convolution.slides if all(x is not cut.slide for cut in cuts)]
+        matrices = math.prod(cut.algorithm.count for cut in cuts)
+        rows = matrices * points(x.place for x in whole)
+        rows *= math.prod(bounds.estimate(x.tiles) * bounds.estimate(x.images) for x in cuts)
+        depth = self.weight_count // (matrices * filters)
+        cycles = rows * _row_cycles(convolution, depth, costs)
+        cycles += self.weight_bytes / costs.memory_rate
+        pixels = rows * math.prod(x.stride for x in convolution.windows)
         for cut in cuts:
-            inputs += inputs * (cut.chunks - 1) // bounds.estimate(cut.tiles)
-        inputs *= -(-convolution.channels // lanes)
+            pixels += pixels * (cut.chunks - 1) // bounds.estimate(cut.tiles)
+        inputs = pixels * math.ceil(convolution.channels / lanes)
         if not cuts:
             return cycles + (inputs * costs.padding if convolution.is_padded else 0)
-        return cycles + costs.transforms(inputs, outputs * -(-filters // lanes), len(cuts))
+        return cycles + costs.transforms(inputs, rows * math.ceil(filters / lanes), len(cuts))
+
+
+def _row_cycles(convolution: Convolution, depth: int, costs: Costs) -> float:
+    """One row of a product with all the filters, and its stores, by the best microkernel."""
+    lanes, filters = costs.vector_bytes // _FLOAT_BYTES, convolution.filters.extent.low
+    columns, channels = filters // convolution.groups, convolution.channel.extent.low
+    vectors = math.ceil(columns / lanes) * convolution.groups
+    ways = [vectors * (costs.multiply_adds(depth * lanes) + 1)]
+    if channels % lanes == 0:  # vectors along K
+        ways.append(filters * (costs.multiply_adds(depth) + costs.horizontal_sum(lanes)))
+    if columns % channels == lanes % columns == filters % lanes == 0:  # vectors across groups
+        sums = costs.ports * costs.multiply_add_latency
+        ways.append(filters / lanes * (depth * costs.shuffling_step(sums) / sums + 1))
+    return min(ways)
 
 
 def tilings(convolution: Convolution) -> Iterator[Tiling]:
