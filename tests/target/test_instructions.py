@@ -128,7 +128,7 @@ def test_a_vector_row_computes_its_loop(name, variant, lanes, monkeypatch, tmp_p
     )
     inputs, output, (a, b) = declared_loop(row)
     model = kiln.build(inputs, output, in_lanes(output, name, lanes), target=variant, threads=1)
-    assert re.search(rf"\s{name}\s", native.assembly(sources[0], resolve(variant)))
+    assert any(re.search(rf"\s{name}\s", native.assembly(x, resolve(variant))) for x in sources)
     if variant in host.runnable():
         result = model(a, b)
     elif variant.startswith("aarch64"):

@@ -135,12 +135,12 @@ def test_a_fault_in_a_stage_pass(cause, monkeypatch, name):
 
 
 def test_a_fault_in_fusion_that_exposed_tensors_would_hide(cause, monkeypatch):
-    def wrong(outputs, remarks, right=fusion.fuse):
+    def wrong(outputs, *options, right=fusion.fuse):
         return {
             tensor: dataclasses.replace(stage, body=without_tanh(stage.body))
             if {"Neg:b", "Tanh:c"} <= set(stage.origins) and "Neg:b" not in kept(outputs)
             else stage
-            for tensor, stage in right(outputs, remarks).items()
+            for tensor, stage in right(outputs, *options).items()
         }
 
     def kept(outputs):
