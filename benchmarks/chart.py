@@ -18,7 +18,7 @@ def main() -> None:
     models = list(dict.fromkeys(row["model"] for row in rows))
     counts = sorted({row["threads"] for row in rows})
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "chart"})
-    figure, axes = plt.subplots(figsize=(7.5, 3.2), layout="constrained")
+    figure, axes = plt.subplots(figsize=(8, 3.6), layout="constrained")
     width = 0.8 / len(counts)
     for number, count in enumerate(counts):
         own = [row for row in rows if row["threads"] == count]
@@ -32,7 +32,7 @@ def main() -> None:
         )
         axes.bar_label(bars, fmt="%.2f", fontsize=9)
     axes.axhline(1, color="black", linewidth=1, linestyle="--", label="the faster peer")
-    axes.set_xticks(range(len(models)), models)
+    axes.set_xticks(range(len(models)), models, rotation=40, ha="right")
     axes.set_ylabel("speed-up")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=len(counts) + 1, frameon=False)

@@ -8,24 +8,18 @@ Inputs come from MODEL.npz beside MODEL.onnx, and are random if there is none.
 import argparse
 import dataclasses
 import json
-import math
-import multiprocessing
 import os
 import statistics
+import subprocess
 import sys
-import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
+import tempfile
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnx
 import peers
 
 import tensorkiln as kiln
 from tensorkiln.codegen.llvm.peak import measure_peak
-from tensorkiln.frontend.onnx.source import Source
 from tensorkiln.target.machines import resolve
 from tensorkiln.tools.cli.job import Request
 
@@ -48,15 +42,6 @@ def read_feed(path: Path, saved: Path | None = None) -> peers.Feed:
     return Request(str(path), given).prepare().feed
 
 
-def weight_bytes(path: Path) -> int:
-    graph = Source(path).parse().proto.graph
-    constants = [a.t for node in graph.node for a in node.attribute if a.HasField("t")]
-    return sum(
-        math.prod(tensor.dims) * onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type).itemsize
-        for tensor in (*graph.initializer, *constants)
-    )
-
-
 def compile_for(
     path: Path, feed: peers.Feed, threads: int, dynamic: bool, precision: str = "float32"
 ) -> kiln.Model:
@@ -72,46 +57,26 @@ def resized(feed: peers.Feed, batch: int | None, length: int | None) -> peers.Fe
     return feed
 
 
-def resident_bytes(field: str) -> int:
-    # Unlike getrusage's figures, these do not inherit the parent's peak.
-    return int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0]) * 1024
+def first_answer(engine: str, path: Path, saved: Path, threads: int, dynamic: bool) -> list[float]:
+    """In a new process: the seconds from before the import, and the peak and resident bytes."""
+    arguments = [engine, path, saved, str(threads), "dynamic" if dynamic else "pinned"]
+    command = [sys.executable, Path(__file__).with_name("first_answer.py"), *arguments]
+    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
-def own_cost(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> tuple[float, int, int]:
-    """Seconds to compile, the process's peak bytes, and those of the weights and the arena."""
-    start = time.perf_counter()
-    model = compile_for(path, feed, threads, dynamic)
-    seconds = time.perf_counter() - start
-    model.run(feed)
-    [caller] = model._executable._idle
-    held = caller.artifact.weights.nbytes + caller.context.arena_bytes
-    return seconds, resident_bytes("VmHWM"), held
-
-
-def session_bytes(path: Path, feed: peers.Feed, threads: int) -> int:
-    """What an ONNX Runtime session has added to its process after one call."""
-    import onnxruntime  # noqa: F401
-
-    before = resident_bytes("VmRSS")
-    call = peers.onnxruntime_call(str(path), feed, threads)
-    call()
-    return resident_bytes("VmRSS") - before
-
-
-def in_fresh_process(function: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-        return fresh.submit(function, *arguments).result()
-
-
-def show_costs(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> None:
-    seconds, peak, held = in_fresh_process(own_cost, path, feed, threads, dynamic)
-    theirs = in_fresh_process(session_bytes, path, feed, threads)
+def show_costs(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> float:
+    with tempfile.NamedTemporaryFile(suffix=".npz") as saved:
+        np.savez(saved.name, **feed)
+        (seconds, peak, held), (their_seconds, _, theirs) = (
+            first_answer(engine, path, Path(saved.name), threads, dynamic)
+            for engine in ("tensorkiln", "onnxruntime")
+        )
     print(
-        f"{path.stem}: {weight_bytes(path) / MB:.0f} MB of weights; compiled in {seconds:.1f} s and"
-        f" {peak / MB:.0f} MB; packed weights and arena {held / MB:.0f} MB,"
-        f" {held / theirs:.2f} of ONNX Runtime's session ({theirs / MB:.0f} MB)",
+        f"{path.stem:14} first answer in {seconds:.1f} s (ONNX Runtime {their_seconds:.1f});"
+        f" peak {peak / MB:.0f} MB; then {held / MB:.0f} MB, {held / theirs:.2f} of ONNX Runtime's",
         flush=True,
     )
+    return seconds
 
 
 def measure(path: Path, model: kiln.Model, feed: peers.Feed, options: argparse.Namespace) -> Row:
@@ -167,19 +132,21 @@ def main() -> None:
     os.environ["TENSORKILN_CACHE"] = "off"
     if min(*options.threads, options.rounds) < 1:
         parser.error("--threads and --rounds must be at least 1")
-    rows = []
+    rows, waits = [], []
     try:
         for path in options.models:
             given = (read_feed(path, saved) for saved in options.inputs or [None])
             feeds = [resized(feed, options.batch, options.length) for feed in given]
             for threads in options.threads:
                 if options.costs:
-                    show_costs(path, feeds[0], threads, not options.pin)
+                    waits.append(show_costs(path, feeds[0], threads, not options.pin))
                 else:
                     model = compile_for(path, feeds[0], threads, not options.pin, options.precision)
                     rows += [measure(path, model, feed, options) for feed in feeds]
     except kiln.Error as error:
         sys.exit(f"error: {error}")
+    if waits:
+        print(f"mean wait {statistics.mean(waits):.1f} s")
     if each := [row.speed_up for row in rows]:
         print(f"geometric mean {statistics.geometric_mean(each):.2f}, worst {min(each):.2f}")
     if options.json:
