@@ -184,7 +184,13 @@ class _GemmTiling:
 
 def _is_streamed(tile: Microkernel, operand_bytes: int, context: SchedulerContext) -> bool:
     """Whether each panel goes through many rows, not each tile of rows through all panels."""
-    is_cached = tile.vectorized.is_constant and operand_bytes <= context.target.l2_bytes // 2
+    cache, source = context.target.l2_bytes, tile.vectorized.load.source
+    assert isinstance(source, Tensor)
+    is_cached = tile.vectorized.is_constant and operand_bytes <= cache // 2
+    # Each of many small matrices, as Winograd's are, comes from memory, which only prefetches hide.
+    all_bytes = bounds.estimate(index.mul(*source.shape)) * dtypes.itemsize(source.dtype)
+    if all_bytes > cache and points(tile.broadcast.axes) <= _STREAMED_ROWS:
+        is_cached = False
     return not is_cached or ample_points(tile.broadcast.axes) <= _FEWEST_ROWS
 
 
