@@ -1,20 +1,13 @@
-"""How compile time grows with the size of a graph, or how long real models take.
+"""How compile time grows with the size of a graph.
 
 The graphs are seeded and mix operators and shapes, so that few kernels repeat. The last column is
 the time for each node over that of the first graph: 1 means linear growth.
-
-With --models, each file is compiled in fresh processes, imports included: on one thread, on all,
-and with only its kernels in the cache. ONNX Runtime's time to open it stands beside them.
 """
 
 import argparse
 import math
 import os
-import subprocess
-import sys
-import tempfile
 import time
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -23,12 +16,6 @@ from onnx import TensorProto, helper, numpy_helper
 import tensorkiln as kiln
 
 INPUT_SHAPE = (1, 8, 16)
-TIMED = """import sys, time, numpy
-start = time.perf_counter()
-{}
-print(time.perf_counter() - start)"""
-OURS = "import tensorkiln; tensorkiln.compile(sys.argv[1], threads={})"
-PEER = "import onnxruntime; onnxruntime.InferenceSession(sys.argv[1])"
 
 
 class RandomNetwork:
@@ -116,35 +103,13 @@ class RandomNetwork:
         return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=8)
 
 
-def seconds_in_fresh_process(code: str, model: Path, cache: str = "off") -> float:
-    command = [sys.executable, "-c", TIMED.format(code), model]
-    settings = {"TENSORKILN_CACHE": cache, "ORT_DISABLE_TELEMETRY": "1"}
-    return float(subprocess.check_output(command, env=os.environ | settings))
-
-
-def time_models(models: list[Path]) -> None:
-    print(f"{'seconds':20}  one thread  all threads  kernels cached  ONNX Runtime")
-    for model in models:
-        one, every = (seconds_in_fresh_process(OURS.format(n), model) for n in (1, None))
-        with tempfile.TemporaryDirectory() as cache:
-            seconds_in_fresh_process(OURS.format(None), model, cache)
-            for whole in Path(cache).rglob("*.kiln"):
-                whole.unlink()
-            cached = seconds_in_fresh_process(OURS.format(None), model, cache)
-        peer = seconds_in_fresh_process(PEER, model)
-        print(f"{model.stem:20}{one:12.2f}{every:13.2f}{cached:16.2f}{peer:14.2f}", flush=True)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
         "nodes", nargs="*", type=int, default=[500, 5000], help="graph sizes (default: 500 5000)"
     )
     parser.add_argument("--seed", type=int, default=0, help="of the graphs (default: 0)")
-    parser.add_argument("--models", nargs="+", type=Path, help="ONNX files, in place of graphs")
     options = parser.parse_args()
-    if options.models:
-        return time_models(options.models)
     os.environ["TENSORKILN_CACHE"] = "off"
     if min(options.nodes) < 1 or options.seed < 0:
         parser.error("a graph needs a node, and the seed cannot be negative")

@@ -57,23 +57,27 @@ def resized(feed: peers.Feed, batch: int | None, length: int | None) -> peers.Fe
     return feed
 
 
-def first_answer(engine: str, path: Path, saved: Path, threads: int, dynamic: bool) -> list[float]:
+def first_answer(engine: str, *arguments: object, cache: str = "off") -> list[float]:
     """In a new process: the seconds from before the import, and the peak and resident bytes."""
-    arguments = [engine, path, saved, str(threads), "dynamic" if dynamic else "pinned"]
-    command = [sys.executable, Path(__file__).with_name("first_answer.py"), *arguments]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    command = [sys.executable, Path(__file__).with_name("first_answer.py"), engine]
+    settings = os.environ | {"TENSORKILN_CACHE": cache}
+    return json.loads(subprocess.check_output([*command, *map(str, arguments)], env=settings))
 
 
 def show_costs(path: Path, feed: peers.Feed, threads: int, dynamic: bool) -> float:
-    with tempfile.NamedTemporaryFile(suffix=".npz") as saved:
-        np.savez(saved.name, **feed)
-        (seconds, peak, held), (their_seconds, _, theirs) = (
-            first_answer(engine, path, Path(saved.name), threads, dynamic)
-            for engine in ("tensorkiln", "onnxruntime")
-        )
+    with tempfile.TemporaryDirectory() as folder:
+        np.savez(saved := Path(folder, "feed.npz"), **feed)
+        case = path, saved, threads, "dynamic" if dynamic else "pinned"
+        seconds, peak, held = first_answer("tensorkiln", *case)
+        their_seconds, _, theirs = first_answer("onnxruntime", *case)
+        first_answer("tensorkiln", *case, cache=folder)
+        for whole in Path(folder).rglob("*.kiln"):
+            whole.unlink()
+        with_kernels, _, _ = first_answer("tensorkiln", *case, cache=folder)
     print(
-        f"{path.stem:14} first answer in {seconds:.1f} s (ONNX Runtime {their_seconds:.1f});"
-        f" peak {peak / MB:.0f} MB; then {held / MB:.0f} MB, {held / theirs:.2f} of ONNX Runtime's",
+        f"{path.stem:14} first answer in {seconds:.1f} s, with kernels cached {with_kernels:.1f},"
+        f" ONNX Runtime {their_seconds:.1f}; peak {peak / MB:.0f} MB; then {held / MB:.0f} MB,"
+        f" ONNX Runtime {theirs / MB:.0f}",
         flush=True,
     )
     return seconds
