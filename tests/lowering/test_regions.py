@@ -2,17 +2,21 @@
 
 import concurrent.futures
 import ctypes
+import platform
 import types
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tensorkiln as kiln
 from tensorkiln.ir import program as ir
-from tensorkiln.runtime import executable
+from tensorkiln.runtime import container, executable
+from tensorkiln.runtime.pool import Pool
 from tests.support.compiling import compilation_of
 from tests.support.networks import parse, weights
 
+SAMPLES = Path(__file__).parents[1] / "runtime/samples"
 WORD, POINTER = ctypes.c_int64, ctypes.c_void_p
 Task = ctypes.CFUNCTYPE(None, POINTER, WORD, WORD, WORD)
 Launch = ctypes.CFUNCTYPE(None, POINTER, Task, POINTER, WORD, WORD)
@@ -120,3 +124,10 @@ def test_callers_compete_for_more_threads_than_there_are_cores(path):
     expected = {rows: answer(alone, rows) for rows in (3, 400, 701)}
     with concurrent.futures.ThreadPoolExecutor(3) as callers:
         assert all(callers.map(lambda n: answer(shared, n) == expected[n], [*expected] * 50))
+
+
+def test_the_pool_of_the_first_format_runs_regions(path, monkeypatch):
+    expected = answer(kiln.load(path, threads=1), 701)
+    old = container.load(SAMPLES / f"format-1-{platform.machine()}.kiln", verify=False)
+    monkeypatch.setattr(executable, "shared_pool", lambda code: Pool(old.pool_code))
+    assert answer(kiln.load(path, threads=3), 701) == expected

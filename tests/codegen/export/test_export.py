@@ -9,6 +9,7 @@ import re
 import shutil
 import subprocess
 import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -19,7 +20,7 @@ import tensorkiln as kiln
 from tensorkiln.codegen.export import header, library, linker
 from tensorkiln.tools.cli import main
 from tests.support import REPOSITORY
-from tests.support.networks import parse
+from tests.support.networks import parse, weights
 
 HERE = Path(__file__).parent
 EXAMPLE = REPOSITORY / "examples/c/run_model.c"
@@ -79,6 +80,17 @@ def test_the_example_gives_pythons_answer_with_only_libc_and_libm(saved, name, t
     assert set(re.findall(r"NEEDED.*\[(.*)\]", dynamic)) <= {"libc.so.6", "libm.so.6"}
     exported = re.findall(r"GLOBAL +DEFAULT +\d+ (\S+)", dynamic)
     assert exported and all(symbol.startswith("model_") for symbol in exported)
+
+
+@needs("cc")
+def test_a_library_runs_parallel_regions(tmp_path):
+    text = "(float[n, 64] x) => (y) { product = MatMul(x, w) y = Softmax(product) }"
+    model = kiln.compile(parse(text, **weights(w=(64, 64))), threads=1)
+    model.save(tmp_path / "m.kiln")
+    assert export(tmp_path / "m.kiln", tmp_path) == 0
+    feed = weights(x=(20_001, 64))
+    done = run_example(build(EXAMPLE, tmp_path, "model"), types.SimpleNamespace(feed=feed))
+    assert done.stdout == model(feed["x"]).tobytes()
 
 
 @needs("cc")
