@@ -160,7 +160,9 @@ class _GemmTiling:
         if packed and not vectorized.is_constant:
             _schedule_packing(packed, is_contiguous)
             return packed
-        if packed and context.either(stage, "prefetch", self._is_panel_reused):
+        size = self.panel_bytes * points([*self.batch, self.panel])
+        is_worthwhile = self._is_panel_reused and size > context.target.costs.l1_bytes
+        if packed and context.either(stage, "prefetch", is_worthwhile):
             stage.prefetch(packed.tensor, self.k_blocks[-1] if self.k_blocks else self.panel)
         return None
 

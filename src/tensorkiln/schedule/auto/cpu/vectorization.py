@@ -169,6 +169,8 @@ def _is_long_filter(stage: Stage) -> bool:
 def _unroll_factor(stage: Stage, along: Axis, context: SchedulerContext) -> int:
     """With few registers, many neighbours pay only where they share weights, unlike a pool's."""
     counts, costs = (4, 7, 5, 6, 3), context.target.costs
+    if points([along]) == 1:  # a window over all of a dynamic image
+        return 1
     if _is_long_filter(stage):
         # A short window's sums overlap those of the next step. A long one must fill the pipeline.
         most = costs.ports * costs.multiply_add_latency
