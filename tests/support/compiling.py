@@ -9,10 +9,11 @@ from tensorkiln.specialize.recipe import Recipe
 from tensorkiln.target.machines import Target, resolve
 
 
-def compilation_of(model, shapes=None, target=None, tuned=None, skipped=()):
+def compilation_of(model, shapes=None, target=None, tuned=None, skipped=(), hints=()):
     """No pass has run yet. With `tuned`, even empty, it records the choices on offer."""
     target = target if isinstance(target, Target) else resolve(target)
-    options = Options(tuned=() if tuned is None else ((target.name, tuned),), skipped=skipped)
+    tuning = () if tuned is None else ((target.name, tuned),)
+    options = Options(tuned=tuning, skipped=skipped, size_hints=hints)
     return Recipe(Source(model), None, [target], options, shapes).compilation()
 
 

@@ -3,6 +3,7 @@
 import textwrap
 from collections.abc import Iterator, Sequence
 
+from tensorkiln.ir import index
 from tensorkiln.ir.expr import Expr, Var, show, show_shape
 from tensorkiln.ir.guard import Guard
 from tensorkiln.ir.loops import Buffer, Function
@@ -25,16 +26,19 @@ class Address(Node):
     """The input or output of number `place`, or that many bytes into another space.
 
     The space DYNAMIC is dynamic buffer `number`, whose size is known only while the program runs.
-    What is written at one address is never read or written through another, except by a `Copy`.
+    A part of the tensor that lies there starts `offset` bytes further on. Addresses that differ in
+    more than that never overlap: only a `Copy` reaches through one what was written at another.
     """
 
     space: str
     place: Expr
     number: int = stored_as("cell", default=0)
+    offset: Expr = index.ZERO
 
     def __repr__(self) -> str:
         space = f"dynamic{self.number}" if self.space == DYNAMIC else self.space
-        return f"{space}[{show(self.place)}]"
+        further = "" if self.offset is index.ZERO else f" + {show(self.offset)}"
+        return f"{space}[{show(self.place)}]{further}"
 
 
 class Intermediate(Buffer, stored_as="Held"):
@@ -207,7 +211,8 @@ def expressions(instruction: Instruction) -> list[Expr]:
         case MakeOutput(_, shape, size):
             return [*shape, size]
         case Invoke(function, buffers, scratch, _, flops):
-            return [*function.variables, flops, *(x.place for x in (*buffers, scratch))]
+            places = (expr for x in (*buffers, scratch) for expr in (x.place, x.offset))
+            return [*function.variables, flops, *places]
         case InvokeC(_, tensors):
             return [expr for x in tensors for expr in (*x.shape, x.address.place)]
         case Branch(condition) | Repeat(condition):

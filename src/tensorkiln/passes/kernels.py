@@ -38,12 +38,19 @@ from tensorkiln.passes.layout import Layouts
 class Kernel:
     """Stages over parameters of their own, all row-major.
 
-    `outlier_tests` are those of either that hold the verdicts of Winograd's test.
+    `outlier_tests` are those of either that hold the verdicts of Winograd's test. `pitches`
+    has that of each parameter or output whose rows may lie apart, in a larger tensor.
     """
 
     parameters: tuple[Tensor, ...]
     group: Group
     outlier_tests: Collection[Tensor] = ()
+    pitches: Mapping[Tensor, Expr] = dataclasses.field(default_factory=dict)
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        """Those for which a call has an argument."""
+        return (*self.parameters, *self.group.outputs)
 
     @functools.cached_property
     def key(self) -> str:
@@ -126,7 +133,9 @@ def _renamed_sizes(inputs: Sequence[Tensor], bodies: Mapping[Compute, Expr]) -> 
 
 def with_sizes(kernel: Kernel, sizes: Mapping[Var, Expr]) -> Kernel:
     bodies = {stage: stage.body for stage in kernel.group.members}
-    return _kernel(kernel.parameters, bodies, kernel.group, Layouts(), sizes)
+    sized = _kernel(kernel.parameters, bodies, kernel.group, Layouts(), sizes)
+    new = dict(zip(kernel.tensors, sized.tensors))
+    return dataclasses.replace(sized, pitches={new[x]: n for x, n in kernel.pitches.items()})
 
 
 def _kernel(

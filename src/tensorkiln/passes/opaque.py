@@ -16,6 +16,7 @@ from tensorkiln.ir.node import post_order
 from tensorkiln.ir.opaque import Binding, Control, Operation, Result
 from tensorkiln.ir.rewrite import map_tensors, redirect
 from tensorkiln.ir.tensor import Placeholder, Tensor
+from tensorkiln.passes.parts import Subtensors
 
 K = TypeVar("K")
 L = TypeVar("L")
@@ -30,6 +31,7 @@ class Plan(Generic[K]):
     outputs: Sequence[Tensor]
     guards: Sequence[Guard]
     steps: Sequence[K | FusionBarrier | Nested[K]]
+    parts: Subtensors = dataclasses.field(default_factory=Subtensors)
 
     def mapped(self, change: Callable[[K | FusionBarrier], L | FusionBarrier]) -> Plan[L]:
         """With each step changed, in order, inside control flow too."""
@@ -39,7 +41,7 @@ class Plan(Generic[K]):
             else change(step)
             for step in self.steps
         ]
-        return Plan(self.parameters, self.outputs, self.guards, steps)
+        return Plan(self.parameters, self.outputs, self.guards, steps, self.parts)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

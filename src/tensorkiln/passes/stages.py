@@ -15,6 +15,7 @@ from tensorkiln.passes.groups import Group
 from tensorkiln.passes.kernels import Kernel, KernelUse, cut_kernels
 from tensorkiln.passes.layout import Layouts
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Partition, Plan
+from tensorkiln.passes.parts import Subtensors
 
 P = ParamSpec("P")
 
@@ -23,7 +24,8 @@ class Stages:
     """`nested` has the bodies of control flow, by the position of its barrier.
 
     `fused` has the tensors that are stored, each with all that is inlined into it. `aliases` are
-    packed views that share the memory of their source, and so need no kernel.
+    packed views that share the memory of their source, and so need no kernel. Nor does a
+    concatenation whose `parts` are written in place.
     """
 
     def __init__(
@@ -39,6 +41,7 @@ class Stages:
         self.layouts = Layouts()
         self.aliases: Mapping[Tensor, Tensor] = {}
         self.groups: Sequence[Group] = []
+        self.parts = Subtensors()
 
     @classmethod
     def of(cls, body: Body) -> Stages:
@@ -84,7 +87,8 @@ class Stages:
 
     def plan(self, kernels: dict[Hashable, Kernel]) -> Plan[KernelUse]:
         """Each group as a call of a kernel. `kernels` collects the distinct ones of all bodies."""
-        groups = [group for group in self.groups if group.outputs[0] not in self.aliases]
+        without_kernel = {*self.aliases, *self.parts.wholes()}
+        groups = [group for group in self.groups if group.outputs[0] not in without_kernel]
         segments, uses = self.segments(), defaultdict(list)
         for use in cut_kernels(self.fused, groups, self.layouts, kernels):
             arguments = tuple(self.aliases.get(x, x) for x in use.arguments)
@@ -96,4 +100,4 @@ class Stages:
             else:
                 steps.append(barrier)
             steps += uses[position + 1]
-        return Plan(self.parameters, self.partition.outputs, self.guards, steps)
+        return Plan(self.parameters, self.partition.outputs, self.guards, steps, self.parts)

@@ -59,6 +59,7 @@ class ScheduledKernel:
     schedule: Schedule
     flops: Expr
     is_automatic: bool
+    pitches: Mapping[Tensor, Expr] = dataclasses.field(default_factory=dict)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

@@ -90,14 +90,10 @@ def _scheduled(compilation: Compilation, target: Target, plain_loops: bool) -> P
     def call(step: KernelUse | FusionBarrier) -> ScheduledCall | FusionBarrier:
         if not isinstance(step, KernelUse):
             return step
-        given = dict(zip(_tensors_of(step.kernel), step.arguments))
+        given = dict(zip(step.kernel.tensors, step.arguments))
         return ScheduledCall(kernels[step.kernel], given, step.origins, step.sizes, step.condition)
 
     return compilation.plan.mapped(call)
-
-
-def _tensors_of(kernel: Kernel) -> tuple[Tensor, ...]:
-    return (*kernel.parameters, *kernel.group.outputs)
 
 
 def _schedule_of(
@@ -121,7 +117,7 @@ def _scheduled_kernels(
         compilation.progress("scheduling", number, len(first_uses))
         kind, own = _schedule_of(kernel.group, setting, choices, origins)
         kernels[kernel] = ScheduledKernel(
-            f"{kind}{number}", own, count_flops(kernel.group.members), True
+            f"{kind}{number}", own, count_flops(kernel.group.members), True, kernel.pitches
         )
     return kernels
 
@@ -131,7 +127,7 @@ def _built_kernels(
 ) -> Mapping[Kernel, ScheduledKernel | BuiltKernel]:
     """LLVM's jobs queue behind these, so they overlap the passes that follow."""
     jobs, built = compilation.jobs, {}
-    pickles = {x: pickling.dumps((_tensors_of(x), x.group)) for x in first_uses}
+    pickles = {x: pickling.dumps((x.tensors, x.group, x.pitches)) for x in first_uses}
     for kernel in sorted(pickles, key=lambda x: -len(pickles[x])):  # so the last are short
         choices, origins = first_uses[kernel]
         wanted, check = tuple(choices.wanted.items()), compilation.check_kernel
@@ -142,7 +138,7 @@ def _built_kernels(
     kernels = {}
     for number, kernel in enumerate(first_uses):
         summary, source = built[kernel].result
-        lowered, flops = pickling.loads(summary, (NOTHING, *_tensors_of(kernel)))
+        lowered, flops = pickling.loads(summary, (NOTHING, *kernel.tensors))
         function = dataclasses.replace(lowered.function, name=f"{lowered.function.name}{number}")
         kernels[kernel] = BuiltKernel(
             dataclasses.replace(lowered, function=function), flops, source
@@ -172,10 +168,10 @@ def _build(
     origins: Sequence[str],
 ) -> tuple[bytes, KernelSource]:
     """The job that schedules and lowers a kernel. Gives what its callers need, and its IR."""
-    tensors, group = pickling.loads(kernel)
+    tensors, group, pitches = pickling.loads(kernel)
     kind, own = _schedule_of(group, setting, Choices(dict(wanted)), origins)
     with _working_on("lower", origins, is_automatic=True):
-        lowered = lower_schedule(own, kind, setting.target)
+        lowered = lower_schedule(own, kind, setting.target, pitches)
         if check:
             check(own, lowered.function)
     with compiler_pass("generate_code", origins):
@@ -209,7 +205,9 @@ def _lowered(compilation: Compilation, target: Target) -> Plan[KernelCall]:
                 if kernel not in kernels:
                     compilation.progress("lowering", len(kernels), count)
                     with _working_on("lower", origins, kernel.is_automatic):
-                        kernels[kernel] = lower_schedule(kernel.schedule, kernel.name, target)
+                        kernels[kernel] = lower_schedule(
+                            kernel.schedule, kernel.name, target, kernel.pitches
+                        )
                 return _call(step, kernels[kernel])
             case Operation(Procedure() as procedure, inputs, results, origins):
                 function = lower_procedure(procedure, f"{procedure.name}{next(numbers)}", target)

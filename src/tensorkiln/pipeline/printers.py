@@ -18,6 +18,7 @@ from tensorkiln.lowering.program.steps import every_step, functions_of
 from tensorkiln.passes.groups import SINGLE
 from tensorkiln.passes.kernels import Kernel, KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
+from tensorkiln.passes.parts import Subtensor
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline import compilation as levels
 from tensorkiln.pipeline.compilation import Compilation, ScheduledKernel, kernels_of
@@ -89,7 +90,8 @@ def _stages(body: Stages, names: _Names) -> Lines:
         if tensor in body.aliases:
             return f"{line}  # aliases {names[body.aliases[tensor]].name}"
         order = list(body.layouts[tensor])
-        return line if order == sorted(order) else f"{line}  # stored in the order {order}"
+        line += "" if order == sorted(order) else f"  # stored in the order {order}"
+        return f"{line}  # {_place(body.parts[tensor], names)}" if tensor in body.parts else line
 
     yield f"def body({names.declared(*body.parameters)}):"
     lines = [f"require {show(guard.condition)}" for guard in body.guards]
@@ -107,6 +109,10 @@ def _stages(body: Stages, names: _Names) -> Lines:
     yield from _indented([*lines, f"return {names.listed(partition.outputs)}"])
 
 
+def _place(part: Subtensor, names: _Names) -> str:
+    return f"lies in {names[part.whole].name}, from byte {show(part.offset)}"
+
+
 def _kernels(plan: Plan[KernelUse]) -> Lines:
     kernels = dict.fromkeys(x.kernel for x in every_step(plan) if isinstance(x, KernelUse))
     numbers = {kernel: number for number, kernel in enumerate(kernels)}
@@ -114,6 +120,8 @@ def _kernels(plan: Plan[KernelUse]) -> Lines:
         own = _Names()
         yield f"def kernel{number}({own.declared(*kernel.parameters)}):"
         yield from _indented(map(own.defined, kernel.group.members))
+        for tensor, pitch in kernel.pitches.items():
+            yield f"  # the rows of {own[tensor].name} start {show(pitch)} elements apart"
         yield ""
     yield from _calls(plan, numbers, _Names())
 
@@ -133,6 +141,8 @@ def _calls(plan: Plan[KernelUse], numbers: dict[Kernel, int], names: _Names) -> 
             yield from _indented(names.barrier(step.operation, bodies))
         else:
             yield from _indented(names.barrier(step, ()))
+    for tensor, part in plan.parts.items():
+        yield f"  # {names[tensor].name} {_place(part, names)}"
     yield f"  return {names.listed(plan.outputs)}"
 
 

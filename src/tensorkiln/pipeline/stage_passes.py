@@ -9,6 +9,7 @@ from tensorkiln.ir.opaque import Operation
 from tensorkiln.ir.tensor import Compute, Tensor, origins_behind, producers_first
 from tensorkiln.passes import (
     chains,
+    concatenations,
     diagonals,
     dot_products,
     fusion,
@@ -21,6 +22,7 @@ from tensorkiln.passes import (
 from tensorkiln.passes.groups import SINGLE, Group
 from tensorkiln.passes.narrow_weights import narrow_weights
 from tensorkiln.passes.opaque import inputs_of
+from tensorkiln.passes.pitches import with_pitches
 from tensorkiln.passes.remarks import remark
 from tensorkiln.passes.round_operands import round_operands
 from tensorkiln.passes.stages import Stages
@@ -157,8 +159,19 @@ def chain_groups(body: Stages, compilation: Compilation) -> None:
     )
 
 
+@for_each_body
+def place_parts(body: Stages, compilation: Compilation) -> None:
+    if (target := compilation.target).gpu:  # its costs are known only for CPUs
+        return
+    placer = concatenations.Placer(
+        dict(body.fused), body.layouts, set(body.kept), body.segments(), target.costs
+    )
+    body.groups = placer.place(body.groups)
+    body.fused, body.parts = placer.fused, placer.parts
+
+
 def cut_kernels(compilation: Compilation) -> None:
-    compilation.plan = compilation.stages.plan({})
+    compilation.plan = with_pitches(compilation.stages.plan({}))
 
 
 def version_kernels(compilation: Compilation) -> None:

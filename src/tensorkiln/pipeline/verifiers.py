@@ -10,11 +10,11 @@ from typing import Any
 
 from tensorkiln.errors import ModelError
 from tensorkiln.graph.graph import Graph
-from tensorkiln.ir import loops, program
+from tensorkiln.ir import index, loops, program
 from tensorkiln.ir.expr import SEED, THREADS, Expr, Var
 from tensorkiln.ir.node import post_order
 from tensorkiln.ir.opaque import Binding, Operation
-from tensorkiln.ir.rewrite import variables
+from tensorkiln.ir.rewrite import substitute, variables
 from tensorkiln.ir.serial.expressions import insist
 from tensorkiln.ir.serial.verifier import Verifier
 from tensorkiln.ir.tensor import (
@@ -28,6 +28,8 @@ from tensorkiln.ir.tensor import (
 from tensorkiln.lowering.program.steps import functions_of
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import Nested, Plan, inputs_of
+from tensorkiln.passes.parts import Subtensors
+from tensorkiln.passes.pitches import row_length
 from tensorkiln.passes.stages import Stages
 from tensorkiln.pipeline import compilation as levels
 from tensorkiln.pipeline.compilation import (
@@ -113,6 +115,7 @@ def check_stages(body: Stages) -> None:
     for stored in body.partition.stored:
         order = list(body.layouts[stored])
         insist(order == sorted(order), f"{stored.name} leaves the body, but is not row-major")
+        insist(stored not in body.parts, f"{stored.name} leaves the body, but lies in another")
     if body.groups:
         _check_groups(body, ready - set(body.fused))
 
@@ -140,7 +143,8 @@ def check_plan(plan: Plan[KernelUse]) -> None:
     ready = set(plan.parameters)
 
     def read(reader: str, tensors: Iterable[Tensor]) -> None:
-        computed = (x for x in tensors if isinstance(x, Compute) and all(n.high for n in x.shape))
+        written = (x for tensor in tensors for x in plan.parts.written_for(tensor))
+        computed = (x for x in written if isinstance(x, Compute) and all(n.high for n in x.shape))
         _check_reads(reader, computed, ready)
 
     for step in plan.steps:
@@ -151,6 +155,7 @@ def check_plan(plan: Plan[KernelUse]) -> None:
             insist(len(outputs) == len(group.outputs), "a kernel has the wrong number of arguments")
             for own, given in zip(parameters, inputs):
                 insist(is_constant(own) == is_constant(given), f"{given.name} is misdeclared")
+            _check_pitches(step, plan.parts)
             read("a kernel", inputs)
             ready.update(outputs)
             continue
@@ -160,6 +165,15 @@ def check_plan(plan: Plan[KernelUse]) -> None:
         for inner in step.plans if isinstance(step, Nested) else ():
             check_plan(inner)
     read("the body", plan.outputs)
+
+
+def _check_pitches(use: KernelUse, parts: Subtensors) -> None:
+    for own, given in zip(use.kernel.tensors, use.arguments):
+        taken, actual = use.kernel.pitches.get(own), parts.outermost(given).pitch
+        if taken is not None or actual is not None:
+            dense = row_length(own)
+            value = dense if taken is None else index.constant(substitute(taken, use.sizes))
+            insist(value == (actual or dense), f"a kernel has the wrong pitch for {given.name}")
 
 
 def check_schedules(plan: Plan[ScheduledCall]) -> None:

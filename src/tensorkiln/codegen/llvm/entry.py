@@ -254,6 +254,12 @@ class EntryPart:
         self._allocate(is_lacking, position, size)
 
     def _pointer(self, address: ir.Address) -> str:
+        start = self._start(address)
+        if address.offset is index.ZERO:
+            return start
+        return self.out.offset(start, self._value(address.offset))
+
+    def _start(self, address: ir.Address) -> str:
         if address.space in (ir.INPUT, ir.OUTPUT):
             at = self._descriptor(f"%{address.space}s", address.place.low, False)
             return self.out.emit(f"load ptr, ptr {at}")

@@ -330,6 +330,7 @@ def _check_fields(node: Any) -> None:
             spaces = (program.INPUT, program.OUTPUT, *weights, program.ARENA, program.DYNAMIC)
             check_choice("space", space, spaces)
             check_type("the place", INDEX, place)
+            check_type("the offset", INDEX, node.offset)
         case program.Bind(variable, value):
             check_type("the value", variable.dtype, value)
         case program.ReserveArena() | program.MakeOutput():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tensorkiln.errors import ScheduleError
 from tensorkiln.ir import index, interpret
@@ -33,7 +33,7 @@ from tensorkiln.lowering.kernel.domain import Domain, needed_span
 from tensorkiln.lowering.kernel.fused_groups import FusedGroup
 from tensorkiln.lowering.kernel.nest import Nest
 from tensorkiln.lowering.kernel.paces import ParallelLoop, parallel_loop
-from tensorkiln.lowering.kernel.placement import BufferLayout, place, whole
+from tensorkiln.lowering.kernel.placement import BufferLayout, place, place_apart, whole
 from tensorkiln.lowering.kernel.reduction import ReductionNest
 from tensorkiln.lowering.kernel.tensorized import TensorizedNest
 from tensorkiln.lowering.program.weights import Packing
@@ -55,8 +55,11 @@ class Lowered:
     loop: ParallelLoop | None
 
 
-def lower_schedule(schedule: Schedule, name: str, target: Target) -> Lowered:
-    lowering = _Lowering(schedule, target)
+def lower_schedule(
+    schedule: Schedule, name: str, target: Target, pitches: Mapping[Tensor, Expr]
+) -> Lowered:
+    """`pitches` has that of each input or output whose rows lie apart."""
+    lowering = _Lowering(schedule, target, pitches)
     body = passes.unroll(lowering.body())
     body = _on_device(body if target.gpu else passes.widen_narrow_stores(body), name, target)
     buffers = tuple(lowering.placements[tensor].buffer for tensor in lowering.parameters)
@@ -110,7 +113,7 @@ def _is_packing(stage: Stage) -> bool:
 
 
 class _Lowering:
-    def __init__(self, schedule: Schedule, target: Target) -> None:
+    def __init__(self, schedule: Schedule, target: Target, pitches: Mapping[Tensor, Expr]) -> None:
         self.schedule, self.target = schedule, target
         live = schedule.live_stages()
         self.groups = fused_groups.form_groups([x for x in live if not _is_packing(x)])
@@ -125,6 +128,9 @@ class _Lowering:
         self.placements: dict[Storage, BufferLayout] = {}
         self.packed: dict[Tensor, Packing] = {}
         for tensor in self.parameters:
+            if tensor in pitches:
+                self.placements[tensor] = place_apart(tensor, pitches[tensor], tensor in computed)
+                continue
             own = schedule.stage_of(tensor)
             self.placements[tensor] = place(tensor, own, whole(tensor), tensor in computed)
             if own and tensor not in computed:

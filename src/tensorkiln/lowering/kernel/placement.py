@@ -11,6 +11,7 @@ from tensorkiln.ir.loops import Buffer, at
 from tensorkiln.ir.rewrite import positions
 from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.kernel.domain import Span
+from tensorkiln.passes.parts import row_dimension
 from tensorkiln.schedule.dependences import folding_of
 from tensorkiln.schedule.stage import Stage
 from tensorkiln.schedule.trace import IndexMap
@@ -74,3 +75,12 @@ def place(
     return BufferLayout(
         Buffer(tensor.name, tensor.dtype, index.mul(*shape), written), region, offsets
     )
+
+
+def place_apart(tensor: Tensor, pitch: Expr, written: bool) -> BufferLayout:
+    """All of a tensor whose rows start `pitch` elements apart. The buffer ends with the last."""
+    local, last = axes_of(tensor.shape), row_dimension(tensor)
+    shape = [*tensor.shape[:last], pitch]
+    size = index.sub(index.mul(*shape), index.sub(pitch, tensor.shape[last]))
+    offsets = IndexMap(local, (index.flatten(local, shape),))
+    return BufferLayout(Buffer(tensor.name, tensor.dtype, size, written), whole(tensor), offsets)

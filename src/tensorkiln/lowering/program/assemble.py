@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 from tensorkiln.errors import ModelError, quoted
-from tensorkiln.ir import dtypes, index
+from tensorkiln.ir import bounds, dtypes, index
 from tensorkiln.ir import program as ir
 from tensorkiln.ir.dtypes import INDEX
 from tensorkiln.ir.expr import SEED, THREADS, Expr, Load, Var
@@ -121,6 +121,7 @@ class _PlanAssembler:
         self.outputs = dict(zip(plan.outputs, outputs))
         self.addresses: dict[Tensor | PackedWeight, ir.Address] = dict(zip(plan.parameters, inputs))
         self.addresses |= {tensor: place.address for tensor, place in self.outputs.items()}
+        self.parts = {x: plan.parts.outermost(x) for x in plan.parts}
         self.bound_at: dict[Var, int] = {}
         self.scratch: dict[Step, ir.Address] = {}
         self.before: dict[int, list[ir.Instruction]] = defaultdict(list)
@@ -143,6 +144,10 @@ class _PlanAssembler:
         temporaries = self._temporaries()
         self._place_guards(temporaries)
         self._place_memory(set(temporaries))
+        for tensor, part in self.parts.items():
+            self.addresses[tensor] = dataclasses.replace(
+                self.addresses[part.whole], offset=part.offset
+            )
         for tensor, destination in self.outputs.items():
             self.before[self._earliest_point(*tensor.shape)] += destination.allocation
         found = []
@@ -150,12 +155,19 @@ class _PlanAssembler:
             found += [*self.before[point], *self._step(step)]
         return [*found, *self.before[len(self.plan.steps)]]
 
+    def _memory_of(self, step: Step) -> list[Tensor | PackedWeight]:
+        """A step's arguments, with the whole in place of each part."""
+        return [
+            self.parts[x].whole if isinstance(x, Tensor) and x in self.parts else x
+            for x in arguments_of(step)
+        ]
+
     def _temporaries(self) -> list[Tensor]:
         """Gives the constants their addresses, and finds the tensors that still have none."""
         steps, found = self.plan.steps, []
         written = {x for step in steps if isinstance(step, Operation) for x in step.results}
         written |= {x for step in steps if isinstance(step, KernelCall) for x in step.results}
-        for argument in dict.fromkeys(x for step in steps for x in arguments_of(step)):
+        for argument in dict.fromkeys(x for step in steps for x in self._memory_of(step)):
             if isinstance(argument, Constant | PackedWeight):
                 self.addresses[argument] = self.assembler.weights[argument]
             elif argument not in self.addresses:
@@ -176,20 +188,22 @@ class _PlanAssembler:
 
     def _place_memory(self, temporaries: set[Tensor]) -> None:
         steps, arena = self.plan.steps, Arena()
-        last_use = {argument: step for step in steps for argument in arguments_of(step)}
-        slots: dict[Tensor, Slot] = {}
-        scratch: dict[Step, Slot] = {}
+        last_use = {argument: step for step in steps for argument in self._memory_of(step)}
+        # A step stands for its scratch.
+        slots: dict[Tensor | Step, Slot] = {}
         for step in steps:
-            arguments = dict.fromkeys(arguments_of(step))
+            arguments = dict.fromkeys(self._memory_of(step))
             own = [x for x in arguments if isinstance(x, Tensor) and x in temporaries]
-            for tensor in own:
-                if tensor not in slots:
-                    size = aligned_bytes(index.mul(*tensor.shape), tensor.dtype)
-                    slots[tensor] = arena.take(size, self._earliest_point(size))
+            sizes: dict[Tensor | Step, Expr] = {
+                x: aligned_bytes(index.mul(*x.shape), x.dtype) for x in own if x not in slots
+            }
             if isinstance(step, KernelCall) and step.function.scratch is not index.ZERO:
-                size = _in_caller(step.function.scratch, step)
-                scratch[step] = arena.take(size, self._earliest_point(size))
-                arena.release(scratch[step])
+                sizes[step] = _in_caller(step.function.scratch, step)
+            # The largest goes first, as it gains most from a slot that is still in the cache.
+            for user, size in sorted(sizes.items(), key=lambda x: -bounds.estimate(x[1])):
+                slots[user] = arena.take(size, self._earliest_point(size))
+            if step in slots:
+                arena.release(slots[step])
             for tensor in own:
                 if last_use[tensor] is step:
                     arena.release(slots[tensor])
@@ -206,8 +220,10 @@ class _PlanAssembler:
                     ir.ReserveDynamicBuffer(start.number, size, index.ZERO),
                 ]
             places |= {slot: dataclasses.replace(start, place=x) for slot, x in offsets.items()}
-        self.addresses |= {tensor: places[slot] for tensor, slot in slots.items()}
-        self.scratch = {step: places[slot] for step, slot in scratch.items()}
+        self.addresses |= {
+            tensor: places[slot] for tensor, slot in slots.items() if isinstance(tensor, Tensor)
+        }
+        self.scratch = {step: places[slots[step]] for step in steps if step in slots}
 
     def _step(self, step: Step) -> list[ir.Instruction]:
         addresses = [self.addresses[argument] for argument in arguments_of(step)]

@@ -77,7 +77,11 @@ def _uses(call: ir.Invoke, loop: ParallelLoop) -> list[_Use]:
     found = [*zip(call.buffers, (x.written for x in call.function.buffers), loop.paces)]
     if call.function.scratch is not index.ZERO:
         found.append((call.scratch, True, None))
-    return [_Use((x.space, x.number, x.place), written, pace) for x, written, pace in found]
+    # A part is the same memory as its whole, but its pace counts from its own start.
+    return [
+        _Use((x.space, x.number, x.place), written, pace if x.offset is index.ZERO else None)
+        for x, written, pace in found
+    ]
 
 
 def _grains(before: Sequence[int], uses: Sequence[Sequence[_Use]]) -> tuple[int, ...] | None:

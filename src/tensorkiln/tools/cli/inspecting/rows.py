@@ -9,6 +9,7 @@ from tensorkiln.ir.tensor import Tensor
 from tensorkiln.lowering.program.steps import KernelCall, Step
 from tensorkiln.passes.kernels import KernelUse
 from tensorkiln.passes.opaque import FusionBarrier, Nested, Plan
+from tensorkiln.passes.parts import Subtensors
 from tensorkiln.passes.remarks import Remarks
 from tensorkiln.pipeline.compilation import Compilation
 
@@ -66,8 +67,9 @@ class _Lister:
         origins, sizes_read = dict(zip(plan.parameters, given)), set[Tensor]()
         for step, twin in zip(plan.steps, lowered.steps):
             if not isinstance(step, Binding):
-                results = self._step(step, twin, origins, depth)
-                origins |= dict.fromkeys(results, len(self.rows) - 1)
+                results = self._step(step, twin, plan.parts, origins, depth)
+                wholes = [part.whole for x in results for part in plan.parts.around(x)]
+                origins |= dict.fromkeys([*results, *wholes], len(self.rows) - 1)
                 self.rows[-1].results = [f"{x.dtype}{show_shape(x.shape)}" for x in results]
                 said = (sentence for x in results for sentence in self._remarks.get(x, ()))
                 self.rows[-1].remarks = list(dict.fromkeys(said))
@@ -80,6 +82,7 @@ class _Lister:
         self,
         step: KernelUse | FusionBarrier | Nested[KernelUse],
         twin: Step,
+        parts: Subtensors,
         origins: Mapping[Tensor, _Origin | None],
         depth: int,
     ) -> Sequence[Tensor]:
@@ -95,9 +98,8 @@ class _Lister:
         title = twin.function.name if isinstance(twin, KernelCall) else ""
         if isinstance(step, KernelUse):
             count = len(step.kernel.parameters)
-            self._add(
-                Row(KERNEL, title, step.origins, depth), map(origins.get, step.arguments[:count])
-            )
+            read = (x for given in step.arguments[:count] for x in parts.written_for(given))
+            self._add(Row(KERNEL, title, step.origins, depth), map(origins.get, read))
             return step.arguments[count:]
         assert isinstance(step, Operation)
         title = step.kind.name if isinstance(step.kind, CFunction) else title
