@@ -7,6 +7,7 @@ A ratio is the time of the one compilation with dynamic sizes over that of one f
 import argparse
 import math
 import os
+import statistics
 from pathlib import Path
 
 import numpy as np
@@ -36,15 +37,16 @@ def scaled(feed: peers.Feed, model: kiln.Model, scale: float) -> peers.Feed:
 
 def ratio(slower: kiln.Model, faster: kiln.Model, feed: peers.Feed, rounds: int) -> float:
     calls = {"slower": lambda: slower.run(feed), "faster": lambda: faster.run(feed)}
-    times = peers.race(calls, rounds, turn_seconds=0.05)
-    return times["slower"] / times["faster"]
+    # Round by round, since a shared host's speed can change by more than what is measured.
+    turns = (peers.race(calls, 1, turn_seconds=0.03) for _ in range(rounds))
+    return statistics.median(times["slower"] / times["faster"] for times in turns)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="+", type=Path, metavar="MODEL.onnx")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--target", help="also time this target against the machine's best")
     options = parser.parse_args()
     os.environ["TENSORKILN_CACHE"] = "off"
@@ -55,7 +57,11 @@ def main() -> None:
         for scale in SCALES:
             feed = scaled(own, dynamic, scale)
             shapes = {name: array.shape for name, array in feed.items()}
-            pinned = kiln.compile(path, shapes, threads=options.threads)
+            try:
+                pinned = kiln.compile(path, shapes, threads=options.threads)
+            except kiln.ModelError:  # such as more tokens than it has positions
+                ratios.append(math.nan)
+                continue
             ratios.append(ratio(dynamic, pinned, feed, options.rounds))
         if options.target:
             older = kiln.compile(path, target=options.target, threads=options.threads)
