@@ -46,3 +46,8 @@ def locating(name: str, dtype: str) -> Combiner:
 def combine(combiner: Combiner, left: Sequence[Expr], right: Sequence[Expr]) -> list[Expr]:
     mapping = dict(zip((*combiner.left, *combiner.right), (*left, *right)))
     return substitute_all(combiner.results, mapping)
+
+
+# What makes each built-in combiner from its name and a type.
+MAKERS = dict.fromkeys(("sum", "prod", "max", "min"), plain)
+MAKERS |= dict.fromkeys(("argmax", "argmin"), locating)

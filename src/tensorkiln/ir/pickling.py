@@ -15,9 +15,6 @@ from tensorkiln.ir.node import Node, post_order
 from tensorkiln.ir.tensor import Placeholder
 from tensorkiln.ir.tensor import loads as loads_in
 
-_BUILT_IN = dict.fromkeys(("sum", "prod", "max", "min"), combiners.plain)
-_BUILT_IN |= dict.fromkeys(("argmax", "argmin"), combiners.locating)
-
 
 def _nodes_in(values: Iterable[Any]) -> list[Node]:
     found = []
@@ -39,8 +36,8 @@ def _fields(item: Any) -> list[Any]:
 
 def _recipe(node: Node) -> tuple[Callable[..., Node], list[Any]]:
     """A function that gives the node, and its arguments."""
-    if isinstance(node, Combiner) and node.name in _BUILT_IN:
-        make, dtype = _BUILT_IN[node.name], node.left[0].dtype
+    if isinstance(node, Combiner) and node.name in combiners.MAKERS:
+        make, dtype = combiners.MAKERS[node.name], node.left[0].dtype
         if node is make(node.name, dtype):
             return make, [node.name, dtype]
     return type(node), _fields(node)

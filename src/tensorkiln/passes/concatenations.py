@@ -16,7 +16,8 @@ from tensorkiln.passes.fusion import Fused
 from tensorkiln.passes.groups import SINGLE, Group
 from tensorkiln.passes.layout import Layouts
 from tensorkiln.passes.parts import Subtensor, Subtensors
-from tensorkiln.target.costs import CACHE_LINE, Costs
+from tensorkiln.runtime.abi import CACHE_LINE
+from tensorkiln.target.costs import Costs
 
 
 class _Piece(NamedTuple):

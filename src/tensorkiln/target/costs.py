@@ -7,7 +7,6 @@ figures with timed kernels.
 import dataclasses
 import math
 
-CACHE_LINE = 64
 # For passes that know no target: up to this size, a tensor stays in the cache between kernels.
 CACHED_ELEMENTS = 2**17
 # Of a vector operation, where that is more than one.

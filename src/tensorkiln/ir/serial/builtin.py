@@ -172,16 +172,14 @@ def _add_globals() -> None:
         _add_global_kind(kind)
     for module in pkgutil.iter_modules(ops.__path__):
         importlib.import_module(f"{ops.__name__}.{module.name}")
-    makers = dict.fromkeys(("sum", "prod", "max", "min"), combiners.plain)
-    makers |= dict.fromkeys(("argmax", "argmin"), combiners.locating)
     for dtype in dtypes.STORABLE:
         known = np.dtype(dtypes.parse(dtype))
         registry.register(DTYPE, dtype, known, f"The type {dtype}.", _place(dtypes.parse))
         schema.add_alias(known.type, "number")
         if dtype in dtypes.HALVES:
             continue
-        for name in ("max", "min") if dtype == dtypes.BOOL else makers:
-            make, description = makers[name], f"The {name} of {dtype} values."
+        for name in ("max", "min") if dtype == dtypes.BOOL else combiners.MAKERS:
+            make, description = combiners.MAKERS[name], f"The {name} of {dtype} values."
             registry.register(
                 COMBINER, f"{name}.{dtype}", make(name, dtype), description, _place(make)
             )

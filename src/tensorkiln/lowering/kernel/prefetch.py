@@ -13,8 +13,8 @@ from tensorkiln.ir.tensor import loads
 from tensorkiln.lowering.kernel.domain import Domain, Loop
 from tensorkiln.lowering.kernel.partition import tightened_range
 from tensorkiln.lowering.kernel.placement import BufferLayout
+from tensorkiln.runtime.abi import CACHE_LINE
 
-_LINE_BYTES = 64
 _MOST_LINES = 2
 
 # Puts an expression in terms of the loop variables.
@@ -68,7 +68,7 @@ def _spread(domain: Domain, inside: Sequence[Loop], stride: Expr, dtype: str) ->
         tightened_range(x.variable, [c for c in conditions if c.axes & counted == {x.variable}])[1]
         for x in plain
     ]
-    line = _LINE_BYTES // dtypes.itemsize(dtype)
+    line = CACHE_LINE // dtypes.itemsize(dtype)
     pace = index.ceildiv(stride, index.maximum(index.mul(*extents), 1))
     count = min(-(-pace.high // line), _MOST_LINES)
     steps = index.flatten([loop.value for loop in plain], extents)
