@@ -14,6 +14,8 @@ from tests.support.realistic.net_operators import OPERATORS, is_float
 _NOISE = {"Conv": 1e-6, "MatMul": 2e-7, "Gemm": 2e-7, "MatMulNBits": 2e-7}
 # What each precision adds to that.
 _PRECISION_NOISE = {"bfloat16x3": 2e-6, "bfloat16": 1e-3, "int8": 4e-3}
+# These have no noise but the precision's. It goes on their weights, so that a recurrence carries it.
+_WITH_SHAKEN_WEIGHTS = ("ConvTranspose", "GRU", "LSTM", "RNN")
 _SLACK, _FLOOR, _MOST_SHAKES = 6, 1e-5, 5
 _HALF_STEP = 2**-10
 _QUANTIZERS, _MOVED = ("QuantizeLinear", "DynamicQuantizeLinear"), 0.02
@@ -50,11 +52,13 @@ class Expected:
             for x in (*graph.initializer, *(a.t for node in graph.node for a in node.attribute))
         )
 
-    def _run(self, dtype, change):
+    def _run(self, dtype, change, rounding=0):
         given = {x.name: numpy_helper.to_array(x) for x in self._graph.initializer} | self._feed
         values = {name: widened(array, dtype) for name, array in given.items()}
         for node in self._graph.node:
             inputs = [values[name] if name else None for name in node.input]
+            if rounding and node.op_type in _WITH_SHAKEN_WEIGHTS:
+                inputs[1] = self._with_noise(inputs[1], rounding * _magnitude(inputs[1]))
             first, *others = run_node(node, inputs, dtype)
             unrounded = inputs[0] if node.op_type == "Cast" else first
             if self._fills_float16_cache(node):
@@ -85,7 +89,10 @@ class Expected:
             size = np.where(result == unrounded, 0, _HALF_STEP / 2 * np.abs(result))
         else:
             return result
-        return result + size * (2 * self._noise.random(result.shape, np.float32) - 1)
+        return self._with_noise(result, size)
+
+    def _with_noise(self, array, size):
+        return array + size * (2 * self._noise.random(array.shape, np.float32) - 1)
 
     def tolerance(self, name):
         exact = self.values[name]
@@ -97,7 +104,7 @@ class Expected:
         # One shake of a small output may move it little by chance, so a doubt earns some more.
         for count in range(_MOST_SHAKES):
             if count == len(self._shaken):
-                self._shaken.append(self._run(np.float32, self._shake))
+                self._shaken.append(self._run(np.float32, self._shake, self._rounding))
             if not (problem := self._first_mismatch(results)):
                 break
         return problem
