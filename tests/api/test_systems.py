@@ -49,7 +49,7 @@ def test_a_file_for_another_system_links_and_is_refused_here(system, tmp_path, m
     for image in (artifact.pool_code, artifact.variants[0].code):
         assert set() < set(image.imports) <= IMPORTS[system] | COMPILERS_OWN
 
-    monkeypatch.delattr(loader, "map_code")
+    monkeypatch.setattr(loader.system, "map_code", None)
     refusal = f'for {system} on {target}, .*\\({HOST} on .* with the system "{HOST.lower()}"'
     with pytest.raises(kiln.ArtifactError, match=f"m.kiln.*{refusal}"):
         kiln.load(tmp_path / "m.kiln")

@@ -13,7 +13,7 @@ from tensorkiln.runtime.image import IMPORT_BYTES, Unlinked
 from tensorkiln.runtime.linking.linker import link_image
 from tensorkiln.runtime.linking.relocations import RELOCATIONS
 from tensorkiln.runtime.os import host
-from tensorkiln.runtime.os.code_memory import map_code
+from tensorkiln.runtime.os.current import system
 from tensorkiln.runtime.os.loader import Library
 from tensorkiln.runtime.os.systems import HOST, LINUX
 from tensorkiln.target.machines import baseline
@@ -133,7 +133,7 @@ def test_code_for_windows_takes_its_arguments_and_probes_its_stack():
     }"""
     image = link_image([compiled(caller), compiled(large, WINDOWS)], ["main"])
     assert image.imports == ("__chkstk",)
-    only_returns = map_code(b"\xc3")
+    only_returns = system.map_code(b"\xc3")
     library = Library(image, ["main"], {"__chkstk": only_returns.address})
     assert Function(library.address("main"))(50) == 42
 

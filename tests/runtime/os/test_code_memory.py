@@ -10,7 +10,8 @@ import pytest
 
 import tensorkiln as kiln
 from tensorkiln.runtime.image import Image
-from tensorkiln.runtime.os import code_memory, host
+from tensorkiln.runtime.os import host, macos, windows
+from tensorkiln.runtime.os.linux import Linux
 from tensorkiln.runtime.os.loader import Library
 
 if sys.platform != "linux":
@@ -47,25 +48,25 @@ def test_loaded_code_is_not_writable_and_goes_with_its_library():
     assert protection(address) != "r-x"
 
 
-def test_a_refusal_of_executable_memory_is_explained(monkeypatch):
-    real, refusing = code_memory.map_on_linux, SimpleNamespace(mprotect=lambda *_: -1)
-    monkeypatch.setattr(code_memory, "map_on_linux", lambda content, _: real(content, refusing))
+def test_a_refusal_of_executable_memory_is_explained():
+    system = Linux()
+    system.process = SimpleNamespace(mprotect=lambda *_: -1)
     with pytest.raises(kiln.ArtifactError, match=r"no executable memory.*C library"):
-        code_memory.map_code(CODE)
+        system.map_code(CODE)
 
 
-class MacOs:
+class LibSystem:
     """MAP_JIT pages start executable, and a write to them crashes unless the thread has asked."""
 
     def __init__(self, allows_jit):
         self.allows_jit, self.mprotect, self.calls = allows_jit, LIBC.mprotect, []
 
     def mmap(self, descriptor, size, flags, rights, real=mmap.mmap):
-        if not flags & code_memory.MAP_JIT:
+        if not flags & macos.MAP_JIT:
             return real(descriptor, size, flags, rights)
         if not self.allows_jit:
             raise PermissionError
-        pages = real(descriptor, size, flags & ~code_memory.MAP_JIT, READ_WRITE)
+        pages = real(descriptor, size, flags & ~macos.MAP_JIT, READ_WRITE)
         self.address = ctypes.addressof(ctypes.c_char.from_buffer(pages))
         protect(self.address, READ_EXECUTE)
         return pages
@@ -83,40 +84,41 @@ class MacOs:
 
 @pytest.mark.parametrize("allows_jit", [True, False])
 def test_macos_gets_the_calls_that_apple_documents(monkeypatch, allows_jit):
-    system = MacOs(allows_jit)
-    monkeypatch.setattr(mmap, "mmap", system.mmap)
-    code = code_memory.map_on_macos(CODE, system)
-    assert system.calls == ([0, 1, CODE] if allows_jit else [CODE])
+    system = macos.MacOs()
+    library = system.process = LibSystem(allows_jit)
+    monkeypatch.setattr(mmap, "mmap", library.mmap)
+    code = system.map_code(CODE)
+    assert library.calls == ([0, 1, CODE] if allows_jit else [CODE])
     assert (call(code.address), protection(code.address)) == (42, "r-x")
 
 
-class Windows:
+class Kernel32:
     def __init__(self):
         self.calls = []
 
     def VirtualAlloc(self, start, size, kind, rights):
         assert (start, kind, rights) == (None, 0x3000, 0x04)
-        self.pages = mmap.mmap(-1, size.value, mmap.MAP_PRIVATE, READ_WRITE)
+        self.pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE, READ_WRITE)
         return ctypes.addressof(ctypes.c_char.from_buffer(self.pages))
 
     def VirtualProtect(self, start, size, rights, previous):
-        protect(start.value, {0x20: READ_EXECUTE}[rights])
+        protect(start, {0x20: READ_EXECUTE}[rights])
         return 1
 
     def GetCurrentProcess(self):
         return 2**64 - 1
 
     def FlushInstructionCache(self, process, start, size):
-        self.calls.append(ctypes.string_at(start, size.value))
+        self.calls.append(ctypes.string_at(start, size))
 
     def VirtualFree(self, start, size, kind):
-        self.calls.append((start.value, size.value, kind))
+        self.calls.append((start, size, kind))
 
 
-def test_windows_gets_the_calls_that_microsoft_documents():
-    system = Windows()
-    code = code_memory.map_on_windows(CODE, system)
+def test_windows_gets_the_calls_that_microsoft_documents(monkeypatch):
+    monkeypatch.setattr(windows, "kernel32", library := Kernel32())
+    code = windows.Windows().map_code(CODE)
     address = code.address
-    assert (call(address), protection(address), system.calls) == (42, "r-x", [CODE])
+    assert (call(address), protection(address), library.calls) == (42, "r-x", [CODE])
     del code
-    assert system.calls == [CODE, (address, 0, 0x8000)]
+    assert library.calls == [CODE, (address, 0, 0x8000)]

@@ -3,7 +3,7 @@
 import ctypes
 
 from tensorkiln.runtime.os import features
-from tensorkiln.runtime.os.code_memory import map_code
+from tensorkiln.runtime.os.current import system
 
 # Takes the address of eax, ebx, ecx and edx, which it reads and writes. The address is both its
 # first and its fourth argument, so that it is in rcx under either calling convention.
@@ -17,7 +17,7 @@ _Cpuid = ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 4)
 
 
 def feature_words() -> dict[str, int]:
-    code = map_code(CPUID + XGETBV)
+    code = system.map_code(CPUID + XGETBV)
 
     def ask(leaf: int, subleaf: int = 0) -> list[int]:
         registers = (ctypes.c_uint32 * 4)(leaf, 0, subleaf, 0)

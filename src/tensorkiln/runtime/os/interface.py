@@ -9,7 +9,16 @@ import mmap
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
+
+from tensorkiln.errors import ArtifactError
+
+
+class MappedCode(NamedTuple):
+    """The code starts on a page, and is unmapped when its `owner` is dropped."""
+
+    address: int
+    owner: object
 
 
 class OperatingSystem(abc.ABC):
@@ -75,6 +84,19 @@ class OperatingSystem(abc.ABC):
         self.at_fork(lock.acquire, lock.release, lock.release)
 
     # Memory.
+
+    def map_code(self, content: bytes) -> MappedCode:
+        """An executable copy of some bytes. No thread can ever both write and execute it."""
+        try:
+            return self._map_code(content)
+        except OSError as error:
+            raise ArtifactError(
+                f"the system gives this process no executable memory ({error}); lift the limit or"
+                " the policy that forbids it, or export the model as a C library"
+            ) from None
+
+    @abc.abstractmethod
+    def _map_code(self, content: bytes) -> MappedCode: ...
 
     @abc.abstractmethod
     def release(self, address: int | None) -> None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from tensorkiln.runtime.os import features
-from tensorkiln.runtime.os.interface import TRUNCATED
+from tensorkiln.runtime.os.interface import TRUNCATED, MappedCode
 from tensorkiln.runtime.os.posix import DlInfo, Posix
 
 _CPU_FIELDS = ("model name", "cpu family", "model", "CPU implementer", "CPU part")
@@ -91,6 +91,16 @@ class Linux(Posix):
         except OSError:
             return True
         return bool(flags & _PF_FORKNOEXEC)
+
+    def _map_code(self, content: bytes) -> MappedCode:
+        code = super()._map_code(content)
+        if self.architecture() == "aarch64":
+            # glibc exports no such function. Without libgcc, it is enough that the kernel flushes
+            # the instruction cache for a page that first becomes executable.
+            with contextlib.suppress(OSError):
+                clear_cache = ctypes.CDLL("libgcc_s.so.1")["__clear_cache"]
+                clear_cache(*map(ctypes.c_void_p, (code.address, code.address + len(content))))
+        return code
 
     def advise_huge_pages(self, address: int, size: int) -> None:
         start = ctypes.c_void_p(address - address % mmap.PAGESIZE)

@@ -9,7 +9,6 @@ from typing import Any
 from tensorkiln.errors import ArtifactError, quoted
 from tensorkiln.runtime.image import IMPORT_ADDRESS, IMPORT_BYTES, Image, MachineCode
 from tensorkiln.runtime.os import host
-from tensorkiln.runtime.os.code_memory import map_code
 from tensorkiln.runtime.os.current import system
 
 # An entry of the table has a jump, and the address that it reads.
@@ -57,7 +56,7 @@ class Library:
             if address is None:
                 raise ArtifactError(f"the code calls {quoted(name)}, which this system lacks")
             table.append(_ENTRY.pack(_JUMPS[image.architecture], address))
-        self._mapped = map_code(b"".join([image.content, *table]))
+        self._mapped = system.map_code(b"".join([image.content, *table]))
 
     def address(self, symbol: str) -> int:
         return self._mapped.address + self._exports[symbol]

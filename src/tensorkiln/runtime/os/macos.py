@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import ctypes
+import mmap
 import os
 import struct
 from pathlib import Path
 from typing import BinaryIO
 
 from tensorkiln.runtime.os import features
-from tensorkiln.runtime.os.interface import TRUNCATED
-from tensorkiln.runtime.os.posix import Posix
+from tensorkiln.runtime.os.interface import TRUNCATED, MappedCode
+from tensorkiln.runtime.os.posix import Posix, address_of_pages
 
+MAP_JIT = 0x800
 _LONGEST_VALUE, _F_FULLFSYNC = 256, 51
 # The magic and the number of load commands; a command's kind and length; a segment's place.
 _HEADER, _COMMAND, _SEGMENT = (struct.Struct(x) for x in ("<4s12xI12x", "<II", "<32xQQ"))
@@ -52,6 +54,32 @@ class MacOs(Posix):
 
     def is_forked(self) -> bool:
         return True
+
+    def _map_code(self, content: bytes) -> MappedCode:
+        code = self._in_jit_pages(content) or super()._map_code(content)
+        start, size = ctypes.c_void_p(code.address), ctypes.c_size_t(len(content))
+        self.process.sys_icache_invalidate(start, size)
+        return code
+
+    def _in_jit_pages(self, content: bytes) -> MappedCode | None:
+        """Each thread sees these as either writable or executable, and switches for itself.
+
+        The hardened runtime refuses them to a program without the `allow-jit` entitlement. One that
+        has `allow-unsigned-executable-memory` instead may change the protection of plain pages.
+        """
+        if not self.process.pthread_jit_write_protect_supported_np():
+            return None
+        protection = mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC
+        try:
+            pages = mmap.mmap(-1, len(content), mmap.MAP_PRIVATE | MAP_JIT, protection)
+        except OSError:
+            return None
+        try:
+            self.process.pthread_jit_write_protect_np(0)
+            pages.write(content)
+        finally:
+            self.process.pthread_jit_write_protect_np(1)
+        return MappedCode(address_of_pages(pages), pages)
 
     def write_through(self, descriptor: int) -> None:
         import fcntl

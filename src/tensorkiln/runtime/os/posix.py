@@ -5,13 +5,14 @@ from __future__ import annotations
 import _ctypes
 import ctypes
 import functools
+import mmap
 import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tensorkiln.runtime.os.interface import OperatingSystem
+from tensorkiln.runtime.os.interface import MappedCode, OperatingSystem
 
 # macOS refuses to read more at once.
 _LONGEST_READ = 2**31 - 1
@@ -19,6 +20,10 @@ _LONGEST_READ = 2**31 - 1
 
 class DlInfo(ctypes.Structure):
     _fields_ = (("file", ctypes.c_char_p), ("rest", ctypes.c_void_p * 3))
+
+
+def address_of_pages(pages: mmap.mmap) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(pages))
 
 
 class Posix(OperatingSystem):
@@ -61,6 +66,14 @@ class Posix(OperatingSystem):
         import shlex
 
         return shlex.quote(argument)
+
+    def _map_code(self, content: bytes) -> MappedCode:
+        pages = mmap.mmap(-1, len(content), mmap.MAP_PRIVATE, mmap.PROT_READ | mmap.PROT_WRITE)
+        pages.write(content)
+        address, size = address_of_pages(pages), ctypes.c_size_t(len(content))
+        if self.process.mprotect(ctypes.c_void_p(address), size, mmap.PROT_READ | mmap.PROT_EXEC):
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        return MappedCode(address, pages)
 
     def release(self, address: int | None) -> None:
         self.process.free(ctypes.c_void_p(address))

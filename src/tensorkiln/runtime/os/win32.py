@@ -26,6 +26,7 @@ kernel32 = _library(
     CloseHandle=(_BOOL, c_void_p),
     CreateDirectoryW=(_BOOL, c_wchar_p, c_void_p),
     CreateFileW=(c_void_p, c_wchar_p, dword, dword, c_void_p, dword, dword, c_void_p),
+    FlushInstructionCache=(_BOOL, c_void_p, c_void_p, c_size_t),
     FreeLibrary=(_BOOL, c_void_p),
     GetActiveProcessorCount=(dword, ctypes.c_uint16),
     GetCurrentProcess=(c_void_p,),
@@ -36,6 +37,9 @@ kernel32 = _library(
     LocalFree=(c_void_p, c_void_p),
     LockFileEx=(_BOOL, c_void_p, dword, dword, dword, dword, c_void_p),
     QueryInformationJobObject=(_BOOL, c_void_p, ctypes.c_int, c_void_p, dword, c_void_p),
+    VirtualAlloc=(c_void_p, c_void_p, c_size_t, dword, dword),
+    VirtualFree=(_BOOL, c_void_p, c_size_t, dword),
+    VirtualProtect=(_BOOL, c_void_p, c_size_t, dword, c_void_p),
     VirtualQuery=(c_size_t, c_void_p, c_void_p, c_size_t),
 )
 advapi32 = _library(

@@ -13,13 +13,14 @@ import struct
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Sequence
 from ctypes import byref
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from tensorkiln.runtime.os import win32, windows_security
-from tensorkiln.runtime.os.interface import TRUNCATED, OperatingSystem
+from tensorkiln.runtime.os.interface import TRUNCATED, MappedCode, OperatingSystem
 from tensorkiln.runtime.os.win32 import check, kernel32
 
 assert sys.platform == "win32" or not TYPE_CHECKING  # mypy checks this with --platform win32
@@ -46,11 +47,23 @@ _FOLDER_LOCK = ".tensorkiln.lock"
 _PAUSES = (0, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5)
 _MOST_DESCRIPTORS, _LONGEST_PATH = 8192, 2**15
 
+_MEM_COMMIT, _MEM_RESERVE, _MEM_RELEASE = 0x1000, 0x2000, 0x8000
+_PAGE_READWRITE, _PAGE_EXECUTE_READ = 0x04, 0x20
 # Of MEMORY_BASIC_INFORMATION: the start of the allocation, and the pages' protection.
 _MEMORY_RECORD, _ANY_EXECUTE = struct.Struct("8xQ20xI8x"), 0xF0
 # Of a PE file: where its header is; the header's start; and where a section is.
 _DOS, _PE, _SECTION = (struct.Struct(x) for x in ("<2s58xI", "<4sHH12xH2x", "<16xII16x"))
 _AMD64 = 0x8664
+
+
+class _Pages:
+    def __init__(self, size: int) -> None:
+        self.address = kernel32.VirtualAlloc(
+            None, size, _MEM_RESERVE | _MEM_COMMIT, _PAGE_READWRITE
+        )
+        check(self.address)
+        # Other threads may still be running code in them when the interpreter exits.
+        weakref.finalize(self, kernel32.VirtualFree, self.address, 0, _MEM_RELEASE).atexit = False
 
 
 def _open(path: str | Path, access: int, disposition: int) -> int:
@@ -154,6 +167,13 @@ class Windows(OperatingSystem):
         # Both shells take double quotes. A backslash before one would escape it.
         doubled = re.sub(r'(\\+)(?="|$)', r"\1\1", argument)
         return '"' + doubled.replace('"', '""') + '"'
+
+    def _map_code(self, content: bytes) -> MappedCode:
+        pages, previous = _Pages(size := len(content)), ctypes.c_uint32()
+        ctypes.memmove(pages.address, content, size)
+        check(kernel32.VirtualProtect(pages.address, size, _PAGE_EXECUTE_READ, byref(previous)))
+        kernel32.FlushInstructionCache(kernel32.GetCurrentProcess(), pages.address, size)
+        return MappedCode(pages.address, pages)
 
     def release(self, address: int | None) -> None:
         win32.ucrtbase._aligned_free(address)
