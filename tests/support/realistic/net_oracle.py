@@ -14,7 +14,7 @@ from tests.support.realistic.net_operators import OPERATORS, is_float
 _NOISE = {"Conv": 1e-6, "MatMul": 2e-7, "Gemm": 2e-7, "MatMulNBits": 2e-7}
 # What each precision adds to that.
 _PRECISION_NOISE = {"bfloat16x3": 2e-6, "bfloat16": 1e-3, "int8": 4e-3}
-# These have no noise but the precision's. It goes on their weights, so that a recurrence carries it.
+# These have only the precision's noise. It goes on their weights, for a recurrence to carry.
 _WITH_SHAKEN_WEIGHTS = ("ConvTranspose", "GRU", "LSTM", "RNN")
 _SLACK, _FLOOR, _MOST_SHAKES = 6, 1e-5, 5
 _HALF_STEP = 2**-10
