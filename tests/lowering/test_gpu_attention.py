@@ -61,6 +61,13 @@ def test_prompts_and_tokens_of_any_length(gpu_variant, dtype):
 
 
 @pytest.mark.parametrize(
+    ("gpu", "dtype"), [("opencl", "float"), ("cuda", "float16")], indirect=["gpu"]
+)
+def test_a_batch_of_tokens_whose_heads_share_no_keys(gpu_variant, dtype):
+    check(gpu_variant, (2, 2, 16, 16), [(3, 1, 70), (2, 1, 400)], dtype, queries=1)
+
+
+@pytest.mark.parametrize(
     ("dtype", "depth", "width"), [("float16", 13, 7), ("bfloat16", 128, 80), ("double", 256, 3)]
 )
 @pytest.mark.parametrize("gpu", ["cuda"], indirect=True)

@@ -73,11 +73,14 @@ class AttentionTask:
         return Peak(self.loops, self.dtype) if is_wanted else None
 
     def key(self, key: Operand, feature: Operand) -> Expr:
-        attention = self.attention
-        return at(attention.key, {attention.keys: key, attention.depth: feature})
+        return self._for_all_rows(self.attention.key, key, {self.attention.depth: feature})
 
     def value(self, key: Operand, column: Operand) -> Expr:
-        return at(self.attention.value, {self.attention.keys: key, self.column: column})
+        return self._for_all_rows(self.attention.value, key, {self.column: column})
+
+    def _for_all_rows(self, expr: ir.Expr, key: Operand, place: Mapping[ir.Axis, Operand]) -> Expr:
+        """A lone query's `row` is split off the batch, so it may be in an index, as 0."""
+        return at(expr, {self.attention.keys: key, self.row: 0, **place})
 
     def score(self, row: Operand, key: Operand, product: Expr) -> Expr:
         score = substitute(self.attention.score, {self.attention.product: product.node})
