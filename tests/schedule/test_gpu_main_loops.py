@@ -1,12 +1,14 @@
 """The machine code of products, against that of a hand-written kernel which ran on an H100."""
 
+import numpy as np
 import pytest
 
 import tensorkiln as kiln
 from tensorkiln import te
 from tensorkiln.target.gpu_costs import BlockTile
 from tests.support.cuda import sass
-from tests.support.gpu_products import convolution, dense, force_tile, prefer_splits
+from tests.support.gpu_products import convolution, dense, force_tile, prefer_splits, whole
+from tests.support.networks import parse
 
 pytestmark = pytest.mark.gpu
 
@@ -68,6 +70,22 @@ def test_the_largest_tile_is_not_serialised_where_its_loop_may_be_skipped(monkey
     tile = BlockTile(True, 256, 192, 8, 1, 4)
     kernel = product_kernel(lambda: kiln.build([A, B], C, target="cuda-sm_90a"), tile, monkeypatch)
     assert kernel.main_loop().count("HGMMA") == 8
+
+
+def test_a_test_of_the_whole_block_does_not_serialise_its_products(cuda_stand_in, monkeypatch):
+    """Without padding, the formula of a short signal's windows is negative, so blocks test it."""
+    model = parse(
+        """(float16[b,64,n] x) => (float16[] y) {
+        rectified = Relu(x)
+        y = Conv<strides=[2]>(rectified, w)
+    }""",
+        w=whole((64, 64, 5), "float16"),
+    )
+    tile, x = BlockTile(True, 64, 32, 4, 1, 3), whole((2, 64, 150), "float16")
+    product_kernel(lambda: kiln.compile(model, target="cuda-sm_90a"), tile, monkeypatch)
+    cuda_stand_in.settings.capability = 90
+    results = (kiln.compile(model, target=target)(x) for target in ("cuda-sm_90a", None))
+    np.testing.assert_array_equal(*results)
 
 
 def test_weights_come_before_the_wait_and_results_leave_in_vectors(monkeypatch):

@@ -39,6 +39,7 @@ from tensorkiln.ir.loops import (
     at,
     block,
     expressions,
+    find,
     walk,
     when,
 )
@@ -170,6 +171,11 @@ class Threads:
         if self._varies(loop.start, place) or self._varies(loop.extent, place):
             ends = index.less_equal(loop.start, axis), index.less(axis, loop.extent)
             loop, place = For(axis, axis.extent, SERIAL, loop.body), self._under(place, *ends)
+        if place.uniform and find(loop.body, MultiplyShared):
+            # Behind a test, each product would wait for the last. So the loop has no steps instead.
+            extent = scalar.where(scalar.all_of(place.uniform), loop.extent, loop.start)
+            loop = dataclasses.replace(loop, extent=extent)
+            place = dataclasses.replace(place, uniform=())
         body = self._flatten(loop.body, place)
         if isinstance(body, ThreadRegion) and not read_and_written(body):
             return ThreadRegion(dataclasses.replace(loop, body=body.body))
