@@ -43,5 +43,5 @@ def test_every_name_of_the_language_is_documented():
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_source_files_that_are_named_exist(page):
-    for path in re.findall(r"`((?:\w+/)+\w+\.py)`", page.read_text()):
+    for path in re.findall(r"(?:`|python )((?:\w+/)+\w+\.py)\b", page.read_text()):
         assert (ROOT / path).exists() or (ROOT / "src/tensorkiln" / path).exists(), path
