@@ -99,6 +99,24 @@ def test_a_session_names_the_types_as_onnx_runtime_does():
     assert_equal(results, [[{7: 1.0}], {1: 3.0, 2: 0.5}, np.array(False)])
 
 
+def test_a_session_converts_the_outputs_of_plain_inputs():
+    text = """(float[n, 2] x, int64[n] best) => (p, label, list, y, label) {
+        p = ml.ZipMap<classlabels_strings=["cold", "warm"]>(x)
+        label = Gather(classes, best)
+        list = SequenceConstruct(x, x)
+        y = Neg(x)
+    }"""
+    session = kiln.InferenceSession(
+        ml_model(text, classes=strings("cold", "warm")).SerializeToString()
+    )
+    x, label = floats([0, 1], [0.5, 0.25]), ANSWER[0]
+    feed = {"best": np.array([1, 0]), "x": x}
+    assert_equal(session.run(None, feed), [ANSWER[1], label, [x, x], -x, label])
+    assert_equal(session.run(["y", "label"], feed), [-x, label])
+    with pytest.raises(kiln.InputError, match='"x"'):
+        session.run(None, feed | {"x": x[0]})
+
+
 def test_a_session_may_replace_an_initializer():
     text = "(string[n] s, int64[1] i) => (string[1] y) <int64[1] i = {0}> { y = Gather(s, i) }"
     session = kiln.InferenceSession(ml_model(text).SerializeToString())

@@ -250,8 +250,8 @@ class Model:
             return tuple(results[position] for position in self._repeating)
         return tuple(results) if self._artifact.returns_tuple else results[0]
 
-    def _direct(self) -> Callable[[Sequence[Any]], list[Array]] | None:
-        """The shortest way from the inputs in order to the outputs, if this is a plain model."""
+    def _direct(self) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """The shortest way from the inputs in order to the outputs, if the model has one."""
         is_plain = type(self)._run is Model._run and self._kind is Executable
         if not is_plain or self._repeating:
             return None

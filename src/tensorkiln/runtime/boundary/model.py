@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from tensorkiln.errors import InputError, quoted
@@ -96,6 +96,21 @@ class BoundaryModel(WrappingModel):
         if outputs is None and not self._has_parts:
             return results
         return {x: results[x] for x in (self._output_names if outputs is None else outputs)}
+
+    def _direct(self) -> Callable[[Sequence[Any]], list[Any]] | None:
+        """It has one if only outputs are converted, as a classifier's are."""
+        inner, names = self._inner, [x.name for x in self._outputs]
+        if self._inputs != inner.inputs or not (run := inner._direct()):
+            return None
+        tensors, decoders = inner._output_names, list(self._decoders.items())
+
+        def direct(values: Sequence[Any]) -> list[Any]:
+            results = dict(zip(tensors, run(values)))
+            for name, decode in decoders:
+                results[name] = decode(results, {})
+            return [*map(results.__getitem__, names)]
+
+        return direct
 
     def _check_buffers(self, out: Mapping[str, Any]) -> None:
         types = {x.name: x.dtype for x in self._outputs}
