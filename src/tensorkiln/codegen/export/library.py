@@ -7,7 +7,7 @@ from tensorkiln.codegen.export.api import api_source
 from tensorkiln.codegen.export.cmake import cmake_package
 from tensorkiln.codegen.export.delegation.declarations import DELEGATE_FUNCTIONS
 from tensorkiln.codegen.export.delegation.module import delegation_sources
-from tensorkiln.codegen.export.delegation.parts import ExportedParts, refuse_python_delegate
+from tensorkiln.codegen.export.delegation.parts import ExportedParts, refuse_unfit_delegate
 from tensorkiln.codegen.export.embedding import image_source
 from tensorkiln.codegen.export.header import FUNCTIONS, c_header
 from tensorkiln.codegen.export.names import check_name, library_files
@@ -46,7 +46,7 @@ def check_request(name: str, system: str, architecture: str, static: bool) -> No
 
 
 def _check_model(artifact: Artifact, static: bool) -> None:
-    refuse_python_delegate(artifact)
+    refuse_unfit_delegate(artifact)
     refuse_state(artifact.state, "cannot export the model as a library")
     if boundary := artifact.boundary:
         refuse_special(boundary.inputs, boundary.outputs, "cannot export the model as a library")

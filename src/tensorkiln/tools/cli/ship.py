@@ -129,9 +129,9 @@ def export_to_folder(
         artifact = _saved_for_export(request)
     else:
         refuse_gpu(targets[-1].name)
-        check_request(name, targets[0].system, targets[0].architecture, static)
         if request.delegate.for_onnx():
             refuse_system_without_neuron(targets[0].system)
+        check_request(name, targets[0].system, targets[0].architecture, static)
         artifact = compiled(request, targets, options, is_shipped=True)
     _report(artifact, export_library(artifact, Path(output), name, static))
     if artifact.delegation:

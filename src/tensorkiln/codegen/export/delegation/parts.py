@@ -20,7 +20,7 @@ from tensorkiln.runtime.os import systems
 _SYSTEMS = (systems.LINUX, systems.ANDROID)
 
 
-def refuse_python_delegate(artifact: Artifact) -> None:
+def refuse_unfit_delegate(artifact: Artifact) -> None:
     if (delegation := artifact.delegation) is None:
         return
     delegate, name = delegation.delegate, quoted(delegation.name)
@@ -34,6 +34,7 @@ def refuse_python_delegate(artifact: Artifact) -> None:
             f"cannot export a file of format {artifact.version} that uses the delegate {name};"
             " export its ONNX file with --delegate, or use kiln.load"
         )
+    refuse_system_without_neuron(artifact.system)
 
 
 def refuse_system_without_neuron(system: str) -> None:
@@ -65,7 +66,6 @@ class ExportedParts:
 
     def __init__(self, artifact: Artifact) -> None:
         assert artifact.delegation is not None
-        refuse_system_without_neuron(artifact.system)
         delegate = artifact.delegation.instance()
         assert isinstance(delegate, NeuronDelegate)
         self.delegate, self.attachment = delegate, Attachment()
