@@ -130,7 +130,7 @@ def test_type_checkers_see_the_public_names_that_programs_do(trees):
     declared = {x.name: node.module for node in typed.body for x in node.names}
     assert sorted(declared) == sorted(tensorkiln.__all__)
     for name, module in declared.items():
-        with contextlib.suppress(ImportError):  # an extra is not installed
+        with contextlib.suppress(tensorkiln.UnsupportedError):  # an extra is not installed
             assert getattr(tensorkiln, name) is getattr(importlib.import_module(module), name)
 
 
@@ -143,8 +143,8 @@ def test_importing_the_package_loads_nothing_else():
 def test_the_runtime_loads_neither_onnx_nor_the_compiler():
     paths = [path.relative_to(ROOT.parent) for path in ROOT.glob("runtime/**/[!_]*.py")]
     extras = {"opencl": "pyopencl", "cuda": "cuda"}
-    absent = [stem for stem, extra in extras.items() if not importlib.util.find_spec(extra)]
-    names = [".".join(path.with_suffix("").parts) for path in paths if path.stem not in absent]
+    absent = tuple(stem for stem, extra in extras.items() if not importlib.util.find_spec(extra))
+    names = [".".join(x.with_suffix("").parts) for x in paths if not x.stem.startswith(absent)]
     modules = modules_loaded_by(f"import {', '.join(names)}")
     assert parts_among(modules) == {"errors", "runtime"}
     assert "onnx" not in modules
