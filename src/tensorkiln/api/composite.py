@@ -63,14 +63,6 @@ class CompositeModel(Model):
         self._needs_numpy = is_complex or bool(effects.assigned)
         self._read = {tensor.name for tensor in artifact.inputs}
 
-    @property
-    def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._inputs
-
-    @property
-    def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._outputs
-
     def __reduce__(self) -> tuple[Any, ...]:
         plain = Model(self._artifact, self._threads)
         return _unpickle, (plain, self._described, self._effects)

@@ -122,6 +122,7 @@ class Model:
 
     def __init__(self, artifact: Artifact, threads: int) -> None:
         self._artifact, self._threads = artifact, threads
+        self._inputs, self._outputs = artifact.inputs, artifact.listed_outputs()
         self._general: Executable | None = None
         self._given_outputs = without_ranks(artifact)
         self._output_names = [tensor.name for tensor in self._given_outputs]
@@ -138,11 +139,11 @@ class Model:
 
     @property
     def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._artifact.inputs
+        return self._inputs
 
     @property
     def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._artifact.listed_outputs()
+        return self._outputs
 
     @property
     def metadata(self) -> dict[str, str]:
@@ -317,16 +318,6 @@ class WrappingModel(Model):
     """One with inputs and outputs of its own, whose programs are those of an inner model."""
 
     _inner: Model
-    _inputs: tuple[TensorInfo, ...]
-    _outputs: tuple[TensorInfo, ...]
-
-    @property
-    def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._inputs
-
-    @property
-    def outputs(self) -> tuple[TensorInfo, ...]:
-        return self._outputs
 
     @property
     def metadata(self) -> dict[str, str]:

@@ -20,7 +20,7 @@ from tensorkiln.frontend.onnx.pinned_file import SourceError
 from tensorkiln.graph.pinning import NeedsSpecialization, Pins
 from tensorkiln.pipeline.progress import Progress, quietly
 from tensorkiln.runtime import buffers
-from tensorkiln.runtime.artifact import Array, Artifact, Origin, TensorInfo
+from tensorkiln.runtime.artifact import Array, Artifact, Origin
 from tensorkiln.runtime.delegates.interface import Placement
 from tensorkiln.runtime.executable import Executable, GuardFailure
 from tensorkiln.runtime.loading import with_boundary
@@ -267,17 +267,9 @@ class DeferredModel(Model):
 
     def __init__(self, need: NeedsSpecialization, specializer: Specializer) -> None:
         self._need, self._specializer, self._threads = need, specializer, specializer.threads
+        self._inputs, self._outputs = need.inputs, need.outputs  # as the file declares them
         self._reader = reader_for(need.inputs, self.target)
         self._last: Model | None = None
-
-    @property
-    def inputs(self) -> tuple[TensorInfo, ...]:
-        return self._need.inputs
-
-    @property
-    def outputs(self) -> tuple[TensorInfo, ...]:
-        """As the file declares them."""
-        return self._need.outputs
 
     @property
     def metadata(self) -> dict[str, str]:
