@@ -17,14 +17,13 @@ from peers import onnxruntime_session, race
 import tensorkiln as kiln
 
 RANDOM = np.random.default_rng(0)
-FLOAT, INT64, STRING = onnx.TensorProto.FLOAT, onnx.TensorProto.INT64, onnx.TensorProto.STRING
 
 # A name, a model, and rows of its input.
 Case = tuple[str, bytes, np.ndarray]
 
 
 def one_node(op_type: str, x: np.ndarray, **attributes: Any) -> bytes:
-    code = STRING if x.dtype == object else helper.np_dtype_to_tensor_dtype(x.dtype)
+    code = helper.np_dtype_to_tensor_dtype(x.dtype)
     node = helper.make_node(op_type, ["x"], ["y"], domain="ai.onnx.ml", **attributes)
     given = helper.make_tensor_value_info("x", code, ["rows", *x.shape[1:]])
     graph = helper.make_graph([node], op_type, [given], [onnx.ValueInfoProto(name="y")])
